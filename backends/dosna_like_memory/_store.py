@@ -1,0 +1,108 @@
+"""Pools and names, as dicts that every rank keeps in step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dosna_like._errors import AlreadyExistsError, PoolNotFoundError
+from dosna_like._grid import Array, Region, Tiling
+from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
+from dosna_like_memory._hosts import Hosts
+from dosna_like_memory._volume import MemoryVolume, SharedVolume
+
+
+class MemoryStore(Store):
+    """`name` is only a label: each cluster has a store of its own. Nothing is compressed."""
+
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
+        super().__init__(name, ranks, readonly=readonly, sync=sync)
+        self._pools: dict[str, dict[str, MemoryVolume]] = {}
+        self.suspended: dict[tuple[str, str], MemoryDraft] = {}
+        self._hosts = Hosts.if_several(ranks)
+
+    def volumes(self, pool: str) -> dict[str, MemoryVolume]:
+        if pool not in self._pools:
+            raise PoolNotFoundError(f"pool {pool!r} has been deleted")
+        return self._pools[pool]
+
+    def pools(self) -> list[str]:
+        return list(self._pools)
+
+    def create_pool(self, pool: str) -> None:
+        self._pools[pool] = {}
+
+    def delete_pool(self, pool: str) -> None:
+        self.cleanup(pool)
+        for volume in self._pools.pop(pool).values():
+            volume.free()
+
+    def names(self, pool: str) -> list[str]:
+        return list(self.volumes(pool))
+
+    def contains(self, pool: str, name: str) -> bool:
+        return name in self.volumes(pool)
+
+    def open(self, pool: str, name: str) -> Volume:
+        return self.volumes(pool)[name]
+
+    def delete(self, pool: str, name: str) -> None:
+        self.volumes(pool).pop(name).free()
+
+    def stage(self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None) -> Draft:
+        volume = self._hosts.allocate(layout) if self._hosts else SharedVolume(layout, self.ranks)
+        volume.update_attrs(attrs)
+        return MemoryDraft(self, pool, name, volume, plan)
+
+    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
+        draft = self.suspended.pop((pool, name), None)
+        return draft and (draft, str(draft.plan))
+
+    def cleanup(self, pool: str) -> list[str]:
+        names = [name for owner, name in self.suspended if owner == pool]
+        for name in names:
+            self.suspended.pop((pool, name)).discard()
+        return names
+
+    def close(self, together: bool) -> None:
+        if self._hosts and together:  # Otherwise other ranks may still read ours; it goes at the end.
+            self._hosts.close()
+        self._pools.clear()
+        self.suspended.clear()
+
+
+class MemoryDraft(Draft):
+    """A volume that has no name yet."""
+
+    def __init__(self, store: MemoryStore, pool: str, name: str, volume: MemoryVolume, plan: str | None) -> None:
+        self._store, self._pool, self._name, self._volume, self.plan = store, pool, name, volume, plan
+        self.layout, self.prefilled = volume.layout, volume.layout.zero_filled
+        self._written = [np.empty(0, np.int64)]
+
+    def write(self, region: Region, data: Array) -> None:
+        self._volume.write(region, data)
+        if self.plan is not None:
+            self._written.append(Tiling(self.layout.shape, self.layout.chunks).numbers(region))
+
+    def written(self) -> Array:
+        return np.concatenate(self._store.ranks.share(np.concatenate(self._written)))
+
+    def finish(self) -> Volume:
+        return self._volume
+
+    def publish(self, overwrite: bool) -> Volume:
+        volumes = self._store.volumes(self._pool)
+        if self._name in volumes:
+            if not overwrite:
+                raise AlreadyExistsError(f"pool {self._pool!r} already has a dataset {self._name!r}")
+            volumes[self._name].free()
+        volumes[self._name] = self._volume
+        if superseded := self._store.suspended.pop((self._pool, self._name), None):
+            superseded.discard()
+        return self._volume
+
+    def discard(self) -> None:
+        self._volume.free()
+
+    def suspend(self) -> None:
+        self._store.suspended[self._pool, self._name] = self

@@ -1,0 +1,117 @@
+"""Datasets in the memory of one host, which all of its ranks map."""
+
+import copy
+import errno
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dosna_like._grid import Array, Region, at, size_text
+from dosna_like._system.files import Descriptor, map_bytes
+from dosna_like._system.host import host_memory
+from dosna_like.storage import Layout, Ranks, Volume
+
+SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
+
+
+class MemoryVolume(Volume):
+    """Every rank keeps its own copy of the attributes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._attrs: dict[str, Any] = {}
+        self._version, self._writes = uuid.uuid4().hex, 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a dataset of the memory backend cannot be pickled; copy it to an hdf5 pool first")
+
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._attrs)
+
+    def update_attrs(self, changes: Mapping[str, Any]) -> None:
+        self._attrs = {name: value for name, value in {**self._attrs, **changes}.items() if value is not None}
+
+    def stamp(self) -> str:
+        return f"{self._version}:{self._writes}"
+
+    def free(self) -> None:
+        """Collective. Give back what reference counting alone would not."""
+
+
+class SharedVolume(MemoryVolume):
+    """A plain array. Its pages are freed when the last rank lets go of it, so no use can come too late."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout)
+        ranks.first(lambda: check_room(layout.nbytes, shared=ranks.size > 1))
+        if ranks.size == 1 or not layout.nbytes:
+            self._array = np.zeros(layout.shape, layout.dtype)
+        else:
+            self._array = np.ndarray(layout.shape, layout.dtype, _shared_bytes(layout.nbytes, ranks).data)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = at(self._array, region)
+
+    def as_array(self) -> Array:
+        return self._array
+
+    def write(self, region: Region, data: Array) -> None:
+        self._writes += 1
+        at(self._array, region)[...] = data
+
+    def write_where(self, region: Region, data: Array, mask: Array) -> None:
+        self._writes += 1
+        np.copyto(at(self._array, region), data, where=mask)
+
+
+def check_room(nbytes: int, *, shared: bool) -> None:
+    """Refuse now what would end in SIGBUS or the out-of-memory killer."""
+    if nbytes > host_memory():
+        raise MemoryError(
+            f"the dataset needs {size_text(nbytes)} on this host, which has {size_text(host_memory())} of "
+            "memory free; use the hdf5 backend, or more hosts"
+        )
+    if shared and nbytes > shutil.disk_usage(SHARED_FOLDER).free:
+        raise _short_of_shared_memory(nbytes)
+
+
+def _short_of_shared_memory(nbytes: int) -> MemoryError:
+    return MemoryError(
+        f"the dataset needs {size_text(nbytes)} of shared memory, but {SHARED_FOLDER} has "
+        f"{size_text(shutil.disk_usage(SHARED_FOLDER).free)} free; enlarge it (in Docker, with --shm-size), "
+        "delete datasets, or use the hdf5 backend"
+    )
+
+
+def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
+    """Zeroed bytes that every rank maps. The file loses its name while empty, so a kill leaks no memory."""
+    path = ranks.first(lambda: os.path.join(SHARED_FOLDER, f"dosna_like-{uuid.uuid4().hex}"))
+    try:
+        if ranks.rank == 0:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        ranks.share(None)
+        file = Descriptor(path, os.O_RDWR)
+        ranks.share(None)
+    finally:
+        if ranks.rank == 0 and os.path.exists(path):
+            os.unlink(path)
+    with file:
+        ranks.first(lambda: _allocate(file, nbytes))
+        try:
+            return map_bytes(file.fd, nbytes, writable=True)
+        except OSError as error:
+            raise MemoryError(f"cannot map another dataset ({error.strerror}); delete some first") from None
+
+
+def _allocate(file: Descriptor, nbytes: int) -> None:
+    os.ftruncate(file.fd, nbytes)
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fd, 0, nbytes)
+    except OSError as error:
+        raise _short_of_shared_memory(nbytes) if error.errno == errno.ENOSPC else error from None

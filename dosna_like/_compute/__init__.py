@@ -1,0 +1,1 @@
+"""Collective work on blocks: one engine that builds datasets, and the reductions."""

@@ -1,0 +1,63 @@
+"""Our exception types, and the wording that several layers share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class Error(Exception):
+    """Base of every exception that this library defines."""
+
+    def __str__(self) -> str:
+        # KeyError would put the message in quotes.
+        return Exception.__str__(self)
+
+
+class PoolNotFoundError(Error, KeyError):
+    """The cluster has no pool of that name."""
+
+
+class DatasetNotFoundError(Error, KeyError):
+    """The pool or file has no dataset of that name."""
+
+
+class AlreadyExistsError(Error, FileExistsError):
+    """The name or path is taken."""
+
+
+class ReadOnlyError(Error, PermissionError):
+    """The target cannot be written."""
+
+
+class CorruptDataError(Error, OSError):
+    """Stored bytes are damaged or missing."""
+
+
+class CollectiveError(Error, RuntimeError):
+    """A user's function failed in a collective call, or the ranks disagree about the call."""
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """The first few names, for a message."""
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest
+
+
+def suggestion(name: object, choices: Iterable[str]) -> str:
+    """The end of a "not found" message: the nearest choice, or else what there is."""
+    choices = list(choices)
+    if close := difflib.get_close_matches(str(name), choices, n=1):
+        return f"; did you mean {close[0]!r}?"
+    return f"; choose from {listing(choices)}" if choices else ""
+
+
+def require(package: str, purpose: str, extra: str | None = "all") -> Any:
+    """Import an optional package, or say how to get it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        top = package.partition(".")[0]
+        source = f", or install dosna_like[{extra}]" if extra else ""
+        raise ImportError(f"{purpose} needs the package {top}: pip install {top}{source}") from error

@@ -1,0 +1,1 @@
+"""File formats: read-only sources over users' files, and the writers behind export."""

@@ -1,0 +1,100 @@
+"""Sources over arrays and array-likes of other libraries."""
+
+import threading
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dosna_like._formats.layouts import found_layout
+from dosna_like._grid import Array, Region, Shape, at
+from dosna_like.storage import Source
+
+_SAMPLES = 4096
+
+
+class ArraySource(Source):
+    """A NumPy array."""
+
+    def __init__(self, array: Array, chunks: Shape | None = None) -> None:
+        self._array = array
+        self.layout = found_layout("the array", array.shape, array.dtype, chunks)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = at(self._array, region)
+
+    def as_array(self) -> Array:
+        return self._array
+
+    def stamp(self) -> str:
+        return _checksum(self._array)
+
+    def sample(self) -> str:
+        """A checksum of a few thousand elements from all over the array."""
+        size = self._array.size
+        if size <= _SAMPLES:
+            return _checksum(self._array)
+        places = np.random.default_rng(0).integers(size, size=_SAMPLES)
+        places[:2] = 0, size - 1
+        return _checksum(self._array[np.unravel_index(places, self._array.shape)])
+
+
+def _checksum(array: Array) -> str:
+    """Of the values alone: the padding of structured types and long doubles is arbitrary."""
+    if array.dtype.names:
+        return "".join(_checksum(array[name]) for name in array.dtype.names)
+    if array.dtype.hasobject:
+        return f"{zlib.crc32(repr(array.tolist()).encode()):08x}"
+    dtype = {"g": "f8", "G": "c16"}.get(array.dtype.char, array.dtype)
+    total = 0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for piece in np.nditer(array, flags, op_dtypes=[dtype], order="C", casting="unsafe", buffersize=1 << 16):
+        total = zlib.crc32(np.asarray(piece).tobytes(), total)
+    return f"{total:08x}"
+
+
+class SlicedSource(Source):
+    """Anything with `shape`, `dtype` and slicing. It is read by one thread at a time."""
+
+    def __init__(self, array: Any, chunks: Shape | None = None) -> None:
+        self._array, self._lock = array, threading.Lock()
+        own = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
+        if not (isinstance(own, tuple) and len(own) == len(array.shape) and all(type(n) is int for n in own)):
+            own = None
+        self.decodes = own is not None and chunks in (None, own)
+        self.layout = found_layout("the array", array.shape, array.dtype, chunks or own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SlicedSource, (self._array, self.layout.chunks)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        with self._lock:
+            part = np.asarray(self._array[region])
+        if part.shape != out.shape:
+            kind = type(self._array).__name__
+            raise ValueError(f"slicing the {kind} gave shape {part.shape} where {out.shape} was asked for")
+        out[...] = part
+
+    def attrs(self) -> dict[str, Any]:
+        attrs = getattr(self._array, "attrs", None)
+        return dict(attrs) if isinstance(attrs, Mapping) else {}
+
+
+def wrap_array(array: Any, chunks: Shape | None = None) -> Source:
+    """A source over an array-like, or over anything that NumPy converts."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
+    if not isinstance(array, np.ndarray | np.generic) and _is_sliceable(array):
+        return SlicedSource(array, chunks)
+    return ArraySource(np.asarray(array), chunks)
+
+
+def _is_sliceable(array: Any) -> bool:
+    if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")) or hasattr(array, "iloc"):
+        return False
+    try:
+        np.dtype(array.dtype)
+    except TypeError:  # A tensor, say, which NumPy converts without a copy.
+        return False
+    return True

@@ -1,0 +1,120 @@
+"""Sources that decode a chunk at a time, and the cache that they share."""
+
+import contextvars
+import os
+import threading
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._system.threads import in_worker
+from dosna_like.storage import Layout, Source
+
+_ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
+
+
+class ChunkCache:
+    """Decoded chunks, least recently used first. Threads that want the same chunk decode it once."""
+
+    def __init__(self, capacity: int, *, private: bool = True) -> None:
+        self.capacity, self.private = capacity, private
+        self.decoded = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._chunks: OrderedDict[Hashable, Array] = OrderedDict()
+        self._decoding: dict[Hashable, threading.Lock] = {}
+        self._lock = threading.Lock()
+        self._nbytes = 0
+
+    def find(self, key: Hashable) -> Array | None:
+        try:
+            self._chunks.move_to_end(key)
+            return self._chunks[key]
+        except KeyError:
+            return None
+
+    def count(self) -> None:
+        with self._lock:
+            self.decoded += 1
+
+    def load(self, key: Hashable, decode: Callable[[], Array]) -> Array:
+        with self._decoding.setdefault(key, threading.Lock()):
+            try:
+                chunk = self.find(key)
+                if chunk is None:
+                    chunk = decode()
+                    self._add(key, chunk)
+            finally:
+                self._decoding.pop(key, None)
+        return chunk
+
+    def _add(self, key: Hashable, chunk: Array) -> None:
+        with self._lock:
+            self.decoded += 1
+            if key not in self._chunks and chunk.nbytes <= self.capacity:
+                self._chunks[key] = chunk
+                self._nbytes += chunk.nbytes + _ENTRY_COST
+                while self._nbytes > self.capacity and self._chunks:
+                    self._nbytes -= self._chunks.popitem(last=False)[1].nbytes + _ENTRY_COST
+
+
+shared_cache = ChunkCache(128 * MIB, private=False)
+os.register_at_fork(after_in_child=shared_cache.reset)  # Another thread may have held its locks.
+
+current_cache = contextvars.ContextVar("current_cache", default=shared_cache)
+"""A pass over the data may bring a cache of its own, sized for its pattern and counting its decodes."""
+
+
+class ChunkedSource(Source):
+    """Subclasses say where a stored tile is, and how to decode it."""
+
+    decodes = True
+    cacheable = True
+    """False if a tile can change without `find` noticing. Only a private cache then keeps it."""
+
+    def __init__(self, layout: Layout, tile: Shape | None = None) -> None:
+        self.layout = layout
+        self.tiling = Tiling(layout.shape, tile or layout.chunks)
+        self._token = object()
+
+    def find(self, number: int) -> Hashable | None:
+        """What identifies a tile's present content, or None if it holds only the fill value."""
+        return number
+
+    @abstractmethod
+    def decode(self, number: int, place: Any) -> Array:
+        """The tile that `find` gave `place` for, at its full or its true size."""
+
+    def tile(self, number: int, keep: bool = True) -> Array:
+        """A decoded tile, which the caller must not change."""
+        place = self.find(number)
+        if place is None:
+            return np.broadcast_to(np.asarray(self.layout.fillvalue, self.layout.dtype), self.tiling.tile)
+        cache, key = current_cache.get(), (self._token, number, place)
+        if (found := cache.find(key)) is not None:
+            return found
+        if cache.private or (keep and self.cacheable):
+            return cache.load(key, lambda: self.decode(number, place))
+        cache.count()
+        return self.decode(number, place)
+
+    def peek(self, region: Region) -> Array:
+        if found := self.tiling.locate(region):
+            return at(self.tile(found[0]), found[1])
+        out = np.empty(extent(region), self.layout.dtype)
+        self.read_into(region, out)
+        return out
+
+    def read_into(self, region: Region, out: Array) -> None:
+        pieces = self.tiling.pieces(region)
+        # A tile that a long read uses up would only push useful ones out of the cache.
+        streaming = len(pieces) > 1 or in_worker.get()
+        all_whole = streaming and self.tiling.aligned(region)
+        for number, inner, outer in pieces:
+            keep = not (all_whole or (streaming and extent(inner) == self.tiling.tile))
+            out[(*outer, ...)] = self.tile(number, keep)[inner]

@@ -1,0 +1,187 @@
+"""HDF5's filter pipeline, run outside HDF5 so that it can use every core."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+
+from dosna_like._grid import Array
+
+GZIP, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALEOFFSET = range(1, 7)
+LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
+
+NAMES = {
+    GZIP: "gzip",
+    SZIP: "szip",
+    NBIT: "nbit",
+    SCALEOFFSET: "scaleoffset",
+    LZF: "lzf",
+    BLOSC: "blosc",
+    LZ4: "lz4",
+    BITSHUFFLE: "bitshuffle",
+    ZSTD: "zstd",
+}
+
+
+class Codec(NamedTuple):
+    """A compression that we write."""
+
+    filter: int
+    default_level: int
+    levels: range
+    encode: Callable[[Array, int], bytes]
+
+
+CODECS = {
+    "gzip": Codec(GZIP, 4, range(10), lambda data, level: imagecodecs.deflate_encode(data, level)),
+    "zstd": Codec(ZSTD, 3, range(1, 23), lambda data, level: imagecodecs.zstd_encode(data, level)),
+    "lz4": Codec(LZ4, 1, range(1, 13), lambda data, level: imagecodecs.lz4h5_encode(data, level)),
+}
+
+
+class Filter(NamedTuple):
+    id: int
+    values: tuple[int, ...]
+
+
+def written_filters(compression: str, level: int, itemsize: int) -> list[Filter]:
+    """The pipeline of our own files. Without the checksum, damaged LZ4 data decodes silently wrong."""
+    codec = CODECS[compression].filter
+    return [Filter(SHUFFLE, (itemsize,)), Filter(codec, () if codec == LZ4 else (level,)), Filter(FLETCHER32, ())]
+
+
+def encode(chunk: Array, itemsize: int, compression: str, level: int) -> bytes:
+    """The stored form, under `written_filters`, of a full-size chunk given as flat bytes."""
+    data = CODECS[compression].encode(_shuffle(chunk, itemsize), level)
+    return data + struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))
+
+
+def compression_name(filters: list[Filter]) -> str | None:
+    ids = [each.id for each in filters if each.id not in (SHUFFLE, FLETCHER32)]
+    return NAMES.get(ids[-1], f"filter {ids[-1]}") if ids else None
+
+
+def can_decode(filters: list[Filter]) -> bool:
+    """Whether we know every filter, and the size that each stage must give."""
+    compressors = [each for each in filters if each.id not in (SHUFFLE, FLETCHER32)]
+    return len(compressors) <= 1 and all(
+        each.id in _DECOMPRESS and (each.id != BITSHUFFLE or _bitshuffle_codec(each.values) in (0, 2, 3))
+        for each in compressors
+    )
+
+
+def decode(data: Array, filters: list[Filter], skipped: int, nbytes: int) -> Array:
+    """Undo the filters not masked by `skipped`. Raises ValueError or RuntimeError on damage."""
+    applied = [each for place, each in enumerate(filters) if not skipped >> place & 1] if skipped else filters
+    for place in reversed(range(len(applied))):
+        kind, values = applied[place]
+        if kind == FLETCHER32:
+            data = _checked(data)
+        elif kind == SHUFFLE:
+            data = _unshuffle(data, values[0])
+        else:
+            size = nbytes + 4 * sum(each.id == FLETCHER32 for each in applied[:place])
+            data = np.frombuffer(_DECOMPRESS[kind](data, np.empty(size, np.uint8), values), np.uint8)
+    if len(data) != nbytes:
+        raise ValueError(f"it decodes to {len(data)} bytes instead of {nbytes}")
+    return data
+
+
+def _checked(data: Array) -> Array:
+    stored = data[-4:].tobytes()
+    computed = struct.pack("<I", imagecodecs.h5checksum_fletcher32(data[:-4])) if len(data) > 4 else b"?"
+    # HDF5 before 1.6.3 swapped the bytes of each half, and the library still accepts that.
+    if stored not in (computed, computed[1::-1] + computed[:1:-1]):
+        raise ValueError("its checksum is wrong")
+    return data[:-4]
+
+
+def _shuffle(data: Array, itemsize: int) -> Array:
+    if itemsize == 1:
+        return data
+    planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
+    if itemsize in (2, 4):  # Narrowing casts are vectorised; strided byte copies are not.
+        words = data.view(f"<u{itemsize}")
+        for place, plane in enumerate(planes):
+            plane[...] = words >> 8 * place if place else words
+    else:
+        planes[...] = data.reshape(-1, itemsize).T
+    return planes.reshape(-1)
+
+
+def _unshuffle(data: Array, itemsize: int) -> Array:
+    count = len(data) // max(itemsize, 1)
+    if itemsize <= 1 or count <= 1:
+        return data
+    end = count * itemsize
+    planes, out = data[:end].reshape(itemsize, count), np.empty_like(data)
+    if itemsize in (2, 4):
+        words = out[:end].view(f"<u{itemsize}")
+        words[...] = planes[-1]
+        for plane in planes[-2::-1]:
+            words <<= 8
+            words |= plane
+    else:
+        for place, plane in enumerate(planes):
+            out[place:end:itemsize] = plane
+    out[end:] = data[end:]
+    return out
+
+
+def _claims(data: Array, start: int, form: str, out: Array) -> None:
+    """Check the size in a stream's header before a decoder trusts it."""
+    if len(data) < 12 or struct.unpack_from(form, data.data, start)[0] != len(out):
+        raise ValueError("its header gives the wrong size")
+
+
+def _lz4(data: Array, out: Array, values: tuple[int, ...]) -> Any:
+    _claims(data, 0, ">Q", out)
+    return imagecodecs.lz4h5_decode(data, out=out)
+
+
+def _blosc(data: Array, out: Array, values: tuple[int, ...]) -> Any:
+    _claims(data, 4, "<I", out)
+    if len(data) < 16 or struct.unpack_from("<I", data.data, 12)[0] > len(data):
+        raise ValueError("it is shorter than its header says")
+    return imagecodecs.blosc_decode(data, numthreads=1, out=out)
+
+
+def _bitshuffle_codec(values: tuple[int, ...]) -> int | None:
+    return None if len(values) < 3 else values[4] if len(values) > 4 else 0
+
+
+def _bitshuffle(data: Array, out: Array, values: tuple[int, ...]) -> Any:
+    itemsize, block = values[2], values[3] if len(values) > 3 else 0
+    if codec := _bitshuffle_codec(values):
+        _claims(data, 0, ">Q", out)
+        block = struct.unpack_from(">I", data.data, 8)[0] // itemsize
+        decompress = imagecodecs.lz4_decode if codec == 2 else imagecodecs.zstd_decode
+        data = _join_blocks(data[12:], len(out), block * itemsize, 8 * itemsize, decompress)
+    return imagecodecs.bitshuffle_decode(data, itemsize=itemsize, blocksize=block, out=out)
+
+
+def _join_blocks(data: Array, nbytes: int, block: int, unit: int, decompress: Callable[..., Any]) -> Array:
+    """Bitshuffle compresses blocks of whole units, each behind its length, and copies what is left."""
+    if not block or block % unit:
+        raise ValueError("its block size is impossible")
+    joined, end, position = np.empty(nbytes, np.uint8), nbytes - nbytes % unit, 0
+    for start in range(0, end, block):
+        length = int.from_bytes(data[position : position + 4].tobytes())
+        part = joined[start : min(start + block, end)]
+        if len(decompress(data[position + 4 : position + 4 + length], out=part)) != len(part):
+            raise ValueError("one of its blocks is short")
+        position += 4 + length
+    joined[end:] = data[position : position + nbytes - end]
+    return joined
+
+
+_DECOMPRESS: dict[int, Callable[[Array, Array, tuple[int, ...]], Any]] = {
+    GZIP: lambda data, out, values: imagecodecs.deflate_decode(data, out=out),
+    ZSTD: lambda data, out, values: imagecodecs.zstd_decode(data, out=out),
+    LZF: lambda data, out, values: imagecodecs.lzf_decode(data, out=out),
+    LZ4: _lz4,
+    BLOSC: _blosc,
+    BITSHUFFLE: _bitshuffle,
+}

@@ -1,0 +1,96 @@
+"""The skeleton of a new file: metadata by h5py, laid out so that ranks can add the data themselves."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dosna_like._formats.hdf5 import codecs, structure
+from dosna_like._formats.hdf5.fixed_array import FixedArray
+from dosna_like._formats.hdf5.overlay import Overlay
+from dosna_like._formats.hdf5.reader import header_address
+from dosna_like._grid import KIB, MIB, grid_shape
+from dosna_like._system.files import Descriptor
+from dosna_like.storage import Layout
+
+FORMAT_VERSION = 1
+VERSION_ATTR, ID_ATTR, LAYOUT_ATTR = "dosna_like_format", "dosna_like_id", "dosna_like_layout"
+LIBVER = ("v110", "v110")
+
+
+def is_encoded(layout: Layout) -> bool:
+    """HDF5 cannot chunk a 0-d or empty dataset, so those are stored plain whatever they ask for."""
+    return bool(layout.compression and layout.shape and layout.nbytes)
+
+
+def create_skeleton(
+    path: str,
+    layout: Layout,
+    attrs: Mapping[str, Any],
+    key: str = "data",
+    annotate: Callable[[Any], None] = lambda dataset: None,
+) -> int:
+    """Write a valid file with no chunk written. Returns the address of the chunks, or of their index."""
+    view = Overlay()
+    # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
+    alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
+    options = {"libver": LIBVER, "alignment_threshold": 64 * KIB, "alignment_interval": alignment}
+    with h5py.File(view, "w", **options) as root:
+        dataset = _create_dataset(root, key, layout)
+        if dataset.name == "/data":
+            root.attrs[VERSION_ATTR] = FORMAT_VERSION
+            root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
+            root.attrs[LAYOUT_ATTR] = np.bytes_(json.dumps([layout.chunks, layout.compression, layout.compression_opts]))
+        set_attrs(dataset, attrs)
+        annotate(dataset)
+        if is_encoded(layout):  # HDF5 allocates the index for the first chunk that is written.
+            dataset.id.write_direct_chunk((0,) * dataset.ndim, b"\0")
+        header, offset = header_address(dataset), dataset.id.get_offset()
+    message = structure.index_message(view.get, header)
+    address: int = message.address if message else offset or 0
+    with Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+        for start, data in view.changes():
+            file.write(start, data)
+        if is_encoded(layout):
+            index, nothing = FixedArray(view.get, address, 1), np.empty(0, np.int64)
+            file.write(index.block, index.build(nothing, nothing, nothing))
+        os.ftruncate(file.fd, view.size)
+    return address
+
+
+def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    options: dict[str, Any] = {} if layout.zero_filled else {"fillvalue": layout.fillvalue}
+    if layout.shape and layout.nbytes:
+        options["chunks"] = layout.chunks
+    if is_encoded(layout):
+        assert layout.compression and layout.compression_opts is not None
+        for each in codecs.written_filters(layout.compression, layout.compression_opts, layout.dtype.itemsize):
+            # An optional filter need not be installed here. The checksum must never be skipped.
+            flags = h5py.h5z.FLAG_MANDATORY if each.id == codecs.FLETCHER32 else h5py.h5z.FLAG_OPTIONAL
+            plist.set_filter(each.id, flags, each.values)
+        if math.prod(grid_shape(layout.shape, layout.chunks)) == 1:  # It would get no index.
+            options["maxshape"] = (2 * layout.shape[0], *layout.shape[1:])
+    else:  # This gives a sparse file, with chunks at offsets that can be computed.
+        plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        options["fill_time"] = "never"
+    dataset = root.create_dataset(key, layout.shape, layout.dtype, dcpl=plist, track_times=False, **options)
+    if dataset.dtype != layout.dtype:
+        raise TypeError(f"HDF5 cannot store the type {layout.dtype}: it would be read back as {dataset.dtype}")
+    return dataset
+
+
+def set_attrs(node: Any, changes: Mapping[str, Any]) -> None:
+    """None removes an attribute."""
+    for name, value in changes.items():
+        if value is None:
+            node.attrs.pop(name, None)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            node.attrs.create(name, value, dtype=h5py.string_dtype())
+        else:
+            node.attrs[name] = value

@@ -1,0 +1,131 @@
+"""HDF5's fixed array: the chunk index of a dataset whose shape cannot grow."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from dosna_like._formats.hdf5.structure import UNDEFINED, Read, is_sound, sealed
+from dosna_like._grid import Array
+
+_HEADER_SIZE, _PREFIX_SIZE = 28, 14
+_KEPT_PAGES = 256
+
+
+class IndexDamage(Exception):
+    """A part of the index fails its checks: it is damaged, or is being patched this instant."""
+
+
+class Entry(NamedTuple):
+    address: int
+    size: int
+    """0 where chunks are not filtered."""
+    skipped: int = 0
+    """A mask of the filters that were not applied."""
+
+
+class FixedArray:
+    """Lookups always go to the file, so they see what other ranks have written."""
+
+    def __init__(self, read: Read, address: int, count: int) -> None:
+        """`count` is how many entries the dataset needs."""
+        header = read(address, _HEADER_SIZE)
+        if header[:5] != b"FAHD\0" or len(header) != _HEADER_SIZE or not is_sound(header):
+            raise IndexDamage("the header of the chunk index is damaged")
+        filtered, self.width, bits, self.count, self.block = struct.unpack("<BBBQQ", header[5:24])
+        widths = range(13, 21) if filtered else (8,)
+        if filtered > 1 or self.width not in widths or not 0 < bits <= 20 or not count <= self.count < 1 << 40:
+            raise IndexDamage("the header of the chunk index contradicts the dataset")
+        if self.block != UNDEFINED and self.block >= 1 << 62:
+            raise IndexDamage("the chunk index lies outside the file")
+        self.per_page = 1 << bits
+        self.pages = -(-self.count // self.per_page)
+        self._prefix = b"FADB\0" + struct.pack("<BQ", filtered, address)
+        # With one page, the entries follow the prefix and share its checksum.
+        self._bitmap_size = -(-self.pages // 8) if self.pages > 1 else 0
+        self._lead = 0 if self.pages > 1 else _PREFIX_SIZE
+        self._first = self.block + (_PREFIX_SIZE + self._bitmap_size + 4 if self.pages > 1 else 0)
+        self._page_size = self.per_page * self.width + 4
+        self._verified: dict[int, bytes] = {}
+
+    def has_every_page(self, read: Read) -> bool:
+        """HDF5 leaves out pages until it needs them; we create them all, so that we never have to add one."""
+        if self.block == UNDEFINED or self.pages == 1:
+            return self.block != UNDEFINED
+        return bool(self._bitmap(read)[: self.pages].all())
+
+    def lookup(self, read: Read, number: int) -> Entry | None:
+        """Where a chunk is, or None if it was never written."""
+        page, slot = divmod(number, self.per_page)
+        start = self._lead + slot * self.width
+        known = self._verified.get(page)
+        raw = known and read(self._first + page * self._page_size + start, self.width)
+        if not known or raw != known[start : start + self.width]:
+            known = self._read_page(read, page)
+            if known is None:
+                return None
+            raw = known[start : start + self.width]
+        assert raw
+        address = int.from_bytes(raw[:8], "little")
+        if address == UNDEFINED:
+            return None
+        if self.width == 8:
+            return Entry(address, 0)
+        return Entry(address, int.from_bytes(raw[8:-4], "little"), int.from_bytes(raw[-4:], "little"))
+
+    def changes(self, read: Read, entries: Mapping[int, Entry]) -> Iterator[tuple[int, bytes]]:
+        """The (offset, bytes) that would put these entries into the index."""
+        by_page: dict[int, list[int]] = defaultdict(list)
+        for number in sorted(entries):
+            by_page[number // self.per_page].append(number)
+        for page, numbers in by_page.items():
+            old = self._read_page(read, page)
+            if old is None:
+                raise IndexDamage("a page of the chunk index is missing")
+            body, (offset, _) = bytearray(old[:-4]), self._page_span(page)
+            starts = [self._lead + number % self.per_page * self.width for number in numbers]
+            for number, start in zip(numbers, starts, strict=True):
+                address, size, _ = entries[number]
+                body[start : start + self.width] = struct.pack("<Q", address) + size.to_bytes(self.width - 8, "little")
+            new = sealed(bytes(body))
+            yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
+            yield offset + len(body), new[-4:]
+
+    def build(self, numbers: Array, addresses: Array, sizes: Array) -> bytes:
+        """The whole data block, to be written at `self.block`, holding just these chunks."""
+        table = np.zeros((self.count, self.width), np.uint8)
+        table[:, :8] = 0xFF
+        table[numbers, :8] = addresses.astype("<u8").view(np.uint8).reshape(-1, 8)
+        table[numbers, 8:-4] = sizes.astype("<u8").view(np.uint8).reshape(-1, 8)[:, : self.width - 12]
+        if self.pages == 1:
+            return sealed(self._prefix + table.tobytes())
+        bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()
+        pages = (table[start : start + self.per_page].tobytes() for start in range(0, self.count, self.per_page))
+        return b"".join(map(sealed, [self._prefix + bitmap, *pages]))
+
+    def _page_span(self, page: int) -> tuple[int, int]:
+        entries = min(self.per_page, self.count - page * self.per_page)
+        return self._first + page * self._page_size, self._lead + entries * self.width + 4
+
+    def _bitmap(self, read: Read) -> Array:
+        head = self._read_sound(read, self.block, _PREFIX_SIZE + self._bitmap_size + 4, self._prefix)
+        return np.unpackbits(np.frombuffer(head[_PREFIX_SIZE:-4], np.uint8))
+
+    def _read_page(self, read: Read, page: int) -> bytes | None:
+        if self.block == UNDEFINED or (self.pages > 1 and not self._bitmap(read)[page]):
+            return None
+        data = self._read_sound(read, *self._page_span(page), self._prefix[: self._lead])
+        if len(self._verified) >= _KEPT_PAGES:
+            self._verified.clear()
+        self._verified[page] = data
+        return data
+
+    @staticmethod
+    def _read_sound(read: Read, offset: int, size: int, prefix: bytes) -> bytes:
+        # The last byte comes first, so that a false size costs no allocation.
+        data = read(offset, size) if read(offset + size - 1, 1) else b""
+        if not data.startswith(prefix) or not is_sound(data):
+            raise IndexDamage("its page of the chunk index is damaged")
+        return data

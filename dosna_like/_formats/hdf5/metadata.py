@@ -1,0 +1,121 @@
+"""Opening a file's metadata with h5py for a moment, and following its links."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dosna_like._errors import CorruptDataError, DatasetNotFoundError, suggestion
+from dosna_like._formats.hdf5 import redo
+from dosna_like._formats.hdf5.overlay import Overlay
+from dosna_like._formats.hdf5.structure import Superblock
+from dosna_like._system.files import File
+
+_MOST_LINKS = 32
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
+    """The root group, and the bytes that h5py sees."""
+    with redo.settled(file.open()) as view:
+        _make_presentable(view)
+        try:
+            root = h5py.File(view, "r")
+        except (OSError, OverflowError) as error:
+            raise CorruptDataError(f"{file.path} is damaged, or is not an HDF5 file: {error}") from None
+        with root:
+            yield root, view
+
+
+def _make_presentable(view: Overlay) -> None:
+    """Let HDF5 open a file that is open for writing elsewhere, or truncated but with good chunks left."""
+    block = Superblock.read(view.get)
+    if block.recognised and block.open_for_writing:
+        view.put(0, block.closed())
+    if block.recognised and view.size < block.end < 1 << 62:
+        view.size = block.end
+
+
+@contextlib.contextmanager
+def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
+    """The group or dataset at `key`, with the file that holds it.
+
+    HDF5 cannot follow an external link out of a file object, nor would it name a missing file.
+    """
+    parts, asked = _parts(key), f"{key!r} in {file.path}"
+    for _ in range(_MOST_LINKS):
+        with opened(file) as (root, view), _damage_named(file):
+            node, link, parts = _walk(root, parts, file)
+            if link is None:
+                yield file, node, view
+                return
+            target = link.path
+            if isinstance(link, h5py.ExternalLink):
+                file = File(linked_path(file.path, link.filename, asked))
+            elif not target.startswith("/"):
+                target = f"{node.name}/{target}"
+            parts = _parts(target) + parts
+    raise OSError(f"the links of {asked} form a loop")
+
+
+@contextlib.contextmanager
+def _damage_named(file: File) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # What h5py makes of a failed metadata checksum.
+        raise CorruptDataError(f"{file.path} is damaged: {error}") from None
+
+
+def _parts(key: str) -> list[str]:
+    return [part for part in key.split("/") if part not in ("", ".")]
+
+
+def _walk(node: Any, parts: list[str], file: File) -> tuple[Any, Any, list[str]]:
+    """Go down as far as the first soft or external link. Returns the node, that link, and what is left."""
+    for depth, part in enumerate(parts):
+        group = isinstance(node, h5py.Group)
+        if not group or not node.id.links.exists(part.encode()):
+            hint = suggestion(part, node) if group else ""
+            raise DatasetNotFoundError(f"{file.path} has no {part!r} in {node.name!r}{hint}")
+        if node.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
+            return node, node.get(part, getlink=True), parts[depth + 1 :]
+        try:
+            node = node[part]
+        except KeyError as error:
+            raise CorruptDataError(f"{file.path} is damaged at {part!r}: {error}") from None
+    return node, None, []
+
+
+def linked_path(origin: str, name: str, asked: str) -> str:
+    """Find a linked file as HDF5 does: by its own path, under a prefix, or beside the linking file."""
+    prefixes = ":".join(os.environ.get(variable, "") for variable in ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"))
+    beside = os.path.dirname(origin)
+    folders = [prefix.replace("${ORIGIN}", beside) for prefix in prefixes.split(":") if prefix]
+    folders += [beside, os.path.dirname(os.path.realpath(origin)), ""]
+    tails = [name, os.path.basename(name)] if os.path.isabs(name) else [name]
+    for path in (os.path.join(folder, tail) for tail in tails for folder in folders):
+        if os.path.isfile(path):
+            return path
+    raise FileNotFoundError(f"{asked} needs the file {name}, which is missing (looked in {beside})")
+
+
+def read_attrs(node: Any) -> dict[str, Any]:
+    """The attributes that mean something outside the file: no references, and no empty ones."""
+    found = {}
+    for name in node.attrs:
+        with contextlib.suppress(OSError, TypeError, ValueError):  # A type that NumPy lacks.
+            value = node.attrs[name]
+            array = np.asarray(value)
+            if not array.dtype.hasobject or all(isinstance(item, str | bytes) for item in array.flat):
+                found[name] = value
+    return found
+
+
+def text_attr(node: Any, name: str) -> str:
+    value = node.attrs.get(name, "")
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

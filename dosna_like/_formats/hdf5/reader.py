@@ -1,0 +1,242 @@
+"""Readers of one HDF5 dataset, for the store and for users' files alike."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dosna_like._errors import CorruptDataError, require
+from dosna_like._formats.chunked import ChunkedSource
+from dosna_like._formats.hdf5 import codecs, metadata, redo, structure
+from dosna_like._formats.hdf5.codecs import Filter
+from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
+from dosna_like._formats.hdf5.overlay import Overlay
+from dosna_like._formats.layouts import check_chunk_size, found_layout
+from dosna_like._formats.raw import RawSource
+from dosna_like._grid import Array, Region, Shape, at, extent
+from dosna_like._spans import read_box
+from dosna_like._system.files import File
+from dosna_like._system.locks import revalidate
+from dosna_like.storage import Layout, Source
+
+_LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
+
+
+def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
+    """The fastest reader that gives what h5py would. The dataset must not be virtual."""
+    name, plist = f"{file.path}::{dataset.name}", dataset.id.get_create_plist()
+    filters = [Filter(*plist.get_filter(n)[:3:2]) for n in range(plist.get_nfilters())]
+    layout = dataset_layout(name, dataset, filters)
+    general = functools.partial(LibrarySource, file, dataset.name, layout, filters)
+    if not layout.nbytes or not _is_plain(dataset, layout) or plist.get_external_count():
+        return general()
+    if dataset.chunks is None:
+        stored = plist.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
+        return RawSource(file, dataset.id.get_offset(), layout) if stored else general()
+
+    check_chunk_size(name, dataset.chunks, layout.dtype.itemsize)
+    base, message = _index_message(dataset, view)
+    if not codecs.can_decode(filters) or (message and not message.filters_edges):
+        return general()
+    if message and message.address != structure.UNDEFINED and dataset.maxshape[1:] == layout.shape[1:]:
+        if message.kind in (structure.SINGLE_CHUNK, structure.IMPLICIT) and not filters:
+            return RawSource(file, base + message.address, layout, dataset.chunks)
+        if message.kind == structure.FIXED_ARRAY and not base:
+            return IndexedChunks(file, layout, dataset.chunks, filters, message.address)
+    return ListedChunks(file, layout, dataset, filters)
+
+
+def dataset_layout(name: str, dataset: Any, filters: list[Filter]) -> Layout:
+    if dataset.shape is None:
+        raise ValueError(f"{name} has a null dataspace: it holds no array")
+    try:
+        dtype = dataset.dtype
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} has a type that NumPy lacks: {error}") from None
+    chunks = dataset.chunks and dataset.chunks + dtype.shape
+    defined = dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    fill = dataset.fillvalue if defined and not dtype.hasobject and not dtype.shape else None
+    levels = [each.values[0] for each in filters if each.id in (codecs.GZIP, codecs.ZSTD) and each.values]
+    compression = codecs.compression_name(filters)
+    return found_layout(name, dataset.shape + dtype.shape, dtype.base, chunks, fill, compression, *levels[:1])
+
+
+def _is_plain(dataset: Any, layout: Layout) -> bool:
+    """Whether the stored bytes are the array's bytes, with no conversion."""
+    if layout.dtype.hasobject or dataset.dtype.shape:
+        return False
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(layout.dtype, logical=True))
+
+
+def header_address(node: Any) -> int:
+    return int(h5py.h5g.get_objinfo(node.id).objno[0])
+
+
+def _index_message(dataset: Any, view: Overlay) -> tuple[int, structure.IndexMessage | None]:
+    plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
+    base: int = plist.get_userblock()
+    if plist.get_sizes() != (8, 8):
+        return base, None
+    return base, structure.index_message(lambda at, count: view.get(base + at, count), header_address(dataset))
+
+
+class StoredChunks(ChunkedSource):
+    """Chunks that we read and decode ourselves. `find` gives an `Entry`, or a tuple that starts with one."""
+
+    def __init__(self, file: File, layout: Layout, tile: Shape, filters: list[Filter]) -> None:
+        super().__init__(layout, tile)
+        self.file, self.filters, self.decodes = file, filters, bool(filters)
+        self._nbytes = math.prod(tile) * layout.dtype.itemsize
+
+    def damaged(self, number: int, reason: object) -> CorruptDataError:
+        return CorruptDataError(f"cannot read chunk {self.tiling.position(number)} of {self.file.path}: {reason}")
+
+    def decode(self, number: int, place: Any) -> Array:
+        address, size, skipped = place[:3]
+        descriptor, size = self.file.open(), size or self._nbytes
+        # No filter doubles its input, and none shrinks it 50,000 times; this check bounds both buffers.
+        if not self._nbytes // 50_000 <= size <= 2 * self._nbytes + 4096 or address >= 1 << 62:
+            raise self.damaged(number, f"the index claims {size} bytes at {address}")
+        if size > 1 << 24 and address + size > descriptor.size():
+            raise self.damaged(number, "the file is truncated")
+        stored = descriptor.read(address, size)
+        if len(stored) < size:
+            raise self.damaged(number, "the file is truncated")
+        try:
+            data = codecs.decode(np.frombuffer(stored, np.uint8), self.filters, skipped, self._nbytes)
+        except (ValueError, RuntimeError) as error:
+            raise self.damaged(number, error) from None
+        return data.view(self.layout.dtype).reshape(self.tiling.tile)
+
+    def tile(self, number: int, keep: bool = True) -> Array:
+        if not self.filters and (entry := self.find(number)):
+            address = entry[0]  # type: ignore[index]
+            if (mapping := self.file.mapping(address + self._nbytes)) is not None:
+                return np.ndarray(self.tiling.tile, self.layout.dtype, mapping.data, address)
+        return super().tile(number, keep and bool(self.filters))
+
+    def read_into(self, region: Region, out: Array) -> None:
+        if self.filters or self.file.mapping(0) is not None:
+            super().read_into(region, out)
+            return
+        descriptor = self.file.open()
+        for number, inner, outer in self.tiling.pieces(region):
+            entry: Any = self.find(number)
+            if entry is None:
+                at(out, outer)[...] = self.layout.fillvalue
+            else:
+                read_box(descriptor.read_into, entry[0], self.tiling.tile, inner, at(out, outer))
+
+    def peek(self, region: Region) -> Array:
+        if self.filters or self.file.mapping(0) is not None:
+            return super().peek(region)
+        out = np.empty(extent(region), self.layout.dtype)
+        self.read_into(region, out)
+        return out
+
+
+class IndexedChunks(StoredChunks):
+    """Chunks in a fixed array, which other ranks may be updating."""
+
+    def __init__(self, file: File, layout: Layout, tile: Shape, filters: list[Filter], address: int) -> None:
+        super().__init__(file, layout, tile, filters)
+        self._address = address
+        self._index: FixedArray | None = None
+
+    def index(self, read: structure.Read) -> FixedArray:
+        if self._index is None:
+            self._index = FixedArray(read, self._address, len(self.tiling))
+        return self._index
+
+    def find(self, number: int) -> tuple[int, int, int, bytes] | None:
+        descriptor = self.file.open()
+        if self.file.on_nfs:
+            revalidate(descriptor)
+        read = descriptor.read
+        try:
+            entry = (self._index or self.index(read)).lookup(read, number)
+        except IndexDamage:
+            with redo.settled(descriptor) as view:
+                try:
+                    entry = self.index(view.get).lookup(view.get, number)
+                except IndexDamage as error:
+                    raise self.damaged(number, error) from None
+        if entry is None:
+            return None
+        if entry.address + entry.size >= 1 << 62:
+            raise self.damaged(number, "the index points outside the file")
+        # We never reuse an address, but h5py does. The chunk's last bytes, its checksum, tell that apart.
+        return *entry, read(max(0, entry.address + entry.size - 4), 4)
+
+
+class ListedChunks(StoredChunks):
+    """Chunks in any other index, which h5py lists for us once."""
+
+    def __init__(self, file: File, layout: Layout, dataset: Any, filters: list[Filter]) -> None:
+        super().__init__(file, layout, dataset.chunks, filters)
+        self._key = dataset.name
+        self._library = LibrarySource(file, dataset.name, layout, filters)
+        self._small_reads = 0
+        self._listed = self._list(dataset) if len(self.tiling) <= _LISTED_AT_ONCE else None
+
+    def _list(self, dataset: Any) -> Callable[[int], Entry | None]:
+        found: list[Any] = []
+        dataset.id.chunk_iter(found.append)
+        if not found:
+            return lambda number: None
+        corners, skipped, addresses, sizes = zip(*found, strict=True)
+        positions = np.array(corners) // self.tiling.tile
+        inside = (positions < self.tiling.grid).all(axis=1)
+        numbers = np.ravel_multi_index(tuple(positions[inside].T), self.tiling.grid)
+        entries = np.array([addresses, sizes, skipped], np.uint64).T[inside]
+        if len(numbers) <= _LISTED_AT_ONCE:
+            return dict(zip(numbers.tolist(), map(Entry._make, entries.tolist()), strict=True)).get
+        order = numbers.argsort()
+        numbers, entries = numbers[order], entries[order]
+
+        def search(number: int) -> Entry | None:
+            row = min(int(numbers.searchsorted(number)), len(numbers) - 1)
+            return Entry._make(entries[row].tolist()) if numbers[row] == number else None
+
+        return search
+
+    def find(self, number: int) -> Entry | None:
+        if self._listed is None:
+            with metadata.located(self.file, self._key) as (_, dataset, _):
+                self._listed = self._listed or self._list(dataset)
+        return self._listed(number)
+
+    def _worth_listing(self, region: Region) -> bool:
+        self._small_reads += 1
+        return self._small_reads > len(self.tiling) // 1000 or len(self.tiling.numbers(region)) > 64
+
+    def read_into(self, region: Region, out: Array) -> None:
+        if self._listed or self._worth_listing(region):
+            super().read_into(region, out)
+        else:
+            self._library.read_into(region, out)
+
+    def peek(self, region: Region) -> Array:
+        return super().peek(region) if self._listed else Source.peek(self, region)
+
+
+class LibrarySource(Source):
+    """Reads through h5py: rare filters, converted types, compact and unallocated data."""
+
+    def __init__(self, file: File, key: str, layout: Layout, filters: list[Filter]) -> None:
+        self.file, self.layout, self.decodes = file, layout, bool(filters)
+        self._key, self._filters = key, filters
+
+    def read_into(self, region: Region, out: Array) -> None:
+        name = f"{self.file.path}::{self._key}"
+        for each in self._filters:
+            if not h5py.h5z.filter_avail(each.id):
+                require("hdf5plugin", f"reading {name} ({codecs.compression_name([each])})")
+        with metadata.located(self.file, self._key) as (_, dataset, _):
+            try:
+                out[...] = dataset[(*region[: dataset.ndim], ...)][(..., *region[dataset.ndim :])]
+            except OSError as error:
+                raise CorruptDataError(f"cannot read {name}: {error}") from None

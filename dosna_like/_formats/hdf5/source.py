@@ -1,0 +1,114 @@
+"""A dataset in a user's HDF5 file, and finding the one that is meant."""
+
+import contextvars
+from typing import Any
+
+import h5py
+
+from dosna_like._errors import DatasetNotFoundError, listing
+from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.overlay import Overlay
+from dosna_like._formats.hdf5.reader import dataset_reader
+from dosna_like._formats.hdf5.virtual import VirtualSource
+from dosna_like._formats.watched import FileSource
+from dosna_like._grid import Array, Region
+from dosna_like._system.files import File
+from dosna_like.storage import Source
+
+_depth = contextvars.ContextVar("virtual_depth", default=0)
+
+
+class HDF5Source(FileSource):
+    """Takes its first reader from a dataset that is open already."""
+
+    def __init__(self, file: File, dataset: Any, view: Overlay) -> None:
+        self.key: str = dataset.name
+        self._first: Source | None = _reader(file, dataset, view)
+        super().__init__(file, self._parse_again)
+
+    def _parse_again(self, file: File) -> Source:
+        reader, self._first = self._first, None
+        if reader is not None:
+            return reader
+        with metadata.located(file, self.key) as found:
+            return _reader(*found)
+
+    def attrs(self) -> dict[str, Any]:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            return metadata.read_attrs(dataset)
+
+    def stamp(self) -> str:
+        return f"{super().stamp()}:{self.key}"
+
+
+class _Virtual(VirtualSource):
+    def read_into(self, region: Region, out: Array) -> None:
+        token = _depth.set(_depth.get() + 1)
+        try:
+            if _depth.get() > 16:
+                raise OSError(f"the virtual dataset {self._name} is its own source")
+            super().read_into(region, out)
+        finally:
+            _depth.reset(token)
+
+
+def _reader(file: File, dataset: Any, view: Overlay) -> Source:
+    if not isinstance(dataset, h5py.Dataset):
+        raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
+    if dataset.is_virtual:
+        return _Virtual(file.path, dataset, lambda path, key: open_hdf5(File(path), key))
+    return dataset_reader(file, dataset, view)
+
+
+def open_hdf5(file: File, key: str | None) -> HDF5Source:
+    """The dataset at `key`. For a group, or no key, it is the NeXus default or the only dataset there."""
+    key = key or "/"
+    with metadata.located(file, key) as (holder, node, view):
+        if isinstance(node, h5py.Dataset):
+            return HDF5Source(holder, node, view)
+        if not isinstance(node, h5py.Group):
+            raise DatasetNotFoundError(f"{key!r} in {file.path} is not a dataset")
+        choices = dataset_names(node)
+        inner = choices[0] if len(choices) == 1 else _nexus_signal(node)
+    prefix = f"{key.strip('/')}/".lstrip("/")
+    if inner is None:
+        if not choices:
+            raise DatasetNotFoundError(f"{file.path} has no dataset under {key!r}")
+        raise ValueError(
+            f"{file.path} has {len(choices)} datasets under {key!r} and no NeXus default; "
+            f"give one as the key: {listing([prefix + choice for choice in choices], 20)}"
+        )
+    return open_hdf5(file, prefix + inner)
+
+
+def dataset_names(group: Any) -> list[str]:
+    """The datasets under a group, largest first, and then its external links."""
+    sizes: dict[str, int] = {}
+
+    def visit(name: str, link: Any) -> None:
+        if isinstance(link, h5py.ExternalLink):
+            sizes[name] = -1
+        elif isinstance(link, h5py.HardLink) and isinstance(node := group[name], h5py.Dataset):
+            sizes[name] = node.size or 0
+
+    group.visititems_links(visit)
+    return sorted(sizes, key=lambda name: -sizes[name])
+
+
+def _members(group: Any, kind: type) -> dict[str, Any]:
+    local = (name for name in group if not isinstance(group.get(name, getlink=True), h5py.ExternalLink))
+    return {name: node for name in local if isinstance(node := group.get(name), kind)}
+
+
+def _nexus_signal(group: Any, depth: int = 0) -> str | None:
+    """Follow `default` attributes, or else the only entry and its only NXdata, to the signal."""
+    if (signal := metadata.text_attr(group, "signal")) and group.id.links.exists(signal.encode()):
+        return signal
+    if metadata.text_attr(group, "NX_class") == "NXdata":  # Older files mark the dataset itself.
+        fields = _members(group, h5py.Dataset)
+        return next((name for name, node in fields.items() if metadata.text_attr(node, "signal") == "1"), None)
+    groups, default = _members(group, h5py.Group), metadata.text_attr(group, "default")
+    names = [name for name, node in groups.items() if metadata.text_attr(node, "NX_class") in ("NXentry", "NXdata")]
+    names = [default] if default in groups else names
+    inner = _nexus_signal(groups[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
+    return inner and f"{names[0]}/{inner}"

@@ -1,0 +1,56 @@
+"""A source over a file that other programs may change while it is open."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dosna_like._grid import Array, Region
+from dosna_like._system.files import File
+from dosna_like.storage import Source
+
+
+class FileSource(Source):
+    """Parses the file again when it has changed, so that stale addresses are never followed."""
+
+    is_image = False
+    """True for one colour image, which a list of files stacks as it does 2-D arrays."""
+
+    def __init__(self, file: File, parse: Callable[[File], Source]) -> None:
+        self.file, self._parse = file, parse
+        self._state: object = self.observe()
+        self._reader = parse(file)
+        self.layout, self.decodes = self._reader.layout, self._reader.decodes
+
+    def observe(self) -> object:
+        """A value that differs whenever the file must be parsed again."""
+        return self.file.signature()
+
+    def reader(self) -> Source:
+        state = self.observe()
+        if state != self._state:
+            reader = self._parse(self.file)
+            old, new = self.layout, reader.layout
+            # Rows appended since are harmless; they stay out of sight until the file is opened again.
+            if new.dtype != old.dtype or new.shape[1:] != old.shape[1:] or new.shape[:1] < old.shape[:1]:
+                raise OSError(
+                    f"{self.file.path} has changed from {old.shape} {old.dtype} to {new.shape} {new.dtype} "
+                    "since it was opened; open it again"
+                )
+            self._reader, self._state = reader, state
+        return self._reader
+
+    def read_into(self, region: Region, out: Array) -> None:
+        self.reader().read_into(region, out)
+
+    def as_array(self) -> Array | None:
+        array = self.reader().as_array()
+        return array if array is None or array.shape == self.layout.shape else array[: self.layout.shape[0]]
+
+    def peek(self, region: Region) -> Array:
+        return self.reader().peek(region)
+
+    def attrs(self) -> dict[str, Any]:
+        return self.reader().attrs()
+
+    def stamp(self) -> str:
+        _, size, modified = self.file.signature()
+        return f"{self.file.path}:{size}:{modified}:{self.reader().stamp()}"

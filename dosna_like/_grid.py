@@ -1,0 +1,203 @@
+"""Geometry of regions and chunk grids. Nothing here reads data or talks to other ranks."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Region: TypeAlias = tuple[slice, ...]
+"""One slice per axis, with explicit bounds and no step."""
+Halo: TypeAlias = tuple[tuple[int, int], ...]
+"""Cells before and after a block, per axis."""
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([slice(0, length) for length in shape])
+
+
+def extent(region: Region) -> Shape:
+    return tuple([part.stop - part.start for part in region])
+
+
+def at(array: Array, region: Region) -> Array:
+    """A view of a region. (Plain indexing would turn a 0-d array into a scalar.)"""
+    return array[region] if region else array
+
+
+def relative(region: Region, outer: Region) -> Region:
+    """`region`, counted from the corner of `outer`."""
+    return tuple([slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, outer, strict=True)])
+
+
+def region_text(region: Region) -> str:
+    return "[" + ", ".join(f"{part.start}:{part.stop}" for part in region) + "]"
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.3g} PiB"
+
+
+def grid_shape(shape: Shape, tile: Shape) -> Shape:
+    return tuple([-(-length // step) for length, step in zip(shape, tile, strict=True)])
+
+
+def share(count: int, rank: int, size: int) -> range:
+    """A rank's contiguous part of `count` items. The first ranks take the remainder."""
+    each, extra = divmod(count, size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+class Tiling:
+    """An array cut into tiles, numbered in C order. Tiles on the far edges have their true size."""
+
+    def __init__(self, shape: Shape, tile: Shape) -> None:
+        self.shape, self.tile = shape, tile
+        self.grid = grid_shape(shape, tile)
+
+    def __len__(self) -> int:
+        return math.prod(self.grid)
+
+    def __iter__(self) -> Iterator[Region]:
+        return cut(whole(self.shape), self.tile)
+
+    def __getitem__(self, number: int) -> Region:
+        parts = []
+        for length, step, count in zip(self.shape[::-1], self.tile[::-1], self.grid[::-1], strict=True):
+            number, position = divmod(number, count)
+            parts.append(slice(position * step, min(position * step + step, length)))
+        return tuple(parts[::-1])
+
+    def position(self, number: int) -> Shape:
+        return tuple(int(index) for index in np.unravel_index(number, self.grid))
+
+    def locate(self, region: Region) -> tuple[int, Region] | None:
+        """The tile that holds all of `region`, and the region within it; None if it spans tiles."""
+        number, inner = 0, []
+        for part, step, count in zip(region, self.tile, self.grid):  # noqa: B905 (a hot path)
+            position, start = divmod(part.start, step)
+            stop = part.stop - position * step
+            if stop > step:
+                return None
+            number = number * count + position
+            inner.append(slice(start, stop))
+        return number, tuple(inner)
+
+    def pieces(self, region: Region) -> list[tuple[int, Region, Region]]:
+        """For each tile that `region` touches: its number, and the overlap within tile and region."""
+        found: list[tuple[int, Region, Region]] = [(0, (), ())]
+        for part, step, count in zip(region, self.tile, self.grid, strict=True):
+            along = []
+            for position in range(part.start // step, -(-part.stop // step)):
+                edge = position * step
+                start, stop = max(part.start, edge), min(part.stop, edge + step)
+                along.append(
+                    (position, slice(start - edge, stop - edge), slice(start - part.start, stop - part.start))
+                )
+            found = [
+                (number * count + position, (*inner, a), (*outer, b))
+                for number, inner, outer in found
+                for position, a, b in along
+            ]
+        return found
+
+    def numbers(self, region: Region) -> Array:
+        """The tiles that `region` touches, ascending."""
+        numbers = np.zeros(1, np.int64)
+        for part, step, count in zip(region, self.tile, self.grid, strict=True):
+            numbers = np.add.outer(numbers * count, np.arange(part.start // step, -(-part.stop // step)))
+        return numbers.ravel()
+
+    def aligned(self, region: Region) -> bool:
+        """Whether `region` consists of whole tiles."""
+        return all(
+            part.start % step == 0 and (part.stop % step == 0 or part.stop == length)
+            for part, step, length in zip(region, self.tile, self.shape, strict=True)
+        )
+
+
+def cut(region: Region, tile: Shape) -> Iterator[Region]:
+    """The parts of `region` between the lines of a grid, in C order."""
+    axes = [
+        [
+            slice(max(edge, part.start), min(edge + step, part.stop))
+            for edge in range(part.start - part.start % step, part.stop, step)
+        ]
+        if part.stop > part.start
+        else []
+        for part, step in zip(region, tile, strict=True)
+    ]
+    return itertools.product(*axes)
+
+
+def clip(tile: Sequence[int], shape: Shape) -> Shape:
+    return tuple(max(1, min(step, length)) for step, length in zip(tile, shape, strict=True))
+
+
+def grow(unit: Shape, shape: Shape, cells: int, axes: Iterable[int] | None = None) -> Shape:
+    """The largest multiple of `unit` within `cells`, taking `axes` in turn (by default last to first)."""
+    tile = list(clip(unit, shape))
+    for axis in reversed(range(len(shape))) if axes is None else axes:
+        room = cells // (math.prod(tile) // tile[axis])
+        if room < shape[axis]:
+            tile[axis] *= max(1, room // tile[axis])
+            break
+        tile[axis] = max(1, shape[axis])
+    return tuple(tile)
+
+
+def default_chunks(shape: Shape, itemsize: int) -> Shape:
+    """About 1 MiB, with trailing axes whole, and evened out so that the last chunk is no sliver."""
+    tile = grow((1,) * len(shape), shape, max(1, MIB // max(1, itemsize)))
+    counts = grid_shape(shape, tile)
+    return tuple(-(-length // count) if count else 1 for length, count in zip(shape, counts, strict=True))
+
+
+def divides(unit: Shape, tile: Shape, shape: Shape) -> bool:
+    """Whether every tile consists of whole units."""
+    return all(b % a == 0 or b >= length for a, b, length in zip(unit, tile, shape, strict=True))
+
+
+def visits(shape: Shape, chunks: Shape, blocks: Shape, halo: Halo | None = None) -> float:
+    """How many blocks, with their halos, touch the average chunk."""
+    total = 1.0
+    for axis, (length, chunk, block) in enumerate(zip(shape, chunks, blocks, strict=True)):
+        before, after = halo[axis] if halo else (0, 0)
+        starts = np.arange(0, length, block)
+        first = np.maximum(starts - before, 0) // chunk
+        last = (np.minimum(starts + block + after, length) - 1) // chunk
+        total *= float((last - first + 1).sum()) / max(1, -(-length // chunk))
+    return total
+
+
+def padded(shape: Shape, halo: Halo) -> Shape:
+    return tuple(length + before + after for length, (before, after) in zip(shape, halo, strict=True))
+
+
+def runs(values: Array) -> list[tuple[int, int]]:
+    """The (start, stop) positions of each run of equal neighbours."""
+    if not len(values):
+        return []
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return list(itertools.pairwise(edges))
+
+
+def grouped(keys: Array) -> tuple[Array | None, list[tuple[int, int]]]:
+    """The stable order that sorts non-negative `keys` (None if they are sorted), and the runs in it."""
+    if (keys[1:] >= keys[:-1]).all():
+        return None, runs(keys)
+    if keys.max() < 1 << 16:
+        keys = keys.astype(np.uint16)  # NumPy sorts these by radix, in linear time.
+    order = np.argsort(keys, kind="stable")
+    return order, runs(keys[order])

@@ -1,0 +1,134 @@
+"""Reading a selection into the caller's own array, on threads when it is large."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._grid import KIB, MIB, Array, Region, cut, extent, grow, relative, whole
+from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
+from dosna_like._spans import as_bytes
+from dosna_like._system.threads import for_each, in_worker
+from dosna_like.storage import Source
+
+_TASK = 4 * MIB
+_DECODING_TASK = 256 * KIB
+
+
+def read(source: Source, index: Any, threads: int, out: Array | None = None) -> Any:
+    """What `array[index]` would give, as a new array or in `out`."""
+    layout = source.layout
+    if out is None and (box := simple_box(index, layout.shape)):
+        region, shape = box
+        if not shape:
+            return source.peek(region).copy().reshape(())[()] if layout.dtype.names else source.peek(region).flat[0]
+        out = np.empty(extent(region), layout.dtype)
+        read_region(source, region, out, threads)
+        return out.reshape(shape)
+    if field_names(index, layout.dtype):
+        return _read_fields(source, index, out)
+
+    selection = select(index, layout.shape)
+    if out is not None:
+        _check_out(out, selection.shape, layout.dtype)
+    direct = out is not None and out.dtype == layout.dtype and (out.flags.c_contiguous or not selection.points)
+    result = out if direct and out is not None else np.empty(selection.shape, layout.dtype)
+    if result.size:
+        _gather(source, selection, selection.arrange(result), threads)
+    if out is None:
+        return result[()] if selection.scalar else result
+    if not direct:
+        out[...] = result
+    return out
+
+
+def split(source: Source, region: Region) -> list[Region]:
+    """Whole-chunk parts of a region, each worth a thread's while."""
+    layout = source.layout
+    cells = (_DECODING_TASK if source.decodes else _TASK) // layout.dtype.itemsize
+    return list(cut(region, grow(layout.chunks, layout.shape, cells)))
+
+
+def worth_threads(source: Source, nbytes: int, threads: int) -> bool:
+    if threads == 1 or in_worker.get():
+        return False
+    if source.decodes:
+        return max(nbytes, source.layout.chunk_nbytes) > _DECODING_TASK
+    return nbytes > 2 * _TASK
+
+
+def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
+    if worth_threads(source, out.nbytes, threads) and len(parts := split(source, region)) > 1:
+        for_each(lambda part: source.read_into(part, out[relative(part, region)]), parts, threads)
+    else:
+        source.read_into(region, out)
+
+
+def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
+    """Gather valid, non-negative rows into a contiguous array. Each chunk is visited once."""
+    if not out.size:
+        return
+    array = source.as_array()
+    if array is not None and array.flags.c_contiguous and not array.dtype.hasobject:
+        if not array.flags.aligned:  # `take` would begin with an aligned copy of everything.
+            array, out = as_bytes(array).reshape(len(array), -1), as_bytes(out).reshape(len(out), -1)
+        array.take(rows, 0, out, "clip")  # Only the default mode goes through a buffer.
+    else:
+        ranges = {axis: range(length) for axis, length in enumerate(source.layout.shape) if axis}
+        _gather(source, Selection(out.shape, ranges, {0: rows}), out, threads)
+
+
+def read_outer(source: Source, picks: Sequence[range | Array], out: Array) -> None:
+    """Read a range on each axis, or valid coordinates on one of them, into an array with the source's axes."""
+    ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
+    points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
+    selection = Selection(out.shape, ranges, points)
+    _gather(source, selection, selection.ascending(points_first(out, selection) if points else out[None]), 1)
+
+
+def _gather(source: Source, selection: Selection, out: Array, threads: int) -> None:
+    """Fill an arranged result."""
+    if (box := selection.box()) is not None:
+        read_region(source, box, out[0, ...], threads)
+        return
+    if (array := source.as_array()) is not None:
+        spans = (span if span.step > 0 else span[::-1] for span in selection.ranges.values())
+        key = (*(selection.points.values() or [None]), *(slice(s.start, s.stop, s.step) for s in spans))
+        out[...] = points_first(array, selection)[key]
+        return
+
+    def copy(batch: list[Piece]) -> None:
+        for region, key, target in batch:
+            out[target] = points_first(source.peek(region), selection)[key]
+
+    found = list(pieces(selection, source.layout.chunks))
+    cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes
+    if worth_threads(source, cost, threads):
+        step = math.ceil(len(found) / (4 * threads))
+        for_each(copy, [found[start : start + step] for start in range(0, len(found), step)], threads)
+    else:
+        copy(found)
+
+
+def _read_fields(source: Source, names: Any, out: Array | None) -> Array:
+    layout = source.layout
+    model = np.empty(0, layout.dtype)[names]
+    shape = layout.shape + model.shape[1:]
+    if out is None:
+        out = np.empty(shape, model.dtype)
+    _check_out(out, shape, model.dtype)
+    for region in split(source, whole(layout.shape)):
+        out[(*region, ...)] = source.peek(region)[names]
+    return out
+
+
+def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the selection has shape {shape}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    if not np.can_cast(dtype, out.dtype, "same_kind"):
+        raise TypeError(f"cannot read {dtype} data into an array of {out.dtype}")

@@ -1,0 +1,90 @@
+"""Writing a selection, touching no element outside it."""
+
+from typing import Any
+
+import numpy as np
+
+from dosna_like._grid import Array, Region, extent, relative, whole
+from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
+from dosna_like._indexing.read import split, worth_threads
+from dosna_like._system.threads import for_each
+from dosna_like.storage import Volume
+
+
+def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
+    """What `array[index] = value` would do. A bad index or value raises before anything is written."""
+    layout = volume.layout
+    box = simple_box(index, layout.shape)
+    if box and type(value) is np.ndarray and value.shape == box[1] and value.dtype == layout.dtype:
+        _write_region(volume, box[0], value.reshape(extent(box[0])), threads)
+        return
+    if field_names(index, layout.dtype):
+        _write_fields(volume, index, value)
+        return
+
+    selection = select(index, layout.shape)
+    data = _convert(value, selection, layout.dtype)
+    if _is_lone_mask(index, len(layout.shape)) and np.ndim(value) > 1 and not layout.dtype.names:
+        raise TypeError(f"a mask is assigned one value or a 1-D array, not a {np.ndim(value)}-D array")
+    if not data.size:
+        return
+    data = selection.arrange(data)
+    if (region := selection.box()) is not None:
+        _write_region(volume, region, data[0, ...], threads)
+        return
+
+    def scatter(piece: Piece) -> None:
+        values, mask = np.empty(extent(piece.region), layout.dtype), np.zeros(extent(piece.region), bool)
+        points_first(values, selection)[piece.key] = data[piece.target]
+        points_first(mask, selection)[piece.key] = True
+        if mask.all():
+            volume.write(piece.region, values)
+        else:
+            volume.write_where(piece.region, values, mask)
+
+    found = list(pieces(selection, layout.chunks))
+    for_each(scatter, found, threads if worth_threads(volume, data.nbytes, threads) else 1)
+
+
+def _write_region(volume: Volume, region: Region, data: Array, threads: int) -> None:
+    if worth_threads(volume, data.nbytes, threads) and len(parts := split(volume, region)) > 1:
+        for_each(lambda part: volume.write(part, data[relative(part, region)]), parts, threads)
+    else:
+        volume.write(region, data)
+
+
+def _is_lone_mask(index: Any, ndim: int) -> bool:
+    entry = index[0] if isinstance(index, tuple) and len(index) == 1 else index
+    if not isinstance(entry, np.ndarray | list | bool | np.bool_):
+        return False
+    mask = np.asarray(entry)
+    return mask.dtype.kind == "b" and mask.ndim == ndim
+
+
+def _convert(value: Any, selection: Selection, dtype: np.dtype[Any]) -> Array:
+    """The value in the dataset's type, broadcast to the selection."""
+    if selection.scalar or (isinstance(value, np.generic) and not selection.points):
+        cell = np.zeros(1, dtype)
+        cell[0] = value  # NumPy is stricter with one element than in a conversion.
+        data = cell.reshape(())
+    else:
+        data = np.asarray(value, dtype)
+    extra = data.ndim - len(selection.shape)
+    if extra > 0 and set(data.shape[:extra]) == {1} and (selection.points or not isinstance(value, list)):
+        data = data.reshape(data.shape[extra:])
+    try:
+        return np.broadcast_to(data, selection.shape)
+    except ValueError:
+        raise ValueError(
+            f"could not broadcast a value of shape {data.shape} into a selection of shape {selection.shape}"
+        ) from None
+
+
+def _write_fields(volume: Volume, names: Any, value: Any) -> None:
+    layout = volume.layout
+    model = np.empty(0, layout.dtype)[names]
+    data = _convert(value, Selection(layout.shape + model.shape[1:], {}, {}), model.dtype)
+    for region in split(volume, whole(layout.shape)):
+        records = volume.peek(region).copy()
+        records[names] = data[(*region, ...)]
+        volume.write(region, records)

@@ -1,0 +1,271 @@
+"""Collective calls that cannot hang on a mistake.
+
+Everything goes through one kind of exchange, in which each rank says which call it is in and whether
+it has failed. So wherever ranks part ways, their next exchanges still meet, and all learn of it.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dosna_like._errors import CollectiveError
+from dosna_like._grid import Array
+from dosna_like._ranks.wire import Failure, describe, ranks_text
+from dosna_like._system.threads import in_worker
+
+_T = TypeVar("_T")
+
+EXIT = "the end of the program"
+STOP, PROGRESS, _WAITING, _NOTED = range(1, 5)  # Tags of the notes that ranks post to each other.
+
+
+def patience() -> float:
+    """Seconds after which a wait is reported."""
+    return float(os.environ.get("DOSNA_LIKE_WAIT_SECONDS", 60))
+
+
+def say(text: str) -> None:
+    sys.stderr.write(f"dosna_like: {text}\n")
+    sys.stderr.flush()
+
+
+def poll(done: Callable[[], bool], meanwhile: Callable[[float], None] = lambda waited: None) -> None:
+    """Wait without taking the core from a rank that works, as MPI's own waiting would."""
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited < 0.002:
+            os.sched_yield()
+        else:
+            meanwhile(waited)
+            time.sleep(min(waited / 20, 0.005))
+
+
+class Group:
+    """The ranks of one communicator. With None it is this process alone, and needs no MPI."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+        self.comm: Any = None
+        """Our duplicate of the communicator, made in the first collective call."""
+        self.call = EXIT
+        self.exchanges = 0
+        self.on_wait: Callable[[], None] = lambda: None
+        self.parent = comm
+        self._pid = os.getpid()
+        self._turn = threading.RLock()
+        self._signature = EXIT
+        self._agreed: BaseException | None = None
+        self._interrupted = False
+        self._sending: list[Any] = []
+
+    @contextlib.contextmanager
+    def collective(self, call: str, *arguments: object) -> Iterator[None]:
+        """A barrier on entry and exit, which checks that all ranks make this call with these arguments."""
+        if in_worker.get():
+            raise RuntimeError(f"{call} is collective, so it cannot be called while working on a block")
+        if self.size == 1:
+            yield
+            return
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"{call} is collective, so it cannot be called in a forked worker")
+        with self._turn:
+            outer = self.call, self._signature
+            self.call = call
+            self._signature = f"{call} with {describe(arguments)}" if arguments else call
+            try:
+                self._exchange(None)
+                with self.together():
+                    yield
+            finally:
+                self.call, self._signature = outer
+                if self.call == EXIT:
+                    self._agreed = None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave this block together: normally, or with the same exception."""
+        try:
+            yield
+        except BaseException as error:
+            if self.size > 1 and error is not self._agreed and not self._interrupted:
+                self._exchange(None, error)
+            raise
+        self.share(None)
+
+    def share(self, value: _T) -> list[_T]:
+        """Every rank's value, in rank order."""
+        return [value] if self.size == 1 else self._exchange(value)
+
+    def first(self, action: Callable[[], _T]) -> _T:
+        """Run `action` on rank 0, and give its result to every rank."""
+        results: list[Any] = self.share(action() if self.rank == 0 else None)
+        return results[0]  # type: ignore[no-any-return]
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank's value on rank 0; nothing on the others."""
+        if self.size == 1:
+            return [value]
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # This may raise, so it comes first.
+        self.share(None)
+        return [pickle.loads(each) for each in self.comm.gather(payload) or []]
+
+    def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
+        """Combine large values in rank order, through a tree. `combine` must not raise."""
+        if self.size == 1:
+            return value
+        self.share(None)
+        return self.comm.allreduce(value, op=combine)  # type: ignore[no-any-return]
+
+    def post(self, rank: int, tag: int, value: object = None) -> None:
+        """Send a small note, which holds until the next exchange ends."""
+        self._sending = [request for request in self._sending if not request.Test()]
+        self._sending.append(self.comm.isend((self.exchanges, self.rank, value), rank, tag))
+
+    def notes(self, tag: int) -> dict[int, Any]:
+        """The notes that have come, by sender."""
+        found = {}
+        while self.comm and (message := self.comm.improbe(tag=tag)):
+            exchanges, sender, value = message.recv()
+            if exchanges >= self.exchanges:
+                found[sender] = value
+        return found
+
+    def leave(self) -> Iterator[None]:
+        """Meet the others at the end of the program, yielding while they are awaited.
+
+        Raises if they are in some call instead.
+        """
+        if self.comm is None and not self._interrupted:
+            comm, request = self.parent.Idup()
+            deadline = time.monotonic() + patience()  # A rank that never imported us never comes.
+            while not request.Test():
+                if time.monotonic() > deadline:
+                    return
+                yield
+            self.comm = comm
+        request, headers = self._announce(b"", failed=False)
+        while not request.Test():
+            yield
+        self._conclude(headers, b"", None)
+        for tag in (STOP, PROGRESS, _WAITING, _NOTED):
+            self.notes(tag)
+
+    def _connect(self) -> None:
+        comm, request = self.parent.Idup()
+        told = False
+
+        def meanwhile(waited: float) -> None:
+            nonlocal told
+            if waited > patience() and not told:
+                told = True
+                say(
+                    f"rank {self.rank} has waited {waited:.0f} s in {self.call}, the first collective call "
+                    f"of {self.size} ranks; the missing ranks are those that do not print this"
+                )
+
+        poll(request.Test, meanwhile)
+        self.comm = comm
+
+    def _exchange(self, value: Any, error: BaseException | None = None) -> list[Any]:
+        if error is not None:
+            value = Failure.of(error, self.rank, self.call)
+        payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        request, headers = self._announce(payload, failed=error is not None)
+        poll(request.Test, _RollCall(self))
+        return self._conclude(headers, payload, error)
+
+    def _announce(self, payload: bytes, *, failed: bool) -> tuple[Any, Array]:
+        if self._interrupted:
+            raise CollectiveError(f"rank {self.rank} was interrupted in an earlier collective call")
+        self._interrupted = True  # Until the exchange is over, this rank is out of step.
+        if self.comm is None:
+            self._connect()
+        digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
+        self._header = np.array([int.from_bytes(digest), failed, len(payload)], np.int64)
+        self._headers = np.empty((self.size, 3), np.int64)  # MPI may use both after an interruption.
+        return self.comm.Iallgather(self._header, self._headers), self._headers
+
+    def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
+        values = self._payloads(payload, headers[:, 2])
+        failed = np.flatnonzero(headers[:, 1]).tolist()
+        agree = (headers[:, 0] == headers[0, 0]).all()
+        calls = [] if agree or failed else self.comm.allgather(self._signature)
+        self.exchanges += 1
+        self._interrupted = False
+        if calls:
+            self._agreed = CollectiveError(_mismatch(calls))
+            raise self._agreed
+        if failed:
+            self._agreed = self._common_error(failed[0], values[failed[0]], error)
+            if self._agreed is not error:
+                raise self._agreed from (error.__cause__ or error if error else None)
+        return values
+
+    def _common_error(self, rank: int, failure: Failure, own: BaseException | None) -> BaseException:
+        if own is not None and (rank == self.rank or not isinstance(own, Exception)):
+            return own
+        error = failure.rebuild()
+        if not isinstance(error, CollectiveError) and own is None:
+            error.add_note(f"(raised by rank {rank} in {self.call})")
+        return error
+
+    def _payloads(self, payload: bytes, lengths: Array) -> list[Any]:
+        if not lengths.any():
+            return [None] * self.size
+        mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
+        poll(self.comm.Iallgatherv(mine, (joined, lengths.tolist())).Test)
+        parts = np.split(joined, lengths.cumsum()[:-1])
+        return [pickle.loads(part.data) if len(part) else None for part in parts]
+
+
+class _RollCall:
+    """Names the missing ranks of a long wait.
+
+    Each waiting rank tries rank 0, 1, ... until one answers, so the lowest of them hears from all.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._present = {group.rank}
+        self._tried = 0
+        self._settled = False
+
+    def __call__(self, waited: float) -> None:
+        group = self._group
+        group.on_wait()
+        if waited < patience():
+            return
+        for sender in group.notes(_WAITING):
+            self._present.add(sender)
+            group.post(sender, _NOTED)
+        self._settled = self._settled or bool(group.notes(_NOTED))
+        if self._settled:
+            return
+        if self._tried < group.rank:
+            group.post(self._tried, _WAITING)
+            self._tried += 1
+        elif waited > 1.5 * patience() + 0.5:
+            self._settled = True
+            if missing := sorted(set(range(group.size)) - self._present):
+                say(f"rank {group.rank} has waited {waited:.0f} s in {group.call} for {ranks_text(missing)}")
+
+
+def _mismatch(calls: list[str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, call in enumerate(calls):
+        ranks.setdefault(call, []).append(rank)
+    places = (
+        f"{ranks_text(found)} {'exited' if call == EXIT else 'called ' + call[:400]}"
+        for call, found in list(ranks.items())[:6]
+    )
+    return "all ranks must make the same collective calls, in the same order, but " + "; ".join(places)

@@ -1,0 +1,113 @@
+"""One group per communicator, and the end of the job: a rank that leaves never strands the others."""
+
+import atexit
+import contextlib
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from dosna_like._ranks import launch
+from dosna_like._ranks.group import Group, poll, say
+
+ALONE = Group()
+before_finalize: list[Callable[[], None]] = []
+"""Run on every rank, in order, after all have arrived at the end and while MPI still works."""
+
+_groups: list[Group] = []
+_lock = threading.Lock()
+_left = False
+
+
+def group_of(comm: Any = None) -> Group:
+    """The group of a communicator, the world's by default. Independent."""
+    if comm is None:
+        comm = launch.world()
+    elif not hasattr(comm, "Idup"):
+        raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}")
+    elif not comm:
+        raise ValueError("comm is COMM_NULL: this rank is not part of that communicator")
+    elif not launch.is_child():
+        launch.load_mpi()  # Checks the launcher.
+    if comm is None or comm.size == 1:
+        return ALONE
+    with _lock:
+        group: Group | None = comm.Get_attr(_key())
+        if group is None:
+            group = Group(comm)
+            comm.Set_attr(_key(), group)
+            _groups.append(group)
+    return group
+
+
+@functools.cache
+def _key() -> int:
+    mpi = launch.load_mpi()
+    # MPI deletes this attribute first thing, should the program call Finalize itself.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _leave()), None)
+    return int(mpi.Comm.Create_keyval(delete_fn=_forget))
+
+
+def _forget(comm: Any, key: int, group: Group) -> None:
+    """The user has freed a communicator. Our duplicate goes when no cluster uses it any more."""
+    _groups.remove(group)
+    if group.comm:
+        weakref.finalize(group, _free, group.comm).atexit = False
+
+
+def _free(comm: Any) -> None:
+    if launch.running_mpi() and not _left:
+        comm.Free()
+
+
+def abort() -> None:
+    """End every rank of the job, with status 1. Does nothing to a process on its own."""
+    mpi = launch.running_mpi()
+    if mpi and mpi.COMM_WORLD.size > 1:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
+        mpi.COMM_WORLD.Abort(1)
+
+
+def _leave() -> None:
+    global _left
+    mpi = launch.running_mpi()
+    if _left or not mpi or mpi.COMM_WORLD.size == 1:
+        return
+    _left = True
+    world = group_of(mpi.COMM_WORLD)
+    # A rank may be awaited in any of its groups, so it answers in all at once.
+    farewells = [group.leave() for group in _groups if group.comm or group is world]
+
+    def all_met() -> bool:
+        farewells[:] = [steps for steps in farewells if next(steps, True) is None]
+        return not farewells
+
+    try:
+        poll(all_met)
+    except BaseException as error:
+        say(str(error) or repr(error))
+        abort()
+    for action in before_finalize:
+        action()
+
+
+def guard_job() -> None:
+    """Install the hooks. They do nothing unless MPI is running on several ranks when the program ends."""
+    report = sys.excepthook
+
+    def report_and_abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        mpi = launch.running_mpi()
+        if mpi and mpi.COMM_WORLD.size > 1:
+            say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
+        report(kind, error, trace)
+        abort()
+
+    sys.excepthook = report_and_abort
+    atexit.register(_leave)

@@ -1,0 +1,86 @@
+"""Short-lived worker threads. None outlives the call that started it, so forking stays safe."""
+
+import contextvars
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+in_worker = contextvars.ContextVar("in_worker", default=False)
+"""True while running one of many tasks. Nested work then stays on its thread."""
+
+
+def worker_context() -> contextvars.Context:
+    context = contextvars.copy_context()
+    context.run(in_worker.set, True)
+    return context
+
+
+def for_each(
+    task: Callable[[_T], object],
+    items: Sequence[_T],
+    threads: int,
+    keep_going: Callable[[], bool] = lambda: True,
+) -> None:
+    """Run `task` on the items, on this thread and others. The first error stops the rest and is raised.
+
+    `keep_going` is asked on the calling thread alone, between its tasks.
+    """
+    pending, stopped = iter(items), threading.Event()
+    errors: list[BaseException] = []
+
+    def work(ask: Callable[[], bool]) -> None:
+        try:
+            while not stopped.is_set():
+                with handing_out:
+                    taken = list(itertools.islice(pending, 1))
+                if not taken:
+                    return
+                task(taken[0])
+                if not ask():
+                    stopped.set()
+        except BaseException as error:
+            errors.append(error)
+            stopped.set()
+
+    handing_out = threading.Lock()
+    count = 1 if in_worker.get() else min(threads, len(items))
+    helpers = [
+        threading.Thread(target=worker_context().run, args=(work, lambda: True), name="dosna_like")
+        for _ in range(count - 1)
+    ]
+    for helper in helpers:
+        helper.start()
+    try:
+        worker_context().run(work, keep_going)
+        for helper in helpers:
+            helper.join()
+    finally:  # After Ctrl-C the helpers must still be gone before their files are closed.
+        stopped.set()
+        for helper in helpers:
+            helper.join()
+    if errors:
+        raise errors[0]
+
+
+def in_order(task: Callable[[_T], _R], items: Sequence[_T], threads: int) -> Generator[_R, None, None]:
+    """Yield each item's result in order, computing a few ahead on threads."""
+    if threads <= 1 or len(items) <= 1 or in_worker.get():
+        context = worker_context()
+        yield from (context.run(task, item) for item in items)
+        return
+    pool = ThreadPoolExecutor(threads, "dosna_like")
+    try:
+        futures = (pool.submit(worker_context().run, task, item) for item in items)
+        ahead = deque(itertools.islice(futures, 2 * threads))
+        while ahead:
+            result = ahead.popleft().result()
+            ahead.extend(itertools.islice(futures, 1))
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)

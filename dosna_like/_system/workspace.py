@@ -1,0 +1,79 @@
+"""Hidden folders for unfinished work, each beside a lock file that shows whether its job is alive."""
+
+import contextlib
+import os
+import re
+import shutil
+import uuid
+
+from dosna_like._system import locks
+from dosna_like._system.files import Descriptor
+
+_NAME = re.compile(r"(\.(?:draft|resume)-[0-9a-f]{32})(?:\.lock)?")
+
+
+class Workspace:
+    """This process's hold on such a folder. The lock comes before the folder and goes after it."""
+
+    def __init__(self, path: str, lock: Descriptor) -> None:
+        self.path, self._lock = path, lock
+
+    @classmethod
+    def create(cls, parent: str) -> "Workspace":
+        while True:  # A cleanup may take the lock file in the instant before it is locked.
+            if space := cls.claim(os.path.join(parent, f".draft-{uuid.uuid4().hex}")):
+                os.mkdir(space.path)
+                return space
+
+    @classmethod
+    def claim(cls, path: str, *, need_locks: bool = False) -> "Workspace | None":
+        """Take a workspace, which need not exist yet. None if a live job has it."""
+        lock = Descriptor(f"{path}.lock", os.O_RDWR | os.O_CREAT)
+        with contextlib.suppress(*() if need_locks else (locks.NoLocksError,)):
+            if not locks.acquire(lock, 0, wait=False) or not lock.is_at(lock.path):
+                return None
+            locks.acquire(lock, 0, shared=True)  # Let the job's other ranks join.
+        return cls(path, lock)
+
+    @classmethod
+    def join(cls, path: str) -> "Workspace":
+        """Keep alive a workspace that another rank of this job has claimed."""
+        lock = Descriptor(f"{path}.lock")
+        with contextlib.suppress(locks.NoLocksError):
+            locks.acquire(lock, 0, shared=True)
+        return cls(path, lock)
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def release(self) -> None:
+        if self._lock.fd >= 0:
+            with contextlib.suppress(OSError):
+                locks.release(self._lock, 0)
+            self._lock.close()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(self._lock.path)
+        self.release()
+
+
+def workspace_of(entry: str) -> str | None:
+    """The workspace to which a folder entry belongs, if any."""
+    match = _NAME.fullmatch(entry)
+    return match[1] if match else None
+
+
+def remove_if_dead(path: str) -> bool:
+    space = Workspace.claim(path, need_locks=True)
+    if space:
+        space.remove()
+    return space is not None
+
+
+def sweep(parent: str, prefix: str = ".") -> list[str]:
+    """Remove the workspaces that no live job holds, and return their paths."""
+    names = sorted({name for entry in os.listdir(parent) if (name := workspace_of(entry))})
+    paths = (os.path.join(parent, name) for name in names if name.startswith(prefix))
+    return [path for path in paths if remove_if_dead(path)]

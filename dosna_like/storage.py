@@ -1,0 +1,202 @@
+"""The contract between the core and a backend.
+
+A backend subclasses `Store`, `Draft` and `Volume`, and names its store in the entry-point group
+`dosna_like.backends`. The core checks names, shapes, types and the mode before it calls any of them.
+A method marked *collective* is called on every rank; any other may be called from any thread.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from dosna_like._grid import Array, Region, Shape, at, extent, runs
+
+__all__ = ["Draft", "Layout", "Ranks", "Source", "Store", "Volume"]
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Everything about an array but its values."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+    fillvalue: Any
+    """A NumPy scalar of `dtype`."""
+    compression: str | None = None
+    compression_opts: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def chunk_nbytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def zero_filled(self) -> bool:
+        """Whether fresh, zeroed bytes already hold the fill value. (-0.0 does not count.)"""
+        return not any(np.asarray(self.fillvalue, self.dtype).tobytes())
+
+
+class Ranks(Protocol):
+    """The ranks of a cluster. An exception on one of them, in a collective method, is raised on all."""
+
+    rank: int
+    size: int
+    comm: Any
+    """The library's own mpi4py communicator, or None on one rank."""
+
+    def share(self, value: _T) -> list[_T]:
+        """Collective. Every rank's value, in rank order; also a barrier."""
+
+    def first(self, action: Callable[[], _T]) -> _T:
+        """Collective. Run `action` on rank 0, and give its result to every rank."""
+
+
+class Source(ABC):
+    """An array that can be read by region: a tuple of in-bounds, non-empty slices without steps."""
+
+    layout: Layout
+    decodes: bool = False
+    """True if reading any part of a chunk costs as much as reading all of it."""
+
+    @abstractmethod
+    def read_into(self, region: Region, out: Array) -> None:
+        """Fill `out`, which has the region's shape and the layout's type but any strides."""
+
+    def as_array(self) -> Array | None:
+        """The whole array, if it is addressable memory. The core copies what it hands to users."""
+        return None
+
+    def peek(self, region: Region) -> Array:
+        """A region that the caller will not change or keep, so it may be a view."""
+        if (array := self.as_array()) is not None:
+            return at(array, region)
+        out = np.empty(extent(region), self.layout.dtype)
+        self.read_into(region, out)
+        return out
+
+    def attrs(self) -> dict[str, Any]:
+        """The current attributes, as the caller's own dict."""
+        return {}
+
+    def stamp(self) -> str | None:
+        """Text that changes when the values do. Without it, resuming compares a sample of the values."""
+        return None
+
+
+class Volume(Source):
+    """A published dataset."""
+
+    @abstractmethod
+    def write(self, region: Region, data: Array) -> None:
+        """Store `data`, without disturbing writes to other elements from any rank or thread."""
+
+    @abstractmethod
+    def update_attrs(self, changes: Mapping[str, Any]) -> None:
+        """Collective. Set attributes, all or none; a value of None removes one."""
+
+    def write_where(self, region: Region, data: Array, mask: Array) -> None:
+        """Like `write`, for the masked elements only. The region lies within one chunk."""
+        for index in np.ndindex(mask.shape[:-1]):
+            line = tuple(slice(i, i + 1) for i in index)
+            for start, stop in runs(mask[index]):
+                if mask[index][start]:
+                    inner = (*line, slice(start, stop))
+                    moved = zip(region, inner, strict=True)
+                    self.write(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner])
+
+    def check_current(self) -> None:
+        """Raise if another job has replaced or deleted this dataset."""
+
+
+class Draft(ABC):
+    """A dataset being built, which no reader can see. Each element is written at most once."""
+
+    layout: Layout
+    prefilled: bool = False
+    """True if what is never written reads as the fill value."""
+
+    @abstractmethod
+    def write(self, region: Region, data: Array) -> None:
+        """Store `data`. The region consists of whole chunks if the store sets `whole_chunks`."""
+
+    @abstractmethod
+    def finish(self) -> Source:
+        """Collective. Return what the ranks wrote; all have finished writing."""
+
+    @abstractmethod
+    def publish(self, overwrite: bool) -> Volume:
+        """Collective. Give the finished draft its name in one step, or raise `AlreadyExistsError`."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Collective. Remove the draft, finished or not."""
+
+    def suspend(self) -> None:
+        """Collective. Keep a draft that was staged with a plan, for `Store.resume`."""
+        raise NotImplementedError
+
+    def written(self) -> Array:
+        """Collective. The C-order numbers of the chunks that a resumed draft already holds."""
+        raise NotImplementedError
+
+
+class Store(ABC):
+    """Pools of named datasets. Creating it is collective; `Cluster`'s extra options arrive as keywords."""
+
+    whole_chunks: bool = False
+    """True if drafts must be written in whole chunks."""
+
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
+        self.name, self.ranks, self.readonly, self.sync = name, ranks, readonly, sync
+
+    @abstractmethod
+    def pools(self) -> list[str]:
+        """The names of the pools."""
+
+    @abstractmethod
+    def create_pool(self, pool: str) -> None:
+        """Collective."""
+
+    @abstractmethod
+    def delete_pool(self, pool: str) -> None:
+        """Collective. Remove the pool with its datasets."""
+
+    @abstractmethod
+    def names(self, pool: str) -> list[str]:
+        """The names of a pool's datasets."""
+
+    @abstractmethod
+    def open(self, pool: str, name: str) -> Volume:
+        """The current version of a dataset that exists."""
+
+    @abstractmethod
+    def delete(self, pool: str, name: str) -> None:
+        """Collective."""
+
+    @abstractmethod
+    def stage(self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None) -> Draft:
+        """Collective. Begin a dataset. `plan` is None unless the store implements `resume`."""
+
+    def contains(self, pool: str, name: str) -> bool:
+        return name in self.names(pool)
+
+    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
+        """Collective. The unpublished draft that was staged under this name with a plan, and that plan."""
+        raise NotImplementedError(f"{type(self).__name__} cannot resume; leave out resume=True")
+
+    def cleanup(self, pool: str) -> list[str]:
+        """Collective. Remove the drafts of jobs that have ended, and name what went."""
+        return []
+
+    def close(self, together: bool) -> None:  # noqa: B027 (optional)
+        """Release resources. Collective only if `together`; otherwise an exception is on its way out."""
