@@ -112,7 +112,9 @@ class Volume(Source):
                 if mask[index][start]:
                     inner = (*line, slice(start, stop))
                     moved = zip(region, inner, strict=True)
-                    self.write(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner])
+                    self.write(
+                        tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner]
+                    )
 
     def check_current(self) -> None:
         """Raise if another job has replaced or deleted this dataset."""
@@ -184,7 +186,9 @@ class Store(ABC):
         """Collective."""
 
     @abstractmethod
-    def stage(self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None) -> Draft:
+    def stage(
+        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Draft:
         """Collective. Begin a dataset. `plan` is None unless the store implements `resume`."""
 
     def contains(self, pool: str, name: str) -> bool:

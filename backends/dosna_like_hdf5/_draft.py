@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,14 @@ class HDF5Draft(Draft):
     """Rank 0 owns the folder; every rank holds it against `cleanup`."""
 
     def __init__(
-        self, path: str, space: Workspace, layout: Layout, address: int, group: Group, sync: bool, journaled: bool
+        self,
+        path: str,
+        space: Workspace,
+        layout: Layout,
+        address: int,
+        group: Group,
+        sync: bool,
+        journaled: bool,
     ) -> None:
         self.layout, self._path, self._space, self._group, self._sync = layout, path, space, group, sync
         journal = _Journal(space.file(_JOURNAL + uuid.uuid4().hex)) if journaled else None
@@ -52,18 +59,22 @@ class HDF5Draft(Draft):
                 os.replace(space.file("new"), space.file(_PLAN))
             return address
 
-        space = _shared(group, lambda: _fresh_space(path, resumable=plan is not None))
+        space = Workspace.shared(
+            group.rank, group.share, lambda: _fresh_space(path, resumable=plan is not None)
+        )
         assert space
         try:
             with group.together():
-                return cls(path, space, layout, group.first(lambda: prepare(space)), group, sync, plan is not None)
+                return cls(
+                    path, space, layout, group.first(lambda: prepare(space)), group, sync, plan is not None
+                )
         except BaseException:
             (space.release if group.rank else space.remove)()
             raise
 
     @classmethod
     def resume(cls, path: str, group: Group, sync: bool) -> "tuple[HDF5Draft, str] | None":
-        space = _shared(group, lambda: _left_space(path))
+        space = Workspace.shared(group.rank, group.share, lambda: _left_space(path))
         if space is None:
             return None
         try:
@@ -141,13 +152,6 @@ class _Journal:
         with self._lock:
             self._file.write(self._end, records.tobytes())
             self._end += records.nbytes
-
-
-def _shared(group: Group, claim: Callable[[], Workspace | None]) -> Workspace | None:
-    """Rank 0 claims a workspace, and the others join it."""
-    own = None if group.rank else claim()
-    path = group.share(own and own.path)[0]
-    return own or (Workspace.join(path) if path else None)
 
 
 def _resume_path(path: str) -> str:

@@ -100,7 +100,9 @@ class HDF5Store(Store):
 
         self.ranks.first(remove)
 
-    def stage(self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None) -> Draft:
+    def stage(
+        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Draft:
         return HDF5Draft.begin(self._path(pool, name), layout, attrs, plan, self.ranks, self.sync)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:

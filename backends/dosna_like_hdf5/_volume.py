@@ -32,7 +32,9 @@ from dosna_like.storage import Layout, Source, Volume
 class HDF5Volume(FileSource, Volume):
     """One version of a dataset. It stays readable when another job gives its name to a new one."""
 
-    def __init__(self, path: str, group: Group = ALONE, sync: bool = False, version: str | None = None) -> None:
+    def __init__(
+        self, path: str, group: Group = ALONE, sync: bool = False, version: str | None = None
+    ) -> None:
         self._group, self._sync, self._version = group, sync, version
         self._head = b""
         self._writer: Source | None = None
@@ -56,7 +58,9 @@ class HDF5Volume(FileSource, Volume):
             if not isinstance(dataset, h5py.Dataset) or dataset.is_virtual:
                 raise CorruptDataError(f"{file.path} has lost its dataset /data")
             reader = dataset_reader(file, dataset, view)
-            reader.layout = _as_requested(reader.layout, dataset, metadata.text_attr(root, create.LAYOUT_ATTR))
+            reader.layout = _as_requested(
+                reader.layout, dataset, metadata.text_attr(root, create.LAYOUT_ATTR)
+            )
             head = view.get(0, min(4096, reader.offset) if isinstance(reader, RawSource) else 4096)
             head = head[SUPERBLOCK_SIZE:].partition(b"FADB")[0].rstrip(b"\0")
             self._head = head if len(root) == 1 and str(self._version).encode() in head else b""
@@ -234,7 +238,10 @@ def _as_requested(layout: Layout, dataset: Any, note: str) -> Layout:
         if not (layout.shape and layout.nbytes) and len(chunks) == len(layout.shape):
             chunks = tuple(max(1, int(length)) for length in chunks)
             layout = dataclasses.replace(layout, chunks=chunks, compression=compression)
-        if layout.compression == compression and level in codecs.CODECS.get(compression, codecs.CODECS["lz4"]).levels:
+        if (
+            layout.compression == compression
+            and level in codecs.CODECS.get(compression, codecs.CODECS["lz4"]).levels
+        ):
             layout = dataclasses.replace(layout, compression_opts=level)
     return layout
 

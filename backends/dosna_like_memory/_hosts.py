@@ -102,7 +102,9 @@ class WindowVolume(MemoryVolume):
         if os.getpid() != self._pid:
             raise RuntimeError("a forked worker cannot reach a memory dataset that spans hosts")
         places = ((*divmod(number, self._each), *parts) for number, *parts in self._tiling.pieces(region))
-        return [(owner, slot * self.layout.chunk_nbytes, inner, outer) for owner, slot, inner, outer in places]
+        return [
+            (owner, slot * self.layout.chunk_nbytes, inner, outer) for owner, slot, inner, outer in places
+        ]
 
     def _chunk(self, memory: Array, base: int) -> Array:
         return np.ndarray(self.layout.chunks, self.layout.dtype, memory.data, base)

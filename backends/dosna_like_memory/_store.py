@@ -49,7 +49,9 @@ class MemoryStore(Store):
     def delete(self, pool: str, name: str) -> None:
         self.volumes(pool).pop(name).free()
 
-    def stage(self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None) -> Draft:
+    def stage(
+        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Draft:
         volume = self._hosts.allocate(layout) if self._hosts else SharedVolume(layout, self.ranks)
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)
@@ -74,7 +76,9 @@ class MemoryStore(Store):
 class MemoryDraft(Draft):
     """A volume that has no name yet."""
 
-    def __init__(self, store: MemoryStore, pool: str, name: str, volume: MemoryVolume, plan: str | None) -> None:
+    def __init__(
+        self, store: MemoryStore, pool: str, name: str, volume: MemoryVolume, plan: str | None
+    ) -> None:
         self._store, self._pool, self._name, self._volume, self.plan = store, pool, name, volume, plan
         self.layout, self.prefilled = volume.layout, volume.layout.zero_filled
         self._written = [np.empty(0, np.int64)]

@@ -35,7 +35,8 @@ def plan_blocks(
         options = [
             (_rereads(shape, grain, each, halo), each)
             for each in doubled
-            if math.prod(padded(each, halo)) * itemsize <= max(LARGEST, 1.25 * math.prod(padded(blocks, halo)))
+            if math.prod(padded(each, halo)) * itemsize
+            <= max(LARGEST, 1.25 * math.prod(padded(blocks, halo)))
         ]
         if not options or min(options)[0] > 0.97 * cost:
             break

@@ -50,7 +50,14 @@ class Destination:
 
 
 def copying(source: Source, chunks: Shape) -> Recipe:
-    return Recipe(planning.copy_blocks(source, chunks), lambda region, inputs: inputs[0].peek(region), [source])
+    return Recipe(
+        planning.copy_blocks(source, chunks), lambda region, inputs: inputs[0].peek(region), [source]
+    )
+
+
+def filling(output: Output) -> Recipe:
+    assert output.dtype is not None
+    return Recipe(planning.plan_blocks(output.shape, output.chunks, output.dtype.itemsize), None)
 
 
 def build(job: Job, destination: Destination, output: Output, recipe: Recipe) -> Volume:
@@ -102,7 +109,9 @@ class _Builder:
 
         def stage(dtype: np.dtype[Any]) -> Draft:
             where = self.destination
-            self.drafts.append(where.store.stage(where.pool, where.name, output.layout(dtype), attrs or {}, plan))
+            self.drafts.append(
+                where.store.stage(where.pool, where.name, output.layout(dtype), attrs or {}, plan)
+            )
             self._resumable = self.drafts[-1] if plan else self._resumable
             return self.drafts[-1]
 
@@ -209,7 +218,9 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
     if not blocks.shape or not len(missing):
         return range(len(missing))
     positions = np.unravel_index(missing, chunks.grid)
-    owners = [at * chunk // block for at, chunk, block in zip(positions, chunks.tile, blocks.tile, strict=True)]
+    owners = [
+        at * chunk // block for at, chunk, block in zip(positions, chunks.tile, blocks.tile, strict=True)
+    ]
     numbers: list[int] = np.unique(np.ravel_multi_index(owners, blocks.grid)).tolist()
     return numbers
 
@@ -236,5 +247,7 @@ def _sampled(source: Source) -> str:
     """A checksum of the first, middle and last chunks."""
     chunks = Tiling(source.layout.shape, source.layout.chunks)
     numbers = {0, len(chunks) // 2, len(chunks) - 1} if len(chunks) else ()
-    samples = [(region_text(chunks[n]), zlib.crc32(source.peek(chunks[n]).tobytes())) for n in sorted(numbers)]
+    samples = [
+        (region_text(chunks[n]), zlib.crc32(source.peek(chunks[n]).tobytes())) for n in sorted(numbers)
+    ]
     return f"{source.layout.shape}{source.layout.dtype}{samples}"

@@ -81,7 +81,9 @@ def fill_outside(block: Array, halo: Halo, within: Halo, cval: Any) -> None:
         lines[len(lines) - (after - real_after) :] = cval
 
 
-def read_block(source: Source, region: Region, halo: Halo = (), mode: str = "none", cval: Any = None, dtype: Any = None) -> Array:
+def read_block(
+    source: Source, region: Region, halo: Halo = (), mode: str = "none", cval: Any = None, dtype: Any = None
+) -> Array:
     """A new array of the block and its halo. It is converted to `dtype` before `cval` is filled in."""
     layout = source.layout
     if not any(map(any, halo)):
@@ -117,7 +119,9 @@ def read_broadcast(source: Source, shape: Shape, region: Region, halo: Halo, mod
     real = [length == full for length, full in zip(own, shape[lead:], strict=True)]
     own_region = tuple(part if keep else slice(0, 1) for part, keep in zip(region[lead:], real, strict=True))
     own_halo = tuple(depth if keep else (0, 0) for depth, keep in zip(halo[lead:], real, strict=True))
-    block = np.broadcast_to(read_block(source, own_region, own_halo, mode, cval), padded(extent(region), halo))
+    block = np.broadcast_to(
+        read_block(source, own_region, own_halo, mode, cval), padded(extent(region), halo)
+    )
     if mode == "constant" and (within := inside(region, halo, shape)) != halo:
         block = block.copy()
         fill_outside(block, halo, within, cval)

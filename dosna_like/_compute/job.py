@@ -67,7 +67,10 @@ class Job:
 
     def fold(self, task: Callable[[int], _R], absorb: Callable[[_R], None], total: int, threads: int) -> None:
         """Collective. Absorb, in order, the results of this rank's share of `total` tasks."""
-        with self.tracked(total) as tracker, contextlib.closing(in_order(task, self.mine(total), threads)) as results:
+        with (
+            self.tracked(total) as tracker,
+            contextlib.closing(in_order(task, self.mine(total), threads)) as results,
+        ):
             for result in results:
                 absorb(result)
                 tracker.advance()
@@ -79,7 +82,9 @@ class Job:
         """Collective. A failure on one rank makes the others stop early, and is raised on all."""
         group = self.group
         host.recycle_buffers()
-        shown = group.first(lambda: total > 1 and host.at_terminal() if self.progress is None else self.progress)
+        shown = group.first(
+            lambda: total > 1 and host.at_terminal() if self.progress is None else self.progress
+        )
         tracker = Tracker(self, total, shown)
         group.on_wait = tracker.report
         try:

@@ -34,7 +34,9 @@ def mapping(
     shape = sources[0].layout.shape
     for number, source in enumerate(sources[1:]):
         own = source.layout.shape
-        if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
+        if len(own) > len(shape) or any(
+            a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
+        ):
             raise ValueError(f"inputs[{number}] has shape {own}, which cannot be broadcast to {shape}")
     pads = boundary == "constant" and any(map(any, halo))
     cvals = [exact_scalar(cval, source.layout.dtype, "cval") if pads else None for source in sources]
@@ -55,11 +57,17 @@ def mapping(
 
 def _as_block(job: Job, result: Any, region: Region, shapes: list[Shape]) -> Array:
     if result is None:
-        raise TypeError(f"{job.call} got None for block {region_text(region)}; the function must return the block")
+        raise TypeError(
+            f"{job.call} got None for block {region_text(region)}; the function must return the block"
+        )
     if isinstance(result, np.ma.MaskedArray):
-        raise TypeError(f"{job.call} got a masked array, which would lose its mask; return its .filled(value)")
+        raise TypeError(
+            f"{job.call} got a masked array, which would lose its mask; return its .filled(value)"
+        )
     block = np.asarray(result)
     if block.shape not in shapes:
         wanted = f"{shapes[0]}" + (f", or {shapes[-1]} with its halo" if shapes[-1] != shapes[0] else "")
-        raise ValueError(f"{job.call} got shape {block.shape} for block {region_text(region)}; expected {wanted}")
+        raise ValueError(
+            f"{job.call} got shape {block.shape} for block {region_text(region)}; expected {wanted}"
+        )
     return block

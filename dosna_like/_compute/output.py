@@ -100,7 +100,9 @@ def exact_scalar(value: Any, dtype: np.dtype[Any], what: str) -> Any:
             elif dtype.kind == "S":
                 exact = cell[0] == (value.encode() if isinstance(value, str) else value.rstrip(b"\0"))
             else:
-                exact = dtype.kind == "V" or (np.ndim(value) == 0 and cell[0].item() == np.asarray(value).item())
+                exact = dtype.kind == "V" or (
+                    np.ndim(value) == 0 and cell[0].item() == np.asarray(value).item()
+                )
     except (ValueError, TypeError, OverflowError, AttributeError, Warning):
         exact = False
     if not exact:

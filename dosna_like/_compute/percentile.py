@@ -106,9 +106,16 @@ class _Search:
                 return self._values(prefixes[which])
             if sizes.sum() <= _FEW:
                 return self._values(self._collect(prefixes)[places])
-            counts = self._count(prefixes, min(self._open, 16, max(4, (_BINS // len(prefixes)).bit_length() - 1)))
+            counts = self._count(
+                prefixes, min(self._open, 16, max(4, (_BINS // len(prefixes)).bit_length() - 1))
+            )
 
     def _collect(self, prefixes: Array) -> Array:
         found = [np.empty(0, self._key)]
-        scan(self._job, self._source, lambda b: self._candidates(b, prefixes)[0], lambda _, keys: found.append(keys))
+        scan(
+            self._job,
+            self._source,
+            lambda b: self._candidates(b, prefixes)[0],
+            lambda _, keys: found.append(keys),
+        )
         return np.sort(np.concatenate(self._job.group.share(np.concatenate(found))))

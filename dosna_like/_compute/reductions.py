@@ -32,7 +32,11 @@ class Statistic(NamedTuple):
 
 
 def scan(
-    job: Job, source: Source, task: Callable[[Array], _R], absorb: Callable[[Region, _R], None], axes: Sequence[int] = ()
+    job: Job,
+    source: Source,
+    task: Callable[[Array], _R],
+    absorb: Callable[[Region, _R], None],
+    axes: Sequence[int] = (),
 ) -> None:
     """Collective. Absorb a result for each block of this rank's share. Blocks are long in `axes` first."""
     layout = source.layout
@@ -151,7 +155,10 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
         return np.sqrt(variance) if name == "std" else variance
 
     return Statistic(
-        lambda shape: (np.zeros(shape, np.int64), np.zeros(shape, wide), np.zeros(shape, real)), of_block, merge, result
+        lambda shape: (np.zeros(shape, np.int64), np.zeros(shape, wide), np.zeros(shape, real)),
+        of_block,
+        merge,
+        result,
     )
 
 
@@ -160,7 +167,9 @@ def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) ->
     dtype = check_numeric(source, job.call, "biuf")
     dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
     if isinstance(bins, str):
-        raise ValueError(f"bins={bins!r} would need all the data at once; give a number of bins, or their edges")
+        raise ValueError(
+            f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
+        )
     if limits is None and np.ndim(bins) == 0 and source.layout.nbytes:
         limits = _extremes(job, source, dtype, skipna)
     edges = np.histogram_bin_edges(np.empty(0, dtype), bins, limits)

@@ -65,7 +65,10 @@ def indexed(source: Source, index: Any) -> View:
     for axis in selection.points:
         before = list(selection.ranges)[: selection.position]
         axes.insert(sum(other in axes for other in before), axis)
-    picks: dict[int, Any] = {**selection.ranges, **{axis: found.copy() for axis, found in selection.points.items()}}
+    picks: dict[int, Any] = {
+        **selection.ranges,
+        **{axis: found.copy() for axis, found in selection.points.items()},
+    }
     return View(source, [picks[axis] for axis in range(ndim)], axes)
 
 

@@ -1,5 +1,6 @@
 """Sources over arrays and array-likes of other libraries."""
 
+import dataclasses
 import threading
 import zlib
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import numpy as np
 
 from dosna_like._formats.layouts import found_layout
 from dosna_like._grid import Array, Region, Shape, at
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 _SAMPLES = 4096
 
@@ -57,16 +58,16 @@ def _checksum(array: Array) -> str:
 class SlicedSource(Source):
     """Anything with `shape`, `dtype` and slicing. It is read by one thread at a time."""
 
-    def __init__(self, array: Any, chunks: Shape | None = None) -> None:
+    def __init__(self, array: Any) -> None:
         self._array, self._lock = array, threading.Lock()
         own = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
         if not (isinstance(own, tuple) and len(own) == len(array.shape) and all(type(n) is int for n in own)):
             own = None
-        self.decodes = own is not None and chunks in (None, own)
-        self.layout = found_layout("the array", array.shape, array.dtype, chunks or own)
+        self.decodes = own is not None
+        self.layout = found_layout("the array", array.shape, array.dtype, own)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SlicedSource, (self._array, self.layout.chunks)
+        return SlicedSource, (self._array,)
 
     def read_into(self, region: Region, out: Array) -> None:
         with self._lock:
@@ -81,13 +82,44 @@ class SlicedSource(Source):
         return dict(attrs) if isinstance(attrs, Mapping) else {}
 
 
-def wrap_array(array: Any, chunks: Shape | None = None) -> Source:
+class AbsentSource(Source):
+    """Stands in for an array that only another rank holds, so that all ranks plan alike."""
+
+    def __init__(self, layout: Layout, decodes: bool) -> None:
+        self.layout, self.decodes = layout, decodes
+
+    def read_into(self, region: Region, out: Array) -> None:
+        raise RuntimeError("only the root rank holds this data")
+
+
+class _Rechunked(Source):
+    def __init__(self, source: Source, chunks: Shape) -> None:
+        self._source, self.layout = source, dataclasses.replace(source.layout, chunks=chunks)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        self._source.read_into(region, out)
+
+    def attrs(self) -> dict[str, Any]:
+        return self._source.attrs()
+
+    def stamp(self) -> str | None:
+        return self._source.stamp()
+
+
+def rechunked(source: Source, chunks: Shape) -> Source:
+    """The same values, under another grid of chunks."""
+    if isinstance(source, ArraySource):
+        return ArraySource(source.as_array(), chunks)
+    return source if chunks == source.layout.chunks else _Rechunked(source, chunks)
+
+
+def wrap_array(array: Any) -> Source:
     """A source over an array-like, or over anything that NumPy converts."""
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
     if not isinstance(array, np.ndarray | np.generic) and _is_sliceable(array):
-        return SlicedSource(array, chunks)
-    return ArraySource(np.asarray(array), chunks)
+        return SlicedSource(array)
+    return ArraySource(np.asarray(array))
 
 
 def _is_sliceable(array: Any) -> bool:

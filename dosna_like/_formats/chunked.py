@@ -1,11 +1,12 @@
 """Sources that decode a chunk at a time, and the cache that they share."""
 
+import contextlib
 import contextvars
 import os
 import threading
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,15 @@ os.register_at_fork(after_in_child=shared_cache.reset)  # Another thread may hav
 
 current_cache = contextvars.ContextVar("current_cache", default=shared_cache)
 """A pass over the data may bring a cache of its own, sized for its pattern and counting its decodes."""
+
+
+@contextlib.contextmanager
+def using_cache(cache: ChunkCache) -> Iterator[None]:
+    token = current_cache.set(cache)
+    try:
+        yield
+    finally:
+        current_cache.reset(token)
 
 
 class ChunkedSource(Source):

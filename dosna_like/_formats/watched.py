@@ -11,14 +11,14 @@ from dosna_like.storage import Source
 class FileSource(Source):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
-    is_image = False
-    """True for one colour image, which a list of files stacks as it does 2-D arrays."""
-
     def __init__(self, file: File, parse: Callable[[File], Source]) -> None:
         self.file, self._parse = file, parse
         self._state: object = self.observe()
         self._reader = parse(file)
         self.layout, self.decodes = self._reader.layout, self._reader.decodes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileSource, (self.file, self._parse)
 
     def observe(self) -> object:
         """A value that differs whenever the file must be parsed again."""

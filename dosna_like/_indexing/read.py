@@ -22,7 +22,11 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
     if out is None and (box := simple_box(index, layout.shape)):
         region, shape = box
         if not shape:
-            return source.peek(region).copy().reshape(())[()] if layout.dtype.names else source.peek(region).flat[0]
+            return (
+                source.peek(region).copy().reshape(())[()]
+                if layout.dtype.names
+                else source.peek(region).flat[0]
+            )
         out = np.empty(extent(region), layout.dtype)
         read_region(source, region, out, threads)
         return out.reshape(shape)
@@ -32,7 +36,9 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
     selection = select(index, layout.shape)
     if out is not None:
         _check_out(out, selection.shape, layout.dtype)
-    direct = out is not None and out.dtype == layout.dtype and (out.flags.c_contiguous or not selection.points)
+    direct = (
+        out is not None and out.dtype == layout.dtype and (out.flags.c_contiguous or not selection.points)
+    )
     result = out if direct and out is not None else np.empty(selection.shape, layout.dtype)
     if result.size:
         _gather(source, selection, selection.arrange(result), threads)

@@ -102,7 +102,9 @@ def guard_job() -> None:
     """Install the hooks. They do nothing unless MPI is running on several ranks when the program ends."""
     report = sys.excepthook
 
-    def report_and_abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def report_and_abort(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         mpi = launch.running_mpi()
         if mpi and mpi.COMM_WORLD.size > 1:
             say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")

@@ -104,7 +104,9 @@ class Descriptor:
         while done < len(buffer):
             count = os.preadv(self.fd, [buffer[done:].data], offset + done)
             if not count:
-                raise CorruptDataError(f"{self.path} is truncated: it ends before byte {offset + len(buffer)}")
+                raise CorruptDataError(
+                    f"{self.path} is truncated: it ends before byte {offset + len(buffer)}"
+                )
             done += count
 
     def write(self, offset: int, data: Any) -> None:
@@ -131,6 +133,9 @@ class File:
         self.file_system = file_system(os.path.dirname(self.real_path))
         self.on_nfs = self.file_system.startswith("nfs")
         self.open()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.path,)
 
     def open(self) -> Descriptor:
         """The descriptor. Keep it while using its number: that is what holds it open."""
@@ -183,6 +188,16 @@ class File:
 def sync_path(path: str) -> None:
     with Descriptor(path) as descriptor:
         os.fsync(descriptor.fd)
+
+
+def swap_into_place(draft: str, path: str) -> None:
+    """Let two folders trade names: in one step where the system can, and else in three."""
+    exchange, here = getattr(_libc, "renameat2", None), -100  # AT_FDCWD; the flag 2 is RENAME_EXCHANGE.
+    if exchange is None or exchange(here, os.fsencode(draft), here, os.fsencode(path), 2):
+        aside = f"{path}.replaced-{os.getpid()}"  # In plain sight, should a kill come between the steps.
+        os.rename(path, aside)
+        os.rename(draft, path)
+        os.rename(aside, draft)
 
 
 def move_into_place(draft: str, path: str, overwrite: bool) -> None:

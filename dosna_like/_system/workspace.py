@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Callable
+from typing import Any
 
 from dosna_like._system import locks
 from dosna_like._system.files import Descriptor
@@ -42,6 +44,15 @@ class Workspace:
         with contextlib.suppress(locks.NoLocksError):
             locks.acquire(lock, 0, shared=True)
         return cls(path, lock)
+
+    @classmethod
+    def shared(
+        cls, rank: int, share: Callable[[Any], list[Any]], claim: Callable[[], "Workspace | None"]
+    ) -> "Workspace | None":
+        """Collective. Rank 0 claims a workspace, and the others join it."""
+        own = None if rank else claim()
+        path = share(own and own.path)[0]
+        return own or (cls.join(path) if path else None)
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)

@@ -41,6 +41,14 @@ CODECS = {
 }
 
 
+def writable(compression: str | None, level: int | None) -> tuple[str | None, int | None]:
+    """The nearest compression and level that we write, to those that a file was found with."""
+    if compression is None:
+        return None, None
+    name = compression if compression in CODECS else "gzip"
+    return name, level if name == compression and level in CODECS[name].levels else CODECS[name].default_level
+
+
 class Filter(NamedTuple):
     id: int
     values: tuple[int, ...]
@@ -49,7 +57,11 @@ class Filter(NamedTuple):
 def written_filters(compression: str, level: int, itemsize: int) -> list[Filter]:
     """The pipeline of our own files. Without the checksum, damaged LZ4 data decodes silently wrong."""
     codec = CODECS[compression].filter
-    return [Filter(SHUFFLE, (itemsize,)), Filter(codec, () if codec == LZ4 else (level,)), Filter(FLETCHER32, ())]
+    return [
+        Filter(SHUFFLE, (itemsize,)),
+        Filter(codec, () if codec == LZ4 else (level,)),
+        Filter(FLETCHER32, ()),
+    ]
 
 
 def encode(chunk: Array, itemsize: int, compression: str, level: int) -> bytes:

@@ -45,7 +45,9 @@ def create_skeleton(
         if dataset.name == "/data":
             root.attrs[VERSION_ATTR] = FORMAT_VERSION
             root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
-            root.attrs[LAYOUT_ATTR] = np.bytes_(json.dumps([layout.chunks, layout.compression, layout.compression_opts]))
+            root.attrs[LAYOUT_ATTR] = np.bytes_(
+                json.dumps([layout.chunks, layout.compression, layout.compression_opts])
+            )
         set_attrs(dataset, attrs)
         annotate(dataset)
         if is_encoded(layout):  # HDF5 allocates the index for the first chunk that is written.
@@ -70,7 +72,9 @@ def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
         options["chunks"] = layout.chunks
     if is_encoded(layout):
         assert layout.compression and layout.compression_opts is not None
-        for each in codecs.written_filters(layout.compression, layout.compression_opts, layout.dtype.itemsize):
+        for each in codecs.written_filters(
+            layout.compression, layout.compression_opts, layout.dtype.itemsize
+        ):
             # An optional filter need not be installed here. The checksum must never be skipped.
             flags = h5py.h5z.FLAG_MANDATORY if each.id == codecs.FLETCHER32 else h5py.h5z.FLAG_OPTIONAL
             plist.set_filter(each.id, flags, each.values)
@@ -81,7 +85,9 @@ def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
         options["fill_time"] = "never"
     dataset = root.create_dataset(key, layout.shape, layout.dtype, dcpl=plist, track_times=False, **options)
     if dataset.dtype != layout.dtype:
-        raise TypeError(f"HDF5 cannot store the type {layout.dtype}: it would be read back as {dataset.dtype}")
+        raise TypeError(
+            f"HDF5 cannot store the type {layout.dtype}: it would be read back as {dataset.dtype}"
+        )
     return dataset
 
 

@@ -36,7 +36,12 @@ class FixedArray:
             raise IndexDamage("the header of the chunk index is damaged")
         filtered, self.width, bits, self.count, self.block = struct.unpack("<BBBQQ", header[5:24])
         widths = range(13, 21) if filtered else (8,)
-        if filtered > 1 or self.width not in widths or not 0 < bits <= 20 or not count <= self.count < 1 << 40:
+        if (
+            filtered > 1
+            or self.width not in widths
+            or not 0 < bits <= 20
+            or not count <= self.count < 1 << 40
+        ):
             raise IndexDamage("the header of the chunk index contradicts the dataset")
         if self.block != UNDEFINED and self.block >= 1 << 62:
             raise IndexDamage("the chunk index lies outside the file")
@@ -88,7 +93,9 @@ class FixedArray:
             starts = [self._lead + number % self.per_page * self.width for number in numbers]
             for number, start in zip(numbers, starts, strict=True):
                 address, size, _ = entries[number]
-                body[start : start + self.width] = struct.pack("<Q", address) + size.to_bytes(self.width - 8, "little")
+                body[start : start + self.width] = struct.pack("<Q", address) + size.to_bytes(
+                    self.width - 8, "little"
+                )
             new = sealed(bytes(body))
             yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
             yield offset + len(body), new[-4:]
@@ -102,7 +109,9 @@ class FixedArray:
         if self.pages == 1:
             return sealed(self._prefix + table.tobytes())
         bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()
-        pages = (table[start : start + self.per_page].tobytes() for start in range(0, self.count, self.per_page))
+        pages = (
+            table[start : start + self.per_page].tobytes() for start in range(0, self.count, self.per_page)
+        )
         return b"".join(map(sealed, [self._prefix + bitmap, *pages]))
 
     def _page_span(self, page: int) -> tuple[int, int]:

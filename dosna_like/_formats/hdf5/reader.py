@@ -80,7 +80,9 @@ def _index_message(dataset: Any, view: Overlay) -> tuple[int, structure.IndexMes
     base: int = plist.get_userblock()
     if plist.get_sizes() != (8, 8):
         return base, None
-    return base, structure.index_message(lambda at, count: view.get(base + at, count), header_address(dataset))
+    return base, structure.index_message(
+        lambda at, count: view.get(base + at, count), header_address(dataset)
+    )
 
 
 class StoredChunks(ChunkedSource):
@@ -92,7 +94,9 @@ class StoredChunks(ChunkedSource):
         self._nbytes = math.prod(tile) * layout.dtype.itemsize
 
     def damaged(self, number: int, reason: object) -> CorruptDataError:
-        return CorruptDataError(f"cannot read chunk {self.tiling.position(number)} of {self.file.path}: {reason}")
+        return CorruptDataError(
+            f"cannot read chunk {self.tiling.position(number)} of {self.file.path}: {reason}"
+        )
 
     def decode(self, number: int, place: Any) -> Array:
         address, size, skipped = place[:3]

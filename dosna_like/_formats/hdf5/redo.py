@@ -51,7 +51,9 @@ def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
         position += _PATCH.size + 2 * size
         if position > len(body) or offset >= 1 << 62:
             return []
-        patches.append(Patch(offset, body[position - 2 * size : position - size], body[position - size : position]))
+        patches.append(
+            Patch(offset, body[position - 2 * size : position - size], body[position - size : position])
+        )
     return patches if all(_in_between(read(p.offset, len(p.old)), p) for p in patches) else []
 
 

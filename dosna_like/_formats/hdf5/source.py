@@ -26,6 +26,9 @@ class HDF5Source(FileSource):
         self._first: Source | None = _reader(file, dataset, view)
         super().__init__(file, self._parse_again)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_hdf5, (self.file, self.key)
+
     def _parse_again(self, file: File) -> Source:
         reader, self._first = self._first, None
         if reader is not None:
@@ -106,9 +109,13 @@ def _nexus_signal(group: Any, depth: int = 0) -> str | None:
         return signal
     if metadata.text_attr(group, "NX_class") == "NXdata":  # Older files mark the dataset itself.
         fields = _members(group, h5py.Dataset)
-        return next((name for name, node in fields.items() if metadata.text_attr(node, "signal") == "1"), None)
+        return next(
+            (name for name, node in fields.items() if metadata.text_attr(node, "signal") == "1"), None
+        )
     groups, default = _members(group, h5py.Group), metadata.text_attr(group, "default")
-    names = [name for name, node in groups.items() if metadata.text_attr(node, "NX_class") in ("NXentry", "NXdata")]
+    names = [
+        name for name, node in groups.items() if metadata.text_attr(node, "NX_class") in ("NXentry", "NXdata")
+    ]
     names = [default] if default in groups else names
     inner = _nexus_signal(groups[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
     return inner and f"{names[0]}/{inner}"

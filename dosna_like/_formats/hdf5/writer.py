@@ -44,7 +44,10 @@ def as_chunks(layout: Layout, data: Array) -> Array:
 
 def encode_chunks(layout: Layout, chunks: Array) -> list[bytes]:
     assert layout.compression and layout.compression_opts is not None
-    return [codecs.encode(row, layout.dtype.itemsize, layout.compression, layout.compression_opts) for row in chunks]
+    return [
+        codecs.encode(row, layout.dtype.itemsize, layout.compression, layout.compression_opts)
+        for row in chunks
+    ]
 
 
 def write_plain(file: Descriptor, address: int, numbers: Array, chunks: Array) -> None:
@@ -85,7 +88,9 @@ class ChunkWriter:
                 continue
             write_plain(self.file, self._address, numbers, chunks)
             if self._journal:
-                written.append(self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks)))
+                written.append(
+                    self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks))
+                )
         if encoded:
             self.records += written
         if self._journal:

@@ -1,0 +1,54 @@
+"""Chunked arrays that index like NumPy, live in plain HDF5 and are computed on by MPI ranks.
+
+A call marked *collective* is made by every rank of the communicator, in the same order; all get the
+same result or the same error. Any rank or thread may make any other call at any time.
+"""
+
+from dosna_like._errors import (
+    AlreadyExistsError,
+    CollectiveError,
+    CorruptDataError,
+    DatasetNotFoundError,
+    Error,
+    PoolNotFoundError,
+    ReadOnlyError,
+)
+from dosna_like._handles import Cluster, Dataset, Pool, asdataset, open
+from dosna_like._ranks.helpers import (
+    MpiTimer,
+    mpi_barrier,
+    mpi_comm,
+    mpi_is_root,
+    mpi_rank,
+    mpi_root,
+    mpi_size,
+    pprint,
+)
+from dosna_like._ranks.job import guard_job as _guard_job
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "AlreadyExistsError",
+    "Cluster",
+    "CollectiveError",
+    "CorruptDataError",
+    "Dataset",
+    "DatasetNotFoundError",
+    "Error",
+    "MpiTimer",
+    "Pool",
+    "PoolNotFoundError",
+    "ReadOnlyError",
+    "asdataset",
+    "mpi_barrier",
+    "mpi_comm",
+    "mpi_is_root",
+    "mpi_rank",
+    "mpi_root",
+    "mpi_size",
+    "open",
+    "pprint",
+]
+
+_guard_job()

@@ -1,0 +1,87 @@
+"""Writing a file for other programs, from all ranks. It appears whole or not at all."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dosna_like._compute.blocks import plan_blocks
+from dosna_like._compute.job import Job
+from dosna_like._compute.output import check_dtype
+from dosna_like._errors import AlreadyExistsError
+from dosna_like._formats import export as formats
+from dosna_like._formats.hdf5.codecs import writable
+from dosna_like._formats.zarr import is_zarr
+from dosna_like._grid import MIB, Tiling
+from dosna_like._ranks import Group
+from dosna_like._system import workspace
+from dosna_like._system.files import move_into_place, swap_into_place, sync_path
+from dosna_like._system.workspace import Workspace
+from dosna_like.storage import Source
+
+
+def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, Any], overwrite: bool) -> None:
+    """Collective."""
+    compression, level = writable(source.layout.compression, source.layout.compression_opts)
+    layout = dataclasses.replace(source.layout, compression=compression, compression_opts=level)
+    itemsize, kind = check_dtype(layout.dtype).itemsize, formats.by_extension(path)
+    blocks = Tiling(layout.shape, plan_blocks(layout.shape, layout.chunks, itemsize, smallest=4 * MIB))
+    threads = job.threads_for(blocks.tile, 3 * math.prod(blocks.tile) * itemsize)
+    with new_file(job.group, path, overwrite) as draft:
+        writer = kind(draft, layout, key, attrs, job.group)
+        job.run(
+            lambda n: writer.write(blocks[n], source.peek(blocks[n])),
+            job.mine(len(blocks)),
+            len(blocks),
+            threads,
+        )
+        writer.finish()
+
+
+@contextlib.contextmanager
+def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
+    """Collective. A hidden path to write to, which becomes `path` if all ranks succeed."""
+    path = os.path.abspath(os.path.expanduser(path))
+    space = Workspace.shared(group.rank, group.share, lambda: _begin(path, overwrite))
+    assert space
+    try:
+        draft = space.file("output" + os.path.splitext(path)[1].lower())
+        with group.together():
+            yield draft
+        group.first(lambda: _publish(draft, path, overwrite))
+    finally:
+        (space.release if group.rank else space.remove)()
+
+
+def _begin(path: str, overwrite: bool) -> Workspace:
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
+    _check_replaceable(path, overwrite)
+    with contextlib.suppress(OSError):
+        workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed export.
+    return Workspace.create(folder)
+
+
+def _check_replaceable(path: str, overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
+    if os.path.isdir(path) and os.listdir(path) and not (is_zarr(path) and path.lower().endswith(".zarr")):
+        raise IsADirectoryError(f"{path} is a folder that holds other files, so it is not replaced")
+
+
+def _publish(draft: str, path: str, overwrite: bool) -> None:
+    _check_replaceable(path, overwrite)
+    replacing = os.path.lexists(path)
+    if replacing:  # Old data must not give way to new data that a power cut could still lose.
+        inside = (os.path.join(folder, name) for folder, _, names in os.walk(draft) for name in names)
+        for each in (*inside, draft):
+            sync_path(each)
+    if not os.path.isdir(draft):
+        move_into_place(draft, path, overwrite)
+    elif replacing:
+        swap_into_place(draft, path)
+    else:
+        os.rename(draft, path)

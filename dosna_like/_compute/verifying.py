@@ -1,0 +1,54 @@
+"""Reading every chunk of a dataset, to find those that cannot be read."""
+
+import dataclasses
+from typing import NamedTuple
+
+from dosna_like._compute.blocks import SMALLEST
+from dosna_like._compute.halo import read_block
+from dosna_like._compute.job import Job
+from dosna_like._errors import CorruptDataError
+from dosna_like._formats.chunked import ChunkCache, using_cache
+from dosna_like._grid import Region, Shape, Tiling, grow
+from dosna_like.storage import Source, Store
+
+
+class Damage(NamedTuple):
+    dataset: str
+    chunk: Shape | None
+    message: str
+
+
+def verify(job: Job, name: str, store: Store, pool: str) -> list[Damage]:
+    """Collective."""
+    source, failure = None, None
+    try:
+        source = store.open(pool, name)
+    except OSError as error:
+        failure = str(error)
+    if failures := [text for text in job.group.share(failure) if text]:
+        return [Damage(name, None, failures[0])]
+    assert source
+    return damaged_chunks(dataclasses.replace(job, call=f"verify({name!r})"), name, source)
+
+
+def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
+    """Collective."""
+    layout = source.layout
+    chunks = Tiling(layout.shape, layout.chunks)
+    blocks = Tiling(layout.shape, grow(layout.chunks, layout.shape, SMALLEST // layout.dtype.itemsize))
+
+    def failure(region: Region) -> str | None:
+        try:
+            read_block(source, region)
+        except CorruptDataError as error:
+            return str(error)
+        return None
+
+    def check(block: int) -> list[Damage]:
+        suspects = chunks.numbers(blocks[block]).tolist() if failure(blocks[block]) else []
+        return [Damage(name, chunks.position(n), text) for n in suspects if (text := failure(chunks[n]))]
+
+    found: list[Damage] = []
+    with using_cache(ChunkCache(0)):  # A chunk that was good when it was cached proves nothing.
+        job.fold(check, found.extend, len(blocks), job.threads)
+    return sorted(damage for part in job.group.share(found) for damage in part)

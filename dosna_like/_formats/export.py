@@ -1,0 +1,184 @@
+"""Writers of other programs' formats. Rank 0 lays out the file, and then every rank fills in its blocks."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from dosna_like._errors import listing, require
+from dosna_like._formats.hdf5.create import create_skeleton
+from dosna_like._formats.hdf5.writer import ChunkWriter
+from dosna_like._grid import Array, Region
+from dosna_like._ranks import Group
+from dosna_like._spans import write_box
+from dosna_like._system import locks
+from dosna_like._system.files import Descriptor, file_system, is_remote
+from dosna_like.storage import Layout
+
+Attrs = Mapping[str, Any]
+
+
+class Writer(Protocol):
+    def write(self, region: Region, data: Array) -> None:
+        """Store whole chunks. Independent."""
+
+    def finish(self) -> None:
+        """Collective."""
+
+
+def _hdf5(path: str, layout: Layout, key: str, attrs: Attrs, group: Group, **more: Any) -> Writer:
+    if not isinstance(key, str) or "\0" in key or key.rpartition("/")[2] in ("", "."):
+        raise ValueError(f"key={key!r} cannot name an HDF5 dataset")
+    return ChunkWriter(
+        path, layout, group.first(lambda: create_skeleton(path, layout, attrs, key, **more)), group
+    )
+
+
+def _nexus(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+    """A short key is put under /entry/data, since a signal needs an NXdata group in an NXentry."""
+
+    def annotate(dataset: Any) -> None:
+        parts = dataset.name.split("/")[1:]
+        node = dataset.file
+        for depth, part in enumerate(parts[:-1]):
+            node.attrs["default"] = part
+            node = node[part]
+            last = depth == len(parts) - 2
+            node.attrs["NX_class"] = "NXdata" if last else "NXsubentry" if depth else "NXentry"
+        node.attrs["signal"] = parts[-1]
+
+    parts = key.strip("/").split("/")
+    full = "/".join(["entry", "data"][: max(0, 3 - len(parts))] + parts)
+    return _hdf5(path, layout, full, attrs, group, annotate=annotate)
+
+
+class _Contiguous:
+    """A C-order array behind a header. `begin` writes that header, and returns its length."""
+
+    def __init__(self, path: str, layout: Layout, begin: Callable[[], int], group: Group) -> None:
+        self._offset, self._layout, self._group = group.first(begin), layout, group
+        self._path, self._on_nfs = path, file_system(os.path.realpath(path)).startswith("nfs")
+
+    def write(self, region: Region, data: Array) -> None:
+        with Descriptor(self._path, os.O_RDWR) as file:
+            # On NFS, hosts that write to the same page at once can undo each other's bytes.
+            with locks.locked(file, 0) if self._on_nfs else contextlib.nullcontext():
+                write_box(
+                    file.write,
+                    self._offset,
+                    self._layout.shape,
+                    region,
+                    data.astype(self._layout.dtype, copy=False),
+                )
+            if is_remote(self._path):
+                os.fsync(file.fd)
+
+    def finish(self) -> None:
+        self._group.share(None)
+
+
+def _npy(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+    def begin() -> int:
+        return int(np.lib.format.open_memmap(path, "w+", layout.dtype, layout.shape).offset)
+
+    return _Contiguous(path, layout, begin, group)
+
+
+def _tiff(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+    tifffile = require("tifffile", "writing TIFF")
+    _check_image("TIFF", layout, range(2, 32), layout.dtype.kind in "iufc" and layout.dtype.char not in "gG")
+    layout = dataclasses.replace(layout, dtype=layout.dtype.newbyteorder("="))
+    reserved = ("shape", "axes", "truncated")  # tifffile gives these names a meaning.
+    metadata = {f"{name}_" if name in reserved else name: value for name, value in _plain(attrs).items()}
+    big = layout.nbytes + 1024 * math.prod(layout.shape[:-2]) > (1 << 32) - (1 << 25)
+
+    def begin() -> int:
+        options = {"photometric": "minisblack", "metadata": metadata, "bigtiff": big, "returnoffset": True}
+        return int(tifffile.imwrite(path, shape=layout.shape, dtype=layout.dtype, **options)[0])
+
+    return _Contiguous(path, layout, begin, group)
+
+
+def _mrc(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+    mrcfile = require("mrcfile", "writing MRC")
+    modes = {"i1": 0, "i2": 1, "f4": 2, "c8": 4, "u1": 6, "u2": 6, "f2": 12}  # MRC has no unsigned bytes.
+    mode = modes.get(layout.dtype.str[1:])
+    _check_image("MRC", layout, range(2, 5), mode is not None)
+
+    def begin() -> int:
+        with mrcfile.new_mmap(path, layout.shape, mode) as file:
+            if "voxel_size" in attrs:
+                file.voxel_size = tuple(np.broadcast_to(attrs["voxel_size"], 3).tolist())
+            if "origin" in attrs and np.shape(attrs["origin"]) == (3,):
+                file.header.origin = tuple(attrs["origin"])
+            return int(file.header.nbytes)
+
+    stored = mrcfile.utils.dtype_from_mode(mode)
+    return _Contiguous(path, dataclasses.replace(layout, dtype=stored), begin, group)
+
+
+def _check_image(form: str, layout: Layout, axes: range, type_fits: bool) -> None:
+    if not type_fits:
+        raise TypeError(
+            f"{form} cannot hold the type {layout.dtype}; convert it first, with copy(name, dtype=...)"
+        )
+    if len(layout.shape) not in axes or not layout.nbytes:
+        raise ValueError(f"{form} cannot hold an array of shape {layout.shape}; .h5, .npy and .zarr can")
+
+
+class _Zarr:
+    """The array is the root of the store, unless a key other than the default puts it in a group."""
+
+    def __init__(self, path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> None:
+        zarr, self._group = require("zarr", "writing Zarr"), group
+        name = None if key == "data" else key
+        options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
+        options |= {"fill_value": layout.fillvalue, "attributes": _plain(attrs)}
+        group.first(lambda: bool(zarr.create_array(path, name=name, **options).shape))
+        with zarr.config.set(
+            {"array.write_empty_chunks": True}
+        ):  # Its test for emptiness takes -0.0 for 0.0.
+            self._array = zarr.open_array(path, path=name or "", mode="r+")
+
+    def write(self, region: Region, data: Array) -> None:
+        self._array[region] = data
+
+    def finish(self) -> None:
+        self._group.share(None)
+
+
+def _plain(value: Any) -> Any:
+    """Attributes in the types that JSON has."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.astype(float).tolist() if value.dtype.char == "g" else value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+Format = Callable[[str, Layout, str, Attrs, Group], Writer]
+_FORMATS: dict[str, Format] = {
+    ".h5": _hdf5,
+    ".hdf5": _hdf5,
+    ".nxs": _nexus,
+    ".npy": _npy,
+    ".tif": _tiff,
+    ".tiff": _tiff,
+    ".mrc": _mrc,
+    ".zarr": _Zarr,
+}
+
+
+def by_extension(path: str) -> Format:
+    extension = os.path.splitext(os.path.normpath(path))[1].lower()
+    if extension not in _FORMATS:
+        raise ValueError(f"cannot tell the format of {path!r}; end its name with one of {listing(_FORMATS)}")
+    return _FORMATS[extension]

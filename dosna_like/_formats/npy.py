@@ -1,0 +1,40 @@
+"""NumPy's `.npy` files."""
+
+import dataclasses
+
+import numpy as np
+
+from dosna_like._errors import CorruptDataError
+from dosna_like._formats.layouts import found_layout
+from dosna_like._formats.raw import RawSource
+from dosna_like._grid import Array, Region
+from dosna_like._system.files import File
+from dosna_like.storage import Source
+
+MAGIC = b"\x93NUMPY"
+
+
+def parse(file: File) -> Source:
+    try:  # NumPy has no public reader for the newest headers, but mapping the file reads no data.
+        with np.errstate(over="raise"):
+            array = np.load(file.path, mmap_mode="r", allow_pickle=False)
+    except OSError:
+        raise
+    except Exception as error:  # Its parser of headers raises whatever Python's own does.
+        if "Python objects" in str(error):
+            raise TypeError(f"{file.path} holds pickled Python objects, which are never loaded") from None
+        raise CorruptDataError(f"{file.path} is truncated, or its header is damaged: {error}") from None
+    if array.flags.c_contiguous:
+        return RawSource(file, array.offset, found_layout(file.path, array.shape, array.dtype))
+    return _FortranOrder(
+        RawSource(file, array.offset, found_layout(file.path, array.shape[::-1], array.dtype))
+    )
+
+
+class _FortranOrder(Source):
+    def __init__(self, source: Source) -> None:
+        self._source, layout = source, source.layout
+        self.layout = dataclasses.replace(layout, shape=layout.shape[::-1], chunks=layout.chunks[::-1])
+
+    def read_into(self, region: Region, out: Array) -> None:
+        self._source.read_into(region[::-1], out.T)

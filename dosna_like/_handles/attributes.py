@@ -1,0 +1,92 @@
+"""A dataset's attributes, limited to the values that every backend gives back alike."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from dosna_like._compute.output import check_dtype
+from dosna_like._errors import suggestion
+
+
+class Attributes(MutableMapping[str, Any]):
+    """Reading is independent. Each change is collective, and happens wholly or not at all."""
+
+    def __init__(
+        self, read: Callable[[], dict[str, Any]], change: Callable[[dict[Any, Any], list[Any]], None]
+    ) -> None:
+        self._read, self._change = read, change
+
+    def __getitem__(self, name: str) -> Any:
+        attrs = self._read()
+        if name not in attrs:
+            raise missing(name, attrs)
+        return attrs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._read()))
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._change({name: value}, [])
+
+    def __delitem__(self, name: str) -> None:
+        self._change({}, [name])
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        self._change(dict(other) | more, [])
+
+    def clear(self) -> None:
+        self._change({}, list(self))
+
+    def __repr__(self) -> str:
+        return repr(dict(sorted(self._read().items())))
+
+
+def missing(name: str, attrs: Mapping[str, Any]) -> KeyError:
+    return KeyError(f"there is no attribute {name!r}{suggestion(name, sorted(attrs))}")
+
+
+def storable(name: object, value: Any) -> Any:
+    """The value as text, a NumPy scalar, or a NumPy array; an array of text has the type object."""
+    if not isinstance(name, str):
+        raise TypeError(f"an attribute's name must be text, not {type(name).__name__}")
+    if not 0 < len(_text(name, name).encode()) < 1 << 15:
+        raise ValueError("an attribute's name must have between 1 and 32,767 bytes")
+    if isinstance(value, str):
+        return _text(name, value)
+    try:
+        array = np.array(value)
+        if array.dtype.kind in "UTO":
+            items = np.array(value, object)
+            if all(isinstance(item, str) for item in items.flat):
+                return np.array([_text(name, item) for item in items.flat], object).reshape(items.shape)[()]
+            if all(isinstance(item, bytes) for item in items.flat):
+                array = items.astype(bytes)
+        check_dtype(array.dtype)
+    except TypeError:
+        raise TypeError(
+            f"attribute {name!r} cannot hold {value!r:.60}: use text, a number, or an array of either "
+            "(and json.dumps for anything else)"
+        ) from None
+    return array[()]
+
+
+def _text(name: str, text: str) -> str:
+    if "\0" in text or text.encode(errors="replace").decode() != text:
+        raise ValueError(f"attribute {name!r} has a NUL or invalid Unicode in its text; store it as bytes")
+    return str(text)
+
+
+def portable(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of another library's attributes that a dataset can hold."""
+    kept = {}
+    for name, value in attrs.items():
+        if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+            value = value.encode(errors="surrogateescape")  # This is how h5py shows text that is not UTF-8.
+        with contextlib.suppress(TypeError, ValueError):
+            kept[name] = storable(name, value)
+    return kept

@@ -1,0 +1,135 @@
+"""Clusters: a store, and the ranks that are connected to it."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from dosna_like._errors import AlreadyExistsError, suggestion
+from dosna_like._handles import arguments
+from dosna_like._handles.pool import Pool
+from dosna_like._handles.session import Home, Session
+from dosna_like.storage import Store
+
+BACKEND_GROUP = "dosna_like.backends"
+
+
+class Cluster(Mapping[str, Pool]):
+    """A read-only mapping of pools, sorted by name. Creating it connects, and is collective.
+
+    `name` is a folder for the backend "hdf5", and a label for "memory". `mode` is "a" or "r". `comm` is
+    an mpi4py communicator, by default the world. `threads` is per rank; the default shares a host's
+    cores among its ranks. With `sync`, writes reach the disk before they return. `progress=None` shows
+    a bar for long work at a terminal. `options` go to the backend.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        backend: str = "hdf5",
+        mode: str = "a",
+        comm: Any = None,
+        threads: int | None = None,
+        sync: bool = False,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> None:
+        name, self._backend = os.fsdecode(name), backend
+        threads = None if threads is None else arguments.integer(threads, "threads", 1)
+        self._session = Session(name, comm, threads, progress)
+        with self._session.collective(f"Cluster({name!r})", backend, mode, sync, options) as job:
+            readonly = arguments.one_of(mode, "ar", "mode") == "r"
+            if not name:
+                raise ValueError("a cluster's name cannot be empty; for the current folder, pass '.'")
+            self._session.connect(
+                _store_type(backend)(name, job.group, readonly=readonly, sync=sync, **options)
+            )
+
+    @property
+    def name(self) -> str:
+        return self._session.name
+
+    @property
+    def connected(self) -> bool:
+        return self._session.connected
+
+    def __getitem__(self, name: str) -> Pool:
+        self._session.check_pool(name)
+        return Pool(Home(self._session, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._session.store.pools()))
+
+    def __len__(self) -> int:
+        return len(self._session.store.pools())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def create_pool(self, name: str, *, exist_ok: bool = False) -> Pool:
+        """A new, empty pool; with `exist_ok`, the one of that name if there is one. Collective."""
+        with self._session.collective(f"create_pool({name!r})", exist_ok) as job:
+            arguments.check_name(name, "pool")
+            exists = job.group.first(lambda: name in self)
+            if not (exists and exist_ok):
+                store = self._session.writable_store()
+                if exists:
+                    raise AlreadyExistsError(
+                        f"cluster {self.name!r} already has a pool {name!r}; pass exist_ok=True to use it"
+                    )
+                try:
+                    with job.group.together():
+                        store.create_pool(name)
+                except AlreadyExistsError:  # Another job may have been quicker.
+                    if not (exist_ok and job.group.first(lambda: name in self)):
+                        raise
+        return Pool(Home(self._session, name))
+
+    def del_pool(self, name: str) -> None:
+        """Remove a pool with its datasets, unless it holds other files. Collective."""
+        with self._session.collective(f"del_pool({name!r})") as job:
+            store = self._session.writable_store()
+            arguments.check_name(name, "pool")
+            job.group.first(lambda: self._session.check_pool(name))
+            store.delete_pool(name)
+            self._session.forget(name)
+
+    def close(self) -> None:
+        """Disconnect, which frees a memory store. Closing again does nothing. Collective."""
+        if self.connected:
+            with self._session.collective(f"close({self.name!r})"):
+                self._session.close(together=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        elif self.connected:  # The other ranks may never come, and waiting would hide the error.
+            self._session.close(together=False)
+
+    def __repr__(self) -> str:
+        state = f"pools {list(self)}" if self.connected else "closed"
+        return f"<Cluster {self.name!r} ({self._backend}): {state}>"
+
+
+@functools.cache
+def _store_type(backend: str) -> type[Store]:
+    from importlib.metadata import entry_points  # It is slow to import.
+
+    installed = entry_points(group=BACKEND_GROUP)
+    if backend not in installed.names:
+        hint = (
+            suggestion(backend, sorted(installed.names))
+            or "; install dosna_like with pip to register its own"
+        )
+        raise ValueError(f"there is no backend {backend!r}{hint}")
+    store: type[Store] = installed[backend].load()
+    return store

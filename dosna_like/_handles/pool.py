@@ -1,0 +1,148 @@
+"""Pools: named datasets, and the ways to make one from nothing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dosna_like._compute import engine
+from dosna_like._compute.mapping import generating
+from dosna_like._compute.verifying import Damage, verify
+from dosna_like._grid import Region
+from dosna_like._handles import arguments
+from dosna_like._handles.arguments import ShapeLike
+from dosna_like._handles.dataset import Dataset, built, html_table, source_of
+from dosna_like._handles.session import PoolBase
+from dosna_like._handles.writing import GenerateOptions, writing
+
+
+class Pool(PoolBase, Mapping[str, Dataset]):
+    """A read-only mapping of datasets, sorted by name. Leaving a `with` block keeps the data."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def name(self) -> str:
+        return self._home.pool
+
+    def __getitem__(self, name: str) -> Dataset:
+        if name not in self:
+            raise self._home.missing(name)
+        session = self._home.session
+        return Dataset(name, session.track(self.name, name), session, self._home)
+
+    def __contains__(self, name: object) -> bool:
+        store = self._home.session.store
+        return arguments.is_name(name) and store.contains(self.name, str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._home.session.store.names(self.name)))
+
+    def __len__(self) -> int:
+        return len(self._home.session.store.names(self.name))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def create_dataset(
+        self,
+        name: str,
+        shape: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        data: Any = None,
+        root: int | None = None,
+        chunks: ShapeLike | None = None,
+        fillvalue: Any = None,
+        compression: str | None = None,
+        compression_opts: int | None = None,
+        overwrite: bool = False,
+    ) -> Dataset:
+        """A dataset that holds `data`, or else the fill value. Collective.
+
+        Each rank reads only its share of `data`; with `root`, only that rank needs to hold it. `dtype`
+        defaults to that of `data`, else float32. `compression` is "gzip", "zstd" or "lz4".
+        """
+        options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite}
+        options |= {"compression": compression, "compression_opts": compression_opts}
+        with writing(self._home, "create_dataset", name, options, shape, _type_name(dtype), root) as write:
+            lengths = None if shape is None else arguments.as_shape(shape)
+            if root is None and not any(write.job.group.share(data is not None)):
+                if lengths is None:
+                    raise TypeError(f"{write.job.call} needs a shape or data")
+                output = write.fresh(lengths, np.dtype(np.float32 if dtype is None else dtype))
+                return built(write, output, engine.filling(output))
+            write, source = write.loading(lambda: source_of(data, dtype), root)
+            layout = source.layout
+            if lengths not in (None, layout.shape):
+                raise ValueError(f"shape={lengths} was given, but the data has shape {layout.shape}")
+            output = write.fresh(
+                arguments.as_shape(layout.shape), layout.dtype if dtype is None else np.dtype(dtype)
+            )
+            return built(write, output, engine.copying(source, output.chunks))
+
+    def generate(
+        self,
+        name: str,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        func: Callable[[Region], Any],
+        *,
+        blocks: ShapeLike | None = None,
+        **output: Unpack[GenerateOptions],
+    ) -> Dataset:
+        """A dataset from `func(region)`, which gets a tuple of slices and returns that part. Collective."""
+        with writing(self._home, "generate", name, output, shape, _type_name(dtype), blocks) as write:
+            wanted = write.fresh(arguments.as_shape(shape), np.dtype(dtype))
+            tile = wanted.chunks if blocks is None else arguments.as_tile(blocks, wanted.shape, "blocks")
+            return built(write, wanted, generating(write.job, arguments.function(func, "func"), tile))
+
+    def del_dataset(self, name: str) -> None:
+        """Remove a dataset. Collective."""
+        with self._home.session.collective(f"del_dataset({name!r})", self):
+            self._home.delete(arguments.check_name(name, "dataset"))
+
+    def verify(self) -> list[Damage]:
+        """Read every chunk, and return a (dataset, chunk, message) for each that is damaged. Collective.
+
+        `chunk` is a position in the chunk grid, or None for a dataset that cannot be opened. Only
+        compressed chunks have checksums; of the others, this finds those that are cut off.
+        """
+        session = self._home.session
+        with session.collective(f"verify({self.name!r})") as job:
+            names = job.group.first(lambda: list(self))
+            return [found for name in names for found in verify(job, name, session.store, self.name)]
+
+    def cleanup(self) -> list[str]:
+        """Remove what ended jobs left behind, resumable work included, and name it. Collective."""
+        session = self._home.session
+        with session.collective(f"cleanup({self.name!r})"):
+            return session.writable_store().cleanup(self.name)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Pool {self.name!r}: datasets {list(self)}>"
+        except (KeyError, ValueError) as error:
+            return f"<Pool {self.name!r}: {error}>"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            rows = {name: repr(dataset)[1:-1].partition(f"{name!r}: ")[2] for name, dataset in self.items()}
+        except (KeyError, ValueError, OSError):
+            return None
+        return html_table(f"Pool {self.name!r}", rows)
+
+
+def _type_name(dtype: Any) -> str | None:
+    """`np.float32` on one rank and "f4" on another are the same argument."""
+    try:
+        return None if dtype is None else str(np.dtype(dtype))
+    except (TypeError, ValueError):
+        return repr(dtype)

@@ -1,0 +1,166 @@
+"""What handles share: their ranks, their store, and the current version of each dataset."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dosna_like._compute.job import Job
+from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError, suggestion
+from dosna_like._ranks import Group, group_of
+from dosna_like._system import host
+from dosna_like.storage import Source, Store, Volume
+
+
+class Context:
+    """Who does a handle's work. MPI is not touched before the first call that needs it."""
+
+    def __init__(self, comm: Any = None, threads: int | None = None, progress: bool | None = None) -> None:
+        self.threads, self.progress = threads or host.default_threads(), progress
+        if comm is not None:
+            self.group = comm if isinstance(comm, Group) else group_of(comm)
+
+    @functools.cached_property
+    def group(self) -> Group:
+        return group_of()
+
+    @contextlib.contextmanager
+    def collective(self, call: str, *arguments: object) -> Iterator[Job]:
+        with self.group.collective(call, *arguments):
+            yield Job(call, self.group, self.threads, self.progress)
+
+
+class Slot:
+    """Holds the source that a dataset's handle shows."""
+
+    def __init__(self, source: Source) -> None:
+        self._source: Source | None = source
+        self._gone: Callable[[], Exception] = ValueError
+
+    def get(self) -> Source:
+        source = self._source
+        if source is None:
+            raise self._gone()
+        return source
+
+    def put(self, source: Source) -> None:
+        self._source = source
+
+    def empty(self, error: Callable[[], Exception]) -> None:
+        self._gone, self._source = error, None
+
+
+class ViewSlot(Slot):
+    """Holds a view, and makes it anew when the dataset under it has been replaced."""
+
+    def __init__(self, parent: Slot, derive: Callable[[Source], Source]) -> None:
+        self._parent, self._derive = parent, derive
+        source = parent.get()
+        self._made = source, derive(source)
+
+    def get(self) -> Source:
+        source, made = self._parent.get(), self._made
+        if source is not made[0]:
+            made = self._made = source, self._derive(source)
+        return made[1]
+
+
+class Session(Context):
+    """A connection to a store. It keeps all handles of a name on the same version."""
+
+    def __init__(self, name: str, comm: Any, threads: int | None, progress: bool | None) -> None:
+        super().__init__(comm, threads, progress)
+        self.name = name
+        self._store: Store | None = None
+        self._slots: dict[tuple[str, str], weakref.WeakSet[Slot]] = defaultdict(weakref.WeakSet)
+        self._lock = threading.RLock()
+
+    def connect(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def connected(self) -> bool:
+        return self._store is not None
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise _closed(self.name)
+        return self._store
+
+    def writable_store(self) -> Store:
+        if self.store.readonly:
+            raise ReadOnlyError(
+                f"cluster {self.name!r} is open with mode='r'; open it with mode='a' to write"
+            )
+        return self.store
+
+    def check_pool(self, pool: object) -> None:
+        if pool not in (pools := self.store.pools()):
+            raise PoolNotFoundError(
+                f"cluster {self.name!r} has no pool {pool!r}{suggestion(pool, sorted(pools))}"
+            )
+
+    def track(self, pool: str, name: str, volume: Volume | None = None) -> Slot:
+        """A slot for a new handle. A newly published `volume` goes to the name's other handles too."""
+        with self._lock:
+            slot, slots = Slot(volume or self.store.open(pool, name)), self._slots[pool, name]
+            for other in slots if volume else ():
+                other.put(slot.get())
+            slots.add(slot)
+        return slot
+
+    def forget(self, pool: str, name: str | None = None) -> None:
+        """Make the handles of a deleted dataset, or of all in a deleted pool, raise."""
+        with self._lock:
+            for key in [key for key in self._slots if key[0] == pool and name in (None, key[1])]:
+                message = f"dataset {key[1]!r} of pool {pool!r} has been deleted"
+                for slot in self._slots.pop(key):
+                    slot.empty(functools.partial(DatasetNotFoundError, message))
+
+    def close(self, together: bool) -> None:
+        with self._lock:
+            store, self._store = self.store, None
+            while self._slots:
+                for slot in self._slots.popitem()[1]:
+                    slot.empty(functools.partial(_closed, self.name))
+        store.close(together)
+
+
+def _closed(name: str) -> ValueError:
+    return ValueError(f"cluster {name!r} is closed")
+
+
+class Home(NamedTuple):
+    """A pool of a session."""
+
+    session: Session
+    pool: str
+
+    def check_dataset(self, name: str) -> None:
+        if not self.session.store.contains(self.pool, name):
+            raise self.missing(name)
+
+    def missing(self, name: object) -> DatasetNotFoundError:
+        names = sorted(self.session.store.names(self.pool))
+        return DatasetNotFoundError(f"pool {self.pool!r} has no dataset {name!r}{suggestion(name, names)}")
+
+    def delete(self, name: str) -> None:
+        """Collective."""
+        store = self.session.writable_store()
+        self.session.group.first(lambda: self.check_dataset(name))
+        store.delete(self.pool, name)
+        self.session.forget(self.pool, name)
+
+
+class PoolBase:
+    """What datasets, which pools import, need to know of a pool."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def _identity(self) -> str:
+        return f"pool {self._home.pool!r}"
