@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,10 @@ class _AxisPlan(NamedTuple):
     """Places that repeat other places."""
 
 
-def _source_index(index: int, length: int, mode: str) -> int:
+def source_index(index: int, length: int, mode: str) -> int:
+    """The cell that stands at `index` of a padded axis, or -1 for the constant."""
+    if mode == "constant":
+        return index if 0 <= index < length else -1
     if mode == "wrap":
         return index % length
     if mode == "nearest" or length == 1:
@@ -39,7 +43,7 @@ def _plan_axis(start: int, stop: int, length: int, mode: str) -> _AxisPlan:
         return plan
     fresh: dict[int, int] = {}
     for index in itertools.chain(range(start, low), range(high, stop)):
-        origin = _source_index(index, length, mode)
+        origin = source_index(index, length, mode)
         if low <= origin < high or origin in fresh:
             plan.copies.append(index - start)
             plan.originals.append(fresh.get(origin, origin - start))
@@ -81,19 +85,17 @@ def fill_outside(block: Array, halo: Halo, within: Halo, cval: Any) -> None:
         lines[len(lines) - (after - real_after) :] = cval
 
 
-def read_block(
-    source: Source, region: Region, halo: Halo = (), mode: str = "none", cval: Any = None, dtype: Any = None
-) -> Array:
-    """A new array of the block and its halo. It is converted to `dtype` before `cval` is filled in."""
+def read_block(source: Source, region: Region, halo: Halo = (), modes: Sequence[str] = ()) -> Array:
+    """A new array of the block and its halo, with a mode per axis. A constant border is left to the caller."""
     layout = source.layout
     if not any(map(any, halo)):
         block = np.empty(extent(region), layout.dtype)
         source.read_into(region, block)
-        return block if dtype is None else block.astype(dtype, copy=False)
+        return block
     block = np.empty(padded(extent(region), halo), layout.dtype)
     plans = [
         _plan_axis(part.start - before, part.stop + after, length, mode)
-        for part, (before, after), length in zip(region, halo, layout.shape, strict=True)
+        for part, (before, after), length, mode in zip(region, halo, layout.shape, modes, strict=True)
     ]
     for reads in itertools.product(*(plan.reads for plan in plans)):
         origin, place = zip(*reads, strict=True)
@@ -102,28 +104,24 @@ def read_block(
         if plan.copies:
             lines = block.swapaxes(0, axis)
             lines[plan.copies] = lines[plan.originals]
-    if dtype is not None:
-        with np.errstate(all="ignore"):  # Cells beyond the array may still hold anything.
-            block = block.astype(dtype, copy=False)
-    if mode == "constant":
-        fill_outside(block, halo, inside(region, halo, layout.shape), cval)
     return block
 
 
 def read_broadcast(source: Source, shape: Shape, region: Region, halo: Halo, mode: str, cval: Any) -> Array:
-    """`read_block` of a source broadcast to `shape`. It is read-only if anything was broadcast."""
+    """A padded block of a source that is broadcast to `shape`. It is read-only if anything was broadcast."""
     own = source.layout.shape
     if own == shape:
-        return read_block(source, region, halo, mode, cval)
-    lead = len(shape) - len(own)
-    real = [length == full for length, full in zip(own, shape[lead:], strict=True)]
-    own_region = tuple(part if keep else slice(0, 1) for part, keep in zip(region[lead:], real, strict=True))
-    own_halo = tuple(depth if keep else (0, 0) for depth, keep in zip(halo[lead:], real, strict=True))
-    block = np.broadcast_to(
-        read_block(source, own_region, own_halo, mode, cval), padded(extent(region), halo)
-    )
+        block = read_block(source, region, halo, [mode] * len(own))
+    else:
+        lead = len(shape) - len(own)
+        real = [length == full for length, full in zip(own, shape[lead:], strict=True)]
+        parts = tuple(part if keep else slice(0, 1) for part, keep in zip(region[lead:], real, strict=True))
+        depths = tuple(depth if keep else (0, 0) for depth, keep in zip(halo[lead:], real, strict=True))
+        block = np.broadcast_to(
+            read_block(source, parts, depths, [mode] * len(own)), padded(extent(region), halo)
+        )
     if mode == "constant" and (within := inside(region, halo, shape)) != halo:
-        block = block.copy()
+        block = block if own == shape else block.copy()
         fill_outside(block, halo, within, cval)
-        block.flags.writeable = False
+        block.flags.writeable = own == shape
     return block

@@ -1,0 +1,36 @@
+"""SciPy's image filters for datasets. Each is collective, and returns a new dataset.
+
+`f(ds, name, ...)` equals `scipy.ndimage.f` on the whole array, and takes its arguments less `output`.
+`**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
+`overwrite` and `resume`. The separable linear filters give float32 for integer input, unless `dtype` is given.
+"""
+
+from dosna_like.ndimage._filters import (
+    convolve,
+    convolve1d,
+    correlate,
+    correlate1d,
+    gaussian_filter,
+    gaussian_filter1d,
+    maximum_filter,
+    median_filter,
+    minimum_filter,
+    separable_filter,
+    sobel,
+    uniform_filter,
+)
+
+__all__ = [
+    "convolve",
+    "convolve1d",
+    "correlate",
+    "correlate1d",
+    "gaussian_filter",
+    "gaussian_filter1d",
+    "maximum_filter",
+    "median_filter",
+    "minimum_filter",
+    "separable_filter",
+    "sobel",
+    "uniform_filter",
+]

@@ -1,0 +1,95 @@
+"""SciPy's arguments, checked and turned into passes and halos."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from dosna_like._grid import Array, Halo, Shape
+from dosna_like._handles.arguments import integer, is_sequence, one_of, per_axis
+from dosna_like.ndimage._separable import Pass
+
+_MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
+_MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
+_MOST_TAPS = 1 << 24
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    return normalize_axis_index(integer(axis, "axis"), ndim)
+
+
+def as_axes(axes: Any, ndim: int) -> Shape:
+    return tuple(range(ndim)) if axes is None else normalize_axis_tuple(axes, ndim, "axes")
+
+
+def as_mode(mode: Any) -> str:
+    return _MODES[one_of(mode, _MODES, "mode")]
+
+
+def as_modes(mode: Any, count: int) -> list[str]:
+    return [as_mode(each) for each in per_axis(mode, count, "mode")]
+
+
+def _size(value: Any, what: str) -> float:
+    number = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"{what} must be finite and not negative, but is {value}")
+    return float(number)
+
+
+def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
+    taps = np.array(weights, np.complex128 if np.iscomplexobj(weights) else np.float64)
+    if taps.ndim != 1 or not len(taps):
+        raise ValueError(f"a kernel must be a 1-D array with at least one weight, but has shape {taps.shape}")
+    before = len(taps) // 2 + integer(origin, "origin")
+    if not 0 <= before < len(taps):
+        raise ValueError(f"origin={origin} lies outside a kernel of length {len(taps)}")
+    return Pass(axis, taps, before, mode)
+
+
+def convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
+    mirrored = correlation(weights, axis, mode, origin)
+    return mirrored._replace(weights=mirrored.weights[::-1], before=mirrored.after)
+
+
+def gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> Pass | None:
+    """None for a sigma of zero, which leaves its axis alone."""
+    sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
+    radius = (
+        int(_size(truncate, "truncate") * sigma + 0.5) if radius is None else integer(radius, "radius", 0)
+    )
+    if sigma <= 1e-15:
+        return None
+    if radius > _MOST_TAPS:
+        raise ValueError(f"sigma={sigma} needs a kernel of {2 * radius + 1} cells, which is too long")
+    places = np.arange(-radius, radius + 1) / sigma
+    bell = np.exp(-0.5 * places**2)
+    # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
+    hermite: Array = np.polynomial.hermite_e.hermeval(places, [0] * order + [1])
+    return convolution(bell / bell.sum() * hermite * (-1 / sigma) ** order, axis, mode)
+
+
+def window_halo(window: Any, origin: Any, axes: Shape, ndim: int) -> Halo:
+    """Enough for a window of this shape, whether or not it is mirrored."""
+    lengths, origins = (
+        per_axis(window, len(axes), "the window's shape"),
+        per_axis(origin, len(axes), "origin"),
+    )
+    reaches = [
+        integer(n, "size", 1) // 2 + abs(integer(o, "origin")) for n, o in zip(lengths, origins, strict=True)
+    ]
+    if list(axes) != sorted(axes):  # SciPy's filters differ in which of these goes with which axis.
+        reaches = [max(lengths) // 2 + max(map(abs, origins))] * len(axes)
+    depths = dict(zip(axes, reaches, strict=True))
+    return tuple((depths.get(axis, 0),) * 2 for axis in range(ndim))  # type: ignore[misc]
+
+
+def window_modes(mode: Any, axes: Shape, ndim: int) -> list[str]:
+    modes = dict(zip(axes, as_modes(mode, len(axes)), strict=True))
+    if is_sequence(mode) and list(axes) != sorted(axes):
+        raise ValueError("with one mode per axis, axes must be in ascending order")
+    return [modes.get(axis, "constant") for axis in range(ndim)]

@@ -1,0 +1,270 @@
+"""The filters, with SciPy's signatures."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dosna_like._grid import Array
+from dosna_like._handles.arguments import integer, is_sequence, per_axis
+from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.writing import OutputOptions
+from dosna_like.ndimage._arguments import (
+    as_axes,
+    as_axis,
+    as_mode,
+    as_modes,
+    convolution,
+    correlation,
+    gaussian,
+)
+from dosna_like.ndimage._general import scipy_filter
+from dosna_like.ndimage._running import separable, windowed
+from dosna_like.ndimage._separable import Pass
+
+Integers: TypeAlias = int | Sequence[int]
+Modes: TypeAlias = str | Sequence[str]
+
+
+def gaussian_filter(
+    ds: Dataset,
+    name: str,
+    sigma: float | Sequence[float],
+    order: Integers = 0,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | Sequence[int | None] | None = None,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """A Gaussian filter, or with `order` its derivatives. Collective."""
+
+    def plan(ndim: int) -> list[Pass | None]:
+        chosen = as_axes(axes, ndim)
+        each = (per_axis(given[key], len(chosen), key) for key in ("sigma", "order", "radius"))
+        settings = zip(*each, chosen, as_modes(mode, len(chosen)), strict=True)
+        return [gaussian(*setting, truncate) for setting in settings]
+
+    given = dict(sigma=sigma, order=order, mode=mode, cval=cval, truncate=truncate, radius=radius, axes=axes)
+    return separable("gaussian_filter", ds, name, output, given, plan)
+
+
+def gaussian_filter1d(
+    ds: Dataset,
+    name: str,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """A Gaussian filter along one axis. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        if only := gaussian(sigma, order, radius, as_axis(axis, ndim), as_mode(mode), truncate):
+            return [only]
+        raise ValueError(f"sigma must be positive, not {sigma}")
+
+    given = dict(sigma=sigma, axis=axis, order=order, mode=mode, cval=cval, truncate=truncate, radius=radius)
+    return separable("gaussian_filter1d", ds, name, output, given, plan)
+
+
+def uniform_filter(
+    ds: Dataset,
+    name: str,
+    size: Integers = 3,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The mean over a box. A NaN affects only the boxes that hold it. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        chosen = as_axes(axes, ndim)
+        sizes = [integer(length, "size", 0) for length in per_axis(size, len(chosen), "size")]
+        settings = zip(
+            sizes, chosen, as_modes(mode, len(chosen)), per_axis(origin, len(chosen), "origin"), strict=True
+        )
+        return [correlation(np.full(length, 1 / length), *rest) for length, *rest in settings if length > 1]
+
+    given = dict(size=size, mode=mode, cval=cval, origin=origin, axes=axes)
+    return separable("uniform_filter", ds, name, output, given, plan)
+
+
+def convolve1d(
+    ds: Dataset,
+    name: str,
+    weights: ArrayLike,
+    axis: int = -1,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Convolve along one axis. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        return [convolution(weights, as_axis(axis, ndim), as_mode(mode), origin)]
+
+    given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
+    return separable("convolve1d", ds, name, output, given, plan)
+
+
+def correlate1d(
+    ds: Dataset,
+    name: str,
+    weights: ArrayLike,
+    axis: int = -1,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Correlate along one axis. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        return [correlation(weights, as_axis(axis, ndim), as_mode(mode), origin)]
+
+    given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
+    return separable("correlate1d", ds, name, output, given, plan)
+
+
+def sobel(
+    ds: Dataset,
+    name: str,
+    axis: int = -1,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The Sobel derivative along one axis. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        along, modes = as_axis(axis, ndim), as_modes(mode, ndim)
+        across = [correlation([1, 2, 1], other, modes[other]) for other in range(ndim) if other != along]
+        return [correlation([-1, 0, 1], along, modes[along]), *across]
+
+    return separable("sobel", ds, name, output, dict(axis=axis, mode=mode, cval=cval), plan)
+
+
+def separable_filter(
+    ds: Dataset,
+    name: str,
+    kernels: Sequence[ArrayLike | None],
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Convolve each axis in turn with its kernel, leaving out those that have None. Collective."""
+
+    def plan(ndim: int) -> list[Pass]:
+        if not is_sequence(kernels):
+            raise TypeError(f"kernels must be a list with a kernel, or None, for each axis; not {kernels!r}")
+        settings = zip(per_axis(kernels, ndim, "kernels"), range(ndim), as_modes(mode, ndim), strict=True)
+        return [convolution(*setting) for setting in settings if setting[0] is not None]
+
+    def through_scipy(block: Array, dtype: Any) -> Array:
+        for axis, (kernel, own) in enumerate(zip(kernels, as_modes(mode, block.ndim), strict=True)):
+            if kernel is not None:
+                block = scipy_filter("convolve1d", dict(weights=kernel, axis=axis, mode=own, cval=cval))(
+                    block, dtype
+                )
+        return block
+
+    given = dict(kernels=kernels, mode=mode, cval=cval)
+    return separable("separable_filter", ds, name, output, given, plan, through_scipy)
+
+
+def median_filter(
+    ds: Dataset,
+    name: str,
+    size: Integers | None = None,
+    footprint: ArrayLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The median over a window; NaN where the window holds one. Collective."""
+    given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("median_filter", ds, name, output, given)
+
+
+def minimum_filter(
+    ds: Dataset,
+    name: str,
+    size: Integers | None = None,
+    footprint: ArrayLike | None = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The minimum over a window; NaN where the window holds one. Collective."""
+    given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("minimum_filter", ds, name, output, given)
+
+
+def maximum_filter(
+    ds: Dataset,
+    name: str,
+    size: Integers | None = None,
+    footprint: ArrayLike | None = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The maximum over a window; NaN where the window holds one. Collective."""
+    given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("maximum_filter", ds, name, output, given)
+
+
+def convolve(
+    ds: Dataset,
+    name: str,
+    weights: ArrayLike,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Convolve with an N-D kernel. As in SciPy, the result has the input's type. Collective."""
+    return windowed(
+        "convolve", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
+    )
+
+
+def correlate(
+    ds: Dataset,
+    name: str,
+    weights: ArrayLike,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Correlate with an N-D kernel. As in SciPy, the result has the input's type. Collective."""
+    return windowed(
+        "correlate", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
+    )
