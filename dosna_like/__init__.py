@@ -14,6 +14,7 @@ from dosna_like._errors import (
     ReadOnlyError,
 )
 from dosna_like._handles import Cluster, Dataset, Pool, asdataset, open
+from dosna_like._loader import Batch, Loader
 from dosna_like._ranks.helpers import (
     MpiTimer,
     mpi_barrier,
@@ -25,21 +26,26 @@ from dosna_like._ranks.helpers import (
     pprint,
 )
 from dosna_like._ranks.job import guard_job as _guard_job
+from dosna_like._table import Ragged, Table, patches
 
 __version__ = "1.0.0"
 
 __all__ = [
     "AlreadyExistsError",
+    "Batch",
     "Cluster",
     "CollectiveError",
     "CorruptDataError",
     "Dataset",
     "DatasetNotFoundError",
     "Error",
+    "Loader",
     "MpiTimer",
     "Pool",
     "PoolNotFoundError",
+    "Ragged",
     "ReadOnlyError",
+    "Table",
     "asdataset",
     "mpi_barrier",
     "mpi_comm",
@@ -48,6 +54,7 @@ __all__ = [
     "mpi_root",
     "mpi_size",
     "open",
+    "patches",
     "pprint",
 ]
 

@@ -25,7 +25,6 @@ from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.session import Context, Home, Slot, ViewSlot
 from dosna_like._handles.writing import OutputOptions, Writing, check_same, writing
-from dosna_like._ranks import ALONE
 from dosna_like.storage import Source, Volume
 
 
@@ -157,7 +156,7 @@ class Dataset(ReadableArray):
             exporting.export(job, source, os.fspath(path), key, attrs, overwrite)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.name, self._slot.get())
+        return Dataset, (self.name, self._slot, self._context)
 
     def __deepcopy__(self, memo: object) -> "Dataset":
         return self  # A handle, like an open file. xarray copies what it wraps.
@@ -299,7 +298,3 @@ def _described(inputs: Any) -> object:
     """Arrays are compared between ranks later, by a sample."""
     listed = inputs if isinstance(inputs, tuple | list) else ()
     return [each if isinstance(each, Dataset) else "array" for each in listed]
-
-
-def _unpickled(name: str, source: Source) -> Dataset:
-    return Dataset(name, Slot(source), Context(ALONE))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dosna_like._compute.job import Job
 from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError, suggestion
-from dosna_like._ranks import Group, group_of
+from dosna_like._ranks import ALONE, Group, group_of
 from dosna_like._system import host
 from dosna_like.storage import Source, Store, Volume
 
@@ -23,6 +23,9 @@ class Context:
         if comm is not None:
             self.group = comm if isinstance(comm, Group) else group_of(comm)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return alone, ()  # A worker process is no rank.
+
     @functools.cached_property
     def group(self) -> Group:
         return group_of()
@@ -33,12 +36,19 @@ class Context:
             yield Job(call, self.group, self.threads, self.progress)
 
 
+def alone() -> Context:
+    return Context(ALONE)
+
+
 class Slot:
     """Holds the source that a dataset's handle shows."""
 
     def __init__(self, source: Source) -> None:
         self._source: Source | None = source
         self._gone: Callable[[], Exception] = ValueError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slot, (self.get(),)
 
     def get(self) -> Source:
         source = self._source

@@ -1,0 +1,233 @@
+"""What a table selects from: named columns, whose rows lie in one part or in many."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._errors import Error
+from dosna_like._formats.arrays import ArraySource
+from dosna_like._grid import MIB, Array, grouped
+from dosna_like._handles import Dataset
+from dosna_like._handles.dataset import source_of
+from dosna_like._handles.session import Slot
+from dosna_like._system.threads import for_each
+from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
+from dosna_like._table.ragged import Ragged, Rows, Values, as_array, concatenate, kind_of, offsets_of
+from dosna_like.storage import Source
+
+BLOCK_BYTES = 2 * MIB
+
+
+class NoColumnError(Error, KeyError, ValueError):
+    """It is a missing key to `table[name]`, and a bad value to `where`."""
+
+
+class Contents(ABC):
+    length: int
+    names: list[str]
+    origin = ""
+    """Where the names come from, for a message."""
+
+    @abstractmethod
+    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+        """Each needed chunk is decoded once."""
+
+    @abstractmethod
+    def grain(self, names: Sequence[str]) -> Grain:
+        """The columns taken together."""
+
+    @abstractmethod
+    def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
+        """Equal for rows that share the chunks that cost most to read."""
+
+    def units(self, name: str) -> str:
+        return ""
+
+    def block_edges(self, names: Sequence[str]) -> Array:
+        """The first row of each block of a scan, and then the length."""
+        return np.append(np.arange(0, self.length, block_rows(self.grain(names))), self.length)
+
+
+def block_rows(grain: Grain) -> int:
+    return grain.rows * max(1, int(BLOCK_BYTES / max(8, grain.row_bytes)) // grain.rows)
+
+
+def together(grains: Sequence[Grain]) -> Grain:
+    """The costliest column sets the rows."""
+    costliest = max(grains, default=Grain(False, 0, 1))
+    return costliest._replace(row_bytes=sum(grain.row_bytes for grain in grains))
+
+
+def slot_of(data: Any) -> Slot:
+    """A dataset's own slot, so that the table follows it when it is replaced."""
+    return data._slot if isinstance(data, Dataset) else Slot(source_of(data))
+
+
+class HeldPart(Part):
+    """Datasets, arrays and Ragged."""
+
+    name = "the table"
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._slots: dict[str, Slot] = {}
+        self.columns = {name: self._column(name, data) for name, data in given.items()}
+        lengths = {name: column.length(self) for name, column in self.columns.items()}
+        self.length = common_length(lengths, self.name)
+
+    def _column(self, name: str, data: Any) -> Column:
+        if not isinstance(name, str):
+            raise TypeError(f"a column's name must be text, not {name!r}")
+        key = str(len(self._slots))
+        if isinstance(data, Ragged):
+            self._slots[key] = Slot(ArraySource(data.offsets[1:]))
+            return Nested(key, self._column(name, data.values))
+        self._slots[key] = slot_of(data)
+        if not self.source(key).layout.shape:
+            raise ValueError(f"column {name!r} has no rows: it is a single value")
+        return Plain(key)
+
+    def source(self, key: str) -> Source:
+        return self._slots[key].get()
+
+
+def common_length(lengths: Mapping[str, int], place: str) -> int:
+    first = next(iter(lengths), "")
+    for name, length in lengths.items():
+        if length != lengths[first]:
+            raise ValueError(
+                f"the columns of {place} differ in length: {first!r} has {lengths[first]} rows, and {name!r} has {length}"
+            )
+    return lengths.get(first, 0)
+
+
+class Parts(Contents):
+    """Parts joined by rows. A column is first looked at when it is used."""
+
+    def __init__(self, parts: Sequence[Part], names: list[str]) -> None:
+        self.parts, self.names = parts, names
+        self.starts = offsets_of(np.array([part.length for part in parts], np.int64))
+        self.length = int(self.starts[-1])
+        self._models: dict[str, tuple[Part, Values]] = {}
+
+    def _column(self, part: Part, name: str) -> Column:
+        if name not in part.columns:
+            raise NoColumnError(f"{part.name} has no column {name!r}")
+        column = part.columns[name]
+        if (length := column.length(part)) != part.length:
+            raise ValueError(
+                f"column {name!r} of {part.name} has {length} rows, but the others have {part.length}"
+            )
+        return column
+
+    def _model(self, name: str) -> tuple[Part, Values]:
+        """No rows of the column, from the part that sets its type."""
+        if name not in self._models:
+            holders = [part for part in self.parts if name in part.columns]
+            part = next((part for part in holders if part.length), holders[0])
+            self._models[name] = part, self._column(part, name).take(Reading(part, 1), range(0))
+        return self._models[name]
+
+    def _check(self, name: str, part: Part, found: Values) -> None:
+        first, model = self._model(name)
+        if part is not first and kind_of(found) != kind_of(model):
+            raise ValueError(
+                f"column {name!r} is {kind_of(found)} in {part.name}, but {kind_of(model)} in {first.name}"
+            )
+
+    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+        if len(self.parts) == 1:
+            reading = Reading(self.parts[0], threads)
+            return {name: self._column(reading.part, name).take(reading, rows) for name in names}
+        models = {name: self._model(name)[1] for name in names}
+        order, groups = self._by_part(rows)
+        # Where every part is sure to give the same type, its rows go straight to their place.
+        results: dict[str, Any] = {
+            name: np.empty((len(rows), *model.shape[1:]), model.dtype)
+            for name, model in models.items()
+            if isinstance(model, np.ndarray) and model.dtype.kind != "S"
+        }
+        pieces = {name: [models[name]] * (len(groups) + 1) for name in names if name not in results}
+
+        def read_group(number: int) -> None:
+            part, own, place = groups[number]
+            reading = Reading(part, threads)
+            for name in names:
+                column = self._column(part, name)
+                if order is None and name in results and _fits(column, part, results[name]):
+                    reading.rows_of(column.key, own, results[name][place])
+                    continue
+                self._check(name, part, values := column.take(reading, own))
+                if name in results:
+                    results[name][place if order is None else order[place]] = values
+                else:
+                    pieces[name][number] = values
+
+        if len(groups) >= 2 * threads:
+            for_each(read_group, range(len(groups)), threads if len(rows) > 1000 else 1)
+        else:  # The threads then work within each part.
+            for number in range(len(groups)):
+                read_group(number)
+        for name, found in pieces.items():
+            results[name] = concatenate(found) if order is None else concatenate(found)[order.argsort()]
+        return {name: results[name] for name in names}
+
+    def _by_part(self, rows: Rows) -> tuple[Array | None, list[tuple[Part, Rows, slice]]]:
+        """The order that groups the rows (None if they are), and each group's part, rows there, and place."""
+        if isinstance(rows, range):
+            return None, list(self._split(rows))
+        if (rows[1:] >= rows[:-1]).all():
+            order, edges = None, rows.searchsorted(self.starts)
+        else:
+            owners = self.starts.searchsorted(rows, "right") - 1
+            order, edges = grouped(owners)[0], offsets_of(np.bincount(owners, minlength=len(self.parts)))
+        rows = rows if order is None else rows[order]
+        places = {n: slice(edges[n], edges[n + 1]) for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()}
+        return order, [(self.parts[n], rows[place] - self.starts[n], place) for n, place in places.items()]
+
+    def _split(self, rows: range) -> Iterator[tuple[Part, Rows, slice]]:
+        for number in range(
+            self.starts.searchsorted(rows.start, "right") - 1, self.starts.searchsorted(rows.stop)
+        ):
+            first, last = self.starts[number : number + 2].tolist()
+            low, high = max(first, rows.start), min(last, rows.stop)
+            if low < high:
+                yield (
+                    self.parts[number],
+                    range(low - first, high - first),
+                    slice(low - rows.start, high - rows.start),
+                )
+
+    def grain(self, names: Sequence[str]) -> Grain:
+        firsts = {name: self._model(name)[0] for name in names}
+        return together([part.columns[name].grain(part) for name, part in firsts.items()])
+
+    def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
+        steps = np.array(
+            [
+                together([self._column(part, name).grain(part) for name in names if part.length]).rows
+                for part in self.parts
+            ]
+        )
+        rows, firsts = as_array(rows), offsets_of(-(-np.diff(self.starts) // steps))
+        owners = self.starts.searchsorted(rows, "right") - 1
+        return np.asarray(firsts[owners] + (rows - self.starts[owners]) // steps[owners])
+
+    def block_edges(self, names: Sequence[str]) -> Array:
+        step = block_rows(self.grain(names))
+        edges = [
+            np.arange(start, start + part.length, step)
+            for start, part in zip(self.starts, self.parts, strict=False)
+        ]
+        return np.concatenate([*edges, self.starts[-1:]])
+
+    def units(self, name: str) -> str:
+        return self._model(name)[0].columns[name].units
+
+
+def _fits(column: Column, part: Part, out: Array) -> bool:
+    if not isinstance(column, Plain):
+        return False
+    layout = part.source(column.key).layout
+    return layout.dtype == out.dtype and layout.shape[1:] == out.shape[1:]

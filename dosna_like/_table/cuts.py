@@ -1,0 +1,202 @@
+"""The cut language: a few kinds of Python expression, turned into functions without ever being run."""
+
+import ast
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dosna_like._errors import suggestion
+from dosna_like._table import elementwise
+from dosna_like._table.contents import NoColumnError
+from dosna_like._table.ragged import Ragged, Values, as_nested
+
+LONGEST, DEEPEST = 10_000, 100
+
+Term: TypeAlias = Callable[[Mapping[str, Values]], Any]
+
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: elementwise.power,
+    ast.BitAnd: elementwise.bitwise(operator.and_),
+    ast.BitOr: elementwise.bitwise(operator.or_),
+    ast.BitXor: elementwise.bitwise(operator.xor),
+    ast.And: np.logical_and,
+    ast.Or: np.logical_or,
+    ast.Not: np.logical_not,
+    ast.Invert: np.invert,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_FUNCTIONS: dict[str, np.ufunc] = {
+    name: getattr(np, name)
+    for name in (
+        *("abs", "sign", "sqrt", "hypot", "exp", "expm1", "log", "log2", "log10", "log1p"),
+        *("sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arctan2"),
+        *(
+            "asin",
+            "acos",
+            "atan",
+            "atan2",
+            "floor",
+            "ceil",
+            "minimum",
+            "maximum",
+            "isnan",
+            "isinf",
+            "isfinite",
+        ),
+    )
+} | {"round": np.rint}
+_CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
+
+
+class Cut:
+    """A parsed cut. `names` are the columns that it reads."""
+
+    def __init__(self, text: str, columns: Sequence[str], origin: str = "") -> None:
+        self._text, self._columns, self._origin = text, columns, origin
+        self.names: list[str] = []
+        if len(text) > LONGEST:
+            raise self._refusal(f"it has {len(text)} characters, and the limit is {LONGEST}")
+        self._source = f"(\n{text}\n)"  # The parentheses let it span lines.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(self._source, mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise self._refusal(getattr(error, "msg", "it nests too deeply, or is not text")) from None
+        if tree.lineno == 1:
+            raise self._refusal("it is not one expression")
+        self._term = self._compile(tree, 0, False)
+
+    def __call__(self, columns: Mapping[str, Values]) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                result = self._term(columns)
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise self._refusal(str(error)) from None
+        if isinstance(result, Ragged):
+            raise self._refusal(
+                "it gives several answers per row, from a ragged column; wrap that part in any(...) or all(...)"
+            )
+        if np.asarray(result).dtype != bool:
+            raise self._refusal(
+                f"it gives {np.asarray(result).dtype} values, not true or false; compare them with something"
+            )
+        return result
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"cannot use the cut {self._text!r:.200}: {reason}")
+
+    def _compile(self, node: ast.expr, depth: int, reducing: bool) -> Term:
+        """`reducing` is true inside a call of any, all, sum or count."""
+        if depth > DEEPEST:
+            raise self._refusal(f"it nests deeper than the limit of {DEEPEST}")
+
+        def inner(*nodes: ast.expr) -> list[Term]:
+            return [self._compile(each, depth + 1, reducing) for each in nodes]
+
+        match node:
+            case ast.Constant(value=int() | float() as value):
+                return lambda columns: value
+            case ast.Name() | ast.Attribute() if name := _dotted(node):
+                return self._column(name)
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _applied(elementwise.numeric(_OPERATORS[type(op)]), inner(left, right))
+            case ast.UnaryOp(op, operand):
+                return _applied(_OPERATORS[type(op)], inner(operand))
+            case ast.BoolOp(op, values):
+                return _applied(lambda *parts: functools.reduce(_OPERATORS[type(op)], parts), inner(*values))
+            case ast.Compare():
+                return self._comparison(node, inner)
+            case ast.Call(ast.Name(name), [argument], []) if name in elementwise.REDUCTIONS:
+                term = self._compile(argument, depth + 1, True)
+                return lambda columns: elementwise.reduce(name, term(columns), wholly=not reducing)
+            case ast.Call(ast.Name(name), given, []) if (
+                name in _FUNCTIONS and len(given) == _FUNCTIONS[name].nin
+            ):
+                return _applied(_FUNCTIONS[name], inner(*given))
+            case ast.Call(ast.Name(name)) if name not in (known := [*elementwise.REDUCTIONS, *_FUNCTIONS]):
+                raise self._refusal(f"there is no function {name!r}{suggestion(name, known)}")
+        raise self._refusal(
+            f"{ast.get_source_segment(self._source, node)!r:.80} is not part of the cut language"
+        )
+
+    def _column(self, name: str) -> Term:
+        if name in self._columns:
+            self.names += [] if name in self.names else [name]
+            return lambda columns: as_nested(columns[name])
+        if name in _CONSTANTS:
+            return lambda columns: _CONSTANTS[name]
+        raise NoColumnError(
+            f"the cut names {name!r}, which is no column{self._origin}{suggestion(name, self._columns)}"
+        )
+
+    def _comparison(self, node: ast.Compare, inner: Callable[..., list[Term]]) -> Term:
+        def side(each: ast.expr) -> Term:
+            if isinstance(each, ast.Constant) and isinstance(text := each.value, str | bytes):
+                return lambda columns: text
+            return inner(each)[0]
+
+        first, right = node.ops[0], node.comparators[0]
+        if isinstance(first, ast.In | ast.NotIn) and len(node.ops) == 1:
+            if isinstance(right, ast.Tuple | ast.List | ast.Set):
+                found = _applied(elementwise.is_in, [side(each) for each in (node.left, *right.elts)])
+            else:
+                found = _any(
+                    _applied(
+                        functools.partial(elementwise.chain, [operator.eq]), [side(node.left), side(right)]
+                    )
+                )
+            return found if isinstance(first, ast.In) else _applied(np.logical_not, [found])
+        if any(type(op) not in _COMPARISONS for op in node.ops):
+            raise self._refusal("comparisons are ==, !=, <, <=, > and >=, which may be chained, and 'in'")
+        if any(map(self._is_bare_bitwise, node.comparators[:-1])):
+            raise self._refusal(
+                "& and | bind more tightly than comparisons; write (a > 1) & (b < 2), or use 'and'"
+            )
+        chain = functools.partial(elementwise.chain, [_COMPARISONS[type(op)] for op in node.ops])
+        return _applied(chain, [side(each) for each in (node.left, *node.comparators)])
+
+    def _is_bare_bitwise(self, node: ast.expr) -> bool:
+        if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.BitAnd | ast.BitOr):
+            return False
+        lines = self._source.encode().splitlines()
+        return (
+            not b"".join([*lines[: node.lineno - 1], lines[node.lineno - 1][: node.col_offset]])
+            .rstrip()
+            .endswith(b"(")
+        )
+
+
+def _applied(function: Callable[..., Any], terms: list[Term]) -> Term:
+    return lambda columns: elementwise.apply(function, [term(columns) for term in terms])
+
+
+def _any(term: Term) -> Term:
+    return lambda columns: elementwise.reduce("any", term(columns), wholly=True)
+
+
+def _dotted(node: ast.expr) -> str | None:
+    names = []
+    while isinstance(node, ast.Attribute):
+        names.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *reversed(names)]) if isinstance(node, ast.Name) else None

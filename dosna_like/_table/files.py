@@ -1,0 +1,180 @@
+"""Tables in HDF5 files: plain groups, compound datasets, LH5 and larcv3."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dosna_like._errors import DatasetNotFoundError
+from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.source import HDF5Source
+from dosna_like._system.files import File
+from dosna_like._table.columns import Column, Extents, Field, Flags, Nested, Part, Plain, Unreadable
+from dosna_like._table.contents import common_length
+from dosna_like.storage import Source
+
+ENDS, VALUES = "cumulative_length", "flattened_data"
+
+_DEEPEST = 32
+
+
+class FilePart(Part):
+    """The table under one group. Keys count from that group."""
+
+    def __init__(self, file: File, group: str, columns: dict[str, Column], length: int) -> None:
+        self.name = file.path if group.strip("/") == "" else f"{file.path}::{group}"
+        self.columns, self.length = columns, length
+        self._file, self._group = file, group
+        self._sources: dict[str, Source] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FilePart, (self._file, self._group, self.columns, self.length)
+
+    def source(self, key: str) -> Source:
+        if key not in self._sources:
+            with metadata.located(self._file, f"{self._group}/{key}") as found:
+                self._sources.setdefault(key, HDF5Source(*found))
+        return self._sources[key]
+
+
+class Opener:
+    """Looks through a group only if its members' names differ from those of every group before it."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[dict[str, Column], str]] = {}
+
+    def open(self, file: File, group: str) -> FilePart:
+        with metadata.located(file, group) as (holder, node, _):
+            members = frozenset(node) if isinstance(node, h5py.Group) else (node.name, node.dtype.names)
+            if members in self._known:
+                columns, key = self._known[members]
+                counted = node.get(key) if key else node
+                if isinstance(counted, h5py.Dataset) and counted.shape and counted.shape[0]:
+                    return FilePart(file, group, columns, counted.shape[0])
+            found = list(_columns(_Node(holder, node.name, "", node), "", 0))
+        part = FilePart(file, group, {each.name: each.column for each in found}, 0)
+        if len(part.columns) < len(found):
+            raise ValueError(
+                f"in {part.name}, a nested column and one with a dot in its name have the same name"
+            )
+        counted = {each.name: each.length for each in found if each.length is not None}
+        if found and not counted:
+            found[0].column.length(part)  # It raises, and says why no column can be read.
+        part.length = common_length(counted, part.name)
+        if part.length:  # An empty file may have been written with other types.
+            self._known[members] = part.columns, part.columns[next(iter(counted))].key
+        return part
+
+
+class _Node(NamedTuple):
+    file: File
+    path: str
+    """In `file`."""
+    key: str
+    """From the table's group."""
+    node: Any
+
+    def child_key(self, name: str) -> str:
+        return f"{self.key}/{name}".lstrip("/")
+
+
+class _Found(NamedTuple):
+    name: str
+    column: Column
+    length: int | None
+
+
+def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
+    node = at.node
+    if depth > _DEEPEST:
+        raise ValueError(f"the groups of {at.file.path} nest deeper than {_DEEPEST} levels, or form a loop")
+    datatype, own = metadata.text_attr(node, "datatype"), name or at.path.rpartition("/")[2]
+    if isinstance(node, h5py.Dataset):
+        if node.shape and node.dtype.names:
+            yield from (
+                _Found(_dotted(name, *path), Field(at.key, path), node.shape[0])
+                for path in _fields(node.dtype)
+            )
+        elif node.shape:
+            yield _Found(own, _array(at.key, node), node.shape[0])
+    elif not isinstance(node, h5py.Group):
+        return
+    elif "_encoded_" in datatype or "{encoded_" in datatype:
+        yield _Found(
+            own, Unreadable(at.key, f"it is encoded ({datatype}); the LEGEND packages can decode it"), None
+        )
+    elif _has(node, ENDS, VALUES):
+        yield _Found(own, _ragged(at.key, node, depth), _length(node[ENDS]))
+    elif _has(node, "extents", "voxel_extents", "voxels"):
+        yield from _larcv(at, name)
+    elif _has(node, ENDS):  # The oldest event maps: flat arrays that share their offsets.
+        for member in _members(node, datatype):
+            if member != ENDS:
+                column = Nested(at.child_key(ENDS), Plain(at.child_key(member)))
+                yield _Found(_dotted(name, member), column, _length(node[ENDS]))
+    else:
+        for member in _members(node, datatype):
+            yield from _member(at, member, _dotted(name, member), depth + 1)
+
+
+def _member(at: _Node, member: str, name: str, depth: int) -> Iterator[_Found]:
+    path, key = f"{at.path}/{member}", at.child_key(member)
+    if at.node.id.links.get_info(member.encode()).type == h5py.h5l.TYPE_HARD:
+        yield from _columns(_Node(at.file, path, key, at.node[member]), name, depth)
+        return
+    try:
+        with metadata.located(at.file, path) as (holder, node, _):
+            yield from _columns(_Node(holder, node.name, key, node), name, depth)
+    except (FileNotFoundError, DatasetNotFoundError):  # Using the column will name what is missing.
+        yield _Found(name, Plain(key), None)
+
+
+def _members(group: Any, datatype: str) -> list[str]:
+    """In the order that an LH5 datatype gives, if there is one."""
+    listed = datatype.partition("{")[2].rstrip("}").split(",")
+    places = {name: place for place, name in enumerate(listed)}
+    return sorted(group, key=lambda name: places.get(name, len(places)))
+
+
+def _has(group: Any, *names: str) -> bool:
+    return all(group.id.links.exists(name.encode()) for name in names)
+
+
+def _length(node: Any) -> int | None:
+    return node.shape[0] if getattr(node, "shape", None) else None
+
+
+def _dotted(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _fields(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
+    return [(name, *rest) for name in dtype.names for rest in _fields(dtype[name])] if dtype.names else [()]
+
+
+def _array(key: str, dataset: Any) -> Column:
+    kind = Flags if metadata.text_attr(dataset, "datatype").endswith("{bool}") else Plain
+    return kind(key, units=metadata.text_attr(dataset, "units"))
+
+
+def _ragged(key: str, node: Any, depth: int) -> Column:
+    if isinstance(node, h5py.Dataset):
+        return _array(key, node)
+    if depth > _DEEPEST or not isinstance(node, h5py.Group) or not _has(node, ENDS, VALUES):
+        return Unreadable(key, "it is no LH5 array")
+    values = _ragged(f"{key}/{VALUES}".lstrip("/"), node.get(VALUES), depth + 1)
+    if isinstance(values, Plain) and "{bool}" in metadata.text_attr(node, "datatype"):
+        values = Flags(values.key)
+    column = Nested(f"{key}/{ENDS}".lstrip("/"), values)
+    return dataclasses.replace(column, units=metadata.text_attr(node, "units") or values.units)
+
+
+def _larcv(at: _Node, name: str) -> Iterator[_Found]:
+    events, length = at.child_key("extents"), _length(at.node["extents"])
+    for field in ("id", "value"):
+        voxels = Extents(at.child_key("voxel_extents"), Field(at.child_key("voxels"), (field,)))
+        yield _Found(_dotted(name, field), Extents(events, voxels), length)
+    shapes = Field(at.child_key("image_meta"), ("number_of_voxels",))
+    yield _Found(_dotted(name, "number_of_voxels"), Extents(events, shapes), length)

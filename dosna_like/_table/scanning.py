@@ -1,0 +1,101 @@
+"""Finding the rows that pass a cut, a block at a time on all ranks and threads."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._compute.job import Job
+from dosna_like._errors import suggestion
+from dosna_like._grid import Array
+from dosna_like._system.threads import worker_context
+from dosna_like._table.contents import Contents, NoColumnError
+from dosna_like._table.cuts import Cut
+from dosna_like._table.ragged import Rows, Values, as_array, compose
+
+_TRIAL_ROWS = 64
+
+
+class _LazyColumns(Mapping[str, Values]):
+    """A block's columns, each read when it is first asked for."""
+
+    def __init__(self, contents: Contents, names: Sequence[str], rows: Rows) -> None:
+        self._contents, self._names, self._rows = contents, names, rows
+        self.read: dict[str, Values] = {}
+
+    def __getitem__(self, name: str) -> Values:
+        if name not in self._names:
+            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._names)}")
+        if name not in self.read:
+            self.read |= self._contents.read([name], self._rows, 1)
+        return self.read[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def passing(job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any) -> Array:
+    """Collective. Those of the rows that pass, in their own order."""
+    order = None if isinstance(rows, range) or (rows[1:] >= rows[:-1]).all() else rows.argsort(kind="stable")
+    ascending = rows if order is None else as_array(rows)[order]
+    test, used = _tester(job, contents, names, ascending, cut)
+    edges = contents.block_edges(used)
+    edges = (
+        np.clip(edges - rows.start, 0, len(rows))
+        if isinstance(rows, range)
+        else np.searchsorted(ascending, edges)
+    )
+    blocks = list(itertools.starmap(range, itertools.pairwise(np.unique(edges).tolist())))
+
+    def scan(number: int) -> Array:
+        return np.flatnonzero(test(blocks[number])) + blocks[number].start
+
+    found = [np.empty(0, np.int64)]
+    job.fold(scan, found.append, len(blocks), job.threads)
+    parts = job.group.share(np.concatenate(found))
+    positions = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return as_array(compose(rows, positions if order is None else np.sort(order[positions])))
+
+
+def _tester(
+    job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any
+) -> tuple[Callable[[range], Array], list[str]]:
+    """A function from positions to their mask, and the columns that it reads."""
+    if isinstance(cut, str):
+        parsed = Cut(cut, names, contents.origin)
+        parsed(contents.read(parsed.names, range(0), 1))  # Mistakes of type show before any work.
+
+        def test_text(block: range) -> Array:
+            return np.broadcast_to(parsed(contents.read(parsed.names, compose(rows, block), 1)), len(block))
+
+        return test_text, parsed.names
+    if not callable(cut):
+        raise TypeError(
+            f"a cut is a string or a function, not {type(cut).__name__}; for a mask, use table[mask]"
+        )
+
+    def test(block: range, columns: _LazyColumns | None = None) -> Array:
+        columns = _LazyColumns(contents, names, compose(rows, block)) if columns is None else columns
+        mask = np.asarray(job.user(cut, (slice(block.start, block.stop),), columns))
+        if mask.dtype != bool or mask.shape != (len(block),):
+            raise ValueError(
+                f"a cut must return one bool per row; for {len(block)} rows it gave {mask.shape} {mask.dtype}"
+            )
+        return mask
+
+    def trial() -> list[str]:
+        """A few rows show which columns the function reads, and so how large a block may be."""
+        block = range(min(len(rows), _TRIAL_ROWS))
+        columns = _LazyColumns(contents, names, compose(rows, block))
+        if block:
+            test(block, columns)
+        return list(columns.read)
+
+    return test, job.group.first(lambda: worker_context().run(trial))
