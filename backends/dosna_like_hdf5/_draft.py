@@ -2,12 +2,10 @@
 
 import contextlib
 import glob
-import hashlib
 import json
 import os
 import shutil
 import threading
-import time
 import uuid
 import zlib
 from collections.abc import Mapping
@@ -16,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import AlreadyExistsError, PoolNotFoundError
+from dosna_like._errors import PoolNotFoundError
 from dosna_like._formats.hdf5.create import create_skeleton
 from dosna_like._formats.hdf5.writer import RECORD, ChunkWriter
 from dosna_like._grid import Array, Region, share
@@ -125,7 +123,7 @@ class HDF5Draft(Draft):
             move_into_place(self._space.file(_DATA), self._path, overwrite)
         if self._sync:
             sync_path(os.path.dirname(self._path))
-        superseded = _resume_path(self._path)
+        superseded = workspace.resume_path(self._path)
         if superseded != self._space.path and os.path.exists(superseded):
             with contextlib.suppress(OSError):
                 workspace.remove_if_dead(superseded)
@@ -154,36 +152,22 @@ class _Journal:
             self._end += records.nbytes
 
 
-def _resume_path(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".resume-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}")
-
-
-def _claim_resumable(path: str) -> Workspace:
-    deadline = time.monotonic() + 3  # The ranks of a job that was just killed take a moment to go.
-    while not (space := Workspace.claim(_resume_path(path))):
-        if time.monotonic() > deadline:
-            raise AlreadyExistsError(f"another job is still building {path} with resume=True")
-        time.sleep(0.05)
-    return space
-
-
 def _fresh_space(path: str, *, resumable: bool) -> Workspace:
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise PoolNotFoundError(f"the pool at {folder} has been deleted")
     if not resumable:
         return Workspace.create(folder)
-    space = _claim_resumable(path)
+    space = Workspace.resumable(path)
     shutil.rmtree(space.path, ignore_errors=True)
     os.mkdir(space.path)
     return space
 
 
 def _left_space(path: str) -> Workspace | None:
-    if not os.path.exists(_resume_path(path)):
+    if not os.path.exists(workspace.resume_path(path)):
         return None
-    space = _claim_resumable(path)
+    space = Workspace.resumable(path)
     if os.path.exists(space.file(_PLAN)) and os.path.exists(space.file(_DATA)):
         return space
     space.remove()

@@ -4,7 +4,6 @@ import copy
 import errno
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +12,8 @@ import numpy as np
 
 from dosna_like._grid import Array, Region, at, size_text
 from dosna_like._system.files import Descriptor, map_bytes
-from dosna_like._system.host import host_memory
+from dosna_like._system.host import SHARED_FOLDER, host_memory
 from dosna_like.storage import Layout, Ranks, Volume
-
-SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
 
 
 class MemoryVolume(Volume):

@@ -1,0 +1,59 @@
+"""The `dosna-like` command, alone or under a launcher."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from dosna_like._cli import doctor
+from dosna_like._cli.parser import parse
+from dosna_like._errors import Error
+from dosna_like._ranks import group_of, launch
+from dosna_like._ranks.job import abort
+
+_MISTAKES = (Error, OSError, ValueError, TypeError, LookupError, MemoryError, ImportError)
+_IN_SHELL_TERMS = {
+    "overwrite=True": "--overwrite",
+    "resume=True": "--resume",
+    "pool.cleanup()": "'dosna-like cleanup'",
+    "give one as the key": "name one as FILE::KEY",
+    "convert it first, with copy(name, dtype=...)": "convert it with --dtype",
+    "blocks= or chunks=": "--chunks",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    arguments = parse(argv)
+    try:
+        if arguments.run is doctor.run:  # It must still work where MPI does not.
+            return doctor.run(arguments)
+        # A mistake that only one rank meets is then raised on all, and reported once.
+        with group_of().collective(f"dosna-like {arguments.command}"):
+            status: int = arguments.run(arguments) or 0
+            sys.stdout.flush()
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        abort()
+        return 130
+    except _MISTAKES as error:
+        if arguments.traceback:
+            raise
+        _complain(_one_line(error))
+        return 1
+    return status
+
+
+def _one_line(error: Exception) -> str:
+    text = (str(error) or type(error).__name__).splitlines()[0]
+    for python, shell in _IN_SHELL_TERMS.items():
+        text = text.replace(python, shell)
+    return text
+
+
+def _complain(text: str) -> None:
+    mpi = launch.running_mpi()
+    if launch.declared_rank() == 0 and not (mpi and mpi.COMM_WORLD.rank):
+        print(f"dosna-like: {text}", file=sys.stderr)

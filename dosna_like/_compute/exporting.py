@@ -59,13 +59,13 @@ def _begin(path: str, overwrite: bool) -> Workspace:
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
-    _check_replaceable(path, overwrite)
+    check_target(path, overwrite)
     with contextlib.suppress(OSError):
         workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed export.
     return Workspace.create(folder)
 
 
-def _check_replaceable(path: str, overwrite: bool) -> None:
+def check_target(path: str, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
         raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
     if os.path.isdir(path) and os.listdir(path) and not (is_zarr(path) and path.lower().endswith(".zarr")):
@@ -73,7 +73,7 @@ def _check_replaceable(path: str, overwrite: bool) -> None:
 
 
 def _publish(draft: str, path: str, overwrite: bool) -> None:
-    _check_replaceable(path, overwrite)
+    check_target(path, overwrite)
     replacing = os.path.lexists(path)
     if replacing:  # Old data must not give way to new data that a power cut could still lose.
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(draft) for name in names)

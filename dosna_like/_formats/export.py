@@ -93,7 +93,7 @@ def _tiff(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Wr
     _check_image("TIFF", layout, range(2, 32), layout.dtype.kind in "iufc" and layout.dtype.char not in "gG")
     layout = dataclasses.replace(layout, dtype=layout.dtype.newbyteorder("="))
     reserved = ("shape", "axes", "truncated")  # tifffile gives these names a meaning.
-    metadata = {f"{name}_" if name in reserved else name: value for name, value in _plain(attrs).items()}
+    metadata = {f"{name}_" if name in reserved else name: value for name, value in as_json(attrs).items()}
     big = layout.nbytes + 1024 * math.prod(layout.shape[:-2]) > (1 << 32) - (1 << 25)
 
     def begin() -> int:
@@ -137,7 +137,7 @@ class _Zarr:
         zarr, self._group = require("zarr", "writing Zarr"), group
         name = None if key == "data" else key
         options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
-        options |= {"fill_value": layout.fillvalue, "attributes": _plain(attrs)}
+        options |= {"fill_value": layout.fillvalue, "attributes": as_json(attrs)}
         group.first(lambda: bool(zarr.create_array(path, name=name, **options).shape))
         with zarr.config.set(
             {"array.write_empty_chunks": True}
@@ -151,17 +151,17 @@ class _Zarr:
         self._group.share(None)
 
 
-def _plain(value: Any) -> Any:
-    """Attributes in the types that JSON has."""
+def as_json(value: Any) -> Any:
+    """A value in the types that JSON has."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.astype(float).tolist() if value.dtype.char == "g" else value.tolist()
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return value if isinstance(value, str | int | float) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 Format = Callable[[str, Layout, str, Attrs, Group], Writer]

@@ -8,9 +8,10 @@ from typing import Any
 from dosna_like._errors import CollectiveError
 
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _OWNER = "DOSNA_LIKE_RANK_PID"  # Children inherit the launcher's variables, but are no ranks.
 _IMPORTED_IN = os.getpid()
-_REMEDY = (
+REMEDY = (
     "Launch with the mpiexec of the library that mpi4py loads, or select the launcher's library with "
     "MPI4PY_LIBMPI=/path/to/libmpi.so; on a cluster, leave out the 'mpich' extra"
 )
@@ -20,6 +21,12 @@ def declared_size() -> int:
     """How many processes the launcher says it started."""
     values = (os.environ.get(name, "") for name in _SIZES)
     return max([1, *(int(value) for value in values if value.isdigit())])
+
+
+def declared_rank() -> int:
+    """Which of those processes this is, for use before MPI has started."""
+    values = (os.environ.get(name, "") for name in _RANKS)
+    return next((int(value) for value in values if value.isdigit()), 0) if declared_size() > 1 else 0
 
 
 def is_child() -> bool:
@@ -62,7 +69,7 @@ def load_mpi() -> Any:
     elif declared_size() > 1:
         raise CollectiveError(
             f"the launcher started {declared_size()} processes, but {library_name(MPI)} sees only one: the "
-            f"launcher does not match the MPI library, and each process would do the whole job. {_REMEDY}"
+            f"launcher does not match the MPI library, and each process would do the whole job. {REMEDY}"
         )
     return MPI
 
@@ -81,5 +88,5 @@ def _refuse_wheel_under_open_mpi() -> None:
     if any(distributions(name="mpich")):
         raise CollectiveError(
             "Open MPI's launcher started this job, but mpi4py would load the 'mpich' package of this "
-            f"environment: the launcher does not match the MPI library. {_REMEDY}"
+            f"environment: the launcher does not match the MPI library. {REMEDY}"
         )

@@ -11,6 +11,7 @@ import numpy as np
 
 from dosna_like._grid import MIB
 
+SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
 _LOCAL_RANKS = (
     "MPI_LOCALNRANKS",
     "OMPI_COMM_WORLD_LOCAL_SIZE",

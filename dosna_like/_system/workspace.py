@@ -1,13 +1,16 @@
 """Hidden folders for unfinished work, each beside a lock file that shows whether its job is alive."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from dosna_like._errors import AlreadyExistsError
 from dosna_like._system import locks
 from dosna_like._system.files import Descriptor
 
@@ -26,6 +29,16 @@ class Workspace:
             if space := cls.claim(os.path.join(parent, f".draft-{uuid.uuid4().hex}")):
                 os.mkdir(space.path)
                 return space
+
+    @classmethod
+    def resumable(cls, target: str) -> "Workspace":
+        """Take the one workspace in which work on the file `target` is kept between runs."""
+        deadline = time.monotonic() + 3  # The ranks of a job that was just killed take a moment to go.
+        while not (space := cls.claim(resume_path(target))):
+            if time.monotonic() > deadline:
+                raise AlreadyExistsError(f"another job is still building {target} with resume=True")
+            time.sleep(0.05)
+        return space
 
     @classmethod
     def claim(cls, path: str, *, need_locks: bool = False) -> "Workspace | None":
@@ -68,6 +81,11 @@ class Workspace:
         with contextlib.suppress(OSError):
             os.unlink(self._lock.path)
         self.release()
+
+
+def resume_path(target: str) -> str:
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".resume-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}")
 
 
 def workspace_of(entry: str) -> str | None:

@@ -28,7 +28,7 @@ _LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it wa
 def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
     """The fastest reader that gives what h5py would. The dataset must not be virtual."""
     name, plist = f"{file.path}::{dataset.name}", dataset.id.get_create_plist()
-    filters = [Filter(*plist.get_filter(n)[:3:2]) for n in range(plist.get_nfilters())]
+    filters = filters_of(dataset)
     layout = dataset_layout(name, dataset, filters)
     general = functools.partial(LibrarySource, file, dataset.name, layout, filters)
     if not layout.nbytes or not _is_plain(dataset, layout) or plist.get_external_count():
@@ -47,6 +47,11 @@ def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
         if message.kind == structure.FIXED_ARRAY and not base:
             return IndexedChunks(file, layout, dataset.chunks, filters, message.address)
     return ListedChunks(file, layout, dataset, filters)
+
+
+def filters_of(dataset: Any) -> list[Filter]:
+    plist = dataset.id.get_create_plist()
+    return [Filter(*plist.get_filter(n)[:3:2]) for n in range(plist.get_nfilters())]
 
 
 def dataset_layout(name: str, dataset: Any, filters: list[Filter]) -> Layout:

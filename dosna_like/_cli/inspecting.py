@@ -1,0 +1,75 @@
+"""`info`, `stats` and `verify`: the commands that only read."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from dosna_like._cli import places, report
+from dosna_like._compute.verifying import Damage, damaged_chunks
+from dosna_like._grid import size_text
+
+
+def info(given: Namespace) -> None:
+    dataset = places.open_dataset(given.source, given)
+    attrs = dict(sorted(dataset._slot.get().attrs().items()))
+    if given.json:
+        names = "shape", "dtype", "nbytes", "chunks", "chunk_grid", "fillvalue", "compression"
+        facts = {name: getattr(dataset, name) for name in (*names, "compression_opts")}
+        report.say(report.json_text({**facts, "attrs": attrs}))
+        return
+    level = "" if dataset.compression_opts is None else f", level {dataset.compression_opts}"
+    facts = {
+        "shape": report.shape_text(dataset.shape),
+        "type": dataset.dtype,
+        "size": size_text(dataset.nbytes),
+        "chunks": f"{report.shape_text(dataset.chunks)} ({dataset.total_chunks:,} in all)",
+        "fill value": dataset.fillvalue,
+        "compression": (dataset.compression or "none") + level,
+    }
+    report.say(report.fields(facts | {f"@{name}": _brief(value) for name, value in attrs.items()}))
+
+
+def _brief(value: Any) -> str:
+    text = " ".join((value.decode(errors="replace") if isinstance(value, bytes) else str(value)).split())
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def stats(given: Namespace) -> None:
+    dataset, wanted = places.open_dataset(given.source, given), np.atleast_1d(given.percentiles)
+    facts: dict[str, Any] = {"count": dataset.size}
+    if dataset.size:
+        values = dataset.percentile(wanted, skipna=given.skipna) if len(wanted) else []
+        facts |= {name: getattr(dataset, name)(skipna=given.skipna) for name in ("min", "max", "mean", "std")}
+        facts |= {f"p{q:g}": value for q, value in zip(wanted, values, strict=True)}
+    if given.json:
+        report.say(report.json_text(facts))
+        return
+    shown = {name: f"{x:.8g}" if isinstance(x, np.floating) else x for name, x in facts.items()}
+    report.say(report.fields(shown))
+    if not given.skipna and np.isnan(facts.get("min", 0)):
+        report.say("The data holds NaN; --skipna leaves those out.")
+
+
+def verify(given: Namespace) -> int:
+    found: list[Damage] = []
+    if places.holds_pools(given.path):
+        with places.pools_in(given.path, given, mode="r") as pools:
+            count = sum(map(len, pools.values()))
+            if not count:
+                raise ValueError(f"{given.path} holds no dataset of a store; name a store, a pool or a file")
+            for name, pool in pools.items():
+                for each in pool.verify():
+                    found.append(each._replace(dataset=places.dataset_path(given.path, name, each.dataset)))
+    else:
+        dataset, count = places.open_dataset(given.path, given), 1
+        with dataset._context.collective(f"verify({os.path.basename(given.path)!r})") as job:
+            found = damaged_chunks(job, given.path, dataset._slot.get())
+    if given.json:
+        report.say(report.json_text({"datasets": count, "damage": [each._asdict() for each in found]}))
+    else:
+        outcome = f"{len({each.dataset for each in found})} damaged" if found else "no damage found"
+        total = f"{count} dataset{'s' * (count > 1)} read, {outcome}"
+        report.say("\n".join([*(each.message for each in found), total]))
+    return 1 if found else 0

@@ -1,0 +1,108 @@
+"""`ls`: the tree of a store, or of an HDF5 file."""
+
+import contextlib
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from dosna_like._cli import places, report
+from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
+from dosna_like._formats.hdf5.structure import find_superblock
+from dosna_like._grid import size_text
+from dosna_like._handles import Pool
+from dosna_like._ranks.helpers import mpi_is_root
+from dosna_like._system.files import Descriptor, File
+from dosna_like.storage import Layout
+
+Node = dict[str, Any]
+"""Has a name, and then children, or an array's facts, or a link, or an error."""
+
+
+def ls(given: Namespace) -> None:
+    path, key = places.split_key(given.path)
+    if key is None and places.holds_pools(path):
+        with places.pools_in(path, given, mode="r") as pools:
+            tree = _folder(path, pools) if mpi_is_root() else {}
+    elif _is_hdf5(path):
+        with metadata.located(File(path), key or "/") as (file, node, _):
+            tree = _hdf5(given.path, node, file, {})
+    else:
+        tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
+    if tree:
+        report.say(report.json_text(tree) if given.json else report.columns(list(_rows(tree, "", ""))))
+
+
+def _is_hdf5(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with Descriptor(path) as file:
+        return find_superblock(file.read, file.size()) is not None
+
+
+def _array(name: str, layout: Layout, **more: Any) -> Node:
+    facts = {"shape": layout.shape, "dtype": str(layout.dtype), "chunks": layout.chunks}
+    return {"name": name, **facts, "compression": layout.compression, "nbytes": layout.nbytes, **more}
+
+
+def _folder(path: str, pools: dict[str, Pool]) -> Node:
+    def datasets(pool: Pool) -> Iterator[Node]:
+        for name in pool:
+            try:
+                stored = os.path.getsize(places.dataset_path(path, pool.name, name))
+                yield _array(f"{name}.h5", pool[name]._slot.get().layout, stored=stored)
+            except OSError as error:
+                yield {"name": f"{name}.h5", "error": str(error)}
+
+    own = pools.pop(places.ITSELF)
+    inner = [{"name": name, "children": list(datasets(pool))} for name, pool in pools.items()]
+    return {"name": path, "children": [*inner, *datasets(own)]}
+
+
+def _hdf5(name: str, node: Any, file: File, seen: dict[Any, str]) -> Node:
+    if isinstance(node, h5py.Dataset):
+        layout = dataset_layout(name, node, filters_of(node))
+        return _array(name, layout, chunks=node.chunks, stored=node.id.get_storage_size() or None)
+    if not isinstance(node, h5py.Group):
+        return {"name": name, "error": "a named type, not an array"}
+    if seen.setdefault(node.id, node.name) != node.name:  # Hard links may form a loop.
+        return {"name": name, "link": seen[node.id]}
+    return {"name": name, "children": [_member(member, node, file, seen) for member in node]}
+
+
+def _member(name: str, group: Any, file: File, seen: dict[Any, str]) -> Node:
+    link = group.get(name, getlink=True)
+    if isinstance(link, h5py.HardLink):
+        try:
+            return _hdf5(name, group[name], file, seen)
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            return {"name": name, "error": str(error)}
+    target = f"{link.filename}::{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
+    found: Node = {"name": name, "error": "missing"}
+    with (
+        contextlib.suppress(OSError, KeyError, TypeError, ValueError),
+        metadata.located(file, f"{group.name}/{name}") as (holder, node, _),
+    ):
+        found = _hdf5(name, node, holder, seen) if isinstance(node, h5py.Dataset) else {"name": name}
+    return found | {"link": target}
+
+
+def _rows(node: Node, lead: str, indent: str) -> Iterator[list[str]]:
+    label = lead + (node["name"].rstrip("/") + "/" if "children" in node else node["name"])
+    notes = [f"-> {node['link']}"] * ("link" in node) + [f"({node.get('error')})"] * ("error" in node)
+    if "shape" in node:
+        chunks = f"chunks {report.shape_text(node['chunks'])}" if node["chunks"] else ""
+        if node["compression"]:
+            stored = node.get("stored")
+            notes.insert(0, node["compression"] + (f" to {size_text(stored)}" if stored else ""))
+        facts = [report.shape_text(node["shape"]), node["dtype"][:24], size_text(node["nbytes"])]
+        yield [label, *facts, "  ".join(filter(None, [chunks, *notes]))]
+    else:
+        yield [" ".join([label, *notes])]
+    children = node.get("children", [])
+    for child in children:
+        last = child is children[-1]
+        yield from _rows(child, indent + ("`-- " if last else "|-- "), indent + ("    " if last else "|   "))

@@ -1,0 +1,202 @@
+"""The commands, their options and their help."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dosna_like import __version__
+from dosna_like._cli import demo, doctor, inspecting, listing, pictures, transforming
+from dosna_like._compute.halo import BOUNDARIES
+from dosna_like._formats.hdf5.codecs import CODECS
+from dosna_like._ranks import launch
+
+_SOURCE = "FILE, FILE::KEY or a quoted glob; a store's dataset is store/pool/name.h5"
+_TARGET = "ends in .h5, .nxs, .npy, .tif, .mrc or .zarr; FILE::KEY names the dataset in it"
+
+
+class _Parser(argparse.ArgumentParser):
+    """Speaks from rank 0 only, and reports a mistake in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # So that -1,64,64 is a value, not an option.
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        if launch.declared_rank() == 0:
+            super()._print_message(message, file)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _one_or_each(kind: Callable[[str], Any], example: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        parts = re.split("[,xX\N{MULTIPLICATION SIGN}]", text.strip("()[] ").removesuffix(","))
+        try:
+            values = tuple(map(kind, parts))
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not like {example}") from None
+        return values[0] if len(values) == 1 else values
+
+    return convert
+
+
+_lengths = _one_or_each(int, "64, 64,64,64 or 64x64x64")
+_numbers = _one_or_each(float, "1.5 or 0,1.5,1.5")
+
+
+def _dtype(text: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(text)
+    except (TypeError, ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a NumPy type, such as float32 or uint16") from None
+
+
+def _command(commands: Any, name: str, run: Any, summary: str, *examples: str) -> argparse.ArgumentParser:
+    epilog = "\n  ".join(["examples:", *examples])
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
+    )
+    if run:
+        parser.set_defaults(run=run)
+        parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return parser
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_progress(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="per rank (default: a share of the cores)")
+    parser.add_argument(
+        "--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: at a terminal)"
+    )
+
+
+def _add_transform(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help=_SOURCE)
+    parser.add_argument("target", help=_TARGET)
+    group = parser.add_argument_group("output (what is left out takes after the source)")
+    group.add_argument("--chunks", type=_lengths, metavar="SHAPE", help="64x64x64 or 64; -1 is a whole axis")
+    group.add_argument("--dtype", type=_dtype, metavar="TYPE", help="such as float32")
+    group.add_argument("--compression", choices=[*CODECS, "none"])
+    group.add_argument("--level", type=int, metavar="N", help="of the compression")
+    group.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
+    group.add_argument("--resume", action="store_true", help="keep finished blocks, and use any kept before")
+    _add_progress(parser)
+
+
+def _add_inspecting(commands: Any) -> None:
+    summary = "show a store, a pool or any HDF5 file as a tree"
+    parser = _command(
+        commands, "ls", listing.ls, summary, "dosna-like ls store", "dosna-like ls a.nxs::entry"
+    )
+    parser.add_argument("path", nargs="?", default=".", help="a folder, FILE or FILE::GROUP (default: .)")
+    _add_json(parser)
+
+    summary = "describe one dataset, with its attributes"
+    parser = _command(commands, "info", inspecting.info, summary, "dosna-like info 'frames/*.tif'")
+    parser.add_argument("source", help=_SOURCE)
+    _add_json(parser)
+
+    summary = "compute the minimum, maximum, mean and standard deviation"
+    example = "dosna-like stats store/scan/raw.h5 --percentiles 1,50,99"
+    parser = _command(commands, "stats", inspecting.stats, summary, example)
+    parser.add_argument("source", help=_SOURCE)
+    parser.add_argument("--percentiles", type=_numbers, default=(), metavar="Q,...", help="exact ones to add")
+    parser.add_argument("--skipna", action="store_true", help="ignore NaN")
+    _add_progress(parser)
+    _add_json(parser)
+
+    summary = "save a picture of a slice, or of three orthogonal ones"
+    examples = "dosna-like show map.mrc map.png", "dosna-like show raw.h5 sino.png --axis 1 --index 200"
+    parser = _command(commands, "show", pictures.show, summary, *examples)
+    parser.add_argument("source", help=_SOURCE)
+    parser.add_argument("picture", nargs="?", help="a .png file (default: named after the source, here)")
+    parser.add_argument("--axis", type=int, help="show one slice, across this axis")
+    parser.add_argument("--index", type=int, help="of that slice (default: the middle)")
+    parser.add_argument("--range", type=_numbers, metavar="LOW,HIGH", help="the values for black and white")
+    parser.add_argument("--overwrite", action="store_true", help="replace the picture if it exists")
+
+
+def _add_transforming(commands: Any) -> None:
+    examples = (
+        "dosna-like copy 'frames/*.tif' store/scan/raw.h5 --chunks 64 --compression zstd",
+        "mpiexec -n 8 dosna-like copy raw.h5 sinograms.h5 --chunks -1,1,-1 --resume",
+        "dosna-like copy store/scan/smooth.h5 smooth.mrc",
+    )
+    summary = "import, export, rechunk or recompress, by extension"
+    _add_transform(_command(commands, "copy", transforming.copy, summary, *examples))
+
+    example = "mpiexec -n 4 dosna-like filter gaussian scan.nxs::entry/data/data smooth.h5 --sigma 1.5"
+    summary = "filter a dataset, with the result of scipy.ndimage"
+    kinds = _command(commands, "filter", None, summary, example).add_subparsers(dest="kind", required=True)
+
+    def add(kind: str, summary: str, options: str) -> argparse.ArgumentParser:
+        example = f"dosna-like filter {kind} raw.h5 out.h5 {options}"
+        parser = _command(kinds, kind, transforming.filtered, summary, example)
+        _add_transform(parser)
+        parser.add_argument("--mode", choices=BOUNDARIES[:-1], default="reflect", help="beyond the edges")
+        parser.add_argument("--cval", type=float, default=0.0, help="the value for --mode constant")
+        return parser
+
+    parser = add("gaussian", "smooth with a Gaussian", "--sigma 0,1.5,1.5")
+    parser.add_argument("--sigma", type=_numbers, required=True, help="in cells: one value, or one per axis")
+    for kind, statistic in (("uniform", "mean"), ("median", "median")):
+        parser = add(kind, f"take the {statistic} over a box", "--size 1x5x5")
+        parser.add_argument("--size", type=_lengths, default=3, help="of the box (default: 3)")
+    parser = add("sobel", "take the Sobel derivative along an axis", "--axis 0")
+    parser.add_argument("--axis", type=int, default=-1, help="(default: the last)")
+
+
+def _add_upkeep(commands: Any) -> None:
+    summary = "read every chunk, and report those that are damaged"
+    parser = _command(commands, "verify", inspecting.verify, summary, "dosna-like verify store")
+    parser.add_argument("path", help="a store, a pool or one dataset")
+    _add_progress(parser)
+    _add_json(parser)
+
+    summary = "remove what ended jobs left behind, resumable work included"
+    parser = _command(commands, "cleanup", transforming.cleanup, summary, "dosna-like cleanup store")
+    parser.add_argument("path", help="a store, a pool, or a folder that was written to")
+    _add_json(parser)
+
+    summary = "check MPI, its launcher, threads, shared memory and file locks"
+    parser = _command(commands, "doctor", doctor.run, summary, "mpiexec -n 4 dosna-like doctor /scratch")
+    parser.add_argument("folder", nargs="?", default=".", help="where stores will be kept (default: .)")
+    _add_json(parser)
+
+    summary = "smooth a volume, check it against SciPy, and save a picture"
+    parser = _command(commands, "demo", demo.run, summary, "mpiexec -n 2 dosna-like demo --size 384")
+    parser.add_argument("source", nargs="?", help="FILE[::KEY] (default: a generated, noisy phantom)")
+    parser.add_argument("--size", type=_lengths, metavar="SHAPE", help="of the phantom (default: 256)")
+    parser.add_argument("--chunks", type=_lengths, default=64, metavar="SHAPE", help="(default: 64)")
+    parser.add_argument("--sigma", type=float, default=1.5, help="(default: 1.5)")
+    parser.add_argument("--backend", default="hdf5", help="hdf5 (the default), memory, or another installed")
+    parser.add_argument("--output", default="demo-output", metavar="FOLDER", help="(default: demo-output)")
+    _add_progress(parser)
+
+
+def build() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="dosna-like",
+        description="Inspect, convert and filter arrays that outgrow memory, alone or under mpiexec.",
+        epilog="examples:\n  dosna-like demo\n  dosna-like ls scan.nxs\n"
+        "  mpiexec -n 4 dosna-like filter gaussian scan.nxs::entry/data/data smooth.h5 --sigma 1.5",
+    )
+    parser.add_argument("--version", action="version", version=f"dosna-like {__version__}")
+    parser.set_defaults(threads=None, progress=None)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_inspecting(commands)
+    _add_transforming(commands)
+    _add_upkeep(commands)
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    return build().parse_args(list(sys.argv[1:] if argv is None else argv) or ["--help"])

@@ -1,0 +1,51 @@
+"""From the paths that users type to datasets and pools."""
+
+import contextlib
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from dosna_like import _handles
+from dosna_like._formats import dosna, zarr
+from dosna_like._handles import Cluster, Dataset, Pool, arguments
+from dosna_like._handles.session import Context, Home
+
+ITSELF = "."
+"""The name of a folder among its own pools."""
+
+
+def split_key(text: str) -> tuple[str, str | None]:
+    """FILE::KEY as its two parts. A path that exists is never split."""
+    if "::" not in text or os.path.lexists(text):
+        return text, None
+    path, _, key = text.rpartition("::")
+    return path, key or None
+
+
+def open_dataset(text: str, given: Namespace) -> Dataset:
+    dataset = _handles.open(*split_key(text))
+    threads = None if given.threads is None else arguments.integer(given.threads, "--threads", 1)
+    return Dataset(dataset.name, dataset._slot, Context(None, threads, given.progress))
+
+
+def holds_pools(path: str) -> bool:
+    """Whether a path is a folder of datasets or of pools, and not itself an array."""
+    if not os.path.isdir(path) or zarr.is_zarr(path) or dosna.is_dosna(path):
+        return False
+    extensions = {os.path.splitext(name)[1].lower() for name in os.listdir(path) if name[0] != "."}
+    return not extensions & {".tif", ".tiff"} or bool(extensions & {"", ".h5"})
+
+
+@contextlib.contextmanager
+def pools_in(folder: str, given: Namespace, **options: Any) -> Iterator[dict[str, Pool]]:
+    """Collective. A folder as a pool, and its subfolders as more, so that a store and a pool both work."""
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"there is no folder {folder}")
+    with Cluster(folder, threads=given.threads, progress=given.progress, **options) as cluster:
+        readable = (name for name in cluster if os.access(os.path.join(folder, name), os.R_OK | os.X_OK))
+        yield {name: Pool(Home(cluster._session, name)) for name in (ITSELF, *readable)}
+
+
+def dataset_path(folder: str, pool: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, pool, f"{name}.h5"))

@@ -1,0 +1,48 @@
+"""Printing from rank 0, for people or as JSON."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dosna_like._formats.export import as_json
+from dosna_like._handles import Dataset
+from dosna_like._ranks.helpers import pprint
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    pprint(text.encode(encoding, "backslashreplace").decode(encoding), rank=0)
+
+
+def json_text(value: Any) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {name: finite(each) for name, each in item.items()}
+        if isinstance(item, list):
+            return list(map(finite, item))
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(as_json(value)), indent=2)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned text. The last cell of a row sets no width."""
+    count = max(map(len, rows), default=0)
+    widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(count)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def fields(facts: Mapping[str, object]) -> str:
+    return columns([(name, str(value)) for name, value in facts.items()])
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def summary(dataset: Dataset) -> str:
+    return f"{shape_text(dataset.shape)} {dataset.dtype}"

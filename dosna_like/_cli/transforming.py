@@ -1,0 +1,105 @@
+"""`copy`, `filter` and `cleanup`: the commands that write."""
+
+import contextlib
+import os
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dosna_like import ndimage
+from dosna_like._cli import places, report
+from dosna_like._compute.exporting import check_target
+from dosna_like._formats.export import by_extension
+from dosna_like._handles import Dataset, arguments
+from dosna_like._ranks import group_of
+from dosna_like._system.workspace import Workspace
+
+Operation = Callable[..., Dataset]
+"""Takes the source, the result's name, and `**output`."""
+
+_FILTERS: dict[str, tuple[Operation, str]] = {
+    "gaussian": (ndimage.gaussian_filter, "sigma"),
+    "uniform": (ndimage.uniform_filter, "size"),
+    "median": (ndimage.median_filter, "size"),
+    "sobel": (ndimage.sobel, "axis"),
+}
+_HDF5 = (".h5", ".hdf5", ".nxs")
+
+
+def copy(given: Namespace) -> None:
+    _transform(given, None)
+
+
+def filtered(given: Namespace) -> None:
+    function, setting = _FILTERS[given.kind]
+    settings = {name: getattr(given, name) for name in (setting, "mode", "cval")}
+    _transform(given, lambda source, name, **output: function(source, name, **settings, **output))
+
+
+def _transform(given: Namespace, operation: Operation | None) -> None:
+    started, source = time.perf_counter(), places.open_dataset(given.source, given)
+    path, key = places.split_key(given.target)
+    folder, name = os.path.split(os.path.abspath(path))
+    output = _output_options(given, path)
+    group_of().first(lambda: _prepare(path, given.overwrite))
+    if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
+        with places.pools_in(folder, given) as pools:
+            output |= {"pool": pools[places.ITSELF], "overwrite": given.overwrite}
+            made = report.summary((operation or Dataset.copy)(source, name[:-3], **output))
+    elif operation or output:
+        with _scratch(os.path.join(folder, name), given.resume) as scratch:
+            with places.pools_in(scratch, given) as pools:
+                output |= {"pool": pools[places.ITSELF], "overwrite": True}
+                result = (operation or Dataset.copy)(source, "result", **output)
+                result.export(path, key or "data", overwrite=given.overwrite)
+                made = report.summary(result)
+    else:
+        source.export(path, key or "data", overwrite=given.overwrite)
+        made = report.summary(source)
+    report.say(f"wrote {given.target}: {made}, in {time.perf_counter() - started:.1f} s")
+
+
+def _output_options(given: Namespace, path: str) -> dict[str, Any]:
+    by_extension(path)
+    extension = os.path.splitext(os.path.normpath(path))[1].lower()
+    if extension not in _HDF5 and (given.compression or given.level is not None):
+        raise ValueError(f"--compression and --level are for HDF5 targets, not {extension}")
+    if extension not in (*_HDF5, ".zarr") and given.chunks is not None:
+        raise ValueError(f"--chunks is for HDF5 and Zarr targets, not {extension}")
+    options = {"chunks": given.chunks, "dtype": given.dtype, "compression_opts": given.level}
+    options |= {"compression": given.compression, "resume": given.resume or None}
+    chosen = {name: value for name, value in options.items() if value is not None}
+    return chosen | ({"compression": None} if given.compression == "none" else {})
+
+
+def _prepare(path: str, overwrite: bool) -> None:
+    """A missing folder is made, so that a copy can begin a store or a pool."""
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    check_target(path, overwrite)
+
+
+@contextlib.contextmanager
+def _scratch(target: str, resume: bool) -> Iterator[str]:
+    """Collective. A hidden folder beside the target. With `resume`, a failure leaves it for the next run."""
+
+    def claim() -> Workspace:
+        space = Workspace.resumable(target) if resume else Workspace.create(os.path.dirname(target))
+        os.makedirs(space.path, exist_ok=True)
+        return space
+
+    group, keep = group_of(), resume
+    space = Workspace.shared(group.rank, group.share, claim)
+    assert space
+    try:
+        yield space.path
+        keep = False
+    finally:
+        (space.release if keep or group.rank else space.remove)()
+
+
+def cleanup(given: Namespace) -> None:
+    with places.pools_in(given.path, given) as pools:
+        removed = [path for pool in pools.values() for path in pool.cleanup()]
+    text = "\n".join(f"removed {path}" for path in removed) or "nothing to remove"
+    report.say(report.json_text({"removed": removed}) if given.json else text)

@@ -1,0 +1,13 @@
+import pytest
+
+from dosna_like.testing import BackendSuite
+
+pytestmark = pytest.mark.collective
+
+
+class TestHDF5(BackendSuite):
+    backend, resumable = "hdf5", True
+
+
+class TestMemory(BackendSuite):
+    backend, resumable, persistent = "memory", True, False
