@@ -10,7 +10,7 @@ from dosna_like._errors import Error
 from dosna_like._ranks import group_of, launch
 from dosna_like._ranks.job import abort
 
-_MISTAKES = (Error, OSError, ValueError, TypeError, LookupError, MemoryError, ImportError)
+_MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
 _IN_SHELL_TERMS = {
     "overwrite=True": "--overwrite",
     "resume=True": "--resume",

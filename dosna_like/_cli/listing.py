@@ -92,7 +92,7 @@ def _member(name: str, group: Any, file: File, seen: dict[Any, str]) -> Node:
 
 def _rows(node: Node, lead: str, indent: str) -> Iterator[list[str]]:
     label = lead + (node["name"].rstrip("/") + "/" if "children" in node else node["name"])
-    notes = [f"-> {node['link']}"] * ("link" in node) + [f"({node.get('error')})"] * ("error" in node)
+    notes = [form.format(node[key]) for key, form in (("link", "-> {}"), ("error", "({})")) if key in node]
     if "shape" in node:
         chunks = f"chunks {report.shape_text(node['chunks'])}" if node["chunks"] else ""
         if node["compression"]:

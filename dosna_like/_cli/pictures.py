@@ -89,6 +89,7 @@ def _figure(title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], li
         image = frame.imshow(plane, cmap="gray", vmin=low, vmax=high, aspect=aspect, extent=extent)
         image.set_cmap(image.get_cmap().with_extremes(bad="tab:red"))
         frame.set(ylabel=f"axis {axes[0]}")
+        frame.locator_params(integer=True, nbins=6)
     if image:
         figure.colorbar(image, ax=frames, shrink=0.8)
     return figure

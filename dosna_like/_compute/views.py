@@ -55,7 +55,7 @@ def _thinned(chunk: int, pick: range | Array) -> int:
 def indexed(source: Source, index: Any) -> View:
     selection = select(index, source.layout.shape)
     entries = list(index) if isinstance(index, tuple) else [index]
-    arrays = [entry for entry in entries if np.ndim(entry) or isinstance(entry, bool | np.bool_)]
+    arrays = [entry for entry in entries if np.ndim(entry) or np.asarray(entry).dtype == bool]
     if any(entry is None for entry in entries) or len(arrays) > 1 or any(np.ndim(a) != 1 for a in arrays):
         raise IndexError("a lazy index takes slices, integers, '...', and one 1-D integer array or mask")
     ndim = len(source.layout.shape)

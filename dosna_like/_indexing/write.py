@@ -23,9 +23,9 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
         return
 
     selection = select(index, layout.shape)
+    if _is_lone_mask(index, len(layout.shape)) and (ndim := np.asarray(value, layout.dtype).ndim) > 1:
+        raise TypeError(f"a mask is assigned one value or a 1-D array, not a {ndim}-D array")
     data = _convert(value, selection, layout.dtype)
-    if _is_lone_mask(index, len(layout.shape)) and np.ndim(value) > 1 and not layout.dtype.names:
-        raise TypeError(f"a mask is assigned one value or a 1-D array, not a {np.ndim(value)}-D array")
     if not data.size:
         return
     data = selection.arrange(data)

@@ -8,7 +8,13 @@ from hypothesis import HealthCheck, settings
 
 from dosna_like._ranks import group_of
 
-SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+SEEDED = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    report_multiple_bugs=False,
+)
 
 
 def lockstep(action: Callable[..., None], drive: Callable[[Callable[..., None]], object]) -> None:

@@ -37,10 +37,15 @@ class Model:
             assert_same(self.pool[name][...], array)
             assert dict(self.pool[name].attrs) == self.attrs[name]
 
-    def delete(self, *names: str) -> None:
+    def restart(self) -> None:
+        self.arrays.clear()
+        names = list(self.pool)
         for name in names:
             self.pool.del_dataset(name)
-            del self.arrays[name]
+
+    def delete(self, name: str) -> None:
+        self.pool.del_dataset(name)
+        del self.arrays[name]
 
     def create(self, name: str, shape: Shape, dtype: Any, seed: int, options: dict[str, Any]) -> None:
         self.fills[name], self.attrs[name] = values((), dtype, seed) if seed % 2 else np.zeros((), dtype), {}
@@ -103,7 +108,7 @@ def _machine(model: Model, call: Callable[..., None]) -> type[RuleBasedStateMach
     class Machine(RuleBasedStateMachine):
         @initialize(data=st.data())
         def begin(self, data: st.DataObject) -> None:
-            call("delete", *model.arrays)
+            call("restart")
             self.create(data)
 
         @rule(data=st.data())

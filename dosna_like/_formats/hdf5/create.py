@@ -52,6 +52,8 @@ def create_skeleton(
         annotate(dataset)
         if is_encoded(layout):  # HDF5 allocates the index for the first chunk that is written.
             dataset.id.write_direct_chunk((0,) * dataset.ndim, b"\0")
+        elif not layout.shape:  # h5py drops the request for early allocation.
+            dataset[()] = layout.fillvalue
         header, offset = header_address(dataset), dataset.id.get_offset()
     message = structure.index_message(view.get, header)
     address: int = message.address if message else offset or 0

@@ -1,0 +1,229 @@
+"""Every filter against SciPy on the whole array."""
+
+import contextlib
+import inspect
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.ndimage
+from hypothesis import strategies as st
+from support import given_on_all_ranks
+
+import dosna_like as dn
+from dosna_like import ndimage
+from dosna_like.ndimage import _general, _separable
+from dosna_like.testing import _examples
+from dosna_like.testing._examples import assert_same, values
+
+pytestmark = pytest.mark.collective
+PADDING = {
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "constant": "constant",
+}
+modes = st.sampled_from(list(PADDING))
+weights = st.lists(st.integers(-8, 8).map(lambda n: n / 4), min_size=1, max_size=11)
+
+
+@contextlib.contextmanager
+def blocks_of(tile):
+    """Left alone, the filters would take a small array in one block."""
+    with (
+        mock.patch.object(_separable, "halo_blocks", lambda *_: tile),
+        mock.patch.object(_general, "halo_blocks", lambda *_: tile),
+    ):
+        yield
+
+
+def origins(length):
+    return st.integers(-(length // 2), (length - 1) // 2)
+
+
+@st.composite
+def volumes(draw, types):
+    shape = list(draw(_examples.shapes(1, 6)))
+    if draw(st.booleans()):  # Long rows take the vectorised paths.
+        shape[draw(st.sampled_from([-1, -1, 0]))] = draw(st.sampled_from([70, 17, 131]))
+    dtype = np.dtype(draw(st.sampled_from(types)))
+    array = values(tuple(shape), dtype, draw(_examples.seeds))
+    tile = st.tuples(*(st.integers(max(1, length // 3), length) for length in shape))
+    return array, draw(tile), draw(tile)
+
+
+@st.composite
+def separable_calls(draw):
+    array, chunks, blocks = draw(volumes(["f4", "f4", "f8", "u2", ">i2", "?", "c8"]))
+
+    def each(strategy):
+        return draw(strategy | st.tuples(*[strategy] * array.ndim))
+
+    axis, kernel = draw(st.integers(-array.ndim, array.ndim - 1)), draw(weights)
+    sizes = draw(st.tuples(*[st.integers(1, 8)] * array.ndim))
+    line = {"axis": axis, "mode": draw(modes)}
+    taps = {"weights": kernel, "origin": draw(origins(len(kernel))), **line}
+    sigmas, orders = st.sampled_from([1.5, 0.5, 3, 0]), st.sampled_from([0, 0, 1, 2, 3])
+    calls = {
+        "gaussian_filter": {"sigma": each(sigmas), "order": each(orders), "mode": each(modes)},
+        "gaussian_filter1d": {"sigma": 1.2, "order": draw(orders), "truncate": 2.5, **line},
+        "uniform_filter": {"size": sizes, "origin": [draw(origins(n)) for n in sizes], "mode": each(modes)},
+        "convolve1d": taps,
+        "correlate1d": taps,
+        "sobel": {"axis": axis, "mode": each(modes)},
+    }
+    name = draw(st.sampled_from(list(calls)))
+    if name == "gaussian_filter" and draw(st.booleans()):
+        axes = draw(st.permutations(range(array.ndim)))[: draw(st.integers(1, array.ndim))]
+        calls[name] = {"sigma": [1 + n for n in axes], "radius": 3, "axes": axes, "mode": draw(modes)}
+    return array, chunks, blocks, name, calls[name] | {"cval": draw(st.sampled_from([0.0, -2.5]))}
+
+
+def assert_close(found, expected, scale):
+    tolerance = 20 * np.finfo(expected.dtype).eps
+    np.testing.assert_allclose(found, expected, tolerance, tolerance * scale, strict=True)
+
+
+@given_on_all_ranks(separable_calls(), 1.5)
+def test_separable_filters(pool, example):
+    array, chunks, blocks, name, arguments = example
+    dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
+    with blocks_of(blocks):
+        found = getattr(ndimage, name)(dataset, "y", overwrite=True, **arguments)
+    dtype = array.dtype if array.dtype.kind in "fc" else np.float32
+    expected = getattr(scipy.ndimage, name)(array, output=dtype, **arguments)
+    assert_close(found[...], expected, 100)
+    assert found.chunks == chunks
+
+
+@st.composite
+def kernel_lists(draw):
+    array, chunks, blocks = draw(volumes(["f4", "f8"]))
+    return array, chunks, blocks, [draw(st.none() | weights) for _ in array.shape], draw(modes)
+
+
+@given_on_all_ranks(kernel_lists(), 0.4)
+def test_separable_filter_convolves_each_axis(disk, example):
+    array, chunks, blocks, kernels, mode = example
+    with blocks_of(blocks):
+        dataset = dn.asdataset(array, chunks=chunks)
+        found = ndimage.separable_filter(dataset, "y", kernels, mode, 1.5, pool=disk, overwrite=True)
+    for axis, kernel in enumerate(kernels):
+        array = (
+            array if kernel is None else scipy.ndimage.convolve1d(array, kernel, axis, mode=mode, cval=1.5)
+        )
+    assert_close(found[...], array, abs(array).max())
+
+
+@st.composite
+def window_calls(draw):
+    array, chunks, blocks = draw(volumes(["f4", "u1", ">i2", "f8"]).filter(lambda found: found[0].ndim < 4))
+    sizes = draw(st.tuples(*[st.sampled_from([3, 1, 2, 4, 9])] * array.ndim))
+    name = draw(
+        st.sampled_from(["median_filter", "minimum_filter", "maximum_filter", "convolve", "correlate"])
+    )
+    kernel = values(sizes, "i4", 1) % 3
+    kernel.flat[0] = 1
+    windows = [{"size": sizes}, {"footprint": kernel > 0}] if "filter" in name else [{"weights": kernel / 64}]
+    arguments = {"origin": [draw(origins(n)) for n in sizes], "cval": 7, **draw(st.sampled_from(windows))}
+    return array, chunks, blocks, name, draw(modes), arguments
+
+
+@given_on_all_ranks(window_calls())
+def test_windowed_filters(pool, example):
+    array, chunks, blocks, name, mode, arguments = example
+    dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
+    with blocks_of(blocks):
+        found = getattr(ndimage, name)(dataset, "y", mode=mode, overwrite=True, **arguments)
+    padded = np.pad(array, 9, PADDING[mode], **({"constant_values": 7} if mode == "constant" else {}))
+    expected = getattr(scipy.ndimage, name)(padded, **arguments)[(slice(9, -9),) * array.ndim]
+    assert_same(found[...], expected.astype(array.dtype.newbyteorder("=")))
+
+
+@pytest.mark.parametrize(
+    ("data", "chunks", "name", "arguments", "expected"),
+    [
+        ([5, 1, 9, 3, 7, 2, 8], 1, "median_filter", {"size": 5}, [5, 5, 5, 3, 7, 7, 7]),
+        (range(6), 5, "correlate", {"weights": np.ones(5)}, [4, 6, 10, 15, 19, 21]),
+        (range(6), 5, "correlate1d", {"weights": np.ones(5)}, [4, 6, 10, 15, 19, 21]),
+        ([1.0, 2.0], 1, "correlate", {"weights": np.ones(7)}, [11, 10]),
+        ([1.0, 2.0], 1, "correlate1d", {"weights": np.ones(7)}, [11, 10]),
+        ([9.0] + [0] * 7, 4, "uniform_filter", {"size": 3, "mode": "wrap"}, [3, 3, 0, 0, 0, 0, 0, 3]),
+        ([0, 1, 2], 1, "correlate", {"weights": np.ones(3), "mode": "constant"}, [1, 3, 3]),
+        ([0, 1, 2], 1, "correlate1d", {"weights": np.ones(3), "mode": "constant"}, [1, 3, 3]),
+    ],
+)
+def test_halos_deeper_than_a_chunk_or_the_axis(pool, data, chunks, name, arguments, expected):
+    dataset = pool.create_dataset("x", data=np.array(data), chunks=chunks)
+    assert getattr(ndimage, name)(dataset, "whole", **arguments)[:].tolist() == expected
+    with blocks_of((chunks,)):
+        assert getattr(ndimage, name)(dataset, "by chunk", **arguments)[:].tolist() == expected
+
+
+@pytest.mark.parametrize("chunks", [(64, 64, 64), (1, -1, -1)], ids=str)
+def test_a_volume_of_many_blocks(pool, chunks):
+    array = values((150, 140, 260), "u2")
+    dataset = pool.create_dataset("x", data=array, chunks=chunks, compression="lz4")
+    found = ndimage.gaussian_filter(dataset, "y", 1.5)[...]
+    if dn.mpi_is_root():
+        assert_close(found, scipy.ndimage.gaussian_filter(array, 1.5, output="f4"), 0)
+
+
+def test_a_nan_affects_only_the_windows_that_hold_it(pool):
+    array = values((20, 90), "f4")
+    array[7, 40] = np.nan
+    dataset, near = pool.create_dataset("x", data=array, chunks=(8, 32)), np.zeros(array.shape, bool)
+    near[6:9, 39:42] = True
+    assert_close(ndimage.gaussian_filter(dataset, "g", 1)[...], scipy.ndimage.gaussian_filter(array, 1), 0)
+    for name in ("uniform_filter", "median_filter", "minimum_filter", "maximum_filter"):
+        expected = np.where(near, np.nan, getattr(scipy.ndimage, name)(np.nan_to_num(array), 3))
+        assert_close(getattr(ndimage, name)(dataset, name, 3)[...], expected, 0)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f8"])
+def test_dtype_stands_for_scipys_output(pool, dtype):
+    array = values((12, 11), "u2")
+    with blocks_of((4, 4)):
+        found = ndimage.gaussian_filter(pool.create_dataset("x", data=array, chunks=4), "y", 1, dtype=dtype)
+    np.testing.assert_allclose(
+        found[...], scipy.ndimage.gaussian_filter(array, 1, output=dtype), 1e-14, strict=True
+    )
+
+
+def test_empty_and_0d_datasets(pool):
+    assert ndimage.gaussian_filter(pool.create_dataset("empty", (0, 4)), "a", 1).shape == (0, 4)
+    assert ndimage.median_filter(pool["empty"], "b", 3).shape == (0, 4)
+    assert ndimage.gaussian_filter(pool.create_dataset("one", data=2.5), "c", 1)[()] == 2.5
+
+
+@pytest.mark.parametrize("name", sorted(set(ndimage.__all__) - {"separable_filter"}))
+def test_the_arguments_are_scipys_in_scipys_order(name):
+    ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[2:-1]
+    theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())[1:]
+    assert [(p.name, p.kind, p.default) for p in ours] == [
+        (p.name, p.kind, p.default) for p in theirs if p.name != "output"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "error", "words"),
+    [
+        ("gaussian_filter", {"sigma": -1}, ValueError, "sigma must be finite and not negative"),
+        ("gaussian_filter", {"sigma": np.nan}, ValueError, "sigma must be finite"),
+        ("gaussian_filter", {"sigma": (1, 2, 3)}, ValueError, "3 entries, but there are 2 axes"),
+        ("gaussian_filter", {"sigma": 1, "mode": "none"}, ValueError, "mode must be one of"),
+        ("gaussian_filter", {"sigma": 1, "output": "f4"}, TypeError, "unexpected keyword argument 'output'"),
+        ("gaussian_filter1d", {"sigma": 1, "axis": 2}, ValueError, "axis 2 is out of bounds"),
+        ("correlate1d", {"weights": [1, 2], "origin": 1}, ValueError, "origin=1 lies outside"),
+        ("convolve1d", {"weights": []}, ValueError, "at least one weight"),
+        ("separable_filter", {"kernels": [[1]]}, ValueError, "1 entries, but there are 2 axes"),
+        ("median_filter", {}, ValueError, "either size or footprint"),
+        ("median_filter", {"size": 3, "footprint": np.ones((3, 3))}, ValueError, "either size or footprint"),
+        ("correlate", {"weights": np.ones(3)}, ValueError, "1 entries, but there are 2 axes"),
+    ],
+)
+def test_arguments_that_cannot_be_honoured_are_refused(disk, name, arguments, error, words):
+    with pytest.raises(error, match=words):
+        getattr(ndimage, name)(dn.asdataset(np.zeros((4, 4))), "y", pool=disk, **arguments)
+    assert not list(disk)
