@@ -171,7 +171,8 @@ def _bitshuffle(data: Array, out: Array, values: tuple[int, ...]) -> Any:
         block = struct.unpack_from(">I", data.data, 8)[0] // itemsize
         decompress = imagecodecs.lz4_decode if codec == 2 else imagecodecs.zstd_decode
         data = _join_blocks(data[12:], len(out), block * itemsize, 8 * itemsize, decompress)
-    return imagecodecs.bitshuffle_decode(data, itemsize=itemsize, blocksize=block, out=out)
+    # Given an array, imagecodecs would take the item size from its type.
+    return imagecodecs.bitshuffle_decode(data.data, itemsize=itemsize, blocksize=block, out=out)
 
 
 def _join_blocks(data: Array, nbytes: int, block: int, unit: int, decompress: Callable[..., Any]) -> Array:

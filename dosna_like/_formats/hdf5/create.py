@@ -41,13 +41,12 @@ def create_skeleton(
     alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
     options = {"libver": LIBVER, "alignment_threshold": 64 * KIB, "alignment_interval": alignment}
     with h5py.File(view, "w", **options) as root:
-        dataset = _create_dataset(root, key, layout)
-        if dataset.name == "/data":
+        if key.strip("/") == "data":  # These come first, so that they lie in the file's first bytes.
             root.attrs[VERSION_ATTR] = FORMAT_VERSION
             root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
-            root.attrs[LAYOUT_ATTR] = np.bytes_(
-                json.dumps([layout.chunks, layout.compression, layout.compression_opts])
-            )
+            note = json.dumps([layout.chunks, layout.compression, layout.compression_opts])
+            root.attrs[LAYOUT_ATTR] = np.bytes_(note)
+        dataset = _create_dataset(root, key, layout)
         set_attrs(dataset, attrs)
         annotate(dataset)
         if is_encoded(layout):  # HDF5 allocates the index for the first chunk that is written.
@@ -69,6 +68,8 @@ def create_skeleton(
 
 def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    # Attributes stay out of the header. It would grow at the file's end, where a truncation takes it.
+    plist.set_attr_phase_change(0, 0)
     options: dict[str, Any] = {} if layout.zero_filled else {"fillvalue": layout.fillvalue}
     if layout.shape and layout.nbytes:
         options["chunks"] = layout.chunks

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._errors import CorruptDataError, DatasetNotFoundError, suggestion
+from dosna_like._errors import CorruptDataError, DatasetNotFoundError, Error, suggestion
 from dosna_like._formats.hdf5 import redo
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.structure import Superblock
@@ -26,7 +26,7 @@ def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
             root = h5py.File(view, "r")
         except (OSError, OverflowError) as error:
             raise CorruptDataError(f"{file.path} is damaged, or is not an HDF5 file: {error}") from None
-        with root:
+        with root, _damage_named(file):
             yield root, view
 
 
@@ -47,7 +47,7 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
     """
     parts, asked = _parts(key), f"{key!r} in {file.path}"
     for _ in range(_MOST_LINKS):
-        with opened(file) as (root, view), _damage_named(file):
+        with opened(file) as (root, view):
             node, link, parts = _walk(root, parts, file)
             if link is None:
                 yield file, node, view
@@ -65,7 +65,9 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
 def _damage_named(file: File) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # What h5py makes of a failed metadata checksum.
+    except Error:
+        raise
+    except (RuntimeError, KeyError) as error:  # What h5py makes of a failed metadata checksum.
         raise CorruptDataError(f"{file.path} is damaged: {error}") from None
 
 

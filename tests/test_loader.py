@@ -1,0 +1,273 @@
+"""The loader. Most tests play every rank in turn, through rank= and world_size=."""
+
+import itertools
+import json
+import signal
+import threading
+import traceback
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import counting_decodes
+from test_tables import ragged
+
+import dosna_like as dn
+from dosna_like._loader.dealing import LAST, deal, step_count
+from dosna_like.testing._examples import assert_same, values
+from dosna_like.testing._suite import from_all_ranks
+
+ORDERS = [
+    {},
+    {"shuffle": True},
+    {"shuffle": "chunks"},
+    {"weights": np.arange(23)},
+    {"sampler": [5, 5, -1] * 7},
+]
+
+
+def numbers(count):
+    return {"x": dn.asdataset(np.arange(count), chunks=3)}
+
+
+def on_ranks(ranks, *arguments, **options):
+    return [dn.Loader(*arguments, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
+
+
+def global_batches(loaders, steps=None, of=lambda batch: batch["x"]):
+    together = itertools.islice(zip(*loaders, strict=True), steps)
+    return [[int(n) for batch in step for n in of(batch)[batch.mask]] for step in together]
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("dosna_like")]
+
+
+@pytest.mark.parametrize("last", LAST)
+def test_the_sharding_rule_exhaustively(last):
+    for count, size, ranks in itertools.product(range(26), range(1, 13), range(1, 9)):
+        seen = []
+        for step in range(step_count(count, size, last)):
+            hands = [deal(count, size, last, step, rank, ranks) for rank in range(ranks)]
+            valid = [len(hand.places) for hand in hands]
+            assert valid == sorted(valid, reverse=True) and valid[0] - valid[-1] <= 1
+            for hand in hands:
+                assert len(hand.places) + hand.fillers == (
+                    -(-size // ranks) if last == "pad" else len(hand.places) or 1
+                )
+                assert (
+                    hand.global_count == sum(valid) == min(size, count - step * size)
+                    and 0 <= hand.repeated < count
+                )
+                seen += hand.places
+        assert seen == list(range(count - count % size if last == "drop" else count))
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "chunks"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(10, 5, 4), (7, 4, 2), (5, 4, 4), (9, 5, 3), (9, 8, 3), (1, 4, 4), (6, 2, 4), (0, 4, 2)],
+    ids=str,
+)
+def test_equal_steps_and_every_row_once(sizes, shuffle):
+    count, size, ranks = sizes
+    loaders = on_ranks(ranks, numbers(count), size, shuffle=shuffle)
+    batches = global_batches(loaders)
+    assert {len(loader) for loader in loaders} == {len(batches)} and sorted(itertools.chain(*batches)) == [
+        *range(count)
+    ]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=lambda order: str(order)[:20])
+def test_the_order_and_the_seeds_do_not_depend_on_the_ranks(order):
+    for of in (lambda batch: batch["x"], lambda batch: batch.index, lambda batch: batch.seeds):
+        alone = global_batches(on_ranks(1, numbers(23), 6, **order), of=of)
+        for ranks, last in ((2, "pad"), (4, "short"), (7, "short")):
+            assert global_batches(on_ranks(ranks, numbers(23), 6, last=last, **order), of=of) == alone
+
+
+@pytest.mark.collective
+def test_under_mpi(pool):
+    pool.create_dataset("x", data=[10, 0, 0, 0, 0], chunks=2)
+    batches = list(dn.Loader(pool, 4, shuffle=True, last="pad"))
+    assert [batch.global_count for batch in batches] == [4, 1]
+    assert {len(batch["x"]) for batch in batches} == {-(-4 // dn.mpi_size())}
+    assert sum(from_all_ranks(sum(batch["x"][batch.mask].sum() for batch in batches))) / 5 == 2
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("what", ["seed", "length", "epoch", "order"])
+def test_ranks_that_differ_get_an_error(what):
+    own = {what: dn.mpi_rank()}
+    sampler = [own["order"]] * 4 if what == "order" else None
+    loader = dn.Loader(np.arange(9 + own.get("length", 0)), 4, seed=own.get("seed", 0), sampler=sampler)
+    loader.set_epoch(own.get("epoch", 0))
+    with pytest.raises(dn.CollectiveError, match=what):
+        iter(loader)
+
+
+def test_each_pass_is_the_next_epoch():
+    first, second, third = (on_ranks(1, numbers(40), 8, shuffle=True, seed=3) for _ in range(3))
+    epochs = [global_batches(first) for _ in range(3)]
+    assert epochs[0] != epochs[1] != epochs[2]
+    assert global_batches(second, 1) == epochs[0][:1] and global_batches(second) == epochs[1]
+    third[0].set_epoch(2)
+    assert global_batches(third) == epochs[2]
+    assert global_batches(on_ranks(1, numbers(40), 8, shuffle=True, seed=4)) != epochs[0]
+
+
+def test_samplers_and_weights():
+    loader = dn.Loader(numbers(9), 2, sampler=lambda epoch: range(epoch, 4))
+    assert [global_batches([loader]) for _ in range(2)] == [[[0, 1], [2, 3]], [[1, 2], [3]]]
+    drawn = global_batches([dn.Loader(numbers(4000), 4000, weights=np.tile([0, 1, 3, 0], 1000))])[0]
+    assert np.bincount(np.array(drawn) % 4, minlength=4) / 4000 == pytest.approx([0, 0.25, 0.75, 0], abs=0.03)
+
+
+def resumed(loader, ranks, *arguments, **options):
+    loaders, state = on_ranks(ranks, *arguments, **options), json.dumps(loader.state_dict())
+    for each in loaders:
+        each.load_state_dict(json.loads(state))
+    return loaders
+
+
+def test_resuming_continues_the_order():
+    source, options = (numbers(100), 4), {"shuffle": True}
+    whole = on_ranks(1, *source, **options)
+    order = [batch for _ in range(3) for batch in global_batches(whole)]
+    loaders = on_ranks(1, *source, **options)
+    assert global_batches(loaders, 21) == order[:21]
+    again = resumed(loaders[0], 1, *source, **options)
+    assert [global_batches(again) for _ in range(3)] == [order[21:25], order[25:50], order[50:]]
+    done = 21
+    for steps in (2, 2, 3, 5):  # Twice in one epoch, up to its very end, and twice in the next.
+        loaders = resumed(loaders[0], steps, *source, **options)
+        assert global_batches(loaders, steps) == order[done : done + steps]
+        done += steps
+
+
+@pytest.mark.parametrize("shuffle", [True, "chunks"])
+def test_resuming_on_other_ranks(shuffle):
+    loaders = on_ranks(2, numbers(23), 6, shuffle=shuffle)
+    global_batches(loaders, 2)
+    rest = global_batches(resumed(loaders[1], 3, numbers(23), 6, shuffle=shuffle))
+    assert [*map(len, rest)] == [6, 5] and rest == global_batches(
+        on_ranks(1, numbers(23), 6, shuffle=shuffle)
+    )[2:]
+
+
+def test_resuming_reads_no_skipped_row_and_refuses_another_loader(disk):
+    data = disk.create_dataset("x", data=np.arange(100), chunks=10, compression="gzip")
+    loader = dn.Loader(data, 10)
+    state = loader.state_dict() | {"step": 8}
+    loader.load_state_dict(state)
+    assert [batch["data"][0] for batch in loader] == [80, 90] and loader.stats["chunks_decoded"] == 2
+    for other, word in ((dn.Loader(data, 5), "batch_size"), (dn.Loader(data, 10, seed=1), "seed")):
+        with pytest.raises(ValueError, match=word):
+            other.load_state_dict(state)
+    with pytest.raises(ValueError, match="length 100, but this loader has 99"):
+        dn.Loader(data.lazy[1:], 10).load_state_dict(state)
+
+
+def test_a_chunk_shuffle_mixes_chunks_and_decodes_each_about_once(disk):
+    disk.create_dataset("x", data=np.arange(20_000), chunks=100, compression="lz4")
+    loaders = on_ranks(4, disk, 128, shuffle="chunks")
+    with counting_decodes() as outside:
+        batches = global_batches(loaders)
+    assert 200 <= sum(loader.stats["chunks_decoded"] for loader in loaders) <= 1.5 * 200 and outside == [0]
+    assert min(len({row // 100 for row in batch}) for batch in batches[:-1]) >= 16
+    assert sorted(itertools.chain(*batches)) == [*range(20_000)]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_kept_views_never_change(pool, prefetch):
+    array = values((41, 3), "f4")
+    views = [
+        batch["data"][:] for batch in dn.Loader(pool.create_dataset("x", data=array), 4, prefetch=prefetch)
+    ]
+    assert_same(np.concatenate(views), array)
+    assert views[-1].shape == (1, 3)
+
+
+def test_uncompressed_rows_go_straight_into_the_batch(pool):
+    array = values((2000, 3, 32, 32), "u1")
+    batches = iter(dn.Loader(pool.create_dataset("x", data=array), 256, shuffle=True, prefetch=0))
+    tracemalloc.start()
+    batch = next(batches)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same(batch["data"], array[batch.index])
+    assert batch["data"].flags.owndata and peak < 1.1 * batch["data"].nbytes
+
+
+def test_ragged_rows_and_patches_arrive_whole():
+    batches = list(dn.Loader({"r": ragged([[], [], [1], [2] * 5000])}, 2))
+    assert [batch["r"].offsets.tolist() for batch in batches] == [[0, 0, 0], [0, 1, 5001]]
+    image = values((8, 8), "u1")
+    for batch in dn.Loader(dn.patches({"image": image}, (4, 4), 2), 4, shuffle="chunks"):
+        assert_same(batch["image"], np.array([image[y : y + 4, x : x + 4] for y, x in batch["origin"]]))
+
+
+def test_a_selection_gives_entry_numbers():
+    table = dn.Table(numbers(10)).where("x % 3 == 0")
+    assert [batch.index.tolist() for batch in dn.Loader(table, 3)] == [[0, 3, 6], [9]]
+
+
+def test_transforms_run_ahead_on_threads_and_arrive_in_order():
+    second_done = threading.Event()
+
+    def transform(batch):
+        assert threading.current_thread() is not threading.main_thread()
+        assert second_done.wait(30) if batch.index[0] == 0 else not second_done.set()
+        return {"x": -batch["x"]}
+
+    loader = dn.Loader(numbers(6), 2, transform=transform)
+    assert global_batches([loader]) == [[0, -1], [-2, -3], [-4, -5]]
+    stats = loader.stats
+    assert (stats["rows"], stats["bytes"], stats["transfer"]) == (6, 48, 0)
+    assert min(stats["wait"], stats["read"], stats["transform"]) > 0
+
+
+def test_an_error_surfaces_at_its_step_with_its_traceback():
+    def failing_transform(batch):
+        return {"x": batch["x"] + 0 // int(batch.index[0] - 4)}
+
+    seen = []
+    with pytest.raises(ZeroDivisionError) as caught:
+        seen.extend(batch.index[0] for batch in dn.Loader(numbers(20), 2, transform=failing_transform))
+    assert seen == [0, 2] and "failing_transform" in "".join(traceback.format_tb(caught.tb))
+    assert not our_threads()
+
+
+def test_leaving_early_leaves_no_thread():
+    for _ in dn.Loader(numbers(100), 2):
+        assert our_threads()
+        break
+    assert not our_threads()
+
+    def press_ctrl_c(batch):
+        if batch.index[0] == 10:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return batch
+
+    with pytest.raises(KeyboardInterrupt):
+        for _ in dn.Loader(numbers(100_000), 2, transform=press_ctrl_c):
+            pass
+    assert not our_threads()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"last": "keep"}, "last must be one of"),
+        ({"shuffle": "rows"}, "shuffle must be False, True or 'chunks'"),
+        ({"shuffle": True, "sampler": [0]}, "give only one"),
+        ({"weights": [1, 2]}, "one entry for each of the 4 rows"),
+        ({"weights": [0, 0, 0, 0]}, "at least one must be positive"),
+        ({"rank": 1}, "world_size"),
+        ({"rank": 2, "world_size": 2}, "rank"),
+    ],
+)
+def test_mistakes_are_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        dn.Loader(numbers(4), **{"batch_size": 2, **options})
