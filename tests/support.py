@@ -64,11 +64,11 @@ def counting_decodes():
     total.append(sum(from_all_ranks(shared_cache.decoded - before)))
 
 
-def start(arguments, ranks=None, env=None, **options):
+def start(arguments, ranks=None, env=None, prefix=(), **options):
     """Start Python, under mpiexec if `ranks` is given."""
     launcher = [*MPIEXEC, "-n", str(ranks)] if ranks else []
     return subprocess.Popen(
-        [*launcher, sys.executable, *map(str, arguments)],
+        [*prefix, *launcher, sys.executable, *map(str, arguments)],
         env={**os.environ, "MPIEXEC_TIMEOUT": "150", **(env or {})},
         **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
         text=True,

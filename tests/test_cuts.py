@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from test_tables import ragged
 
 import dosna_like as dn
+from test_tables import ragged
 
 pytestmark = pytest.mark.collective
 TABLE = dn.Table(

@@ -3,6 +3,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+
 from support import ROOT, run
 
 EXAMPLES = ROOT / "scripts/examples"

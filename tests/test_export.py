@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
-from support import on_root
 
 import dosna_like as dn
 from dosna_like.testing._examples import assert_same, values
+from support import on_root
 
 pytestmark = pytest.mark.collective
 

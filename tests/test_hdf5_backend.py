@@ -8,12 +8,12 @@ import h5py
 import hdf5plugin  # noqa: F401 (it lets h5py read zstd and LZ4)
 import numpy as np
 import pytest
-from support import ROOT, counting_decodes, on_root
 
 import dosna_like as dn
 from dosna_like._formats.chunked import shared_cache
 from dosna_like._formats.hdf5 import redo
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
+from support import ROOT, counting_decodes, on_root
 
 plain_and_gzip = pytest.mark.parametrize("compression", [None, "gzip"])
 

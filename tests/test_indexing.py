@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import given_on_all_ranks
 
 import dosna_like as dn
 from dosna_like._system import files
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
+from support import given_on_all_ranks
 
 
 @st.composite

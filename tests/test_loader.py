@@ -9,13 +9,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import counting_decodes
-from test_tables import ragged
 
 import dosna_like as dn
 from dosna_like._loader.dealing import LAST, deal, step_count
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
+from support import counting_decodes
+from test_tables import ragged
 
 ORDERS = [
     {},

@@ -5,12 +5,12 @@ import threading
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import given_on_all_ranks
 
 import dosna_like as dn
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
+from support import given_on_all_ranks
 
 pytestmark = pytest.mark.collective
 PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}

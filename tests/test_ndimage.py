@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import scipy.ndimage
 from hypothesis import strategies as st
-from support import given_on_all_ranks
 
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like.ndimage import _general, _separable
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
+from support import given_on_all_ranks
 
 pytestmark = pytest.mark.collective
 PADDING = {

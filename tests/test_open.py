@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
-from support import run
 
 import dosna_like as dn
 from dosna_like._formats.hdf5.reader import LibrarySource
 from dosna_like.testing._examples import assert_same, values
+from support import run
 
 ARRAY = values((9, 40, 37), "u2")
 OUR_FILTERS = {

@@ -3,12 +3,12 @@ import warnings
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import counting_decodes, given_on_all_ranks
 
 import dosna_like as dn
 from dosna_like._compute import blocks, percentile
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
+from support import counting_decodes, given_on_all_ranks
 
 pytestmark = pytest.mark.collective
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import tifffile
-from support import ROOT, run
 
 import dosna_like as dn
+from support import ROOT, run
 
 
 def fixed_size_datasets(file):

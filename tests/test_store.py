@@ -7,12 +7,12 @@ import pickle
 import h5py
 import numpy as np
 import pytest
-from support import on_root
 
 import dosna_like as dn
 from dosna_like._grid import MIB
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
+from support import on_root
 
 collective = pytest.mark.collective
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import counting_decodes, given_on_all_ranks, on_root
 
 import dosna_like as dn
 from dosna_like._table import contents
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
+from support import counting_decodes, given_on_all_ranks, on_root
 
 collective = pytest.mark.collective
 
@@ -127,8 +127,8 @@ def test_an_export_of_many_blocks(legend, folder, monkeypatch):
 
 
 def test_an_encoded_column_raises_only_when_read(tmp_path):
-    samples = lgdo.ArrayOfEqualSizedArrays(nda=values((3, 50), "i2"))
-    samples.attrs["compression"] = lh5.compression.RadwareSigcompress()
+    encoded = lgdo.VectorOfVectors([[1], [2, 3], [4]], dtype="u1")
+    samples = lgdo.ArrayOfEncodedEqualSizedArrays(encoded, 50, attrs={"codec": "radware_sigcompress"})
     lh5.write(lgdo.Table({"wave": samples, "id": lgdo.Array(np.arange(3))}), "raw", tmp_path / "a.lh5")
     table = dn.Table.open(tmp_path / "a.lh5", "raw")
     assert table.where("id > 0")["id"].tolist() == [1, 2]

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import finish, start
-from test_tables import ragged
 
 import dosna_like as dn
 from dosna_like.testing._examples import assert_same, values
+from support import finish, start
+from test_tables import ragged
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

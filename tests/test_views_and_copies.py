@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import counting_decodes
 
 import dosna_like as dn
 from dosna_like._compute import blocks, engine
@@ -14,6 +13,7 @@ from dosna_like._formats.chunked import shared_cache
 from dosna_like._grid import MIB
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
+from support import counting_decodes
 from test_indexing import Sliceable
 
 

@@ -11,11 +11,10 @@ import h5py
 from dosna_like._cli import places, report
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
-from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._grid import size_text
 from dosna_like._handles import Pool
 from dosna_like._ranks.helpers import mpi_is_root
-from dosna_like._system.files import Descriptor, File
+from dosna_like._system.files import File
 from dosna_like.storage import Layout
 
 Node = dict[str, Any]
@@ -27,20 +26,13 @@ def ls(given: Namespace) -> None:
     if key is None and places.holds_pools(path):
         with places.pools_in(path, given, mode="r") as pools:
             tree = _folder(path, pools) if mpi_is_root() else {}
-    elif _is_hdf5(path):
+    elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
             tree = _hdf5(given.path, node, file, {})
     else:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
         report.say(report.json_text(tree) if given.json else report.columns(list(_rows(tree, "", ""))))
-
-
-def _is_hdf5(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with Descriptor(path) as file:
-        return find_superblock(file.read, file.size()) is not None
 
 
 def _array(name: str, layout: Layout, **more: Any) -> Node:

@@ -8,8 +8,10 @@ from typing import Any
 
 from dosna_like import _handles
 from dosna_like._formats import dosna, zarr
+from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._handles.session import Context, Home
+from dosna_like._system.files import Descriptor
 
 ITSELF = "."
 """The name of a folder among its own pools."""
@@ -27,6 +29,13 @@ def open_dataset(text: str, given: Namespace) -> Dataset:
     dataset = _handles.open(*split_key(text))
     threads = None if given.threads is None else arguments.integer(given.threads, "--threads", 1)
     return Dataset(dataset.name, dataset._slot, Context(None, threads, given.progress))
+
+
+def is_hdf5(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with Descriptor(path) as file:
+        return find_superblock(file.read, file.size()) is not None
 
 
 def holds_pools(path: str) -> bool:

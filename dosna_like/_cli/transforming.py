@@ -11,8 +11,11 @@ from dosna_like import ndimage
 from dosna_like._cli import places, report
 from dosna_like._compute.exporting import check_target
 from dosna_like._formats.export import by_extension
+from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.source import dataset_names
 from dosna_like._handles import Dataset, arguments
 from dosna_like._ranks import group_of
+from dosna_like._system.files import File
 from dosna_like._system.workspace import Workspace
 
 Operation = Callable[..., Dataset]
@@ -42,7 +45,7 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
     path, key = places.split_key(given.target)
     folder, name = os.path.split(os.path.abspath(path))
     output = _output_options(given, path)
-    group_of().first(lambda: _prepare(path, given.overwrite))
+    group_of().first(lambda: _prepare(path, key, given.overwrite))
     if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
         with places.pools_in(folder, given) as pools:
             output |= {"pool": pools[places.ITSELF], "overwrite": given.overwrite}
@@ -73,8 +76,13 @@ def _output_options(given: Namespace, path: str) -> dict[str, Any]:
     return chosen | ({"compression": None} if given.compression == "none" else {})
 
 
-def _prepare(path: str, overwrite: bool) -> None:
+def _prepare(path: str, key: str | None, overwrite: bool) -> None:
     """A missing folder is made, so that a copy can begin a store or a pool."""
+    if key and places.is_hdf5(path):  # FILE::KEY looks as if it would add to the file.
+        with metadata.located(File(path), "/") as (_, root, _):
+            names = dataset_names(root)
+        if len(names) > 1 or not all(f"/{name}".endswith(f"/{key.strip('/')}") for name in names):
+            raise ValueError(f"{path} holds other data, and a target is always a whole file; name a new one")
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     check_target(path, overwrite)
 

@@ -41,11 +41,8 @@ def create_skeleton(
     alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
     options = {"libver": LIBVER, "alignment_threshold": 64 * KIB, "alignment_interval": alignment}
     with h5py.File(view, "w", **options) as root:
-        if key.strip("/") == "data":  # These come first, so that they lie in the file's first bytes.
-            root.attrs[VERSION_ATTR] = FORMAT_VERSION
-            root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
-            note = json.dumps([layout.chunks, layout.compression, layout.compression_opts])
-            root.attrs[LAYOUT_ATTR] = np.bytes_(note)
+        if key.strip("/") == "data":
+            _mark_as_ours(root, layout)
         dataset = _create_dataset(root, key, layout)
         set_attrs(dataset, attrs)
         annotate(dataset)
@@ -64,6 +61,17 @@ def create_skeleton(
             file.write(index.block, index.build(nothing, nothing, nothing))
         os.ftruncate(file.fd, view.size)
     return address
+
+
+def _mark_as_ours(root: Any, layout: Layout) -> None:
+    """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
+    root["data"] = h5py.SoftLink("/keeps room for the link")
+    root.attrs[VERSION_ATTR] = FORMAT_VERSION
+    root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
+    root.attrs[LAYOUT_ATTR] = np.bytes_(
+        json.dumps([layout.chunks, layout.compression, layout.compression_opts])
+    )
+    del root["data"]
 
 
 def _create_dataset(root: Any, key: str, layout: Layout) -> Any:

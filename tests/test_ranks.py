@@ -1,0 +1,58 @@
+"""The helpers, sub-communicators, and ranks that disagree."""
+
+import time
+
+import numpy as np
+import pytest
+
+import dosna_like as dn
+from dosna_like import ndimage
+from dosna_like.testing._suite import from_all_ranks
+
+several = pytest.mark.mpi(min_size=2)
+
+
+@pytest.mark.collective
+def test_helpers(capsys):
+    rank, size = dn.mpi_rank(), dn.mpi_size()
+    assert from_all_ranks(rank) == [*range(size)] and dn.mpi_is_root() == dn.mpi_root() == (rank == 0)
+    dn.pprint("all", rank)
+    dn.pprint("last", rank=size - 1)
+    assert capsys.readouterr().out == f"all {rank}\n" + "last\n" * (rank == size - 1)
+    with dn.MpiTimer("nap") as timer:
+        time.sleep(0.05 * (rank == size - 1))
+    assert timer.time >= 0.05 and set(from_all_ranks(timer.time)) == {timer.time}
+
+
+@several
+@pytest.mark.parametrize("backend", ["hdf5", "memory"])
+def test_sub_communicators_work_apart(folder, backend):
+    half = dn.mpi_rank() % 2
+    comm = dn.mpi_comm().Split(half)
+    with dn.Cluster(folder / str(half), backend=backend, comm=comm) as cluster:
+        dataset = cluster.create_pool("p").create_dataset("x", data=np.full(9, half + 1.0), chunks=2)
+        for _ in range(half + 1):
+            dataset = ndimage.uniform_filter(dataset, "x", 3, overwrite=True)
+        assert dataset.sum() == pytest.approx(9 * (half + 1))
+        assert comm.allreduce(len(dataset.regions())) == 5 and dn.mpi_size(comm) == comm.size
+    assert sum(comm.allgather(next(iter(dn.Loader(np.ones(7), 7, comm=comm)))["data"].sum())) == 7
+    comm.Free()
+
+
+@several
+def test_ranks_that_disagree_all_raise_and_can_go_on(pool):
+    dataset, root = pool.create_dataset("x", data=np.arange(4)), dn.mpi_is_root()
+    for call, words in [
+        (
+            lambda: dataset.sum() if root else dataset.max(),
+            r"rank 0 called sum\('x'\).*ranks? 1.* called max",
+        ),
+        (lambda: pool.create_dataset("y", 3 if root else 4), r"rank 0 called create_dataset\('y'\) with \(3"),
+        (lambda: dataset.lazy[dn.mpi_rank() :].copy("y"), "same collective calls"),
+        (lambda: ndimage.gaussian_filter(dataset, "y", 1 + root), "sigma=2"),
+        (lambda: dataset.attrs.update(rank=dn.mpi_rank()), "rank=0"),
+        (lambda: dn.Table(pool).where(f"x > {dn.mpi_rank()}"), "x > 0"),
+    ]:
+        with pytest.raises(dn.CollectiveError, match=words):
+            call()
+    assert dataset.sum() == 6 and list(pool) == ["x"]
