@@ -22,6 +22,10 @@ class DatasetNotFoundError(Error, KeyError):
     """The pool or file has no dataset of that name."""
 
 
+class NoColumnError(Error, KeyError, ValueError):
+    """It is a missing key to `table[name]`, and a bad value to `where`."""
+
+
 class AlreadyExistsError(Error, FileExistsError):
     """The name or path is taken."""
 

@@ -70,7 +70,12 @@ def test_a_rank_that_leaves_before_its_first_call(tmp_path, leaving):
 
 
 def test_a_rank_that_vanishes(tmp_path):
-    run(BEGIN + "if rank == 1: os._exit(0)\nx.sum()", 2, ok=False, cwd=tmp_path)
+    job = start(script(BEGIN + "if rank == 1: os._exit(1)\nx.sum()\nprint('went on')"), 2, cwd=tmp_path)
+    assert "went on" not in finish(job).stdout and job.returncode != 0
+
+
+def test_a_job_that_never_uses_its_ranks_just_ends():
+    assert run("dn.Ragged([], [0])", 2).stderr == ""
 
 
 def test_a_long_wait_names_the_missing_ranks(tmp_path):

@@ -1,8 +1,10 @@
 """Our files in other tools' hands, and theirs in ours."""
 
+import gc
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import h5py
 import hdf5plugin  # noqa: F401 (it lets h5py read zstd and LZ4)
@@ -278,3 +280,21 @@ def test_a_store_of_format_1_stays_readable_and_writable(folder):
             "gzip",
         )
         assert pool.verify() == []
+
+
+@plain_and_gzip
+def test_replaced_and_deleted_versions_free_their_space_at_once(disk, folder, compression):
+    def held():
+        links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+        lines = [*links, *Path("/proc/self/maps").read_text().splitlines()]
+        return [line for line in lines if str(folder) in line and "(deleted)" in line]
+
+    gc.disable()
+    try:
+        dataset = disk.create_dataset("x", data=np.arange(9), chunks=2, compression=compression)
+        dataset.apply(abs, blocks=3)
+        assert dataset[3] == 3 and not held()
+        dataset.delete()
+        assert not held()
+    finally:
+        gc.enable()

@@ -8,6 +8,7 @@ import pytest
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like.testing._suite import from_all_ranks
+from dosna_like_hdf5._draft import HDF5Draft
 
 several = pytest.mark.mpi(min_size=2)
 
@@ -56,3 +57,13 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(pool):
         with pytest.raises(dn.CollectiveError, match=words):
             call()
     assert dataset.sum() == 6 and list(pool) == ["x"]
+
+
+@several
+def test_a_second_failure_during_cleanup_leaves_the_ranks_in_step(disk, monkeypatch):
+    if dn.mpi_rank() == 1:
+        monkeypatch.setattr(HDF5Draft, "discard", lambda draft: 1 / 0)
+    with pytest.raises((dn.CollectiveError, ZeroDivisionError)):
+        disk.generate("x", 8, "f4", lambda region: [][0], chunks=2)
+    monkeypatch.undo()
+    assert disk.create_dataset("x", data=[1, 2]).sum() == 3

@@ -38,7 +38,7 @@ class HDF5Volume(FileSource, Volume):
         self._group, self._sync, self._version = group, sync, version
         self._head = b""
         self._writer: Source | None = None
-        super().__init__(File(path), self._parse_file)
+        super().__init__(File(path))
         self._state = self._head or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +51,8 @@ class HDF5Volume(FileSource, Volume):
         descriptor = self.file.open()
         return os.pread(descriptor.fd, len(self._head), SUPERBLOCK_SIZE)
 
-    def _parse_file(self, file: File) -> Source:
+    def parse(self) -> Source:
+        file = self.file
         with metadata.located(file, "/") as (_, root, view):
             self._check_version(root)
             dataset = root.get("data")
@@ -176,7 +177,7 @@ class HDF5Volume(FileSource, Volume):
                 file.write(offset + inside, data[inside:])
                 if inside:
                     patches.append((offset, data[:inside]))
-            os.ftruncate(file.fd, view.size)
+            file.resize(view.size)
             redo.commit(sidecar, file, patches, self._sync)
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ from dosna_like._system import workspace
 from dosna_like._system.files import move_into_place, swap_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Source
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, Any], overwrite: bool) -> None:
@@ -49,7 +52,12 @@ def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
     try:
         draft = space.file("output" + os.path.splitext(path)[1].lower())
         with group.together():
-            yield draft
+            try:
+                yield draft
+            except OSError as error:  # Other libraries do not say which file did not fit.
+                if error.errno in _NO_ROOM and os.path.dirname(path) not in str(error):
+                    error.filename = path
+                raise
         group.first(lambda: _publish(draft, path, overwrite))
     finally:
         (space.release if group.rank else space.remove)()

@@ -7,7 +7,7 @@ from dosna_like._formats import dosna, mrc, npy, paths, tiff, zarr
 from dosna_like._formats.hdf5.source import open_hdf5
 from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._formats.joined import JoinedSource
-from dosna_like._formats.watched import FileSource
+from dosna_like._formats.watched import FileSource, ParsedFile
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
@@ -34,13 +34,13 @@ def _open_one(path: str, key: str | None) -> Source:
     descriptor = file.open()
     head = descriptor.read(0, 1024)
     if head.startswith(tiff.MAGIC):
-        return FileSource(file, functools.partial(tiff.TiffSource, key=key))
+        return ParsedFile(file, functools.partial(tiff.TiffSource, key=key))
     if head.startswith(npy.MAGIC):
-        return _keyless(FileSource(file, npy.parse), path, key)
+        return _keyless(ParsedFile(file, npy.parse), path, key)
     if find_superblock(descriptor.read, descriptor.size()) is not None:
         return open_hdf5(file, key)
     if mrc.is_mrc(head, path):
-        return _keyless(FileSource(file, mrc.MrcSource), path, key)
+        return _keyless(ParsedFile(file, mrc.MrcSource), path, key)
     found = f"starts with {head[:8]!r}" if head else "is empty"
     raise ValueError(f"{path} is not an HDF5, .npy, TIFF or MRC file: it {found}")
 

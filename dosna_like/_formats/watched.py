@@ -1,5 +1,6 @@
 """A source over a file that other programs may change while it is open."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,16 @@ from dosna_like.storage import Source
 class FileSource(Source):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
-    def __init__(self, file: File, parse: Callable[[File], Source]) -> None:
-        self.file, self._parse = file, parse
+    def __init__(self, file: File, first: Source | None = None) -> None:
+        """`first` is the result of `parse`, if the caller has it already."""
+        self.file = file
         self._state: object = self.observe()
-        self._reader = parse(file)
+        self._reader = first or self.parse()
         self.layout, self.decodes = self._reader.layout, self._reader.decodes
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FileSource, (self.file, self._parse)
+    @abstractmethod
+    def parse(self) -> Source:
+        """A reader of the file as it is now."""
 
     def observe(self) -> object:
         """A value that differs whenever the file must be parsed again."""
@@ -27,7 +30,7 @@ class FileSource(Source):
     def reader(self) -> Source:
         state = self.observe()
         if state != self._state:
-            reader = self._parse(self.file)
+            reader = self.parse()
             old, new = self.layout, reader.layout
             # Rows appended since are harmless; they stay out of sight until the file is opened again.
             if new.dtype != old.dtype or new.shape[1:] != old.shape[1:] or new.shape[:1] < old.shape[:1]:
@@ -54,3 +57,17 @@ class FileSource(Source):
     def stamp(self) -> str:
         _, size, modified = self.file.signature()
         return f"{self.file.path}:{size}:{modified}:{self.reader().stamp()}"
+
+
+class ParsedFile(FileSource):
+    """A file that one function parses."""
+
+    def __init__(self, file: File, parser: Callable[[File], Source]) -> None:
+        self._parser = parser
+        super().__init__(file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParsedFile, (self.file, self._parser)
+
+    def parse(self) -> Source:
+        return self._parser(self.file)

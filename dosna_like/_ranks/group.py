@@ -24,6 +24,7 @@ from dosna_like._system.threads import in_worker
 _T = TypeVar("_T")
 
 EXIT = "the end of the program"
+_WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
 STOP, PROGRESS, _WAITING, _NOTED = range(1, 5)  # Tags of the notes that ranks post to each other.
 
 
@@ -84,12 +85,26 @@ class Group:
             self._signature = f"{call} with {describe(arguments)}" if arguments else call
             try:
                 self._exchange(None)
-                with self.together():
+                with self._settling() if outer[0] == EXIT else contextlib.nullcontext(), self.together():
                     yield
             finally:
                 self.call, self._signature = outer
                 if self.call == EXIT:
                     self._agreed = None
+
+    @contextlib.contextmanager
+    def _settling(self) -> Iterator[None]:
+        """After a failure, wait until every rank has cleaned up, whatever else fails meanwhile."""
+        try:
+            yield
+        except BaseException as error:
+            payload, settled = pickle.dumps(Failure.of(error, self.rank, self.call)), self._interrupted
+            while not settled:
+                request, headers = self._announce(payload, _LEAVING)
+                poll(request.Test, _RollCall(self))
+                self._receive(payload, headers)
+                settled = (headers[:, 1] == _LEAVING).all()
+            raise
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -153,7 +168,7 @@ class Group:
                     return
                 yield
             self.comm = comm
-        request, headers = self._announce(b"", failed=False)
+        request, headers = self._announce(b"", _WELL)
         while not request.Test():
             yield
         self._conclude(headers, b"", None)
@@ -180,28 +195,26 @@ class Group:
         if error is not None:
             value = Failure.of(error, self.rank, self.call)
         payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        request, headers = self._announce(payload, failed=error is not None)
+        request, headers = self._announce(payload, _WELL if error is None else _FAILED)
         poll(request.Test, _RollCall(self))
         return self._conclude(headers, payload, error)
 
-    def _announce(self, payload: bytes, *, failed: bool) -> tuple[Any, Array]:
+    def _announce(self, payload: bytes, state: int) -> tuple[Any, Array]:
         if self._interrupted:
             raise CollectiveError(f"rank {self.rank} was interrupted in an earlier collective call")
         self._interrupted = True  # Until the exchange is over, this rank is out of step.
         if self.comm is None:
             self._connect()
         digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
-        self._header = np.array([int.from_bytes(digest), failed, len(payload)], np.int64)
+        self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
         self._headers = np.empty((self.size, 3), np.int64)  # MPI may use both after an interruption.
         return self.comm.Iallgather(self._header, self._headers), self._headers
 
     def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
-        values = self._payloads(payload, headers[:, 2])
+        values = self._receive(payload, headers)
         failed = np.flatnonzero(headers[:, 1]).tolist()
         agree = (headers[:, 0] == headers[0, 0]).all()
         calls = [] if agree or failed else self.comm.allgather(self._signature)
-        self.exchanges += 1
-        self._interrupted = False
         if calls:
             self._agreed = CollectiveError(_mismatch(calls))
             raise self._agreed
@@ -212,20 +225,26 @@ class Group:
         return values
 
     def _common_error(self, rank: int, failure: Failure, own: BaseException | None) -> BaseException:
-        if own is not None and (rank == self.rank or not isinstance(own, Exception)):
+        if own is not None and (
+            not isinstance(own, Exception) or Failure.of(own, self.rank, self.call) == failure
+        ):
             return own
         error = failure.rebuild()
         if not isinstance(error, CollectiveError) and own is None:
             error.add_note(f"(raised by rank {rank} in {self.call})")
         return error
 
-    def _payloads(self, payload: bytes, lengths: Array) -> list[Any]:
-        if not lengths.any():
-            return [None] * self.size
-        mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
-        poll(self.comm.Iallgatherv(mine, (joined, lengths.tolist())).Test)
-        parts = np.split(joined, lengths.cumsum()[:-1])
-        return [pickle.loads(part.data) if len(part) else None for part in parts]
+    def _receive(self, payload: bytes, headers: Array) -> list[Any]:
+        """The second half of an exchange: every rank's value."""
+        lengths, values = headers[:, 2], [None] * self.size
+        if lengths.any():
+            mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
+            poll(self.comm.Iallgatherv(mine, (joined, lengths.tolist())).Test)
+            parts = np.split(joined, lengths.cumsum()[:-1])
+            values = [pickle.loads(part.data) if len(part) else None for part in parts]
+        self.exchanges += 1
+        self._interrupted = False
+        return values
 
 
 class _RollCall:

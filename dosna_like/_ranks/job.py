@@ -77,6 +77,7 @@ def abort() -> None:
 
 def _leave() -> None:
     global _left
+    launch.start_if_awaited()
     mpi = launch.running_mpi()
     if _left or not mpi or mpi.COMM_WORLD.size == 1:
         return
@@ -99,16 +100,17 @@ def _leave() -> None:
 
 
 def guard_job() -> None:
-    """Install the hooks. They do nothing unless MPI is running on several ranks when the program ends."""
+    """Install the hooks. They do nothing unless this process is one of several ranks."""
     report = sys.excepthook
 
     def report_and_abort(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
+        report(kind, error, trace)
+        launch.start_if_awaited()
         mpi = launch.running_mpi()
         if mpi and mpi.COMM_WORLD.size > 1:
             say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
-        report(kind, error, trace)
         abort()
 
     sys.excepthook = report_and_abort

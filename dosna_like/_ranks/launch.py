@@ -1,7 +1,10 @@
 """Finding out whether this process is one rank of several, and loading MPI only if it is."""
 
+import contextlib
 import functools
 import os
+import socket
+import struct
 import sys
 from typing import Any
 
@@ -41,6 +44,20 @@ def running_mpi() -> Any:
     """The `mpi4py.MPI` module if this process has started MPI and not finalised it, else None."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi if mpi and not is_child() and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def start_if_awaited() -> None:
+    """Start MPI in a rank that ends without having used it: the others would wait for it in MPI_Init.
+
+    Open MPI's launcher notices that by itself. MPICH's does not, and gives its own children a socket.
+    """
+    if "mpi4py.MPI" in sys.modules or is_child() or declared_size() == 1:
+        return
+    with contextlib.suppress(KeyError, ValueError, AttributeError, OSError, CollectiveError):
+        with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+            launcher = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        if launcher == os.getppid():  # In a shell script, the rank may go on with another program.
+            load_mpi()
 
 
 def world() -> Any:

@@ -119,6 +119,12 @@ class Descriptor:
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
 
+    def resize(self, size: int) -> None:
+        try:
+            os.ftruncate(self.fd, size)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+
 
 class File:
     """A file that is read for a long time. It gives up its descriptor when too many others are open."""

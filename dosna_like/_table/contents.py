@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import Error
+from dosna_like._errors import NoColumnError
 from dosna_like._formats.arrays import ArraySource
 from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
@@ -18,10 +18,6 @@ from dosna_like._table.ragged import Ragged, Rows, Values, as_array, concatenate
 from dosna_like.storage import Source
 
 BLOCK_BYTES = 2 * MIB
-
-
-class NoColumnError(Error, KeyError, ValueError):
-    """It is a missing key to `table[name]`, and a bad value to `where`."""
 
 
 class Contents(ABC):

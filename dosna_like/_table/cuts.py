@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._errors import suggestion
+from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._table import elementwise
-from dosna_like._table.contents import NoColumnError
 from dosna_like._table.ragged import Ragged, Values, as_nested
 
 LONGEST, DEEPEST = 10_000, 100

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dosna_like._compute.job import Job
-from dosna_like._errors import suggestion
+from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._grid import Array
 from dosna_like._system.threads import worker_context
-from dosna_like._table.contents import Contents, NoColumnError
+from dosna_like._table.contents import Contents
 from dosna_like._table.cuts import Cut
 from dosna_like._table.ragged import Rows, Values, as_array, compose
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like._compute.exporting import new_file
-from dosna_like._errors import listing, suggestion
+from dosna_like._errors import NoColumnError, listing, suggestion
 from dosna_like._formats import paths
 from dosna_like._grid import Array, share
 from dosna_like._handles import Dataset, arguments
@@ -19,7 +19,7 @@ from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
 from dosna_like._table import lh5, ragged, scanning
-from dosna_like._table.contents import Contents, HeldPart, NoColumnError, Parts, block_rows
+from dosna_like._table.contents import Contents, HeldPart, Parts, block_rows
 from dosna_like._table.files import Opener
 from dosna_like._table.joining import Hits
 from dosna_like._table.ragged import Rows

@@ -59,7 +59,7 @@ def create_skeleton(
         if is_encoded(layout):
             index, nothing = FixedArray(view.get, address, 1), np.empty(0, np.int64)
             file.write(index.block, index.build(nothing, nothing, nothing))
-        os.ftruncate(file.fd, view.size)
+        file.resize(view.size)
     return address
 
 

@@ -23,17 +23,13 @@ class HDF5Source(FileSource):
 
     def __init__(self, file: File, dataset: Any, view: Overlay) -> None:
         self.key: str = dataset.name
-        self._first: Source | None = _reader(file, dataset, view)
-        super().__init__(file, self._parse_again)
+        super().__init__(file, _reader(file, dataset, view))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_hdf5, (self.file, self.key)
 
-    def _parse_again(self, file: File) -> Source:
-        reader, self._first = self._first, None
-        if reader is not None:
-            return reader
-        with metadata.located(file, self.key) as found:
+    def parse(self) -> Source:
+        with metadata.located(self.file, self.key) as found:
             return _reader(*found)
 
     def attrs(self) -> dict[str, Any]:

@@ -119,7 +119,7 @@ class ChunkWriter:
                     end = self.file.size()
                     self._free = self._free if end == self._free_end else end
                     self._free_end = self._free + amount
-                    os.ftruncate(self.file.fd, self._free_end)
+                    self.file.resize(self._free_end)
             self._free += size
             self._appended += size
             return self._free - size
@@ -140,6 +140,6 @@ class ChunkWriter:
         end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
         self.file.write(index.block, index.build(records["number"], records["address"], records["size"]))
         self.file.write(0, block.ending_at(end))
-        os.ftruncate(self.file.fd, end)
+        self.file.resize(end)
         if is_remote(self.file.path):
             os.fsync(self.file.fd)
