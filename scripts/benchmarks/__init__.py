@@ -1,0 +1,1 @@
+"""The benchmark: each job runs us and our peers on the same data, each in a process of its own."""

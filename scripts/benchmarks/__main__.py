@@ -1,0 +1,87 @@
+"""Runs the jobs, and prints times, ratios and memory."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import tempfile
+
+from benchmarks import computing, loading, overheads, storing
+from benchmarks.harness import OURS, Job, compete, cores, measure
+
+JOBS = {job.name: job for job in (*computing.JOBS, *storing.JOBS, *loading.JOBS)}
+REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
+
+
+def run(job: Job) -> float | None:
+    """Returns the fastest peer's time over ours, if the job has peers."""
+    print(f"{job.name}: {job.work}", flush=True)
+    timings = {}
+    for name, contender in job.contenders.items():
+        seconds, heap, written = timings[name] = measure(job, name)
+        label = name if contender.peer or name == OURS else f"({name})"
+        size = f"{written / 2**20:8.1f} MiB written" if written else ""
+        relative = seconds / timings[OURS].seconds
+        print(f"  {label:28}{seconds:8.3f} s {relative:6.2f}x {heap / 2**20:6.0f} MiB heap{size}", flush=True)
+    peers = {
+        name: timings[name].seconds for name, each in job.contenders.items() if each.peer and name != OURS
+    }
+    if not peers:
+        return None
+    ratio = min(peers.values()) / timings[OURS].seconds
+    print(
+        f"  ratio {ratio:.2f}, {'at or above' if ratio >= job.least else 'SHORT of'} the target of {job.least:.3g}"
+    )
+    return ratio
+
+
+def chart(ratios: dict[str, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7.5, 1 + 0.26 * len(ratios)), layout="constrained")
+    frame = figure.subplots()
+    bars = frame.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color="#2a6f97")
+    frame.bar_label(
+        bars, [f"{ratio:.3g}" if ratio < 1 else f"{ratio:.1f}" for ratio in ratios.values()], padding=3
+    )
+    frame.axvline(1, color="black", linewidth=0.8)
+    frame.set(
+        xscale="log", xlim=(0.4, 1.6 * max(ratios.values())), xlabel="the fastest peer's time over ours"
+    )
+    ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if tick < frame.get_xlim()[1]]
+    frame.set_xticks(ticks, map(str, ticks))
+    frame.set_ylim(len(ratios) - 0.4, -0.6)
+    frame.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"by default all: {', '.join(JOBS | REPORTS)}")
+    parser.add_argument(
+        "--folder", help="where the data goes; all jobs need 11 GiB (default: the temporary folder)"
+    )
+    parser.add_argument("--chart", type=os.path.abspath, metavar="FILE.png", help="draw the ratios")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if unknown := set(given.jobs) - {*JOBS, *REPORTS}:
+        parser.error(f"there is no job {unknown.pop()!r}; see --help")
+    if given.contender:
+        compete(JOBS[given.jobs[0]], given.contender)
+        return
+    if cores() > 2:  # The peers' ranks and threads are set for two cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    print(f"On {cores()} cores; best of three after a warm-up. Entries in parentheses are not peers.\n")
+    names, ratios = given.jobs or [*JOBS, *REPORTS], {}
+    for prepare, group in itertools.groupby(names, lambda name: JOBS[name].prepare if name in JOBS else dict):
+        with tempfile.TemporaryDirectory(dir=given.folder) as folder, contextlib.chdir(folder):
+            prepare()
+            for name in group:
+                if ratio := run(JOBS[name]) if name in JOBS else REPORTS[name]():
+                    ratios[name] = ratio
+                print(flush=True)
+    if given.chart and ratios:
+        chart(ratios, given.chart)
+
+
+main()

@@ -1,0 +1,18 @@
+# Sourced by the scripts beside it. `prepare EXTRAS` makes the virtual environment on first use, and enters it.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${DOSNA_LIKE_VENV:-$root/.venv}
+
+prepare() {
+    local stamp="$venv/installed-${1//,/-}"
+    if ! cmp -s "$root/setup.cfg" "$stamp"; then
+        if [ ! -x "$venv/bin/pip" ]; then
+            "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+                { echo "dosna_like needs Python 3.11 or newer; name one with PYTHON=..." >&2; exit 1; }
+            "${PYTHON:-python3}" -m venv "$venv"
+        fi
+        echo "Installing dosna_like[$1] into $venv; the first time takes a few minutes." >&2
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$root[$1]" >&2
+        cp "$root/setup.cfg" "$stamp"
+    fi
+    export PATH="$venv/bin:$PATH"
+}
