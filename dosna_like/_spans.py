@@ -21,6 +21,14 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
+def copy_rows(target: Array, source: Array) -> None:
+    """`target[...] = source`, for one shape and plain type. NumPy moves short rows faster as single elements."""
+    row = target.shape[-1] * target.itemsize if target.nbytes > 64 * KIB else 0
+    if 0 < row <= KIB and target.strides[-1] == source.strides[-1] == target.itemsize:
+        target, source = target.view(f"V{row}"), source.view(f"V{row}")
+    target[...] = source
+
+
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 

@@ -1,14 +1,12 @@
 """Uncompressed arrays in a file: contiguous, or as full-size tiles that follow each other in C order."""
 
-import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import Array, Region, Shape, Tiling, at, extent
-from dosna_like._spans import c_strides, read_box
+from dosna_like._spans import c_strides, copy_rows, read_box
 from dosna_like._system.files import File
 from dosna_like._system.locks import revalidate
 from dosna_like.storage import Layout, Source
@@ -23,10 +21,10 @@ class RawSource(Source):
         self.tile_nbytes = math.prod(self.tiling.tile) * layout.dtype.itemsize
         self.end = offset + len(self.tiling) * self.tile_nbytes
         self._mapping: Array | None = None
-        self._views: tuple[Array, Array, Array | None] | None = None
+        self._views: tuple[Array, Array | None] | None = None
 
-    def _mapped(self) -> tuple[Array, Array, Array | None] | None:
-        """The file as (tile number, *tile), as (grid 0, tile 0, grid 1, ...), and as a plain array if it is one."""
+    def _mapped(self) -> tuple[Array, Array | None] | None:
+        """The file woven as (grid 0, tile 0, grid 1, ...), and as a plain array if it is one."""
         mapping = self.file.mapping(self.end)
         if mapping is self._mapping:
             return self._views
@@ -34,31 +32,37 @@ class RawSource(Source):
         self._views, self._mapping = views, mapping
         return views
 
-    def _view(self, mapping: Array) -> tuple[Array, Array, Array | None]:
+    def _view(self, mapping: Array) -> tuple[Array, Array | None]:
         shape, dtype = self.layout.shape, self.layout.dtype
         grid, tile = self.tiling.grid, self.tiling.tile
-        tiles = np.ndarray((len(self.tiling), *tile), dtype, mapping.data, self.offset)
         order = [axis for pair in enumerate(range(len(shape), 2 * len(shape))) for axis in pair]
-        woven = tiles.reshape(grid + tile).transpose(order)
+        woven = np.ndarray(grid + tile, dtype, mapping.data, self.offset).transpose(order)
         # The tiles form a plain array if each axis is whole, one cell thick, or evenly spaced throughout.
         strides = []
         between, within = c_strides(grid, self.tile_nbytes), c_strides(tile, dtype.itemsize)
         for count, step, outer, inner in zip(grid, tile, between, within, strict=True):
             if count > 1 and step > 1 and outer != step * inner:
-                return tiles, woven, None
+                return woven, None
             strides.append(outer if step == 1 else inner)
-        return tiles, woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides)
+        return woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides)
 
     def as_array(self) -> Array | None:
         views = self._mapped()
-        return views and views[2]
+        return views and views[1]
 
     def peek(self, region: Region) -> Array:
         if views := self._mapped():
-            if views[2] is not None:
-                return at(views[2], region)
-            if found := self.tiling.locate(region):
-                return views[0][found[0]][found[1]]
+            if views[1] is not None:
+                return at(views[1], region)
+            key: list[int | slice] = []
+            for part, step in zip(region, self.tiling.tile):  # noqa: B905 (a hot path)
+                position, cell = divmod(part.start, step)
+                end = part.stop - position * step
+                if end > step:
+                    break
+                key += position, slice(cell, end)
+            else:
+                return views[0][tuple(key)]
         out = np.empty(extent(region), self.layout.dtype)
         self.read_into(region, out)
         return out
@@ -67,17 +71,16 @@ class RawSource(Source):
         views = self._mapped()
         if views is None:
             self._read_unmapped(region, out)
-        elif views[2] is not None:
-            out[...] = views[2][region]
-        elif found := self.tiling.locate(region):
-            out[...] = views[0][found[0]][found[1]]
+        elif views[1] is not None:
+            out[...] = views[1][region]
         else:
-            for parts in itertools.product(*map(_stretches, region, self.tiling.tile)):
-                places, positions, cells = zip(*parts)  # noqa: B905 (a hot path)
-                key: list[slice] = [slice(0)] * (2 * len(region))
-                key[::2], key[1::2] = positions, cells
-                part = views[1][tuple(key)]
-                out[places].reshape(part.shape)[...] = part  # Splitting axes never copies.
+            woven = views[0]
+            for places, key, whole_tiles in _parts(region, self.tiling.tile):
+                if whole_tiles:
+                    part = woven[key]
+                    copy_rows(out[places].reshape(part.shape), part)  # Splitting axes never copies.
+                else:
+                    out[places] = woven[key]
 
     def _read_unmapped(self, region: Region, out: Array) -> None:
         descriptor = self.file.open()
@@ -91,16 +94,25 @@ class RawSource(Source):
                 raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
 
 
-def _stretches(part: slice, step: int) -> Iterator[tuple[slice, slice, slice]]:
-    """Cut one axis into a partial tile, a run of whole ones, and another partial one.
+def _parts(region: Region, tile: Shape) -> list[tuple[Region, tuple[int | slice, ...], bool]]:
+    """Cut each axis into a partial tile, a run of whole ones, and another partial one.
 
-    Yields each stretch's place in the result, its tiles, and its cells within each of them.
+    Gives each part's place in the result, its index into the woven view, and whether it has such a run.
     """
-    start, stop = part.start, part.stop
-    while start < stop:
-        position, cell = divmod(start, step)
-        count = 0 if cell else (stop - start) // step
-        end = start + count * step if count else min(stop, start - cell + step)
-        cells = slice(None) if count else slice(cell, cell + end - start)
-        yield slice(start - part.start, end - part.start), slice(position, position + (count or 1)), cells
-        start = end
+    parts: list[tuple[Region, tuple[int | slice, ...], bool]] = [((), (), False)]
+    for part, step in zip(region, tile):  # noqa: B905 (a hot path)
+        first = start = part.start
+        stop, before, parts = part.stop, parts, []
+        while start < stop:
+            position, cell = divmod(start, step)
+            run = not cell and stop - start >= step
+            if run:
+                end = stop - stop % step
+                pair: tuple[int | slice, slice] = slice(position, end // step), slice(None)
+            else:
+                end = start - cell + step if stop - start > step - cell else stop
+                pair = position, slice(cell, cell + end - start)
+            place, start = (slice(start - first, end - first),), end
+            for places, key, runs in before:
+                parts.append((places + place, key + pair, runs or run))
+    return parts

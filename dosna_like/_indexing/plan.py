@@ -46,32 +46,34 @@ class Selection(NamedTuple):
         return tuple(slice(min(span[0], span[-1]), max(span[0], span[-1]) + 1) for span in spans)
 
 
-def simple_box(index: Any, shape: Shape) -> tuple[Region, Shape] | None:
-    """The region and result shape of the common case: valid Python integers and unstepped slices."""
+def simple_box(index: Any, shape: Shape) -> tuple[Region, Shape, Shape] | None:
+    """The region, its extent and the result's shape, in the common case: valid Python integers and unstepped slices."""
     if type(index) is not tuple:
         index = () if index is Ellipsis else (index,)
     if len(index) > len(shape):
         return None
-    region, sizes = [], []
+    region, sizes, kept = [], [], []
     for entry, length in zip(index, shape):  # noqa: B905 (the index may be shorter)
         kind = type(entry)
         if kind is slice:
             start, stop, step = entry.indices(length)
             if step != 1 or stop <= start:
                 return None
-            sizes.append(stop - start)
+            kept.append(stop - start)
         elif (kind is int or kind is np.int64) and -length <= entry < length:
-            start = int(entry) % length
+            start = (entry if kind is int else int(entry)) % length
             stop = start + 1
         else:
             return None
         region.append(slice(start, stop))
+        sizes.append(stop - start)
     for length in shape[len(index) :]:
         if not length:
             return None
         region.append(slice(0, length))
         sizes.append(length)
-    return (tuple(region), tuple(sizes)) if region else None
+        kept.append(length)
+    return (tuple(region), tuple(sizes), tuple(kept)) if region else None
 
 
 def select(index: Any, shape: Shape) -> Selection:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Array, Region, cut, extent, grow, relative, whole
+from dosna_like._grid import KIB, MIB, Array, Region, cut, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
 from dosna_like._spans import as_bytes
 from dosna_like._system.threads import for_each, in_worker
@@ -20,16 +20,12 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
     """What `array[index]` would give, as a new array or in `out`."""
     layout = source.layout
     if out is None and (box := simple_box(index, layout.shape)):
-        region, shape = box
-        if not shape:
-            return (
-                source.peek(region).copy().reshape(())[()]
-                if layout.dtype.names
-                else source.peek(region).flat[0]
-            )
-        out = np.empty(extent(region), layout.dtype)
+        region, sizes, shape = box
+        if not shape and not layout.dtype.names:  # A record would be a view.
+            return source.peek(region).flat[0]
+        out = np.empty(sizes, layout.dtype)
         read_region(source, region, out, threads)
-        return out.reshape(shape)
+        return out if len(shape) == len(sizes) else out.reshape(shape) if shape else out.flat[0]
     if field_names(index, layout.dtype):
         return _read_fields(source, index, out)
 
@@ -57,11 +53,8 @@ def split(source: Source, region: Region) -> list[Region]:
 
 
 def worth_threads(source: Source, nbytes: int, threads: int) -> bool:
-    if threads == 1 or in_worker.get():
-        return False
-    if source.decodes:
-        return max(nbytes, source.layout.chunk_nbytes) > _DECODING_TASK
-    return nbytes > 2 * _TASK
+    large = max(nbytes, source.layout.chunk_nbytes) > _DECODING_TASK if source.decodes else nbytes > 2 * _TASK
+    return large and threads > 1 and not in_worker.get()
 
 
 def read_region(source: Source, region: Region, out: Array, threads: int) -> None:

@@ -15,8 +15,8 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
     """What `array[index] = value` would do. A bad index or value raises before anything is written."""
     layout = volume.layout
     box = simple_box(index, layout.shape)
-    if box and type(value) is np.ndarray and value.shape == box[1] and value.dtype == layout.dtype:
-        _write_region(volume, box[0], value.reshape(extent(box[0])), threads)
+    if box and type(value) is np.ndarray and value.shape == box[2] and value.dtype == layout.dtype:
+        _write_region(volume, box[0], value.reshape(box[1]), threads)
         return
     if field_names(index, layout.dtype):
         _write_fields(volume, index, value)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import AlreadyExistsError, CorruptDataError
-from dosna_like._grid import Array
+from dosna_like._grid import KIB, Array
 
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
@@ -118,6 +118,15 @@ class Descriptor:
                 view, offset = view[count:], offset + count
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
+
+    def reserve(self, offset: int, count: int) -> None:
+        """A hint ahead of a large write: ext4 then spends less time under the lock that all writers share."""
+        if count >= 256 * KIB and self._gains_by_reserving:
+            _libc.fallocate(self.fd, 0, ctypes.c_int64(offset), ctypes.c_int64(count))
+
+    @functools.cached_property
+    def _gains_by_reserving(self) -> bool:
+        return file_system(os.path.realpath(os.path.dirname(self.path))) in ("ext4", "overlay")
 
     def resize(self, size: int) -> None:
         try:

@@ -94,21 +94,31 @@ def prepared(compressed):
     return prepare
 
 
+def sampled(results):
+    """Like a user's loop, it lets go of each result; one in twenty is kept for the check."""
+    return [result for number, result in enumerate(results) if number % 20 == 0]
+
+
 def reading(name, work, least, indices, compressed=False, with_tensorstore=True):
     """Each run opens the data anew, so that no contender starts with chunks in a cache of its own."""
 
     def ours():
         dataset = pool()["x"]
-        return [dataset[index] for index in indices]
+        return sampled(dataset[index] for index in indices)
 
     def by_h5py(cache):
         with h5py.File("store/x.h5", rdcc_nbytes=cache, rdcc_nslots=10007) as file:
             dataset = file["data"]
-            return [dataset[index] for index in indices]
+            return sampled(dataset[index] for index in indices)
 
     def by_tensorstore(cache):
         array = _tensorstore("store", cache)
-        return [future.result() for future in [array[index].read() for index in indices]]
+        return sampled(array[index].read().result() for index in indices)
+
+    def all_in_flight():
+        """Not the same work: it must know every index beforehand, and holds every result."""
+        array = _tensorstore("store")
+        return sampled(future.result() for future in [array[index].read() for index in indices])
 
     def raw():
         data = volume(compressed)
@@ -117,7 +127,7 @@ def reading(name, work, least, indices, compressed=False, with_tensorstore=True)
         return lambda: _on_all_cores(np.copy, parts)
 
     def check(found):
-        for index, part in zip(indices, found, strict=True):
+        for index, part in zip(sampled(indices), found, strict=True):
             np.testing.assert_array_equal(part, volume(compressed)[index])
 
     contenders = {OURS: Contender(lambda: ours)}
@@ -127,6 +137,8 @@ def reading(name, work, least, indices, compressed=False, with_tensorstore=True)
             contenders[f"{peer}, 1 GiB cache"] = Contender(
                 functools.partial(functools.partial, read, 1 << 30)
             )
+    if with_tensorstore and len(indices) > 1:
+        contenders["TensorStore, all in flight"] = Contender(lambda: all_in_flight, peer=False)
     if with_tensorstore:
         contenders["raw copy"] = Contender(raw, peer=False, view=None)
     return Job(name, work, least, prepared(compressed), check, contenders)

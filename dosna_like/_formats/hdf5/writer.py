@@ -15,6 +15,7 @@ from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.structure import Superblock
 from dosna_like._grid import MIB, Array, Region, Tiling, at, cut, grid_shape, grow, relative, runs, whole
 from dosna_like._ranks import Group
+from dosna_like._spans import as_bytes, copy_rows
 from dosna_like._system import locks
 from dosna_like._system.files import Descriptor, is_remote
 from dosna_like.storage import Layout
@@ -38,8 +39,11 @@ def as_chunks(layout: Layout, data: Array) -> Array:
         data, inside = np.full(full, layout.fillvalue, layout.dtype), data
         data[whole(inside.shape)] = inside
     woven = data.reshape([length for pair in zip(grid, layout.chunks, strict=True) for length in pair])
-    tiles = np.ascontiguousarray(woven.transpose([*range(0, woven.ndim, 2), *range(1, woven.ndim, 2)]))
-    return tiles.reshape(-1).view(np.uint8).reshape(-1, layout.chunk_nbytes)
+    tiles = woven.transpose([*range(0, woven.ndim, 2), *range(1, woven.ndim, 2)])
+    if not tiles.flags.c_contiguous:
+        tiles, scattered = np.empty(tiles.shape, layout.dtype), tiles
+        copy_rows(tiles, scattered)
+    return as_bytes(tiles).reshape(-1, layout.chunk_nbytes)
 
 
 def encode_chunks(layout: Layout, chunks: Array) -> list[bytes]:
@@ -54,7 +58,9 @@ def write_plain(file: Descriptor, address: int, numbers: Array, chunks: Array) -
     """Write uncompressed chunks, neighbours in one call."""
     consecutive = numbers[-1] - numbers[0] == len(numbers) - 1
     for start, stop in [(0, len(numbers))] if consecutive else runs(numbers - np.arange(len(numbers))):
-        file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
+        offset, data = address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1)
+        file.reserve(offset, len(data))
+        file.write(offset, data)
 
 
 class ChunkWriter:
