@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def as_bytes(array: Array) -> Array:
 
 
 def copy_rows(target: Array, source: Array) -> None:
-    """`target[...] = source`, for one shape and plain type. NumPy moves short rows faster as single elements."""
+    """`target[...] = source`, for one shape and plain type. Short rows move faster as single elements."""
     row = target.shape[-1] * target.itemsize if target.nbytes > 64 * KIB else 0
     if 0 < row <= KIB and target.strides[-1] == source.strides[-1] == target.itemsize:
         target, source = target.view(f"V{row}"), source.view(f"V{row}")
@@ -51,7 +51,8 @@ def _spans(shape: Shape, region: Region, data: Array, gap: int) -> Iterator[tupl
     corner = sum(part.start * stride for part, stride in zip(region, strides, strict=True))
     for index in itertools.product(*map(range, sizes[:axis])):
         offset = corner + sum(map(int.__mul__, index, strides))
-        yield offset, length, strides[axis:], data[(*index, ...)]
+        key: Any = (*index, ...)
+        yield offset, length, strides[axis:], data[key]
 
 
 def read_box(get: Transfer, base: int, shape: Shape, region: Region, out: Array) -> None:

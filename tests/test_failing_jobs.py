@@ -229,6 +229,7 @@ def test_an_exception_across_hosts_ends_the_job():
 
 
 def test_a_cluster_across_hosts_need_not_be_closed():
-    code = "x = dn.Cluster('m', backend='memory').create_pool('p').create_dataset('x', data=np.arange(8), chunks=1)"
+    code = "p = dn.Cluster('m', backend='memory').create_pool('p')\n"
+    code += "x = p.create_dataset('x', data=np.arange(8), chunks=1)"
     done = run(f"{code}\ntime.sleep(dn.mpi_rank() / 2)\ndn.pprint(x[:])", 2, TWO_HOSTS)
     assert (done.stdout, done.stderr) == (f"{np.arange(8)}\n" * 2, "")

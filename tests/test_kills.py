@@ -110,7 +110,10 @@ RESUMABLE = """
     def note(region):
         if stop and region[0].start == 40:
             time.sleep(0.5)
-            raise RuntimeError("stopped") if stop == "raise" else os.kill(os.getpid(), int(stop)) or time.sleep(60)
+            if stop == "raise":
+                raise RuntimeError("stopped")
+            os.kill(os.getpid(), int(stop))
+            time.sleep(60)
         dn.pprint(region[0].start)
 
     def doubled(block, region):

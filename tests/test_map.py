@@ -93,7 +93,7 @@ def test_the_result_has_the_type_that_the_function_returns(pool):
 
 def test_apply_keeps_the_type_or_raises(pool):
     dataset = pool.create_dataset("x", data=np.arange(6, dtype="u1"), chunks=2)
-    with pytest.raises(TypeError, match="float64 .* which uint8 cannot hold"):
+    with pytest.raises(TypeError, match=r"float64 .* which uint8 cannot hold"):
         dataset.apply(lambda block: block / 2)
     with pytest.raises(ValueError, match="do not fit uint8"):
         dataset.apply(lambda block: block.astype(int) * 52)
@@ -204,7 +204,7 @@ def test_one_bar_from_rank_0_counts_the_whole_job(folder, capsys):
 def test_resuming_refuses_a_changed_job(pool, change):
     dataset = pool.create_dataset("x", data=np.arange(12), chunks=2)
     with pytest.raises(dn.CollectiveError):
-        dataset.map(lambda block: block // int(block[0] - 10) + 1 // int(block[0] - 10), "y", resume=True)
+        dataset.map(lambda block: block + 1 // int(block[0] - 10), "y", resume=True)
     if change == "input" and dn.mpi_is_root():
         dataset[5] = -1
     source = dataset.lazy[:10] if change == "shape" else dataset

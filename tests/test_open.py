@@ -243,7 +243,9 @@ def test_files_that_hold_no_array(tmp_path):
     with pytest.raises(TypeError, match="pickled Python objects, which are never loaded"):
         dn.open(tmp_path / "a.npy")
     (tmp_path / "a.h5").write_text("<html>")
-    with pytest.raises(ValueError, match="is not an HDF5, .npy, TIFF or MRC file: it starts with b'<html>'"):
+    with pytest.raises(
+        ValueError, match=r"is not an HDF5, \.npy, TIFF or MRC file: it starts with b'<html>'"
+    ):
         dn.open(tmp_path / "a.h5")
     with pytest.raises(FileNotFoundError, match=r"no file .*b\.h5"):
         dn.open(tmp_path / "b.h5")

@@ -20,7 +20,7 @@ from test_indexing import Sliceable
 def is_lazy(index):
     entries = index if isinstance(index, tuple) else (index,)
     plain = not any(
-        entry is None or np.asarray(entry).dtype == bool and not np.ndim(entry) for entry in entries
+        entry is None or (np.asarray(entry).dtype == bool and not np.ndim(entry)) for entry in entries
     )
     return plain and sum(map(np.ndim, entries)) <= 1
 

@@ -101,9 +101,9 @@ class WindowVolume(MemoryVolume):
     def _pieces(self, region: Region) -> list[tuple[int, int, Region, Region]]:
         if os.getpid() != self._pid:
             raise RuntimeError("a forked worker cannot reach a memory dataset that spans hosts")
-        places = ((*divmod(number, self._each), *parts) for number, *parts in self._tiling.pieces(region))
         return [
-            (owner, slot * self.layout.chunk_nbytes, inner, outer) for owner, slot, inner, outer in places
+            (number // self._each, number % self._each * self.layout.chunk_nbytes, inner, outer)
+            for number, inner, outer in self._tiling.pieces(region)
         ]
 
     def _chunk(self, memory: Array, base: int) -> Array:

@@ -58,7 +58,7 @@ class MemoryStore(Store):
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         draft = self.suspended.pop((pool, name), None)
-        return draft and (draft, str(draft.plan))
+        return (draft, str(draft.plan)) if draft else None
 
     def cleanup(self, pool: str) -> list[str]:
         names = [name for owner, name in self.suspended if owner == pool]

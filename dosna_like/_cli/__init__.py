@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = parse(argv)
     try:
-        if arguments.run is doctor.run:  # It must still work where MPI does not.
+        if arguments.command == "doctor":  # It must still work where MPI does not.
             return doctor.run(arguments)
         # A mistake that only one rank meets is then raised on all, and reported once.
         with group_of().collective(f"dosna-like {arguments.command}"):

@@ -51,12 +51,14 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
             output |= {"pool": pools[places.ITSELF], "overwrite": given.overwrite}
             made = report.summary((operation or Dataset.copy)(source, name[:-3], **output))
     elif operation or output:
-        with _scratch(os.path.join(folder, name), given.resume) as scratch:
-            with places.pools_in(scratch, given) as pools:
-                output |= {"pool": pools[places.ITSELF], "overwrite": True}
-                result = (operation or Dataset.copy)(source, "result", **output)
-                result.export(path, key or "data", overwrite=given.overwrite)
-                made = report.summary(result)
+        with (
+            _scratch(os.path.join(folder, name), given.resume) as scratch,
+            places.pools_in(scratch, given) as pools,
+        ):
+            output |= {"pool": pools[places.ITSELF], "overwrite": True}
+            result = (operation or Dataset.copy)(source, "result", **output)
+            result.export(path, key or "data", overwrite=given.overwrite)
+            made = report.summary(result)
     else:
         source.export(path, key or "data", overwrite=given.overwrite)
         made = report.summary(source)

@@ -86,7 +86,7 @@ def fill_outside(block: Array, halo: Halo, within: Halo, cval: Any) -> None:
 
 
 def read_block(source: Source, region: Region, halo: Halo = (), modes: Sequence[str] = ()) -> Array:
-    """A new array of the block and its halo, with a mode per axis. A constant border is left to the caller."""
+    """A new array of the block and its halo, with a mode per axis. The caller fills a constant border."""
     layout = source.layout
     if not any(map(any, halo)):
         block = np.empty(extent(region), layout.dtype)

@@ -29,7 +29,7 @@ class Output:
     default_fill: Any = None
     """Used without `fillvalue` if the type can hold it. The last resort is zero."""
     casting: Literal["any", "fitting", "same_kind"] = "any"
-    """With "fitting", integer results must fit. "same_kind" also refuses floats for integers, and the like."""
+    """With "fitting", integer results must fit. "same_kind" also refuses floats for integers, and so on."""
 
     def layout(self, dtype: np.dtype[Any]) -> Layout:
         check_dtype(dtype)

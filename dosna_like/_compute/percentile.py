@@ -53,7 +53,7 @@ class _Search:
             missing = np.isnan(values)
             bits = (values[~missing] if missing.any() else values).view(self._key)
             flip = (bits.view(f"i{bits.itemsize}") >> 8 * bits.itemsize - 1).view(self._key) | self._sign
-            return bits ^ flip
+            return np.asarray(bits ^ flip)
         return values.view(self._key) ^ self._sign if self._dtype.kind == "i" else values
 
     def _values(self, keys: Array) -> Array:

@@ -78,7 +78,7 @@ def statistic(job: Job, source: Source, name: str, axis: Any, skipna: bool, ddof
     totals = method.empty(kept)
 
     def absorb(region: Region, parts: Parts) -> None:
-        place = (*(slice(None) if axis in axes else part for axis, part in enumerate(region)), ...)
+        place: Any = (*(slice(None) if axis in axes else part for axis, part in enumerate(region)), ...)
         method.merge(tuple(total[place] for total in totals), parts)
 
     scan(job, source, method.of_block, absorb, axes)
@@ -206,7 +206,7 @@ def _extremes(job: Job, source: Source, dtype: np.dtype[Any], skipna: bool) -> t
 def user_fold(
     job: Job, source: Source, func: Callable[[Array], Any], combine: Callable[[Any, Any], Any], blocks: Shape
 ) -> Any:
-    """Collective. A strict left fold, so `combine` need not be associative. Rank 0 folds, a round at a time."""
+    """Collective. A strict left fold, so `combine` need not be associative. Rank 0 folds, in rounds."""
     group, tiling = job.group, Tiling(source.layout.shape, blocks)
     if not len(tiling):
         raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")

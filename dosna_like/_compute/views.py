@@ -14,7 +14,7 @@ from dosna_like.storage import Source
 
 
 class View(Source):
-    """`picks` has an entry for each axis of the source; `axes` lists those that remain, in their new order."""
+    """`picks` has an entry per axis of the source; `axes` lists those that remain, in their new order."""
 
     def __init__(self, source: Source, picks: Sequence[range | Array], axes: Sequence[int]) -> None:
         self._source, self._picks, self._axes = source, picks, axes

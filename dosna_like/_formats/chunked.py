@@ -127,4 +127,4 @@ class ChunkedSource(Source):
         all_whole = streaming and self.tiling.aligned(region)
         for number, inner, outer in pieces:
             keep = not (all_whole or (streaming and extent(inner) == self.tiling.tile))
-            out[(*outer, ...)] = self.tile(number, keep)[inner]
+            at(out, outer)[...] = self.tile(number, keep)[inner]

@@ -139,9 +139,7 @@ class _Zarr:
         options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
         options |= {"fill_value": layout.fillvalue, "attributes": as_json(attrs)}
         group.first(lambda: bool(zarr.create_array(path, name=name, **options).shape))
-        with zarr.config.set(
-            {"array.write_empty_chunks": True}
-        ):  # Its test for emptiness takes -0.0 for 0.0.
+        with zarr.config.set({"array.write_empty_chunks": True}):  # Its test takes -0.0 for empty.
             self._array = zarr.open_array(path, path=name or "", mode="r+")
 
     def write(self, region: Region, data: Array) -> None:

@@ -28,7 +28,8 @@ class MrcSource(RawSource):
         order = ">" if any(raw[14:16]) else "<"  # A mode is a small number.
         with contextlib.suppress(ValueError):
             order = mrcfile.utils.byte_order_from_machine_stamp(raw[212:216])
-        self._header = np.rec.array(raw, mrcfile.dtypes.HEADER_DTYPE.newbyteorder(order)).reshape(())
+        fields: Any = np.rec.array(raw, mrcfile.dtypes.HEADER_DTYPE.newbyteorder(order))
+        self._header = fields.reshape(())
         try:
             dtype = mrcfile.utils.data_dtype_from_header(self._header)
             with np.errstate(all="raise"):

@@ -59,9 +59,9 @@ def _chosen(path: str, series: list[Any], key: str | None) -> list[Any]:
     """The series that is asked for, or all if they are the like pages of a file written a page at a time."""
     if not series:
         raise CorruptDataError(f"{path} holds no image")
-    if key is None and len({(each.shape, each.dtype) for each in series}) == 1:
-        if len(series) == 1 or all(each.shape == each.keyframe.shape for each in series):
-            return series
+    alike = len({(each.shape, each.dtype) for each in series}) == 1
+    if key is None and alike and (len(series) == 1 or all(s.shape == s.keyframe.shape for s in series)):
+        return series
     for number, each in enumerate(series):
         if key is not None and key in (str(number), each.name):
             return [each]

@@ -31,7 +31,8 @@ def check_name(name: object, kind: str) -> str:
         raise TypeError(f"a {kind}'s name must be text, not {type(name).__name__}")
     if not name or name.startswith(".") or any(character in name for character in "/\\\0"):
         raise ValueError(
-            f"{name!r} cannot name a {kind}: a name is not empty, has no / or \\, and does not start with a dot"
+            f"{name!r} cannot name a {kind}: a name is not empty, has no / or \\, "
+            "and does not start with a dot"
         )
     if len(os.fsencode(name)) > _LONGEST_NAME:
         raise ValueError(f"the name {name[:20]!r}... is too long: the limit is {_LONGEST_NAME} bytes")

@@ -47,7 +47,7 @@ class Selection(NamedTuple):
 
 
 def simple_box(index: Any, shape: Shape) -> tuple[Region, Shape, Shape] | None:
-    """The region, its extent and the result's shape, in the common case: valid Python integers and unstepped slices."""
+    """The region, its extent and the result's shape, for an index of valid integers and unstepped slices."""
     if type(index) is not tuple:
         index = () if index is Ellipsis else (index,)
     if len(index) > len(shape):
@@ -161,7 +161,8 @@ def _coordinates(entry: Array, shape: Shape, axis: int) -> tuple[Array, ...]:
     for offset, size in enumerate(entry.shape):
         if size and size != shape[axis + offset]:
             raise IndexError(
-                f"the mask has length {size} along axis {axis + offset}, which has length {shape[axis + offset]}"
+                f"the mask has length {size} along axis {axis + offset}, "
+                f"which has length {shape[axis + offset]}"
             )
     return entry.nonzero() if entry.ndim else ()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Array, Region, cut, grow, relative, whole
+from dosna_like._grid import KIB, MIB, Array, Region, at, cut, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
 from dosna_like._spans import as_bytes
 from dosna_like._system.threads import for_each, in_worker
@@ -79,7 +79,7 @@ def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
 
 
 def read_outer(source: Source, picks: Sequence[range | Array], out: Array) -> None:
-    """Read a range on each axis, or valid coordinates on one of them, into an array with the source's axes."""
+    """Read a range on each axis, or valid coordinates on one, into an array with the source's axes."""
     ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
     points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
     selection = Selection(out.shape, ranges, points)
@@ -118,7 +118,7 @@ def _read_fields(source: Source, names: Any, out: Array | None) -> Array:
         out = np.empty(shape, model.dtype)
     _check_out(out, shape, model.dtype)
     for region in split(source, whole(layout.shape)):
-        out[(*region, ...)] = source.peek(region)[names]
+        at(out, region)[...] = source.peek(region)[names]
     return out
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, extent, relative, whole
+from dosna_like._grid import Array, Region, at, extent, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
 from dosna_like._indexing.read import split, worth_threads
 from dosna_like._system.threads import for_each
@@ -86,5 +86,5 @@ def _write_fields(volume: Volume, names: Any, value: Any) -> None:
     data = _convert(value, Selection(layout.shape + model.shape[1:], {}, {}), model.dtype)
     for region in split(volume, whole(layout.shape)):
         records = volume.peek(region).copy()
-        records[names] = data[(*region, ...)]
+        records[names] = at(data, region)
         volume.write(region, records)

@@ -152,7 +152,8 @@ class Loader:
     def stats(self) -> dict[str, float]:
         """For this rank's current or last pass: valid `rows`, `bytes`, `chunks_decoded`, and seconds.
 
-        `wait` is how long the training loop stood still. `read`, `transform` and `transfer` add up over threads.
+        `wait` is how long the training loop stood still; `read`, `transform` and `transfer` add up over
+        the threads.
         """
         return self._pass.stats()
 

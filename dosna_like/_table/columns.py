@@ -175,9 +175,8 @@ class Extents(Nested):
     """Ragged rows as larcv3 has them: the array `key` holds the `first` of each row, and its length `N`."""
 
     def bounds(self, reading: Reading, rows: Rows) -> tuple[Array, Array]:
-        first, count = (
-            as_array(Field(self.key, (name,)).take(reading, rows)).astype(np.int64) for name in ("first", "N")
-        )  # type: ignore[arg-type]
+        fields = (Field(self.key, (name,)).take(reading, rows) for name in ("first", "N"))
+        first, count = (np.asarray(values, np.int64) for values in fields)
         return first, first + count
 
 

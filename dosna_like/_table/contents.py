@@ -93,7 +93,8 @@ def common_length(lengths: Mapping[str, int], place: str) -> int:
     for name, length in lengths.items():
         if length != lengths[first]:
             raise ValueError(
-                f"the columns of {place} differ in length: {first!r} has {lengths[first]} rows, and {name!r} has {length}"
+                f"the columns of {place} differ in length: {first!r} has {lengths[first]} rows, "
+                f"and {name!r} has {length}"
             )
     return lengths.get(first, 0)
 

@@ -49,19 +49,8 @@ _FUNCTIONS: dict[str, np.ufunc] = {
     for name in (
         *("abs", "sign", "sqrt", "hypot", "exp", "expm1", "log", "log2", "log10", "log1p"),
         *("sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arctan2"),
-        *(
-            "asin",
-            "acos",
-            "atan",
-            "atan2",
-            "floor",
-            "ceil",
-            "minimum",
-            "maximum",
-            "isnan",
-            "isinf",
-            "isfinite",
-        ),
+        *("asin", "acos", "atan", "atan2", "floor", "ceil", "minimum", "maximum"),
+        *("isnan", "isinf", "isfinite"),
     )
 } | {"round": np.rint}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
@@ -93,7 +82,8 @@ class Cut:
             raise self._refusal(str(error)) from None
         if isinstance(result, Ragged):
             raise self._refusal(
-                "it gives several answers per row, from a ragged column; wrap that part in any(...) or all(...)"
+                "it gives several answers per row, from a ragged column; "
+                "wrap that part in any(...) or all(...)"
             )
         if np.asarray(result).dtype != bool:
             raise self._refusal(
@@ -115,8 +105,8 @@ class Cut:
         match node:
             case ast.Constant(value=int() | float() as value):
                 return lambda columns: value
-            case ast.Name() | ast.Attribute() if name := _dotted(node):
-                return self._column(name)
+            case ast.Name() | ast.Attribute() if column := _dotted(node):
+                return self._column(column)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return _applied(elementwise.numeric(_OPERATORS[type(op)]), inner(left, right))
             case ast.UnaryOp(op, operand):

@@ -33,7 +33,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
 
 
 def reduce(name: str, values: Any, *, wholly: bool) -> Any:
-    """Over the innermost level, or `wholly`, to one value per row. `count` counts true values, or else all."""
+    """Over the innermost level, or `wholly`, to one value per row. `count` counts trues, or else all."""
     if not isinstance(values, Ragged):
         raise ValueError(f"{name}(...) and 'in' need a ragged column, or one with several values per row")
     inner, offsets = values.values, values.offsets

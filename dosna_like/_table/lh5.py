@@ -95,7 +95,7 @@ def _append(parent: Any, key: str, values: Values, compression: str | None) -> i
         data = np.concatenate([dataset[...], data])
         del parent[key]
         return _append(parent, key, data, compression) + len(data) - len(values)
-    held: int = len(dataset)
+    held = len(dataset)
     dataset.resize(held + len(data), axis=0)
     dataset[held:] = data
     return held

@@ -214,6 +214,8 @@ def as_array(rows: Rows) -> Array:
 
 def compose(rows: Rows, positions: Rows) -> Rows:
     """The `rows` at these positions."""
-    if isinstance(rows, range) and not isinstance(positions, range):
+    if isinstance(positions, range):
+        return rows[positions.start : positions.stop]
+    if isinstance(rows, range):
         return positions + rows.start if rows.start else positions
-    return rows[as_index(positions)]  # type: ignore[index]
+    return np.asarray(rows[positions])

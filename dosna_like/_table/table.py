@@ -150,7 +150,7 @@ class Table:
         compression: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write the selection as one HDF5 file in LH5 layout, which appears whole or not at all. Collective."""
+        """Write the selection as one HDF5 file in LH5 layout, whole or not at all. Collective."""
         with self._context.collective("export()", self, path, group, compression, overwrite) as job:
             arguments.compression_level(compression, None)
             units = {name: self._contents.units(name) for name in self._names}
@@ -174,7 +174,8 @@ class Table:
         return table
 
     def _identity(self) -> str:
-        return f"rows {describe(self._rows)} of {self._contents.length} in {describe(np.array(self._files, str))}"
+        files = describe(np.array(self._files, str))
+        return f"rows {describe(self._rows)} of {self._contents.length} in {files}"
 
     def __repr__(self) -> str:
         files = f" from {len(self._files)} file{'s' * (len(self._files) > 1)}" if self._files else ""
@@ -204,7 +205,8 @@ def patches(
 def as_mapping(columns: Any) -> dict[str, Any]:
     if not isinstance(columns, Mapping):
         raise TypeError(
-            f"columns must be a Pool or a mapping of names, not {type(columns).__name__}; for files, use Table.open"
+            f"columns must be a Pool or a mapping of names, not {type(columns).__name__}; "
+            "for files, use Table.open"
         )
     return dict(columns)
 

@@ -2,7 +2,7 @@
 
 `f(ds, name, ...)` equals `scipy.ndimage.f` on the whole array, and takes its arguments less `output`.
 `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
-`overwrite` and `resume`. The separable linear filters give float32 for integer input, unless `dtype` is given.
+`overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for integer input.
 """
 
 from dosna_like.ndimage._filters import (

@@ -85,7 +85,7 @@ def window_halo(window: Any, origin: Any, axes: Shape, ndim: int) -> Halo:
     if list(axes) != sorted(axes):  # SciPy's filters differ in which of these goes with which axis.
         reaches = [max(lengths) // 2 + max(map(abs, origins))] * len(axes)
     depths = dict(zip(axes, reaches, strict=True))
-    return tuple((depths.get(axis, 0),) * 2 for axis in range(ndim))  # type: ignore[misc]
+    return tuple((depths.get(axis, 0),) * 2 for axis in range(ndim))
 
 
 def window_modes(mode: Any, axes: Shape, ndim: int) -> list[str]:

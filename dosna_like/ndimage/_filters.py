@@ -44,8 +44,8 @@ def gaussian_filter(
 
     def plan(ndim: int) -> list[Pass | None]:
         chosen = as_axes(axes, ndim)
-        each = (per_axis(given[key], len(chosen), key) for key in ("sigma", "order", "radius"))
-        settings = zip(*each, chosen, as_modes(mode, len(chosen)), strict=True)
+        sigmas, orders, radii = (per_axis(given[k], len(chosen), k) for k in ("sigma", "order", "radius"))
+        settings = zip(sigmas, orders, radii, chosen, as_modes(mode, len(chosen)), strict=True)
         return [gaussian(*setting, truncate) for setting in settings]
 
     given = dict(sigma=sigma, order=order, mode=mode, cval=cval, truncate=truncate, radius=radius, axes=axes)
@@ -95,7 +95,7 @@ def uniform_filter(
         settings = zip(
             sizes, chosen, as_modes(mode, len(chosen)), per_axis(origin, len(chosen), "origin"), strict=True
         )
-        return [correlation(np.full(length, 1 / length), *rest) for length, *rest in settings if length > 1]
+        return [correlation(np.full(n, 1 / n), axis, own, shift) for n, axis, own, shift in settings if n > 1]
 
     given = dict(size=size, mode=mode, cval=cval, origin=origin, axes=axes)
     return separable("uniform_filter", ds, name, output, given, plan)

@@ -94,7 +94,7 @@ def check_against_model(pool: Pool, examples: int) -> None:
     """Collective."""
     model = Model(pool)
     limits = settings(SEEDED, max_examples=examples, stateful_step_count=15)
-    lockstep(model.step, lambda call: run_state_machine_as_test(_machine(model, call), settings=limits))  # type: ignore[no-untyped-call]
+    lockstep(model.step, lambda call: run_state_machine_as_test(_machine(model, call), settings=limits))
 
 
 def _machine(model: Model, call: Callable[..., None]) -> type[RuleBasedStateMachine]:

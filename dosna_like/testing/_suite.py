@@ -39,7 +39,7 @@ class BackendSuite:
 
     @pytest.fixture
     def location(self, tmp_path: Path) -> Iterator[str]:
-        """The name of a store that does not exist yet, the same on every rank. Override it if that is no path."""
+        """The name of a new store, the same on every rank. Override it if that is no path."""
         path = from_all_ranks(str(tmp_path / uuid.uuid4().hex))[0]
         yield path
         dn.mpi_barrier()

@@ -29,9 +29,8 @@ def run(job: Job) -> float | None:
     if not peers:
         return None
     ratio = min(peers.values()) / timings[OURS].seconds
-    print(
-        f"  ratio {ratio:.2f}, {'at or above' if ratio >= job.least else 'SHORT of'} the target of {job.least:.3g}"
-    )
+    verdict = "at or above" if ratio >= job.least else "SHORT of"
+    print(f"  ratio {ratio:.2f}, {verdict} the target of {job.least:.3g}")
     return ratio
 
 

@@ -58,7 +58,7 @@ class FixedArray:
     def has_every_page(self, read: Read) -> bool:
         """HDF5 leaves out pages until it needs them; we create them all, so that we never have to add one."""
         if self.block == UNDEFINED or self.pages == 1:
-            return self.block != UNDEFINED
+            return bool(self.block != UNDEFINED)
         return bool(self._bitmap(read)[: self.pages].all())
 
     def lookup(self, read: Read, number: int) -> Entry | None:
