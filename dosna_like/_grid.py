@@ -197,7 +197,7 @@ def grouped(keys: Array) -> tuple[Array | None, list[tuple[int, int]]]:
     """The stable order that sorts non-negative `keys` (None if they are sorted), and the runs in it."""
     if (keys[1:] >= keys[:-1]).all():
         return None, runs(keys)
-    if keys.max() < 1 << 16:
-        keys = keys.astype(np.uint16)  # NumPy sorts these by radix, in linear time.
+    if (largest := keys.max()) < 1 << 16:  # NumPy sorts these by radix, in linear time.
+        keys = keys.astype(np.min_scalar_type(largest), copy=False)
     order = np.argsort(keys, kind="stable")
     return order, runs(keys[order])

@@ -84,6 +84,10 @@ class Source(ABC):
         self.read_into(region, out)
         return out
 
+    def pinned(self) -> "Source":
+        """This source for one burst of reads, which may skip the checks that each read would repeat."""
+        return self
+
     def attrs(self) -> dict[str, Any]:
         """The current attributes, as the caller's own dict."""
         return {}

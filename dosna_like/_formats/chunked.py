@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import math
 import os
 import threading
 from abc import abstractmethod
@@ -11,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._system.threads import in_worker
 from dosna_like.storage import Layout, Source
 
+_BATCH = 256 * KIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
 
 
@@ -39,9 +42,9 @@ class ChunkCache:
         except KeyError:
             return None
 
-    def count(self) -> None:
+    def count(self, chunks: int = 1) -> None:
         with self._lock:
-            self.decoded += 1
+            self.decoded += chunks
 
     def load(self, key: Hashable, decode: Callable[[], Array]) -> Array:
         with self._decoding.setdefault(key, threading.Lock()):
@@ -100,6 +103,13 @@ class ChunkedSource(Source):
     def decode(self, number: int, place: Any) -> Array:
         """The tile that `find` gave `place` for, at its full or its true size."""
 
+    def decode_many(self, numbers: range) -> Array:
+        """Tiles that follow each other along axis 0, and lie wholly inside the array, as one array."""
+        fill = np.broadcast_to(np.asarray(self.layout.fillvalue, self.layout.dtype), self.tiling.tile)
+        return np.concatenate(
+            [fill if (place := self.find(n)) is None else self.decode(n, place) for n in numbers]
+        )
+
     def tile(self, number: int, keep: bool = True) -> Array:
         """A decoded tile, which the caller must not change."""
         place = self.find(number)
@@ -121,6 +131,33 @@ class ChunkedSource(Source):
         return out
 
     def read_into(self, region: Region, out: Array) -> None:
+        numbers = self._small_tiles_within(region)
+        if len(numbers) < 4:
+            self._read_tiles(region, out)
+            return
+        start, stop, step = region[0].start, region[0].stop, self.tiling.tile[0]
+        for low, high in ((start, numbers.start * step), (numbers.stop * step, stop)):
+            if low < high:
+                self._read_tiles((slice(low, high), *region[1:]), out[low - start : high - start])
+        for first in numbers[:: self._at_once]:
+            batch = range(first, min(first + self._at_once, numbers.stop))
+            out[first * step - start : batch.stop * step - start] = self.decode_many(batch)
+            current_cache.get().count(len(batch))
+
+    def _small_tiles_within(self, region: Region) -> range:
+        """Those of a column's tiles that a read uses up, if they are so small that the calls cost most."""
+        tile = self.tiling.tile
+        if self._at_once < 2 or current_cache.get().private or extent(region)[1:] != tile[1:]:
+            return range(0)
+        return range(-(-region[0].start // tile[0]), region[0].stop // tile[0])
+
+    @functools.cached_property
+    def _at_once(self) -> int:
+        tiling = self.tiling
+        is_column = self.decodes and tiling.shape and tiling.tile[1:] == tiling.shape[1:]
+        return _BATCH // (math.prod(tiling.tile) * self.layout.dtype.itemsize) if is_column else 0
+
+    def _read_tiles(self, region: Region, out: Array) -> None:
         pieces = self.tiling.pieces(region)
         # A tile that a long read uses up would only push useful ones out of the cache.
         streaming = len(pieces) > 1 or in_worker.get()

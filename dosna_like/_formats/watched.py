@@ -51,6 +51,9 @@ class FileSource(Source):
     def peek(self, region: Region) -> Array:
         return self.reader().peek(region)
 
+    def pinned(self) -> Source:
+        return self.reader().pinned()
+
     def attrs(self) -> dict[str, Any]:
         return self.reader().attrs()
 

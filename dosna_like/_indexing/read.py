@@ -8,7 +8,6 @@ import numpy as np
 
 from dosna_like._grid import KIB, MIB, Array, Region, at, cut, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
-from dosna_like._spans import as_bytes
 from dosna_like._system.threads import for_each, in_worker
 from dosna_like.storage import Source
 
@@ -37,7 +36,7 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
     )
     result = out if direct and out is not None else np.empty(selection.shape, layout.dtype)
     if result.size:
-        _gather(source, selection, selection.arrange(result), threads)
+        gather(source, selection, selection.arrange(result), threads)
     if out is None:
         return result[()] if selection.scalar else result
     if not direct:
@@ -64,29 +63,15 @@ def read_region(source: Source, region: Region, out: Array, threads: int) -> Non
         source.read_into(region, out)
 
 
-def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
-    """Gather valid, non-negative rows into a contiguous array. Each chunk is visited once."""
-    if not out.size:
-        return
-    array = source.as_array()
-    if array is not None and array.flags.c_contiguous and not array.dtype.hasobject:
-        if not array.flags.aligned:  # `take` would begin with an aligned copy of everything.
-            array, out = as_bytes(array).reshape(len(array), -1), as_bytes(out).reshape(len(out), -1)
-        array.take(rows, 0, out, "clip")  # Only the default mode goes through a buffer.
-    else:
-        ranges = {axis: range(length) for axis, length in enumerate(source.layout.shape) if axis}
-        _gather(source, Selection(out.shape, ranges, {0: rows}), out, threads)
-
-
 def read_outer(source: Source, picks: Sequence[range | Array], out: Array) -> None:
     """Read a range on each axis, or valid coordinates on one, into an array with the source's axes."""
     ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
     points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
     selection = Selection(out.shape, ranges, points)
-    _gather(source, selection, selection.ascending(points_first(out, selection) if points else out[None]), 1)
+    gather(source, selection, selection.ascending(points_first(out, selection) if points else out[None]), 1)
 
 
-def _gather(source: Source, selection: Selection, out: Array, threads: int) -> None:
+def gather(source: Source, selection: Selection, out: Array, threads: int) -> None:
     """Fill an arranged result."""
     if (box := selection.box()) is not None:
         read_region(source, box, out[0, ...], threads)

@@ -12,6 +12,7 @@ import numpy as np
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import MIB, Array, whole
 from dosna_like._indexing import read_region, take_rows
+from dosna_like._system.files import File
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, spanned, unchecked
 from dosna_like.storage import Source
 
@@ -26,6 +27,7 @@ class Part(ABC):
     name: str
     length: int
     columns: dict[str, "Column"]
+    file: File | None = None
 
     @abstractmethod
     def source(self, key: str) -> Source:
@@ -143,7 +145,9 @@ class Nested(Column):
 
     def _spans(self, reading: Reading, rows: Rows) -> tuple[Rows, Array]:
         starts, stops = self.bounds(reading, rows)
-        if ((starts < 0) | (stops < starts) | (stops > self.values.length(reading.part))).any():
+        if len(rows) and (
+            starts.min() < 0 or stops.max() > self.values.length(reading.part) or (stops < starts).any()
+        ):
             raise CorruptDataError(
                 f"in {reading.part.name}, {self.key} points outside {self.values.key}, or runs backwards"
             )
@@ -152,8 +156,10 @@ class Nested(Column):
     def bounds(self, reading: Reading, rows: Rows) -> tuple[Array, Array]:
         """A row starts where the one before it ends. Both are read at once, so no chunk is decoded twice."""
         if isinstance(rows, range):
-            ends = reading.rows_of(self.key, range(max(0, rows.start - 1), rows.stop)).astype(np.int64)
-            ends = ends if rows.start else np.concatenate([[0], ends])
+            ends = reading.rows_of(self.key, range(max(0, rows.start - 1), rows.stop))
+            ends = np.concatenate(
+                [np.zeros(0 if rows.start else 1, int), ends], dtype=np.int64, casting="unsafe"
+            )
             return ends[:-1], ends[1:]
         starts, stops = (
             reading.rows_of(self.key, np.concatenate([np.maximum(rows - 1, 0), rows]))

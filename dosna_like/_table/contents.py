@@ -1,23 +1,37 @@
 """What a table selects from: named columns, whose rows lie in one part or in many."""
 
+import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dosna_like._errors import NoColumnError
 from dosna_like._formats.arrays import ArraySource
+from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
 from dosna_like._handles.dataset import source_of
 from dosna_like._handles.session import Slot
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
-from dosna_like._table.ragged import Ragged, Rows, Values, as_array, concatenate, kind_of, offsets_of
+from dosna_like._table.ragged import (
+    Ragged,
+    Rows,
+    Values,
+    as_array,
+    concatenate,
+    innermost,
+    kind_of,
+    offsets_of,
+)
 from dosna_like.storage import Source
 
 BLOCK_BYTES = 2 * MIB
+_Group: TypeAlias = tuple[Part, Rows, slice]
+"""A part, some of its rows, and their place among all the grouped rows."""
 
 
 class Contents(ABC):
@@ -137,11 +151,29 @@ class Parts(Contents):
         if len(self.parts) == 1:
             reading = Reading(self.parts[0], threads)
             return {name: self._column(reading.part, name).take(reading, rows) for name in names}
+        return self._read_groups(names, len(rows), *self._by_part(rows), threads)
+
+    def read_at(self, names: Sequence[str], owners: Array, rows: Array, threads: int) -> dict[str, Values]:
+        """Like `read`, for rows that are given as the number of a part and a row in it."""
+        order, spans = grouped(owners)
+        rows = rows if order is None else rows.take(order)
+        groups: list[_Group] = [
+            (
+                self.parts[owners[start if order is None else order[start]]],
+                rows[start:stop],
+                slice(start, stop),
+            )
+            for start, stop in spans
+        ]
+        return self._read_groups(names, len(rows), order, groups, threads)
+
+    def _read_groups(
+        self, names: Sequence[str], count: int, order: Array | None, groups: list[_Group], threads: int
+    ) -> dict[str, Values]:
         models = {name: self._model(name)[1] for name in names}
-        order, groups = self._by_part(rows)
         # Where every part is sure to give the same type, its rows go straight to their place.
         results: dict[str, Any] = {
-            name: np.empty((len(rows), *model.shape[1:]), model.dtype)
+            name: np.empty((count, *model.shape[1:]), model.dtype)
             for name, model in models.items()
             if isinstance(model, np.ndarray) and model.dtype.kind != "S"
         }
@@ -161,17 +193,25 @@ class Parts(Contents):
                 else:
                     pieces[name][number] = values
 
-        if len(groups) >= 2 * threads:
-            for_each(read_group, range(len(groups)), threads if len(rows) > 1000 else 1)
+        def read_file(numbers: list[int]) -> None:
+            file = groups[numbers[0]][0].file
+            with metadata.kept_open(file) if file else contextlib.nullcontext():
+                for number in numbers:
+                    read_group(number)
+
+        files = [list(run) for _, run in itertools.groupby(range(len(groups)), lambda n: groups[n][0].file)]
+        if len(files) >= 2 * threads:
+            for_each(read_file, files, threads if count > 1000 else 1)
         else:  # The threads then work within each part.
-            for number in range(len(groups)):
-                read_group(number)
+            for numbers in files:
+                read_file(numbers)
         for name, found in pieces.items():
-            results[name] = concatenate(found) if order is None else concatenate(found)[order.argsort()]
+            joined = found[0] if len(groups) == 1 and _same_type(*found) else concatenate(found)
+            results[name] = joined if order is None else joined[order.argsort()]
         return {name: results[name] for name in names}
 
-    def _by_part(self, rows: Rows) -> tuple[Array | None, list[tuple[Part, Rows, slice]]]:
-        """The order that groups the rows (None if they are), and each group's part, rows there, and place."""
+    def _by_part(self, rows: Rows) -> tuple[Array | None, list[_Group]]:
+        """The order that groups the rows (None if they are), and the groups."""
         if isinstance(rows, range):
             return None, list(self._split(rows))
         if (rows[1:] >= rows[:-1]).all():
@@ -183,7 +223,7 @@ class Parts(Contents):
         places = {n: slice(edges[n], edges[n + 1]) for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()}
         return order, [(self.parts[n], rows[place] - self.starts[n], place) for n, place in places.items()]
 
-    def _split(self, rows: range) -> Iterator[tuple[Part, Rows, slice]]:
+    def _split(self, rows: range) -> Iterator[_Group]:
         for number in range(
             self.starts.searchsorted(rows.start, "right") - 1, self.starts.searchsorted(rows.stop)
         ):
@@ -221,6 +261,10 @@ class Parts(Contents):
 
     def units(self, name: str) -> str:
         return self._model(name)[0].columns[name].units
+
+
+def _same_type(values: Values, model: Values) -> bool:
+    return bool(innermost(values).dtype == innermost(model).dtype)
 
 
 def _fits(column: Column, part: Part, out: Array) -> bool:

@@ -26,15 +26,16 @@ class FilePart(Part):
     def __init__(self, file: File, group: str, columns: dict[str, Column], length: int) -> None:
         self.name = file.path if group.strip("/") == "" else f"{file.path}::{group}"
         self.columns, self.length = columns, length
-        self._file, self._group = file, group
+        self.file: File = file
+        self._group = group
         self._sources: dict[str, Source] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FilePart, (self._file, self._group, self.columns, self.length)
+        return FilePart, (self.file, self._group, self.columns, self.length)
 
     def source(self, key: str) -> Source:
         if key not in self._sources:
-            with metadata.located(self._file, f"{self._group}/{key}") as found:
+            with metadata.located(self.file, f"{self._group}/{key}") as found:
                 self._sources.setdefault(key, HDF5Source(*found))
         return self._sources[key]
 

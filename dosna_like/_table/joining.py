@@ -1,80 +1,190 @@
 """Following an event-to-hit map to the hits, which lie in a table per file and key."""
 
 import contextlib
+import functools
+import itertools
 import re
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._formats.hdf5 import metadata
-from dosna_like._grid import Array
+from dosna_like._grid import Array, runs
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, Parts
+from dosna_like._table.contents import Contents, Parts, block_rows
 from dosna_like._table.files import FilePart, Opener
-from dosna_like._table.ragged import Ragged, Rows, Values, as_array, as_index, kind_of
+from dosna_like._table.ragged import Ragged, Rows, Values, as_array, as_index, kind_of, offsets_of
+
+_OWN = ("event", "key")
+
+
+class _Events(NamedTuple):
+    """Which event each hit of a block belongs to. Many queries never ask, so it is kept in short form."""
+
+    first: int
+    pairs: Array
+    """How many each event has."""
+    kept: Array
+    """A mask over the pairs."""
+
+    def numbers(self) -> Array:
+        return np.arange(self.first, self.first + len(self.pairs)).repeat(self.pairs).compress(self.kept)
+
+
+class _Found(NamedTuple):
+    """The hits of a block of events."""
+
+    events: _Events
+    tables: Array
+    """For each hit, its place in `parts`."""
+    rows: Array
+    parts: list[FilePart]
+    keys: Array
+    """Of the parts."""
+
+
+class Follower:
+    """Finds the tables and rows that pairs point to. `wanted` keeps only some keys."""
+
+    def __init__(self, files: Sequence[str], group: str, wanted: Any) -> None:
+        _check_template(group)
+        self._files, self._group, self._opener = files, group, Opener()
+        self._wanted = (
+            None if wanted is None else np.asarray(list(wanted) if np.iterable(wanted) else [wanted])
+        )
+        if self._wanted is not None and self._wanted.size and self._wanted.dtype.kind not in "iu":
+            raise TypeError(f"keys must be integers, not {wanted!r:.60}")
+
+    def follow(self, first: int, keys: Values, rows: Values, owners: Array) -> _Found:
+        """For the events from number `first` on. `owners` has the position of each one's file, or of all."""
+        counts, key, row = _pairs(keys, rows)
+        distinct, tables = _ranked(key, self._wanted)
+        events = _Events(first, counts, tables < len(distinct))
+        if self._wanted is not None:
+            kept = np.flatnonzero(events.kept)
+            tables, row = tables.take(kept), row.take(kept)
+        if len(owners) == 1:
+            places = owners.repeat(len(distinct))
+        else:
+            used, tables = _ranked(owners[events.numbers() - first] * len(distinct) + tables)
+            places, distinct = used // max(1, len(distinct)), distinct[used % max(1, len(distinct))]
+        parts: list[FilePart] = []
+        for start, stop in runs(places):
+            with metadata.kept_open(file := File(self._files[places[start]])):
+                parts += [self._open(file, key) for key in distinct[start:stop].tolist()]
+        _check_rows(found := _Found(events, tables, row, parts, distinct))
+        return found
+
+    def _open(self, file: File, key: int) -> FilePart:
+        return self._opener.open(file, self._group.format(key=key))
+
+    def examples(self) -> list[FilePart]:
+        """Without a hit, the first file's tables can still say which columns there are."""
+        file, keys, parts = File(self._files[0]), self._wanted, []
+        if keys is None:
+            folder = self._group.partition("{")[0].rpartition("/")[0]
+            with contextlib.suppress(DatasetNotFoundError), metadata.located(file, folder) as (_, node, _):
+                keys = np.array([int(number) for name in node for number in re.findall("[0-9]{1,18}", name)])
+        for key in [] if keys is None else keys.tolist():
+            with contextlib.suppress(DatasetNotFoundError):
+                parts.append(self._open(file, key))
+        return parts
 
 
 class Hits(Contents):
-    """`owners` has, for each event, the position of its file."""
+    """The hits of one or more blocks of events, in turn."""
 
-    def __init__(
-        self, keys: Values, rows: Values, owners: Array, files: Sequence[str], group: str, wanted: Any
-    ) -> None:
-        _check_template(group)
-        event, key, row = _pairs(keys, rows)
-        chosen = None if wanted is None else np.asarray(list(wanted) if np.iterable(wanted) else [wanted])
-        if chosen is not None:
-            if chosen.size and chosen.dtype.kind not in "iu":
-                raise TypeError(f"keys must be integers, not {wanted!r:.60}")
-            kept = np.flatnonzero(np.isin(key, chosen))
-            event, key, row = event[kept], key[kept], row[kept]
-        distinct = np.unique(key)
-        codes = owners[event] * len(distinct) + distinct.searchsorted(key)
-        used = np.flatnonzero(np.bincount(codes))
-        tables = [(code // len(distinct), int(distinct[code % len(distinct)])) for code in used.tolist()]
-        opener, opened = Opener(), {position: File(files[position]) for position in dict(tables)}
-        parts = [opener.open(opened[position], group.format(key=number)) for position, number in tables]
-        parts = parts or _examples(opener, files[0], group, chosen)
-        shared = (
-            [name for name in parts[0].columns if all(name in part.columns for part in parts)]
-            if parts
-            else []
+    def __init__(self, blocks: Sequence[_Found], follower: Follower) -> None:
+        parts = [part for block in blocks for part in block.parts]
+        firsts = itertools.accumulate((len(block.parts) for block in blocks), initial=0)
+        small = np.min_scalar_type(len(parts))
+        self._tables = np.concatenate(
+            [b.tables.astype(small) + n for b, n in zip(blocks, firsts, strict=False)]
         )
+        self._rows = np.concatenate([block.rows for block in blocks], dtype=np.int64, casting="unsafe")
+        self._keys = np.concatenate([block.keys for block in blocks])
+        self._events = [block.events for block in blocks]
+        self._edges = offsets_of(np.array([len(block.rows) for block in blocks]))
+        parts = parts or follower.examples()
+        shared = [name for name in parts[0].columns if all(name in p.columns for p in parts)] if parts else []
         self._hits = Parts(parts, shared)
+        self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}
+        self.length, self.names = len(self._rows), [*self._inner, *_OWN]
 
-        which = used.searchsorted(codes)
-        if len(outside := np.flatnonzero((row < 0) | (row >= np.diff(self._hits.starts)[which]))):
-            hit, part = outside[0], parts[which[outside[0]]]
-            raise IndexError(
-                f"event {event[hit]} points to row {row[hit]} of {part.name}, which has {part.length} rows"
-            )
-        self._rows = self._hits.starts[which] + row
-        self._own = {"event": event, "key": key}
-        self._inner = {f"hit.{name}" if name in self._own else name: name for name in shared}
-        self.length, self.names = len(event), [*self._inner, *self._own]
+    @functools.cached_property
+    def _event_numbers(self) -> Array:
+        return np.concatenate([events.numbers() for events in self._events])
 
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]
 
     def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
-        found = self._hits.read(self._inner_names(names), self._rows[as_index(rows)], threads)
-        return {
-            name: self._own[name][as_array(rows)] if name in self._own else found[self._inner[name]]
-            for name in names
-        }
+        tables, inner = self._tables[as_index(rows)], self._inner_names(names)
+        found = self._hits.read_at(inner, tables, self._rows[as_index(rows)], threads) if inner else {}
+
+        def own(name: str) -> Array:
+            return self._event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)
+
+        return {name: own(name) if name in _OWN else found[self._inner[name]] for name in names}
 
     def grain(self, names: Sequence[str]) -> Grain:
         return self._hits.grain(self._inner_names(names))
 
+    def block_edges(self, names: Sequence[str]) -> Array:
+        """Each block cuts through a chunk of every table, so they are long, and end where a file does."""
+        step = 8 * block_rows(self.grain(names))
+        edges = [np.arange(start, stop, step) for start, stop in itertools.pairwise(self._edges)]
+        return np.concatenate([*edges, self._edges[-1:]])
+
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        return self._hits.chunk_numbers(self._inner_names(names), self._rows[as_index(rows)])
+        entries = self._hits.starts[self._tables[as_index(rows)]] + self._rows[as_index(rows)]
+        return self._hits.chunk_numbers(self._inner_names(names), entries)
 
     def units(self, name: str) -> str:
-        return "" if name in self._own else self._hits.units(self._inner[name])
+        return "" if name in _OWN else self._hits.units(self._inner[name])
+
+
+def by_file(rows: Rows, starts: Array) -> list[tuple[range, Array]]:
+    """Blocks of positions among `rows`, each with its file. Unsorted rows give one, with each row's."""
+    if isinstance(rows, range):
+        edges = np.clip(starts - rows.start, 0, len(rows))
+    elif (rows[1:] >= rows[:-1]).all():
+        edges = rows.searchsorted(starts)
+    else:
+        return [(range(len(rows)), starts.searchsorted(rows, "right") - 1)]
+    spans = itertools.starmap(range, itertools.pairwise(edges.tolist()))
+    return [(span, np.array([n])) for n, span in enumerate(spans) if span] or [(range(0), np.array([0]))]
+
+
+def _ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
+    """The distinct integers, ascending, and each value's place among them: past the end if it is unwanted."""
+    if len(values) and int(values.max()) - int(low := values.min()) < 4 * len(values):  # No need to sort.
+        steps = np.subtract(values, low, dtype=np.int64, casting="unsafe")
+        used = np.bincount(steps) > 0
+        candidates = np.arange(len(used)).astype(values.dtype) + low
+    else:
+        candidates, steps = np.unique(values, return_inverse=True)
+        used = np.ones(len(candidates), bool)
+    if wanted is not None:
+        used &= np.isin(candidates, wanted)
+    count = np.count_nonzero(used)
+    return candidates[used], np.where(used, used.cumsum() - 1, count).astype(np.min_scalar_type(count)).take(
+        steps
+    )
+
+
+def _check_rows(found: _Found) -> None:
+    lengths = np.array([part.length for part in found.parts], np.int64)
+    if len(outside := np.flatnonzero((found.rows < 0) | (found.rows >= lengths.take(found.tables)))):
+        hit, part = outside[0], found.parts[found.tables[outside[0]]]
+        raise IndexError(
+            f"event {found.events.numbers()[hit]} points to row {found.rows[hit]} of {part.name}, "
+            f"which has {part.length} rows"
+        )
 
 
 def _check_template(group: str) -> None:
@@ -84,29 +194,16 @@ def _check_template(group: str) -> None:
 
 
 def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:
-    """The event, table key and row of each hit."""
+    """The number of pairs in each event, and the table key and row of each pair."""
     if isinstance(keys, Ragged) and isinstance(rows, Ragged):
         if not np.array_equal(keys.offsets, rows.offsets):
             raise ValueError("the key and row columns must have as many values as each other in every row")
-        event, keys, rows = np.repeat(np.arange(len(keys)), keys.lengths), keys.values, rows.values
+        counts, keys, rows = keys.lengths, keys.values, rows.values
     else:
-        event = np.arange(len(keys))
+        counts = np.ones(len(keys), np.int64)
     for column in (keys, rows):
         if isinstance(column, Ragged) or column.ndim != 1 or (column.dtype.kind not in "iu" and column.size):
             raise TypeError(
                 f"the key and row columns must both hold integers, in one shape; one holds {kind_of(column)}"
             )
-    return event, np.asarray(keys), np.asarray(rows, np.int64)
-
-
-def _examples(opener: Opener, path: str, group: str, keys: Array | None) -> list[FilePart]:
-    """Without a hit, the first file's tables can still say which columns there are."""
-    file, parts = File(path), []
-    if keys is None:
-        folder = group.partition("{")[0].rpartition("/")[0]
-        with contextlib.suppress(DatasetNotFoundError), metadata.located(file, folder) as (_, node, _):
-            keys = np.array([int(number) for name in node for number in re.findall("[0-9]{1,18}", name)])
-    for key in [] if keys is None else keys.tolist():
-        with contextlib.suppress(DatasetNotFoundError):
-            parts.append(opener.open(file, group.format(key=key)))
-    return parts
+    return counts, np.asarray(keys), np.asarray(rows)

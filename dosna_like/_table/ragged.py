@@ -153,12 +153,14 @@ def offsets_of(lengths: Array) -> Array:
 
 def spanned(starts: Array, stops: Array) -> tuple[Rows, Array]:
     """The rows of each span in turn, and the offsets of the spans among them."""
+    if len(starts) and (starts[1:] == stops[:-1]).all():
+        offsets = np.zeros(len(starts) + 1, np.int64)
+        np.subtract(stops, starts[0], out=offsets[1:])
+        return range(int(starts[0]), int(stops[-1])) or range(0), offsets
     lengths = stops - starts
     offsets = offsets_of(lengths)
     if not offsets[-1]:
         return range(0), offsets
-    if (starts[1:] == stops[:-1]).all():
-        return range(int(starts[0]), int(stops[-1])), offsets
     rows = np.repeat(starts - offsets[:-1], lengths)
     rows += np.arange(len(rows))
     return rows, offsets

@@ -18,10 +18,11 @@ from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
+from dosna_like._system.threads import in_order
 from dosna_like._table import lh5, ragged, scanning
 from dosna_like._table.contents import Contents, HeldPart, Parts, block_rows
 from dosna_like._table.files import Opener
-from dosna_like._table.joining import Hits
+from dosna_like._table.joining import Follower, Hits, by_file
 from dosna_like._table.ragged import Rows
 from dosna_like._table.windows import Windows
 
@@ -137,10 +138,15 @@ class Table:
             raise ValueError(
                 f"join needs one file for each of this table's {len(starts) - 1}, but got {len(found)}"
             )
-        pairs, owners = self[[key, row]].read(), starts.searchsorted(ragged.as_array(self._rows), "right") - 1
-        return Table.__new__(Table)._begin(
-            Hits(pairs[key], pairs[row], owners, found, group, keys), self._context
-        )
+        events, follower = self[[key, row]], Follower(found, group, keys)
+
+        def follow(block: tuple[range, Array]) -> Any:
+            span, owners = block
+            pairs = events[span.start : span.stop].read()
+            return follower.follow(span.start, pairs[key], pairs[row], owners)
+
+        blocks = list(in_order(follow, by_file(self._rows, starts), self._context.threads))
+        return Table.__new__(Table)._begin(Hits(blocks, follower), self._context)
 
     def export(
         self,

@@ -92,7 +92,7 @@ def decode(data: Array, filters: list[Filter], skipped: int, nbytes: int) -> Arr
         if kind == FLETCHER32:
             data = _checked(data)
         elif kind == SHUFFLE:
-            data = _unshuffle(data, values[0])
+            data = unshuffle(data[None], values[0])[0]
         else:
             size = nbytes + 4 * sum(each.id == FLETCHER32 for each in applied[:place])
             data = np.frombuffer(_DECOMPRESS[kind](data, np.empty(size, np.uint8), values), np.uint8)
@@ -123,23 +123,32 @@ def _shuffle(data: Array, itemsize: int) -> Array:
     return planes.reshape(-1)
 
 
-def _unshuffle(data: Array, itemsize: int) -> Array:
-    count = len(data) // max(itemsize, 1)
+def unshuffle(chunks: Array, itemsize: int) -> Array:
+    """Undo the byte shuffle of each row."""
+    count = chunks.shape[1] // max(itemsize, 1)
     if itemsize <= 1 or count <= 1:
-        return data
+        return chunks
     end = count * itemsize
-    planes, out = data[:end].reshape(itemsize, count), np.empty_like(data)
+    planes, out = chunks[:, :end].reshape(-1, itemsize, count).swapaxes(0, 1), np.empty_like(chunks)
     if itemsize in (2, 4):
-        words = out[:end].view(f"<u{itemsize}")
-        words[...] = planes[-1]
-        for plane in planes[-2::-1]:
-            words <<= 8
-            words |= plane
+        _join_planes(planes, out[:, :end].view(f"<u{itemsize}"))
+    elif itemsize % 4 == 0:
+        words, word = out[:, :end].view("<u4"), np.empty((len(out), count), "<u4")
+        for place in range(itemsize // 4):
+            words[:, place :: itemsize // 4] = _join_planes(planes[4 * place : 4 * place + 4], word)
     else:
         for place, plane in enumerate(planes):
-            out[place:end:itemsize] = plane
-    out[end:] = data[end:]
+            out[:, place:end:itemsize] = plane
+    out[:, end:] = chunks[:, end:]
     return out
+
+
+def _join_planes(planes: Array, words: Array) -> Array:
+    words[...] = planes[-1]
+    for plane in planes[-2::-1]:
+        words <<= 8
+        words |= plane
+    return words
 
 
 def _claims(data: Array, start: int, form: str, out: Array) -> None:

@@ -1,8 +1,10 @@
 """Opening a file's metadata with h5py for a moment, and following its links."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -17,16 +19,48 @@ from dosna_like._system.files import File
 _MOST_LINKS = 32
 
 
+class _Kept(threading.local):
+    file: File | None = None
+    open: Callable[[], tuple[Any, Overlay]]
+
+
+_kept = _Kept()
+_turns = [threading.RLock()]
+"""h5py serves one thread at a time anyway, and threads that swap at each of its calls are far slower."""
+os.register_at_fork(after_in_child=lambda: _turns.insert(0, threading.RLock()))
+
+
 @contextlib.contextmanager
 def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
     """The root group, and the bytes that h5py sees."""
+    with _turns[0], _damage_named(file):
+        if _kept.file is file:
+            yield _kept.open()
+        else:
+            with _opened(file) as found:
+                yield found
+
+
+@contextlib.contextmanager
+def kept_open(file: File) -> Iterator[None]:
+    """Let this thread's lookups in the block share one opening, which is made if one of them needs it."""
+    with contextlib.ExitStack() as stack:
+        _kept.file, _kept.open = file, functools.cache(lambda: stack.enter_context(_opened(file)))
+        try:
+            yield
+        finally:
+            vars(_kept).clear()
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[tuple[Any, Overlay]]:
     with redo.settled(file.open()) as view:
         _make_presentable(view)
         try:
             root = h5py.File(view, "r")
         except (OSError, OverflowError) as error:
             raise CorruptDataError(f"{file.path} is damaged, or is not an HDF5 file: {error}") from None
-        with root, _damage_named(file):
+        with root:
             yield root, view
 
 

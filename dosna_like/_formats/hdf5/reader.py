@@ -1,5 +1,6 @@
 """Readers of one HDF5 dataset, for the store and for users' files alike."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -104,21 +105,43 @@ class StoredChunks(ChunkedSource):
         )
 
     def decode(self, number: int, place: Any) -> Array:
+        data = self._decoded(number, place, self.filters, self.file.open().read)
+        return data.view(self.layout.dtype).reshape(self.tiling.tile)
+
+    def decode_many(self, numbers: range) -> Array:
+        """Undoing the shuffle takes several NumPy calls, so small chunks go through it together."""
+        places: list[Any] = [self.find(number) for number in numbers]
+        if self.filters[0].id != codecs.SHUFFLE or not all(place and not place[2] for place in places):
+            return super().decode_many(numbers)
+        read = self._read_ahead(min(p[0] for p in places), max(p[0] + p[1] for p in places), len(places))
+        parts = zip(numbers, places, strict=True)
+        planes = np.concatenate([self._decoded(n, place, self.filters[1:], read) for n, place in parts])
+        data = codecs.unshuffle(planes.reshape(len(numbers), -1), self.filters[0].values[0])
+        return data.view(self.layout.dtype).reshape(-1, *self.tiling.tile[1:])
+
+    def _read_ahead(self, start: int, stop: int, count: int) -> structure.Read:
+        """Chunks that lie close together are read in one call."""
+        read = self.file.open().read
+        if stop - start > 2 * count * self._nbytes or stop >= 1 << 62:
+            return read
+        held = read(start, stop - start)
+        return lambda offset, size: held[offset - start : offset - start + size]
+
+    def _decoded(self, number: int, place: Any, filters: list[Filter], read: structure.Read) -> Array:
         address, size, skipped = place[:3]
-        descriptor, size = self.file.open(), size or self._nbytes
+        size = size or self._nbytes
         # No filter doubles its input, and none shrinks it 50,000 times; this check bounds both buffers.
         if not self._nbytes // 50_000 <= size <= 2 * self._nbytes + 4096 or address >= 1 << 62:
             raise self.damaged(number, f"the index claims {size} bytes at {address}")
-        if size > 1 << 24 and address + size > descriptor.size():
+        if size > 1 << 24 and address + size > self.file.open().size():
             raise self.damaged(number, "the file is truncated")
-        stored = descriptor.read(address, size)
+        stored = read(address, size)
         if len(stored) < size:
             raise self.damaged(number, "the file is truncated")
         try:
-            data = codecs.decode(np.frombuffer(stored, np.uint8), self.filters, skipped, self._nbytes)
+            return codecs.decode(np.frombuffer(stored, np.uint8), filters, skipped, self._nbytes)
         except (ValueError, RuntimeError) as error:
             raise self.damaged(number, error) from None
-        return data.view(self.layout.dtype).reshape(self.tiling.tile)
 
     def tile(self, number: int, keep: bool = True) -> Array:
         if not self.filters and (entry := self.find(number)):
@@ -154,6 +177,16 @@ class IndexedChunks(StoredChunks):
         super().__init__(file, layout, tile, filters)
         self._address = address
         self._index: FixedArray | None = None
+        self._read_mapped: structure.Read | None = None
+
+    def pinned(self) -> Source:
+        """Lookups in a mapping are just as fresh, and spare threads the turns that system calls cost."""
+        mapping = self.file.mapping(self.file.open().size()) if self._index else None
+        if mapping is None:
+            return self
+        pinned, memory = copy.copy(self), mapping.data
+        pinned._read_mapped = lambda offset, count: memory[offset : offset + count].tobytes()
+        return pinned
 
     def index(self, read: structure.Read) -> FixedArray:
         if self._index is None:
@@ -164,7 +197,7 @@ class IndexedChunks(StoredChunks):
         descriptor = self.file.open()
         if self.file.on_nfs:
             revalidate(descriptor)
-        read = descriptor.read
+        read = self._read_mapped or descriptor.read
         try:
             entry = (self._index or self.index(read)).lookup(read, number)
         except IndexDamage:

@@ -1,0 +1,63 @@
+"""Gathering whole rows, as tables and the loader do."""
+
+import numpy as np
+
+from dosna_like._grid import MIB, Array, grouped, whole
+from dosna_like._indexing.plan import Selection
+from dosna_like._indexing.read import gather, worth_threads
+from dosna_like._spans import as_bytes
+from dosna_like._system.threads import for_each
+from dosna_like.storage import Source
+
+_STRETCH = MIB // 2
+
+
+def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
+    """Gather valid, non-negative rows into a contiguous array. Each chunk is visited once."""
+    if not out.size:
+        return
+    layout, array = source.layout, None if source.decodes else source.as_array()
+    if array is not None and array.flags.c_contiguous and not array.dtype.hasobject:
+        if not array.flags.aligned:  # `take` would begin with an aligned copy of everything.
+            array, out = as_bytes(array).reshape(len(array), -1), as_bytes(out).reshape(len(out), -1)
+        array.take(rows, 0, out, "clip")  # Only the default mode goes through a buffer.
+    elif source.decodes and layout.chunks[1:] == layout.shape[1:]:
+        _take_decoded(source, rows, out, threads)
+    else:
+        ranges = {axis: range(length) for axis, length in enumerate(layout.shape) if axis}
+        gather(source, Selection(out.shape, ranges, {0: rows}), out, threads)
+
+
+def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None:
+    layout, pinned = source.layout, source.pinned()
+    order, spans = grouped(rows // layout.chunks[0])
+    rows, rest = rows if order is None else rows[order], whole(layout.shape[1:])
+    stretches = _stretches(rows, spans, layout.chunks[0], _STRETCH // layout.chunk_nbytes)
+
+    def take(stretch: list[int]) -> None:
+        start, stop, low, high = stretch
+        block, within = pinned.peek((slice(low, high + 1), *rest)), rows[start:stop] - low
+        if order is None:
+            block.take(within, 0, out[start:stop], "clip")
+        else:
+            out[order[start:stop]] = block.take(within, 0, None, "clip")
+
+    if worth_threads(source, len(spans) * layout.chunk_nbytes, threads):
+        for_each(take, stretches, threads)
+    else:
+        for stretch in stretches:
+            take(stretch)
+
+
+def _stretches(rows: Array, spans: list[tuple[int, int]], step: int, most: int) -> list[list[int]]:
+    """Join the spans of up to `most` neighbouring chunks. Each gets its lowest and highest row too."""
+    starts = [start for start, _ in spans]
+    lows, highs = (extreme.reduceat(rows, starts).tolist() for extreme in (np.minimum, np.maximum))
+    joined: list[list[int]] = []
+    for (start, stop), low, high in zip(spans, lows, highs, strict=True):
+        last = joined[-1] if joined else None
+        if last and low // step == last[3] // step + 1 and low // step - last[2] // step < most:
+            last[1], last[3] = stop, high
+        else:
+            joined.append([start, stop, low, high])
+    return joined
