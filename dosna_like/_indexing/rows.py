@@ -29,16 +29,20 @@ def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
 
 
 def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None:
-    layout, pinned = source.layout, source.pinned()
-    order, spans = grouped(rows // layout.chunks[0])
+    layout, pinned, step = source.layout, source.pinned(), source.layout.chunks[0]
+    order, spans = grouped(rows // step)
     rows, rest = rows if order is None else rows[order], whole(layout.shape[1:])
-    stretches = _stretches(rows, spans, layout.chunks[0], _STRETCH // layout.chunk_nbytes)
+    stretches = _stretches(rows, spans, step, _STRETCH // layout.chunk_nbytes)
 
     def take(stretch: list[int]) -> None:
         start, stop, low, high = stretch
         block, within = pinned.peek((slice(low, high + 1), *rest)), rows[start:stop] - low
-        if order is None:
-            block.take(within, 0, out[start:stop], "clip")
+        first = start if order is None else order.item(start)
+        # Within a chunk the order ascends, so its ends tell whether the rows stand together in the result.
+        if order is None or (
+            low // step == high // step and order.item(stop - 1) - first == stop - 1 - start
+        ):
+            block.take(within, 0, out[first : first + stop - start], "clip")
         else:
             out[order[start:stop]] = block.take(within, 0, None, "clip")
 
