@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import mmap
 import os
 import shutil
 import uuid
@@ -10,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, at, size_text
-from dosna_like._system.files import Descriptor, map_bytes
+from dosna_like._grid import Array, Region, at, share, size_text
+from dosna_like._system.files import Descriptor, map_bytes, populate
 from dosna_like._system.host import SHARED_FOLDER, host_memory
 from dosna_like.storage import Layout, Ranks, Volume
 
@@ -98,15 +99,19 @@ def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
         if ranks.rank == 0 and os.path.exists(path):
             os.unlink(path)
     with file:
-        ranks.first(lambda: _allocate(file, nbytes))
+        ranks.first(lambda: file.resize(nbytes))
         try:
-            return map_bytes(file.fd, nbytes, writable=True)
+            mapped = map_bytes(file.fd, nbytes, writable=True)
         except OSError as error:
             raise MemoryError(f"cannot map another dataset ({error.strerror}); delete some first") from None
+        # Each rank takes the pages that it is likely to write. `posix_fallocate` would let only one work.
+        pages = share(-(-nbytes // mmap.PAGESIZE), ranks.rank, ranks.size)
+        if not all(ranks.share(populate(mapped[pages.start * mmap.PAGESIZE : pages.stop * mmap.PAGESIZE]))):
+            ranks.first(lambda: _allocate(file, nbytes))
+        return mapped
 
 
 def _allocate(file: Descriptor, nbytes: int) -> None:
-    os.ftruncate(file.fd, nbytes)
     try:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fd, 0, nbytes)

@@ -8,6 +8,7 @@ import mmap
 import os
 import re
 import resource
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import AlreadyExistsError, CorruptDataError
-from dosna_like._grid import KIB, Array
+from dosna_like._grid import Array
 
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
@@ -25,6 +26,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_POPULATE_WRITE = 23  # Since Linux 5.14.
 
 
 class _Mapping:
@@ -41,6 +44,13 @@ class _Mapping:
 
 def map_bytes(fd: int, size: int, *, writable: bool = False) -> Array:
     return np.asarray(_Mapping(fd, size, writable))
+
+
+def populate(mapped: Array) -> bool:
+    """Allocate a mapping's pages now, where a lack of room is no SIGBUS. False if that did not work."""
+    if sys.platform != "linux":
+        return False
+    return not len(mapped) or not _libc.madvise(mapped.ctypes.data, len(mapped), _POPULATE_WRITE)
 
 
 def is_remote(path: str) -> bool:
@@ -118,15 +128,6 @@ class Descriptor:
                 view, offset = view[count:], offset + count
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
-
-    def reserve(self, offset: int, count: int) -> None:
-        """A hint ahead of a large write: ext4 then spends less time under the lock that all writers share."""
-        if count >= 256 * KIB and self._gains_by_reserving:
-            _libc.fallocate(self.fd, 0, ctypes.c_int64(offset), ctypes.c_int64(count))
-
-    @functools.cached_property
-    def _gains_by_reserving(self) -> bool:
-        return file_system(os.path.realpath(os.path.dirname(self.path))) in ("ext4", "overlay")
 
     def resize(self, size: int) -> None:
         try:

@@ -58,9 +58,7 @@ def write_plain(file: Descriptor, address: int, numbers: Array, chunks: Array) -
     """Write uncompressed chunks, neighbours in one call."""
     consecutive = numbers[-1] - numbers[0] == len(numbers) - 1
     for start, stop in [(0, len(numbers))] if consecutive else runs(numbers - np.arange(len(numbers))):
-        offset, data = address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1)
-        file.reserve(offset, len(data))
-        file.write(offset, data)
+        file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
 
 
 class ChunkWriter:
