@@ -22,6 +22,7 @@ SHORT_ROW = 64
 """Rows of fewer cells are first copied end to end, so that vectors can run across them."""
 
 _WIDE, _NARROW = 256, 32  # Bytes of sums held in registers at once.
+_STRIP = 2048  # Bytes of a row. Neighbouring results share most of their rows, which then stay in cache.
 _compiling = threading.Lock()
 
 
@@ -161,8 +162,18 @@ def _run_passes(
                 if inner < SHORT_ROW:
                     for tap in range(taps):
                         rows[tap] = line + tap * inner
-                for step in range(runs):
-                    _sum_rows(work, target + step * run, run, rows, step, 0, factors)
+                strip = run if runs == 1 else _STRIP // work.itemsize
+                for left in range(0, run, strip):
+                    for step in range(runs):
+                        _sum_rows(
+                            work,
+                            target + step * run + left,
+                            min(strip, run - left),
+                            rows,
+                            step,
+                            left,
+                            factors,
+                        )
                 origin += stored * inner
                 target += count * inner
             if number == len(passes) - 1:

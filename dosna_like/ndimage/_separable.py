@@ -16,6 +16,7 @@ from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, extent, runs
 from dosna_like.storage import Source
 
 _SLAB = 64 * KIB
+_PLANES = 8  # A pass along axis 0 fetches its planes from memory once per slab, so slabs cannot be thin.
 
 
 class Pass(NamedTuple):
@@ -103,7 +104,8 @@ class _Filtering:
         ]
         lengths = [reach.length for reach in reaches]
         plane, taps = math.prod(lengths[1:]), max(len(each.weights) for each in self._passes)
-        thickness = max(1, _SLAB // self._cell.itemsize // plane)
+        fewest = min(_PLANES, lengths[0] // 4) if 0 in by_axis else 1
+        thickness = max(1, fewest, _SLAB // self._cell.itemsize // plane)
         longest = max([thickness, *lengths[1:]]) + taps
         table = self._table(reaches, sizes)
         # Only a first pass can be along axis 0, so if another is, the result goes round once more.
