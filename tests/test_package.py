@@ -13,7 +13,7 @@ from dosna_like._cli import parser
 from support import ROOT, finish, run, script, start
 
 PUBLIC = ["dosna_like", "dosna_like.ndimage", "dosna_like.storage", "dosna_like.testing"]
-MADE_BY_US = ["Batch", "Dataset", "Pool"]
+MADE_BY_US = ["Batch", "Dataset", "Pool", "Ranks"]
 FILTERING = """
     from dosna_like import ndimage
     from dosna_like.ndimage import _kernel
@@ -39,11 +39,13 @@ def members(name, kind):
     for member in sorted(names):
         value = getattr(kind, member, None)
         if not member.startswith(("_", "test_")):
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
 
 
 def commands(command):
-    yield " ".join([command.prog, *(n for each in command._actions for n in each.option_strings or [each.dest])])
+    yield " ".join(
+        [command.prog, *(n for each in command._actions for n in each.option_strings or [each.dest])]
+    )
     for action in command._actions:
         if isinstance(action, argparse._SubParsersAction):
             for inner in action.choices.values():
@@ -95,7 +97,9 @@ def test_the_kernel_is_cached_when_jobs_start_at_once(tmp_path):
 
 def test_filters_work_where_no_cache_can_be_written(tmp_path):
     """Files stand where the folders would be made, since permissions do not stop root."""
-    shutil.copytree(ROOT / "dosna_like", tmp_path / "dosna_like", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "dosna_like", tmp_path / "dosna_like", ignore=shutil.ignore_patterns("__pycache__")
+    )
     blocked = tmp_path / "dosna_like/ndimage/__pycache__"
     blocked.touch()
     env = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(blocked))

@@ -103,18 +103,19 @@ class ChunkedSource(Source):
     def decode(self, number: int, place: Any) -> Array:
         """The tile that `find` gave `place` for, at its full or its true size."""
 
-    def decode_many(self, numbers: range) -> Array:
+    def decode_many(self, places: dict[int, Any]) -> Array:
         """Tiles that follow each other along axis 0, and lie wholly inside the array, as one array."""
-        fill = np.broadcast_to(np.asarray(self.layout.fillvalue, self.layout.dtype), self.tiling.tile)
-        return np.concatenate(
-            [fill if (place := self.find(n)) is None else self.decode(n, place) for n in numbers]
-        )
+        return np.concatenate([self._fill if p is None else self.decode(n, p) for n, p in places.items()])
+
+    @property
+    def _fill(self) -> Array:
+        return np.broadcast_to(np.asarray(self.layout.fillvalue, self.layout.dtype), self.tiling.tile)
 
     def tile(self, number: int, keep: bool = True) -> Array:
         """A decoded tile, which the caller must not change."""
         place = self.find(number)
         if place is None:
-            return np.broadcast_to(np.asarray(self.layout.fillvalue, self.layout.dtype), self.tiling.tile)
+            return self._fill
         cache, key = current_cache.get(), (self._token, number, place)
         if (found := cache.find(key)) is not None:
             return found
@@ -140,9 +141,9 @@ class ChunkedSource(Source):
             if low < high:
                 self._read_tiles((slice(low, high), *region[1:]), out[low - start : high - start])
         for first in numbers[:: self._at_once]:
-            batch = range(first, min(first + self._at_once, numbers.stop))
-            out[first * step - start : batch.stop * step - start] = self.decode_many(batch)
-            current_cache.get().count(len(batch))
+            places = {n: self.find(n) for n in range(first, min(first + self._at_once, numbers.stop))}
+            out[first * step - start :][: len(places) * step] = self.decode_many(places)
+            current_cache.get().count(sum(place is not None for place in places.values()))
 
     def _small_tiles_within(self, region: Region) -> range:
         """Those of a column's tiles that a read uses up, if they are so small that the calls cost most."""

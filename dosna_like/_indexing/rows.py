@@ -32,7 +32,9 @@ def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None
     layout, pinned, step = source.layout, source.pinned(), source.layout.chunks[0]
     order, spans = grouped(rows // step)
     rows, rest = rows if order is None else rows[order], whole(layout.shape[1:])
-    stretches = _stretches(rows, spans, step, _STRETCH // layout.chunk_nbytes)
+    # A read that takes little from each chunk is likely one of many, so its chunks go through the cache.
+    dense = 32 * len(rows) >= len(spans) * step
+    stretches = _stretches(rows, spans, step, _STRETCH // layout.chunk_nbytes if dense else 1)
 
     def take(stretch: list[int]) -> None:
         start, stop, low, high = stretch

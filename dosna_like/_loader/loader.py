@@ -17,7 +17,6 @@ from dosna_like._loader.batch import Batch
 from dosna_like._loader.dealing import LAST, step_count
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.passes import SMALLEST_CACHE, Pass, Settings
-from dosna_like._loader.prefetching import prefetched
 from dosna_like._ranks import ALONE, group_of
 from dosna_like._table import Ragged, Table
 from dosna_like._table.ragged import Rows, select_rows
@@ -103,13 +102,8 @@ class Loader:
         return self._batches(self._pass, epoch, steps)
 
     def _batches(self, current: Pass, epoch: int, steps: range) -> Iterator[Batch]:
-        made = (
-            prefetched(current.make, steps, self._prefetch)
-            if self._prefetch
-            else (current.make(n) for n in steps)
-        )
         try:
-            with contextlib.closing(made):
+            with contextlib.closing(current.batches(steps, self._prefetch)) as made:
                 for step in steps:
                     asked = time.perf_counter()
                     batch, nbytes = next(made)

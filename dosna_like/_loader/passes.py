@@ -1,8 +1,10 @@
 """One rank's pass over an epoch: reading, transforming and placing the batch of any step."""
 
+import contextlib
+import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ import numpy as np
 from dosna_like._formats.chunked import ChunkCache, current_cache
 from dosna_like._grid import MIB
 from dosna_like._loader.batch import Batch, new_batch, places_of, transformed
-from dosna_like._loader.dealing import deal
+from dosna_like._loader.dealing import Hand, deal
 from dosna_like._loader.devices import Placement
+from dosna_like._loader.prefetching import prefetched
 from dosna_like._table import Table
-from dosna_like._table.ragged import Rows, as_array, compose, nbytes_of
+from dosna_like._table.ragged import Rows, Values, as_array, compose, nbytes_of
 
+_Columns = dict[str, Values]
 SMALLEST_CACHE = 256 * MIB
 """For decoded chunks. It fills only as far as a pass decodes."""
 
@@ -40,39 +44,76 @@ class Pass:
         self.cache = ChunkCache(cache_size)
         self.rows = self.bytes = 0
         self.wait = 0.0
-        self._seconds = [0.0, 0.0, 0.0]
+        self._seconds = dict.fromkeys(("read", "transform", "transfer"), 0.0)
         self._lock = threading.Lock()
 
-    def make(self, step: int) -> tuple[Batch, int]:
-        """A step's batch, and the bytes read for it."""
-        settings, table, started = self._settings, self._settings.table, time.perf_counter()
+    def batches(self, steps: range, threads: int) -> Generator[tuple[Batch, int], None, None]:
+        """Each step's batch, and the bytes read for it."""
+        span = self._steps_per_read() if threads and len(steps) > 1 else 1
+        if span == 1:
+            yield from prefetched(self._make, ((step, None) for step in steps), threads)
+            return
+        spans = (steps[start : start + span] for start in range(0, len(steps), span))
+        with contextlib.closing(prefetched(self._read_ahead, spans, threads)) as reads:
+            more_work = self._settings.transform or self._settings.placement
+            yield from prefetched(
+                self._make, itertools.chain.from_iterable(reads), threads if more_work else 0
+            )
+
+    def _steps_per_read(self) -> int:
+        """Neighbouring steps need the same chunks, so threads with a step each would wait for each other."""
+        settings = self._settings
+        grain = settings.table._contents.grain(settings.table._names)
+        nbytes = max(1, grain.row_bytes * settings.batch_size / settings.ranks)
+        return max(1, min(8, int(8 * MIB / nbytes))) if grain.decodes else 1
+
+    def _deal(self, step: int) -> tuple[Hand, Rows]:
+        settings = self._settings
         hand = deal(len(self._order), settings.batch_size, settings.last, step, settings.rank, settings.ranks)
-        rows = compose(table._rows, compose(self._order, places_of(hand) if hand.fillers else hand.places))
-        token = current_cache.set(self.cache)
+        places = places_of(hand) if hand.fillers else hand.places
+        return hand, compose(settings.table._rows, compose(self._order, places))
+
+    def _read(self, rows: Rows) -> _Columns:
+        table, token, started = self._settings.table, current_cache.set(self.cache), time.perf_counter()
         try:
-            columns = table._contents.read(table._names, rows, 1)
+            return table._contents.read(table._names, rows, 1)
         finally:
             current_cache.reset(token)
+            self._spent("read", started)
+
+    def _read_ahead(self, steps: range) -> list[tuple[int, _Columns | None]]:
+        """Several steps in one read. Their batches are separate parts of the same arrays."""
+        parts = [as_array(self._deal(step)[1]) for step in steps]
+        try:
+            columns = self._read(np.concatenate(parts))
+        except Exception:  # Read a step at a time, the error comes at its own step.
+            return [(step, None) for step in steps]
+        edges = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+        return [
+            (step, {name: values[start:stop] for name, values in columns.items()})
+            for step, (start, stop) in zip(steps, edges, strict=True)
+        ]
+
+    def _make(self, work: tuple[int, _Columns | None]) -> tuple[Batch, int]:
+        settings, (hand, rows) = self._settings, self._deal(work[0])
+        columns = self._read(rows) if work[1] is None else work[1]
         batch = new_batch(columns, np.array(as_array(rows)), hand, settings.seed, self._epoch)
-        nbytes, read = sum(map(nbytes_of, columns.values())), time.perf_counter()
-        changed = placed = read
+        nbytes = sum(map(nbytes_of, columns.values()))
         if settings.transform:
+            started = time.perf_counter()
             batch = transformed(batch, settings.transform(batch))
-            changed = placed = time.perf_counter()
+            self._spent("transform", started)
         if settings.placement:
+            started = time.perf_counter()
             settings.placement.move(batch)
-            placed = time.perf_counter()
-        with self._lock:
-            self._seconds[0] += read - started
-            self._seconds[1] += changed - read
-            self._seconds[2] += placed - changed
+            self._spent("transfer", started)
         return batch, nbytes
 
+    def _spent(self, stage: str, started: float) -> None:
+        seconds = time.perf_counter() - started
+        with self._lock:
+            self._seconds[stage] += seconds
+
     def stats(self) -> dict[str, float]:
-        counts = {
-            "rows": self.rows,
-            "bytes": self.bytes,
-            "chunks_decoded": self.cache.decoded,
-            "wait": self.wait,
-        }
-        return counts | dict(zip(("read", "transform", "transfer"), self._seconds, strict=True))
+        counts = {"rows": self.rows, "bytes": self.bytes, "chunks_decoded": self.cache.decoded}
+        return {**counts, "wait": self.wait, **self._seconds}

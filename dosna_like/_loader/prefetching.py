@@ -1,45 +1,58 @@
 """Making batches ahead on threads. A step takes tens of microseconds, so this is leaner than futures."""
 
+import itertools
 import queue
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
-def prefetched(make: Callable[[int], _T], steps: range, threads: int) -> Generator[_T, None, None]:
-    """Yield each step's result in order, with one step per thread under way. Closing it ends the threads."""
-    threads = min(threads, len(steps))
-    orders: list[queue.SimpleQueue[int | None]] = [queue.SimpleQueue() for _ in range(threads)]
-    results: list[queue.SimpleQueue[tuple[Any, BaseException | None]]] = [queue.SimpleQueue() for _ in orders]
-
-    def work(lane: int) -> None:
-        while (step := orders[lane].get()) is not None:
-            try:
-                results[lane].put((make(step), None))
-            except BaseException as error:
-                results[lane].put((None, error))
-
-    workers = []
+def prefetched(make: Callable[[_T], _R], items: Iterable[_T], threads: int) -> Generator[_R, None, None]:
+    """Yield each item's result in order, with one item per thread under way. Closing it ends the threads."""
+    if not threads:
+        yield from map(make, items)
+        return
+    pending, lanes = iter(items), []
     try:
-        for lane in range(threads):
-            orders[lane].put(steps[lane])
-            # A daemon, so that an iterator that is still held cannot keep the program from ending.
-            worker = threading.Thread(target=work, args=(lane,), name="dosna_like-loader", daemon=True)
-            worker.start()
-            workers.append(worker)
-        for number in range(len(steps)):
-            result, error = results[number % threads].get()
+        for item in itertools.islice(pending, threads):
+            lanes.append(_Lane(make))
+            lanes[-1].orders.put((item,))
+        busy = deque(lanes)
+        while busy:
+            lane = busy.popleft()
+            result, error = lane.results.get()
             if error is not None:
                 raise error
-            if number + threads < len(steps):
-                orders[number % threads].put(steps[number + threads])
+            for item in itertools.islice(pending, 1):
+                lane.orders.put((item,))
+                busy.append(lane)
             yield result
     finally:
-        for each in orders:
-            each.put(None)
-        for worker in workers:
-            if worker is not threading.current_thread() and not sys.is_finalizing():
-                worker.join()
+        for lane in lanes:
+            lane.orders.put(None)
+        for lane in lanes:
+            if lane is not threading.current_thread() and not sys.is_finalizing():
+                lane.join()
+
+
+class _Lane(threading.Thread):
+    """A daemon, so that an iterator that is still held cannot keep the program from ending."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        super().__init__(name="dosna_like-loader", daemon=True)
+        self._make = make
+        self.orders: queue.SimpleQueue[tuple[Any] | None] = queue.SimpleQueue()
+        self.results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        while order := self.orders.get():
+            try:
+                self.results.put((self._make(*order), None))
+            except BaseException as error:
+                self.results.put((None, error))

@@ -108,15 +108,14 @@ class StoredChunks(ChunkedSource):
         data = self._decoded(number, place, self.filters, self.file.open().read)
         return data.view(self.layout.dtype).reshape(self.tiling.tile)
 
-    def decode_many(self, numbers: range) -> Array:
+    def decode_many(self, places: dict[int, Any]) -> Array:
         """Undoing the shuffle takes several NumPy calls, so small chunks go through it together."""
-        places: list[Any] = [self.find(number) for number in numbers]
-        if self.filters[0].id != codecs.SHUFFLE or not all(place and not place[2] for place in places):
-            return super().decode_many(numbers)
-        read = self._read_ahead(min(p[0] for p in places), max(p[0] + p[1] for p in places), len(places))
-        parts = zip(numbers, places, strict=True)
-        planes = np.concatenate([self._decoded(n, place, self.filters[1:], read) for n, place in parts])
-        data = codecs.unshuffle(planes.reshape(len(numbers), -1), self.filters[0].values[0])
+        entries = places.values()
+        if self.filters[0].id != codecs.SHUFFLE or not all(entry and not entry[2] for entry in entries):
+            return super().decode_many(places)
+        read = self._read_ahead(min(e[0] for e in entries), max(e[0] + e[1] for e in entries), len(places))
+        planes = np.stack([self._decoded(n, place, self.filters[1:], read) for n, place in places.items()])
+        data = codecs.unshuffle(planes, self.filters[0].values[0])
         return data.view(self.layout.dtype).reshape(-1, *self.tiling.tile[1:])
 
     def _read_ahead(self, start: int, stop: int, count: int) -> structure.Read:
