@@ -170,6 +170,18 @@ def test_a_volume_of_many_blocks(pool, chunks):
         assert_close(found, scipy.ndimage.gaussian_filter(array, 1.5, output="f4"), 0)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2,), (1, 2), (1, 0, 2), (2, 1)], ids=str)
+def test_results_that_are_made_as_chunks(pool, monkeypatch, axes, dtype):
+    monkeypatch.setattr(_separable, "_LARGE_CHUNK", 0)
+    array = values((13, 10, 290), "u1")
+    dataset = pool.create_dataset("x", data=array, chunks=(3, 4, 70))
+    with blocks_of((6, 8, 210)):
+        found = ndimage.gaussian_filter(dataset, "y", 1, axes=axes, mode="wrap", dtype=dtype)[...]
+    expected = scipy.ndimage.gaussian_filter(array, 1, axes=axes, mode="wrap", output="f8")
+    np.testing.assert_allclose(found, expected, rtol=8 * np.finfo(dtype).eps)
+
+
 def test_a_nan_affects_only_the_windows_that_hold_it(pool):
     array = values((20, 90), "f4")
     array[7, 40] = np.nan

@@ -39,7 +39,8 @@ def members(name, kind):
     for member in sorted(names):
         value = getattr(kind, member, None)
         if not member.startswith(("_", "test_")):
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) or inspect.ismethod(value) else ''}"
+            callable_ = inspect.isfunction(value) or inspect.ismethod(value)
+            yield f"{name}.{member}{signature(value) if callable_ else ''}"
 
 
 def commands(command):

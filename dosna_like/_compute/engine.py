@@ -8,7 +8,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from dosna_like._grid import MIB, Array, Halo, Region, Shape, Tiling, divides, e
 from dosna_like._system.threads import for_each
 from dosna_like.storage import Draft, Source, Store, Volume
 
+Block: TypeAlias = Array | list[tuple[Region, Array]]
+"""The values of a block; or, for an output of known type, each of its chunks with its region."""
 _ALWAYS_CACHED = 32 * MIB  # An input this small is decoded once per rank, however it is read.
 
 
@@ -27,7 +29,7 @@ class Recipe:
     """How to compute a dataset's blocks."""
 
     blocks: Shape
-    compute: Callable[[Region, Sequence[Source]], Array] | None
+    compute: Callable[[Region, Sequence[Source]], Block] | None
     """Gets a block's region and the inputs, or stand-ins for them. None gives the fill value."""
     inputs: Sequence[Source] = ()
     halo: Halo = ()
@@ -121,13 +123,14 @@ class _Builder:
         threads = job.threads_for(recipe.blocks, _block_bytes(output, recipe))
         inputs = [self._affordable(source, output.shape, recipe) for source in recipe.inputs] if todo else []
 
-        def compute(number: int) -> Array:
+        def compute(number: int) -> Block:
             assert recipe.compute
             return recipe.compute(tiling[number], inputs)
 
-        def write(number: int, block: Array) -> None:
+        def write(number: int, block: Block) -> None:
             assert draft
-            draft.write(tiling[number], output.convert(block, draft.layout.dtype, tiling[number], job.call))
+            for region, data in block if isinstance(block, list) else [(tiling[number], block)]:
+                draft.write(region, output.convert(data, draft.layout.dtype, region, job.call))
 
         done = 0
         if draft is None and output.dtype is not None:
@@ -186,7 +189,7 @@ class _Builder:
 
 
 def _first_round(
-    compute: Callable[[int], Array], numbers: Sequence[int], threads: int
+    compute: Callable[[int], Block], numbers: Sequence[int], threads: int
 ) -> tuple[dict[int, Array], BaseException | None]:
     """The results so far are kept even if a block fails, since a resumed run can use them."""
     results: dict[int, Array] = {}

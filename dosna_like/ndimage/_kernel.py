@@ -103,7 +103,14 @@ def _copy(work: Array, target: int, origin: int, count: int) -> None:
 
 
 def _run_passes(
-    work: Array, places: Array, lengths: Array, passes: Array, weights: Array, edges: Array, rows: Array
+    work: Array,
+    places: Array,
+    lengths: Array,
+    passes: Array,
+    weights: Array,
+    edges: Array,
+    rows: Array,
+    tiled: Array,
 ) -> None:
     """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
 
@@ -112,6 +119,9 @@ def _run_passes(
     in the block; the taps before the centre; all taps; and where its part of `weights` and `edges` starts.
     `edges` has the block's index of each cell before and after the result, or -1 for `cval`.
     Only the first pass may be along axis 0.
+
+    `tiled` is empty, or asks a last pass along the last axis to lay the result out as tiles. It then has a
+    tile's width, its size over its width, and where each row of the result starts.
     """
     block, result, slab_a, slab_b, line, constant, thickness = places
     height = passes[0, 1] if passes[0, 0] == 0 else lengths[0]
@@ -162,18 +172,14 @@ def _run_passes(
                 if inner < SHORT_ROW:
                     for tap in range(taps):
                         rows[tap] = line + tap * inner
-                strip = run if runs == 1 else _STRIP // work.itemsize
+                strip, start_at, spread = run if runs == 1 else _STRIP // work.itemsize, target, 1
+                if len(tiled) and number == len(passes) - 1:
+                    strip, spread = tiled[0], tiled[1]
+                    start_at = places[1] + tiled[2 + (target - places[1]) // count]
                 for left in range(0, run, strip):
                     for step in range(runs):
-                        _sum_rows(
-                            work,
-                            target + step * run + left,
-                            min(strip, run - left),
-                            rows,
-                            step,
-                            left,
-                            factors,
-                        )
+                        to = start_at + step * run + left * spread
+                        _sum_rows(work, to, min(strip, run - left), rows, step, left, factors)
                 origin += stored * inner
                 target += count * inner
             if number == len(passes) - 1:
@@ -191,7 +197,7 @@ def compiled(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
 def _compile(cell: str, weight: str) -> Callable[..., None]:
     integers = numba.int64[::1]
     data, factors = getattr(numba, cell)[::1], getattr(numba, weight)[::1]
-    signature = numba.void(data, integers, integers, numba.int64[:, ::1], factors, integers, integers)
+    signature = numba.void(data, integers, integers, numba.int64[:, ::1], factors, *[integers] * 3)
     # Numba numbers the cached variants of a function without a lock, so jobs that start together could
     # load each other's. Under a name of its own, each variant has its own files.
     variant = types.FunctionType(_run_passes.__code__, globals())

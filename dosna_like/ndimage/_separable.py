@@ -10,12 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._compute.blocks import halo_blocks
-from dosna_like._compute.engine import Recipe
+from dosna_like._compute.engine import Block, Recipe
 from dosna_like._compute.halo import source_index
-from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, extent, runs
+from dosna_like._grid import (
+    KIB,
+    MIB,
+    Array,
+    Halo,
+    Region,
+    Shape,
+    cut,
+    divides,
+    extent,
+    grid_shape,
+    runs,
+    whole,
+)
+from dosna_like._spans import c_strides
 from dosna_like.storage import Source
 
-_SLAB = 64 * KIB
+_SLAB, _LARGE_CHUNK = 64 * KIB, 512 * KIB
 _PLANES = 8  # A pass along axis 0 fetches its planes from memory once per slab, so slabs cannot be thin.
 
 
@@ -45,10 +59,16 @@ def recipe(
     cell = np.result_type(layout.dtype, dtype, np.float32)
     halo = halo_of(passes, len(layout.shape))
     blocks = halo_blocks(layout.shape, chunks, cell.itemsize, halo, 8 * MIB)
-    filtering = _Filtering(passes, cval, cell)
-    settings = repr([(each.axis, each.weights.tolist(), each.before, each.mode) for each in passes]) + repr(
-        cval
+    # A result that is made as chunks saves a trip through memory, if they are large enough to write singly.
+    tiled = (
+        passes[-1].axis == len(chunks) - 1
+        and divides(chunks, blocks, layout.shape)
+        and chunks[1:] != blocks[1:]
+        and chunks[-1] * cell.itemsize >= 256
+        and math.prod(chunks) * cell.itemsize >= _LARGE_CHUNK
     )
+    filtering = _Filtering(passes, cval, cell, chunks if tiled else None)
+    settings = repr([cval, *((each.axis, each.weights.tolist(), each.before, each.mode) for each in passes)])
     return Recipe(blocks, filtering, [source], halo, settings, 2 * cell.itemsize)
 
 
@@ -81,18 +101,30 @@ def _reach(start: int, stop: int, before: int, after: int, length: int, mode: st
     return _Reach(reads, size, int(others.searchsorted(start)), np.where(cells < 0, -1, places).tolist())
 
 
+@functools.lru_cache(16)
+def _tiled(sizes: Shape, tile: Shape | None) -> Array:
+    """The kernel's table for a result that is stored as full-size tiles, in C order."""
+    if tile is None:
+        return np.empty(0, np.int64)
+    strides, starts = c_strides((*grid_shape(sizes, tile), *tile), 1), np.zeros((), np.int64)
+    for axis, (length, step) in enumerate(zip(sizes[:-1], tile, strict=False)):
+        positions, cells = np.divmod(np.arange(length), step)
+        starts = np.add.outer(starts, positions * strides[axis] + cells * strides[len(tile) + axis])
+    return np.concatenate([[tile[-1], math.prod(tile[:-1])], starts.ravel()])
+
+
 class _Filtering:
     """Computes blocks. A result is valid until the same thread computes its next."""
 
-    def __init__(self, passes: Sequence[Pass], cval: float, cell: np.dtype[Any]) -> None:
-        self._passes, self._cval, self._cell = passes, cval, cell
+    def __init__(self, passes: Sequence[Pass], cval: float, cell: np.dtype[Any], tile: Shape | None) -> None:
+        self._passes, self._cval, self._cell, self._tile = passes, cval, cell, tile
         weights = np.concatenate([each.weights for each in passes])
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
         self._weights = weights.astype(cell if gentle else np.float64)
         self._local = threading.local()
 
-    def __call__(self, region: Region, inputs: Sequence[Source]) -> Array:
+    def __call__(self, region: Region, inputs: Sequence[Source]) -> Block:
         from dosna_like.ndimage import _kernel
 
         source, sizes = inputs[0], extent(region)
@@ -112,28 +144,25 @@ class _Filtering:
         turn = next((number for number, each in enumerate(self._passes) if each.axis == 0), 0)
         cells, slab = math.prod(lengths), thickness * plane
         line = min(longest * _kernel.SHORT_ROW, (thickness + taps) * plane + taps * _kernel.SHORT_ROW)
-        work, places = self._workspace([cells, cells if turn else math.prod(sizes), slab, slab, line, plane])
+        tile = None if turn else self._tile
+        result = (*grid_shape(sizes, tile), *tile) if tile else sizes
+        work, places = self._workspace([cells, cells if turn else math.prod(result), slab, slab, line, plane])
         work[places[5] : places[5] + plane] = self._cval
         self._read(source, reaches, work[:cells].reshape(lengths))
 
         run = _kernel.compiled(self._cell, self._weights.dtype)
         edges = np.array([place for each in self._passes for place in reaches[each.axis].edges], np.int64)
+        tables = self._weights, edges, np.empty(longest, np.int64), _tiled(sizes, tile)
         for part in (table[:turn], table[turn:]):
             if len(part):
-                run(
-                    work,
-                    np.array([*places, thickness]),
-                    np.array(lengths),
-                    part,
-                    self._weights,
-                    edges,
-                    np.empty(longest, np.int64),
-                )
+                run(work, np.array([*places, thickness]), np.array(lengths), part, *tables)
                 places[:2] = places[1], places[0]
-                lengths = [
-                    sizes[axis] if axis in part[:, 0] else length for axis, length in enumerate(lengths)
-                ]
-        return work[places[0] : places[0] + math.prod(sizes)].reshape(sizes)
+                lengths = [sizes[axis] if axis in part[:, 0] else n for axis, n in enumerate(lengths)]
+        values = work[places[0] : places[0] + math.prod(result)].reshape(result)
+        if tile is None:
+            return values
+        parts = zip(cut(region, tile), values.reshape(-1, *tile), strict=True)
+        return [(part, chunk[whole(extent(part))]) for part, chunk in parts]
 
     def _table(self, reaches: list[_Reach], sizes: Shape) -> Array:
         rows, taken = [], 0
