@@ -47,17 +47,20 @@ def running_mpi() -> Any:
 
 
 def start_if_awaited() -> None:
-    """Start MPI in a rank that ends without having used it: the others would wait for it in MPI_Init.
-
-    Open MPI's launcher notices that by itself. MPICH's does not, and gives its own children a socket.
-    """
+    """Start MPI in a rank that ends without having used it: the others would wait for it in MPI_Init."""
     if "mpi4py.MPI" in sys.modules or is_child() or declared_size() == 1:
         return
     with contextlib.suppress(KeyError, ValueError, AttributeError, OSError, CollectiveError):
-        with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
-            launcher = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        if launcher == os.getppid():  # In a shell script, the rank may go on with another program.
+        if _parent_is_launcher():  # In a shell script, the rank may go on with another program.
             load_mpi()
+
+
+def _parent_is_launcher() -> bool:
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")).startswith(("prte", "orte"))
+    with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+        peer: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return peer == os.getppid()
 
 
 def world() -> Any:
