@@ -32,7 +32,7 @@ services:
   host2: *host
   launcher:
     <<: *image
-    command: mpiexec -hosts host1,host2 -n 4 dosna-like demo
+    command: mpiexec -iface eth0 -hosts host1,host2 -n 4 dosna-like demo
     depends_on:
       host1:
         condition: service_healthy
