@@ -114,6 +114,8 @@ class Tiling:
 
     def numbers(self, region: Region) -> Array:
         """The tiles that `region` touches, ascending."""
+        if found := self.locate(region):
+            return np.array(found[:1], np.int64)
         numbers = np.zeros(1, np.int64)
         for part, step, count in zip(region, self.tile, self.grid, strict=True):
             numbers = np.add.outer(numbers * count, np.arange(part.start // step, -(-part.stop // step)))

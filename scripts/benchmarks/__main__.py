@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import statistics
 import tempfile
 
 from benchmarks import computing, loading, overheads, storing
@@ -13,24 +14,26 @@ JOBS = {job.name: job for job in (*computing.JOBS, *storing.JOBS, *loading.JOBS)
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 
 
-def run(job: Job) -> float | None:
+def run(job: Job, rounds: int) -> float | None:
     """Returns the fastest peer's time over ours, if the job has peers."""
     print(f"{job.name}: {job.work}", flush=True)
-    timings = {}
-    for name, contender in job.contenders.items():
-        seconds, heap, written = timings[name] = measure(job, name)
-        label = name if contender.peer or name == OURS else f"({name})"
+    results = [{name: measure(job, name) for name in job.contenders} for _ in range(rounds)]
+    times = {name: statistics.median(each[name].seconds for each in results) for name in job.contenders}
+    for name, seconds in times.items():
+        label = name if job.contenders[name].peer or name == OURS else f"({name})"
+        heap, written = max(each[name].heap for each in results), results[0][name].written
         size = f"{written / 2**20:8.1f} MiB written" if written else ""
-        relative = seconds / timings[OURS].seconds
-        print(f"  {label:28}{seconds:8.3f} s {relative:6.2f}x {heap / 2**20:6.0f} MiB heap{size}", flush=True)
-    peers = {
-        name: timings[name].seconds for name, each in job.contenders.items() if each.peer and name != OURS
-    }
+        print(
+            f"  {label:30}{seconds:8.3f} s {seconds / times[OURS]:6.2f}x {heap / 2**20:6.0f} MiB heap{size}"
+        )
+    peers = [name for name, each in job.contenders.items() if each.peer and name != OURS]
     if not peers:
         return None
-    ratio = min(peers.values()) / timings[OURS].seconds
+    fastest = min(peers, key=times.get)
+    ratio, ratios = times[fastest] / times[OURS], [r[fastest].seconds / r[OURS].seconds for r in results]
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if rounds > 1 else ""
     verdict = "at or above" if ratio >= job.least else "SHORT of"
-    print(f"  ratio {ratio:.2f}, {verdict} the target of {job.least:.3g}")
+    print(f"  ratio {ratio:.2f}{spread}, {verdict} the target of {job.least:.3g}")
     return ratio
 
 
@@ -61,6 +64,7 @@ def main() -> None:
         "--folder", help="where the data goes; all jobs need 11 GiB (default: the temporary folder)"
     )
     parser.add_argument("--chart", type=os.path.abspath, metavar="FILE.png", help="draw the ratios")
+    parser.add_argument("--rounds", type=int, default=1, help="let the contenders take turns; show medians")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if unknown := set(given.jobs) - {*JOBS, *REPORTS}:
@@ -76,7 +80,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=given.folder) as folder, contextlib.chdir(folder):
             prepare()
             for name in group:
-                if ratio := run(JOBS[name]) if name in JOBS else REPORTS[name]():
+                if ratio := run(JOBS[name], given.rounds) if name in JOBS else REPORTS[name]():
                     ratios[name] = ratio
                 print(flush=True)
     if given.chart and ratios:
