@@ -92,6 +92,10 @@ class Source(ABC):
         """The current attributes, as the caller's own dict."""
         return {}
 
+    def origin(self) -> str:
+        """Where the values come from. If ranks differ in it, they compare a sample of the values."""
+        return ""
+
     def stamp(self) -> str | None:
         """Text that changes when the values do. Without it, resuming compares a sample of the values."""
         return None

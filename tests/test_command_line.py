@@ -131,6 +131,12 @@ def test_show_keeps_its_contrast_beside_a_hot_pixel(command):
     command("show 'é scan.h5::entry/keys' line.png")
 
 
+def test_files_that_are_not_of_the_store_are_named(command):
+    command(f"copy {SOURCE} out/x.h5")
+    command(f"copy {SOURCE} out/y.nxs")
+    assert "'out/y.nxs'" in command("verify out") and "y.nxs (not of the store" in command("ls out")
+
+
 def test_verify_and_cleanup(command):
     command(f"copy {SOURCE} store/p/x.h5")
     assert command("verify store") == "1 dataset read, no damage found\n"

@@ -2,6 +2,7 @@
 
 import dask.array
 import numpy as np
+import pytest
 import xarray
 
 import dosna_like as dn
@@ -48,3 +49,10 @@ def test_reprs():
         for each in (pool, dataset, table):
             assert "&lt;x&gt;" in each._repr_html_() and "<x>" not in each._repr_html_()
     assert all("closed" in repr(each) for each in (cluster, pool, dataset))
+
+
+def test_comparing_with_a_number_is_no_silent_false():
+    dataset = dn.asdataset(np.arange(3))
+    with pytest.raises(TypeError, match="not compared by element"):
+        dataset[dataset == 0]
+    assert dataset in {dataset} and dataset != "text"

@@ -69,6 +69,19 @@ def test_a_rank_that_leaves_before_its_first_call(tmp_path, leaving):
     assert "rank 1" in run(code, 2, ok=False, cwd=tmp_path).stderr
 
 
+def test_a_failing_exit_ends_ranks_that_wait_in_their_own_mpi_call(tmp_path):
+    code = (
+        "with dn.Cluster('store'):\n    if dn.mpi_rank() == 1: sys.exit('bad')\n    dn.mpi_comm().Barrier()"
+    )
+    done = run(code, 2, {"DOSNA_LIKE_WAIT_SECONDS": "1"}, ok=False, cwd=tmp_path)
+    assert "rank 1 exited with status 'bad'" in done.stderr
+
+
+def test_an_exit_that_is_caught_ends_nothing():
+    code = "dn.mpi_barrier()\ntry: sys.exit(3)\nexcept SystemExit: time.sleep(2 * dn.mpi_rank())"
+    assert run(code, 2, {"DOSNA_LIKE_WAIT_SECONDS": "0.5"}).stderr == ""
+
+
 def test_a_rank_that_vanishes(tmp_path):
     job = start(script(BEGIN + "if rank == 1: os._exit(1)\nx.sum()\nprint('went on')"), 2, cwd=tmp_path)
     assert "went on" not in finish(job).stdout and job.returncode != 0

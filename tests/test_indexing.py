@@ -52,8 +52,10 @@ def check_writes(pool, example):
         selected = outcome(lambda: array[index])  # noqa: B023
         assert_same(outcome(lambda: dataset[index]), selected)  # noqa: B023
         shape = () if isinstance(selected, type) else selected.shape
+        shapes = [shape, shape[1:], (1, *shape), (*shape, 2)]
+        # With a bad value as well as a bad index, either error would be right.
         value = values(
-            [shape, shape[1:], (1, *shape), (*shape, 2)][(seed + array.size) % 4], array.dtype, seed
+            () if isinstance(selected, type) else shapes[(seed + array.size) % 4], array.dtype, seed
         )
         expected = outcome(lambda: array.__setitem__(index, value))  # noqa: B023
         dn.mpi_barrier()

@@ -14,7 +14,7 @@ import dosna_like as dn
 from dosna_like._loader.dealing import LAST, deal, step_count
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
-from support import counting_decodes
+from support import counting_decodes, run
 from test_tables import ragged
 
 ORDERS = [
@@ -271,3 +271,36 @@ def test_leaving_early_leaves_no_thread():
 def test_mistakes_are_named(options, words):
     with pytest.raises(ValueError, match=words):
         dn.Loader(numbers(4), **{"batch_size": 2, **options})
+
+
+def test_a_sampler_object_is_refused():
+    class Sampler:
+        def __iter__(self):
+            return iter([1, 0])
+
+    with pytest.raises(TypeError, match="sequence of rows or a function of the epoch, not Sampler"):
+        dn.Loader(numbers(2), 2, sampler=Sampler())
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "held = begin()",
+        "loop = [begin()]; loop.append(loop); del loop; h5py.File('0.h5').visit(lambda name: gc.collect())",
+        "held = begin(); h5py.File('0.h5').visit(lambda name: dn.open('1.h5', name) and None)",
+    ],
+    ids=["held at exit", "collected inside h5py", "opening inside h5py"],
+)
+def test_an_abandoned_pass_blocks_nothing(tmp_path, ending):
+    code = """
+        import gc, h5py
+        for number in range(60):
+            with h5py.File(f"{number}.h5", "w") as file:
+                file.update(dict.fromkeys("abcdefgh", np.arange(64)))
+        def begin():
+            batches = iter(dn.Loader(dn.Table.open("*.h5"), 256))
+            print(len(next(batches).index))
+            return batches
+    """
+    done = run(code + "    " + ending, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("256\n", "")

@@ -2,6 +2,7 @@
 
 import time
 
+import h5py
 import numpy as np
 import pytest
 
@@ -67,3 +68,32 @@ def test_a_second_failure_during_cleanup_leaves_the_ranks_in_step(disk, monkeypa
         disk.generate("x", 8, "f4", lambda region: [][0], chunks=2)
     monkeypatch.undo()
     assert disk.create_dataset("x", data=[1, 2]).sum() == 3
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("kind", ["array", "npy", "view", "glob", "h5py"])
+def test_ranks_that_read_different_data_are_refused(disk, folder, kind):
+    def own(name, value):
+        path, array = folder / f"{name}{dn.mpi_rank()}", np.full((40, 3), value)
+        path.mkdir()
+        np.save(path / "x.npy", array)
+        h5py.File(path / "x.h5", "w").create_dataset("x", data=array).file.close()
+        return {
+            "array": lambda: dn.asdataset(array),
+            "npy": lambda: dn.open(path / "x.npy"),
+            "view": lambda: dn.open(path / "x.h5").lazy[::2],
+            "glob": lambda: dn.open(path / "*.npy"),
+            "h5py": lambda: dn.asdataset(h5py.File(path / "x.h5")["x"]),
+        }[kind]()
+
+    assert own("copy", 7).mean() == 7
+    mixed = own("mixed", dn.mpi_rank())
+    for call in (
+        mixed.mean,
+        mixed.histogram,
+        lambda: mixed.copy("x", pool=disk),
+        lambda: disk.create_dataset("x", data=mixed),
+        lambda: dn.Table({"x": mixed}).where("any(x > 0)"),
+    ):
+        with pytest.raises(ValueError, match=r"got different \w+ on rank 0 and rank 1"):
+            call()

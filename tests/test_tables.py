@@ -300,3 +300,32 @@ def test_patches(pool, boundary):
     assert len(dn.patches(columns, (3, 5))) == 6
     with pytest.raises(ValueError, match="agree in their first 2 axes"):
         dn.patches({"a": image, "b": label.T}, (2, 2))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "other", [np.array([0, 5], "u1"), dn.Ragged([True], [0, 0, 1])], ids=["integers", "ragged"]
+)
+def test_files_with_the_same_names_but_other_types(tmp_path, other, order):
+    files = [tmp_path / "a.lh5", tmp_path / "b.lh5"]
+    for path, column in zip(files, [np.array([True, False]), other], strict=True):
+        dn.Table({"n": [1, 2], "q": column}).export(path)
+    with pytest.raises((ValueError, KeyError), match=f"column 'q' .*{files[::order][1].name}"):
+        dn.Table.open(files[::order], "table")["q"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_nested_tables_that_differ_between_files(tmp_path, order):
+    with h5py.File(tmp_path / "hit.lh5", "w") as file:
+        file.update(dict.fromkeys(["ch1/g/a", "ch1/g/b", "ch-1/g/a"], np.arange(2)))
+    events = dn.Table({"k": [1, -1], "r": [0, 1]})
+    assert events.join(tmp_path / "hit.lh5", "ch{key}", key="k", row="r").columns == ["g.a", "event", "key"]
+    dn.Table({"g.a": [1]}).export(tmp_path / "a.lh5")
+    dn.Table({"g.a": [1], "g.b": [1]}).export(tmp_path / "b.lh5")
+    assert dn.Table.open([tmp_path / "a.lh5", tmp_path / "b.lh5"][::order], "table").columns == ["g.a", "g.b"]
+
+
+def test_the_legend_packages_read_exported_images(tmp_path):
+    images = np.arange(12.0).reshape(3, 2, 2)
+    dn.Table({"v": images}).export(tmp_path / "x.lh5")
+    np.testing.assert_array_equal(lh5.read("table", str(tmp_path / "x.lh5"))["v"].nda, images)

@@ -8,6 +8,7 @@ import numpy as np
 
 from dosna_like._cli import places, report
 from dosna_like._compute.verifying import Damage, damaged_chunks
+from dosna_like._errors import listing
 from dosna_like._grid import size_text
 
 
@@ -54,12 +55,14 @@ def stats(given: Namespace) -> None:
 
 def verify(given: Namespace) -> int:
     found: list[Damage] = []
+    skipped: list[str] = []
     if places.holds_pools(given.path):
         with places.pools_in(given.path, given, mode="r") as pools:
             count = sum(map(len, pools.values()))
             if not count:
                 raise ValueError(f"{given.path} holds no dataset of a store; name a store, a pool or a file")
             for name, pool in pools.items():
+                skipped += places.other_files(given.path, pool)
                 for each in pool.verify():
                     found.append(each._replace(dataset=places.dataset_path(given.path, name, each.dataset)))
     else:
@@ -67,9 +70,12 @@ def verify(given: Namespace) -> int:
         with dataset._context.collective(f"verify({os.path.basename(given.path)!r})") as job:
             found = damaged_chunks(job, given.path, dataset._slot.get())
     if given.json:
-        report.say(report.json_text({"datasets": count, "damage": [each._asdict() for each in found]}))
+        damage = [each._asdict() for each in found]
+        report.say(report.json_text({"datasets": count, "damage": damage, "skipped": skipped}))
     else:
         outcome = f"{len({each.dataset for each in found})} damaged" if found else "no damage found"
         total = f"{count} dataset{'s' * (count > 1)} read, {outcome}"
+        if skipped:
+            total += f"\nNot read, as they are not of the store; name each to check it: {listing(skipped)}"
         report.say("\n".join([*(each.message for each in found), total]))
     return 1 if found else 0

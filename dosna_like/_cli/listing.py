@@ -48,6 +48,8 @@ def _folder(path: str, pools: dict[str, Pool]) -> Node:
                 yield _array(f"{name}.h5", pool[name]._slot.get().layout, stored=stored)
             except OSError as error:
                 yield {"name": f"{name}.h5", "error": str(error)}
+        for other in places.other_files(path, pool):
+            yield {"name": os.path.basename(other), "error": "not of the store; name it to see inside"}
 
     own = pools.pop(places.ITSELF)
     inner = [{"name": name, "children": list(datasets(pool))} for name, pool in pools.items()]

@@ -13,6 +13,7 @@ from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._handles.session import Context, Home
 from dosna_like._system.files import Descriptor
 
+_ARRAYS = (".h5", ".hdf5", ".lh5", ".nxs", ".npy", ".mrc")
 ITSELF = "."
 """The name of a folder among its own pools."""
 
@@ -54,6 +55,15 @@ def pools_in(folder: str, given: Namespace, **options: Any) -> Iterator[dict[str
     with Cluster(folder, threads=given.threads, progress=given.progress, **options) as cluster:
         readable = (name for name in cluster if os.access(os.path.join(folder, name), os.R_OK | os.X_OK))
         yield {name: Pool(Home(cluster._session, name)) for name in (ITSELF, *readable)}
+
+
+def other_files(folder: str, pool: Pool) -> list[str]:
+    """The paths in a pool's folder that look like arrays, but are no datasets of it."""
+    inside = os.path.join(folder, pool.name)
+    names = {name for name in os.listdir(inside) if name.lower().endswith(_ARRAYS) and name[0] != "."}
+    return [
+        os.path.normpath(os.path.join(inside, name)) for name in sorted(names - {f"{n}.h5" for n in pool})
+    ]
 
 
 def dataset_path(folder: str, pool: str, name: str) -> str:

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -15,7 +14,8 @@ import numpy as np
 from dosna_like._compute import blocks as planning
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import Output
-from dosna_like._grid import MIB, Array, Halo, Region, Shape, Tiling, divides, extent, padded, region_text
+from dosna_like._formats.arrays import sample_of
+from dosna_like._grid import MIB, Array, Halo, Region, Shape, Tiling, divides, extent, padded
 from dosna_like._system.threads import for_each
 from dosna_like.storage import Draft, Source, Store, Volume
 
@@ -230,7 +230,7 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
 
 def _plan(job: Job, output: Output, recipe: Recipe) -> str:
     """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
-    stamps = job.group.share([source.stamp() or _sampled(source) for source in recipe.inputs])
+    stamps = job.group.share([source.stamp() or sample_of(source) for source in recipe.inputs])
     layout = output.layout(output.default_dtype if output.dtype is None else output.dtype)
     facts = {
         "operation": job.call,
@@ -244,13 +244,3 @@ def _plan(job: Job, output: Output, recipe: Recipe) -> str:
         "arguments": (recipe.halo, recipe.settings),
     }
     return json.dumps(facts)
-
-
-def _sampled(source: Source) -> str:
-    """A checksum of the first, middle and last chunks."""
-    chunks = Tiling(source.layout.shape, source.layout.chunks)
-    numbers = {0, len(chunks) // 2, len(chunks) - 1} if len(chunks) else ()
-    samples = [
-        (region_text(chunks[n]), zlib.crc32(source.peek(chunks[n]).tobytes())) for n in sorted(numbers)
-    ]
-    return f"{source.layout.shape}{source.layout.dtype}{samples}"

@@ -75,7 +75,7 @@ def _begin(path: str, overwrite: bool) -> Workspace:
 
 def check_target(path: str, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
-        raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
+        raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace all of it")
     if os.path.isdir(path) and os.listdir(path) and not (is_zarr(path) and path.lower().endswith(".zarr")):
         raise IsADirectoryError(f"{path} is a folder that holds other files, so it is not replaced")
 

@@ -38,6 +38,9 @@ class View(Source):
         picks = [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self._picks]
         return f"{picks}{list(self._axes)}"
 
+    def origin(self) -> str:
+        return self._source.origin() + self.signature()
+
     def stamp(self) -> str | None:
         stamp = self._source.stamp()
         return stamp and stamp + self.signature()

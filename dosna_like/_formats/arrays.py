@@ -6,10 +6,11 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import h5py
 import numpy as np
 
 from dosna_like._formats.layouts import found_layout
-from dosna_like._grid import Array, Region, Shape, at
+from dosna_like._grid import Array, Region, Shape, Tiling, at
 from dosna_like.storage import Layout, Source
 
 _SAMPLES = 4096
@@ -31,7 +32,7 @@ class ArraySource(Source):
     def stamp(self) -> str:
         return _checksum(self._array)
 
-    def sample(self) -> str:
+    def origin(self) -> str:
         """A checksum of a few thousand elements from all over the array."""
         size = self._array.size
         if size <= _SAMPLES:
@@ -39,6 +40,15 @@ class ArraySource(Source):
         places = np.random.default_rng(0).integers(size, size=_SAMPLES)
         places[:2] = 0, size - 1
         return _checksum(self._array[np.unravel_index(places, self._array.shape)])
+
+
+def sample_of(source: Source) -> str:
+    """A checksum of some values: of the first, middle and last chunks, unless all are at hand."""
+    if isinstance(source, ArraySource):
+        return source.origin()
+    chunks = Tiling(source.layout.shape, source.layout.chunks)
+    numbers = sorted({0, len(chunks) // 2, len(chunks) - 1} if len(chunks) else ())
+    return f"{source.layout.shape}{source.layout.dtype}{[_checksum(source.peek(chunks[n])) for n in numbers]}"
 
 
 def _checksum(array: Array) -> str:
@@ -77,6 +87,10 @@ class SlicedSource(Source):
             raise ValueError(f"slicing the {kind} gave shape {part.shape} where {out.shape} was asked for")
         out[...] = part
 
+    def origin(self) -> str:
+        array = self._array
+        return f"{array.file.filename}::{array.name}" if isinstance(array, h5py.Dataset) else ""
+
     def attrs(self) -> dict[str, Any]:
         attrs = getattr(self._array, "attrs", None)
         return dict(attrs) if isinstance(attrs, Mapping) else {}
@@ -101,6 +115,9 @@ class _Rechunked(Source):
 
     def attrs(self) -> dict[str, Any]:
         return self._source.attrs()
+
+    def origin(self) -> str:
+        return self._source.origin()
 
     def stamp(self) -> str | None:
         return self._source.stamp()

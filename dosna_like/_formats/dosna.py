@@ -41,6 +41,9 @@ class DosnaSource(ChunkedSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return DosnaSource, (self._folder,)
 
+    def origin(self) -> str:
+        return self._folder
+
     def find(self, number: int) -> tuple[str, int, int] | None:
         path = os.path.join(self._folder, f"chunk_{'_'.join(map(str, self.tiling.position(number)))}.h5")
         try:

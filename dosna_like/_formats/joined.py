@@ -52,6 +52,9 @@ class JoinedSource(Source):
     def attrs(self) -> dict[str, Any]:
         return self._parts[0].attrs()
 
+    def origin(self) -> str:
+        return hashlib.sha256(ascii([part.origin() for part in self._parts]).encode()).hexdigest()
+
     def stamp(self) -> str | None:
         stamps = [part.stamp() for part in self._parts]
         return hashlib.sha256(ascii(stamps).encode()).hexdigest() if all(stamps) else None

@@ -57,6 +57,9 @@ class FileSource(Source):
     def attrs(self) -> dict[str, Any]:
         return self.reader().attrs()
 
+    def origin(self) -> str:
+        return self.file.path
+
     def stamp(self) -> str:
         _, size, modified = self.file.signature()
         return f"{self.file.path}:{size}:{modified}:{self.reader().stamp()}"

@@ -46,6 +46,9 @@ class ZarrSource(ChunkedSource):
         else:  # The library has a high cost per call.
             out[...] = self._read(region)
 
+    def origin(self) -> str:
+        return f"{self._path}::{self._key}"
+
     def attrs(self) -> dict[str, Any]:
         return dict(self._array.attrs)
 

@@ -83,6 +83,8 @@ def as_shape(shape: Any, what: str = "shape", least: int = 0) -> Shape:
 
 def as_tile(tile: Any, shape: Shape, what: str) -> Shape:
     """Chunks or blocks. -1, or a length past the shape, is the whole axis."""
+    if tile is True:
+        raise TypeError(f"{what}=True is not needed: leave it out, and a shape is chosen for you")
     steps = [integer(step, f"each length in {what}={tile!r}") for step in per_axis(tile, len(shape), what)]
     if any(step < -1 or (step == 0 and length) for step, length in zip(steps, shape, strict=True)):
         raise ValueError(f"{what}={tile!r} must have positive lengths, or -1 for a whole axis")

@@ -1,5 +1,6 @@
 """The half of a dataset that only reads: its properties, indexing and reductions."""
 
+import contextlib
 import math
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,11 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like import _indexing
 from dosna_like._compute import percentile, reductions
+from dosna_like._compute.job import Job
 from dosna_like._compute.views import View
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, share
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, Slot
+from dosna_like._handles.writing import check_same
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -84,6 +87,13 @@ class ReadableArray:
 
     def __bool__(self) -> bool:
         return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | complex | np.generic):  # False would pass for a mask.
+            raise TypeError("a dataset is not compared by element; use ds[...] == value, or ds.map")
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
@@ -159,12 +169,12 @@ class ReadableArray:
         self, bins: ArrayLike = 10, range: tuple[float, float] | None = None, *, skipna: bool = False
     ) -> tuple[Array, Array]:
         """The counts and the edges, as `np.histogram` gives them. Collective."""
-        with self._context.collective(f"histogram({self.name!r})", self, bins, range, skipna) as job:
+        with self._reducing("histogram", bins, range, skipna) as job:
             return reductions.histogram(job, self._slot.get(), bins, range, skipna)
 
     def percentile(self, q: ArrayLike, *, skipna: bool = False) -> Any:
         """Exact percentiles of all values, as `np.percentile` gives them. Collective."""
-        with self._context.collective(f"percentile({self.name!r})", self, q, skipna) as job:
+        with self._reducing("percentile", q, skipna) as job:
             return percentile.percentile(job, self._slot.get(), q, skipna)
 
     def reduce(
@@ -175,15 +185,23 @@ class ReadableArray:
         blocks: ShapeLike | None = None,
     ) -> Any:
         """Fold `func(block)` with `combine(a, b)`, in block order. Collective."""
-        with self._context.collective(f"reduce({self.name!r})", self, blocks) as job:
+        with self._reducing("reduce", blocks) as job:
             func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
             return reductions.user_fold(job, self._slot.get(), func, combine, self._blocks(blocks))
 
     def _statistic(self, name: str, axis: Axis, skipna: bool, dtype: None, out: None, ddof: float = 0) -> Any:
-        with self._context.collective(f"{name}({self.name!r})", self, axis, skipna, ddof) as job:
+        with self._reducing(name, axis, skipna, ddof) as job:
             if dtype is not None or out is not None:
                 raise TypeError(f"a dataset's {name}() cannot honour dtype= or out=; convert its result")
             return reductions.statistic(job, self._slot.get(), name, axis, skipna, ddof)
+
+    @contextlib.contextmanager
+    def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
+        with self._context.collective(f"{verb}({self.name!r})", self, *given) as job:
+            check_same(
+                job, self._slot.get(), "data", "open the same on all, or one each with comm=MPI.COMM_SELF"
+            )
+            yield job
 
     def _blocks(self, blocks: ShapeLike | None) -> Shape:
         return self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")

@@ -199,7 +199,7 @@ class Dataset(ReadableArray):
 
     def _input(self, write: Writing) -> Source:
         source = self._slot.get()
-        if self._home is None:
+        if self._home is None or self._context.group is not write.job.group:
             check_same(write.job, source, "data", "use the same on all, or create_dataset(..., root=)")
         return source
 

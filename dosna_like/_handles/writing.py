@@ -12,12 +12,13 @@ from dosna_like._compute import engine
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import Output, check_dtype
 from dosna_like._errors import AlreadyExistsError, suggestion
-from dosna_like._formats.arrays import AbsentSource, ArraySource
+from dosna_like._formats.arrays import AbsentSource, sample_of
 from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._grid import Shape, default_chunks
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Home, PoolBase, Slot
+from dosna_like._ranks.wire import describe
 from dosna_like.storage import Layout, Source
 
 
@@ -109,11 +110,14 @@ class Writing(NamedTuple):
 
 def check_same(job: Job, source: Source, what: str, remedy: str) -> None:
     """Collective. Each rank reads only its share, so differing arrays would be silently mixed."""
-    if job.group.size > 1:
-        sample = source.sample() if isinstance(source, ArraySource) else None
-        seen = job.group.share((source.layout.shape, str(source.layout.dtype), sample))
-        if differing := [rank for rank, facts in enumerate(seen) if facts != seen[0]]:
-            raise ValueError(f"{job.call} got different {what} on rank 0 and rank {differing[0]}; {remedy}")
+    if job.group.size == 1:
+        return
+    layout = source.layout.shape, str(source.layout.dtype)
+    seen = job.group.share((layout, source.origin()))
+    if len(set(seen)) > 1:  # Each rank may have its own copy of a file.
+        seen = job.group.share((layout, sample_of(source)))
+    if differing := [rank for rank, facts in enumerate(seen) if facts != seen[0]]:
+        raise ValueError(f"{job.call} got different {what} on rank 0 and rank {differing[0]}; {remedy}")
 
 
 @contextlib.contextmanager
@@ -121,7 +125,7 @@ def writing(
     home: Home | None, verb: str, name: str, options: Mapping[str, Any], *given: object
 ) -> Iterator[Writing]:
     """Collective, over the ranks of the pool that is written to: `home`, unless the options name one."""
-    call, pool = f"{verb}({name!r})", options.get("pool")
+    call, pool = f"{verb}({describe(name)})", options.get("pool")
     if pool is not None and not isinstance(pool, PoolBase):
         raise TypeError(f"pool must be a Pool, such as cluster[name], not {type(pool).__name__}")
     target = home if pool is None else pool._home

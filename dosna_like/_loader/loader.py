@@ -206,6 +206,16 @@ def _as_table(source: Any) -> Table:
 def _order_kind(shuffle: object, sampler: object, weights: object) -> str:
     if not isinstance(shuffle, bool | np.bool_) and shuffle != "chunks":
         raise ValueError(f"shuffle must be False, True or 'chunks', not {shuffle!r}")
+    if not (
+        sampler is None
+        or callable(sampler)
+        or hasattr(sampler, "__getitem__")
+        or isinstance(sampler, Iterator)
+    ):
+        raise TypeError(  # One of torch's samplers would be read once, and would differ between ranks.
+            f"sampler must be a sequence of rows or a function of the epoch, not {type(sampler).__name__}; "
+            "the loader shuffles and shards by itself, with shuffle= or weights="
+        )
     kinds = ["sampler"] * (sampler is not None) + ["weights"] * (weights is not None)
     if shuffle == "chunks" or (shuffle and weights is None):  # Weighted draws are shuffled as it is.
         kinds.append("chunks" if shuffle == "chunks" else "shuffled")

@@ -1,5 +1,7 @@
 """Making batches ahead on threads. A step takes tens of microseconds, so this is leaner than futures."""
 
+import atexit
+import gc
 import itertools
 import queue
 import sys
@@ -10,6 +12,8 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_collector: list[int] = []
+"""The thread on which the garbage collector is running, if it is."""
 
 
 def prefetched(make: Callable[[_T], _R], items: Iterable[_T], threads: int) -> Generator[_R, None, None]:
@@ -17,6 +21,8 @@ def prefetched(make: Callable[[_T], _R], items: Iterable[_T], threads: int) -> G
     if not threads:
         yield from map(make, items)
         return
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
     pending, lanes = iter(items), []
     try:
         for item in itertools.islice(pending, threads):
@@ -33,11 +39,7 @@ def prefetched(make: Callable[[_T], _R], items: Iterable[_T], threads: int) -> G
                 busy.append(lane)
             yield result
     finally:
-        for lane in lanes:
-            lane.orders.put(None)
-        for lane in lanes:
-            if lane is not threading.current_thread() and not sys.is_finalizing():
-                lane.join()
+        _stop(lanes)
 
 
 class _Lane(threading.Thread):
@@ -56,3 +58,26 @@ class _Lane(threading.Thread):
                 self.results.put((self._make(*order), None))
             except BaseException as error:
                 self.results.put((None, error))
+        self.results.put((None, RuntimeError("the loader's threads have stopped, as the program is ending")))
+
+
+def _stop(lanes: list[_Lane], timeout: float | None = None) -> None:
+    for lane in lanes:
+        lane.orders.put(None)
+    # The collector may have interrupted code that holds a lock which a lane needs. They end by themselves.
+    if _collector != [threading.get_ident()] and not sys.is_finalizing():
+        for lane in lanes:
+            if lane is not threading.current_thread():
+                lane.join(timeout)
+
+
+def _note_collection(phase: str, info: object) -> None:
+    _collector[:] = [threading.get_ident()] if phase == "start" else []
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python would freeze a lane wherever it is, and one inside h5py would keep its lock for good."""
+    if _note_collection in gc.callbacks:
+        gc.callbacks.remove(_note_collection)
+    _stop([thread for thread in threading.enumerate() if isinstance(thread, _Lane)], 10)

@@ -9,10 +9,11 @@ import time
 import weakref
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
+from dosna_like._errors import CollectiveError
 from dosna_like._ranks import launch
-from dosna_like._ranks.group import Group, poll, say
+from dosna_like._ranks.group import Group, patience, poll, say
 
 ALONE = Group()
 before_finalize: list[Callable[[], None]] = []
@@ -90,13 +91,44 @@ def _leave() -> None:
         farewells[:] = [steps for steps in farewells if next(steps, True) is None]
         return not farewells
 
+    def give_up(waited: float) -> None:
+        if _Exit.failure and waited > min(patience(), 10):  # The others may be in an MPI call of their own.
+            raise CollectiveError(f"rank {world.rank} exited with {_Exit.failure}; ending the job")
+
     try:
-        poll(all_met)
+        poll(all_met, give_up)
     except BaseException as error:
         say(str(error) or repr(error))
         abort()
     for action in before_finalize:
         action()
+
+
+class _Exit:
+    """Travels with a SystemExit, to learn whether it ends the program: `atexit` is not told the status."""
+
+    failure = ""
+
+    def __init__(self, status: object) -> None:
+        self._text = f"status {status!r}"
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:  # It was the interpreter that caught it.
+            _Exit.failure = self._text
+
+    @classmethod
+    def watch(cls) -> None:
+        plain_exit = sys.exit
+
+        @functools.wraps(plain_exit)
+        def watched_exit(status: Any = None, /) -> NoReturn:
+            try:
+                plain_exit(status)
+            except SystemExit as leaving:
+                vars(leaving)["_watcher"] = cls(status) if leaving.code not in (None, 0) else None
+                raise
+
+        sys.exit = watched_exit
 
 
 def guard_job() -> None:
@@ -115,3 +147,5 @@ def guard_job() -> None:
 
     sys.excepthook = report_and_abort
     atexit.register(_leave)
+    if launch.declared_size() > 1:
+        _Exit.watch()

@@ -33,6 +33,10 @@ class Part(ABC):
     def source(self, key: str) -> Source:
         """One of the arrays."""
 
+    def holds_flags(self, key: str) -> bool:
+        """Whether an array's integers stand for Booleans."""
+        return False
+
 
 class Reading:
     """One read of a part. Columns that share an array, such as the fields of a record, read it once."""
@@ -91,15 +95,8 @@ class Column(ABC):
 @dataclass(frozen=True)
 class Plain(Column):
     def take(self, reading: Reading, rows: Rows) -> Array:
-        return reading.rows_of(self.key, rows)
-
-
-@dataclass(frozen=True)
-class Flags(Column):
-    """Booleans stored as integers."""
-
-    def take(self, reading: Reading, rows: Rows) -> Array:
-        return reading.rows_of(self.key, rows).astype(bool, copy=False)
+        values = reading.rows_of(self.key, rows)
+        return values.astype(bool) if reading.part.holds_flags(self.key) else values
 
 
 @dataclass(frozen=True)

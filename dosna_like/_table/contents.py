@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._errors import NoColumnError
+from dosna_like._errors import DatasetNotFoundError, NoColumnError
 from dosna_like._formats.arrays import ArraySource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import MIB, Array, grouped
@@ -54,6 +54,10 @@ class Contents(ABC):
 
     def units(self, name: str) -> str:
         return ""
+
+    def held(self) -> list[Source]:
+        """The arrays that the user handed over, which ranks could have filled differently."""
+        return []
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """The first row of each block of a scan, and then the length."""
@@ -101,6 +105,9 @@ class HeldPart(Part):
     def source(self, key: str) -> Source:
         return self._slots[key].get()
 
+    def sources(self) -> list[Source]:
+        return [slot.get() for slot in self._slots.values()]
+
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:
     first = next(iter(lengths), "")
@@ -122,11 +129,20 @@ class Parts(Contents):
         self.length = int(self.starts[-1])
         self._models: dict[str, tuple[Part, Values]] = {}
 
+    def held(self) -> list[Source]:
+        return [source for part in self.parts if isinstance(part, HeldPart) for source in part.sources()]
+
     def _column(self, part: Part, name: str) -> Column:
         if name not in part.columns:
             raise NoColumnError(f"{part.name} has no column {name!r}")
         column = part.columns[name]
-        if (length := column.length(part)) != part.length:
+        try:
+            length = column.length(part)
+        except DatasetNotFoundError as error:  # The layout may be that of an earlier file.
+            raise DatasetNotFoundError(
+                f"column {name!r} of {part.name} is missing, or unlike in other files: {error}"
+            ) from None
+        if length != part.length:
             raise ValueError(
                 f"column {name!r} of {part.name} has {length} rows, but the others have {part.length}"
             )
@@ -268,7 +284,7 @@ def _same_type(values: Values, model: Values) -> bool:
 
 
 def _fits(column: Column, part: Part, out: Array) -> bool:
-    if not isinstance(column, Plain):
+    if not isinstance(column, Plain) or part.holds_flags(column.key):
         return False
     layout = part.source(column.key).layout
     return layout.dtype == out.dtype and layout.shape[1:] == out.shape[1:]

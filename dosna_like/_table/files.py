@@ -11,13 +11,15 @@ from dosna_like._errors import DatasetNotFoundError
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import HDF5Source
 from dosna_like._system.files import File
-from dosna_like._table.columns import Column, Extents, Field, Flags, Nested, Part, Plain, Unreadable
+from dosna_like._table.columns import Column, Extents, Field, Nested, Part, Plain, Unreadable
 from dosna_like._table.contents import common_length
 from dosna_like.storage import Source
 
 ENDS, VALUES = "cumulative_length", "flattened_data"
 
 _DEEPEST = 32
+_Groups = dict[str, frozenset[str]]
+"""The members of each nested table, by key."""
 
 
 class FilePart(Part):
@@ -29,6 +31,7 @@ class FilePart(Part):
         self.file: File = file
         self._group = group
         self._sources: dict[str, Source] = {}
+        self._flags: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FilePart, (self.file, self._group, self.columns, self.length)
@@ -36,25 +39,40 @@ class FilePart(Part):
     def source(self, key: str) -> Source:
         if key not in self._sources:
             with metadata.located(self.file, f"{self._group}/{key}") as found:
-                self._sources.setdefault(key, HDF5Source(*found))
+                source = HDF5Source(*found)
+                if source.layout.dtype.kind in "iu" and _is_marked_bool(found[1]):
+                    self._flags.add(key)
+                self._sources.setdefault(key, source)
         return self._sources[key]
+
+    def holds_flags(self, key: str) -> bool:
+        self.source(key)
+        return key in self._flags
+
+
+def _is_marked_bool(node: Any) -> bool:
+    """The values of a ragged column may leave that to the group above."""
+    if "datatype" in node.attrs and "{bool}" in metadata.text_attr(node, "datatype"):
+        return not node.name.endswith(f"/{ENDS}")
+    return node.name.endswith(f"/{VALUES}") and _is_marked_bool(node.parent)
 
 
 class Opener:
-    """Looks through a group only if its members' names differ from those of every group before it."""
+    """Looks through a group only if the names in it, or in its nested tables, differ from those before."""
 
     def __init__(self) -> None:
-        self._known: dict[object, tuple[dict[str, Column], str]] = {}
+        self._known: dict[object, tuple[dict[str, Column], str, _Groups]] = {}
 
     def open(self, file: File, group: str) -> FilePart:
         with metadata.located(file, group) as (holder, node, _):
             members = frozenset(node) if isinstance(node, h5py.Group) else (node.name, node.dtype.names)
-            if members in self._known:
-                columns, key = self._known[members]
+            if members in self._known and _has_groups(node, self._known[members][2]):
+                columns, key, _ = self._known[members]
                 counted = node.get(key) if key else node
                 if isinstance(counted, h5py.Dataset) and counted.shape and counted.shape[0]:
                     return FilePart(file, group, columns, counted.shape[0])
-            found = list(_columns(_Node(holder, node.name, "", node), "", 0))
+            groups: _Groups = {}
+            found = list(_columns(_Node(holder, node.name, "", node, groups), "", 0))
         part = FilePart(file, group, {each.name: each.column for each in found}, 0)
         if len(part.columns) < len(found):
             raise ValueError(
@@ -65,8 +83,13 @@ class Opener:
             found[0].column.length(part)  # It raises, and says why no column can be read.
         part.length = common_length(counted, part.name)
         if part.length:  # An empty file may have been written with other types.
-            self._known[members] = part.columns, part.columns[next(iter(counted))].key
+            self._known[members] = part.columns, part.columns[next(iter(counted))].key, groups
         return part
+
+
+def _has_groups(node: Any, groups: _Groups) -> bool:
+    inner = ((node.get(key), names) for key, names in groups.items() if key)
+    return all(isinstance(group, h5py.Group) and frozenset(group) == names for group, names in inner)
 
 
 class _Node(NamedTuple):
@@ -76,6 +99,8 @@ class _Node(NamedTuple):
     key: str
     """From the table's group."""
     node: Any
+    groups: _Groups
+    """Filled in as they are met."""
 
     def child_key(self, name: str) -> str:
         return f"{self.key}/{name}".lstrip("/")
@@ -116,6 +141,7 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
                 column = Nested(at.child_key(ENDS), Plain(at.child_key(member)))
                 yield _Found(_dotted(name, member), column, _length(node[ENDS]))
     else:
+        at.groups[at.key] = frozenset(node)
         for member in _members(node, datatype):
             yield from _member(at, member, _dotted(name, member), depth + 1)
 
@@ -123,11 +149,11 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
 def _member(at: _Node, member: str, name: str, depth: int) -> Iterator[_Found]:
     path, key = f"{at.path}/{member}", at.child_key(member)
     if at.node.id.links.get_info(member.encode()).type == h5py.h5l.TYPE_HARD:
-        yield from _columns(_Node(at.file, path, key, at.node[member]), name, depth)
+        yield from _columns(_Node(at.file, path, key, at.node[member], at.groups), name, depth)
         return
     try:
         with metadata.located(at.file, path) as (holder, node, _):
-            yield from _columns(_Node(holder, node.name, key, node), name, depth)
+            yield from _columns(_Node(holder, node.name, key, node, at.groups), name, depth)
     except (FileNotFoundError, DatasetNotFoundError):  # Using the column will name what is missing.
         yield _Found(name, Plain(key), None)
 
@@ -156,8 +182,7 @@ def _fields(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
 
 
 def _array(key: str, dataset: Any) -> Column:
-    kind = Flags if metadata.text_attr(dataset, "datatype").endswith("{bool}") else Plain
-    return kind(key, units=metadata.text_attr(dataset, "units"))
+    return Plain(key, units=metadata.text_attr(dataset, "units"))
 
 
 def _ragged(key: str, node: Any, depth: int) -> Column:
@@ -166,8 +191,6 @@ def _ragged(key: str, node: Any, depth: int) -> Column:
     if depth > _DEEPEST or not isinstance(node, h5py.Group) or not _has(node, ENDS, VALUES):
         return Unreadable(key, "it is no LH5 array")
     values = _ragged(f"{key}/{VALUES}".lstrip("/"), node.get(VALUES), depth + 1)
-    if isinstance(values, Plain) and "{bool}" in metadata.text_attr(node, "datatype"):
-        values = Flags(values.key)
     column = Nested(f"{key}/{ENDS}".lstrip("/"), values)
     return dataclasses.replace(column, units=metadata.text_attr(node, "units") or values.units)
 

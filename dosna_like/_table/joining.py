@@ -109,7 +109,11 @@ class Hits(Contents):
         self._keys = np.concatenate([block.keys for block in blocks])
         self._events = [block.events for block in blocks]
         self._edges = offsets_of(np.array([len(block.rows) for block in blocks]))
-        parts = parts or follower.examples()
+        if not parts:
+            parts, self.origin = (
+                follower.examples(),
+                " (no event points to a chosen table, so there is no hit)",
+            )
         shared = [name for name in parts[0].columns if all(name in p.columns for p in parts)] if parts else []
         self._hits = Parts(parts, shared)
         self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}

@@ -75,7 +75,7 @@ def _datatype(values: Values) -> str:
         raise TypeError(
             f"LH5 cannot hold a column of {values.dtype}; give its fields as columns of their own"
         )
-    shape = "array<1>" if values.ndim == 1 else f"array_of_equalsized_arrays<1,{values.ndim - 1}>"
+    shape = "array_of_equalsized_arrays<1,1>" if values.ndim == 2 else f"array<{values.ndim}>"
     return f"{shape}{{{kinds[values.dtype.kind]}}}"
 
 

@@ -16,6 +16,7 @@ from dosna_like._handles import Dataset, arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
+from dosna_like._handles.writing import check_same
 from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
 from dosna_like._system.threads import in_order
@@ -122,6 +123,8 @@ class Table:
         mapping of a block's columns and returns a mask.
         """
         with self._context.collective("where()", self, cut) as job:
+            for source in self._contents.held():
+                check_same(job, source, "columns", "use the same on all, or a table with comm=MPI.COMM_SELF")
             return self._with(
                 scanning.passing(job, self._contents, self._names, self._rows, cut), self._names
             )
@@ -180,8 +183,12 @@ class Table:
         return table
 
     def _identity(self) -> str:
-        files = describe(np.array(self._files, str))
-        return f"rows {describe(self._rows)} of {self._contents.length} in {files}"
+        files = f" in files {describe(np.array(self._files, str))}" if self._files else ""
+        whole = len(self) == self._contents.length
+        hint = (
+            "" if whole else " (all ranks must select the same; shard() comes last, and a Loader needs none)"
+        )
+        return f"rows {describe(self._rows)} of {self._contents.length}{files}{hint}"
 
     def __repr__(self) -> str:
         files = f" from {len(self._files)} file{'s' * (len(self._files) > 1)}" if self._files else ""

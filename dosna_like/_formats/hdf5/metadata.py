@@ -26,14 +26,28 @@ class _Kept(threading.local):
 
 _kept = _Kept()
 _turns = [threading.RLock()]
-"""h5py serves one thread at a time anyway, and threads that swap at each of its calls are far slower."""
 os.register_at_fork(after_in_child=lambda: _turns.insert(0, threading.RLock()))
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """h5py serves one thread at a time anyway, and threads that swap at each of its calls are far slower.
+
+    Only speed depends on it, so the wait is short: the caller may hold h5py's lock, which the other needs.
+    """
+    lock = _turns[0]
+    taken = lock.acquire(timeout=0.05)
+    try:
+        yield
+    finally:
+        if taken:
+            lock.release()
 
 
 @contextlib.contextmanager
 def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
     """The root group, and the bytes that h5py sees."""
-    with _turns[0], _damage_named(file):
+    with _turn(), _damage_named(file):
         if _kept.file is file:
             yield _kept.open()
         else:

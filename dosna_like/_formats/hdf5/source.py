@@ -36,6 +36,9 @@ class HDF5Source(FileSource):
         with metadata.located(self.file, self.key) as (_, dataset, _):
             return metadata.read_attrs(dataset)
 
+    def origin(self) -> str:
+        return f"{self.file.path}::{self.key}"
+
     def stamp(self) -> str:
         return f"{super().stamp()}:{self.key}"
 
