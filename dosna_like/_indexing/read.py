@@ -18,6 +18,19 @@ _DECODING_TASK = 256 * KIB
 def read(source: Source, index: Any, threads: int, out: Array | None = None) -> Any:
     """What `array[index]` would give, as a new array or in `out`."""
     layout = source.layout
+    if (
+        out is None
+        and type(index) is tuple
+        and len(index) == len(layout.shape) > 0
+        and not layout.dtype.names
+    ):
+        cell = []  # Loops over single elements are common, and each microsecond shows.
+        for entry, length in zip(index, layout.shape):  # noqa: B905 (a hot path)
+            if type(entry) is not int or not 0 <= entry < length:
+                break
+            cell.append(slice(entry, entry + 1))
+        else:
+            return source.peek(tuple(cell)).flat[0]
     if out is None and (box := simple_box(index, layout.shape)):
         region, sizes, shape = box
         if not shape and not layout.dtype.names:  # A record would be a view.
