@@ -70,7 +70,7 @@ def test_a_second_failure_during_cleanup_leaves_the_ranks_in_step(disk, monkeypa
     assert disk.create_dataset("x", data=[1, 2]).sum() == 3
 
 
-@pytest.mark.mpi
+@several
 @pytest.mark.parametrize("kind", ["array", "npy", "view", "glob", "h5py"])
 def test_ranks_that_read_different_data_are_refused(disk, folder, kind):
     def own(name, value):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._formats.chunked import ChunkCache, current_cache
+from dosna_like._formats.chunked import ChunkCache, using_cache
 from dosna_like._grid import MIB
 from dosna_like._loader.batch import Batch, new_batch, places_of, transformed
 from dosna_like._loader.dealing import Hand, deal
@@ -74,11 +74,11 @@ class Pass:
         return hand, compose(settings.table._rows, compose(self._order, places))
 
     def _read(self, rows: Rows) -> _Columns:
-        table, token, started = self._settings.table, current_cache.set(self.cache), time.perf_counter()
+        table, started = self._settings.table, time.perf_counter()
         try:
-            return table._contents.read(table._names, rows, 1)
+            with using_cache(self.cache):
+                return table._contents.read(table._names, rows, 1)
         finally:
-            current_cache.reset(token)
             self._spent("read", started)
 
     def _read_ahead(self, steps: range) -> list[tuple[int, _Columns | None]]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,9 @@ from dosna_like._table.ragged import (
     Rows,
     Values,
     as_array,
+    ascends,
     concatenate,
+    count_before,
     innermost,
     kind_of,
     offsets_of,
@@ -167,7 +169,10 @@ class Parts(Contents):
         if len(self.parts) == 1:
             reading = Reading(self.parts[0], threads)
             return {name: self._column(reading.part, name).take(reading, rows) for name in names}
-        return self._read_groups(names, len(rows), *self._by_part(rows), threads)
+        if ascends(rows):
+            return self._read_groups(names, len(rows), None, self._by_part(rows), threads)
+        owners = self.starts.searchsorted(rows, "right") - 1
+        return self.read_at(names, owners, rows - self.starts[owners], threads)
 
     def read_at(self, names: Sequence[str], owners: Array, rows: Array, threads: int) -> dict[str, Values]:
         """Like `read`, for rows that are given as the number of a part and a row in it."""
@@ -226,31 +231,15 @@ class Parts(Contents):
             results[name] = joined if order is None else joined[order.argsort()]
         return {name: results[name] for name in names}
 
-    def _by_part(self, rows: Rows) -> tuple[Array | None, list[_Group]]:
-        """The order that groups the rows (None if they are), and the groups."""
-        if isinstance(rows, range):
-            return None, list(self._split(rows))
-        if (rows[1:] >= rows[:-1]).all():
-            order, edges = None, rows.searchsorted(self.starts)
-        else:
-            owners = self.starts.searchsorted(rows, "right") - 1
-            order, edges = grouped(owners)[0], offsets_of(np.bincount(owners, minlength=len(self.parts)))
-        rows = rows if order is None else rows[order]
-        places = {n: slice(edges[n], edges[n + 1]) for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()}
-        return order, [(self.parts[n], rows[place] - self.starts[n], place) for n, place in places.items()]
-
-    def _split(self, rows: range) -> Iterator[_Group]:
-        for number in range(
-            self.starts.searchsorted(rows.start, "right") - 1, self.starts.searchsorted(rows.stop)
-        ):
-            first, last = self.starts[number : number + 2].tolist()
-            low, high = max(first, rows.start), min(last, rows.stop)
-            if low < high:
-                yield (
-                    self.parts[number],
-                    range(low - first, high - first),
-                    slice(low - rows.start, high - rows.start),
-                )
+    def _by_part(self, rows: Rows) -> list[_Group]:
+        """For ascending rows."""
+        edges, groups = count_before(rows, self.starts), []
+        for number in np.flatnonzero(edges[1:] > edges[:-1]).tolist():
+            place, first = slice(*edges[number : number + 2].tolist()), int(self.starts[number])
+            own = rows[place]
+            own = range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
+            groups.append((self.parts[number], own, place))
+        return groups
 
     def grain(self, names: Sequence[str]) -> Grain:
         firsts = {name: self._model(name)[0] for name in names}

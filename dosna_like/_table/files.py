@@ -52,7 +52,7 @@ class FilePart(Part):
 
 def _is_marked_bool(node: Any) -> bool:
     """The values of a ragged column may leave that to the group above."""
-    if "datatype" in node.attrs and "{bool}" in metadata.text_attr(node, "datatype"):
+    if "{bool}" in metadata.text_attr(node, "datatype"):
         return not node.name.endswith(f"/{ENDS}")
     return node.name.endswith(f"/{VALUES}") and _is_marked_bool(node.parent)
 

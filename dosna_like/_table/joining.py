@@ -17,7 +17,17 @@ from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, Parts, block_rows
 from dosna_like._table.files import FilePart, Opener
-from dosna_like._table.ragged import Ragged, Rows, Values, as_array, as_index, kind_of, offsets_of
+from dosna_like._table.ragged import (
+    Ragged,
+    Rows,
+    Values,
+    as_array,
+    as_index,
+    ascends,
+    count_before,
+    kind_of,
+    offsets_of,
+)
 
 _OWN = ("event", "key")
 
@@ -154,13 +164,9 @@ class Hits(Contents):
 
 def by_file(rows: Rows, starts: Array) -> list[tuple[range, Array]]:
     """Blocks of positions among `rows`, each with its file. Unsorted rows give one, with each row's."""
-    if isinstance(rows, range):
-        edges = np.clip(starts - rows.start, 0, len(rows))
-    elif (rows[1:] >= rows[:-1]).all():
-        edges = rows.searchsorted(starts)
-    else:
+    if not ascends(rows):
         return [(range(len(rows)), starts.searchsorted(rows, "right") - 1)]
-    spans = itertools.starmap(range, itertools.pairwise(edges.tolist()))
+    spans = itertools.starmap(range, itertools.pairwise(count_before(rows, starts).tolist()))
     return [(span, np.array([n])) for n, span in enumerate(spans) if span] or [(range(0), np.array([0]))]
 
 

@@ -214,6 +214,15 @@ def as_array(rows: Rows) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
+def ascends(rows: Rows) -> bool:
+    return isinstance(rows, range) or bool((rows[1:] >= rows[:-1]).all())
+
+
+def count_before(rows: Rows, edges: Array) -> Array:
+    """How many of the ascending `rows` lie before each edge."""
+    return np.clip(edges - rows.start, 0, len(rows)) if isinstance(rows, range) else rows.searchsorted(edges)
+
+
 def compose(rows: Rows, positions: Rows) -> Rows:
     """The `rows` at these positions."""
     if isinstance(positions, range):

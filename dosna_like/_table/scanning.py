@@ -12,7 +12,7 @@ from dosna_like._grid import Array
 from dosna_like._system.threads import worker_context
 from dosna_like._table.contents import Contents
 from dosna_like._table.cuts import Cut
-from dosna_like._table.ragged import Rows, Values, as_array, compose
+from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, count_before
 
 _TRIAL_ROWS = 64
 
@@ -43,15 +43,10 @@ class _LazyColumns(Mapping[str, Values]):
 
 def passing(job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any) -> Array:
     """Collective. Those of the rows that pass, in their own order."""
-    order = None if isinstance(rows, range) or (rows[1:] >= rows[:-1]).all() else rows.argsort(kind="stable")
+    order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
     ascending = rows if order is None else as_array(rows)[order]
     test, used = _tester(job, contents, names, ascending, cut)
-    edges = contents.block_edges(used)
-    edges = (
-        np.clip(edges - rows.start, 0, len(rows))
-        if isinstance(rows, range)
-        else np.searchsorted(ascending, edges)
-    )
+    edges = count_before(ascending, contents.block_edges(used))
     blocks = list(itertools.starmap(range, itertools.pairwise(np.unique(edges).tolist())))
 
     def scan(number: int) -> Array:

@@ -102,6 +102,16 @@ def copy_of_the_bytes():
     return Contender(lambda: work, 2, False, None)
 
 
+def beside(operation):
+    """What is shown beside the peers: the limit, and the other ways to run us."""
+    return {
+        "raw copy": copy_of_the_bytes(),
+        "1 rank, 1 thread": ours(operation, 1, threads=1),
+        "1 rank, 2 threads": ours(operation, 1, threads=2),
+        "memory backend": ours(operation, backend="memory"),
+    }
+
+
 def checking_planes(func, halo):
     """Compares the first and last planes, and the two where the ranks meet."""
 
@@ -159,13 +169,8 @@ JOBS = [
         6,
         _volume,
         1.5,
-        **{
-            "dask-image on Zarr": on_dask(_by_dask_image, 256, CUBE),
-            "raw copy": copy_of_the_bytes(),
-            "1 rank, 1 thread": ours(_smooth, 1, threads=1),
-            "1 rank, 2 threads": ours(_smooth, 1, threads=2),
-            "memory backend": ours(_smooth, backend="memory"),
-        },
+        **{"dask-image on Zarr": on_dask(_by_dask_image, 256, CUBE)},
+        **beside(_smooth),
     ),
     Job(
         "map",
@@ -177,10 +182,7 @@ JOBS = [
             OURS: ours(_mapped),
             "mpi4py and h5py": slabs(_affine, 0, "f4"),
             "Dask on Zarr": on_dask(_affine, 128, CUBE),
-            "raw copy": copy_of_the_bytes(),
-            "1 rank, 1 thread": ours(_mapped, 1, threads=1),
-            "1 rank, 2 threads": ours(_mapped, 1, threads=2),
-            "memory backend": ours(_mapped, backend="memory"),
+            **beside(_mapped),
         },
     ),
     Job(
