@@ -7,7 +7,7 @@ A method marked *collective* is called on every rank; any other may be called fr
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -138,6 +138,11 @@ class Draft(ABC):
     @abstractmethod
     def write(self, region: Region, data: Array) -> None:
         """Store `data`. The region consists of whole chunks if the store sets `whole_chunks`."""
+
+    def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
+        """Like `write` for each of several chunks, which come in C order. A store may write them together."""
+        for region, data in chunks:
+            self.write(region, data)
 
     @abstractmethod
     def finish(self) -> Source:

@@ -8,7 +8,7 @@ import shutil
 import threading
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,9 @@ class HDF5Draft(Draft):
 
     def write(self, region: Region, data: Array) -> None:
         self._writer.write(region, data)
+
+    def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
+        self._writer.write_chunks(chunks)
 
     def written(self) -> Array:
         """The journals are only hints: a chunk counts if its bytes are really there."""

@@ -129,8 +129,11 @@ class _Builder:
 
         def write(number: int, block: Block) -> None:
             assert draft
-            for region, data in block if isinstance(block, list) else [(tiling[number], block)]:
-                draft.write(region, output.convert(data, draft.layout.dtype, region, job.call))
+            dtype, region = draft.layout.dtype, tiling[number]
+            if isinstance(block, list):
+                draft.write_chunks([(at, output.convert(data, dtype, at, job.call)) for at, data in block])
+            else:
+                draft.write(region, output.convert(block, dtype, region, job.call))
 
         done = 0
         if draft is None and output.dtype is not None:

@@ -21,6 +21,7 @@ from dosna_like._errors import AlreadyExistsError, CorruptDataError
 from dosna_like._grid import Array
 
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -119,13 +120,17 @@ class Descriptor:
                 )
             done += count
 
-    def write(self, offset: int, data: Any) -> None:
-        """Write all of `data`. A full disk gives a short count first, and the error on the next try."""
-        view = memoryview(data)
+    def write(self, offset: int, *buffers: Any) -> None:
+        """Write bytes, end to end. A full disk gives a short count first, and the error on the next try."""
+        views = [memoryview(buffer) for buffer in buffers if len(buffer)]
         try:
-            while view:
-                count = os.pwrite(self.fd, view, offset)
-                view, offset = view[count:], offset + count
+            while views:
+                count = os.pwritev(self.fd, views[:_MOST_BUFFERS], offset)
+                offset += count
+                while views and count >= len(views[0]):
+                    count -= len(views.pop(0))
+                if count:
+                    views[0] = views[0][count:]
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -99,6 +99,22 @@ class ChunkWriter:
             self.records += written
         if self._journal:
             self._journal(np.concatenate(written))
+
+    def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
+        """Neighbours go out in one call. Ranks that take turns chunk by chunk at a file's lock stay in
+        step, and wait for each other in every block. After one long turn they are out of step."""
+        layout = self._layout
+        if is_encoded(layout):
+            for region, data in chunks:
+                self.write(region, data)
+            return
+        numbers = np.concatenate([self._tiling.numbers(region) for region, _ in chunks])
+        addresses = self._address + numbers * layout.chunk_nbytes
+        stored = [as_chunks(layout, data)[0] for _, data in chunks]
+        for start, stop in runs(numbers - np.arange(len(numbers))):
+            self.file.write(int(addresses[start]), *stored[start:stop])
+        if self._journal:
+            self._journal(self._describe(numbers, addresses, stored))
 
     def _append(self, numbers: Array, stored: list[bytes]) -> Array:
         ends = list(itertools.accumulate(map(len, stored), initial=0))
