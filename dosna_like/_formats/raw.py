@@ -50,6 +50,11 @@ class RawSource(Source):
         views = self._mapped()
         return views and views[1]
 
+    def as_stored(self) -> Array | None:
+        """All cells in their stored order, if the file is mapped."""
+        mapping = self.file.mapping(self.end)
+        return None if mapping is None else mapping[self.offset : self.end].view(self.layout.dtype)
+
     def peek(self, region: Region) -> Array:
         if views := self._mapped():
             if views[1] is not None:

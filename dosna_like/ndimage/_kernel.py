@@ -1,101 +1,49 @@
 """The compiled part of the separable filters. Importing it loads Numba.
 
-All data lies in one flat array, `work`, and is addressed by offsets into it.
+Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`.
 """
 
 import functools
+import hashlib
+import inspect
 import threading
 import types
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
+from llvmlite import binding
 
 from dosna_like._grid import Array
+from dosna_like.ndimage import _vectors
+from dosna_like.ndimage._vectors import inlined, sum_rows
 
 SHORT_ROW = 64
 """Rows of fewer cells are first copied end to end, so that vectors can run across them."""
 
-_WIDE, _NARROW = 256, 32  # Bytes of sums held in registers at once.
 _STRIP = 2048  # Bytes of a row. Neighbouring results share most of their rows, which then stay in cache.
+_INTEGERS, _TABLE = numba.int64[::1], numba.int64[:, ::1]
 _compiling = threading.Lock()
 
 
-def _summing(nbytes: int) -> Any:
-    """An operation that sets a vector at `target` to the sum of `weights[k] * work[rows[first + k] + shift]`.
-
-    LLVM will not keep sums in registers across a loop of unknown length by itself, and unrolling that
-    loop would take a compilation for each kernel length.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        work, rows, weights = (
-            context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 2, 5)
-        )
-        target, first, shift = arguments[1], arguments[3], arguments[4]
-        cell, weight = signature.args[0].dtype, signature.args[5].dtype
-        lanes = max(1, 8 * nbytes // weight.bitwidth)
-        stored, summed = (ir.VectorType(context.get_value_type(kind), lanes) for kind in (cell, weight))
-        lane_0 = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
-
-        def vector_at(offset: Any) -> Any:
-            return builder.bitcast(builder.gep(work.data, [offset]), stored.as_pointer())
-
-        total = cgutils.alloca_once_value(builder, ir.Constant(summed, [-0.0] * lanes))
-        with cgutils.for_range(builder, weights.nitems) as loop:
-            row = builder.load(builder.gep(rows.data, [builder.add(first, loop.index)]))
-            values = builder.load(vector_at(builder.add(row, shift)), align=1)
-            factor = builder.load(builder.gep(weights.data, [loop.index]))
-            factors = builder.insert_element(ir.Constant(summed, None), factor, ir.IntType(32)(0))
-            factors = builder.shuffle_vector(factors, factors, lane_0)
-            values = values if cell == weight else builder.fpext(values, summed)
-            # "contract" allows a fused multiply-add and nothing else, so NaN and inf keep their meaning.
-            product = builder.fmul(values, factors, flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        result = builder.load(total)
-        builder.store(
-            result if cell == weight else builder.fptrunc(result, stored), vector_at(target), align=1
-        )
-
-    def typed(context: Any, work: Any, target: Any, rows: Any, first: Any, shift: Any, weights: Any) -> Any:
-        return numba.void(work, numba.int64, rows, numba.int64, numba.int64, weights), generate
-
-    return intrinsic(typed)
-
-
-_sum_wide, _sum_narrow, _sum_one = _summing(_WIDE), _summing(_NARROW), _summing(0)
-
-
-def _inlined(function: Callable[..., None]) -> Callable[..., None]:
-    compiled: Callable[..., None] = numba.njit(inline="always")(function)
-    return compiled
-
-
-@_inlined
-def _sum_rows(
-    work: Array, target: int, count: int, rows: Array, first: int, shift: int, weights: Array
+def _sum_planes(
+    data: Array, planes: Array, runs: Array, weights: Array, work: Array, target: int, plane: int
 ) -> None:
-    wide, narrow = _WIDE // weights.itemsize, _NARROW // weights.itemsize
-    done = 0
-    while done + wide <= count:
-        _sum_wide(work, target + done, rows, first, shift + done, weights)
-        done += wide
-    while done < count:
-        if count < narrow:
-            _sum_one(work, target + done, rows, first, shift + done, weights)
-            done += 1
-        else:
-            done = min(done, count - narrow)  # The last vector overlaps its neighbour.
-            _sum_narrow(work, target + done, rows, first, shift + done, weights)
-            done += narrow
+    """Correlate along axis 0, giving planes of `plane` cells from `target` on.
+
+    `planes` has the offset in `data` of each plane that this takes. Each row of `runs` has a run's offset
+    from there, its offset in a plane of the result, and its length.
+    """
+    results, strip = len(planes) - len(weights) + 1, _STRIP // work.itemsize
+    for run in range(len(runs)):
+        origin, place, length = runs[run, 0], runs[run, 1], runs[run, 2]
+        for left in range(0, length, strip):
+            count = min(strip, length - left)
+            sum_rows(work, data, planes, weights, target + place + left, plane, results, origin + left, count)
 
 
-@_inlined
+@inlined
 def _copy(work: Array, target: int, origin: int, count: int) -> None:
     into, out_of = work[target : target + count], work[origin : origin + count]
     for cell in range(count):
@@ -177,9 +125,8 @@ def _run_passes(
                     strip, spread = tiled[0], tiled[1]
                     start_at = places[1] + tiled[2 + (target - places[1]) // count]
                 for left in range(0, run, strip):
-                    for step in range(runs):
-                        to = start_at + step * run + left * spread
-                        _sum_rows(work, to, min(strip, run - left), rows, step, left, factors)
+                    to = start_at + left * spread
+                    sum_rows(work, work, rows, factors, to, run, runs, left, min(strip, run - left))
                 origin += stored * inner
                 target += count * inner
             if number == len(passes) - 1:
@@ -187,24 +134,42 @@ def _run_passes(
             origin = target - outer * count * inner
 
 
-def compiled(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
+def passes(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
     """`_run_passes` for data of one type, summed in another."""
     with _compiling:
-        return _compile(cell.name, weight.name)
+        return _compiled_passes(cell, weight)
+
+
+def planes(given: np.dtype[Any], cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
+    """`_sum_planes` from one type to another, summed in a third."""
+    with _compiling:
+        return _compiled_planes(given, cell, weight)
 
 
 @functools.cache
-def _compile(cell: str, weight: str) -> Callable[..., None]:
-    integers = numba.int64[::1]
-    data, factors = getattr(numba, cell)[::1], getattr(numba, weight)[::1]
-    signature = numba.void(data, integers, integers, numba.int64[:, ::1], factors, *[integers] * 3)
+def _compiled_passes(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
+    return _compile(_run_passes, _flat(cell), _INTEGERS, _INTEGERS, _TABLE, _flat(weight), *[_INTEGERS] * 3)
+
+
+@functools.cache
+def _compiled_planes(given: np.dtype[Any], cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
+    data = _flat(given).copy(readonly=True)
+    return _compile(_sum_planes, data, _INTEGERS, _TABLE, _flat(weight), _flat(cell), *[numba.int64] * 2)
+
+
+def _flat(dtype: np.dtype[Any]) -> Any:
+    return numba.from_dtype(dtype)[::1]
+
+
+def _compile(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:
     # Numba numbers the cached variants of a function without a lock, so jobs that start together could
     # load each other's. Under a name of its own, each variant has its own files.
-    variant = types.FunctionType(_run_passes.__code__, globals())
-    processor = f"{binding.get_host_cpu_name()}{binding.get_host_cpu_features().flatten()}{numba.__version__}"
-    variant.__qualname__ = f"passes_{cell}_{weight}_{zlib.crc32(processor.encode()):08x}"
+    variant, signature = types.FunctionType(function.__code__, globals()), numba.void(*arguments)
     kernel: Callable[..., None]
     try:
+        inlined_code = inspect.getsource(_vectors)  # Numba notices changes to this file only.
+        facts = signature, binding.get_host_cpu_name(), _vectors.FEATURES, numba.__version__, inlined_code
+        variant.__qualname__ = f"{function.__name__}_{hashlib.sha256(str(facts).encode()).hexdigest()[:16]}"
         kernel = numba.njit(signature, nogil=True, error_model="numpy", cache=True)(variant)
     except Exception:  # No folder can be written, or a cached file is damaged.
         kernel = numba.njit(signature, nogil=True, error_model="numpy")(variant)

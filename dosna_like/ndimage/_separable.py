@@ -1,6 +1,5 @@
 """Separable filters: each block is read once, without padding, and goes through all its passes at once."""
 
-import functools
 import itertools
 import math
 import threading
@@ -11,26 +10,14 @@ import numpy as np
 
 from dosna_like._compute.blocks import halo_blocks
 from dosna_like._compute.engine import Block, Recipe
-from dosna_like._compute.halo import source_index
-from dosna_like._grid import (
-    KIB,
-    MIB,
-    Array,
-    Halo,
-    Region,
-    Shape,
-    cut,
-    divides,
-    extent,
-    grid_shape,
-    runs,
-    whole,
-)
-from dosna_like._spans import c_strides
+from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, cut, divides, extent, grid_shape, whole
+from dosna_like.ndimage._cells import Tiles, in_place, reach, read_block, row_starts
 from dosna_like.storage import Source
 
-_SLAB, _LARGE_CHUNK = 64 * KIB, 512 * KIB
-_PLANES = 8  # A pass along axis 0 fetches its planes from memory once per slab, so slabs cannot be thin.
+_SLAB, _BATCH, _LARGE_CHUNK = 64 * KIB, 512 * KIB, 512 * KIB
+_PLANES = 8  # A pass along axis 0 fetches its planes from memory once per batch, so batches cannot be thin.
+_VECTOR = 16  # Cells.
+_PLAIN = np.empty(0, np.int64)
 
 
 class Pass(NamedTuple):
@@ -72,119 +59,145 @@ def recipe(
     return Recipe(blocks, filtering, [source], halo, settings, 2 * cell.itemsize)
 
 
-class _Reach(NamedTuple):
-    """What a block needs along one axis."""
-
-    reads: list[tuple[slice, slice]]
-    """Runs of the source, and their places in the block."""
-    length: int
-    core: int
-    """Where the block proper starts."""
-    edges: list[int]
-    """The place of each cell before and after it, or -1 for `cval`."""
-
-
-@functools.lru_cache(1024)
-def _reach(start: int, stop: int, before: int, after: int, length: int, mode: str) -> _Reach:
-    halo = itertools.chain(range(start - before, start), range(stop, stop + after))
-    cells = np.array([source_index(index, length, mode) for index in halo], np.int64)
-    others = np.unique(cells[(cells >= 0) & ((cells < start) | (cells >= stop))])
-    spans = [(int(others[a]), int(others[b - 1]) + 1) for a, b in runs(others - np.arange(len(others)))]
-    reads: list[tuple[slice, slice]] = []
-    size = 0
-    for low, high in sorted([*spans, (start, stop)]):
-        size += high - low
-        if reads and reads[-1][0].stop == low:
-            low = reads.pop()[0].start
-        reads.append((slice(low, high), slice(size - (high - low), size)))
-    places = others.searchsorted(cells) + np.clip(cells - start, 0, stop - start)
-    return _Reach(reads, size, int(others.searchsorted(start)), np.where(cells < 0, -1, places).tolist())
-
-
-@functools.lru_cache(16)
-def _tiled(sizes: Shape, tile: Shape | None) -> Array:
-    """The kernel's table for a result that is stored as full-size tiles, in C order."""
-    if tile is None:
-        return np.empty(0, np.int64)
-    strides, starts = c_strides((*grid_shape(sizes, tile), *tile), 1), np.zeros((), np.int64)
-    for axis, (length, step) in enumerate(zip(sizes[:-1], tile, strict=False)):
-        positions, cells = np.divmod(np.arange(length), step)
-        starts = np.add.outer(starts, positions * strides[axis] + cells * strides[len(tile) + axis])
-    return np.concatenate([[tile[-1], math.prod(tile[:-1])], starts.ravel()])
-
-
 class _Filtering:
     """Computes blocks. A result is valid until the same thread computes its next."""
 
     def __init__(self, passes: Sequence[Pass], cval: float, cell: np.dtype[Any], tile: Shape | None) -> None:
-        self._passes, self._cval, self._cell, self._tile = passes, cval, cell, tile
+        self.passes, self.cval, self.cell, self.tile = passes, cval, cell, tile
         weights = np.concatenate([each.weights for each in passes])
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
-        self._weights = weights.astype(cell if gentle else np.float64)
+        self.weights = weights.astype(cell if gentle else np.float64)
         self._local = threading.local()
 
     def __call__(self, region: Region, inputs: Sequence[Source]) -> Block:
-        from dosna_like.ndimage import _kernel
-
-        source, sizes = inputs[0], extent(region)
-        by_axis = {each.axis: (each.before, each.after, each.mode) for each in self._passes}
-        reaches = [
-            _reach(part.start, part.stop, before, after, length, mode)
-            for axis, (part, length) in enumerate(zip(region, source.layout.shape, strict=True))
-            for before, after, mode in [by_axis.get(axis, (0, 0, "constant"))]
-        ]
-        lengths = [reach.length for reach in reaches]
-        plane, taps = math.prod(lengths[1:]), max(len(each.weights) for each in self._passes)
-        fewest = min(_PLANES, lengths[0] // 4) if 0 in by_axis else 1
-        thickness = max(1, fewest, _SLAB // self._cell.itemsize // plane)
-        longest = max([thickness, *lengths[1:]]) + taps
-        table = self._table(reaches, sizes)
-        # Only a first pass can be along axis 0, so if another is, the result goes round once more.
-        turn = next((number for number, each in enumerate(self._passes) if each.axis == 0), 0)
-        cells, slab = math.prod(lengths), thickness * plane
-        line = min(longest * _kernel.SHORT_ROW, (thickness + taps) * plane + taps * _kernel.SHORT_ROW)
-        tile = None if turn else self._tile
-        result = (*grid_shape(sizes, tile), *tile) if tile else sizes
-        work, places = self._workspace([cells, cells if turn else math.prod(result), slab, slab, line, plane])
-        work[places[5] : places[5] + plane] = self._cval
-        self._read(source, reaches, work[:cells].reshape(lengths))
-
-        run = _kernel.compiled(self._cell, self._weights.dtype)
-        edges = np.array([place for each in self._passes for place in reaches[each.axis].edges], np.int64)
-        tables = self._weights, edges, np.empty(longest, np.int64), _tiled(sizes, tile)
-        for part in (table[:turn], table[turn:]):
-            if len(part):
-                run(work, np.array([*places, thickness]), np.array(lengths), part, *tables)
-                places[:2] = places[1], places[0]
-                lengths = [sizes[axis] if axis in part[:, 0] else n for axis, n in enumerate(lengths)]
-        values = work[places[0] : places[0] + math.prod(result)].reshape(result)
-        if tile is None:
+        values = _Work(self, inputs[0], region).result()
+        if self.tile is None:
             return values
-        parts = zip(cut(region, tile), values.reshape(-1, *tile), strict=True)
+        parts = zip(cut(region, self.tile), values.reshape(-1, *self.tile), strict=True)
         return [(part, chunk[whole(extent(part))]) for part, chunk in parts]
 
-    def _table(self, reaches: list[_Reach], sizes: Shape) -> Array:
+    def workspace(self, **sizes: int) -> tuple[Array, dict[str, int]]:
+        """This thread's buffer, and the offsets of parts of these sizes. Each starts a cache line."""
+        *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
+        if len(getattr(self._local, "work", ())) < total:
+            self._local.work = None
+            raw = np.empty(total + total // 8 + 16, self.cell)
+            self._local.work = raw[-raw.ctypes.data % 64 // raw.itemsize :]
+        return self._local.work, dict(zip(sizes, places, strict=True))
+
+
+class _Work:
+    """One block on its way through the passes.
+
+    The pass along axis 0 makes a batch of planes at a time, from the source's own memory if it can.
+    The later passes take each batch in slabs that stay in cache. Earlier ones need a copy of the block.
+    """
+
+    def __init__(self, filtering: _Filtering, source: Source, region: Region) -> None:
+        from dosna_like.ndimage import _kernel
+
+        self._kernel, self._filtering, self._source = _kernel, filtering, source
+        passes, tile, itemsize = filtering.passes, filtering.tile, filtering.cell.itemsize
+        self._sizes = sizes = extent(region)
+        self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
+        self._wide = math.prod(sizes[1:]) >= _kernel.SHORT_ROW
+        self._stored = in_place(source) if self._wide and not self._early else None
+        by_axis = {each.axis: (each.before, each.after, each.mode) for each in passes}
+        self._reaches = [
+            reach(part.start, part.stop, before, after, length, mode, grain)
+            for axis, (part, length) in enumerate(zip(region, source.layout.shape, strict=True))
+            for before, after, mode in [by_axis.get(axis, (0, 0, "constant"))]
+            for grain in [_VECTOR if self._stored and axis == len(sizes) - 1 else 1]
+        ]
+        if -1 in self._reaches[0].edges:  # The source has no plane of `cval`.
+            self._stored = None
+        self._lengths = [each.length for each in self._reaches]
+        self._edges = np.array([at for each in passes for at in self._reaches[each.axis].edges], np.int64)
+        self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
+
+        plane, taps = math.prod(self._lengths[1:]), max(len(each.weights) for each in passes)
+        self._thickness = max(1, _SLAB // itemsize // plane)
+        planes = max(_PLANES, len(passes[self._early].weights) // 2, _BATCH // itemsize // plane)
+        self._batch = min(planes - planes % 4, sizes[0])
+        longest = max([self._thickness, *self._lengths[1:]]) + taps
+        self._rows = np.empty(longest, np.int64)
+        self._work, self._at = filtering.workspace(
+            result=math.prod(self._shape),
+            block=0 if self._stored else math.prod(self._lengths),
+            turned=math.prod(self._lengths) if self._early else 0,
+            batch=self._batch * plane if self._wide else 0,
+            slab_a=self._thickness * plane,
+            slab_b=self._thickness * plane,
+            line=min(
+                longest * _kernel.SHORT_ROW, (self._thickness + taps) * plane + taps * _kernel.SHORT_ROW
+            ),
+            constant=plane,
+        )
+        self._part("constant", [plane])[...] = filtering.cval
+
+    def result(self) -> Array:
+        """In the block's shape, or as tiles."""
+        table, origin, lengths = self._table(), self._at["block"], self._lengths
+        if not self._stored:
+            read_block(self._source, self._reaches, self._part("block", lengths))
+        if self._early:
+            early, table = np.split(table, [self._early])
+            self._run(early, origin, lengths, self._at["turned"])
+            lengths = [self._sizes[axis] if axis in early[:, 0] else n for axis, n in enumerate(lengths)]
+            origin = self._at["turned"]
+        if self._wide and (self._stored or table[0, 0] == 0):
+            self._run_batches(table, origin, lengths)
+        else:
+            self._run_to_result(table, origin, lengths, 0, self._sizes[0])
+        return self._part("result", self._shape)
+
+    def _run_batches(self, table: Array, origin: int, lengths: list[int]) -> None:
+        work, weights, plane = self._work, self._filtering.weights, math.prod(lengths[1:])
+        along, before, height = self._reaches[0], 0, self._sizes[0]
+        if table[0, 0] == 0:
+            (_, _, _, before, taps, first, _), table = table[0], table[1:]
+            weights = weights[first : first + taps]
+        else:
+            weights = np.ones(1, weights.dtype)
+        places = np.insert(np.array(along.edges, np.int64), before, np.arange(height) + along.core)
+        if self._stored:
+            data, tiles = self._stored
+            planes, runs = tiles.offsets(0, along.indices()[places]), tiles.runs(self._reaches)
+        else:
+            data, runs = work, np.array([[0, 0, plane]])
+            planes = np.where(places < 0, self._at["constant"], origin + places * plane)
+        sum_planes = self._kernel.planes(data.dtype, work.dtype, weights.dtype)
+        if not len(table):
+            sum_planes(data, planes, runs, weights, work, self._at["result"], plane)
+            return
+        for top in range(0, height, self._batch):
+            count, batch = min(self._batch, height - top), self._at["batch"]
+            sum_planes(data, planes[top : top + count + len(weights) - 1], runs, weights, work, batch, plane)
+            self._run_to_result(table, batch, [count, *lengths[1:]], top, count)
+
+    def _run_to_result(self, table: Array, origin: int, lengths: list[int], top: int, count: int) -> None:
+        tile, result = self._filtering.tile, self._at["result"]
+        if tile:
+            starts = row_starts(Tiles(self._sizes, tile))[top : top + count]
+            self._run(table, origin, lengths, result, np.append([tile[-1], math.prod(tile[:-1])], starts))
+        else:
+            self._run(table, origin, lengths, result + top * math.prod(self._sizes[1:]))
+
+    def _run(self, table: Array, origin: int, lengths: list[int], target: int, tiled: Array = _PLAIN) -> None:
+        work, weights = self._work, self._filtering.weights
+        spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
+        places = np.array([origin, target, *spare, self._thickness])
+        run = self._kernel.passes(work.dtype, weights.dtype)
+        run(work, places, np.array(lengths), table, weights, self._edges, self._rows, tiled)
+
+    def _table(self) -> Array:
         rows, taken = [], 0
-        for number, (axis, weights, before, _) in enumerate(self._passes):
-            rows.append([axis, sizes[axis], reaches[axis].core, before, len(weights), taken, taken - number])
+        for number, (axis, weights, before, _) in enumerate(self._filtering.passes):
+            core = self._reaches[axis].core
+            rows.append([axis, self._sizes[axis], core, before, len(weights), taken, taken - number])
             taken += len(weights)
         return np.array(rows, np.int64)
 
-    def _workspace(self, sizes: list[int]) -> tuple[Array, list[int]]:
-        """This thread's buffer, and the offsets of parts of these sizes. Each starts a cache line."""
-        *places, total = itertools.accumulate((size + -size % 16 for size in sizes), initial=0)
-        if len(getattr(self._local, "work", ())) < total:
-            self._local.work = None
-            raw = np.empty(total + total // 8 + 16, self._cell)
-            self._local.work = raw[-raw.ctypes.data % 64 // raw.itemsize :]
-        return self._local.work, places
-
-    @staticmethod
-    def _read(source: Source, reaches: list[_Reach], block: Array) -> None:
-        for reads in itertools.product(*(reach.reads for reach in reaches)):
-            origin, place = zip(*reads, strict=True)
-            if source.layout.dtype == block.dtype:
-                source.read_into(origin, block[place])
-            else:
-                block[place] = source.peek(origin)
+    def _part(self, name: str, shape: Sequence[int]) -> Array:
+        return self._work[self._at[name] :][: math.prod(shape)].reshape(shape)
