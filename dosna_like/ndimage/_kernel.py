@@ -58,20 +58,21 @@ def _run_passes(
     weights: Array,
     edges: Array,
     rows: Array,
-    tiled: Array,
+    starts: Array,
 ) -> None:
     """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
 
-    `places` has the offsets of the block, the result, two slabs, a line and a row of `cval`, and then the
-    thickness of a slab. Each row of `passes` has: the axis; the result's length; where the result starts
-    in the block; the taps before the centre; all taps; and where its part of `weights` and `edges` starts.
+    `places` has the offsets of the block, the result, two slabs, a line and a row of `cval`; the
+    thickness of a slab; and the width and the number of rows of a tile.
+    Each row of `passes` has: the axis; the result's length; where the result starts in the block; the taps
+    before the centre; all taps; and where its part of `weights` and `edges` starts.
     `edges` has the block's index of each cell before and after the result, or -1 for `cval`.
     Only the first pass may be along axis 0.
 
-    `tiled` is empty, or asks a last pass along the last axis to lay the result out as tiles. It then has a
-    tile's width, its size over its width, and where each row of the result starts.
+    `starts` is empty, or asks a last pass along the last axis to lay the result out as tiles. It then has
+    where each row of the result starts.
     """
-    block, result, slab_a, slab_b, line, constant, thickness = places
+    block, result, slab_a, slab_b, line, constant, thickness, tile_width, tile_rows = places
     height = passes[0, 1] if passes[0, 0] == 0 else lengths[0]
     shape = np.empty(len(lengths), np.int64)
     for top in range(0, height, thickness):
@@ -121,9 +122,9 @@ def _run_passes(
                     for tap in range(taps):
                         rows[tap] = line + tap * inner
                 strip, start_at, spread = run if runs == 1 else _STRIP // work.itemsize, target, 1
-                if len(tiled) and number == len(passes) - 1:
-                    strip, spread = tiled[0], tiled[1]
-                    start_at = places[1] + tiled[2 + (target - places[1]) // count]
+                if len(starts) and number == len(passes) - 1:
+                    strip, spread = tile_width, tile_rows
+                    start_at = places[1] + starts[(target - places[1]) // count]
                 for left in range(0, run, strip):
                     to = start_at + left * spread
                     sum_rows(work, work, rows, factors, to, run, runs, left, min(strip, run - left))

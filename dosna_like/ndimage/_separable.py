@@ -180,16 +180,18 @@ class _Work:
         tile, result = self._filtering.tile, self._at["result"]
         if tile:
             starts = row_starts(Tiles(self._sizes, tile))[top : top + count]
-            self._run(table, origin, lengths, result, np.append([tile[-1], math.prod(tile[:-1])], starts))
+            self._run(table, origin, lengths, result, starts.ravel())
         else:
             self._run(table, origin, lengths, result + top * math.prod(self._sizes[1:]))
 
-    def _run(self, table: Array, origin: int, lengths: list[int], target: int, tiled: Array = _PLAIN) -> None:
-        work, weights = self._work, self._filtering.weights
+    def _run(
+        self, table: Array, origin: int, lengths: list[int], target: int, starts: Array = _PLAIN
+    ) -> None:
+        work, weights, tile = self._work, self._filtering.weights, self._filtering.tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
-        places = np.array([origin, target, *spare, self._thickness])
+        places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
         run = self._kernel.passes(work.dtype, weights.dtype)
-        run(work, places, np.array(lengths), table, weights, self._edges, self._rows, tiled)
+        run(work, places, np.array(lengths), table, weights, self._edges, self._rows, starts)
 
     def _table(self) -> Array:
         rows, taken = [], 0
