@@ -109,7 +109,7 @@ class HDF5Volume(FileSource, Volume):
         with self._editing() as (file, sidecar):
             reader = self._writable_reader(file)
             tiling = reader.tiling
-            for part in [region] if tiling.locate(region) else batches(self.layout, region):
+            for part in batches(self.layout, tiling, region):
                 pieces, values = tiling.pieces(part), at(data, relative(part, region))
                 with locks.locked(sidecar, 1 + pieces[0][0], 1 + pieces[-1][0] - pieces[0][0]):
                     if isinstance(reader, IndexedChunks):

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -26,13 +26,20 @@ RECORD = np.dtype([("number", "<i8"), ("address", "<i8"), ("size", "<i8"), ("che
 _ALLOCATION_LOCK = 1
 
 
-def batches(layout: Layout, region: Region) -> Iterator[Region]:
-    """Parts of a region that are small enough to stay in the processor's cache, or else single chunks."""
-    return cut(region, grow(layout.chunks, layout.shape, MIB // layout.dtype.itemsize))
+def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
+    """Parts of a region that are small enough to stay in the processor's cache, or else single chunks.
+
+    What is written 2 MiB at a time can be cached in huge pages, which are quicker to map and to read.
+    """
+    if tiling.locate(region):
+        return [region]
+    return cut(region, grow(layout.chunks, layout.shape, 2 * MIB // layout.dtype.itemsize))
 
 
 def as_chunks(layout: Layout, data: Array) -> Array:
     """Whole chunks, padded to full size with the fill value: one row of bytes each, in C order."""
+    if data.shape == layout.chunks and data.flags.c_contiguous:
+        return as_bytes(data)[None]
     grid = grid_shape(data.shape, layout.chunks)
     full = tuple(count * step for count, step in zip(grid, layout.chunks, strict=True))
     if full != data.shape:
@@ -85,7 +92,7 @@ class ChunkWriter:
 
     def write(self, region: Region, data: Array) -> None:
         layout, encoded, written = self._layout, is_encoded(self._layout), []
-        for part in batches(layout, region):
+        for part in batches(layout, self._tiling, region):
             numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
             if encoded:
                 written.append(self._append(numbers, encode_chunks(layout, chunks)))
