@@ -14,6 +14,7 @@ import pytest
 import dosna_like as dn
 from dosna_like._formats.chunked import shared_cache
 from dosna_like._formats.hdf5 import redo
+from dosna_like._system.files import Descriptor
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
 from support import ROOT, counting_decodes, on_root
 
@@ -298,3 +299,13 @@ def test_replaced_and_deleted_versions_free_their_space_at_once(disk, folder, co
         assert not held()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("most", [3, 5, None])
+def test_short_writes_are_continued(tmp_path, monkeypatch, most):
+    write, buffers = os.pwritev, [bytes([n % 251]) * (n % 6) for n in range(1500)]
+    if most:
+        monkeypatch.setattr(os, "pwritev", lambda fd, views, at: write(fd, [b"".join(views)[:most]], at))
+    with Descriptor(str(tmp_path / "file"), os.O_WRONLY | os.O_CREAT) as file:
+        file.write(2, *buffers)
+    assert (tmp_path / "file").read_bytes() == b"\0\0" + b"".join(buffers)

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like.ndimage import _general, _separable
+from dosna_like._formats.arrays import ArraySource
+from dosna_like.ndimage import _cells, _general, _separable
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
+from dosna_like.testing._suite import from_all_ranks
 from support import given_on_all_ranks
 
 pytestmark = pytest.mark.collective
@@ -180,6 +182,101 @@ def test_results_that_are_made_as_chunks(pool, monkeypatch, axes, dtype):
         found = ndimage.gaussian_filter(dataset, "y", 1, axes=axes, mode="wrap", dtype=dtype)[...]
     expected = scipy.ndimage.gaussian_filter(array, 1, axes=axes, mode="wrap", output="f8")
     np.testing.assert_allclose(found, expected, rtol=8 * np.finfo(dtype).eps)
+
+
+@st.composite
+def wide_calls(draw):
+    """Planes that are wide enough to be read in place, in blocks of several batches."""
+    rows = draw(st.sampled_from([(), (5,), (3, 4)]))
+    shape = draw(st.sampled_from([21, 1, 3, 9])), *rows, draw(st.sampled_from([150, 64, 97]))
+    array = values(shape, draw(st.sampled_from(["f4", "u2", "f8"])), draw(_examples.seeds))
+    chunks = (*(draw(st.integers(1, n)) for n in shape[:-1]), draw(st.sampled_from([32, 37, 64])))
+    blocks = tuple(
+        min(n, step * draw(st.sampled_from([2, 30]))) for n, step in zip(shape, chunks, strict=True)
+    )
+    kernels = [draw(weights | st.none()) for _ in shape]
+    return array, chunks, blocks, kernels, draw(modes)
+
+
+@given_on_all_ranks(wide_calls(), 0.6)
+def test_reading_in_place_gives_the_bits_that_a_copy_gives(pool, example):
+    array, chunks, blocks, kernels, mode = example
+    dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
+    with blocks_of(blocks), mock.patch.multiple(_separable, _BATCH=0, _SLAB=1024, _LARGE_CHUNK=0):
+        found = ndimage.separable_filter(dataset, "y", kernels, mode, 1.5, overwrite=True)[...]
+        with mock.patch.object(_separable, "in_place", lambda source: None):
+            assert_same(
+                ndimage.separable_filter(dataset, "y", kernels, mode, 1.5, overwrite=True)[...], found
+            )
+    expected = array.astype(found.dtype)
+    for axis, kernel in enumerate(kernels):
+        if kernel is not None:
+            expected = scipy.ndimage.convolve1d(expected, kernel, axis, mode=mode, cval=1.5)
+    assert_close(found, expected, abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i2", "u4", "i8", "u8"])
+def test_integers_are_read_in_place_over_their_whole_range(disk, monkeypatch, dtype):
+    limits = np.iinfo(dtype)
+    array = np.random.default_rng(0).integers(limits.min, limits.max, (9, 100), dtype, endpoint=True)
+    monkeypatch.setattr(_separable, "read_block", None)
+    found = ndimage.gaussian_filter(disk.create_dataset("x", data=array, chunks=(4, 64)), "y", 1)[...]
+    assert_close(found, scipy.ndimage.gaussian_filter(array.astype("f8"), 1).astype("f4"), limits.max / 20)
+
+
+def test_unaligned_memory_is_read_in_place(disk, monkeypatch):
+    array = np.frombuffer(b"\0" + values((9, 100), "f4").tobytes(), "f4", offset=1).reshape(9, 100)
+    monkeypatch.setattr(_separable, "read_block", None)
+    found = ndimage.gaussian_filter(dn.asdataset(array), "y", 1, pool=disk)[...]
+    assert_close(found, scipy.ndimage.gaussian_filter(array, 1), 0)
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        np.asfortranarray,
+        lambda array: array[::-1],
+        lambda array: array.astype(">f4"),
+        lambda array: array.astype("f2"),
+        lambda array: array > 50,
+    ],
+    ids=["Fortran", "reversed", "swapped", "half", "bool"],
+)
+def test_memory_that_the_kernel_cannot_read_is_copied(disk, disguise):
+    array = disguise(values((9, 100), "f4"))
+    assert _cells.in_place(ArraySource(array)) is None
+    found = ndimage.gaussian_filter(dn.asdataset(array), "y", 1, pool=disk, dtype="f4")[...]
+    assert_close(found, scipy.ndimage.gaussian_filter(array.astype("f4"), 1), 0)
+
+
+def test_results_that_share_their_rows_do_not_share_an_infinity(pool):
+    array = np.ones((40, 12, 70), "f4")
+    array[np.arange(4) * 9 + 3, np.arange(4) + 3, 30] = np.inf
+    found = ndimage.gaussian_filter(pool.create_dataset("x", data=array), "y", 0.5)[...]
+    assert_close(found, scipy.ndimage.gaussian_filter(array, 0.5), 0)
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_filter_that_writes_chunks_together_resumes(disk, monkeypatch, compression):
+    monkeypatch.setattr(_separable, "_LARGE_CHUNK", 0)
+    array, compute, done = values((8, 10, 150), "f4"), _separable._Filtering.__call__, []
+    dataset, broken = disk.create_dataset("x", data=array, chunks=(2, 4, 64)), True
+
+    def watched(self, region, inputs):
+        if broken and region[0].start == 6:
+            raise RuntimeError("stopped")
+        done.append(region[0].start)
+        return compute(self, region, inputs)
+
+    monkeypatch.setattr(_separable._Filtering, "__call__", watched)
+    options = {"resume": True, "compression": compression}
+    with blocks_of((2, 8, 128)):
+        with pytest.raises(Exception, match="stopped"):
+            ndimage.gaussian_filter(dataset, "y", 1, **options)
+        broken = False
+        found = ndimage.gaussian_filter(dataset, "y", 1, **options)[...]
+    assert sum(from_all_ranks(len(done))) == 4 * 2 * 2
+    assert_close(found, scipy.ndimage.gaussian_filter(array, 1), 0)
 
 
 def test_a_nan_affects_only_the_windows_that_hold_it(pool):

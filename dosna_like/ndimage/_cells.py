@@ -104,7 +104,7 @@ def in_place(source: Source) -> tuple[Array, Tiles] | None:
         array, tile = reader.as_stored(), reader.tiling.tile
     else:
         array, tile = reader.as_array(), shape
-    if array is None or not (array.flags.c_contiguous and array.flags.aligned):
+    if array is None or not array.flags.c_contiguous:
         return None
     if not dtype.isnative or dtype.char in "?e" or tile[-1] < min(_SHORTEST_RUN, shape[-1]):
         return None

@@ -154,7 +154,7 @@ def _compiled_passes(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[...
 
 @functools.cache
 def _compiled_planes(given: np.dtype[Any], cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
-    data = _flat(given).copy(readonly=True)
+    data = numba.types.Array(numba.from_dtype(given), 1, "C", readonly=True, aligned=False)
     return _compile(_sum_planes, data, _INTEGERS, _TABLE, _flat(weight), _flat(cell), *[numba.int64] * 2)
 
 
