@@ -11,7 +11,7 @@ import numpy as np
 from dosna_like._compute.blocks import halo_blocks
 from dosna_like._compute.engine import Block, Recipe
 from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, cut, divides, extent, grid_shape, whole
-from dosna_like.ndimage._cells import Tiles, in_place, reach, read_block, row_starts
+from dosna_like.ndimage._cells import Reach, Tiles, in_place, reach, read_block, row_starts
 from dosna_like.storage import Source
 
 _SLAB, _BATCH, _LARGE_CHUNK = 64 * KIB, 512 * KIB, 512 * KIB
@@ -87,6 +87,16 @@ class _Filtering:
         return self._local.work, dict(zip(sizes, places, strict=True))
 
 
+def _reaches(passes: Sequence[Pass], region: Region, shape: Shape, grain: int) -> list[Reach]:
+    """Along the last axis the halo is read in multiples of `grain`, so that it can fill whole vectors."""
+    by_axis = {each.axis: (each.before, each.after, each.mode) for each in passes}
+    return [
+        reach(part.start, part.stop, before, after, length, mode, grain if axis == len(shape) - 1 else 1)
+        for axis, (part, length) in enumerate(zip(region, shape, strict=True))
+        for before, after, mode in [by_axis.get(axis, (0, 0, "constant"))]
+    ]
+
+
 class _Work:
     """One block on its way through the passes.
 
@@ -98,43 +108,37 @@ class _Work:
         from dosna_like.ndimage import _kernel
 
         self._kernel, self._filtering, self._source = _kernel, filtering, source
-        passes, tile, itemsize = filtering.passes, filtering.tile, filtering.cell.itemsize
+        passes, tile = filtering.passes, filtering.tile
         self._sizes = sizes = extent(region)
+        self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
         self._wide = math.prod(sizes[1:]) >= _kernel.SHORT_ROW
-        self._stored = in_place(source) if self._wide and not self._early else None
-        by_axis = {each.axis: (each.before, each.after, each.mode) for each in passes}
-        self._reaches = [
-            reach(part.start, part.stop, before, after, length, mode, grain)
-            for axis, (part, length) in enumerate(zip(region, source.layout.shape, strict=True))
-            for before, after, mode in [by_axis.get(axis, (0, 0, "constant"))]
-            for grain in [_VECTOR if self._stored and axis == len(sizes) - 1 else 1]
-        ]
-        if -1 in self._reaches[0].edges:  # The source has no plane of `cval`.
-            self._stored = None
+        stored = in_place(source) if self._wide and not self._early else None
+        self._reaches = _reaches(passes, region, source.layout.shape, _VECTOR if stored else 1)
+        self._stored = None if -1 in self._reaches[0].edges else stored  # It has no plane of `cval`.
         self._lengths = [each.length for each in self._reaches]
         self._edges = np.array([at for each in passes for at in self._reaches[each.axis].edges], np.int64)
-        self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
+        self._allocate()
 
+    def _allocate(self) -> None:
+        passes, itemsize = self._filtering.passes, self._filtering.cell.itemsize
         plane, taps = math.prod(self._lengths[1:]), max(len(each.weights) for each in passes)
-        self._thickness = max(1, _SLAB // itemsize // plane)
         planes = max(_PLANES, len(passes[self._early].weights) // 2, _BATCH // itemsize // plane)
-        self._batch = min(planes - planes % 4, sizes[0])
-        longest = max([self._thickness, *self._lengths[1:]]) + taps
+        self._batch = min(planes - planes % 4, self._sizes[0])
+        self._thickness = thickness = max(1, _SLAB // itemsize // plane)
+        longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernel.SHORT_ROW
         self._rows = np.empty(longest, np.int64)
-        self._work, self._at = filtering.workspace(
+        self._work, self._at = self._filtering.workspace(
             result=math.prod(self._shape),
             block=0 if self._stored else math.prod(self._lengths),
             turned=math.prod(self._lengths) if self._early else 0,
             batch=self._batch * plane if self._wide else 0,
-            slab_a=self._thickness * plane,
-            slab_b=self._thickness * plane,
-            line=min(
-                longest * _kernel.SHORT_ROW, (self._thickness + taps) * plane + taps * _kernel.SHORT_ROW
-            ),
+            slab_a=thickness * plane,
+            slab_b=thickness * plane,
+            line=min(longest * short, (thickness + taps) * plane + taps * short),
             constant=plane,
         )
-        self._part("constant", [plane])[...] = filtering.cval
+        self._part("constant", [plane])[...] = self._filtering.cval
 
     def result(self) -> Array:
         """In the block's shape, or as tiles."""
@@ -158,7 +162,7 @@ class _Work:
         if table[0, 0] == 0:
             (_, _, _, before, taps, first, _), table = table[0], table[1:]
             weights = weights[first : first + taps]
-        else:
+        else:  # The batch is a plain copy.
             weights = np.ones(1, weights.dtype)
         places = np.insert(np.array(along.edges, np.int64), before, np.arange(height) + along.core)
         if self._stored:
