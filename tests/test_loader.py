@@ -106,6 +106,13 @@ def test_ranks_that_differ_get_an_error(what):
         iter(loader)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_ranks_that_hold_different_arrays_get_an_error():
+    loader = dn.Loader({"same": np.arange(9), "own": np.arange(9) + dn.mpi_rank()}, 4)
+    with pytest.raises(ValueError, match="different columns on rank 0 and rank 1"):
+        iter(loader)
+
+
 def test_each_pass_is_the_next_epoch():
     first, second, third = (on_ranks(1, numbers(40), 8, shuffle=True, seed=3) for _ in range(3))
     epochs = [global_batches(first) for _ in range(3)]

@@ -18,9 +18,10 @@ FILTERING = """
     from dosna_like import ndimage
     from dosna_like.ndimage import _kernel
     pool = dn.Cluster("m", backend="memory").create_pool("p")
-    smooth = ndimage.gaussian_filter(pool.create_dataset("x", 64, fillvalue=2, chunks=4), "y", 1)
+    smooth = ndimage.gaussian_filter(pool.create_dataset("x", (8, 64), fillvalue=2, chunks=4), "y", 1)
     assert np.allclose(smooth[:], 2)
-    dn.pprint(sum(_kernel.compiled(smooth.dtype, smooth.dtype).stats.cache_hits.values()), dn.__file__)
+    kernels = _kernel.passes(*[smooth.dtype] * 2), _kernel.planes(*[smooth.dtype] * 3)
+    dn.pprint(sum(sum(kernel.stats.cache_hits.values()) for kernel in kernels), dn.__file__)
 """
 
 
@@ -89,11 +90,11 @@ def test_importing_and_help_load_nothing_heavy():
     assert run(code).stdout.endswith("\n[]\n")
 
 
-def test_the_kernel_is_cached_when_jobs_start_at_once(tmp_path):
+def test_the_kernels_are_cached_when_jobs_start_at_once(tmp_path):
     env = {"NUMBA_CACHE_DIR": str(tmp_path)}
     for done in map(finish, [start(script(FILTERING), 2, env), start(script(FILTERING), None, env)]):
         assert done.returncode == 0, done.stderr
-    assert run(FILTERING, None, env).stdout.startswith("1 ")
+    assert run(FILTERING, None, env).stdout.startswith("2 ")
 
 
 def test_filters_work_where_no_cache_can_be_written(tmp_path):

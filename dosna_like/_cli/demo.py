@@ -69,15 +69,16 @@ def _phantom(shape: Shape, region: Region) -> Array:
     return block
 
 
-def _load_kernel(volume: Dataset) -> None:
-    """A process's first filter loads its kernel, and the very first compiles it. That is not to be timed."""
+def _load_kernels(volume: Dataset) -> None:
+    """A process's first filter loads kernels, and the very first compiles them. That is not to be timed."""
     with Cluster("warm-up", backend="memory", comm=ALONE) as cluster:
-        cell = cluster.create_pool("warm-up").create_dataset("cell", 1, volume.dtype)
-        ndimage.gaussian_filter(cell, "smooth", 1)
+        plane = cluster.create_pool("warm-up").create_dataset("plane", (1, 256), volume.dtype)
+        for name in ("from the input's type", "from the result's"):
+            plane = ndimage.gaussian_filter(plane, name, 1)
 
 
 def _compare(pool: Pool, volume: Dataset, sigma: float) -> bool:
-    _load_kernel(volume)
+    _load_kernels(volume)
     for name in sorted({"smooth", *(f"pass{axis}" for axis in range(volume.ndim))} & set(pool)):
         pool.del_dataset(name)
     with MpiTimer() as once:

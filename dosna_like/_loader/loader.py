@@ -10,8 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dosna_like._compute.job import Job
 from dosna_like._grid import Array
 from dosna_like._handles import arguments
+from dosna_like._handles.writing import check_same
 from dosna_like._loader import orders
 from dosna_like._loader.batch import Batch
 from dosna_like._loader.dealing import LAST, step_count
@@ -93,13 +95,19 @@ class Loader:
         ):
             order = self._order(epoch)
             if self._group.size > 1:
-                with self._group.collective("a pass of a Loader", {"table": settings.table, "order": order}):
-                    pass
+                self._check_same(order)
             self._pass = Pass(settings, epoch, order, self._cache_size())
         steps = range(first, step_count(len(order), settings.batch_size, settings.last))
         self._next = epoch + 1, 0
         self._place = (epoch, first) if steps else self._next
         return self._batches(self._pass, epoch, steps)
+
+    def _check_same(self, order: Rows) -> None:
+        """Collective."""
+        job, table = Job("a pass of a Loader", self._group, 1), self._settings.table
+        with self._group.collective(job.call, {"table": table, "order": order}):
+            for source in table._contents.held():
+                check_same(job, source, "columns", "use the same on all, or pass comm=MPI.COMM_SELF")
 
     def _batches(self, current: Pass, epoch: int, steps: range) -> Iterator[Batch]:
         try:
