@@ -219,14 +219,14 @@ def test_reading_in_place_gives_the_bits_that_a_copy_gives(pool, example):
 def test_integers_are_read_in_place_over_their_whole_range(disk, monkeypatch, dtype):
     limits = np.iinfo(dtype)
     array = np.random.default_rng(0).integers(limits.min, limits.max, (9, 100), dtype, endpoint=True)
-    monkeypatch.setattr(_separable, "read_block", None)
+    monkeypatch.setattr(_separable, "copy_block", None)
     found = ndimage.gaussian_filter(disk.create_dataset("x", data=array, chunks=(4, 64)), "y", 1)[...]
     assert_close(found, scipy.ndimage.gaussian_filter(array.astype("f8"), 1).astype("f4"), limits.max / 20)
 
 
 def test_unaligned_memory_is_read_in_place(disk, monkeypatch):
     array = np.frombuffer(b"\0" + values((9, 100), "f4").tobytes(), "f4", offset=1).reshape(9, 100)
-    monkeypatch.setattr(_separable, "read_block", None)
+    monkeypatch.setattr(_separable, "copy_block", None)
     found = ndimage.gaussian_filter(dn.asdataset(array), "y", 1, pool=disk)[...]
     assert_close(found, scipy.ndimage.gaussian_filter(array, 1), 0)
 

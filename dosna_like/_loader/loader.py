@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from dosna_like._compute.job import Job
 from dosna_like._grid import Array
 from dosna_like._handles import arguments
-from dosna_like._handles.writing import check_same
 from dosna_like._loader import orders
 from dosna_like._loader.batch import Batch
 from dosna_like._loader.dealing import LAST, step_count
@@ -106,8 +105,7 @@ class Loader:
         """Collective."""
         job, table = Job("a pass of a Loader", self._group, 1), self._settings.table
         with self._group.collective(job.call, {"table": table, "order": order}):
-            for source in table._contents.held():
-                check_same(job, source, "columns", "use the same on all, or pass comm=MPI.COMM_SELF")
+            table._contents.check_same(job, "pass comm=MPI.COMM_SELF")
 
     def _batches(self, current: Pass, epoch: int, steps: range) -> Iterator[Batch]:
         try:

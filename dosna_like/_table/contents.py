@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dosna_like._compute.job import Job
 from dosna_like._errors import DatasetNotFoundError, NoColumnError
 from dosna_like._formats.arrays import ArraySource
 from dosna_like._formats.hdf5 import metadata
@@ -15,6 +16,7 @@ from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
 from dosna_like._handles.dataset import source_of
 from dosna_like._handles.session import Slot
+from dosna_like._handles.writing import check_same
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
 from dosna_like._table.ragged import (
@@ -60,6 +62,11 @@ class Contents(ABC):
     def held(self) -> list[Source]:
         """The arrays that the user handed over, which ranks could have filled differently."""
         return []
+
+    def check_same(self, job: Job, remedy: str) -> None:
+        """Collective."""
+        for source in self.held():
+            check_same(job, source, "columns", f"use the same on all, or {remedy}")
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """The first row of each block of a scan, and then the length."""

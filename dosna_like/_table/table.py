@@ -16,7 +16,6 @@ from dosna_like._handles import Dataset, arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
-from dosna_like._handles.writing import check_same
 from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
 from dosna_like._system.threads import in_order
@@ -123,8 +122,7 @@ class Table:
         mapping of a block's columns and returns a mask.
         """
         with self._context.collective("where()", self, cut) as job:
-            for source in self._contents.held():
-                check_same(job, source, "columns", "use the same on all, or a table with comm=MPI.COMM_SELF")
+            self._contents.check_same(job, "a table with comm=MPI.COMM_SELF")
             return self._with(
                 scanning.passing(job, self._contents, self._names, self._rows, cut), self._names
             )

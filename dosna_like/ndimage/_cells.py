@@ -54,7 +54,7 @@ def reach(start: int, stop: int, before: int, after: int, length: int, mode: str
     return Reach(reads, size, int(others.searchsorted(start)), np.where(cells < 0, -1, places).tolist())
 
 
-def read_block(source: Source, reaches: Sequence[Reach], block: Array) -> None:
+def copy_block(source: Source, reaches: Sequence[Reach], block: Array) -> None:
     for reads in itertools.product(*(each.reads for each in reaches)):
         origin, place = zip(*reads, strict=True)
         if source.layout.dtype == block.dtype:

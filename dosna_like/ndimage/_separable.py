@@ -11,7 +11,7 @@ import numpy as np
 from dosna_like._compute.blocks import halo_blocks
 from dosna_like._compute.engine import Block, Recipe
 from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, cut, divides, extent, grid_shape, whole
-from dosna_like.ndimage._cells import Reach, Tiles, in_place, reach, read_block, row_starts
+from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
 from dosna_like.storage import Source
 
 _SLAB, _BATCH, _LARGE_CHUNK = 64 * KIB, 512 * KIB, 512 * KIB
@@ -121,10 +121,12 @@ class _Work:
         self._allocate()
 
     def _allocate(self) -> None:
+        from dosna_like.ndimage._vectors import TOGETHER
+
         passes, itemsize = self._filtering.passes, self._filtering.cell.itemsize
         plane, taps = math.prod(self._lengths[1:]), max(len(each.weights) for each in passes)
         planes = max(_PLANES, len(passes[self._early].weights) // 2, _BATCH // itemsize // plane)
-        self._batch = min(planes - planes % 4, self._sizes[0])
+        self._batch = min(planes - planes % TOGETHER, self._sizes[0])
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
         longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernel.SHORT_ROW
         self._rows = np.empty(longest, np.int64)
@@ -144,7 +146,7 @@ class _Work:
         """In the block's shape, or as tiles."""
         table, origin, lengths = self._table(), self._at["block"], self._lengths
         if not self._stored:
-            read_block(self._source, self._reaches, self._part("block", lengths))
+            copy_block(self._source, self._reaches, self._part("block", lengths))
         if self._early:
             early, table = np.split(table, [self._early])
             self._run(early, origin, lengths, self._at["turned"])

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from dosna_like._grid import Array
 
 FEATURES: str = binding.get_host_cpu_features().flatten()
-_TOGETHER = 4  # Results that share the loads of their rows.
+TOGETHER = 4  # Results that share the loads of their rows.
 _NARROW = 32  # Bytes.
 
 
@@ -102,7 +102,7 @@ def _along_rows(results: int, nbytes: int) -> Callable[..., None]:
         shift: int,
         count: int,
     ) -> None:
-        wide = nbytes // 4 if weights.itemsize == 4 else nbytes // 8
+        wide = nbytes // 4 if weights.itemsize == 4 else nbytes // 8  # Constants, not a division per call.
         narrow = _NARROW // 4 if weights.itemsize == 4 else _NARROW // 8
         done, taps = 0, len(weights)
         while done + wide <= count:
@@ -121,7 +121,7 @@ def _along_rows(results: int, nbytes: int) -> Callable[..., None]:
 
 
 _sum_single = _along_rows(1, 256)
-_sum_together = _along_rows(_TOGETHER, 256 if "+avx512f" in FEATURES else 64)  # Half of the registers.
+_sum_together = _along_rows(TOGETHER, 256 if "+avx512f" in FEATURES else 64)  # Half of the registers.
 
 
 @inlined
@@ -139,9 +139,9 @@ def sum_rows(
     """Set `work[target + n * spacing + i]` to the sum of `weights[k] * data[rows[n + k] + shift + i]`,
     for each n below `results` and i below `count`. The terms are always added in the order of k."""
     done = 0
-    while done + _TOGETHER <= results and len(weights) >= _TOGETHER - 1:
+    while done + TOGETHER <= results and len(weights) >= TOGETHER - 1:
         _sum_together(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
-        done += _TOGETHER
+        done += TOGETHER
     while done < results:
         _sum_single(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
         done += 1
