@@ -195,6 +195,13 @@ def runs(values: Array) -> list[tuple[int, int]]:
     return list(itertools.pairwise(edges))
 
 
+def stretches(numbers: Array) -> list[tuple[int, int]]:
+    """The (start, stop) positions of each run without a gap, among distinct, ascending integers."""
+    if len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return [(0, len(numbers))]
+    return runs(numbers - np.arange(len(numbers)))
+
+
 def grouped(keys: Array) -> tuple[Array | None, list[tuple[int, int]]]:
     """The stable order that sorts non-negative `keys` (None if they are sorted), and the runs in it."""
     if (keys[1:] >= keys[:-1]).all():

@@ -9,7 +9,7 @@ import numpy as np
 
 from dosna_like._compute.halo import source_index
 from dosna_like._formats.raw import RawSource
-from dosna_like._grid import Array, Shape, grid_shape, runs
+from dosna_like._grid import Array, Shape, grid_shape, stretches
 from dosna_like._spans import c_strides
 from dosna_like.storage import Source
 
@@ -42,7 +42,7 @@ def reach(start: int, stop: int, before: int, after: int, length: int, mode: str
 
     cells, read = halo(before, after), halo(before + -before % grain, after + -after % grain)
     others = np.unique(read[(read >= 0) & ((read < start) | (read >= stop))])
-    spans = [(int(others[a]), int(others[b - 1]) + 1) for a, b in runs(others - np.arange(len(others)))]
+    spans = [(int(others[a]), int(others[b - 1]) + 1) for a, b in stretches(others)]
     reads: list[tuple[slice, slice]] = []
     size = 0
     for low, high in sorted([*spans, (start, stop)]):

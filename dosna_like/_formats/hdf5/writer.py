@@ -13,7 +13,7 @@ from dosna_like._formats.hdf5 import codecs
 from dosna_like._formats.hdf5.create import is_encoded
 from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.structure import Superblock
-from dosna_like._grid import MIB, Array, Region, Tiling, at, cut, grid_shape, grow, relative, runs, whole
+from dosna_like._grid import MIB, Array, Region, Tiling, at, cut, grid_shape, grow, relative, stretches, whole
 from dosna_like._ranks import Group
 from dosna_like._spans import as_bytes, copy_rows
 from dosna_like._system import locks
@@ -63,8 +63,7 @@ def encode_chunks(layout: Layout, chunks: Array) -> list[bytes]:
 
 def write_plain(file: Descriptor, address: int, numbers: Array, chunks: Array) -> None:
     """Write uncompressed chunks, neighbours in one call."""
-    consecutive = numbers[-1] - numbers[0] == len(numbers) - 1
-    for start, stop in [(0, len(numbers))] if consecutive else runs(numbers - np.arange(len(numbers))):
+    for start, stop in stretches(numbers):
         file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
 
 
@@ -118,7 +117,7 @@ class ChunkWriter:
         numbers = np.concatenate([self._tiling.numbers(region) for region, _ in chunks])
         addresses = self._address + numbers * layout.chunk_nbytes
         stored = [as_chunks(layout, data)[0] for _, data in chunks]
-        for start, stop in runs(numbers - np.arange(len(numbers))):
+        for start, stop in stretches(numbers):
             self.file.write(int(addresses[start]), *stored[start:stop])
         if self._journal:
             self._journal(self._describe(numbers, addresses, stored))
