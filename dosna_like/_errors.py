@@ -1,7 +1,11 @@
-"""Our exception types, and the wording that several layers share."""
+"""Our exception and warning types, and the wording that several layers share."""
 
 import difflib
 import importlib
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,6 +44,17 @@ class CorruptDataError(Error, OSError):
 
 class CollectiveError(Error, RuntimeError):
     """A user's function failed in a collective call, or the ranks disagree about the call."""
+
+
+class DataWarning(UserWarning):
+    """The call went on, but it dropped or wrapped something, or chose between two meanings."""
+
+
+def warn(text: str) -> None:
+    """Give a `DataWarning`, at the line of the user's program that led here."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda name: name.startswith(("dosna_like", "contextlib")), modules)
+    warnings.warn(text, DataWarning, stacklevel=1 + sum(1 for _ in ours))
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

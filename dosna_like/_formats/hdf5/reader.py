@@ -20,7 +20,6 @@ from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Region, Shape, at, extent
 from dosna_like._spans import read_box
 from dosna_like._system.files import File
-from dosna_like._system.locks import revalidate
 from dosna_like.storage import Layout, Source
 
 _LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
@@ -194,8 +193,6 @@ class IndexedChunks(StoredChunks):
 
     def find(self, number: int) -> tuple[int, int, int, bytes] | None:
         descriptor = self.file.open()
-        if self.file.on_nfs:
-            revalidate(descriptor)
         read = self._read_mapped or descriptor.read
         try:
             entry = (self._index or self.index(read)).lookup(read, number)
