@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import threading
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._grid import MIB, Array, Region, Tiling, at
 from dosna_like._ranks.job import before_finalize
-from dosna_like._ranks.launch import load_mpi
+from dosna_like._ranks.launch import library_name, load_mpi
 from dosna_like._spans import read_box, write_box
+from dosna_like._system.host import SHARED_FOLDER
 from dosna_like.storage import Layout, Ranks
 from dosna_like_memory._volume import MemoryVolume, check_room
 
@@ -37,6 +39,9 @@ class Hosts:
         """Collective."""
         if ranks.size == 1:
             return None
+        if ranks.comm is None:
+            _require_one_host(ranks)
+            return None
         mpi = load_mpi()
         local = ranks.comm.Split_type(mpi.COMM_TYPE_SHARED)
         local_ranks = local.size
@@ -45,6 +50,7 @@ class Hosts:
             return None
         if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
             raise RuntimeError("across hosts, the memory backend needs an MPI with MPI_THREAD_MULTIPLE")
+        _require_windows(ranks)
         return cls(ranks, local_ranks)
 
     def _serve(self) -> None:
@@ -73,6 +79,30 @@ class Hosts:
             self._stop.set()
             self._thread.join()
             self._comm.Free()
+
+
+def _require_one_host(ranks: Ranks) -> None:
+    """Collective. Without MPI, ranks reach each other's datasets only through shared memory."""
+    places = ranks.share((socket.gethostname(), os.stat(SHARED_FOLDER).st_dev))
+    if other := next((rank for rank, place in enumerate(places) if place != places[0]), None):
+        raise RuntimeError(
+            f"on torch's ranks the memory backend needs one host, but rank 0 on {places[0][0]!r} and rank "
+            f"{other} on {places[other][0]!r} do not share {SHARED_FOLDER}; use the hdf5 backend, a process "
+            "group for each host, or MPI"
+        )
+
+
+def _require_windows(ranks: Ranks) -> None:
+    """Collective. Open MPI 4 has none on plain TCP, where its osc/pt2pt refuses MPI_THREAD_MULTIPLE."""
+    mpi = load_mpi()
+    try:
+        mpi.Win.Allocate(4096, comm=ranks.comm).Free()
+    except mpi.Exception as error:
+        raise RuntimeError(
+            f"across hosts, the memory backend needs one-sided MPI with threads, but {library_name(mpi)} "
+            f"made no window ({error}). Open MPI's osc/pt2pt refuses MPI_THREAD_MULTIPLE: select another "
+            "component with OMPI_MCA_osc=ucx (or =rdma on an RDMA network), or use the hdf5 backend"
+        ) from error
 
 
 class WindowVolume(MemoryVolume):

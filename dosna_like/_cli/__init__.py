@@ -12,6 +12,7 @@ from dosna_like._ranks.job import abort
 
 _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
 _IN_SHELL_TERMS = {
+    'pass comm="self"': "set DOSNA_LIKE_COMM=self",
     "overwrite=True": "--overwrite",
     "resume=True": "--resume",
     "pool.cleanup()": "'dosna-like cleanup'",

@@ -122,7 +122,7 @@ class ReadableArray:
 
     def regions(self, blocks: ShapeLike | None = None) -> list[Region]:
         """This rank's share of the chunks, or of `blocks`, as tuples of slices. Independent."""
-        tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group
+        tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
         return [tiling[number] for number in share(len(tiling), group.rank, group.size)]
 
     def sum(self, axis: Axis = None, *, skipna: bool = False, dtype: None = None, out: None = None) -> Any:

@@ -19,9 +19,10 @@ class Cluster(Mapping[str, Pool]):
     """A read-only mapping of pools, sorted by name. Creating it connects, and is collective.
 
     `name` is a folder for the backend "hdf5", and a label for "memory". `mode` is "a" or "r". `comm` is
-    an mpi4py communicator, by default the world. `threads` is per rank; the default shares a host's
-    cores among its ranks. With `sync`, writes reach the disk before they return. `progress=None` shows
-    a bar for long work at a terminal. `options` go to the backend.
+    an mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for this
+    process alone; the default is what DOSNA_LIKE_COMM names, or else MPI's world. `threads` is per rank;
+    the default shares a host's cores among its ranks. With `sync`, writes reach the disk before they
+    return. `progress=None` shows a bar for long work at a terminal. `options` go to the backend.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -41,6 +42,8 @@ class Cluster(Mapping[str, Pool]):
         name, self._backend = os.fsdecode(name), backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)
+        if mode == "r":
+            self._session.allow_reading_alone()
         with self._session.collective(f"Cluster({name!r})", backend, mode, sync, options) as job:
             readonly = arguments.one_of(mode, "ar", "mode") == "r"
             if not name:

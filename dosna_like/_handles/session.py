@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dosna_like._compute.job import Job
 from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError, suggestion
-from dosna_like._ranks import ALONE, Group, group_of
+from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
 from dosna_like._system import host
 from dosna_like.storage import Source, Store, Volume
 
@@ -20,6 +20,7 @@ class Context:
 
     def __init__(self, comm: Any = None, threads: int | None = None, progress: bool | None = None) -> None:
         self.threads, self.progress = threads or host.default_threads(), progress
+        self._chosen = comm is not None
         if comm is not None:
             self.group = comm if isinstance(comm, Group) else group_of(comm)
 
@@ -29,6 +30,17 @@ class Context:
     @functools.cached_property
     def group(self) -> Group:
         return group_of()
+
+    def allow_reading_alone(self) -> None:
+        """Work as a process on its own, if no ranks were chosen and MPI cannot reach the launcher's."""
+        if not self._chosen:
+            self.group = group_of(only_reading=True)
+
+    def group_for_sharing(self, call: str) -> Group:
+        """The ranks among which `call` divides data. Warns if other workers would get the same data."""
+        if not self._chosen and self.group.size == 1:
+            warn_of_unseen_workers(call)
+        return self.group
 
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object) -> Iterator[Job]:

@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike
 from dosna_like._compute.job import Job
 from dosna_like._grid import Array
 from dosna_like._handles import arguments
+from dosna_like._handles.session import Context, alone
 from dosna_like._loader import orders
 from dosna_like._loader.batch import Batch
 from dosna_like._loader.dealing import LAST, step_count
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.passes import SMALLEST_CACHE, Pass, Settings
-from dosna_like._ranks import ALONE, group_of
+from dosna_like._ranks import ALONE
 from dosna_like._table import Ragged, Table
 from dosna_like._table.ragged import Rows, select_rows
 
@@ -54,14 +55,15 @@ class Loader:
     ) -> None:
         table = _as_table(source)
         if rank is None and world_size is None:
-            self._group = table._context.group if comm is None else group_of(comm)
+            self._context = table._context if comm is None else Context(comm)
+            self._group = self._context.group_for_sharing("a Loader")
             rank, world_size = self._group.rank, self._group.size
         elif rank is None or world_size is None or comm is not None:
             raise ValueError("give both rank= and world_size=, which replace comm=, or neither")
         elif not 0 <= arguments.integer(rank, "rank") < arguments.integer(world_size, "world_size", 1):
             raise ValueError(f"rank={rank} must be at least 0 and less than world_size={world_size}")
         else:
-            self._group = ALONE
+            self._context, self._group = alone(), ALONE
         self._settings = Settings(
             table,
             arguments.integer(batch_size, "batch_size", 1),
@@ -89,6 +91,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         settings, (epoch, first) = self._settings, self._next
+        self._context.group_for_sharing("a Loader")  # Lightning may have started its workers since.
         with self._group.collective(
             "a pass of a Loader", self._facts(), {"epoch": epoch, "step": first, "last": settings.last}
         ):

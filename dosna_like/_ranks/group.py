@@ -6,6 +6,7 @@ it has failed. So wherever ranks part ways, their next exchanges still meet, and
 
 import contextlib
 import hashlib
+import operator
 import os
 import pickle
 import sys
@@ -18,6 +19,7 @@ import numpy as np
 
 from dosna_like._errors import CollectiveError
 from dosna_like._grid import Array
+from dosna_like._ranks.transport import Done, LostRanksError, Transport
 from dosna_like._ranks.wire import Failure, describe, ranks_text
 from dosna_like._system.threads import in_worker
 
@@ -51,23 +53,29 @@ def poll(done: Callable[[], bool], meanwhile: Callable[[float], None] = lambda w
 
 
 class Group:
-    """The ranks of one communicator. With None it is this process alone, and needs no MPI."""
+    """The ranks that a transport connects. Without one it is this process alone."""
 
-    def __init__(self, comm: Any = None) -> None:
-        self.rank: int = comm.rank if comm else 0
-        self.size: int = comm.size if comm else 1
+    def __init__(self, transport: Transport | None = None) -> None:
+        self.rank = transport.rank if transport else 0
+        self.size = transport.size if transport else 1
+        self.connected = False
+        """Whether the ranks have met, which they do in their first collective call."""
         self.comm: Any = None
-        """Our duplicate of the communicator, made in the first collective call."""
+        """From then on, our duplicate of the MPI communicator. None if the ranks do not use MPI."""
         self.call = EXIT
         self.exchanges = 0
         self.on_wait: Callable[[], None] = lambda: None
-        self.parent = comm
+        self._transport = transport
         self._pid = os.getpid()
         self._turn = threading.RLock()
         self._signature = EXIT
         self._agreed: BaseException | None = None
         self._interrupted = False
-        self._sending: list[Any] = []
+
+    @property
+    def _link(self) -> Transport:
+        assert self._transport is not None, "a process on its own sends nothing"
+        return self._transport
 
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object) -> Iterator[None]:
@@ -87,6 +95,8 @@ class Group:
                 self._exchange(None)
                 with self._settling() if outer[0] == EXIT else contextlib.nullcontext(), self.together():
                     yield
+            except LostRanksError as lost:
+                raise CollectiveError(f"rank {self.rank} cannot finish {call}: {lost}") from lost.__cause__
             finally:
                 self.call, self._signature = outer
                 if self.call == EXIT:
@@ -100,8 +110,8 @@ class Group:
         except BaseException as error:
             payload, settled = pickle.dumps(Failure.of(error, self.rank, self.call)), self._interrupted
             while not settled:
-                request, headers = self._announce(payload, _LEAVING)
-                poll(request.Test, _RollCall(self))
+                done, headers = self._announce(payload, _LEAVING)
+                poll(done, _RollCall(self))
                 self._receive(payload, headers)
                 settled = (headers[:, 1] == _LEAVING).all()
             raise
@@ -132,51 +142,46 @@ class Group:
             return [value]
         payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # This may raise, so it comes first.
         self.share(None)
-        return [pickle.loads(each) for each in self.comm.gather(payload) or []]
+        return [pickle.loads(each) for each in self._link.gather(payload)]
 
     def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
         """Combine large values in rank order, through a tree. `combine` must not raise."""
         if self.size == 1:
             return value
         self.share(None)
-        return self.comm.allreduce(value, op=combine)  # type: ignore[no-any-return]
+        return self._link.fold(value, combine)
 
     def post(self, rank: int, tag: int, value: object = None) -> None:
         """Send a small note, which holds until the next exchange ends."""
-        self._sending = [request for request in self._sending if not request.Test()]
-        self._sending.append(self.comm.isend((self.exchanges, self.rank, value), rank, tag))
+        self._link.post(rank, tag, (self.exchanges, self.rank, value))
 
     def notes(self, tag: int) -> dict[int, Any]:
         """The notes that have come, by sender."""
-        found = {}
-        while self.comm and (message := self.comm.improbe(tag=tag)):
-            exchanges, sender, value = message.recv()
-            if exchanges >= self.exchanges:
-                found[sender] = value
-        return found
+        arrived = self._link.notes(tag) if self.connected else ()
+        return {sender: value for exchanges, sender, value in arrived if exchanges >= self.exchanges}
 
     def leave(self) -> Iterator[None]:
         """Meet the others at the end of the program, yielding while they are awaited.
 
         Raises if they are in some call instead.
         """
-        if self.comm is None and not self._interrupted:
-            comm, request = self.parent.Idup()
+        if not self.connected and not self._interrupted:
+            done = self._link.connect()
             deadline = time.monotonic() + patience()  # A rank that never imported us never comes.
-            while not request.Test():
+            while not done():
                 if time.monotonic() > deadline:
                     return
                 yield
-            self.comm = comm
-        request, headers = self._announce(b"", _WELL)
-        while not request.Test():
+            self.connected, self.comm = True, self._link.comm
+        done, headers = self._announce(b"", _WELL)
+        while not done():
             yield
         self._conclude(headers, b"", None)
         for tag in (STOP, PROGRESS, _WAITING, _NOTED):
             self.notes(tag)
 
     def _connect(self) -> None:
-        comm, request = self.parent.Idup()
+        done = self._link.connect()
         told = False
 
         def meanwhile(waited: float) -> None:
@@ -188,35 +193,34 @@ class Group:
                     f"of {self.size} ranks; the missing ranks are those that do not print this"
                 )
 
-        poll(request.Test, meanwhile)
-        self.comm = comm
+        poll(done, meanwhile)
+        self.connected, self.comm = True, self._link.comm
 
     def _exchange(self, value: Any, error: BaseException | None = None) -> list[Any]:
         if error is not None:
             value = Failure.of(error, self.rank, self.call)
         payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        request, headers = self._announce(payload, _WELL if error is None else _FAILED)
-        poll(request.Test, _RollCall(self))
+        done, headers = self._announce(payload, _WELL if error is None else _FAILED)
+        poll(done, _RollCall(self))
         return self._conclude(headers, payload, error)
 
-    def _announce(self, payload: bytes, state: int) -> tuple[Any, Array]:
+    def _announce(self, payload: bytes, state: int) -> tuple[Done, Array]:
         if self._interrupted:
             raise CollectiveError(f"rank {self.rank} was interrupted in an earlier collective call")
         self._interrupted = True  # Until the exchange is over, this rank is out of step.
-        if self.comm is None:
+        if not self.connected:
             self._connect()
         digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
         self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
-        self._headers = np.empty((self.size, 3), np.int64)  # MPI may use both after an interruption.
-        return self.comm.Iallgather(self._header, self._headers), self._headers
+        self._headers = np.empty((self.size, 3), np.int64)  # Both stay in use after an interruption.
+        return self._link.allgather(self._header, self._headers), self._headers
 
     def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
         values = self._receive(payload, headers)
         failed = np.flatnonzero(headers[:, 1]).tolist()
         agree = (headers[:, 0] == headers[0, 0]).all()
-        calls = [] if agree or failed else self.comm.allgather(self._signature)
-        if calls:
-            self._agreed = CollectiveError(_mismatch(calls))
+        if not agree and not failed:
+            self._agreed = CollectiveError(_mismatch(self._link.fold([self._signature], operator.add)))
             raise self._agreed
         if failed:
             self._agreed = self._common_error(failed[0], values[failed[0]], error)
@@ -239,7 +243,7 @@ class Group:
         lengths, values = headers[:, 2], [None] * self.size
         if lengths.any():
             mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
-            poll(self.comm.Iallgatherv(mine, (joined, lengths.tolist())).Test)
+            poll(self._link.concatenate(mine, joined, lengths.tolist()))
             parts = np.split(joined, lengths.cumsum()[:-1])
             values = [pickle.loads(part.data) if len(part) else None for part in parts]
         self.exchanges += 1

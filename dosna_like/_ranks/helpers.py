@@ -1,5 +1,6 @@
 """Small conveniences for scripts that run on one rank or many."""
 
+import contextlib
 import sys
 import time
 from types import TracebackType
@@ -7,21 +8,22 @@ from typing import Any, Self
 
 from dosna_like._errors import CollectiveError
 from dosna_like._ranks import launch
-from dosna_like._ranks.job import group_of
+from dosna_like._ranks.choice import group_of
 
 
 def mpi_comm(comm: Any = None) -> Any:
-    """`comm`, or else the world communicator. Independent.
+    """`comm`, or else MPI's world communicator. Independent.
 
-    None in a worker process, and in a serial run without an MPI library; every `comm=` accepts that.
+    None in a worker process, in a serial run without an MPI library, and where DOSNA_LIKE_COMM chooses
+    other ranks; every `comm=` accepts that.
     """
-    if comm is not None or launch.is_child():
+    if comm is not None:
         return comm
-    if launch.world() is None:
-        try:
+    if launch.setting() in ("self", "torch"):
+        return None
+    if launch.world() is None and launch.may_start_mpi():
+        with contextlib.suppress(CollectiveError):
             launch.load_mpi()
-        except CollectiveError:
-            return None
     return launch.world()
 
 

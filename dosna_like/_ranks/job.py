@@ -1,8 +1,10 @@
-"""One group per communicator, and the end of the job: a rank that leaves never strands the others."""
+"""One group per MPI communicator, and the end of the job: a rank that leaves never strands the others."""
 
 import atexit
 import contextlib
 import functools
+import io
+import os
 import sys
 import threading
 import time
@@ -12,8 +14,10 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from dosna_like._errors import CollectiveError
-from dosna_like._ranks import launch
+from dosna_like._ranks import launch, over_torch
 from dosna_like._ranks.group import Group, patience, poll, say
+from dosna_like._ranks.over_mpi import MpiTransport
+from dosna_like._system import launcher
 
 ALONE = Group()
 before_finalize: list[Callable[[], None]] = []
@@ -24,22 +28,14 @@ _lock = threading.Lock()
 _left = False
 
 
-def group_of(comm: Any = None) -> Group:
-    """The group of a communicator, the world's by default. Independent."""
-    if comm is None:
-        comm = launch.world()
-    elif not hasattr(comm, "Idup"):
-        raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}")
-    elif not comm:
-        raise ValueError("comm is COMM_NULL: this rank is not part of that communicator")
-    elif not launch.is_child():
-        launch.load_mpi()  # Checks the launcher.
+def mpi_group(comm: Any) -> Group:
+    """The group of an mpi4py communicator, or of this process alone for None. Independent."""
     if comm is None or comm.size == 1:
         return ALONE
     with _lock:
         group: Group | None = comm.Get_attr(_key())
         if group is None:
-            group = Group(comm)
+            group = Group(MpiTransport(comm))
             comm.Set_attr(_key(), group)
             _groups.append(group)
     return group
@@ -69,11 +65,20 @@ def abort() -> None:
     """End every rank of the job, with status 1. Does nothing to a process on its own."""
     mpi = launch.running_mpi()
     if mpi and mpi.COMM_WORLD.size > 1:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
+        _flush_output()
         mpi.COMM_WORLD.Abort(1)
+    elif over_torch.is_connected():  # The others lose their connections to this rank, and raise.
+        _flush_output()
+        os._exit(1)
+
+
+def _flush_output() -> None:
+    if isinstance(sys.stderr, io.StringIO):  # Torch's hook for uncaught exceptions holds their report back.
+        print(sys.stderr.getvalue(), end="", file=sys.__stderr__, flush=True)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
 
 
 def _leave() -> None:
@@ -83,7 +88,7 @@ def _leave() -> None:
     if _left or not mpi or mpi.COMM_WORLD.size == 1:
         return
     _left = True
-    world = group_of(mpi.COMM_WORLD)
+    world = mpi_group(mpi.COMM_WORLD)
     # A rank may be awaited in any of its groups, so it answers in all at once.
     farewells = [group.leave() for group in _groups if group.comm or group is world]
 
@@ -143,9 +148,11 @@ def guard_job() -> None:
         mpi = launch.running_mpi()
         if mpi and mpi.COMM_WORLD.size > 1:
             say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
-        abort()
+            abort()
 
+    launch.claim_rank()
     sys.excepthook = report_and_abort
+    atexit.register(over_torch.leave)
     atexit.register(_leave)
-    if launch.declared_size() > 1:
+    if launcher.may_have_peers() and launch.expects_mpi():
         _Exit.watch()

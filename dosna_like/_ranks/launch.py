@@ -1,35 +1,46 @@
-"""Finding out whether this process is one rank of several, and loading MPI only if it is."""
+"""Finding out whether this process is one of several MPI ranks, and loading MPI only if it is."""
 
 import contextlib
 import functools
 import os
-import socket
-import struct
+import subprocess
 import sys
 from typing import Any
 
-from dosna_like._errors import CollectiveError
+from dosna_like._errors import CollectiveError, suggestion
+from dosna_like._system import launcher
 
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-_OWNER = "DOSNA_LIKE_RANK_PID"  # Children inherit the launcher's variables, but are no ranks.
+NAMES = ("self", "torch", "mpi")
+_SETTING = "DOSNA_LIKE_COMM"
+# Children inherit the launcher's variables, but are no ranks. So a rank signs the environment: at import
+# for the launcher that it sees, and for good once it has started MPI.
+_CLAIM, _OWNER = "DOSNA_LIKE_RANK_CLAIM", "DOSNA_LIKE_RANK_PID"
 _IMPORTED_IN = os.getpid()
+_WORKER_ARGUMENTS = ("--multiprocessing-fork", "from multiprocessing.forkserver import main")
+_ASK_VERSION = "from mpi4py import MPI; print(MPI.Get_library_version())"
 REMEDY = (
     "Launch with the mpiexec of the library that mpi4py loads, or select the launcher's library with "
     "MPI4PY_LIBMPI=/path/to/libmpi.so; on a cluster, leave out the 'mpich' extra"
 )
+_SLURM_REMEDY = (
+    "Give srun the --mpi= that the library speaks, usually --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI "
+    "('srun --mpi=list' shows the choices), or select another library with MPI4PY_LIBMPI=/path/to/libmpi.so"
+)
+_APART = 'If each process should work on its own, pass comm="self"'
 
 
-def declared_size() -> int:
-    """How many processes the launcher says it started."""
-    values = (os.environ.get(name, "") for name in _SIZES)
-    return max([1, *(int(value) for value in values if value.isdigit())])
+def setting() -> str | None:
+    """The ranks that DOSNA_LIKE_COMM makes the default: one of `NAMES`, or None."""
+    name = os.environ.get(_SETTING) or None
+    if name is not None and name not in NAMES:
+        raise ValueError(f"{_SETTING}={name} names no ranks{suggestion(name, NAMES)}")
+    return name
 
 
-def declared_rank() -> int:
-    """Which of those processes this is, for use before MPI has started."""
-    values = (os.environ.get(name, "") for name in _RANKS)
-    return next((int(value) for value in values if value.isdigit()), 0) if declared_size() > 1 else 0
+def claim_rank() -> None:
+    """Mark this process as the one that the launcher meant, for its children to see."""
+    if (launcher.may_have_peers() or launcher.by_torchrun()) and not is_child():
+        os.environ[_CLAIM] = f"{os.getpid()} {launcher.signature()}"
 
 
 def is_child() -> bool:
@@ -37,7 +48,38 @@ def is_child() -> bool:
     pid = os.getpid()
     if pid != _IMPORTED_IN or os.environ.get(_OWNER, str(pid)) != str(pid):
         return True
-    return "--multiprocessing-fork" in sys.orig_argv
+    claimant, _, signature = os.environ.get(_CLAIM, str(pid)).partition(" ")
+    if claimant != str(pid) and signature == launcher.signature():
+        return True
+    return any(argument.startswith(_WORKER_ARGUMENTS) for argument in sys.orig_argv)
+
+
+def _is_task() -> bool:
+    """Whether the variables of `mpiexec` or `srun`, if there are any, are meant for this process."""
+    return not (is_child() or launcher.by_torchrun() or launcher.in_interactive_shell())
+
+
+def may_start_mpi() -> bool:
+    """Whether MPI would start as what this process is, and not in the place of one of its ancestors."""
+    return _is_task() or not (is_child() or launcher.may_have_peers())
+
+
+def expects_mpi() -> bool:
+    """Whether this process's ranks are MPI's unless a call says otherwise."""
+    name = os.environ.get(_SETTING)
+    return not is_child() if name == "mpi" else name not in NAMES and _is_task()
+
+
+def declared_size() -> int:
+    """How many processes `mpiexec` or `srun` says it started with this one."""
+    return launcher.size() if _is_task() or expects_mpi() else 1
+
+
+def declared_rank() -> int:
+    """This process's rank among the default ranks, for use before they have met."""
+    if os.environ.get(_SETTING) == "torch":
+        return launcher.number("RANK") or 0
+    return launcher.rank() if expects_mpi() else 0
 
 
 def running_mpi() -> Any:
@@ -48,48 +90,49 @@ def running_mpi() -> Any:
 
 def start_if_awaited() -> None:
     """Start MPI in a rank that ends without having used it: the others would wait for it in MPI_Init."""
-    if "mpi4py.MPI" in sys.modules or is_child() or declared_size() == 1:
+    if "mpi4py.MPI" in sys.modules or not (launcher.may_have_peers() and launcher.offers_mpi()):
         return
-    with contextlib.suppress(KeyError, ValueError, AttributeError, OSError, CollectiveError):
-        if _parent_is_launcher():  # In a shell script, the rank may go on with another program.
+    if expects_mpi() and launcher.is_parent():  # In a shell script, the rank may go on with another program.
+        with contextlib.suppress(CollectiveError):
             load_mpi()
 
 
-def _parent_is_launcher() -> bool:
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        return os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")).startswith(("prte", "orte"))
-    with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
-        peer: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-    return peer == os.getppid()
+def world(*, insist: bool = False) -> Any:
+    """The world communicator, or None where this process is on its own.
 
-
-def world() -> Any:
-    """The world communicator, or None where this process is on its own."""
+    With `insist`, a worker of torchrun or of an interactive shell takes the place of the task around it.
+    """
     if is_child():
         return None
-    launched = declared_size() > 1 or "PMIX_RANK" in os.environ
-    return load_mpi().COMM_WORLD if launched or running_mpi() else None
+    if insist or _is_task():
+        if launcher.size() > 1 or running_mpi():
+            return load_mpi().COMM_WORLD
+        if launcher.may_have_peers() and (insist or "PMIX_RANK" in os.environ or _library_version()):
+            return load_mpi().COMM_WORLD
+    return mpi.COMM_WORLD if (mpi := running_mpi()) else None
 
 
 @functools.cache
 def load_mpi() -> Any:
     """Import and start MPI. Raises CollectiveError if there is none, or not the launcher's."""
-    _refuse_wheel_under_open_mpi()
+    if "mpi4py.MPI" not in sys.modules and (found := _fatal_pairing()):
+        raise _mismatch(found)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
+        advice = f". {remedy()}" if declared_size() > 1 else ""
         raise CollectiveError(
             "no MPI library could be loaded; install dosna_like[mpich], or load your site's MPI module "
-            f"({str(error).splitlines()[0]})"
+            f"({str(error).splitlines()[0]}){advice}"
         ) from error
     if not MPI.Is_initialized():
         MPI.Init_thread()
     if MPI.COMM_WORLD.size > 1:
         os.environ[_OWNER] = str(os.getpid())
     elif declared_size() > 1:
-        raise CollectiveError(
-            f"the launcher started {declared_size()} processes, but {library_name(MPI)} sees only one: the "
-            f"launcher does not match the MPI library, and each process would do the whole job. {REMEDY}"
+        raise _mismatch(
+            f"the launcher started {declared_size()} processes, but {library_name(MPI)} sees only one, "
+            "so each would do the whole job"
         )
     return MPI
 
@@ -98,15 +141,39 @@ def library_name(mpi: Any) -> str:
     return " ".join(mpi.Get_library_version().replace("\0", "").splitlines()[0].split(",")[0].split())
 
 
-def _refuse_wheel_under_open_mpi() -> None:
-    """That pairing aborts inside the import, with no word of the cause."""
-    chosen = "mpi4py.MPI" in sys.modules or os.environ.keys() & {"MPI4PY_MPIABI", "MPI4PY_LIBMPI"}
-    if chosen or "OMPI_COMM_WORLD_SIZE" not in os.environ:
-        return
-    from importlib.metadata import distributions
+def remedy() -> str:
+    """What to do about a launcher that does not match the MPI library."""
+    return f"{_SLURM_REMEDY if launcher.by_srun() else REMEDY}. {_APART}"
 
-    if any(distributions(name="mpich")):
-        raise CollectiveError(
-            "Open MPI's launcher started this job, but mpi4py would load the 'mpich' package of this "
-            f"environment: the launcher does not match the MPI library. {REMEDY}"
-        )
+
+def _mismatch(found: str) -> CollectiveError:
+    return CollectiveError(f"the launcher does not match the MPI library: {found}. {remedy()}")
+
+
+def _fatal_pairing() -> str | None:
+    """Describe a launcher and a library that would end the process inside the import, past any handler."""
+    if launcher.by_srun() and os.environ.get(_SETTING) != "mpi":
+        if not launcher.offers_mpi() and launcher.size() > 1 and "Open MPI" in _library_version():
+            return "srun started this job with --mpi=none, under which Open MPI finds no other rank"
+        version = _library_version() if "PMIX_RANK" in os.environ else ""
+        if version.startswith("MPICH") and "pmix" not in version.lower():
+            return "srun started this job with --mpi=pmix, but mpi4py would load an MPICH built without PMIx"
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and not os.environ.keys() & {"MPI4PY_MPIABI", "MPI4PY_LIBMPI"}:
+        from importlib.metadata import distributions
+
+        if any(distributions(name="mpich")):
+            return "Open MPI's launcher started this job, but mpi4py would load the 'mpich' package"
+    return None
+
+
+@functools.cache
+def _library_version() -> str:
+    """How the library that mpi4py would load describes itself; empty if there is none.
+
+    Another process asks, since importing mpi4py without starting MPI would change what later imports do.
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "MPI4PY_RC_INITIALIZE": "0"}
+    asked = subprocess.run(
+        [sys.executable, "-c", _ASK_VERSION], stdin=subprocess.DEVNULL, capture_output=True, env=environment
+    )
+    return asked.stdout.decode(errors="replace")

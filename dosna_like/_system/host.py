@@ -2,46 +2,67 @@
 
 import contextlib
 import functools
+import itertools
 import os
-import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from dosna_like._grid import MIB
+from dosna_like._system import launcher
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
-_LOCAL_RANKS = (
-    "MPI_LOCALNRANKS",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "PMI_LOCAL_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For control groups of version 2 and 1: the limit, the use, and the parts of that use that can be reclaimed.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+_UNLIMITED = 1 << 62  # Version 1 shows a larger number where there is no limit.
 
 
-def _words(path: str) -> list[str]:
+def _words(path: Path) -> list[str]:
     try:
-        return Path(path).read_text().split()
+        return path.read_text().split()
     except OSError:
         return []
 
 
-def _cgroup_limits(name: str) -> list[list[str]]:
-    """The limits set in one control file, by this process's control group and those above it."""
-    group = Path(next((word[4:] for word in _words("/proc/self/cgroup") if word.startswith("0::/")), ""))
-    found = (_words(f"/sys/fs/cgroup/{level}/{name}") for level in (group, *group.parents))
-    return [words for words in found if words and words[0].isdigit()]
+def _numbers(*paths: Path) -> list[int]:
+    return [int(word) for path in paths for word in _words(path) if word.isdecimal()]
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control groups, and of those above them, whose limits hold too."""
+    for line in _words(_OWN_CGROUPS):
+        controllers, _, group = line.partition(":")[2].partition(":/")
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+            yield from (root / level for level in (Path(group), *Path(group).parents))
+
+
+def _cgroup_cores() -> Iterator[int]:
+    for folder in _cgroups("cpu"):
+        match _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
+            case [quota, period]:  # With no quota, only the period is a number.
+                yield -(-quota // period)
+
+
+def _cgroup_memory() -> Iterator[int]:
+    for folder, (limit_file, use_file, reclaimable) in itertools.product(_cgroups("memory"), _MEMORY_FILES):
+        if (limit := min(_numbers(folder / limit_file), default=_UNLIMITED)) < _UNLIMITED:
+            counts = itertools.pairwise(_words(folder / "memory.stat"))
+            cached = sum(int(count) for name, count in counts if name in reclaimable)
+            held = max(0, sum(_numbers(folder / use_file)) - cached)
+            yield max(0, limit - held)
 
 
 def local_ranks() -> int:
-    """How many ranks the launcher put on this host."""
-    for name in _LOCAL_RANKS:
-        if number := re.match(r"\d+", os.environ.get(name, "")):
-            return max(1, int(number[0]))
-    return 1
+    """How many ranks, or workers of torch, the launchers put on this host."""
+    return launcher.local_tasks() * launcher.workers_per_task()
 
 
 @functools.cache
@@ -49,23 +70,26 @@ def default_threads() -> int:
     """The cores that the job has on this host, divided among its ranks there."""
     own = shared = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        own = len(os.sched_getaffinity(0))
+        own = shared = len(os.sched_getaffinity(0))
         # A launcher that binds each rank to some cores keeps all of the job's for itself.
         with contextlib.suppress(OSError):
-            shared = max(own, len(os.sched_getaffinity(os.getppid())))
-    for quota, period in _cgroup_limits("cpu.max"):
-        shared = min(shared, -(-int(quota) // int(period)))
+            shared = max(own, len(os.sched_getaffinity(launcher.process_id())))
+    if launcher.by_torchrun():  # Each task of `srun` or `mpiexec` is a torchrun, perhaps with its own cores.
+        shared = min(os.cpu_count() or 1, shared * launcher.local_tasks())
+    shared = min([shared, launcher.number("SLURM_CPUS_ON_NODE") or shared, *_cgroup_cores()])
+    if granted := launcher.number("SLURM_CPUS_PER_TASK"):
+        own = min(own, granted // launcher.workers_per_task())
     return max(1, min(own, shared // local_ranks()))
 
 
 def host_memory() -> int:
-    """Bytes that could still be allocated on this host."""
-    info = _words("/proc/meminfo")
+    """Bytes that could still be allocated on this host, within the limits of this job."""
+    info = _words(Path("/proc/meminfo"))
     if "MemAvailable:" in info:
         free = int(info[info.index("MemAvailable:") + 1]) * 1024
     else:
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([free, *(int(words[0]) for words in _cgroup_limits("memory.max"))])
+    return min([free, *_cgroup_memory()])
 
 
 def rank_memory() -> int:
@@ -90,8 +114,8 @@ def at_terminal() -> bool:
         if not os.readlink("/proc/self/fd/2").startswith(("pipe:", "socket:")):
             return False
         for _ in range(2):  # The launcher is the parent, or the parent of its proxy.
-            name, _, rest = Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(")")
+            name, parent = launcher.name_and_parent(pid)
             if name.startswith(_LAUNCHERS):
                 return os.readlink(f"/proc/{pid}/fd/2").startswith(("/dev/pts", "/dev/tty"))
-            pid = int(rest.split()[1])
+            pid = parent
     return False

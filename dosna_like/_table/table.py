@@ -112,7 +112,7 @@ class Table:
 
     def shard(self) -> "Table":
         """This rank's contiguous share of the rows."""
-        group = self._context.group
+        group = self._context.group_for_sharing("shard()")
         return self._with(ragged.compose(self._rows, share(len(self), group.rank, group.size)), self._names)
 
     def where(self, cut: str | Callable[[Mapping[str, Any]], ArrayLike]) -> "Table":
