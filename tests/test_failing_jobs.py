@@ -69,6 +69,19 @@ def test_a_rank_that_leaves_before_its_first_call(tmp_path, leaving):
     assert "rank 1" in run(code, 2, ok=False, cwd=tmp_path).stderr
 
 
+def test_a_traceback_survives_a_hook_that_holds_it_back():
+    """Torch's `init_process_group` installs such a hook."""
+    code = """
+        import io
+        dn.mpi_barrier()
+        ours = sys.excepthook
+        sys.excepthook = lambda *error: (setattr(sys, "stderr", io.StringIO()), ours(*error))
+        assert dn.mpi_rank() == 0, "a slip"
+        dn.mpi_barrier()
+    """
+    assert "AssertionError: a slip" in run(code, 2, ok=False).stderr
+
+
 def test_a_failing_exit_ends_ranks_that_wait_in_their_own_mpi_call(tmp_path):
     code = (
         "with dn.Cluster('store'):\n    if dn.mpi_rank() == 1: sys.exit('bad')\n    dn.mpi_comm().Barrier()"

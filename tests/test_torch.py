@@ -1,15 +1,21 @@
 """Hand-offs to PyTorch. Without it these are skipped."""
 
+import os
+
 import numpy as np
 import pytest
 
 import dosna_like as dn
 from dosna_like.testing._examples import assert_same, values
-from support import finish, start
+from support import ROOT, run, script
 from test_tables import ragged
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+TORCHRUN = [
+    *("-m", "torch.distributed.run", "--rdzv-backend=c10d"),
+    *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 COLUMNS = {
     "img": values((6, 4, 4), "f4"),
     "label": np.arange(6, dtype=">i4"),
@@ -66,16 +72,138 @@ def test_torchs_own_loader(disk, workers, method):
         assert_same(torch.cat(list(torch.utils.data.DataLoader(disk["img"], 7, **options))).numpy(), images)
 
 
-def test_under_torchrun(tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import os, sys, numpy as np, dosna_like as dn\n"
-        "rank, size = int(os.environ['RANK']), int(os.environ['WORLD_SIZE'])\n"
-        "rows = [b['data'][b.mask] for b in dn.Loader(np.arange(9), 4, rank=rank, world_size=size)]\n"
-        "dn.pprint(rank, np.concatenate(rows).tolist(), {'mpi4py', 'torch'} & set(sys.modules))\n"
-    )
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = finish(start([*launcher, *local, tmp_path / "job.py"]))
-    assert sorted(done.stdout.splitlines()) == ["0 [0, 1, 4, 5, 8] set()", "1 [2, 3, 6, 7] set()"], (
-        done.stderr
-    )
+@pytest.fixture
+def torchrun(tmp_path):
+    """Runs Python with these arguments, or this script, on torchrun's workers. They cannot load MPI."""
+    (tmp_path / "mpi4py.py").write_text("raise ImportError('there is no MPI')")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+    def launch(code, workers=2, env=None, **options):
+        if isinstance(code, str):
+            (tmp_path / "job.py").write_text(script(code)[1])
+            code = ["job.py"]
+        arguments = [*TORCHRUN, f"--nproc-per-node={workers}", *code]
+        return run(arguments, None, {"PYTHONPATH": path, **(env or {})}, cwd=tmp_path, **options)
+
+    return launch
+
+
+def test_workers_are_on_their_own_unless_told(torchrun):
+    code = """
+        import warnings
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            rows = [b["data"][b.mask] for b in dn.Loader(np.arange(9), 4, rank=rank, world_size=size)]
+            assert len(dn.Table({"x": np.arange(9)}, comm="self").shard()) == 9 and not caught
+            assert len(list(dn.Loader(np.arange(9), 1))) == 9 == len(dn.Table({"x": np.arange(9)}).shard())
+        (warning,) = caught
+        assert 'comm="torch"' in str(warning.message) and warning.filename == __file__
+        assert dn.mpi_size() == 1 and dn.mpi_comm() is None
+        dn.pprint(rank, np.concatenate(rows).tolist(), {"mpi4py", "torch"} & set(sys.modules))
+    """
+    done = torchrun(code, env={"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"})
+    assert sorted(done.stdout.splitlines()) == ["0 [0, 1, 4, 5, 8] set()", "1 [2, 3, 6, 7] set()"]
+
+
+def test_collective_tests_pass_on_torchs_ranks(torchrun):
+    """Without `-k`, and with more files, this runs every test for several ranks."""
+    files = [ROOT / f"tests/test_{name}.py" for name in ("ranks", "loader", "reductions")]
+    chosen = "helpers or disagree or second_failure or test_reduce_ or under_mpi"
+    no_mpi_plugin = ["-p", "no:pytest_mpi", "-o", "markers=mpi\ncollective"]
+    env = {"DOSNA_LIKE_COMM": "torch", "TEST_EXAMPLES": "1"}
+    assert " passed" in torchrun(["-m", "pytest", *no_mpi_plugin, "-k", chosen, *files], env=env).stdout
+
+
+def test_process_groups_beside_the_programs_own_collectives(torchrun):
+    code = """
+        import socket, pytest, torch, torch.distributed as dist
+        rank, data = dn.mpi_rank("torch"), np.arange(60.0).reshape(20, 3)
+        cluster = dn.Cluster("store", comm="torch")  # No process group is needed, and none is made.
+        x = cluster.create_pool("p").create_dataset("x", data=data, chunks=(1, 3), compression="gzip")
+
+        dist.init_process_group("cuda:gloo")  # Like NCCL's, this group takes no tensor of the CPU.
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            dist.all_reduce(torch.ones(1))
+        own, pair = dist.new_group(backend="gloo"), dist.new_group([0, 2])
+
+        total = torch.tensor(rank)
+        pending = dist.all_reduce(total, group=own, async_op=True) if rank == 0 else None
+        assert (dn.asdataset(data, chunks=(1, 3), comm=own).sum(0) == data.sum(0)).all()
+        (pending or dist.all_reduce(total, group=own, async_op=True)).wait()
+        assert total == 3
+
+        assert x.reduce(lambda block: [block[0, 0]], list.__add__) == data[:, 0].tolist()
+        dn.Table({"x": x}).where("any(x > 29)").export("table.h5")
+        assert len(dn.Table.open("table.h5", "table", comm=dist.group.WORLD).shard()) in (3, 4)
+        with pytest.raises(dn.CollectiveError, match="rank 2 failed in map"):
+            x.map(lambda block: block + 1 // int(block[0, 0] - 57), "y")
+
+        os.environ["DOSNA_LIKE_WAIT_SECONDS"] = "0.1"
+        time.sleep(1.5 * (rank == 1))
+        x.max()
+        del os.environ["DOSNA_LIKE_WAIT_SECONDS"]
+
+        if rank == 1:
+            with pytest.raises(ValueError, match="not part of that process group"):
+                dn.mpi_rank(pair)
+        else:
+            pool = dn.Cluster("m", backend="memory", comm=pair).create_pool("p")
+            assert (pool.create_dataset("x", data=data, chunks=(1, 3))[:] == data).all()
+            assert len(pool["x"].regions()) == 10
+        socket.gethostname = lambda: f"host{rank // 2}"
+        with pytest.raises(RuntimeError, match="needs one host.* rank 2 on 'host1'"):
+            dn.Cluster("m", backend="memory", comm="torch")
+
+        dist.destroy_process_group()
+        if rank != 1:
+            with pytest.raises(dn.CollectiveError, match="cannot finish sum.*: ranks? .*1.* exited"):
+                x.sum()
+        dn.pprint("done")
+    """
+    done = torchrun(code, 3)
+    assert done.stdout == "done\n" * 3 and "in max('x') for rank 1\n" in done.stderr
+
+
+def test_a_worker_that_exits_before_its_first_call(torchrun):
+    code = "if os.environ['RANK'] == '1': dn.Cluster('store')"
+    done = torchrun(code, env={"DOSNA_LIKE_COMM": "torch"}, ok=False)
+    assert "rank 1 cannot finish Cluster('store'): rank 0 exited" in done.stderr
+    assert "Exception ignored" not in done.stderr
+
+
+def test_the_command_under_torchrun(torchrun, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(24).reshape(4, 6))
+    torchrun(["-m", "dosna_like", "copy", "x.npy", "x.h5"], env={"DOSNA_LIKE_COMM": "torch"})
+    assert_same(dn.open(tmp_path / "x.h5")[:], np.load(tmp_path / "x.npy"))
+
+
+def test_workers_that_the_program_starts_itself(tmp_path):
+    """A DataLoader's worker is no rank. A rank that is killed, or interrupted in a wait, hangs nobody."""
+    code = """
+        import multiprocessing, signal, pytest, torch, torch.distributed as dist
+
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=4)
+            assert dn.asdataset(np.arange(9), chunks=1).histogram(3)[0].tolist() == [3, 3, 3]
+            with multiprocessing.get_context("fork").Pool(1) as helpers:
+                assert (dn.mpi_size(), helpers.apply(dn.mpi_size)) == (4, 1)
+            dn.mpi_barrier()
+            if rank == 2:
+                time.sleep(1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if rank == 3:
+                signal.signal(signal.SIGALRM, signal.default_int_handler)
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt if rank == 3 else dn.CollectiveError):
+                dn.mpi_barrier()
+            dn.pprint("done")
+
+        assert dn.mpi_size() == 1
+        with pytest.raises(ValueError, match="call torch.distributed.init_process_group first"):
+            dn.mpi_size("torch")
+        for rank in range(4):
+            if not os.fork():
+                sys.exit(work(rank))
+        assert sorted(os.wait()[1] for _ in range(4)) == [0, 0, 0, signal.SIGKILL]
+    """
+    assert run(code, env={"DOSNA_LIKE_COMM": "torch"}, cwd=tmp_path).stdout == "done\n" * 3

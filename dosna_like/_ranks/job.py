@@ -144,7 +144,7 @@ def guard_job() -> None:
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         report(kind, error, trace)
-        launch.start_if_awaited()
+        launch.start_after_crash(patience())
         mpi = launch.running_mpi()
         if mpi and mpi.COMM_WORLD.size > 1:
             say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
@@ -152,7 +152,7 @@ def guard_job() -> None:
 
     launch.claim_rank()
     sys.excepthook = report_and_abort
-    atexit.register(over_torch.leave)
+    over_torch.guard_exit()
     atexit.register(_leave)
     if launcher.may_have_peers() and launch.expects_mpi():
         _Exit.watch()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 from typing import Any
@@ -11,7 +12,7 @@ from dosna_like._errors import CollectiveError, suggestion
 from dosna_like._system import launcher
 
 NAMES = ("self", "torch", "mpi")
-_SETTING = "DOSNA_LIKE_COMM"
+SETTING = "DOSNA_LIKE_COMM"
 # Children inherit the launcher's variables, but are no ranks. So a rank signs the environment: at import
 # for the launcher that it sees, and for good once it has started MPI.
 _CLAIM, _OWNER = "DOSNA_LIKE_RANK_CLAIM", "DOSNA_LIKE_RANK_PID"
@@ -31,9 +32,9 @@ _APART = 'If each process should work on its own, pass comm="self"'
 
 def setting() -> str | None:
     """The ranks that DOSNA_LIKE_COMM makes the default: one of `NAMES`, or None."""
-    name = os.environ.get(_SETTING) or None
+    name = os.environ.get(SETTING) or None
     if name is not None and name not in NAMES:
-        raise ValueError(f"{_SETTING}={name} names no ranks{suggestion(name, NAMES)}")
+        raise ValueError(f"{SETTING}={name} names no ranks{suggestion(name, NAMES)}")
     return name
 
 
@@ -66,7 +67,7 @@ def may_start_mpi() -> bool:
 
 def expects_mpi() -> bool:
     """Whether this process's ranks are MPI's unless a call says otherwise."""
-    name = os.environ.get(_SETTING)
+    name = os.environ.get(SETTING)
     return not is_child() if name == "mpi" else name not in NAMES and _is_task()
 
 
@@ -77,7 +78,7 @@ def declared_size() -> int:
 
 def declared_rank() -> int:
     """This process's rank among the default ranks, for use before they have met."""
-    if os.environ.get(_SETTING) == "torch":
+    if os.environ.get(SETTING) == "torch":
         return launcher.number("RANK") or 0
     return launcher.rank() if expects_mpi() else 0
 
@@ -90,11 +91,25 @@ def running_mpi() -> Any:
 
 def start_if_awaited() -> None:
     """Start MPI in a rank that ends without having used it: the others would wait for it in MPI_Init."""
-    if "mpi4py.MPI" in sys.modules or not (launcher.may_have_peers() and launcher.offers_mpi()):
-        return
-    if expects_mpi() and launcher.is_parent():  # In a shell script, the rank may go on with another program.
+    if _may_be_awaited() and launcher.is_parent():  # In a script, the rank may go on with another program.
         with contextlib.suppress(CollectiveError):
             load_mpi()
+
+
+def start_after_crash(seconds: float) -> None:
+    """Start MPI in a rank that has crashed, so that it can end the job. Srun would let the others wait."""
+    start_if_awaited()
+    if _may_be_awaited() and launcher.by_srun():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds)  # Behind a script, the others may never start MPI.
+        with contextlib.suppress(CollectiveError):
+            load_mpi()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _may_be_awaited() -> bool:
+    unstarted = "mpi4py.MPI" not in sys.modules
+    return unstarted and launcher.may_have_peers() and launcher.offers_mpi() and expects_mpi()
 
 
 def world(*, insist: bool = False) -> Any:
@@ -152,7 +167,7 @@ def _mismatch(found: str) -> CollectiveError:
 
 def _fatal_pairing() -> str | None:
     """Describe a launcher and a library that would end the process inside the import, past any handler."""
-    if launcher.by_srun() and os.environ.get(_SETTING) != "mpi":
+    if launcher.by_srun() and os.environ.get(SETTING) != "mpi":
         if not launcher.offers_mpi() and launcher.size() > 1 and "Open MPI" in _library_version():
             return "srun started this job with --mpi=none, under which Open MPI finds no other rank"
         version = _library_version() if "PMIX_RANK" in os.environ else ""

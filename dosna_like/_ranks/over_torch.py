@@ -5,6 +5,7 @@ be one of NCCL's, and the order of the program's own collectives does not matter
 for nobody: its connections close, and whoever waits for it raises.
 """
 
+import atexit
 import collections
 import contextlib
 import ctypes
@@ -191,10 +192,18 @@ def is_connected() -> bool:
     return any(transport._pid == os.getpid() for transport in _connected)
 
 
-def leave() -> None:
-    """At the end of the program, let the other ranks know, and close the connections to them."""
-    if _may_be_awaited():
-        with contextlib.suppress(ImportError, RuntimeError, ValueError):
+def guard_exit() -> None:
+    """Arrange that this process, if it is one of torch's ranks, leaves nobody waiting when it ends."""
+    if os.environ.get(launch.SETTING) == "torch" and _ends_a_worker():
+        with contextlib.suppress(ImportError):
+            torch_groups.distributed()  # At exit it is too late to import torch.
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    uncaught_exception = hasattr(sys, "last_value")  # Then torchrun ends the other workers.
+    if "torch.distributed" in sys.modules and _ends_a_worker() and not uncaught_exception:
+        with contextlib.suppress(RuntimeError):
             torch_groups.launch_store().append(_exits_key(), f"{launcher.number('RANK')} ")
     for transport in list(_connected):
         if transport in _busy or transport._pid != os.getpid():
@@ -204,12 +213,9 @@ def leave() -> None:
             transport._close()
 
 
-def _may_be_awaited() -> bool:
-    """Whether this is the end of one of torchrun's workers, and torchrun may let the others go on."""
-    uncaught_exception = hasattr(sys, "last_value")
-    if uncaught_exception or not torch_groups.agent_has_store() or launch.is_child():
-        return False
-    return launcher.is_parent() and ("torch.distributed" in sys.modules or launch.setting() == "torch")
+def _ends_a_worker() -> bool:
+    """Whether torchrun started this very process, so that its end is the end of a rank."""
+    return torch_groups.agent_has_store() and not launch.is_child() and launcher.is_parent()
 
 
 def _exits_key() -> str:
