@@ -100,8 +100,9 @@ def _require_windows(ranks: Ranks) -> None:
     except mpi.Exception as error:
         raise RuntimeError(
             f"across hosts, the memory backend needs one-sided MPI with threads, but {library_name(mpi)} "
-            f"made no window ({error}). Open MPI's osc/pt2pt refuses MPI_THREAD_MULTIPLE: select another "
-            "component with OMPI_MCA_osc=ucx (or =rdma on an RDMA network), or use the hdf5 backend"
+            f"made no window ({error}). Open MPI's osc/pt2pt refuses MPI_THREAD_MULTIPLE: select UCX "
+            "with OMPI_MCA_osc=ucx, on plain TCP also with OMPI_MCA_opal_common_ucx_tls=any and "
+            "OMPI_MCA_opal_common_ucx_devices=any; or use the hdf5 backend"
         ) from error
 
 

@@ -33,7 +33,8 @@ class Loader:
     `shuffle` is False, True, or "chunks", which decodes each chunk about once. `sampler` is a sequence of
     rows, or a function of the epoch that returns one. `weights` draws rows with replacement. `last` is
     "short", "pad" or "drop". `transform(batch)` runs on the `prefetch` threads. `to` is a torch device,
-    or a mapping of columns to devices. `rank` and `world_size` replace MPI, for torchrun and the like.
+    or a mapping of columns to devices. `comm` is as for a Cluster, so "torch" serves under torchrun or
+    Lightning; `rank` and `world_size` replace it, and need no communication.
     """
 
     def __init__(
