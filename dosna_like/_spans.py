@@ -67,10 +67,16 @@ def read_box(get: Transfer, base: int, shape: Shape, region: Region, out: Array)
 
 
 def write_box(
-    put: Transfer, base: int, shape: Shape, region: Region, data: Array, get: Transfer | None = None
+    put: Transfer,
+    base: int,
+    shape: Shape,
+    region: Region,
+    data: Array,
+    get: Transfer | None = None,
+    gap: int = _CHEAP_GAP,
 ) -> None:
     """Write a region. With `get`, short gaps are read and written back, so the caller must hold a lock."""
-    for offset, length, strides, part in _spans(shape, region, data, _CHEAP_GAP if get else 0):
+    for offset, length, strides, part in _spans(shape, region, data, gap if get else 0):
         if get is None or length == part.nbytes:
             buffer = as_bytes(np.ascontiguousarray(part))
         else:

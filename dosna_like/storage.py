@@ -52,7 +52,7 @@ class Ranks(Protocol):
     rank: int
     size: int
     comm: Any
-    """The library's own mpi4py communicator, or None on one rank."""
+    """The library's own mpi4py communicator, or None on one rank and on torch's ranks."""
 
     def share(self, value: _T) -> list[_T]:
         """Collective. Every rank's value, in rank order; also a barrier."""
@@ -67,6 +67,8 @@ class Source(ABC):
     layout: Layout
     decodes: bool = False
     """True if reading any part of a chunk costs as much as reading all of it."""
+    fetches: bool = False
+    """True if a read moves every byte of its region. Scattered rows are then read one by one."""
 
     @abstractmethod
     def read_into(self, region: Region, out: Array) -> None:
@@ -127,6 +129,9 @@ class Volume(Source):
     def check_current(self) -> None:
         """Raise if another job has replaced or deleted this dataset."""
 
+    def check_stored(self, region: Region) -> None:
+        """Raise `CorruptDataError` for damage to these chunks that reading them does not show."""
+
 
 class Draft(ABC):
     """A dataset being built, which no reader can see. Each element is written at most once."""
@@ -151,6 +156,14 @@ class Draft(ABC):
     @abstractmethod
     def publish(self, overwrite: bool) -> Volume:
         """Collective. Give the finished draft its name in one step, or raise `AlreadyExistsError`."""
+
+    def publish_if(self, check: Callable[[], None]) -> Volume:
+        """Collective. Replace a version that the draft was derived from; `check` raises if that has changed.
+
+        The core has just called `check`, but another job may come between. A store that several jobs share
+        calls it again on rank 0, and keeps other jobs out from then until the draft has its name.
+        """
+        return self.publish(True)
 
     @abstractmethod
     def discard(self) -> None:
@@ -206,6 +219,10 @@ class Store(ABC):
 
     def contains(self, pool: str, name: str) -> bool:
         return name in self.names(pool)
+
+    def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
+        """Collective. Delete one version and no later one, with `check` as in `Draft.publish_if`."""
+        self.delete(pool, name)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         """Collective. The unpublished draft that was staged under this name with a plan, and that plan."""

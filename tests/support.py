@@ -64,9 +64,12 @@ def counting_decodes():
     total.append(sum(from_all_ranks(shared_cache.decoded - before)))
 
 
-def start(arguments, ranks=None, env=None, prefix=(), **options):
-    """Start Python, under mpiexec if `ranks` is given."""
+def start(arguments, ranks=None, env=None, prefix=(), client=0, **options):
+    """Start Python, under mpiexec if `ranks` is given. On a network file system, each has its own client."""
     launcher = [*MPIEXEC, "-n", str(ranks)] if ranks else []
+    if "SHARED" in os.environ and "SLURM_CONF" not in os.environ:
+        mount = f'mount --bind "$work/client$(((${{PMI_RANK:-0}} + {client}) % CLIENTS))" "$SHARED"'
+        launcher += ["unshare", "--mount", "sh", "-c", f'{mount} && cd "$(pwd -P)" && exec "$@"', "-"]
     return subprocess.Popen(
         [*prefix, *launcher, sys.executable, *map(str, arguments)],
         env={**os.environ, "MPIEXEC_TIMEOUT": "150", **(env or {})},

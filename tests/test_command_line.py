@@ -60,7 +60,23 @@ def test_import_list_rechunk_and_export(command):
         command(f"copy 'store/a pool/raw.h5' {target}")
         assert (dn.open(target.split()[0].partition("::")[0])[...] == ARRAY).all()
     assert dn.open("a.NPY").dtype == "f4" and dn.open("a.zarr").chunks == (4, 4, 4)
+    assert len([name for name in os.listdir() if name.startswith(".")]) == 1  # The receipt of --resume.
+    command("cleanup .")
     assert not [name for name in os.listdir() if name.startswith(".")]
+
+
+@pytest.mark.parametrize("target", ["out.h5", "out.tif", "out.zarr"])
+def test_a_finished_job_can_be_submitted_again(command, target):
+    np.save("in.npy", ARRAY)
+    line = f"filter gaussian in.npy {target} --resume --sigma"
+    assert command(f"{line} 1").startswith("wrote") and "is done already" in command(f"{line} 1")
+    for changed in ("2", "1 --mode wrap", "1 --dtype f8"):
+        command(f"{line} {changed}", 1)
+    command(f"copy in.npy {target} --overwrite")
+    command(f"{line} 1", 1)
+    assert command(f"{line} 1 --overwrite").startswith("wrote")
+    np.save("in.npy", ARRAY[1:])
+    command(f"{line} 1", 1)
 
 
 @pytest.mark.parametrize("text", ["4,4,4", "4x4x4", "4", "'(4, 4, 4)'", "4X4\N{MULTIPLICATION SIGN}4"])

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
+from dosna_like._cli import main
 from dosna_like._formats.chunked import shared_cache
 from dosna_like._formats.hdf5 import redo
-from dosna_like._system.files import Descriptor
+from dosna_like._system.descriptor import Descriptor
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
 from support import ROOT, counting_decodes, on_root
 
@@ -121,6 +122,23 @@ def test_a_damaged_chunk_is_named_and_the_others_read(disk, path, compression):
     assert [(found.dataset, found.chunk) for found in disk.verify()] == [("x", (1, 1))]
     dataset[2:4, 2500:] = array[2:4, 2500:]
     assert disk.verify() == []
+
+
+@pytest.mark.parametrize("compression", COMPRESSIONS[1:])
+def test_verify_notices_chunks_in_each_others_places(disk, path, compression):
+    disk.create_dataset("x", data=values((4, 500), "u2"), chunks=(1, -1), compression=compression)[3] = 5
+    with h5py.File(path, "r+") as file:  # What h5py itself stores has no number, and may lie anywhere.
+        file["data"][0] = file["data"][1]
+    assert disk.verify() == []
+    with h5py.File(path, "r+") as file:
+        stored = [file["data"].id.read_direct_chunk((row, 0))[1] for row in (2, 3)]
+        for row, chunk in zip((3, 2), stored, strict=True):
+            file["data"].id.write_direct_chunk((row, 0), chunk)
+    found = disk.verify()
+    assert [each.chunk for each in found] == [(2, 0), (3, 0)] and "(3, 0) lies in its place" in found[
+        0
+    ].message
+    assert main(["verify", str(path)]) == 1
 
 
 def test_a_damaged_page_of_the_index_spares_the_others(disk, path):

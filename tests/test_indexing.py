@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._system import files
+from dosna_like._system.coherence import mounts
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
 from support import given_on_all_ranks
@@ -74,7 +74,7 @@ def test_writes(pool, example):
 @pytest.mark.parametrize("kind", ["nfs4", "lustre"])
 @given_on_all_ranks(indexed_layouts(), 0.3)
 def test_file_systems_that_are_not_mapped(disk, monkeypatch, kind, example):
-    monkeypatch.setattr(files, "file_system", lambda path: kind)
+    monkeypatch.setattr(mounts, "file_system", lambda path: kind)
     check_writes(disk, example)
 
 

@@ -1,55 +1,67 @@
 """A published file: reading it, and changing it in place from any rank or thread."""
 
 import contextlib
+import copy
 import dataclasses
-import fcntl
+import errno
 import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import h5py
 import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.hdf5 import codecs, create, metadata, redo
+from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
 from dosna_like._formats.hdf5.fixed_array import Entry, IndexDamage
-from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
 from dosna_like._formats.raw import RawSource
 from dosna_like._formats.watched import FileSource
-from dosna_like._grid import Array, Region, Tiling, at, extent, relative
+from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, extent, relative
 from dosna_like._ranks import ALONE, Group
 from dosna_like._spans import write_box
-from dosna_like._system import locks
-from dosna_like._system.files import Descriptor, File
+from dosna_like._system import coherence, locks
+from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.files import File, Kind
+from dosna_like._system.probing import LOCK_REMEDY
 from dosna_like.storage import Layout, Source, Volume
+from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
+
+_Reader: TypeAlias = RawSource | IndexedChunks
+
+
+class Access(NamedTuple):
+    """How a cluster uses its datasets."""
+
+    group: Group = ALONE
+    kind: Kind = "stored"
+    sync: bool = False
+    lockable: bool = True
+    """False if the ranks have found that the file system's locks do not exclude each other."""
 
 
 class HDF5Volume(FileSource, Volume):
     """One version of a dataset. It stays readable when another job gives its name to a new one."""
 
-    def __init__(
-        self, path: str, group: Group = ALONE, sync: bool = False, version: str | None = None
-    ) -> None:
-        self._group, self._sync, self._version = group, sync, version
+    def __init__(self, path: str, access: Access = Access(), version: str | None = None) -> None:  # noqa: B008
+        self._access, self._version = access, version
         self._head = b""
         self._writer: Source | None = None
-        super().__init__(File(path))
+        super().__init__(File(path, access.kind))
         self._state = self._head or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(HDF5Volume, version=self._version), (self.file.path,)
+        return _unpickled, (self.file.path, self._access.kind, self._version)
 
     def observe(self) -> object:
         """Other ranks change the data and the index all the time; only new metadata needs parsing."""
         if not self._head:
             return self.file.signature()
-        descriptor = self.file.open()
-        return os.pread(descriptor.fd, len(self._head), SUPERBLOCK_SIZE)
+        return self.file.open().read(SUPERBLOCK_SIZE, len(self._head))
 
     def parse(self) -> Source:
         file = self.file
@@ -86,18 +98,23 @@ class HDF5Volume(FileSource, Volume):
             return metadata.read_attrs(dataset)
 
     def stamp(self) -> str:
-        _, size, modified = self.file.signature()
-        return f"{self._version}:{size}:{modified}"
+        return f"{self._version}:{self.file.signature()}"
 
     def check_current(self) -> None:
-        if not os.path.exists(self.file.path):
-            raise DatasetNotFoundError(f"{self.file.path} has been deleted, so it cannot be written")
-        if not self.file.open().is_at(self.file.path):
-            raise ReadOnlyError(
-                f"another job has replaced {self.file.path}, and this handle shows the old version; "
-                "take a new handle from the pool to write"
-            )
-        self.reader()
+        coherence.renew_names(os.path.dirname(self.file.path))
+        with self._opened(os.O_RDONLY):
+            self.file.open().renew()
+            self.reader()
+
+    def check_stored(self, region: Region) -> None:
+        reader = self.reader()
+        for number in reader.tiling.numbers(region).tolist() if isinstance(reader, IndexedChunks) else ():
+            assert isinstance(reader, IndexedChunks)
+            entry = reader.find(number)
+            found = entry and placing.tagged_number(self.file.open().read, entry[0], entry[1])
+            if found not in (None, number):
+                other = reader.tiling.position(found) if found < len(reader.tiling) else "of another dataset"
+                raise reader.damaged(number, f"chunk {other} lies in its place")
 
     def write(self, region: Region, data: Array) -> None:
         self._write(region, data, None)
@@ -106,38 +123,59 @@ class HDF5Volume(FileSource, Volume):
         self._write(region, data, mask)
 
     def _write(self, region: Region, data: Array, mask: Array | None) -> None:
-        with self._editing() as (file, sidecar):
-            reader = self._writable_reader(file)
-            tiling = reader.tiling
-            for part in batches(self.layout, tiling, region):
-                pieces, values = tiling.pieces(part), at(data, relative(part, region))
-                with locks.locked(sidecar, 1 + pieces[0][0], 1 + pieces[-1][0] - pieces[0][0]):
-                    if isinstance(reader, IndexedChunks):
-                        self._write_encoded(reader, file, sidecar, part, values, mask)
-                    else:
-                        self._write_plain(reader, file, part, values, mask)
-            if self._sync:
-                os.fsync(file.fd)
+        if not self._access.lockable:
+            raise ReadOnlyError(
+                f"cannot write to {self.file.path} in place: the locks of its file system do not exclude "
+                f"other hosts, so writes would be lost; {LOCK_REMEDY}, or use collective calls such as "
+                "load(), apply() and generate(), which need none"
+            )
+        layout, tiling = self.layout, self._tiling
+        # The lock on uncompressed chunks also covers those that share a page with the last of them.
+        margin = -(-coherence.PAGE // layout.chunk_nbytes) * (self.file.remote and not self.decodes)
+        parts = list(batches(layout, tiling, region))
+        for part in parts:
+            pieces, values = tiling.pieces(part), at(data, relative(part, region))
+            with self._editing(range(pieces[0][0], pieces[-1][0] + 1 + margin)) as files:
+                reader = self._writable_reader(files[0])
+                if isinstance(reader, IndexedChunks):
+                    self._write_encoded(reader, *files, part, values, mask)
+                else:
+                    self._write_plain(reader, *files, part, values, mask)
+                if self._access.sync and part is parts[-1]:
+                    os.fsync(files[0].fd)
+
+    @functools.cached_property
+    def _tiling(self) -> Tiling:
+        return Tiling(self.layout.shape, self.layout.chunks)
 
     def _write_plain(
-        self, reader: RawSource, file: Descriptor, region: Region, data: Array, mask: Array | None
+        self,
+        reader: RawSource,
+        file: Descriptor,
+        side: Descriptor,
+        region: Region,
+        data: Array,
+        mask: Array | None,
     ) -> None:
         tiling = reader.tiling
-        with _coherent(file, self.file):
-            if mask is not None:
-                data = _merged(reader, region, region, data, mask)
-            if tiling.aligned(region):
-                write_plain(file, reader.offset, tiling.numbers(region), as_chunks(self.layout, data))
-                return
+        if mask is not None:
+            data = _merged(reader, region, region, data, mask)
+        if tiling.aligned(region):
+            write_plain(file, reader.offset, tiling.numbers(region), as_chunks(self.layout, data))
+        else:
+            gap = MIB if file.remote else 16 * KIB  # Each remote write waits for the server's disk.
             for number, inner, outer in tiling.pieces(region):
                 base = reader.offset + number * reader.tile_nbytes
-                write_box(file.write, base, tiling.tile, inner, data[outer], file.read_into)
+                write_box(file.write, base, tiling.tile, inner, data[outer], file.read_into, gap)
+        if file.remote:
+            with locks.locked(side, 0):
+                coherence.count_change(side)
 
     def _write_encoded(
         self,
         reader: IndexedChunks,
         file: Descriptor,
-        sidecar: Descriptor,
+        side: Descriptor,
         region: Region,
         data: Array,
         mask: Array | None,
@@ -146,74 +184,81 @@ class HDF5Volume(FileSource, Volume):
         tiling = reader.tiling
         if mask is not None or not tiling.aligned(region):
             data = _merged(reader, _enclosing(tiling, region), region, data, mask)
-        numbers = tiling.numbers(region).tolist()
-        stored = encode_chunks(self.layout, as_chunks(self.layout, data))
-        with self._changing_metadata(file, sidecar) as block:
+        numbers = tiling.numbers(region)
+        stored = encode_chunks(self.layout, numbers, as_chunks(self.layout, data))
+        with locks.locked(side, 0):
+            file.renew(side)
+            block = self._superblock(file, side)
             start = end = max(block.end, file.size())
             entries = {}
-            for number, chunk in zip(numbers, stored, strict=True):
+            for number, chunk in zip(numbers.tolist(), stored, strict=True):
                 entries[number] = Entry(end, len(chunk))
                 end += len(chunk)
             try:
                 changes = list(reader.index(file.read).changes(file.read, entries))
             except IndexDamage as error:
-                raise reader.damaged(numbers[0], error) from None
+                raise reader.damaged(int(numbers[0]), error) from None
             file.write(start, b"".join(stored))
-            redo.commit(sidecar, file, [(0, block.ending_at(end)), *changes], self._sync)
+            redo.commit(side, file, [(0, block.ending_at(end)), *changes], self._access.sync)
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
-        self._group.first(lambda: self._update_attrs(changes))
+        def update() -> None:
+            with self._editing(None) as (file, side):
+                self._superblock(file, side)
+                change_attrs(file, side, changes, self._access.sync)
 
-    def _update_attrs(self, changes: Mapping[str, Any]) -> None:
-        """HDF5 edits a copy in memory, since a kill would leave its own edit torn."""
-        with self._editing() as (file, sidecar), self._changing_metadata(file, sidecar):
-            view = Overlay(file.read, file.size())
-            with h5py.File(view, "r+", libver=create.LIBVER) as root:
-                create.set_attrs(root["data"], changes)
-            # What lies past the old end is not referred to yet, so it can be written directly.
-            size, patches = file.size(), []
-            for offset, data in view.changes():
-                inside = max(0, size - offset)
-                file.write(offset + inside, data[inside:])
-                if inside:
-                    patches.append((offset, data[:inside]))
-            file.resize(view.size)
-            redo.commit(sidecar, file, patches, self._sync)
+        self._access.group.first(update)
 
     @contextlib.contextmanager
-    def _editing(self) -> Iterator[tuple[Descriptor, Descriptor]]:
-        """The file and its sidecar, opened for this one write so that their locks exclude other threads."""
+    def _editing(self, chunks: range | None) -> Iterator[tuple[Descriptor, Descriptor]]:
+        """The file and its sidecar, with these chunks locked, or else all. The name stays meanwhile."""
+        path = self.file.real_path
+        locked = sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path)
+        with contextlib.ExitStack() as stack:
+            try:
+                side = stack.enter_context(locked)
+                file = stack.enter_context(self._opened(os.O_RDWR))
+            except OSError as error:
+                if error.errno in coherence.GONE:
+                    self.check_current()
+                if error.errno not in (errno.EACCES, errno.EPERM):
+                    raise
+                raise ReadOnlyError(f"cannot write {self.file.path}: {error.strerror}") from None
+            if stack.enter_context(kept_from_hdf5(file)) and chunks:
+                with locks.locked(side, 0):
+                    file.renew(side)
+                    self._superblock(file, side)
+            yield file, side
+
+    def _opened(self, flags: int) -> Descriptor:
+        """The file that has the name now, if it is this version."""
         path = self.file.path
         try:
-            file = Descriptor(path, os.O_RDWR)
+            file = coherence.open_current(path, flags, through=True)
         except FileNotFoundError:
-            self.check_current()
-            raise
-        except PermissionError as error:
-            raise ReadOnlyError(f"cannot write {path}: {error.strerror}") from None
-        with file, Descriptor(redo.sidecar_path(self.file.real_path), os.O_RDWR | os.O_CREAT) as sidecar:
-            own = self.file.open()
-            if not os.path.sameopenfile(file.fd, own.fd):
-                self.check_current()
-            with _kept_from_hdf5(file):
-                yield file, sidecar
-            if not file.is_at(path):  # The write must raise, not vanish with the old version.
-                self.check_current()
+            raise DatasetNotFoundError(f"{path} has been deleted, so it cannot be written") from None
+        if not self.file.is_same(file):
+            raise ReadOnlyError(
+                f"another job has replaced {path}, and this handle shows the old version; "
+                "take a new handle from the pool to write"
+            )
+        return file
 
-    @contextlib.contextmanager
-    def _changing_metadata(self, file: Descriptor, sidecar: Descriptor) -> Iterator[Superblock]:
-        with locks.locked(sidecar, 0), _coherent(file, self.file):
-            if not file.is_at(file.path):  # The sidecar belongs to whichever file has the name.
-                raise ReadOnlyError(f"another job has replaced or deleted {file.path} during this write")
-            redo.replay(sidecar, file, self._sync)
-            block = Superblock.read(file.read)
-            if not block.recognised:
-                raise self._restructured()
-            if file.size() < block.end:
-                raise CorruptDataError(f"{file.path} is truncated, so it cannot be changed in place")
-            yield block
+    def _superblock(self, file: Descriptor, side: Descriptor) -> Superblock:
+        """With a killed writer's change completed. The caller holds the lock for metadata."""
+        redo.replay(side, file, self._access.sync)
+        block = Superblock.read(file.read)
+        if not block.recognised:
+            raise self._restructured()
+        if block.open_for_writing:
+            raise left_open(file)
+        if file.size() < block.end:
+            raise CorruptDataError(f"{file.path} is truncated, so it cannot be changed in place")
+        return block
 
-    def _writable_reader(self, file: Descriptor) -> RawSource | IndexedChunks:
+    def _writable_reader(self, file: Descriptor) -> _Reader:
+        """It sees what the holders of this lock have written before."""
+        self.file.open().renew()
         reader = self.reader()
         if not isinstance(reader, RawSource | IndexedChunks):
             raise self._restructured()
@@ -223,6 +268,9 @@ class HDF5Volume(FileSource, Volume):
             self._writer = reader
         if isinstance(reader, RawSource) and file.size() < reader.end:
             raise CorruptDataError(f"{file.path} is truncated, so it cannot be changed in place")
+        if file.remote:
+            reader = copy.copy(reader)
+            reader.file = self.file.through(file)
         return reader
 
     def _restructured(self) -> ReadOnlyError:
@@ -230,6 +278,10 @@ class HDF5Volume(FileSource, Volume):
             f"another tool has changed the structure of {self.file.path}, so it cannot be written in place; "
             "make a writable one with ds.copy(name), or ds.copy(ds.name, overwrite=True)"
         )
+
+
+def _unpickled(path: str, kind: Kind, version: str | None) -> HDF5Volume:
+    return HDF5Volume(path, Access(kind=kind), version)
 
 
 def _as_requested(layout: Layout, dataset: Any, note: str) -> Layout:
@@ -275,50 +327,3 @@ def _merged(reader: Source, outer: Region, region: Region, data: Array, mask: Ar
     reader.read_into(outer, merged)
     np.copyto(at(merged, relative(region, outer)), data, where=True if mask is None else mask)
     return merged
-
-
-def _coherent(file: Descriptor, like: File) -> contextlib.AbstractContextManager[None]:
-    """NFS refreshes a host's cache when it takes a lock on the data file, and flushes it on release."""
-    return locks.locked(file, 0, shared=True) if like.on_nfs else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _kept_from_hdf5(file: Descriptor) -> Iterator[None]:
-    """Exclude HDF5's own writers, which on closing restore the end-of-file address that they read."""
-    busy = False
-    try:
-        fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        busy = isinstance(error, BlockingIOError)
-    try:
-        block = Superblock.read(file.read)
-        if busy or (block.open_for_writing and block.recognised):
-            raise ReadOnlyError(
-                f"{file.path} is open for writing in h5py or another HDF5 program; close it there first "
-                "(if that program crashed, run 'h5clear -s' on the file)"
-            )
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(file.fd, fcntl.LOCK_UN)
-
-
-@contextlib.contextmanager
-def metadata_at_rest(path: str, sync: bool) -> Iterator[None]:
-    """Hold off changes to a file's metadata, after completing one that a killed writer left."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(FileNotFoundError, PermissionError, ReadOnlyError, locks.NoLocksError):
-            sidecar = stack.enter_context(Descriptor(redo.sidecar_path(os.path.realpath(path)), os.O_RDWR))
-            stack.enter_context(locks.locked(sidecar, 0))
-            if redo.is_recorded(sidecar):
-                with Descriptor(path, os.O_RDWR) as file, _kept_from_hdf5(file):
-                    redo.replay(sidecar, file, sync)
-        yield
-
-
-def finish_killed_change(path: str, sync: bool) -> None:
-    with contextlib.suppress(OSError), Descriptor(redo.sidecar_path(os.path.realpath(path))) as sidecar:
-        if not redo.is_recorded(sidecar):
-            return
-    with metadata_at_rest(path, sync):
-        pass

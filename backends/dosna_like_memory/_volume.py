@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from dosna_like._grid import Array, Region, at, share, size_text
-from dosna_like._system.files import Descriptor, map_bytes, populate
+from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.files import map_bytes, populate
 from dosna_like._system.host import SHARED_FOLDER, host_memory
 from dosna_like.storage import Layout, Ranks, Volume
 

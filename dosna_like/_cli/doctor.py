@@ -14,9 +14,7 @@ from dosna_like._cli import report
 from dosna_like._errors import CollectiveError, listing
 from dosna_like._grid import MIB, size_text
 from dosna_like._ranks import ALONE, Group, group_of, launch
-from dosna_like._system import host, locks
-from dosna_like._system.files import Descriptor, file_system
-from dosna_like._system.workspace import Workspace
+from dosna_like._system import coherence, host, probing
 
 
 class Finding(NamedTuple):
@@ -28,16 +26,20 @@ class Finding(NamedTuple):
 
 def run(given: Namespace) -> int:
     findings = [Finding("version", "ok", f"dosna_like {__version__} on Python {sys.version.split()[0]}")]
+    group = ALONE
     try:
-        mpi, group = launch.load_mpi(), group_of()
-        findings += [Finding("MPI library", "ok", launch.library_name(mpi)), _launcher(mpi)]
+        group = group_of()
+        if launch.expects_mpi() and launch.may_start_mpi():
+            mpi = launch.load_mpi()
+            findings += [Finding("MPI library", "ok", launch.library_name(mpi)), _launcher(mpi)]
+        else:
+            ranks = "torch's" if launch.setting() == "torch" else "this process alone"
+            findings.append(Finding("MPI library", "note", f"it is not used: the ranks are {ranks}"))
     except CollectiveError as error:
-        group = ALONE
-        findings.append(
-            Finding("MPI library", "problem" if launch.declared_size() > 1 else "note", str(error))
-        )
+        status = "problem" if launch.declared_size() > 1 else "note"
+        findings.append(Finding("MPI library", status, str(error)))
     with group.collective("dosna-like doctor"):
-        findings += [*_hosts(group), _locks(group, given.folder)]
+        findings += [*_hosts(group), *_files(group, os.path.abspath(given.folder))]
     if group.rank == 0 and launch.declared_rank() == 0:
         print(report.json_text([f._asdict() for f in findings]) if given.json else report.columns(findings))
     return 1 if any(finding.status == "problem" for finding in findings) else 0
@@ -55,7 +57,7 @@ def _launcher(mpi: Any) -> Finding:
     except (OSError, subprocess.SubprocessError) as error:
         return Finding("launcher", "note", f"{path} does not give its version: {error}")
     if (b"Open MPI" in version or b"OpenRTE" in version) != ("Open MPI" in launch.library_name(mpi)):
-        return Finding("launcher", "problem", f"{path} belongs to another MPI library. {launch.REMEDY}")
+        return Finding("launcher", "problem", f"{path} belongs to another MPI library. {launch.remedy()}")
     return Finding("launcher", "ok", f"{path} is of the library's family; run doctor under it to be sure")
 
 
@@ -75,24 +77,30 @@ def _hosts(group: Group) -> Iterator[Finding]:
         yield Finding("shared memory", "ok", room)
 
 
-def _locks(group: Group, folder: str) -> Finding:
-    """Rank 0 takes a lock, and every rank must then fail to take it again."""
-    place = f"{os.path.abspath(folder)} ({file_system(os.path.realpath(folder))})"
-    space = None
+def _files(group: Group, folder: str) -> list[Finding]:
+    """What is approved here has been seen to work, and only between the hosts of these ranks."""
+    place = f"{folder} ({coherence.file_system(os.path.realpath(folder))})"
     try:
         with group.together():
-            space = None if group.rank else Workspace.create(folder)
-            path = group.share(space and space.file("probe"))[0] or ""
-            with Descriptor(path, os.O_RDWR | os.O_CREAT) as first, Descriptor(path, os.O_RDWR) as second:
-                group.first(lambda: locks.acquire(first, 0))
-                leaks = any(group.share(locks.acquire(second, 0, wait=False)))
+            stale, reads = probing.stale_reads(folder, group)
+            excluded = probing.locks_exclude(folder, group)
+            lost, counts = probing.lost_counts(folder, group) if excluded else (0, 0)
     except OSError as error:
-        return Finding("file locks", "problem", f"cannot write and lock from every rank in {place}: {error}")
-    finally:
-        if space:
-            space.remove()
-    if leaks:
-        return Finding(
-            "file locks", "problem", f"they do not exclude other ranks in {place}; do not write there"
-        )
-    return Finding("file locks", "ok", f"they work in {place}")
+        return [
+            Finding("file system", "problem", f"cannot write and lock from every rank in {place}: {error}")
+        ]
+    hosts = len(set(group.share(socket.gethostname())))
+    untried = hosts == 1 and coherence.is_remote(folder)
+    status = "note" if untried else "ok"
+    scope = f"between {hosts} hosts" if hosts > 1 else "on one host"
+    scope += "; to try it between hosts, run doctor on several" if untried else ""
+    files = status, f"{reads} of {reads} reads in {place} gave what was written, {scope}"
+    locking = status, f"{counts} of {counts} counts under a lock were kept, {scope}"
+    if stale:
+        files = "problem", f"{stale} of {reads} reads in {place} were wrong; do not write there"
+    if lost:
+        locking = "problem", f"{lost} of {counts} counts under a lock were lost; do not write in place"
+    elif not excluded:
+        remedy = f"only collective writes are safe. To write in place, {probing.LOCK_REMEDY}"
+        locking = "problem", f"they do not exclude other ranks in {place}, so {remedy}"
+    return [Finding("file system", *files), Finding("file locks", *locking)]

@@ -1,5 +1,6 @@
 """`info`, `stats` and `verify`: the commands that only read."""
 
+import contextlib
 import os
 from argparse import Namespace
 from typing import Any
@@ -67,8 +68,13 @@ def verify(given: Namespace) -> int:
                     found.append(each._replace(dataset=places.dataset_path(given.path, name, each.dataset)))
     else:
         dataset, count = places.open_dataset(given.path, given), 1
-        with dataset._context.collective(f"verify({os.path.basename(given.path)!r})") as job:
-            found = damaged_chunks(job, given.path, dataset._slot.get())
+        folder, name = os.path.split(os.path.abspath(given.path))
+        with contextlib.ExitStack() as stack:
+            if name.endswith(".h5") and os.path.isfile(given.path):  # More is known of a store's dataset.
+                pool = stack.enter_context(places.pools_in(folder, given, mode="r"))[places.ITSELF]
+                dataset = pool.get(name.removesuffix(".h5"), dataset)
+            with dataset._context.collective(f"verify({name!r})") as job:
+                found = damaged_chunks(job, given.path, dataset._slot.get())
     if given.json:
         damage = [each._asdict() for each in found]
         report.say(report.json_text({"datasets": count, "damage": damage, "skipped": skipped}))

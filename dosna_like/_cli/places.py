@@ -11,7 +11,7 @@ from dosna_like._formats import dosna, zarr
 from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._handles.session import Context, Home
-from dosna_like._system.files import Descriptor
+from dosna_like._system.descriptor import Descriptor
 
 _ARRAYS = (".h5", ".hdf5", ".lh5", ".nxs", ".npy", ".mrc")
 ITSELF = "."

@@ -3,18 +3,21 @@
 import contextlib
 import os
 import time
+import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from dosna_like import ndimage
 from dosna_like._cli import places, report
+from dosna_like._cli.receipts import Receipt
 from dosna_like._compute.exporting import check_target
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
 from dosna_like._handles import Dataset, arguments
 from dosna_like._ranks import group_of
+from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
 from dosna_like._system.workspace import Workspace
 
@@ -45,6 +48,10 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
     path, key = places.split_key(given.target)
     folder, name = os.path.split(os.path.abspath(path))
     output = _output_options(given, path)
+    receipt = Receipt(os.path.join(folder, name), _job(given, source, output, key)) if given.resume else None
+    if receipt and group_of().first(receipt.holds):
+        report.say(f"{given.target} is done already: this command made it, from the same input")
+        return
     group_of().first(lambda: _prepare(path, key, given.overwrite))
     if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
         with places.pools_in(folder, given) as pools:
@@ -62,7 +69,17 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
     else:
         source.export(path, key or "data", overwrite=given.overwrite)
         made = report.summary(source)
+    if receipt:
+        group_of().first(receipt.write)
     report.say(f"wrote {given.target}: {made}, in {time.perf_counter() - started:.1f} s")
+
+
+def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
+    """All that the result depends on. An input that cannot be shown to be the same never is."""
+    settings = {
+        name: getattr(given, name, None) for name in ("kind", "sigma", "size", "axis", "mode", "cval")
+    }
+    return describe((source._slot.get().stamp() or uuid.uuid4().hex, settings, output, key))
 
 
 def _output_options(given: Namespace, path: str) -> dict[str, Any]:
@@ -99,13 +116,13 @@ def _scratch(target: str, resume: bool) -> Iterator[str]:
         return space
 
     group, keep = group_of(), resume
-    space = Workspace.shared(group.rank, group.share, claim)
+    space = Workspace.shared(group, claim)
     assert space
     try:
         yield space.path
         keep = False
     finally:
-        (space.release if keep or group.rank else space.remove)()
+        (space.release if keep else space.leave)()
 
 
 def cleanup(given: Namespace) -> None:

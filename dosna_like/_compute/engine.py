@@ -47,8 +47,8 @@ class Destination:
     overwrite: bool = False
     resume: bool = False
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    check: Callable[[], None] = lambda: None
-    """Called just before publishing; it may raise."""
+    check: Callable[[], None] | None = None
+    """For a result that is derived from the version that it replaces: it raises if that has changed."""
 
 
 def copying(source: Source, chunks: Shape) -> Recipe:
@@ -75,9 +75,10 @@ def build(job: Job, destination: Destination, output: Output, recipe: Recipe) ->
             output = dataclasses.replace(output, dtype=scratch.layout.dtype)
             draft = builder.fill(output, copying(scratch, output.chunks), None, destination.attrs)
         draft.finish()
-        destination.check()
-        job.group.share(None)
-        volume = draft.publish(destination.overwrite)
+        job.group.first(destination.check or (lambda: None))
+        volume = (
+            draft.publish_if(destination.check) if destination.check else draft.publish(destination.overwrite)
+        )
         builder.drafts.remove(draft)
     return volume
 

@@ -17,7 +17,7 @@ from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._formats.zarr import is_zarr
 from dosna_like._grid import MIB, Tiling
 from dosna_like._ranks import Group
-from dosna_like._system import workspace
+from dosna_like._system import coherence, workspace
 from dosna_like._system.files import move_into_place, swap_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Source
@@ -32,8 +32,10 @@ def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, An
     itemsize, kind = check_dtype(layout.dtype).itemsize, formats.by_extension(path)
     blocks = Tiling(layout.shape, plan_blocks(layout.shape, layout.chunks, itemsize, smallest=4 * MIB))
     threads = job.threads_for(blocks.tile, 3 * math.prod(blocks.tile) * itemsize)
-    with new_file(job.group, path, overwrite) as draft:
-        writer = kind(draft, layout, key, attrs, job.group)
+    with (
+        new_file(job.group, path, overwrite) as draft,
+        contextlib.closing(kind(draft, layout, key, attrs, job.group)) as writer,
+    ):
         job.run(
             lambda n: writer.write(blocks[n], source.peek(blocks[n])),
             job.mine(len(blocks)),
@@ -47,7 +49,7 @@ def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, An
 def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
     """Collective. A hidden path to write to, which becomes `path` if all ranks succeed."""
     path = os.path.abspath(os.path.expanduser(path))
-    space = Workspace.shared(group.rank, group.share, lambda: _begin(path, overwrite))
+    space = Workspace.shared(group, lambda: _begin(path, overwrite))
     assert space
     try:
         draft = space.file("output" + os.path.splitext(path)[1].lower())
@@ -58,14 +60,15 @@ def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
                 if error.errno in _NO_ROOM and os.path.dirname(path) not in str(error):
                     error.filename = path
                 raise
-        group.first(lambda: _publish(draft, path, overwrite))
+        group.first(lambda: _publish(space, draft, path, overwrite))
+        coherence.renew_names(os.path.dirname(path))
     finally:
-        (space.release if group.rank else space.remove)()
+        space.leave()
 
 
 def _begin(path: str, overwrite: bool) -> Workspace:
     folder = os.path.dirname(path)
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder) and not (coherence.exists(folder) and os.path.isdir(folder)):
         raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
     check_target(path, overwrite)
     with contextlib.suppress(OSError):
@@ -74,22 +77,29 @@ def _begin(path: str, overwrite: bool) -> Workspace:
 
 
 def check_target(path: str, overwrite: bool) -> None:
-    if os.path.lexists(path) and not overwrite:
+    if not coherence.exists(path):
+        return
+    if not overwrite:
         raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace all of it")
     if os.path.isdir(path) and os.listdir(path) and not (is_zarr(path) and path.lower().endswith(".zarr")):
         raise IsADirectoryError(f"{path} is a folder that holds other files, so it is not replaced")
 
 
-def _publish(draft: str, path: str, overwrite: bool) -> None:
+def _publish(space: Workspace, draft: str, path: str, overwrite: bool) -> None:
+    space.check_held()
     check_target(path, overwrite)
-    replacing = os.path.lexists(path)
+    replacing = overwrite and coherence.exists(path)
     if replacing:  # Old data must not give way to new data that a power cut could still lose.
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(draft) for name in names)
         for each in (*inside, draft):
             sync_path(each)
     if not os.path.isdir(draft):
+        coherence.flush_path(draft)
         move_into_place(draft, path, overwrite)
-    elif replacing:
-        swap_into_place(draft, path)
-    else:
-        os.rename(draft, path)
+        return
+    try:
+        (swap_into_place if replacing else os.rename)(draft, path)
+    except OSError as error:  # Another job has made it since the check.
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or replacing:
+            raise
+        _publish(space, draft, path, overwrite)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from dosna_like._compute.blocks import SMALLEST
 from dosna_like._compute.halo import read_block
 from dosna_like._compute.job import Job
-from dosna_like._errors import CorruptDataError
+from dosna_like._errors import CorruptDataError, DatasetNotFoundError
 from dosna_like._formats.chunked import ChunkCache, using_cache
 from dosna_like._grid import Region, Shape, Tiling, grow
-from dosna_like.storage import Source, Store
+from dosna_like.storage import Source, Store, Volume
 
 
 class Damage(NamedTuple):
@@ -23,10 +23,12 @@ def verify(job: Job, name: str, store: Store, pool: str) -> list[Damage]:
     source, failure = None, None
     try:
         source = store.open(pool, name)
+    except DatasetNotFoundError:  # Another job has deleted it since it was listed.
+        failure = ""
     except OSError as error:
         failure = str(error)
-    if failures := [text for text in job.group.share(failure) if text]:
-        return [Damage(name, None, failures[0])]
+    if failures := [text for text in job.group.share(failure) if text is not None]:
+        return [Damage(name, None, text) for text in failures if text][:1]
     assert source
     return damaged_chunks(dataclasses.replace(job, call=f"verify({name!r})"), name, source)
 
@@ -40,6 +42,8 @@ def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
     def failure(region: Region) -> str | None:
         try:
             read_block(source, region)
+            if isinstance(source, Volume):
+                source.check_stored(region)
         except CorruptDataError as error:
             return str(error)
         return None

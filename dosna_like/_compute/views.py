@@ -22,6 +22,7 @@ class View(Source):
         shape = tuple(len(picks[axis]) for axis in axes)
         chunks = clip([_thinned(layout.chunks[axis], picks[axis]) for axis in axes], shape)
         self.layout, self.decodes = dataclasses.replace(layout, shape=shape, chunks=chunks), source.decodes
+        self.fetches = source.fetches
         self._dropped = [axis for axis in range(len(picks)) if axis not in axes]
         self._order = np.argsort([*axes, *self._dropped]).tolist()
 

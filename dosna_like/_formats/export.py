@@ -1,6 +1,5 @@
 """Writers of other programs' formats. Rank 0 lays out the file, and then every rank fills in its blocks."""
 
-import contextlib
 import dataclasses
 import math
 import os
@@ -12,11 +11,10 @@ import numpy as np
 from dosna_like._errors import listing, require
 from dosna_like._formats.hdf5.create import create_skeleton
 from dosna_like._formats.hdf5.writer import ChunkWriter
-from dosna_like._grid import Array, Region
+from dosna_like._grid import Array, Region, Tiling
 from dosna_like._ranks import Group
 from dosna_like._spans import write_box
-from dosna_like._system import locks
-from dosna_like._system.files import Descriptor, file_system, is_remote
+from dosna_like._system import coherence
 from dosna_like.storage import Layout
 
 Attrs = Mapping[str, Any]
@@ -28,6 +26,9 @@ class Writer(Protocol):
 
     def finish(self) -> None:
         """Collective."""
+
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
 
 
 def _hdf5(path: str, layout: Layout, key: str, attrs: Attrs, group: Group, **more: Any) -> Writer:
@@ -56,29 +57,33 @@ def _nexus(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> W
     return _hdf5(path, layout, full, attrs, group, annotate=annotate)
 
 
+def _laid_out(path: str, begin: Callable[[], int], group: Group) -> int:
+    """Collective. Rank 0 begins the output with the format's own library, and all get its result."""
+
+    def for_all_hosts() -> int:
+        result = begin()
+        coherence.flush_path(path)
+        return result
+
+    return group.first(for_all_hosts)
+
+
 class _Contiguous:
     """A C-order array behind a header. `begin` writes that header, and returns its length."""
 
     def __init__(self, path: str, layout: Layout, begin: Callable[[], int], group: Group) -> None:
-        self._offset, self._layout, self._group = group.first(begin), layout, group
-        self._path, self._on_nfs = path, file_system(os.path.realpath(path)).startswith("nfs")
+        self._offset = _laid_out(path, begin, group)
+        self._layout, self._file = layout, coherence.JointFile(path, group)
 
     def write(self, region: Region, data: Array) -> None:
-        with Descriptor(self._path, os.O_RDWR) as file:
-            # On NFS, hosts that write to the same page at once can undo each other's bytes.
-            with locks.locked(file, 0) if self._on_nfs else contextlib.nullcontext():
-                write_box(
-                    file.write,
-                    self._offset,
-                    self._layout.shape,
-                    region,
-                    data.astype(self._layout.dtype, copy=False),
-                )
-            if is_remote(self._path):
-                os.fsync(file.fd)
+        data = data.astype(self._layout.dtype, copy=False)
+        write_box(self._file.write, self._offset, self._layout.shape, region, data)
 
     def finish(self) -> None:
-        self._group.share(None)
+        self._file.settle()
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def _npy(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
@@ -138,15 +143,22 @@ class _Zarr:
         name = None if key == "data" else key
         options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
         options |= {"fill_value": layout.fillvalue, "attributes": as_json(attrs)}
-        group.first(lambda: bool(zarr.create_array(path, name=name, **options).shape))
+        _laid_out(path, lambda: zarr.create_array(path, name=name, **options).ndim, group)
         with zarr.config.set({"array.write_empty_chunks": True}):  # Its test takes -0.0 for empty.
             self._array = zarr.open_array(path, path=name or "", mode="r+")
+        self._folder, self._chunks = os.path.join(path, self._array.path), Tiling(layout.shape, layout.chunks)
 
     def write(self, region: Region, data: Array) -> None:
         self._array[region] = data
+        for number in self._chunks.numbers(region) if coherence.is_remote(self._folder) else ():
+            key = self._array.metadata.encode_chunk_key(self._chunks.position(number))
+            coherence.flush_path(os.path.join(self._folder, key))
 
     def finish(self) -> None:
         self._group.share(None)
+
+    def close(self) -> None:
+        """Each chunk's file is closed as it is written."""
 
 
 def as_json(value: Any) -> Any:

@@ -8,7 +8,6 @@ from dosna_like._errors import CorruptDataError
 from dosna_like._grid import Array, Region, Shape, Tiling, at, extent
 from dosna_like._spans import c_strides, copy_rows, read_box
 from dosna_like._system.files import File
-from dosna_like._system.locks import revalidate
 from dosna_like.storage import Layout, Source
 
 
@@ -20,6 +19,7 @@ class RawSource(Source):
         self.tiling = Tiling(layout.shape, tile or tuple(max(1, length) for length in layout.shape))
         self.tile_nbytes = math.prod(self.tiling.tile) * layout.dtype.itemsize
         self.end = offset + len(self.tiling) * self.tile_nbytes
+        self.fetches = file.remote
         self._mapping: Array | None = None
         self._views: tuple[Array, Array | None] | None = None
 
@@ -89,8 +89,6 @@ class RawSource(Source):
 
     def _read_unmapped(self, region: Region, out: Array) -> None:
         descriptor = self.file.open()
-        if self.file.on_nfs:
-            revalidate(descriptor)
         for number, inner, outer in self.tiling.pieces(region):
             base = self.offset + number * self.tile_nbytes
             try:

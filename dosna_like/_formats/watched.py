@@ -18,6 +18,7 @@ class FileSource(Source):
         self._state: object = self.observe()
         self._reader = first or self.parse()
         self.layout, self.decodes = self._reader.layout, self._reader.decodes
+        self.fetches = file.remote and not self.decodes
 
     @abstractmethod
     def parse(self) -> Source:
@@ -61,8 +62,7 @@ class FileSource(Source):
         return self.file.path
 
     def stamp(self) -> str:
-        _, size, modified = self.file.signature()
-        return f"{self.file.path}:{size}:{modified}:{self.reader().stamp()}"
+        return f"{self.file.path}:{self.file.signature()}:{self.reader().stamp()}"
 
 
 class ParsedFile(FileSource):

@@ -18,6 +18,7 @@ from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, Slot
 from dosna_like._handles.writing import check_same
+from dosna_like._system.coherence import new_read
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -97,6 +98,7 @@ class ReadableArray:
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
+        new_read()
         return _indexing.read(self._slot.get(), index, self._context.threads)
 
     def __getitems__(self, rows: list[int]) -> list[Any]:
@@ -110,6 +112,7 @@ class ReadableArray:
 
     def read(self, index: Any = ..., out: Array | None = None) -> Any:
         """`ds[index]`, into `out` if that is given. Independent."""
+        new_read()
         return _indexing.read(self._slot.get(), index, self._context.threads, out)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -198,9 +201,7 @@ class ReadableArray:
     @contextlib.contextmanager
     def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
         with self._context.collective(f"{verb}({self.name!r})", self, *given) as job:
-            check_same(
-                job, self._slot.get(), "data", "open the same on all, or one each with comm=MPI.COMM_SELF"
-            )
+            check_same(job, self._slot.get(), "data", 'open the same on all, or one each with comm="self"')
             yield job
 
     def _blocks(self, blocks: ShapeLike | None) -> Shape:

@@ -24,7 +24,7 @@ from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.session import Context, Home, Slot, ViewSlot
-from dosna_like._handles.writing import OutputOptions, Writing, check_same, writing
+from dosna_like._handles.writing import OutputOptions, Writing, check_same, unchanged, writing
 from dosna_like.storage import Source, Volume
 
 
@@ -143,9 +143,10 @@ class Dataset(ReadableArray):
     def delete(self) -> None:
         """Remove the dataset from its pool. Collective."""
         with self._context.collective(f"delete({self.name!r})", self) as job:
-            job.group.first(self._volume().check_current)
+            check = self._volume().check_current
+            job.group.first(check)
             assert self._home
-            self._home.delete(self.name)
+            self._home.delete(self.name, check)
 
     def export(self, path: str | os.PathLike[str], key: str = "data", *, overwrite: bool = False) -> None:
         """Write one `.h5`, `.nxs`, `.npy`, `.tif`, `.mrc` or `.zarr` output, by extension. Collective."""
@@ -217,10 +218,10 @@ class Dataset(ReadableArray):
             raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
         with writing(self._home, verb, self.name, {**options, "overwrite": True}, self, *given) as write:
             write.job.group.first(volume.check_current)
-            yield write
+            yield write._replace(replaces=unchanged(volume, write.job.call))
 
     def _replace(self, write: Writing, output: Output, recipe: engine.Recipe) -> None:
-        write.build(output, recipe, self._shared_attrs(write), self._volume().check_current)
+        write.build(output, recipe, self._shared_attrs(write))
 
     def _mapping(
         self,

@@ -170,11 +170,11 @@ class Home(NamedTuple):
         names = sorted(self.session.store.names(self.pool))
         return DatasetNotFoundError(f"pool {self.pool!r} has no dataset {name!r}{suggestion(name, names)}")
 
-    def delete(self, name: str) -> None:
-        """Collective."""
+    def delete(self, name: str, check: Callable[[], None] = lambda: None) -> None:
+        """Collective. `check` raises if the name has gone to another version than the one that is meant."""
         store = self.session.writable_store()
         self.session.group.first(lambda: self.check_dataset(name))
-        store.delete(self.pool, name)
+        store.delete_if(self.pool, name, check)
         self.session.forget(self.pool, name)
 
 

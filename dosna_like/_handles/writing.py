@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from dosna_like._compute import engine
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import Output, check_dtype
-from dosna_like._errors import AlreadyExistsError, suggestion
+from dosna_like._errors import AlreadyExistsError, ReadOnlyError, suggestion
 from dosna_like._formats.arrays import AbsentSource, sample_of
 from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._grid import Shape, default_chunks
@@ -19,7 +19,7 @@ from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Home, PoolBase, Slot
 from dosna_like._ranks.wire import describe
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import Layout, Source, Volume
 
 
 class LayoutOptions(TypedDict, total=False):
@@ -46,6 +46,8 @@ class Writing(NamedTuple):
     home: Home
     name: str
     options: Mapping[str, Any]
+    replaces: Callable[[], None] | None = None
+    """Raises if the version that this write starts from, and is to replace, has changed."""
 
     def like(self, layout: Layout, dtype: np.dtype[Any] | None) -> Output:
         """An output that takes after an input. `dtype` is the operation's own choice, if it has one."""
@@ -79,12 +81,11 @@ class Writing(NamedTuple):
         output: Output,
         recipe: engine.Recipe,
         attrs: Mapping[str, Any] | None = None,
-        check: Callable[[], None] = lambda: None,
     ) -> Slot:
         session, pool = self.home
         overwrite, resume = (bool(self.options.get(option)) for option in ("overwrite", "resume"))
         destination = engine.Destination(
-            session.store, pool, self.name, overwrite, resume, attrs or {}, check
+            session.store, pool, self.name, overwrite, resume, attrs or {}, self.replaces
         )
         return session.track(pool, self.name, engine.build(self.job, destination, output, recipe))
 
@@ -106,6 +107,21 @@ class Writing(NamedTuple):
         absent = group.share(held and AbsentSource(held.layout, held.decodes))[root]
         assert absent
         return self._replace(job=dataclasses.replace(self.job, only_rank=root)), held or absent
+
+
+def unchanged(volume: Volume, call: str) -> Callable[[], None]:
+    """A check that no other job has replaced, deleted or written to a dataset from now on."""
+    stamp = volume.stamp()
+
+    def check() -> None:
+        volume.check_current()
+        if volume.stamp() != stamp:
+            raise ReadOnlyError(
+                f"the dataset was written to during {call}, whose result would undo that; "
+                "it is left as it is, so make the call again"
+            )
+
+    return check
 
 
 def check_same(job: Job, source: Source, what: str, remedy: str) -> None:

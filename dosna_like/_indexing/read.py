@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Array, Region, at, cut, grow, relative, whole
+from dosna_like._grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
 from dosna_like._system.threads import for_each, in_worker
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 _TASK = 4 * MIB
 _DECODING_TASK = 256 * KIB
+_CALL = 4 * KIB  # A client fetches at least a page.
 
 
 def read(source: Source, index: Any, threads: int, out: Array | None = None) -> Any:
@@ -100,12 +101,30 @@ def gather(source: Source, selection: Selection, out: Array, threads: int) -> No
             out[target] = points_first(source.peek(region), selection)[key]
 
     found = list(pieces(selection, source.layout.chunks))
+    if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
+        found = list(pieces(selection, finer))
     cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes
     if worth_threads(source, cost, threads):
         step = math.ceil(len(found) / (4 * threads))
         for_each(copy, [found[start : start + step] for start in range(0, len(found), step)], threads)
     else:
         copy(found)
+
+
+def _finer(layout: Layout, selection: Selection, found: list[Piece], wanted: int) -> Shape | None:
+    """Tiles that leave out the gaps of a sparse selection, if its pieces hold more than their calls cost."""
+    itemsize = layout.dtype.itemsize
+    stepped = {axis: len(span) for axis, span in selection.ranges.items() if abs(span.step) > 1}
+    calls = math.prod(stepped.values()) * max(map(len, selection.points.values()), default=1)
+    wasted = sum(math.prod(extent(piece.region)) for piece in found) * itemsize - wanted
+    if wasted < max(wanted // 4, calls * _CALL):
+        return None
+    return tuple(
+        max(1, min(step, _CALL // (math.prod(layout.chunks[axis + 1 :]) * itemsize)))
+        if axis in stepped or axis in selection.points
+        else step
+        for axis, step in enumerate(layout.chunks)
+    )
 
 
 def _read_fields(source: Source, names: Any, out: Array | None) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from dosna_like._grid import Array, Region, at, extent, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
 from dosna_like._indexing.read import split, worth_threads
+from dosna_like._system.coherence import new_read
 from dosna_like._system.threads import for_each
 from dosna_like.storage import Volume
 
@@ -84,6 +85,7 @@ def _write_fields(volume: Volume, names: Any, value: Any) -> None:
     layout = volume.layout
     model = np.empty(0, layout.dtype)[names]
     data = _convert(value, Selection(layout.shape + model.shape[1:], {}, {}), model.dtype)
+    new_read()
     for region in split(volume, whole(layout.shape)):
         records = volume.peek(region).copy()
         records[names] = at(data, region)

@@ -109,7 +109,7 @@ class Loader:
         """Collective."""
         job, table = Job("a pass of a Loader", self._group, 1), self._settings.table
         with self._group.collective(job.call, {"table": table, "order": order}):
-            table._contents.check_same(job, "pass comm=MPI.COMM_SELF")
+            table._contents.check_same(job, 'pass comm="self"')
 
     def _batches(self, current: Pass, epoch: int, steps: range) -> Iterator[Batch]:
         try:

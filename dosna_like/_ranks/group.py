@@ -21,6 +21,7 @@ from dosna_like._errors import CollectiveError
 from dosna_like._grid import Array
 from dosna_like._ranks.transport import Done, LostRanksError, Transport
 from dosna_like._ranks.wire import Failure, describe, ranks_text
+from dosna_like._system.coherence import new_call
 from dosna_like._system.threads import in_worker
 
 _T = TypeVar("_T")
@@ -82,6 +83,7 @@ class Group:
         """A barrier on entry and exit, which checks that all ranks make this call with these arguments."""
         if in_worker.get():
             raise RuntimeError(f"{call} is collective, so it cannot be called while working on a block")
+        new_call()
         if self.size == 1:
             yield
             return
@@ -93,11 +95,13 @@ class Group:
             self._signature = f"{call} with {describe(arguments)}" if arguments else call
             try:
                 self._exchange(None)
+                new_call()
                 with self._settling() if outer[0] == EXIT else contextlib.nullcontext(), self.together():
                     yield
             except LostRanksError as lost:
                 raise CollectiveError(f"rank {self.rank} cannot finish {call}: {lost}") from lost.__cause__
             finally:
+                new_call()
                 self.call, self._signature = outer
                 if self.call == EXIT:
                     self._agreed = None

@@ -10,7 +10,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from dosna_like._system.files import Descriptor
+from dosna_like._system.descriptor import Descriptor
 
 if sys.platform == "darwin":
     _TRY, _WAIT = 90, 91
@@ -57,9 +57,3 @@ def locked(file: Descriptor, start: int, count: int = 1, *, shared: bool = False
         yield
     finally:
         release(file, start, count)
-
-
-def revalidate(file: Descriptor) -> None:
-    """On NFS, flush this host's writes and drop its cached pages, as locking and unlocking both do."""
-    with locked(file, 0, shared=True):
-        pass

@@ -8,11 +8,14 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dosna_like._errors import AlreadyExistsError
-from dosna_like._system import locks
-from dosna_like._system.files import Descriptor
+from dosna_like._system import coherence, locks
+from dosna_like._system.descriptor import Descriptor
+
+if TYPE_CHECKING:
+    from dosna_like._ranks import Group
 
 _NAME = re.compile(r"(\.(?:draft|resume)-[0-9a-f]{32})(?:\.lock)?")
 
@@ -20,8 +23,8 @@ _NAME = re.compile(r"(\.(?:draft|resume)-[0-9a-f]{32})(?:\.lock)?")
 class Workspace:
     """This process's hold on such a folder. The lock comes before the folder and goes after it."""
 
-    def __init__(self, path: str, lock: Descriptor) -> None:
-        self.path, self._lock = path, lock
+    def __init__(self, path: str, lock: Descriptor, owned: bool = True) -> None:
+        self.path, self._lock, self._owned = path, lock, owned
 
     @classmethod
     def create(cls, parent: str) -> "Workspace":
@@ -43,7 +46,7 @@ class Workspace:
     @classmethod
     def claim(cls, path: str, *, need_locks: bool = False) -> "Workspace | None":
         """Take a workspace, which need not exist yet. None if a live job has it."""
-        lock = Descriptor(f"{path}.lock", os.O_RDWR | os.O_CREAT)
+        lock = coherence.open_current(f"{path}.lock", os.O_RDWR | os.O_CREAT)
         with contextlib.suppress(*() if need_locks else (locks.NoLocksError,)):
             if not locks.acquire(lock, 0, wait=False) or not lock.is_at(lock.path):
                 return None
@@ -53,19 +56,21 @@ class Workspace:
     @classmethod
     def join(cls, path: str) -> "Workspace":
         """Keep alive a workspace that another rank of this job has claimed."""
-        lock = Descriptor(f"{path}.lock")
+        if os.path.basename(path).startswith(".resume-"):  # An earlier job has used the same names.
+            coherence.renew_names(os.path.dirname(path))
+        lock = coherence.open_current(f"{path}.lock")
         with contextlib.suppress(locks.NoLocksError):
             locks.acquire(lock, 0, shared=True)
-        return cls(path, lock)
+        return cls(path, lock, owned=False)
 
     @classmethod
-    def shared(
-        cls, rank: int, share: Callable[[Any], list[Any]], claim: Callable[[], "Workspace | None"]
-    ) -> "Workspace | None":
+    def shared(cls, group: "Group", claim: Callable[[], "Workspace | None"]) -> "Workspace | None":
         """Collective. Rank 0 claims a workspace, and the others join it."""
-        own = None if rank else claim()
-        path = share(own and own.path)[0]
-        return own or (cls.join(path) if path else None)
+        own = None if group.rank else claim()
+        if not (path := group.share(own and own.path)[0]):
+            return None
+        coherence.agree_on_remote(os.path.dirname(path), group.share)
+        return own or cls.join(path)
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -75,6 +80,15 @@ class Workspace:
             with contextlib.suppress(OSError):
                 locks.release(self._lock, 0)
             self._lock.close()
+
+    def check_held(self) -> None:
+        """Where locks do not work between hosts, another job's cleanup takes a live job for a dead one."""
+        if not self._lock.is_at(self._lock.path):
+            raise FileNotFoundError(f"another job has removed the unfinished work in {self.path}")
+
+    def leave(self) -> None:
+        """Remove it if this process claimed it, and else let go of it."""
+        (self.remove if self._owned else self.release)()
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -103,6 +117,6 @@ def remove_if_dead(path: str) -> bool:
 
 def sweep(parent: str, prefix: str = ".") -> list[str]:
     """Remove the workspaces that no live job holds, and return their paths."""
-    names = sorted({name for entry in os.listdir(parent) if (name := workspace_of(entry))})
+    names = sorted({name for entry in coherence.listdir(parent) if (name := workspace_of(entry))})
     paths = (os.path.join(parent, name) for name in names if name.startswith(prefix))
     return [path for path in paths if remove_if_dead(path)]

@@ -17,6 +17,7 @@ from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
+from dosna_like._system.coherence import new_read
 from dosna_like._system.files import File
 from dosna_like._system.threads import in_order
 from dosna_like._table import lh5, ragged, scanning
@@ -108,6 +109,7 @@ class Table:
 
     def read(self) -> dict[str, Any]:
         """Every column, as an array or a `Ragged`."""
+        new_read()
         return self._contents.read(self._names, self._rows, self._context.threads)
 
     def shard(self) -> "Table":
@@ -122,7 +124,7 @@ class Table:
         mapping of a block's columns and returns a mask.
         """
         with self._context.collective("where()", self, cut) as job:
-            self._contents.check_same(job, "a table with comm=MPI.COMM_SELF")
+            self._contents.check_same(job, 'a table with comm="self"')
             return self._with(
                 scanning.passing(job, self._contents, self._names, self._rows, cut), self._names
             )

@@ -64,9 +64,9 @@ def written_filters(compression: str, level: int, itemsize: int) -> list[Filter]
     ]
 
 
-def encode(chunk: Array, itemsize: int, compression: str, level: int) -> bytes:
+def encode(chunk: Array, itemsize: int, compression: str, level: int, tag: bytes = b"") -> bytes:
     """The stored form, under `written_filters`, of a full-size chunk given as flat bytes."""
-    data = CODECS[compression].encode(_shuffle(chunk, itemsize), level)
+    data = CODECS[compression].encode(_shuffle(chunk, itemsize), level) + tag
     return data + struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))
 
 

@@ -15,7 +15,9 @@ from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import header_address
 from dosna_like._grid import KIB, MIB, grid_shape
-from dosna_like._system.files import Descriptor
+from dosna_like._system import coherence
+from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.interrupts import deferred_interrupt
 from dosna_like.storage import Layout
 
 FORMAT_VERSION = 1
@@ -40,7 +42,7 @@ def create_skeleton(
     # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
     alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
     options = {"libver": LIBVER, "alignment_threshold": 64 * KIB, "alignment_interval": alignment}
-    with h5py.File(view, "w", **options) as root:
+    with deferred_interrupt(), h5py.File(view, "w", **options) as root:
         if key.strip("/") == "data":
             _mark_as_ours(root, layout)
         dataset = _create_dataset(root, key, layout)
@@ -60,6 +62,7 @@ def create_skeleton(
             index, nothing = FixedArray(view.get, address, 1), np.empty(0, np.int64)
             file.write(index.block, index.build(nothing, nothing, nothing))
         file.resize(view.size)
+    coherence.flush_path(path)
     return address
 
 

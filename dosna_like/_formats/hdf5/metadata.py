@@ -15,6 +15,7 @@ from dosna_like._formats.hdf5 import redo
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.structure import Superblock
 from dosna_like._system.files import File
+from dosna_like._system.interrupts import deferred_interrupt
 
 _MOST_LINKS = 32
 
@@ -68,7 +69,7 @@ def kept_open(file: File) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[tuple[Any, Overlay]]:
-    with redo.settled(file.open()) as view:
+    with redo.settled(file.open()) as view, deferred_interrupt():
         _make_presentable(view)
         try:
             root = h5py.File(view, "r")

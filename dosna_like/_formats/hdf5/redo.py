@@ -1,11 +1,11 @@
 """Changing a live file so that a kill at any moment leaves it repairable.
 
-The change is first recorded in a hidden sidecar file, then applied, then cleared. The sidecar also
-carries the locks: byte 0 for changing metadata, and byte 1 + n for chunk n.
+The change is first recorded in the sidecar, then applied, then cleared. One of chunks has the superblock
+and then, for each page of the index, its entries and its checksum. One of attributes ends with the
+superblock, which until then is marked so that HDF5 refuses the file.
 """
 
 import contextlib
-import hashlib
 import os
 import struct
 import zlib
@@ -13,14 +13,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.hdf5.structure import Read
-from dosna_like._system import locks
-from dosna_like._system.files import Descriptor
+from dosna_like._formats.hdf5.sidecar import await_early_readers, read_locked
+from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Read, Superblock, sealed
+from dosna_like._system import coherence
+from dosna_like._system.descriptor import Descriptor
 
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
 _PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
 _MAGIC = b"DNREDO01"
-SIDECAR_SUFFIX = ".lock"
+_MARK = b"\3"  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
 
 
 class Patch(NamedTuple):
@@ -29,11 +30,8 @@ class Patch(NamedTuple):
     new: bytes
 
 
-def sidecar_path(path: str) -> str:
-    folder, name = os.path.split(path)
-    if len(os.fsencode(name)) > 240:
-        name = hashlib.sha256(os.fsencode(name)).hexdigest() + ".h5"
-    return os.path.join(folder, f".{name}{SIDECAR_SUFFIX}")
+def is_marked(block: Superblock) -> bool:
+    return block.recognised and block.raw[11:12] == _MARK
 
 
 def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
@@ -54,7 +52,27 @@ def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
         patches.append(
             Patch(offset, body[position - 2 * size : position - size], body[position - size : position])
         )
-    return patches if all(_in_between(read(p.offset, len(p.old)), p) for p in patches) else []
+    return _applicable(patches, read)
+
+
+def _applicable(patches: list[Patch], read: Read) -> list[Patch]:
+    """All patches, unless another program has changed the file since. Then a torn page is still mended."""
+
+    def found(patch: Patch) -> bytes:
+        data = read(patch.offset, len(patch.old))
+        block = Superblock(data[:SUPERBLOCK_SIZE])
+        return block.closed() + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
+
+    def under_way(some: Iterable[Patch]) -> bool:
+        return all(_in_between(found(patch), patch) for patch in some)
+
+    if under_way(patches):
+        return patches
+    pages = list(zip(patches[1::2], patches[2::2], strict=False))
+    if any(len(checksum.new) != 4 for _, checksum in pages):
+        return []
+    begun = (page for page in pages if under_way(page) and found(page[0]) != page[0].old)
+    return [patch for page in begun for patch in page]
 
 
 def _in_between(found: bytes, patch: Patch) -> bool:
@@ -66,13 +84,12 @@ def _in_between(found: bytes, patch: Patch) -> bool:
 @contextlib.contextmanager
 def settled(file: Descriptor) -> Iterator[Overlay]:
     """The file with no change under way, and a killed writer's change completed in memory."""
-    view = Overlay(file.read, file.size())
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError):
-            sidecar = stack.enter_context(Descriptor(sidecar_path(os.path.realpath(file.path))))
-            stack.enter_context(locks.locked(sidecar, 0, shared=True))
-            view = Overlay(file.read, file.size())
-            for patch in pending(sidecar, file.read) if file.is_at(file.path) else ():
+    with read_locked(file) as sidecar:
+        if sidecar:
+            file.renew(sidecar)
+        view = Overlay(file.read, file.size())
+        if sidecar and is_recorded(sidecar) and file.is_at(file.path):
+            for patch in pending(sidecar, file.read):
                 view.put(patch.offset, patch.new)
         yield view
 
@@ -91,6 +108,8 @@ def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, b
     """Make all of the (offset, bytes) changes, in order. The caller holds the metadata lock."""
     patches = [Patch(offset, file.read(offset, len(new)), new) for offset, new in changes]
     body = b"".join(_PATCH.pack(patch.offset, len(patch.new)) + patch.old + patch.new for patch in patches)
+    await_early_readers(sidecar, file)
+    coherence.count_change(sidecar)  # Before the change too, in case of a kill.
     if sync:
         os.fsync(file.fd)
     sidecar.write(0, _HEAD.pack(_MAGIC, len(body), zlib.crc32(body)) + body)
@@ -100,8 +119,12 @@ def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, b
 
 
 def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
+    if patches and not patches[-1].offset:
+        block = patches[-1].old
+        file.write(0, sealed(block[:11] + _MARK + block[12 : SUPERBLOCK_SIZE - 4]))
     for patch in patches:
         file.write(patch.offset, patch.new)
     if sync:
         os.fsync(file.fd)
     sidecar.write(0, bytes(len(_MAGIC)))
+    coherence.count_change(sidecar)

@@ -1,29 +1,41 @@
 """Filling a new file from all ranks at once, in whole chunks."""
 
-import contextlib
 import itertools
 import os
 import threading
+import uuid
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from dosna_like._formats.hdf5 import codecs
+from dosna_like._formats.hdf5 import codecs, placing
 from dosna_like._formats.hdf5.create import is_encoded
 from dosna_like._formats.hdf5.fixed_array import FixedArray
+from dosna_like._formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed, dealt_records
 from dosna_like._formats.hdf5.structure import Superblock
-from dosna_like._grid import MIB, Array, Region, Tiling, at, cut, grid_shape, grow, relative, stretches, whole
+from dosna_like._grid import (
+    MIB,
+    Array,
+    Region,
+    Tiling,
+    at,
+    cut,
+    grid_shape,
+    grow,
+    relative,
+    runs,
+    stretches,
+    whole,
+)
 from dosna_like._ranks import Group
 from dosna_like._spans import as_bytes, copy_rows
-from dosna_like._system import locks
-from dosna_like._system.files import Descriptor, is_remote
+from dosna_like._system import coherence, locks
+from dosna_like._system.descriptor import Descriptor
 from dosna_like.storage import Layout
 
-RECORD = np.dtype([("number", "<i8"), ("address", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
-"""Where a chunk went. The checksum is a CRC-32 of the stored bytes, and is taken only for a journal."""
-
 _ALLOCATION_LOCK = 1
+_PART, _SCRAPS = "part-", "scraps-"
 
 
 def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
@@ -53,37 +65,48 @@ def as_chunks(layout: Layout, data: Array) -> Array:
     return as_bytes(tiles).reshape(-1, layout.chunk_nbytes)
 
 
-def encode_chunks(layout: Layout, chunks: Array) -> list[bytes]:
+def encode_chunks(layout: Layout, numbers: Array, chunks: Array) -> list[bytes]:
     assert layout.compression and layout.compression_opts is not None
+    how = layout.dtype.itemsize, layout.compression, layout.compression_opts
     return [
-        codecs.encode(row, layout.dtype.itemsize, layout.compression, layout.compression_opts)
-        for row in chunks
+        codecs.encode(row, *how, placing.tag(number))
+        for number, row in zip(numbers.tolist(), chunks, strict=True)
     ]
 
 
-def write_plain(file: Descriptor, address: int, numbers: Array, chunks: Array) -> None:
+def write_plain(file: Descriptor | coherence.JointFile, address: int, numbers: Array, chunks: Array) -> None:
     """Write uncompressed chunks, neighbours in one call."""
     for start, stop in stretches(numbers):
         file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
 
 
 class ChunkWriter:
-    """One rank's part in filling a file. Compressed chunks are appended, and indexed at the end."""
+    """One rank's part in filling a file, in a folder of its own. With `journaled`, it can be resumed.
+
+    Compressed chunks are appended, and indexed at the end. Hosts cannot agree on a remote file's length,
+    so there only rank 0 appends to the file itself. Each other rank appends to a part of its own, and
+    moves that into the file once all know how much room the others need.
+    """
 
     def __init__(
-        self,
-        path: str,
-        layout: Layout,
-        address: int,
-        group: Group,
-        journal: Callable[[Array], None] | None = None,
+        self, path: str, layout: Layout, address: int, group: Group, journaled: bool = False
     ) -> None:
-        self.file = Descriptor(path, os.O_RDWR)
-        self.records: list[Array] = []
-        self._layout, self._address, self._group, self._journal = layout, address, group, journal
-        self._tiling = Tiling(layout.shape, layout.chunks)
+        self._layout, self._address, self._group = layout, address, group
+        self._tiling, self._folder = Tiling(layout.shape, layout.chunks), os.path.dirname(path)
+        token = uuid.uuid4().hex
+        self._joint = coherence.JointFile(path, group, self._beside(_SCRAPS + token) if journaled else None)
+        self.file = self._appended_to = self._joint.file
+        if self.file.remote and group.rank and is_encoded(layout):
+            self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
+        self._journal = Journal(self._beside(JOURNAL + token)) if journaled else None
+        self._records: dict[str, list[Array]] = {path: [], self._appended_to.path: []}
+        """By the file that holds the chunks."""
         self._lock = threading.Lock()
-        self._free = self._free_end = self._appended = 0
+        self._free = self._free_end = self._appended_to.size()
+        self._appended = 0
+
+    def _beside(self, name: str) -> str:
+        return os.path.join(self._folder, name)
 
     @property
     def prefilled(self) -> bool:
@@ -94,21 +117,20 @@ class ChunkWriter:
         for part in batches(layout, self._tiling, region):
             numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
             if encoded:
-                written.append(self._append(numbers, encode_chunks(layout, chunks)))
+                written.append(self._append(numbers, encode_chunks(layout, numbers, chunks)))
                 continue
-            write_plain(self.file, self._address, numbers, chunks)
+            write_plain(self._joint, self._address, numbers, chunks)
             if self._journal:
                 written.append(
                     self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks))
                 )
         if encoded:
-            self.records += written
+            self._records[self._appended_to.path].extend(written)
         if self._journal:
-            self._journal(np.concatenate(written))
+            self._journal.add(np.concatenate(written))
 
     def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
-        """Neighbours go out in one call. Ranks that take turns chunk by chunk at a file's lock stay in
-        step, and wait for each other in every block. After one long turn they are out of step."""
+        """Neighbours go out in one call. One large write per block keeps ranks from queueing at the file."""
         layout = self._layout
         if is_encoded(layout):
             for region, data in chunks:
@@ -118,14 +140,14 @@ class ChunkWriter:
         addresses = self._address + numbers * layout.chunk_nbytes
         stored = [as_chunks(layout, data)[0] for _, data in chunks]
         for start, stop in stretches(numbers):
-            self.file.write(int(addresses[start]), *stored[start:stop])
+            self._joint.write(int(addresses[start]), *stored[start:stop])
         if self._journal:
-            self._journal(self._describe(numbers, addresses, stored))
+            self._journal.add(self._describe(numbers, addresses, stored))
 
     def _append(self, numbers: Array, stored: list[bytes]) -> Array:
         ends = list(itertools.accumulate(map(len, stored), initial=0))
         address = self._reserve(ends[-1])
-        self.file.write(address, b"".join(stored))
+        self._appended_to.write(address, b"".join(stored))
         return self._describe(numbers, address + np.array(ends[:-1]), stored)
 
     def _describe(self, numbers: Array, addresses: Array, stored: list[bytes]) -> Array:
@@ -136,29 +158,67 @@ class ChunkWriter:
         return records
 
     def _reserve(self, size: int) -> int:
-        """The file's length is the allocator. Reserves grow with the work done, so locks get rarer."""
+        """Ranks of one host share out the file's length. Their reserves grow, so that locks get rarer."""
         with self._lock:
-            if self._free + size > self._free_end:
-                alone = self._group.size == 1
-                amount = size * (1 if alone else 1 + self._appended // 32 // size)
-                with contextlib.nullcontext() if alone else locks.locked(self.file, _ALLOCATION_LOCK):
+            if self._free + size > self._free_end and self._group.size > 1 and not self.file.remote:
+                with locks.locked(self.file, _ALLOCATION_LOCK):
                     end = self.file.size()
                     self._free = self._free if end == self._free_end else end
-                    self._free_end = self._free + amount
+                    self._free_end = self._free + size * (1 + self._appended // 32 // size)
                     self.file.resize(self._free_end)
             self._free += size
             self._appended += size
             return self._free - size
 
+    def recover(self) -> Array:
+        """Collective. Take over the chunks that earlier jobs have finished, and return their numbers."""
+        group = self._group
+        names = group.first(lambda: sorted(coherence.listdir(self._folder)))
+        self._joint.recover([self._beside(name) for name in names if name.startswith(_SCRAPS)])
+        journals = [self._beside(name) for name in names if name.startswith(JOURNAL)]
+        for journal, records in dealt_records(journals, group.rank, group.size):
+            part = _PART + os.path.basename(journal).removeprefix(JOURNAL)
+            with coherence.open_current(self._beside(part) if part in names else self.file.path) as holder:
+                self._records.setdefault(holder.path, []).append(confirmed(holder, records))
+        found = [records for held in self._records.values() for records in held]
+        return np.concatenate(group.share(_joined(found)["number"]))
+
     def finish(self) -> None:
         """Collective. Complete the file."""
-        if is_remote(self.file.path):
-            os.fsync(self.file.fd)  # Other hosts must see what this one has written.
-        if is_encoded(self._layout):
-            everyone = self._group.gather(np.concatenate([np.empty(0, RECORD), *self.records]))
-            self._group.first(lambda: self._write_index(np.concatenate(everyone)))
-        else:
-            self._group.share(None)
+        if not is_encoded(self._layout):
+            self._joint.settle()
+            return
+        group, records = self._group, {path: _joined(found) for path, found in self._records.items()}
+        self._appended_to.flush()
+        in_parts = sum(int(found["size"].sum()) for path, found in records.items() if path != self.file.path)
+        ends, sizes = zip(*group.share((self._free, in_parts)), strict=True)
+        if any(sizes):
+            self._move_parts(records, ends[0] + sum(sizes[: group.rank]), ends[0] + sum(sizes))
+        everyone = group.gather(_joined(list(records.values())))
+        group.first(lambda: self._write_index(_joined(everyone)))
+        self.file.renew()
+
+    def _move_parts(self, records: dict[str, Array], address: int, end: int) -> None:
+        """Collective. Copy this rank's chunks into the file from `address` on, and correct their records."""
+        if not self._group.rank:
+            self.file.resize(end)
+            self.file.flush()
+        self._group.share(None)
+        self.file.renew()
+        for path, found in records.items():
+            if path == self.file.path:
+                continue
+            found.sort(order="address")
+            places = address + found["size"].cumsum() - found["size"]
+            with Descriptor(path) if path == self._appended_to.path else coherence.open_current(path) as part:
+                for first, last in runs(places - found["address"]):
+                    source, size = int(found["address"][first]), int(found["size"][first:last].sum())
+                    for done in range(0, size, 8 * MIB):
+                        piece = np.empty(min(8 * MIB, size - done), np.uint8)
+                        part.read_into(source + done, piece)
+                        self._joint.write(int(places[first]) + done, piece)
+            found["address"], address = places, address + int(found["size"].sum())
+        self._joint.settle()
 
     def _write_index(self, records: Array) -> None:
         index = FixedArray(self.file.read, self._address, len(self._tiling))
@@ -167,5 +227,14 @@ class ChunkWriter:
         self.file.write(index.block, index.build(records["number"], records["address"], records["size"]))
         self.file.write(0, block.ending_at(end))
         self.file.resize(end)
-        if is_remote(self.file.path):
-            os.fsync(self.file.fd)
+        self.file.flush()
+
+    def close(self) -> None:
+        self._joint.close()
+        self._appended_to.close()
+        if self._journal:
+            self._journal.file.close()
+
+
+def _joined(records: list[Array]) -> Array:
+    return np.concatenate([np.empty(0, RECORD), *records])

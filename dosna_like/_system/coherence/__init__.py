@@ -1,0 +1,39 @@
+"""Making a network file system coherent. No other code knows how, and none here asks for its name.
+
+Of a file system that is not local we assume only that each client caches data, lengths and names, and
+writes back whole pages; that what a client wrote is on the server after `fsync`; and that listing a folder
+renews its names, and `fsync` a file's length. On a local file system, all of this costs nothing.
+
+- `mounts` tells the two apart.
+- `names` looks names up afresh.
+- `opening` gives descriptors that see what other hosts have flushed, for writers under a lock.
+- `watching` gives readers one that keeps the client's cache until the file changes.
+- `joint` lets all ranks fill a new file with no lock.
+"""
+
+from dosna_like._system.coherence.joint import JointFile
+from dosna_like._system.coherence.mounts import PAGE, agree_on_remote, file_system, is_remote
+from dosna_like._system.coherence.names import GONE, exists, listdir, renew_names, renew_names_if_due
+from dosna_like._system.coherence.opening import flush_path, open_current
+from dosna_like._system.coherence.turns import new_call, new_read
+from dosna_like._system.coherence.watching import count_change, open_watched, sidecar_path
+
+__all__ = [
+    "GONE",
+    "PAGE",
+    "JointFile",
+    "agree_on_remote",
+    "count_change",
+    "exists",
+    "file_system",
+    "flush_path",
+    "is_remote",
+    "listdir",
+    "new_call",
+    "new_read",
+    "open_current",
+    "open_watched",
+    "renew_names",
+    "renew_names_if_due",
+    "sidecar_path",
+]

@@ -1,0 +1,121 @@
+"""An open file, read and written by position."""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+from dosna_like._errors import CorruptDataError
+from dosna_like._grid import Array
+
+Signature: TypeAlias = tuple[int, int, int]
+"""A file's length, its time of change, and its count of changes where it has one."""
+
+_MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
+_EMPTY_PATH, _FORCE_SYNC, _BASIC, _BIRTH = 0x1000, 0x2000, 0x7FF, 0x800  # Of statx.
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Descriptor:
+    """An open file, closed when the last reference to it goes."""
+
+    fd = -1
+    remote = False
+    """Whether it lies on a network file system."""
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.path = path
+        self.fd = os.open(path, flags, 0o666)
+
+    def close(self, _close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit.
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            _close(fd)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def size(self) -> int:
+        return os.lseek(self.fd, 0, os.SEEK_END)
+
+    def signature(self) -> Signature:
+        """What changes when the file does."""
+        status = os.fstat(self.fd)
+        return status.st_size, status.st_mtime_ns, 0
+
+    def is_at(self, path: str) -> bool:
+        """Whether `path` still names this file."""
+        try:
+            return os.path.samestat(os.fstat(self.fd), os.stat(path))
+        except FileNotFoundError:
+            return False
+
+    def renew(self, *neighbours: "Descriptor") -> None:
+        """Show what other hosts have flushed to this file, and to others in its folder."""
+
+    def flush(self) -> None:
+        """Hand what was written here to the other hosts."""
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes: fewer only at the end of the file."""
+        data = os.pread(self.fd, count, offset)
+        while len(data) < count and (more := os.pread(self.fd, count - len(data), offset + len(data))):
+            data += more
+        return data
+
+    def read_into(self, offset: int, buffer: Array) -> None:
+        done = 0
+        while done < len(buffer):
+            count = os.preadv(self.fd, [buffer[done:].data], offset + done)
+            if not count:
+                raise self.truncated(offset + len(buffer))
+            done += count
+
+    def truncated(self, end: int) -> CorruptDataError:
+        return CorruptDataError(f"{self.path} is truncated: it ends before byte {end}")
+
+    def write(self, offset: int, *buffers: Any) -> None:
+        """Write bytes, end to end. A full disk gives a short count first, and the error on the next try."""
+        views = [memoryview(buffer) for buffer in buffers if len(buffer)]
+        try:
+            while views:
+                count = os.pwritev(self.fd, views[:_MOST_BUFFERS], offset)
+                offset += count
+                while views and count >= len(views[0]):
+                    count -= len(views.pop(0))
+                if count:
+                    views[0] = views[0][count:]
+        except OSError as error:
+            raise self.named(error) from None
+
+    def resize(self, size: int) -> None:
+        try:
+            os.ftruncate(self.fd, size)
+        except OSError as error:
+            raise self.named(error) from None
+
+    def named(self, error: OSError) -> OSError:
+        return OSError(error.errno, error.strerror, self.path)
+
+
+def statx(fd: int, *, ask_server: bool = False) -> int:
+    """The time at which a file was made, in nanoseconds, or 0 where that is not kept.
+
+    With `ask_server`, the kernel first replaces the length and times that it has cached.
+    """
+    if sys.platform != "linux":
+        return 0
+    result = ctypes.create_string_buffer(256)
+    if libc.statx(fd, b"", _EMPTY_PATH | _FORCE_SYNC * ask_server, _BASIC | _BIRTH, result):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    given, seconds, nanoseconds = struct.unpack_from("=I76xqI", result)
+    return int(seconds * 10**9 + nanoseconds) if given & _BIRTH else 0
