@@ -4,10 +4,12 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 from hypothesis import given, settings
@@ -62,6 +64,17 @@ def counting_decodes():
     before, total = shared_cache.decoded, []
     yield total
     total.append(sum(from_all_ranks(shared_cache.decoded - before)))
+
+
+@contextlib.contextmanager
+def warned(words):
+    """The block gives one DataWarning with these words, at a line of the tests; with None, no warning."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    assert [each.category for each in caught] == [dn.DataWarning] * bool(words), list(map(str, caught))
+    for each in caught:
+        assert re.search(words, str(each.message)), each.message
+        assert Path(each.filename).parent == ROOT / "tests"
 
 
 def start(arguments, ranks=None, env=None, prefix=(), **options):

@@ -12,6 +12,7 @@ from dosna_like._formats.hdf5.create import VERSION_ATTR
 from dosna_like._ranks import Group
 from dosna_like._system import workspace
 from dosna_like._system.files import Descriptor, File, sync_path
+from dosna_like._system.urls import check_local
 from dosna_like.storage import Draft, Layout, Store, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._volume import HDF5Volume, finish_killed_change
@@ -27,7 +28,7 @@ class HDF5Store(Store):
 
     def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._root = os.path.abspath(name)
+        self._root = os.path.abspath(check_local(name))
         if os.path.exists(self._root) and not os.path.isdir(self._root):
             raise NotADirectoryError(f"{name} is a file, but a store is a folder; dn.open reads single files")
         ranks.first(lambda: None if readonly else os.makedirs(self._root, exist_ok=True))

@@ -16,6 +16,7 @@ from dosna_like._formats.hdf5.source import dataset_names
 from dosna_like._handles import Dataset, arguments
 from dosna_like._ranks import group_of
 from dosna_like._system.files import File
+from dosna_like._system.urls import check_local
 from dosna_like._system.workspace import Workspace
 
 Operation = Callable[..., Dataset]
@@ -43,7 +44,7 @@ def filtered(given: Namespace) -> None:
 def _transform(given: Namespace, operation: Operation | None) -> None:
     started, source = time.perf_counter(), places.open_dataset(given.source, given)
     path, key = places.split_key(given.target)
-    folder, name = os.path.split(os.path.abspath(path))
+    folder, name = os.path.split(os.path.abspath(check_local(path)))
     output = _output_options(given, path)
     group_of().first(lambda: _prepare(path, key, given.overwrite))
     if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
