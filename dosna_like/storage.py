@@ -92,6 +92,10 @@ class Source(ABC):
         """The current attributes, as the caller's own dict."""
         return {}
 
+    def attr(self, name: str) -> Any:
+        """One current attribute, or KeyError. Override it where reading all of them is slow."""
+        return self.attrs()[name]
+
     def origin(self) -> str:
         """Where the values come from. If ranks differ in it, they compare a sample of the values."""
         return ""

@@ -85,6 +85,12 @@ class HDF5Volume(FileSource, Volume):
         with metadata.located(self.file, "data") as (_, dataset, _):
             return metadata.read_attrs(dataset)
 
+    def attr(self, name: str) -> Any:
+        self.reader()
+        with metadata.located(self.file, "data") as (_, dataset, _):
+            found = metadata.read_attrs(dataset, name)
+        return found[name]
+
     def stamp(self) -> str:
         _, size, modified = self.file.signature()
         return f"{self._version}:{size}:{modified}"

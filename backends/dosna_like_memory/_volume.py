@@ -31,6 +31,9 @@ class MemoryVolume(Volume):
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)
 
+    def attr(self, name: str) -> Any:
+        return copy.deepcopy(self._attrs[name])
+
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
         self._attrs = {name: value for name, value in {**self._attrs, **changes}.items() if value is not None}
 

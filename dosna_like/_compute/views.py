@@ -34,6 +34,9 @@ class View(Source):
     def attrs(self) -> dict[str, Any]:
         return self._source.attrs()
 
+    def attr(self, name: str) -> Any:
+        return self._source.attr(name)
+
     def signature(self) -> str:
         picks = [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self._picks]
         return f"{picks}{list(self._axes)}"

@@ -95,6 +95,10 @@ class SlicedSource(Source):
         attrs = getattr(self._array, "attrs", None)
         return dict(attrs) if isinstance(attrs, Mapping) else {}
 
+    def attr(self, name: str) -> Any:
+        attrs = getattr(self._array, "attrs", None)
+        return (attrs if isinstance(attrs, Mapping) else {})[name]
+
 
 class AbsentSource(Source):
     """Stands in for an array that only another rank holds, so that all ranks plan alike."""
@@ -115,6 +119,9 @@ class _Rechunked(Source):
 
     def attrs(self) -> dict[str, Any]:
         return self._source.attrs()
+
+    def attr(self, name: str) -> Any:
+        return self._source.attr(name)
 
     def origin(self) -> str:
         return self._source.origin()

@@ -152,10 +152,10 @@ def linked_path(origin: str, name: str, asked: str) -> str:
     raise FileNotFoundError(f"{asked} needs the file {name}, which is missing (looked in {beside})")
 
 
-def read_attrs(node: Any) -> dict[str, Any]:
+def read_attrs(node: Any, only: str | None = None) -> dict[str, Any]:
     """The attributes that mean something outside the file: no references, and no empty ones."""
     found = {}
-    for name in node.attrs:
+    for name in node.attrs if only is None else filter(node.attrs.__contains__, [only]):
         with contextlib.suppress(OSError, TypeError, ValueError):  # A type that NumPy lacks.
             value = node.attrs[name]
             array = np.asarray(value)

@@ -36,6 +36,11 @@ class HDF5Source(FileSource):
         with metadata.located(self.file, self.key) as (_, dataset, _):
             return metadata.read_attrs(dataset)
 
+    def attr(self, name: str) -> Any:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            found = metadata.read_attrs(dataset, name)
+        return found[name]
+
     def origin(self) -> str:
         return f"{self.file.path}::{self.key}"
 
