@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import require, suggestion
+from dosna_like._loader.streams import Handover
 from dosna_like._table.ragged import Ragged, innermost, unchecked
 
 
@@ -18,6 +19,9 @@ class Placement:
             {name: self._device(device) for name, device in to.items()} if isinstance(to, Mapping) else {}
         )
         self._all = None if isinstance(to, Mapping) else self._device(to)
+        indices = {each.index for each in (self._all, *self._named.values()) if each and each.type == "cuda"}
+        self.cuda_index: int | None = indices.pop() if len(indices) == 1 else None
+        """The CUDA device that the batches go to, if there is exactly one."""
 
     def _device(self, name: Any) -> Any:
         torch = self._torch
@@ -40,24 +44,26 @@ class Placement:
                     f"to= names {name!r}, which is no column of the batch{suggestion(name, names)}"
                 )
 
-    def move(self, batch: dict[str, Any]) -> None:
+    def move(self, batch: dict[str, Any], handover: Handover) -> None:
         self.check(batch)
         for name, values in batch.items():
             flat, device = innermost(values), self._named.get(name, self._all)
             if self._torch.is_tensor(flat) or (isinstance(flat, np.ndarray) and flat.dtype.kind in "biufc"):
-                batch[name] = values if device is None else self._moved(values, device)
+                batch[name] = values if device is None else self._moved(values, device, handover)
             elif name in self._named:
                 raise TypeError(
                     f"column {name!r} cannot become a tensor: it holds {getattr(flat, 'dtype', type(flat))}"
                 )
 
-    def _moved(self, values: Any, device: Any) -> Any:
+    def _moved(self, values: Any, device: Any, handover: Handover) -> Any:
         if isinstance(values, Ragged):
-            return unchecked(self._moved(values.values, device), self._moved(values.offsets, device))
+            return unchecked(
+                *(self._moved(part, device, handover) for part in (values.values, values.offsets))
+            )
         if isinstance(values, np.ndarray):
             if not (values.dtype.isnative and values.flags.writeable) or min(values.strides, default=0) < 0:
                 values = values.astype(values.dtype.newbyteorder("="), order="C")  # Torch cannot share these.
             values = self._torch.from_numpy(values)
         if device.type == "cuda" and values.device.type == "cpu":
-            return values.pin_memory().to(device, non_blocking=True)
+            return handover.upload(values, device)
         return values.to(device)

@@ -112,7 +112,8 @@ class Loader:
             with contextlib.closing(current.batches(steps, self._prefetch)) as made:
                 for step in steps:
                     asked = time.perf_counter()
-                    batch, nbytes = next(made)
+                    batch, nbytes, handover = next(made)
+                    handover.complete()
                     current.wait += time.perf_counter() - asked
                     current.rows += len(batch._hand.places)
                     current.bytes += nbytes

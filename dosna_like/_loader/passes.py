@@ -16,6 +16,7 @@ from dosna_like._loader.batch import Batch, new_batch, places_of, transformed
 from dosna_like._loader.dealing import Hand, deal
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.prefetching import prefetched
+from dosna_like._loader.streams import Handover, current_device, on_device
 from dosna_like._table import Table
 from dosna_like._table.ragged import Rows, Values, as_array, compose, nbytes_of
 
@@ -46,9 +47,11 @@ class Pass:
         self.wait = 0.0
         self._seconds = dict.fromkeys(("read", "transform", "transfer"), 0.0)
         self._lock = threading.Lock()
+        chosen = settings.placement.cuda_index if settings.placement else None
+        self._device = current_device() if chosen is None else chosen
 
-    def batches(self, steps: range, threads: int) -> Generator[tuple[Batch, int], None, None]:
-        """Each step's batch, and the bytes read for it."""
+    def batches(self, steps: range, threads: int) -> Generator[tuple[Batch, int, Handover], None, None]:
+        """Each step's batch, the bytes read for it, and the handover to complete before it is used."""
         span = self._steps_per_read() if threads and len(steps) > 1 else 1
         if span == 1:
             yield from prefetched(self._make, ((step, None) for step in steps), threads)
@@ -94,20 +97,29 @@ class Pass:
             for step, (start, stop) in zip(steps, edges, strict=True)
         ]
 
-    def _make(self, work: tuple[int, _Columns | None]) -> tuple[Batch, int]:
+    def _make(self, work: tuple[int, _Columns | None]) -> tuple[Batch, int, Handover]:
         settings, (hand, rows) = self._settings, self._deal(work[0])
         columns = self._read(rows) if work[1] is None else work[1]
         batch = new_batch(columns, np.array(as_array(rows)), hand, settings.seed, self._epoch)
         nbytes = sum(map(nbytes_of, columns.values()))
+        handover = Handover()
+        if settings.transform or settings.placement:
+            with on_device(self._device):
+                batch = self._finished(batch, handover)
+                handover.include(batch)
+        return batch, nbytes, handover
+
+    def _finished(self, batch: Batch, handover: Handover) -> Batch:
+        settings = self._settings
         if settings.transform:
             started = time.perf_counter()
             batch = transformed(batch, settings.transform(batch))
             self._spent("transform", started)
         if settings.placement:
             started = time.perf_counter()
-            settings.placement.move(batch)
+            settings.placement.move(batch, handover)
             self._spent("transfer", started)
-        return batch, nbytes
+        return batch
 
     def _spent(self, stage: str, started: float) -> None:
         seconds = time.perf_counter() - started
