@@ -74,6 +74,7 @@ def build(job: Job, destination: Destination, output: Output, recipe: Recipe) ->
             scratch = builder.fill(output.scratch(recipe.blocks), recipe, plan).finish()
             output = dataclasses.replace(output, dtype=scratch.layout.dtype)
             draft = builder.fill(output, copying(scratch, output.chunks), None, destination.attrs)
+        output.losses.report(job)
         draft.finish()
         destination.check()
         job.group.share(None)

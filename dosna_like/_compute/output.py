@@ -8,9 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dosna_like._compute.losses import Losses
 from dosna_like._formats.layouts import LARGEST_CHUNK
-from dosna_like._grid import Array, Region, Shape, region_text, size_text
+from dosna_like._grid import Array, Region, Shape, grid_shape, region_text, size_text
 from dosna_like.storage import Layout
+
+_LARGEST_DATASET = 1 << 59  # Bytes.
+_MOST_CHUNKS = 1 << 31
+_MOST_COMPRESSED_CHUNKS = 1 << 28  # Building their index takes about 60 bytes of memory for each.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +35,14 @@ class Output:
     """Used without `fillvalue` if the type can hold it. The last resort is zero."""
     casting: Literal["any", "fitting", "same_kind"] = "any"
     """With "fitting", integer results must fit. "same_kind" also refuses floats for integers, and so on."""
+    losses: Losses = dataclasses.field(default_factory=Losses)
+    """What `convert` has lost so far. The outputs that are derived from this one share it."""
 
     def layout(self, dtype: np.dtype[Any]) -> Layout:
         check_dtype(dtype)
         nbytes = math.prod(self.chunks) * dtype.itemsize
         if nbytes > LARGEST_CHUNK // (2 if self.compression else 1):
             raise ValueError(f"chunks of {self.chunks} take {size_text(nbytes)}; choose ones under 2 GiB")
-        if math.prod(self.shape) * dtype.itemsize >= 1 << 62:
-            raise ValueError(f"a dataset of shape {self.shape} and type {dtype} is too large to address")
         fill = np.zeros((), dtype)[()]
         if self.fillvalue is not None:
             fill = exact_scalar(self.fillvalue, dtype, "fillvalue")
@@ -46,7 +51,9 @@ class Output:
                 fill = exact_scalar(self.default_fill, dtype, "fillvalue")
             except ValueError:
                 fill = np.zeros((), dtype)[()]
-        return Layout(self.shape, dtype, self.chunks, fill, self.compression, self.compression_opts)
+        return check_size(
+            Layout(self.shape, dtype, self.chunks, fill, self.compression, self.compression_opts)
+        )
 
     def scratch(self, chunks: Shape) -> "Output":
         return dataclasses.replace(self, chunks=chunks, compression=None, compression_opts=None)
@@ -67,11 +74,31 @@ class Output:
                 )
         elif self.casting == "same_kind" and not np.can_cast(block.dtype, dtype, _rule(dtype)):
             raise TypeError(f"{found}, which {dtype} cannot hold; convert the result, or pass dtype=")
-        return block.astype(dtype)
+        return self.losses.converted(block, dtype)
 
 
 def _rule(dtype: np.dtype[Any]) -> Literal["safe", "same_kind"]:
     return "safe" if dtype.kind == "S" else "same_kind"  # NumPy counts cutting text short as the same kind.
+
+
+def check_size(layout: Layout) -> Layout:
+    """Refuse at once a dataset whose mere creation would take hours, or all the memory."""
+    found = f"a dataset of shape {layout.shape} and type {layout.dtype}"
+    if layout.nbytes > _LARGEST_DATASET:
+        raise ValueError(
+            f"{found} is too large to address: it takes {size_text(layout.nbytes)}, and the limit is "
+            f"{size_text(_LARGEST_DATASET)}; check the shape"
+        )
+    count = math.prod(grid_shape(layout.shape, layout.chunks))
+    limit, kind = (
+        (_MOST_COMPRESSED_CHUNKS, "compressed chunks") if layout.compression else (_MOST_CHUNKS, "chunks")
+    )
+    if count > limit:
+        raise ValueError(
+            f"{found} would have {count:,} {kind} of {layout.chunks}, but the limit is {limit:,}; "
+            "pass larger chunks="
+        )
+    return layout
 
 
 def check_dtype(dtype: np.dtype[Any], field: bool = False) -> np.dtype[Any]:
