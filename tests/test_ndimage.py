@@ -16,7 +16,7 @@ from dosna_like.ndimage import _cells, _general, _separable
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
-from support import given_on_all_ranks
+from support import given_on_all_ranks, warned
 
 pytestmark = pytest.mark.collective
 PADDING = {
@@ -298,6 +298,112 @@ def test_dtype_stands_for_scipys_output(pool, dtype):
     np.testing.assert_allclose(
         found[...], scipy.ndimage.gaussian_filter(array, 1, output=dtype), 1e-14, strict=True
     )
+
+
+def by_windows(function, array, dtype=None, **arguments):
+    """The oracle for ranks, since SciPy's own median of one axis is not to be trusted."""
+    return scipy.ndimage.generic_filter(array, function, output=dtype or array.dtype, **arguments)
+
+
+def upper_median(window):
+    return np.nan if np.isnan(window).any() else np.sort(window)[len(window) // 2]
+
+
+@st.composite
+def line_calls(draw):
+    kind, dtype = draw(st.sampled_from(["f4", "f8", "u1", "i8", "u8"])), draw(st.sampled_from("dfl"))
+    array = values((draw(st.integers(1, 30)),), kind, draw(_examples.seeds))
+    footprint = draw(st.lists(st.booleans(), min_size=1, max_size=12).filter(any))
+    window = draw(st.sampled_from([{"footprint": footprint}, {"size": len(footprint)}]))
+    border = {"mode": draw(modes), "cval": draw(st.sampled_from([0, 2.5, -3, 300]))}
+    arguments = {"origin": draw(origins(len(footprint))), **window, **border}
+    return array, draw(st.integers(1, len(array))), dtype, arguments
+
+
+@given_on_all_ranks(line_calls(), 2)
+def test_the_median_of_a_line(disk, example):
+    array, block, dtype, arguments = example
+    with blocks_of((block,)):
+        found = ndimage.median_filter(
+            dn.asdataset(array), "y", dtype=dtype, pool=disk, overwrite=True, **arguments
+        )
+    mode, cval = arguments["mode"], {"constant_values": arguments["cval"]}
+    padded = np.pad(array.astype("f8"), 12, PADDING[mode], **(cval if mode == "constant" else {}))
+    assert_same(found[...], by_windows(upper_median, padded, dtype, **arguments)[12:-12])
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "expected"),
+    [
+        ([0, 9, 1, 8, 2, 7, 3], {"footprint": [1, 0, 1, 0, 1]}, [1, 8, 1, 8, 2, 7, 3]),
+        (np.array([5, 1, 9, 3], "f4"), {"size": 3, "dtype": "f8"}, [5, 5, 3, 3]),
+        (np.array([5, 1, 9, 3], "f8"), {"size": 3, "dtype": "f4"}, [5, 5, 3, 3]),
+        (np.array([1, 1 << 63, 2, 3], "u8"), {"size": 3}, [1, 2, 3, 3]),
+        ([(1 << 60) + 1] * 3, {"size": 3}, [(1 << 60) + 1] * 3),
+        ([True, False, True, True], {"size": 3}, [True] * 4),
+    ],
+)
+def test_medians_that_scipys_fast_path_gets_wrong_or_only_it_gets_right(pool, data, arguments, expected):
+    assert (
+        ndimage.median_filter(pool.create_dataset("x", data=data), "y", **arguments)[:].tolist() == expected
+    )
+
+
+@pytest.mark.parametrize("shape", [(9,), (6, 7)], ids=str)
+@pytest.mark.parametrize("name", ["median_filter", "minimum_filter", "maximum_filter"])
+def test_a_border_of_nan(disk, name, shape):
+    array, border = values(shape, "f8"), {"size": 3, "mode": "constant", "cval": np.nan}
+    with blocks_of((2,) * len(shape)):
+        found = getattr(ndimage, name)(dn.asdataset(array), "y", pool=disk, **border)
+    function = {"median_filter": upper_median, "minimum_filter": np.min, "maximum_filter": np.max}[name]
+    assert_same(found[...], by_windows(function, array, **border))
+
+
+@pytest.mark.parametrize("axes", [(1, 0), (2, 0), (2, 0, 1)], ids=str)
+@pytest.mark.parametrize("name", ["minimum_filter", "maximum_filter", "uniform_filter", "gaussian_filter"])
+def test_axes_in_any_order_with_a_mode_for_each(disk, name, axes):
+    array, count = values((7, 8, 9), "f8"), len(axes)
+    arguments = {"axes": axes, "mode": ["wrap", "constant", "mirror"][:count], "cval": 50}
+    with blocks_of((3, 3, 3)):
+        found = getattr(ndimage, name)(dn.asdataset(array), "y", (5, 2, 3)[:count], pool=disk, **arguments)
+    assert_close(found[...], getattr(scipy.ndimage, name)(array, (5, 2, 3)[:count], **arguments), 100)
+
+
+@pytest.mark.parametrize("shape", [(9, 9), (9, 9, 2)], ids=str)
+def test_a_nan_follows_the_medians_own_window_when_axes_are_out_of_order(disk, shape):
+    array, arguments = values(shape, "f8"), {"size": (3, 5), "origin": (1, 0), "axes": (1, 0)}
+    array[4, 4] = np.nan
+    with blocks_of((2,) * len(shape)):
+        found = ndimage.median_filter(dn.asdataset(array), "y", pool=disk, **arguments)[...]
+    near = scipy.ndimage.correlate(np.isnan(array) * 1, np.ones((3, 5)), origin=(1, 0), axes=(1, 0))
+    expected = scipy.ndimage.median_filter(np.nan_to_num(array), **arguments)
+    assert_same(found, np.where(near, np.nan, expected))
+
+
+@pytest.mark.parametrize(("dtype", "promoted"), [("f4", "c8"), (np.float64, "c16"), ("u1", "c8")])
+@pytest.mark.parametrize(
+    ("kind", "name", "arguments"),
+    [
+        ("c16", "convolve", {"weights": np.ones((2, 3))}),
+        ("c8", "uniform_filter", {"size": 3}),
+        ("c8", "gaussian_filter", {"sigma": 1}),
+        ("c8", "sobel", {}),
+        ("f4", "correlate1d", {"weights": [1, 2j]}),
+        ("u1", "correlate", {"weights": [[1, 2j]]}),
+    ],
+)
+def test_a_real_dtype_for_a_complex_result_is_promoted(disk, kind, name, arguments, dtype, promoted):
+    array = (values((5, 6), "u1") * (1 + 2j if kind[0] == "c" else 1)).astype(kind)
+    with warned(f"stored as {np.dtype(promoted)} and not as {np.dtype(dtype)}"):
+        found = getattr(ndimage, name)(dn.asdataset(array), "y", dtype=dtype, pool=disk, **arguments)
+    assert_close(found[...], getattr(scipy.ndimage, name)(array, output=promoted, **arguments), 100)
+
+
+@pytest.mark.parametrize(("name", "width"), [("gaussian_filter", 1), ("uniform_filter", 3)])
+def test_sums_in_single_precision_keep_the_mean(disk, name, width):
+    array = np.random.default_rng(0).random((300, 300), "f4") + 5
+    found = getattr(ndimage, name)(dn.asdataset(array), "y", width, pool=disk)[...]
+    assert abs(found.mean(dtype="f8") / array.mean(dtype="f8") - 1) < 1.5e-8
 
 
 def test_empty_and_0d_datasets(pool):

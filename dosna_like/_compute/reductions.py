@@ -11,13 +11,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dosna_like._compute import blocks as planning
 from dosna_like._compute.halo import read_block
 from dosna_like._compute.job import Job
-from dosna_like._grid import Array, Region, Shape, Tiling, grow, share
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grow, share, size_text
+from dosna_like._system import host
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source
 
 _R = TypeVar("_R")
 
 Parts = tuple[Array, ...]
+_BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 
 
 class Statistic(NamedTuple):
@@ -37,12 +39,16 @@ def scan(
     task: Callable[[Array], _R],
     absorb: Callable[[Region, _R], None],
     axes: Sequence[int] = (),
+    task_bytes: int = 0,
 ) -> None:
-    """Collective. Absorb a result for each block of this rank's share. Blocks are long in `axes` first."""
+    """Collective. Absorb a result for each block of this rank's share. Blocks are long in `axes` first.
+
+    `task_bytes` is the memory that a task needs whatever the size of its block.
+    """
     layout = source.layout
     order = sorted(range(len(layout.shape)), key=lambda axis: (axis not in axes, -axis))
     tiling = Tiling(layout.shape, grow(layout.chunks, layout.shape, planning.SMALLEST // 2, order))
-    threads = job.threads_for(tiling.tile, math.prod(tiling.tile) * (layout.dtype.itemsize + 24))
+    threads = job.threads_for(tiling.tile, math.prod(tiling.tile) * (layout.dtype.itemsize + 24) + task_bytes)
 
     def visit(number: int) -> tuple[Region, _R]:
         region = tiling[number]
@@ -170,6 +176,12 @@ def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) ->
         raise ValueError(
             f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
         )
+    count = int(bins) if isinstance(bins, int | np.integer) else np.size(bins)
+    if (nbytes := _BIN_BYTES * count) > MIB and nbytes > host.rank_memory():
+        raise MemoryError(
+            f"{job.call} needs about {size_text(nbytes)} for {count:,} bins, but this rank has "
+            f"{size_text(host.rank_memory())} of memory; choose fewer bins"
+        )
     if limits is None and np.ndim(bins) == 0 and source.layout.nbytes:
         limits = _extremes(job, source, dtype, skipna)
     edges = np.histogram_bin_edges(np.empty(0, dtype), bins, limits)
@@ -178,7 +190,10 @@ def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) ->
     def absorb(region: Region, found: Array) -> None:
         counts[...] += found
 
-    scan(job, source, lambda block: np.histogram(block.astype(dtype, copy=False), bins, limits)[0], absorb)
+    def counted(block: Array) -> Array:
+        return np.histogram(block.astype(dtype, copy=False), bins, limits)[0]
+
+    scan(job, source, counted, absorb, task_bytes=nbytes // 2)
     return job.group.fold(counts, np.add), edges
 
 

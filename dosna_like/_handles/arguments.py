@@ -16,6 +16,8 @@ HaloLike: TypeAlias = int | Sequence[int | Sequence[int]]
 
 _LONGEST_NAME = 252  # Bytes. With ".h5" it is the 255 that file systems allow.
 _MOST_AXES = 31  # HDF5 allows 32, and NumPy 64; a chunked read splits each axis in two.
+DEEPEST_HALO = 1 << 24
+"""Cells, for a boundary that repeats the data. Finding each cell's original takes time and memory."""
 
 
 def is_name(name: object) -> bool:
@@ -91,13 +93,18 @@ def as_tile(tile: Any, shape: Shape, what: str) -> Shape:
     return clip([length if step == -1 else step for step, length in zip(steps, shape, strict=True)], shape)
 
 
-def as_halo(halo: Any, ndim: int) -> Halo:
+def as_halo(halo: Any, ndim: int, boundary: str) -> Halo:
     depths = []
     for entry in per_axis(halo, ndim, "halo"):
         pair = entry if is_sequence(entry) else (entry, entry)
         if len(pair) != 2:
             raise ValueError(f"each entry of halo={halo!r} must be an integer or (before, after)")
         before, after = (integer(depth, f"each depth in halo={halo!r}", 0) for depth in pair)
+        if max(before, after) > DEEPEST_HALO and boundary not in ("constant", "none"):
+            raise ValueError(
+                f"halo={halo!r} is too deep for boundary={boundary!r}: the limit is {DEEPEST_HALO:,} cells; "
+                "to see a whole axis, pass -1 for it in blocks="
+            )
         depths.append((before, after))
     return tuple(depths)
 

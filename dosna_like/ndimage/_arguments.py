@@ -8,12 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from dosna_like._grid import Array, Halo, Shape
-from dosna_like._handles.arguments import integer, is_sequence, one_of, per_axis
+from dosna_like._handles.arguments import DEEPEST_HALO, integer, one_of, per_axis
 from dosna_like.ndimage._separable import Pass
 
 _MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
-_MOST_TAPS = 1 << 24
+_LONGEST_RADIUS = 1 << 21
+_LONGEST_WINDOW = 2 * DEEPEST_HALO
+_HIGHEST_ORDER = 1000  # From about 300 on, the weights are no longer finite.
 
 
 def as_axis(axis: Any, ndim: int) -> int:
@@ -41,6 +43,16 @@ def _size(value: Any, what: str) -> float:
     return float(number)
 
 
+def window_length(size: Any, least: int) -> int:
+    length = integer(size, "size", least)
+    if length > _LONGEST_WINDOW:
+        raise ValueError(
+            f"a window of {length:,} cells along one axis is too long: the limit is {_LONGEST_WINDOW:,}; "
+            "pass a smaller size=, or reduce the whole axis with ds.mean, ds.min or ds.max"
+        )
+    return length
+
+
 def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
     taps = np.array(weights, np.complex128 if np.iscomplexobj(weights) else np.float64)
     if taps.ndim != 1 or not len(taps):
@@ -59,13 +71,18 @@ def convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
 def gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> Pass | None:
     """None for a sigma of zero, which leaves its axis alone."""
     sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
-    radius = (
-        int(_size(truncate, "truncate") * sigma + 0.5) if radius is None else integer(radius, "radius", 0)
-    )
+    reach = _size(truncate, "truncate") * sigma + 0.5 if radius is None else integer(radius, "radius", 0)
     if sigma <= 1e-15:
         return None
-    if radius > _MOST_TAPS:
-        raise ValueError(f"sigma={sigma} needs a kernel of {2 * radius + 1} cells, which is too long")
+    if reach >= _LONGEST_RADIUS + 1:
+        given = f"sigma={sigma:g} with truncate={truncate}" if radius is None else f"radius={radius}"
+        raise ValueError(
+            f"{given} reaches too far along axis {axis}: the limit is a radius of {_LONGEST_RADIUS:,} cells; "
+            "pass a smaller radius=, or filter a thinned view such as ds.lazy[::100]"
+        )
+    if order > _HIGHEST_ORDER:
+        raise ValueError(f"order={order} is too high for axis {axis}: the limit is {_HIGHEST_ORDER}")
+    radius = int(reach)
     places = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-0.5 * places**2)
     # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
@@ -80,7 +97,7 @@ def window_halo(window: Any, origin: Any, axes: Shape, ndim: int) -> Halo:
         per_axis(origin, len(axes), "origin"),
     )
     reaches = [
-        integer(n, "size", 1) // 2 + abs(integer(o, "origin")) for n, o in zip(lengths, origins, strict=True)
+        window_length(n, 1) // 2 + abs(integer(o, "origin")) for n, o in zip(lengths, origins, strict=True)
     ]
     if list(axes) != sorted(axes):  # SciPy's filters differ in which of these goes with which axis.
         reaches = [max(lengths) // 2 + max(map(abs, origins))] * len(axes)
@@ -90,6 +107,4 @@ def window_halo(window: Any, origin: Any, axes: Shape, ndim: int) -> Halo:
 
 def window_modes(mode: Any, axes: Shape, ndim: int) -> list[str]:
     modes = dict(zip(axes, as_modes(mode, len(axes)), strict=True))
-    if is_sequence(mode) and list(axes) != sorted(axes):
-        raise ValueError("with one mode per axis, axes must be in ascending order")
     return [modes.get(axis, "constant") for axis in range(ndim)]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like._grid import Array
-from dosna_like._handles.arguments import integer, is_sequence, per_axis
+from dosna_like._handles.arguments import is_sequence, per_axis
 from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import OutputOptions
 from dosna_like.ndimage._arguments import (
@@ -18,6 +18,7 @@ from dosna_like.ndimage._arguments import (
     convolution,
     correlation,
     gaussian,
+    window_length,
 )
 from dosna_like.ndimage._general import scipy_filter
 from dosna_like.ndimage._running import separable, windowed
@@ -91,7 +92,7 @@ def uniform_filter(
 
     def plan(ndim: int) -> list[Pass]:
         chosen = as_axes(axes, ndim)
-        sizes = [integer(length, "size", 0) for length in per_axis(size, len(chosen), "size")]
+        sizes = [window_length(length, 0) for length in per_axis(size, len(chosen), "size")]
         settings = zip(
             sizes, chosen, as_modes(mode, len(chosen)), per_axis(origin, len(chosen), "origin"), strict=True
         )

@@ -1,5 +1,7 @@
 """Filters that SciPy computes, on blocks with enough halo to make its answer that of the whole array."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,30 +10,24 @@ import numpy as np
 from dosna_like._compute.blocks import halo_blocks
 from dosna_like._compute.engine import Recipe
 from dosna_like._compute.halo import core, inside, read_block
-from dosna_like._grid import Array, Halo, Region, Shape, at
+from dosna_like._compute.output import Output
+from dosna_like._grid import Array, Halo, Region, at, padded
 from dosna_like._ranks.wire import describe
+from dosna_like.ndimage._overflow import Overflow
+from dosna_like.ndimage._ranking import RANKING, ranked
 from dosna_like.storage import Source
 
 Filter = Callable[[Array, Any], Array]
 """Takes a block, and SciPy's `output` type or None."""
-
-_RANKING = ("median_filter", "minimum_filter", "maximum_filter")
 
 
 def scipy_filter(name: str, arguments: Mapping[str, Any]) -> Filter:
     def run(block: Array, dtype: Any) -> Array:
         from scipy import ndimage
 
-        missing = np.isnan(block) if name in _RANKING and block.dtype.kind == "f" else np.False_
-        if not missing.any():
-            return np.asarray(getattr(ndimage, name)(block, output=dtype, **arguments))
-        # A NaN would upset the order that SciPy keeps along a line, and so spoil other windows too.
-        result = run(np.where(missing, 0, block), dtype)
-        if result.dtype.kind == "f":
-            result[ndimage.maximum_filter(missing, **{**arguments, "cval": 0})] = np.nan
-        return result
+        return np.asarray(getattr(ndimage, name)(block, output=dtype, **arguments))
 
-    return run
+    return functools.partial(ranked, name, arguments) if name in RANKING else run
 
 
 def result_type(run: Filter, source: Source) -> np.dtype[Any]:
@@ -46,23 +42,30 @@ def recipe(
     run: Filter,
     halo: Halo,
     modes: Sequence[str],
-    dtype: np.dtype[Any],
-    chunks: Shape,
-    settings: object,
+    output: Output,
+    arguments: Mapping[str, Any],
+    kernels: Sequence[Array],
+    table_bytes: int = 0,
 ) -> Recipe:
-    shape = source.layout.shape
+    """`kernels` has the weights of each pass. `table_bytes` is the memory that SciPy needs for a window."""
+    shape, dtype = source.layout.shape, output.dtype
+    assert dtype is not None
+    constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
+    overflow = Overflow(kernels, [arguments["cval"]] if constant else [], output.losses)
 
     def compute(region: Region, inputs: Sequence[Source]) -> Array:
         # SciPy adds a constant border itself, as the block's type may not hold `cval`.
         within = inside(region, halo, shape)
         depth = tuple(a if mode == "constant" else b for a, b, mode in zip(within, halo, modes, strict=True))
         block = read_block(inputs[0], region, depth, modes)
-        return at(
-            run(block.astype(_supported(block.dtype), copy=False), _supported(dtype)), core(region, depth)
+        block = block.astype(_supported(block.dtype), copy=False)
+        return overflow.checked(
+            lambda own: at(run(block, own), core(region, depth)), block, _supported(dtype)
         )
 
-    blocks = halo_blocks(shape, chunks, source.layout.dtype.itemsize, halo)
-    return Recipe(blocks, compute, [source], halo, describe(settings), 2 * dtype.itemsize)
+    blocks = halo_blocks(shape, output.chunks, source.layout.dtype.itemsize, halo)
+    cell_bytes = 2 * dtype.itemsize + table_bytes // math.prod(padded(blocks, halo))
+    return Recipe(blocks, compute, [source], halo, describe(arguments), cell_bytes)
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:

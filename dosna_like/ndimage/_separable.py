@@ -67,7 +67,8 @@ class _Filtering:
         weights = np.concatenate([each.weights for each in passes])
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
-        self.weights = weights.astype(cell if gentle else np.float64)
+        single = gentle and cell == np.float32
+        self.weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
         self._local = threading.local()
 
     def __call__(self, region: Region, inputs: Sequence[Source]) -> Block:
@@ -85,6 +86,16 @@ class _Filtering:
             raw = np.empty(total + total // 8 + 16, self.cell)
             self._local.work = raw[-raw.ctypes.data % 64 // raw.itemsize :]
         return self._local.work, dict(zip(sizes, places, strict=True))
+
+
+def _in_single(weights: Array) -> Array:
+    """Each weight is rounded up or down so that their sum stays, and with it the data's mean."""
+    rounded, owed = weights.astype(np.float32), 0.0
+    for place in np.argsort(-weights)[: np.count_nonzero(weights)]:
+        step = float(np.spacing(rounded[place]))
+        rounded[place] = weights[place] + min(max(owed, -step), step)
+        owed += weights[place] - float(rounded[place])
+    return rounded
 
 
 def _reaches(passes: Sequence[Pass], region: Region, shape: Shape, grain: int) -> list[Reach]:
