@@ -1,12 +1,11 @@
 """Printing from rank 0, for people or as JSON."""
 
 import json
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dosna_like._formats.export import as_json
+from dosna_like._formats.json_attrs import as_json
 from dosna_like._handles import Dataset
 from dosna_like._ranks.helpers import pprint
 
@@ -18,15 +17,7 @@ def say(text: str) -> None:
 
 def json_text(value: Any) -> str:
     """JSON has no NaN or infinity, so those become null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {name: finite(each) for name, each in item.items()}
-        if isinstance(item, list):
-            return list(map(finite, item))
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(as_json(value)), indent=2)
+    return json.dumps(as_json(value, lambda number: None), indent=2)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

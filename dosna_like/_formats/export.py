@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
+import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dosna_like._errors import listing, require
 from dosna_like._formats.hdf5.create import create_skeleton
 from dosna_like._formats.hdf5.writer import ChunkWriter
-from dosna_like._grid import Array, Region
+from dosna_like._formats.json_attrs import as_json, survives
+from dosna_like._grid import Array, Region, Shape
 from dosna_like._ranks import Group
 from dosna_like._spans import write_box
 from dosna_like._system import locks
@@ -93,7 +96,7 @@ def _tiff(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Wr
     _check_image("TIFF", layout, range(2, 32), layout.dtype.kind in "iufc" and layout.dtype.char not in "gG")
     layout = dataclasses.replace(layout, dtype=layout.dtype.newbyteorder("="))
     reserved = ("shape", "axes", "truncated")  # tifffile gives these names a meaning.
-    metadata = {f"{name}_" if name in reserved else name: value for name, value in as_json(attrs).items()}
+    metadata = {f"{name}_" if name in reserved else name: value for name, value in attrs.items()}
     big = layout.nbytes + 1024 * math.prod(layout.shape[:-2]) > (1 << 32) - (1 << 25)
 
     def begin() -> int:
@@ -113,7 +116,7 @@ def _mrc(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Wri
         with mrcfile.new_mmap(path, layout.shape, mode) as file:
             if "voxel_size" in attrs:
                 file.voxel_size = tuple(np.broadcast_to(attrs["voxel_size"], 3).tolist())
-            if "origin" in attrs and np.shape(attrs["origin"]) == (3,):
+            if "origin" in attrs:
                 file.header.origin = tuple(attrs["origin"])
             return int(file.header.nbytes)
 
@@ -137,7 +140,7 @@ class _Zarr:
         zarr, self._group = require("zarr", "writing Zarr"), group
         name = None if key == "data" else key
         options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
-        options |= {"fill_value": layout.fillvalue, "attributes": as_json(attrs)}
+        options |= {"fill_value": layout.fillvalue, "attributes": dict(attrs)}
         group.first(lambda: bool(zarr.create_array(path, name=name, **options).shape))
         with zarr.config.set({"array.write_empty_chunks": True}):  # Its test takes -0.0 for empty.
             self._array = zarr.open_array(path, path=name or "", mode="r+")
@@ -147,19 +150,6 @@ class _Zarr:
 
     def finish(self) -> None:
         self._group.share(None)
-
-
-def as_json(value: Any) -> Any:
-    """A value in the types that JSON has."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.astype(float).tolist() if value.dtype.char == "g" else value.tolist()
-    if isinstance(value, Mapping):
-        return {name: as_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 Format = Callable[[str, Layout, str, Attrs, Group], Writer]
@@ -180,3 +170,40 @@ def by_extension(path: str) -> Format:
     if extension not in _FORMATS:
         raise ValueError(f"cannot tell the format of {path!r}; end its name with one of {listing(_FORMATS)}")
     return _FORMATS[extension]
+
+
+class Kept(NamedTuple):
+    """The attributes to write, and the names of those that are left out or changed."""
+
+    attrs: dict[str, Any]
+    lost: list[str]
+    why: str
+
+
+def attrs_keeper(path: str) -> Callable[[Attrs], Kept] | None:
+    """What prepares attributes for a file's writer. None for HDF5, which holds all that a dataset can."""
+    keepers: dict[Format, Callable[[Attrs], Kept]] = {
+        _npy: lambda attrs: Kept({}, list(attrs), "A .npy file holds none; .h5 and .zarr do"),
+        _mrc: _mrc_attrs,
+        _tiff: functools.partial(_json_attrs, float),  # tifffile reads its own NaN back.
+        _Zarr: functools.partial(_json_attrs, json.dumps),
+    }
+    return keepers.get(by_extension(path))
+
+
+def _mrc_attrs(attrs: Attrs) -> Kept:
+    kept = {}
+    allowed: dict[str, list[Shape]] = {"voxel_size": [(), (1,), (3,)], "origin": [(3,)]}
+    for name, shapes in allowed.items():
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if attrs[name] is not None and (value := np.asarray(attrs[name], float)).shape in shapes:
+                kept[name] = value
+    why = "An MRC file holds only voxel_size and origin, as three numbers each; .h5 and .zarr hold others"
+    return Kept(kept, [name for name in attrs if name not in kept], why)
+
+
+def _json_attrs(non_finite: Callable[[float], Any], attrs: Attrs) -> Kept:
+    written = as_json(attrs, non_finite)
+    lost = [name for name, value in attrs.items() if not survives(value, written[str(name)])]
+    why = "JSON has no form for such a value, so text or a list stands for it; .h5 holds NumPy's values"
+    return Kept(written, lost, why)

@@ -6,29 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._compute.job import Job
 from dosna_like._compute.output import check_dtype
-from dosna_like._errors import suggestion
+from dosna_like._errors import listing, suggestion, warn
+from dosna_like._formats.export import Kept
+from dosna_like.storage import Source
 
 
 class Attributes(MutableMapping[str, Any]):
     """Reading is independent. Each change is collective, and happens wholly or not at all."""
 
     def __init__(
-        self, read: Callable[[], dict[str, Any]], change: Callable[[dict[Any, Any], list[Any]], None]
+        self, source: Callable[[], Source], change: Callable[[dict[Any, Any], list[Any]], None]
     ) -> None:
-        self._read, self._change = read, change
+        self._source, self._change = source, change
 
     def __getitem__(self, name: str) -> Any:
-        attrs = self._read()
+        source = self._source()
+        if _is_plain(name):
+            with contextlib.suppress(KeyError):
+                return source.attr(name)
+        attrs = source.attrs()
         if name not in attrs:
             raise missing(name, attrs)
         return attrs[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._read()))
+        return iter(sorted(self._source().attrs()))
 
     def __len__(self) -> int:
-        return len(self._read())
+        return len(self._source().attrs())
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._change({name: value}, [])
@@ -43,7 +50,12 @@ class Attributes(MutableMapping[str, Any]):
         self._change({}, list(self))
 
     def __repr__(self) -> str:
-        return repr(dict(sorted(self._read().items())))
+        return repr(dict(sorted(self._source().attrs().items())))
+
+
+def _is_plain(name: object) -> bool:
+    """Whether a name can be looked up as it is. HDF5 would end it at a NUL, for example."""
+    return isinstance(name, str) and name != "" and name.isprintable()
 
 
 def missing(name: str, attrs: Mapping[str, Any]) -> KeyError:
@@ -81,7 +93,7 @@ def _text(name: str, text: str) -> str:
     return str(text)
 
 
-def portable(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def portable(attrs: Mapping[str, Any]) -> Kept:
     """Those of another library's attributes that a dataset can hold."""
     kept = {}
     for name, value in attrs.items():
@@ -89,4 +101,14 @@ def portable(attrs: Mapping[str, Any]) -> dict[str, Any]:
             value = value.encode(errors="surrogateescape")  # This is how h5py shows text that is not UTF-8.
         with contextlib.suppress(TypeError, ValueError):
             kept[name] = storable(name, value)
-    return kept
+    why = "A dataset holds only text, numbers and arrays of either; store anything else with json.dumps"
+    return Kept(kept, [name for name in attrs if name not in kept], why)
+
+
+def carried(job: Job, source: Source, keep: Callable[[Mapping[str, Any]], Kept] = portable) -> dict[str, Any]:
+    """Collective. The attributes for a copy or an export. Every rank warns of those that it cannot keep."""
+    kept = job.group.first(lambda: keep(source.attrs()))
+    if kept.lost:
+        names = f"attribute{'s' * (len(kept.lost) > 1)} {listing(kept.lost, len(kept.lost))}"
+        warn(f"{job.call} cannot keep the {names}. {kept.why}.")
+    return kept.attrs

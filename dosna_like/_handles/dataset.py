@@ -15,16 +15,19 @@ from dosna_like import _indexing
 from dosna_like._compute import blocks as planning
 from dosna_like._compute import engine, exporting, views
 from dosna_like._compute.halo import BOUNDARIES
+from dosna_like._compute.losses import from_python
 from dosna_like._compute.mapping import mapping
-from dosna_like._compute.output import Output
+from dosna_like._compute.output import Output, check_size
 from dosna_like._errors import ReadOnlyError
 from dosna_like._formats.arrays import wrap_array
+from dosna_like._formats.export import attrs_keeper
 from dosna_like._grid import size_text
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.session import Context, Home, Slot, ViewSlot
 from dosna_like._handles.writing import OutputOptions, Writing, check_same, writing
+from dosna_like._system.urls import check_local
 from dosna_like.storage import Source, Volume
 
 
@@ -46,7 +49,7 @@ class Dataset(ReadableArray):
     @property
     def attrs(self) -> MutableMapping[str, Any]:
         """The attributes. Changing them is collective."""
-        return attributes.Attributes(lambda: self._slot.get().attrs(), self._change_attrs)
+        return attributes.Attributes(self._slot.get, self._change_attrs)
 
     @property
     def lazy(self) -> "_LazyIndexer":
@@ -152,8 +155,10 @@ class Dataset(ReadableArray):
         with self._context.collective(f"export({self.name!r})", self, path, key, overwrite) as job:
             source = self._slot.get()
             check_same(job, source, "data", "wrap the same array on every rank")
-            attrs = job.group.first(lambda: attributes.portable(source.attrs()))
-            exporting.export(job, source, os.fspath(path), key, attrs, overwrite)
+            check_size(source.layout)
+            path = check_local(os.fspath(path))
+            attrs = attributes.carried(job, source, attrs_keeper(path) or attributes.portable)
+            exporting.export(job, source, path, key, attrs, overwrite)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.name, self._slot, self._context)
@@ -208,7 +213,7 @@ class Dataset(ReadableArray):
         return write.like(layout, layout.dtype)
 
     def _shared_attrs(self, write: Writing) -> dict[str, Any]:
-        return write.job.group.first(lambda: attributes.portable(self._slot.get().attrs()))
+        return attributes.carried(write.job, self._slot.get())
 
     @contextlib.contextmanager
     def _replacing(self, verb: str, options: Mapping[str, Any], *given: object) -> Iterator[Writing]:
@@ -243,10 +248,10 @@ class Dataset(ReadableArray):
             check_same(
                 write.job, source, f"inputs[{number}]", "share it first, with create_dataset(..., root=)"
             )
-        depths, tile = arguments.as_halo(halo, self.ndim), self._blocks(blocks)
+        boundary = arguments.one_of(boundary, BOUNDARIES, "boundary")
+        depths, tile = arguments.as_halo(halo, self.ndim, boundary), self._blocks(blocks)
         if blocks is None and any(any(depth) for depth in depths):
             tile = planning.halo_blocks(self.shape, output.chunks, self.dtype.itemsize, depths)
-        boundary = arguments.one_of(boundary, BOUNDARIES, "boundary")
         return mapping(
             write.job, arguments.function(func, "func"), sources, tile, depths, boundary, cval, with_region
         )
@@ -284,7 +289,7 @@ def source_of(data: Any, dtype: DTypeLike | None = None) -> Source:
         return data._slot.get()
     if data is None:
         raise TypeError("the data is None on this rank; if only one rank holds it, name that rank with root=")
-    return wrap_array(data if hasattr(data, "shape") else np.asarray(data, dtype))
+    return wrap_array(data if hasattr(data, "shape") else from_python(data, dtype))
 
 
 def html_table(title: str, rows: Mapping[str, str]) -> str:
