@@ -270,6 +270,10 @@ def test_ragged_behaves_like_nested_lists(rows, data):
     assert column[part].tolist() == rows[part] == column.to_awkward()[part].tolist()
 
 
+def test_a_step_beyond_64_bits():
+    assert ragged([[1], [2, 3]])[:: 1 << 63].tolist() == [[1]]
+
+
 def test_padding_never_truncates():
     column = ragged([[1], [], [2, 3]], "u1")
     assert column.pad().tolist() == [[1, 0], [0, 0], [2, 3]]

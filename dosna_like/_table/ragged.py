@@ -187,11 +187,9 @@ def select_rows(index: Any, count: int) -> Rows:
     """The rows that a slice, a mask or integers pick out of `count`, as the caller's own."""
     if isinstance(index, slice):
         span = range(count)[index]
-        return (
-            range(span.start, span.start + len(span))
-            if span.step == 1
-            else np.arange(span.start, span.stop, span.step)
-        )
+        if span.step == 1:
+            return range(span.start, span.start + len(span))
+        return np.arange(span.start, span.stop, span.step) if len(span) > 1 else np.array(span, np.int64)
     rows = np.asarray(index)
     if rows.ndim != 1 or isinstance(index, tuple) or (rows.dtype.kind not in "biu" and rows.size):
         raise IndexError(f"rows are chosen by a slice, a 1-D mask or 1-D integers, not by {index!r:.60}")
