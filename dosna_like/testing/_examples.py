@@ -1,5 +1,6 @@
 """Strategies for arrays, chunks and indices, and the comparison with NumPy."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,11 @@ def indices(draw: st.DrawFn, shape: Shape) -> Any:
 def outcome(action: Callable[[], Any]) -> Any:
     """The result, or the type of the error that NumPy too might raise."""
     try:
-        return action()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Out of bound index found")
+            return action()
+    except DeprecationWarning:  # Before version 2.3, NumPy only warns of a bad index into an empty result.
+        return IndexError
     except (IndexError, ValueError, TypeError, OverflowError) as error:
         return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
 
