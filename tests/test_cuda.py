@@ -1,7 +1,7 @@
 """Batches on a GPU, by torch's CUDA semantics. Without a CUDA device these are skipped.
 
 A race is made certain by holding one stream up with a long kernel. This file needs nothing from the other
-tests, so `pytest --noconftest tests/test_cuda.py` runs it where only NumPy, h5py and torch are at hand.
+tests, so `pytest --noconftest tests/test_cuda.py` runs it without the test extra.
 """
 
 import numpy as np
