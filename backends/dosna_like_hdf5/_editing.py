@@ -36,7 +36,7 @@ def change_attrs(file: Descriptor, side: Descriptor, changes: Mapping[str, Any],
 
 
 def _edited(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
-    """HDF5 fails to flush some changes among many large attributes. Storing them all afresh gets round that."""
+    """HDF5 fails to flush some changes among many large attributes. Storing them all afresh avoids that."""
     view = Overlay(file.read, file.size())
     try:
         with h5py.File(view, "r+", libver=create.LIBVER) as root:

@@ -19,6 +19,7 @@ from dosna_like._handles import Dataset, arguments
 from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
 from dosna_like._system.files import File
+from dosna_like._system.urls import check_local
 from dosna_like._system.workspace import Workspace
 
 Operation = Callable[..., Dataset]
@@ -46,7 +47,7 @@ def filtered(given: Namespace) -> None:
 def _transform(given: Namespace, operation: Operation | None) -> None:
     started, source = time.perf_counter(), places.open_dataset(given.source, given)
     path, key = places.split_key(given.target)
-    folder, name = os.path.split(os.path.abspath(path))
+    folder, name = os.path.split(os.path.abspath(check_local(path)))
     output = _output_options(given, path)
     receipt = Receipt(os.path.join(folder, name), _job(given, source, output, key)) if given.resume else None
     if receipt and group_of().first(receipt.holds):
