@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, Error, suggestion
-from dosna_like._formats.hdf5 import redo
+from dosna_like._formats.hdf5 import redo, structure
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.structure import Superblock
 from dosna_like._system.files import File
@@ -73,18 +73,31 @@ def _opened(file: File) -> Iterator[tuple[Any, Overlay]]:
         try:
             root = h5py.File(view, "r")
         except (OSError, OverflowError) as error:
-            raise CorruptDataError(f"{file.path} is damaged, or is not an HDF5 file: {error}") from None
+            raise unreadable(file, error, "is damaged, or is not an HDF5 file") from None
         with root:
             yield root, view
 
 
 def _make_presentable(view: Overlay) -> None:
     """Let HDF5 open a file that is open for writing elsewhere, or truncated but with good chunks left."""
+    start = structure.find_superblock(view.get, view.size) or 0
+    if released := structure.without_writer(view.get(start, structure.SUPERBLOCK_SIZE)):
+        view.put(start, released)
+        view.size = 1 << 61
     block = Superblock.read(view.get)
-    if block.recognised and block.open_for_writing:
-        view.put(0, block.closed())
     if block.recognised and view.size < block.end < 1 << 62:
         view.size = block.end
+
+
+def unreadable(file: File, reason: object, verdict: str = "is damaged") -> OSError:
+    """The error for what HDF5 cannot parse. That is no damage while a writer has yet to flush."""
+    descriptor = file.open()
+    if structure.status(descriptor.read, descriptor.size()) in (structure.WRITING, structure.SWMR_WRITING):
+        return OSError(
+            f"{file.path} is open for writing, or its writer was killed, and it cannot be read in this "
+            f"state; flush or close it, and try again: {reason}"
+        )
+    return CorruptDataError(f"{file.path} {verdict}: {reason}")
 
 
 @contextlib.contextmanager
@@ -116,7 +129,7 @@ def _damage_named(file: File) -> Iterator[None]:
     except Error:
         raise
     except (RuntimeError, KeyError) as error:  # What h5py makes of a failed metadata checksum.
-        raise CorruptDataError(f"{file.path} is damaged: {error}") from None
+        raise unreadable(file, error) from None
 
 
 def _parts(key: str) -> list[str]:
@@ -135,7 +148,7 @@ def _walk(node: Any, parts: list[str], file: File) -> tuple[Any, Any, list[str]]
         try:
             node = node[part]
         except KeyError as error:
-            raise CorruptDataError(f"{file.path} is damaged at {part!r}: {error}") from None
+            raise unreadable(file, error, f"is damaged at {part!r}") from None
     return node, None, []
 
 
