@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from h5py._objects import phil
 
 from dosna_like._grid import KIB, MIB, Array, Region, at, cut, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
@@ -66,7 +67,8 @@ def split(source: Source, region: Region) -> list[Region]:
 
 def worth_threads(source: Source, nbytes: int, threads: int) -> bool:
     large = max(nbytes, source.layout.chunk_nbytes) > _DECODING_TASK if source.decodes else nbytes > 2 * _TASK
-    return large and threads > 1 and not in_worker.get()
+    # In `file["x"] = dataset`, h5py reads us while it holds its lock, which other threads may need.
+    return large and threads > 1 and not in_worker.get() and not phil._is_owned()
 
 
 def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
