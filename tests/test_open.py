@@ -1,6 +1,7 @@
 """Users' own files, read where they lie."""
 
 import io
+import json
 import struct
 import sys
 
@@ -13,9 +14,9 @@ import tifffile
 import zarr
 
 import dosna_like as dn
-from dosna_like._formats.hdf5.reader import LibrarySource
+from dosna_like._formats.hdf5.library import LibrarySource
 from dosna_like.testing._examples import assert_same, values
-from support import run
+from support import finish, run, script, start
 
 ARRAY = values((9, 40, 37), "u2")
 OUR_FILTERS = {
@@ -168,6 +169,68 @@ def test_a_truncated_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(raw[: len(raw) // 2])
     with pytest.raises(dn.CorruptDataError, match=name):
         dn.open(tmp_path / name)[...]
+
+
+@pytest.mark.parametrize("name", ["a.npy", "fortran.npy", "a.tif", "a.mrc", "a.h5", "chunked.h5"])
+def test_large_reads_do_not_touch_a_mapping(tmp_path, name):
+    """The file shrinks between the check of its size and the copy, where a mapping would give SIGBUS."""
+    array = values((5, 512, 512), "u2")
+    if name.endswith(".h5"):
+        write_h5(tmp_path / name, array, chunks=(1, 512, 512) if name == "chunked.h5" else None)
+    else:
+        WRITERS[name](tmp_path / name, array)
+    code = f"""
+        from dosna_like._system.files import File
+        dataset, mapping = dn.open({name!r}), File.mapping
+        File.mapping = lambda file, end: (mapping(file, end), os.truncate(file.path, 0))[0]
+        print(dataset[...].sum())
+    """
+    assert int(run(code, cwd=tmp_path).stdout) == array.sum()
+
+
+def test_saving_over_a_file_that_another_process_reads(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((16, 512, 512), "u1"))
+    writer = start(script("while True: np.save('a.npy', np.ones((16, 512, 512), 'u1'))"), cwd=tmp_path)
+    code = """
+        failures, end = 0, time.monotonic() + 60
+        while failures < 30 and time.monotonic() < end:
+            try:
+                dataset = dn.open("a.npy")
+            except (OSError, ValueError):
+                continue
+            try:
+                while time.monotonic() < end:
+                    assert dataset[...].all()
+            except dn.CorruptDataError:
+                failures += 1
+        print(failures)
+    """
+    try:
+        assert run(code, cwd=tmp_path).stdout == "30\n"
+    finally:
+        writer.kill()
+        finish(writer)
+
+
+@pytest.mark.parametrize(
+    ("codec", "error", "message"),
+    [
+        ("pickle", TypeError, "never loaded"),
+        ("novel", OSError, "needs a codec or type that zarr lacks.*novel"),
+    ],
+)
+def test_zarr_codecs_that_are_not_run(tmp_path, codec, error, message):
+    WRITERS["2.zarr"](tmp_path, ARRAY)
+    described = json.loads((tmp_path / ".zarray").read_text()) | {"filters": [{"id": codec}]}
+    (tmp_path / ".zarray").write_text(json.dumps(described))
+    with pytest.raises(error, match=message):
+        dn.open(tmp_path)
+
+
+def test_a_long_npy_header_is_no_damage(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(1, [(f"field{number}", "u1") for number in range(600)]))
+    with pytest.raises(ValueError, match="longer header than NumPy parses by default"):
+        dn.open(tmp_path / "a.npy")
 
 
 def test_images_stack_in_natural_order(tmp_path):

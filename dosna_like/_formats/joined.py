@@ -1,39 +1,57 @@
 """The arrays of several files as one, along axis 0."""
 
 import bisect
+import copy
 import hashlib
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from dosna_like._formats.attributes import check_units, shared_attrs
 from dosna_like._formats.layouts import found_layout
-from dosna_like._grid import Array, Region
+from dosna_like._grid import Array, Region, Shape
 from dosna_like.storage import Source
+
+Join: TypeAlias = Literal["stack", "rows"] | None
+
+
+class Member(NamedTuple):
+    """One file of a join."""
+
+    name: str
+    source: Source
+    attrs: dict[str, Any]
+    is_image: bool
+    """True for a 2-D array, and for a single image of several bands."""
+    squeezes: bool
+    """True if its format stores a stack of one frame as that frame alone."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.layout.shape
 
 
 class JoinedSource(Source):
-    """With `stacked`, each part is one step along a new first axis."""
+    """A member that has one axis fewer than the result is one row of it."""
 
-    def __init__(self, parts: Sequence[Source], names: Sequence[str], *, stacked: bool = False) -> None:
-        self._parts, self._stacked = parts, stacked
-        layouts = [part.layout for part in parts]
-        first = next((layout for layout in layouts if layout.nbytes), layouts[0])
-        skip = 0 if stacked else 1
-        for layout, name in zip(layouts, names, strict=True):
-            same_shape = len(layout.shape) == len(first.shape) and layout.shape[skip:] == first.shape[skip:]
-            if not same_shape or layout.dtype.newbyteorder("=") != first.dtype.newbyteorder("="):
-                raise ValueError(
-                    f"{name} holds {layout.shape} {layout.dtype}, which cannot be joined to the "
-                    f"{first.shape} {first.dtype} of {names[layouts.index(first)]}"
-                )
-        self._starts = list(
-            itertools.accumulate((1 if stacked else each.shape[0] for each in layouts), initial=0)
-        )
-        shape, chunks = (self._starts[-1], *first.shape[skip:]), (1,) * stacked + first.chunks
-        self.decodes = any(part.decodes for part in parts)
+    def __init__(self, members: Sequence[Member], join: Join) -> None:
+        self._parts = [member.source for member in members]
+        filled = [member for member in members if member.source.layout.nbytes] or members[:1]
+        stacked = join == "stack" if join else _are_images(members)
+        model = max(filled, key=lambda member: len(member.shape))
+        if not stacked and not model.shape:
+            raise ValueError(f"{model.name} holds a scalar, which has no rows; pass join='stack'")
+        first, row = model.source.layout, model.shape[0 if stacked else 1 :]
+        counts = [_row_count(member, model, row, stacked) for member in members]
+        self._starts = list(itertools.accumulate(counts, initial=0))
+        shape, chunks = (self._starts[-1], *row), (1,) * stacked + first.chunks
+        self.decodes = any(part.decodes for part in self._parts)
         self.layout = found_layout(
-            names[0], shape, first.dtype, chunks, first.fillvalue, first.compression, first.compression_opts
+            model.name, shape, first.dtype, chunks, first.fillvalue, first.compression, first.compression_opts
         )
+        named = [(member.name, member.attrs) for member in filled]
+        check_units(named)
+        self._attrs = shared_attrs(named)
 
     def read_into(self, region: Region, out: Array) -> None:
         start, stop = region[0].start, region[0].stop
@@ -42,7 +60,7 @@ class JoinedSource(Source):
         ):
             part, first = self._parts[number], self._starts[number]
             low, high = max(start, first), min(stop, self._starts[number + 1])
-            if self._stacked:
+            if len(part.layout.shape) < len(region):
                 read_converted(part, region[1:], out[low - start, ...])
             elif low < high:
                 read_converted(
@@ -50,7 +68,7 @@ class JoinedSource(Source):
                 )
 
     def attrs(self) -> dict[str, Any]:
-        return self._parts[0].attrs()
+        return copy.deepcopy(self._attrs)
 
     def origin(self) -> str:
         return hashlib.sha256(ascii([part.origin() for part in self._parts]).encode()).hexdigest()
@@ -58,6 +76,28 @@ class JoinedSource(Source):
     def stamp(self) -> str | None:
         stamps = [part.stamp() for part in self._parts]
         return hashlib.sha256(ascii(stamps).encode()).hexdigest() if all(stamps) else None
+
+
+def _are_images(members: Sequence[Member]) -> bool:
+    """The first file decides among files of one shape: tifffile stores three frames as a colour image."""
+    if len({member.shape for member in members}) == 1:
+        return members[0].is_image or not members[0].shape
+    return all(member.is_image for member in members) and len({len(member.shape) for member in members}) == 1
+
+
+def _row_count(member: Member, model: Member, row: Shape, stacked: bool) -> int:
+    dtype, wanted = member.source.layout.dtype, model.source.layout.dtype
+    same_type = dtype.newbyteorder("=") == wanted.newbyteorder("=")
+    has_such_rows = len(member.shape) == len(model.shape) and member.shape[1:] == model.shape[1:]
+    if same_type and member.shape == row and (stacked or member.squeezes):
+        return 1
+    if same_type and has_such_rows and not stacked:
+        return member.shape[0]
+    remedy = "; pass join='rows' to join them along their first axis" if same_type and has_such_rows else ""
+    raise ValueError(
+        f"{member.name} holds {member.shape} {dtype}, which cannot be joined to the "
+        f"{model.shape} {wanted} of {model.name}{remedy}"
+    )
 
 
 def read_converted(source: Source, region: Region, out: Array) -> None:

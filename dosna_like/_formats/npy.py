@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
+from dosna_like._formats.foreign import ForeignRawSource
 from dosna_like._formats.layouts import found_layout
-from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Region
 from dosna_like._system.files import File
 from dosna_like.storage import Source
@@ -23,11 +23,16 @@ def parse(file: File) -> Source:
     except Exception as error:  # Its parser of headers raises whatever Python's own does.
         if "Python objects" in str(error):
             raise TypeError(f"{file.path} holds pickled Python objects, which are never loaded") from None
+        if "max_header_size" in str(error):
+            raise ValueError(
+                f"{file.path} has a longer header than NumPy parses by default; if you trust the file, pass "
+                "np.load(path, mmap_mode='r', max_header_size=...) to dn.asdataset"
+            ) from None
         raise CorruptDataError(f"{file.path} is truncated, or its header is damaged: {error}") from None
     if array.flags.c_contiguous:
-        return RawSource(file, array.offset, found_layout(file.path, array.shape, array.dtype))
+        return ForeignRawSource(file, array.offset, found_layout(file.path, array.shape, array.dtype))
     return _FortranOrder(
-        RawSource(file, array.offset, found_layout(file.path, array.shape[::-1], array.dtype))
+        ForeignRawSource(file, array.offset, found_layout(file.path, array.shape[::-1], array.dtype))
     )
 
 

@@ -4,19 +4,37 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import TypeAlias
+
+from dosna_like._errors import warn
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
 
+_WHOLE = re.compile("([0-9]+)")
+_SIGNED_DECIMAL = re.compile(r"((?:(?<![^\W_])-)?[0-9]+(?:\.[0-9]+)?)")
+
 
 def natural(paths: Iterable[str]) -> list[str]:
-    """Sorted with numbers by value, so that img2 comes before img10."""
+    """Sorted with whole numbers by value, so that img2 comes before img10.
 
-    def key(path: str) -> tuple[list[str | int], str]:
-        return [
-            int(part) if place % 2 else part for place, part in enumerate(re.split("([0-9]+)", path))
-        ], path
+    Warns if decimal points or minus signs would give another order, since a name can mean either.
+    """
+    ordered = _sorted(paths, _WHOLE)
+    for found, other in zip(ordered, _sorted(ordered, _SIGNED_DECIMAL), strict=True):
+        if found != other:
+            warn(
+                f"{found} comes before {other}, since each run of digits counts as a whole number; read as "
+                "decimals or with their signs, the order differs. Pass a list of files to set the order."
+            )
+            break
+    return ordered
+
+
+def _sorted(paths: Iterable[str], number: re.Pattern[str]) -> list[str]:
+    def key(path: str) -> tuple[list[str | Decimal], str]:
+        return [Decimal(part) if place % 2 else part for place, part in enumerate(number.split(path))], path
 
     return sorted(paths, key=key)
 

@@ -1,6 +1,9 @@
 """Zarr arrays of version 2 and 3, read through the `zarr` package."""
 
+import contextlib
 import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,8 @@ from dosna_like._errors import CorruptDataError, DatasetNotFoundError, listing, 
 from dosna_like._formats.chunked import ChunkedSource, current_cache
 from dosna_like._formats.layouts import check_chunk_size, found_layout
 from dosna_like._grid import Array, Region
+
+_UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
 
 
 def is_zarr(folder: str) -> bool:
@@ -55,21 +60,33 @@ class ZarrSource(ChunkedSource):
 
 def _find(path: str, key: str | None) -> Any:
     zarr = require("zarr", f"reading {path}")
-    try:
+    with _metadata_errors_named(path):
         node = zarr.open(path, mode="r")
-    except (ValueError, TypeError, KeyError) as error:
-        raise CorruptDataError(f"{path} has damaged Zarr metadata: {error}") from None
     if isinstance(node, zarr.Array):
         if key is not None:
             raise ValueError(f"{path} holds one array and has no keys; leave out the key {key!r}")
         return node
-    if key is not None and isinstance(found := node.get(key), zarr.Array):
-        return found
-    arrays = {
-        name: each for name, each in sorted(node.members(max_depth=None)) if isinstance(each, zarr.Array)
-    }
+    with _metadata_errors_named(path):
+        if key is not None and isinstance(found := node.get(key), zarr.Array):
+            return found
+        members = dict(node.members(max_depth=None))
+    arrays = {name: members[name] for name in sorted(members) if isinstance(members[name], zarr.Array)}
     if key is not None or not arrays:
         raise DatasetNotFoundError(f"{path} has no array {key or '/'!r}{suggestion(key, arrays)}")
     if len(arrays) > 1:
         raise ValueError(f"{path} has {len(arrays)} arrays; give one as the key: {listing(arrays, 20)}")
     return next(iter(arrays.values()))
+
+
+@contextlib.contextmanager
+def _metadata_errors_named(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        if "'pickle'" in str(error):
+            raise TypeError(f"{path} holds pickled Python objects, which are never loaded") from None
+        if _UNSUPPORTED.search(str(error)):
+            raise OSError(
+                f"{path} needs a codec or type that zarr lacks; install the package that adds it: {error}"
+            ) from None
+        raise CorruptDataError(f"{path} has damaged Zarr metadata: {error}") from None

@@ -5,6 +5,7 @@ from typing import Any
 
 from dosna_like._formats.arrays import rechunked
 from dosna_like._formats.detect import open_source
+from dosna_like._formats.joined import Join
 from dosna_like._formats.paths import Paths
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
@@ -12,18 +13,24 @@ from dosna_like._handles.dataset import Dataset, source_of
 from dosna_like._handles.session import Context, Slot
 
 
-def open(path: Paths, key: str | None = None, *, comm: Any = None) -> Dataset:
+def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = None) -> Dataset:
     """A read-only dataset over a file where it lies. Independent.
 
-    The file is HDF5, `.npy`, TIFF, MRC, Zarr or a DosNa folder. A glob, a list of files or a folder of
-    TIFF images is joined along axis 0, and 2-D images are stacked. Without `key`, it is the file's only
+    `path` is an HDF5, `.npy`, TIFF or MRC file, a Zarr or DosNa folder, or several files: a glob, a list,
+    or a folder of TIFF images. `key` names a dataset or a series; without it, that is the file's only
     dataset or its NeXus default signal.
+
+    `join="stack"` gives the files a new first axis, and `join="rows"` joins them along their own. By
+    default, single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps
+    the attributes on which its files agree, and names the others in a `DataWarning`.
     """
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, not {type(key).__name__}")
+    if join not in (None, "stack", "rows"):
+        raise ValueError(f"join must be 'stack', 'rows' or None, not {join!r}")
     if not isinstance(path, str | os.PathLike):
         path = list(path)
-    source = open_source(path, key)
+    source = open_source(path, key, join)
     first = path[0] if isinstance(path, list) else path
     return Dataset(key or os.path.basename(os.path.normpath(first)), Slot(source), Context(comm))
 

@@ -11,6 +11,7 @@ from dosna_like._grid import Array
 
 GZIP, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALEOFFSET = range(1, 7)
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
+_BLOSC_SNAPPY = 3  # The one compressor of Blosc that imagecodecs may be built without.
 
 NAMES = {
     GZIP: "gzip",
@@ -76,12 +77,19 @@ def compression_name(filters: list[Filter]) -> str | None:
 
 
 def can_decode(filters: list[Filter]) -> bool:
-    """Whether we know every filter, and the size that each stage must give."""
-    compressors = [each for each in filters if each.id not in (SHUFFLE, FLETCHER32)]
-    return len(compressors) <= 1 and all(
-        each.id in _DECOMPRESS and (each.id != BITSHUFFLE or _bitshuffle_codec(each.values) in (0, 2, 3))
-        for each in compressors
-    )
+    """Whether we undo this pipeline: at most one shuffle, checksum and compression, in any order."""
+    stages = [each.id if each.id in (SHUFFLE, FLETCHER32) else "compression" for each in filters]
+    return len(set(stages)) == len(stages) and all(map(_is_known, filters))
+
+
+def _is_known(stage: Filter) -> bool:
+    if stage.id == SHUFFLE:
+        return len(stage.values) == 1
+    if stage.id == BITSHUFFLE:
+        return _bitshuffle_codec(stage.values) in (0, 2, 3)
+    if stage.id == BLOSC:
+        return stage.values[6:7] != (_BLOSC_SNAPPY,)
+    return stage.id in (FLETCHER32, GZIP, ZSTD, LZF, LZ4)
 
 
 def decode(data: Array, filters: list[Filter], skipped: int, nbytes: int) -> Array:

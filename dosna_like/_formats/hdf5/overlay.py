@@ -14,13 +14,17 @@ class Overlay(io.RawIOBase):
 
     def __init__(self, read: Read = lambda offset, count: b"", size: int = 0) -> None:
         self._read, self.size = read, size
+        self.short_reads = 0
+        """How many reads the bytes underneath ended too early for."""
         self._position = 0
         self._writes: list[tuple[int, bytes]] = []
 
     def get(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes, as `os.pread` gives them."""
         count = max(0, min(count, self.size - offset))
-        data = self._read(offset, count).ljust(count, b"\0") if count else b""
+        data = self._read(offset, count) if count else b""
+        self.short_reads += len(data) < count
+        data = data.ljust(count, b"\0")
         for start, written in self._writes:
             low, high = max(start, offset), min(start + len(written), offset + count)
             if low < high:

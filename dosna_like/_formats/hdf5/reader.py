@@ -1,7 +1,7 @@
 """Readers of one HDF5 dataset, for the store and for users' files alike."""
 
 import copy
-import functools
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._errors import CorruptDataError, require
+from dosna_like._errors import CorruptDataError
 from dosna_like._formats.chunked import ChunkedSource
-from dosna_like._formats.hdf5 import codecs, metadata, redo, structure
+from dosna_like._formats.foreign import suits_pread
+from dosna_like._formats.hdf5 import codecs, held, metadata, redo, structure
 from dosna_like._formats.hdf5.codecs import Filter
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
+from dosna_like._formats.hdf5.library import LibrarySource
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.layouts import check_chunk_size, found_layout
 from dosna_like._formats.raw import RawSource
@@ -25,28 +27,56 @@ from dosna_like.storage import Layout, Source
 _LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
 
 
-def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
-    """The fastest reader that gives what h5py would. The dataset must not be virtual."""
-    name, plist = f"{file.path}::{dataset.name}", dataset.id.get_create_plist()
-    filters = filters_of(dataset)
-    layout = dataset_layout(name, dataset, filters)
-    general = functools.partial(LibrarySource, file, dataset.name, layout, filters)
-    if not layout.nbytes or not _is_plain(dataset, layout) or plist.get_external_count():
-        return general()
-    if dataset.chunks is None:
-        stored = plist.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
-        return RawSource(file, dataset.id.get_offset(), layout) if stored else general()
+def dataset_reader(file: File, dataset: Any, view: Overlay, raw: type[RawSource] = RawSource) -> Source:
+    """A fast reader if the dataset's layout is on the list, and else h5py. It must not be virtual.
 
-    check_chunk_size(name, dataset.chunks, layout.dtype.itemsize)
-    base, message = _index_message(dataset, view)
-    if not codecs.can_decode(filters) or (message and not message.filters_edges):
-        return general()
-    if message and message.address != structure.UNDEFINED and dataset.maxshape[1:] == layout.shape[1:]:
-        if message.kind in (structure.SINGLE_CHUNK, structure.IMPLICIT) and not filters:
-            return RawSource(file, base + message.address, layout, dataset.chunks)
-        if message.kind == structure.FIXED_ARRAY and not base:
-            return IndexedChunks(file, layout, dataset.chunks, filters, message.address)
-    return ListedChunks(file, layout, dataset, filters)
+    `raw` is the class that reads uncompressed data in one piece.
+    """
+    filters = filters_of(dataset)
+    layout = dataset_layout(f"{file.path}::{dataset.name}", dataset, filters)
+    if filters and held.is_held(file):
+        return held.HeldSource(file, dataset, layout)
+    reader = None
+    if layout.nbytes and _is_plain(dataset, layout):
+        if dataset.chunks is not None:
+            reader = _chunk_reader(file, dataset, view, layout, filters, raw)
+        elif _is_one_block(dataset, layout):
+            reader = raw(file, dataset.id.get_offset(), layout)
+    return reader or LibrarySource(file, dataset, layout)
+
+
+def _is_one_block(dataset: Any, layout: Layout) -> bool:
+    plist = dataset.id.get_create_plist()
+    contiguous = plist.get_layout() == h5py.h5d.CONTIGUOUS and not plist.get_external_count()
+    return bool(contiguous and dataset.id.get_storage_size() >= layout.nbytes)
+
+
+def _chunk_reader(
+    file: File, dataset: Any, view: Overlay, layout: Layout, filters: list[Filter], raw: type[RawSource]
+) -> Source | None:
+    """The list of the chunked layouts that have a fast path."""
+    check_chunk_size(f"{file.path}::{dataset.name}", dataset.chunks, layout.dtype.itemsize)
+    base, index = _index_message(dataset, view)
+    if index is None or not index.filters_edges or not codecs.can_decode(filters):
+        return None
+    # An index numbers its chunks over the largest shape, which then agrees with our numbering.
+    in_order = index.address != structure.UNDEFINED and dataset.maxshape[1:] == layout.shape[1:]
+    if index.kind in (structure.SINGLE_CHUNK, structure.IMPLICIT) and in_order and not filters:
+        return raw(file, base + index.address, layout, dataset.chunks)
+    if dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
+        layout = dataclasses.replace(layout, fillvalue=np.zeros((), layout.dtype)[()])  # As h5py reads it.
+    if index.kind == structure.FIXED_ARRAY and in_order and not base:
+        return IndexedChunks(file, layout, dataset.chunks, filters, index.address)
+    return ListedChunks(file, layout, dataset, filters) if _is_listed_rightly(dataset, index, base) else None
+
+
+def _is_listed_rightly(dataset: Any, index: structure.IndexMessage, base: int) -> bool:
+    """Whether h5py's `chunk_iter` gives the true corner and address of each chunk."""
+    if not hasattr(dataset.id, "chunk_iter") or (base and h5py.version.hdf5_version_tuple < (1, 14, 4)):
+        return False  # Those versions leave the user block out of the addresses.
+    if index.kind == structure.EXTENSIBLE_ARRAY:
+        return dataset.maxshape[0] is None  # HDF5 moves the unlimited axis to the front, and not back.
+    return index.kind in (structure.BTREE_1, structure.BTREE_2, structure.FIXED_ARRAY, structure.SINGLE_CHUNK)
 
 
 def filters_of(dataset: Any) -> list[Filter]:
@@ -128,8 +158,8 @@ class StoredChunks(ChunkedSource):
     def _decoded(self, number: int, place: Any, filters: list[Filter], read: structure.Read) -> Array:
         address, size, skipped = place[:3]
         size = size or self._nbytes
-        # No filter doubles its input, and none shrinks it 50,000 times; this check bounds both buffers.
-        if not self._nbytes // 50_000 <= size <= 2 * self._nbytes + 4096 or address >= 1 << 62:
+        # No filter grows its input 32 times or shrinks it 50,000 times; this check bounds both buffers.
+        if not self._nbytes // 50_000 <= size <= 32 * self._nbytes + 4096 or address >= 1 << 62:
             raise self.damaged(number, f"the index claims {size} bytes at {address}")
         if size > 1 << 24 and address + size > self.file.open().size():
             raise self.damaged(number, "the file is truncated")
@@ -149,7 +179,9 @@ class StoredChunks(ChunkedSource):
         return super().tile(number, keep and bool(self.filters))
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self.filters or self.file.mapping(0) is not None:
+        if self.filters or (
+            not suits_pread(region, self.tiling.tile, out) and self.file.mapping(0) is not None
+        ):
             super().read_into(region, out)
             return
         descriptor = self.file.open()
@@ -216,7 +248,7 @@ class ListedChunks(StoredChunks):
     def __init__(self, file: File, layout: Layout, dataset: Any, filters: list[Filter]) -> None:
         super().__init__(file, layout, dataset.chunks, filters)
         self._key = dataset.name
-        self._library = LibrarySource(file, dataset.name, layout, filters)
+        self._library = LibrarySource(file, dataset, layout)
         self._small_reads = 0
         self._listed = self._list(dataset) if len(self.tiling) <= _LISTED_AT_ONCE else None
 
@@ -259,22 +291,3 @@ class ListedChunks(StoredChunks):
 
     def peek(self, region: Region) -> Array:
         return super().peek(region) if self._listed else Source.peek(self, region)
-
-
-class LibrarySource(Source):
-    """Reads through h5py: rare filters, converted types, compact and unallocated data."""
-
-    def __init__(self, file: File, key: str, layout: Layout, filters: list[Filter]) -> None:
-        self.file, self.layout, self.decodes = file, layout, bool(filters)
-        self._key, self._filters = key, filters
-
-    def read_into(self, region: Region, out: Array) -> None:
-        name = f"{self.file.path}::{self._key}"
-        for each in self._filters:
-            if not h5py.h5z.filter_avail(each.id):
-                require("hdf5plugin", f"reading {name} ({codecs.compression_name([each])})")
-        with metadata.located(self.file, self._key) as (_, dataset, _):
-            try:
-                out[...] = dataset[(*region[: dataset.ndim], ...)][(..., *region[dataset.ndim :])]
-            except OSError as error:
-                raise CorruptDataError(f"cannot read {name}: {error}") from None

@@ -6,6 +6,7 @@ from typing import Any
 import h5py
 
 from dosna_like._errors import DatasetNotFoundError, listing
+from dosna_like._formats.foreign import ForeignRawSource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import dataset_reader
@@ -58,8 +59,13 @@ def _reader(file: File, dataset: Any, view: Overlay) -> Source:
     if not isinstance(dataset, h5py.Dataset):
         raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
     if dataset.is_virtual:
-        return _Virtual(file.path, dataset, lambda path, key: open_hdf5(File(path), key))
-    return dataset_reader(file, dataset, view)
+        return _Virtual(file.path, dataset, _open_dataset)
+    return dataset_reader(file, dataset, view, ForeignRawSource)
+
+
+def _open_dataset(path: str, key: str) -> HDF5Source:
+    with metadata.located(File(path), key) as found:
+        return HDF5Source(*found)
 
 
 def open_hdf5(file: File, key: str | None) -> HDF5Source:

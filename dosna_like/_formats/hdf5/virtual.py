@@ -35,11 +35,11 @@ class VirtualSource(Source):
     def __init__(self, path: str, dataset: Any, open_source: Callable[[str, str], Source]) -> None:
         self._path, self._name = path, f"{dataset.name!r} in {path}"
         self.layout = dataset_layout(self._name, dataset, [])
-        self._open = functools.cache(open_source)
+        self._open, type_axes = functools.cache(open_source), dataset.dtype.ndim
         self._mappings = [
             _Mapping(
-                _axes(entry.vspace)(self.layout.shape),
-                _axes(entry.src_space),
+                _axes(entry.vspace, type_axes)(self.layout.shape),
+                _axes(entry.src_space, type_axes),
                 entry.file_name,
                 entry.dset_name,
                 _is_unlimited(entry.vspace),
@@ -89,7 +89,14 @@ class VirtualSource(Source):
         else:
             positions = np.unravel_index(np.ravel_multi_index(np.ix_(*wanted), sizes), origin_sizes)
             index = tuple(np.asarray(axis)[found] for axis, found in zip(origin, positions, strict=True))
-        return np.asarray(read(source, index, 1))
+        values = np.asarray(read(source, index, 1))
+        try:
+            return _converted(values, self.layout.dtype)
+        except TypeError:
+            raise TypeError(
+                f"{mapping.file}::{mapping.key} holds {values.dtype}, which HDF5 cannot convert to the "
+                f"{self.layout.dtype} of {self._name}; open the source files"
+            ) from None
 
     def stamp(self) -> str:
         stamps = []
@@ -99,6 +106,19 @@ class VirtualSource(Source):
             except OSError:
                 stamps.append(None)
         return str(stamps)
+
+
+def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert by HDF5's rules, which clamp numbers and match fields by name."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype.hasobject or dtype.hasobject:
+        raise TypeError
+    buffer = np.zeros(values.size * max(values.itemsize, dtype.itemsize), np.uint8)
+    np.ndarray(values.shape, values.dtype, buffer)[...] = values
+    types = h5py.h5t.py_create(values.dtype), h5py.h5t.py_create(dtype)
+    h5py.h5t.convert(*types, values.size, buffer, np.zeros_like(buffer))
+    return np.ndarray(values.shape, dtype, buffer)
 
 
 def _overlap(axis: range | Array, part: slice) -> range:
@@ -119,7 +139,7 @@ def _is_unlimited(space: Any) -> bool:
     return h5py.h5s.UNLIMITED in (*counts, *blocks)
 
 
-def _axes(space: Any) -> Callable[[Shape], Axes]:
+def _axes(space: Any, type_axes: int) -> Callable[[Shape], Axes]:
     if space.get_select_type() == h5py.h5s.SEL_ALL or _is_unlimited(space):
         return lambda shape: [range(length) for length in shape]
     axes: Axes = []
@@ -135,4 +155,5 @@ def _axes(space: Any) -> Callable[[Shape], Axes]:
             axes.append(np.unique(np.concatenate([np.arange(low, high + 1) for low, high in corners])))
         if math.prod(map(len, axes)) != space.get_select_npoints():
             raise ValueError("a virtual dataset maps a selection that is no grid; open its source files")
-    return lambda shape: axes
+    # The axes of an array type come last, and are taken whole.
+    return lambda shape: axes + [range(length) for length in shape[len(axes) :]][:type_axes]

@@ -1,0 +1,48 @@
+"""A series of a TIFF file as a source."""
+
+import contextlib
+from typing import Any
+
+from dosna_like._formats.joined import read_converted
+from dosna_like._formats.layouts import found_layout
+from dosna_like._formats.tiff.pages import pages_reader
+from dosna_like._formats.tiff.series import Catalogue
+from dosna_like._grid import Array, Region
+from dosna_like._system.files import File
+from dosna_like.storage import Source
+
+MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+class TiffSource(Source):
+    """One series, in native byte order. `key` is its number or name.
+
+    Only a key, on a file of an OME set that is opened `alone` and not in a join, reaches into other files.
+    """
+
+    def __init__(self, file: File, key: str | None, alone: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            catalogue = Catalogue(file, stack)
+            self.siblings, self.is_ome_set = catalogue.siblings, catalogue.is_ome_set
+            """The other files of its set, which are not read."""
+            if key is not None and alone and self.is_ome_set:
+                series, self.siblings = catalogue.of_the_set(key), set()
+            else:
+                series = catalogue.own(key)
+            self.reader, self._attrs = pages_reader(file, series), catalogue.attrs(series)
+        layout, self.decodes, page = self.reader.layout, self.reader.decodes, series[0].keyframe
+        self.layout = found_layout(file.path, layout.shape, layout.dtype.newbyteorder("="), layout.chunks)
+        self.is_image: bool = layout.shape == page.shape and page.imagedepth == 1
+        """True for a single image, of any number of bands."""
+
+    def read_into(self, region: Region, out: Array) -> None:
+        read_converted(self.reader, region, out)
+
+    def as_array(self) -> Array | None:
+        return self.reader.as_array() if self.reader.layout.dtype.isnative else None
+
+    def attrs(self) -> dict[str, Any]:
+        return dict(self._attrs)
+
+    def stamp(self) -> str | None:
+        return self.reader.stamp()
