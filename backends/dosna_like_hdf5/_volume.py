@@ -15,6 +15,7 @@ import numpy as np
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
 from dosna_like._formats.hdf5 import codecs, create, metadata, redo
 from dosna_like._formats.hdf5.fixed_array import Entry, IndexDamage
+from dosna_like._formats.hdf5.held import HeldSource
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
@@ -39,7 +40,7 @@ class HDF5Volume(FileSource, Volume):
         self._head = b""
         self._writer: Source | None = None
         super().__init__(File(path))
-        self._state = self._head or self._state
+        self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(HDF5Volume, version=self._version), (self.file.path,)
@@ -49,7 +50,9 @@ class HDF5Volume(FileSource, Volume):
         if not self._head:
             return self.file.signature()
         descriptor = self.file.open()
-        return os.pread(descriptor.fd, len(self._head), SUPERBLOCK_SIZE)
+        start = os.pread(descriptor.fd, SUPERBLOCK_SIZE + len(self._head), 0)
+        # While h5py has the file open for writing, its chunks need another reader.
+        return self.file.signature() if any(start[11:12]) else start[SUPERBLOCK_SIZE:]
 
     def parse(self) -> Source:
         file = self.file
