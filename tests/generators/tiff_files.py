@@ -18,7 +18,7 @@ def some_page(random, dtype, *, bands=True, depth=True):
     shape = random.choice([some_shape(random, 2, 40), some_shape(random, 2, 6), (32, 16)])
     options = {"photometric": random.choice(["minisblack"] * 4 + ["miniswhite"])}
     if depth and dtype != "?" and random.random() < 0.08:
-        shape, options["volumetric"] = (random.randint(2, 5), *shape), True
+        shape, options["volumetric"] = tuple(n + 1 for n in (random.randint(1, 4), *shape)), True
     if bands and dtype != "?" and random.random() < 0.35:
         samples, planar = random.randint(2, 5), random.choice(["contig", "separate"])
         options["planarconfig"] = planar
