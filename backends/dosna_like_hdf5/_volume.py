@@ -16,6 +16,7 @@ import numpy as np
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
 from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
 from dosna_like._formats.hdf5.fixed_array import Entry, IndexDamage
+from dosna_like._formats.hdf5.held import HeldSource
 from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
@@ -52,7 +53,7 @@ class HDF5Volume(FileSource, Volume):
         self._head = b""
         self._writer: Source | None = None
         super().__init__(File(path, access.kind))
-        self._state = self._head or self._state
+        self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.file.path, self._access.kind, self._version)
@@ -61,7 +62,9 @@ class HDF5Volume(FileSource, Volume):
         """Other ranks change the data and the index all the time; only new metadata needs parsing."""
         if not self._head:
             return self.file.signature()
-        return self.file.open().read(SUPERBLOCK_SIZE, len(self._head))
+        start = self.file.open().read(0, SUPERBLOCK_SIZE + len(self._head))
+        # While h5py has the file open for writing, its chunks need another reader.
+        return self.file.signature() if any(start[11:12]) else start[SUPERBLOCK_SIZE:]
 
     def parse(self) -> Source:
         file = self.file
