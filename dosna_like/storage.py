@@ -99,11 +99,14 @@ class Source(ABC):
         return self.attrs()[name]
 
     def origin(self) -> str:
-        """Where the values come from. If ranks differ in it, they compare a sample of the values."""
+        """Text that two ranks share only if they read one array. Without it, they compare all values.
+
+        A volume that the ranks open through one cluster needs none.
+        """
         return ""
 
     def stamp(self) -> str | None:
-        """Text that changes when the values do. Without it, resuming compares a sample of the values."""
+        """Text that changes when the values do. Without it, resuming compares all values."""
         return None
 
 

@@ -8,6 +8,7 @@ import tifffile
 import zarr
 
 import dosna_like as dn
+from dosna_like._system.coherence import JointFile
 from dosna_like.testing._examples import assert_same, values
 from support import on_root
 
@@ -105,3 +106,13 @@ def test_mistakes_are_named(folder):
         with pytest.raises(error, match=words):
             dataset.export(folder / name, overwrite=True)
     assert listed(folder) == ["mine.zarr"]
+
+
+@pytest.mark.parametrize("extension", ["npy", "tif", "mrc"])
+def test_a_transposed_export_is_written_in_long_runs(tmp_path, monkeypatch, extension):
+    values = np.random.default_rng(0).random((2, 1024, 1024), "f4")
+    writes, write = [], JointFile.write
+    monkeypatch.setattr(JointFile, "write", lambda *given: writes.append(write(*given)))
+    dn.asdataset(values, chunks=(1, 1024, 1024)).transpose(1, 2, 0).export(tmp_path / f"e.{extension}")
+    assert 0 < len(writes) < 100
+    assert np.array_equal(dn.open(tmp_path / f"e.{extension}")[...], values.transpose(1, 2, 0))

@@ -125,6 +125,8 @@ PAIRS = [
     ("apply", "write"),
     ("apply", "attrs"),
     ("apply", "delete"),
+    ("map", "replace"),
+    ("map", "write"),
     ("write", "apply"),
     ("write", "write beside"),
     ("write", "attrs"),

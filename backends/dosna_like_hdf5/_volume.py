@@ -106,6 +106,9 @@ class HDF5Volume(FileSource, Volume):
             found = metadata.read_attrs(dataset, name)
         return found[name]
 
+    def origin(self) -> str:
+        return f"{self._version} {'' if self.file.remote else self.file.marks.inode}"
+
     def stamp(self) -> str:
         return f"{self._version}:{self.file.signature()}"
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from dosna_like import ndimage
 from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
 from dosna_like._compute.exporting import check_target
+from dosna_like._compute.identity import state_of
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
@@ -76,11 +76,12 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
 
 
 def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
-    """All that the result depends on. An input that cannot be shown to be the same never is."""
+    """All that the result depends on. Collective."""
     settings = {
         name: getattr(given, name, None) for name in ("kind", "sigma", "size", "axis", "mode", "cval")
     }
-    return describe((source._slot.get().stamp() or uuid.uuid4().hex, settings, output, key))
+    with source._context.collective("--resume") as job:
+        return describe((state_of(job, source._slot.get()), settings, output, key))
 
 
 def _output_options(given: Namespace, path: str) -> dict[str, Any]:

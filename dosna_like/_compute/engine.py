@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like._compute import blocks as planning
+from dosna_like._compute.identity import state_of
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import Output
-from dosna_like._formats.arrays import sample_of
 from dosna_like._grid import MIB, Array, Halo, Region, Shape, Tiling, divides, extent, padded
 from dosna_like._system.threads import for_each
 from dosna_like.storage import Draft, Source, Store, Volume
@@ -235,11 +235,10 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
 
 def _plan(job: Job, output: Output, recipe: Recipe) -> str:
     """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
-    stamps = job.group.share([source.stamp() or sample_of(source) for source in recipe.inputs])
     layout = output.layout(output.default_dtype if output.dtype is None else output.dtype)
     facts = {
         "operation": job.call,
-        "input": sorted(set(map(str, stamps))),
+        "input": [state_of(job, source) for source in recipe.inputs],
         "shape": output.shape,
         "blocks": recipe.blocks,
         "chunks": output.chunks,

@@ -8,21 +8,22 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dosna_like._compute.blocks import plan_blocks
+from dosna_like._compute.blocks import LARGEST, plan_blocks
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import check_dtype
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._formats import export as formats
 from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._formats.zarr import is_zarr
-from dosna_like._grid import MIB, Tiling
+from dosna_like._grid import KIB, MIB, Shape, Tiling
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, workspace
 from dosna_like._system.files import move_into_place, swap_into_place, sync_path
 from dosna_like._system.workspace import Workspace
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SHORTEST_RUN = 16 * KIB  # Below this, the cost of a write is mostly overhead.
 
 
 def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, Any], overwrite: bool) -> None:
@@ -30,7 +31,8 @@ def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, An
     compression, level = writable(source.layout.compression, source.layout.compression_opts)
     layout = dataclasses.replace(source.layout, compression=compression, compression_opts=level)
     itemsize, kind = check_dtype(layout.dtype).itemsize, formats.by_extension(path)
-    blocks = Tiling(layout.shape, plan_blocks(layout.shape, layout.chunks, itemsize, smallest=4 * MIB))
+    unit = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks
+    blocks = Tiling(layout.shape, plan_blocks(layout.shape, unit, itemsize, smallest=4 * MIB))
     threads = job.threads_for(blocks.tile, 3 * math.prod(blocks.tile) * itemsize)
     with (
         new_file(job.group, path, overwrite) as draft,
@@ -43,6 +45,21 @@ def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, An
             threads,
         )
         writer.finish()
+
+
+def _long_runs(layout: Layout) -> Shape:
+    """Chunks, lengthened along the last axes until they lie in long runs in a C-order file."""
+    unit, run = list(layout.chunks), layout.dtype.itemsize
+    for axis in reversed(range(len(unit))):
+        wanted = -(-_SHORTEST_RUN // (run * unit[axis])) * unit[axis]
+        unit[axis] = max(1, min(wanted, layout.shape[axis]))
+        run *= unit[axis]
+        if run >= _SHORTEST_RUN:
+            break
+    for axis in range(len(unit)):  # Reading a chunk several times is the lesser evil.
+        excess = math.prod(unit) * layout.dtype.itemsize / max(LARGEST, layout.chunk_nbytes)
+        unit[axis] = max(1, int(unit[axis] / max(1, excess)))
+    return tuple(unit)
 
 
 @contextlib.contextmanager

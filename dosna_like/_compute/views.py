@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._compute.identity import origin_of
 from dosna_like._grid import Array, Region, clip
 from dosna_like._indexing import read_outer, select
 from dosna_like.storage import Source
@@ -17,7 +18,7 @@ class View(Source):
     """`picks` has an entry per axis of the source; `axes` lists those that remain, in their new order."""
 
     def __init__(self, source: Source, picks: Sequence[range | Array], axes: Sequence[int]) -> None:
-        self._source, self._picks, self._axes = source, picks, axes
+        self.base, self._picks, self._axes = source, picks, axes
         layout = source.layout
         shape = tuple(len(picks[axis]) for axis in axes)
         chunks = clip([_thinned(layout.chunks[axis], picks[axis]) for axis in axes], shape)
@@ -30,23 +31,24 @@ class View(Source):
         picks = list(self._picks)
         for axis, part in zip(self._axes, region, strict=True):
             picks[axis] = picks[axis][part]
-        read_outer(self._source, picks, out[(..., *[None] * len(self._dropped))].transpose(self._order))
+        read_outer(self.base, picks, out[(..., *[None] * len(self._dropped))].transpose(self._order))
 
     def attrs(self) -> dict[str, Any]:
-        return self._source.attrs()
+        return self.base.attrs()
 
     def attr(self, name: str) -> Any:
-        return self._source.attr(name)
+        return self.base.attr(name)
 
     def signature(self) -> str:
         picks = [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self._picks]
         return f"{picks}{list(self._axes)}"
 
     def origin(self) -> str:
-        return self._source.origin() + self.signature()
+        origin = origin_of(self.base)
+        return origin and origin + self.signature()
 
     def stamp(self) -> str | None:
-        stamp = self._source.stamp()
+        stamp = self.base.stamp()
         return stamp and stamp + self.signature()
 
 

@@ -1,8 +1,8 @@
 """Sources over arrays and array-likes of other libraries."""
 
 import dataclasses
+import os
 import threading
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 
 from dosna_like._formats.layouts import found_layout
-from dosna_like._grid import Array, Region, Shape, Tiling, at
+from dosna_like._formats.zarr import local_folder
+from dosna_like._grid import Array, Region, Shape, at
+from dosna_like._system.files import origin_of_file
 from dosna_like.storage import Layout, Source
-
-_SAMPLES = 4096
 
 
 class ArraySource(Source):
@@ -29,40 +29,23 @@ class ArraySource(Source):
     def as_array(self) -> Array:
         return self._array
 
-    def stamp(self) -> str:
-        return _checksum(self._array)
-
     def origin(self) -> str:
-        """A checksum of a few thousand elements from all over the array."""
-        size = self._array.size
-        if size <= _SAMPLES:
-            return _checksum(self._array)
-        places = np.random.default_rng(0).integers(size, size=_SAMPLES)
-        places[:2] = 0, size - 1
-        return _checksum(self._array[np.unravel_index(places, self._array.shape)])
+        """Of a part of a mapped file. An array in memory has none."""
+        array: Any = self._array
+        root = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        if not isinstance(root, np.memmap) or root.mode in (None, "c") or not root.filename:
+            return ""
+        origin = _file_origin(os.fspath(root.filename))
+        return origin and f"{origin} {array.ctypes.data - root.ctypes.data + root.offset} {array.strides}"
 
 
-def sample_of(source: Source) -> str:
-    """A checksum of some values: of the first, middle and last chunks, unless all are at hand."""
-    if isinstance(source, ArraySource):
-        return source.origin()
-    chunks = Tiling(source.layout.shape, source.layout.chunks)
-    numbers = sorted({0, len(chunks) // 2, len(chunks) - 1} if len(chunks) else ())
-    return f"{source.layout.shape}{source.layout.dtype}{[_checksum(source.peek(chunks[n])) for n in numbers]}"
-
-
-def _checksum(array: Array) -> str:
-    """Of the values alone: the padding of structured types and long doubles is arbitrary."""
-    if array.dtype.names:
-        return "".join(_checksum(array[name]) for name in array.dtype.names)
-    if array.dtype.hasobject:
-        return f"{zlib.crc32(repr(array.tolist()).encode()):08x}"
-    dtype = {"g": "f8", "G": "c16"}.get(array.dtype.char, array.dtype)
-    total = 0
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    for piece in np.nditer(array, flags, op_dtypes=[dtype], order="C", casting="unsafe", buffersize=1 << 16):
-        total = zlib.crc32(np.asarray(piece).tobytes(), total)
-    return f"{total:08x}"
+def _file_origin(path: str, fd: int | None = None) -> str:
+    try:
+        return origin_of_file(path, os.stat(path if fd is None else fd))
+    except FileNotFoundError:
+        return ""
 
 
 class SlicedSource(Source):
@@ -89,7 +72,17 @@ class SlicedSource(Source):
 
     def origin(self) -> str:
         array = self._array
-        return f"{array.file.filename}::{array.name}" if isinstance(array, h5py.Dataset) else ""
+        if isinstance(array, h5py.Dataset):  # One that is open for writing may hold changes in memory.
+            file = array.file
+            plain = file.mode == "r" and file.driver == "sec2" and array.name
+            origin = _file_origin(file.filename, file.id.get_vfd_handle()) if plain else ""
+            return origin and f"{origin}::{array.name}"
+        folder = local_folder(array)
+        return folder.origin if folder else ""
+
+    def stamp(self) -> str | None:
+        folder = local_folder(self._array)
+        return folder.stamp() if folder else None
 
     def attrs(self) -> dict[str, Any]:
         attrs = getattr(self._array, "attrs", None)

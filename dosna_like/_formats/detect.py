@@ -13,7 +13,7 @@ from dosna_like._formats.joined import Join, JoinedSource, Member
 from dosna_like._formats.tiff.image import MAGIC as TIFF_MAGIC
 from dosna_like._formats.tiff.image import TiffSource
 from dosna_like._formats.watched import FileSource, ParsedFile
-from dosna_like._system.files import File
+from dosna_like._system.files import File, Folder
 from dosna_like.storage import Source
 
 _UNPACKERS = {
@@ -114,9 +114,9 @@ def _images_in(path: str) -> list[str]:
 
 def _open_folder(path: str, key: str | None) -> Source:
     if zarr.is_zarr(path):
-        return zarr.ZarrSource(path, key)
+        return zarr.ZarrSource(Folder(path), key)
     if dosna.is_dosna(path):
-        return _keyless(dosna.DosnaSource(path), path, key)
+        return _keyless(dosna.DosnaSource(Folder(path)), path, key)
     raise ValueError(
         f"the folder {path} holds no Zarr array, DosNa dataset or TIFF images; name a file in it, or a glob"
     )

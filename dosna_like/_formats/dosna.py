@@ -11,7 +11,7 @@ from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import open_hdf5
 from dosna_like._formats.layouts import check_chunk_size, found_layout
 from dosna_like._grid import Array, extent, whole
-from dosna_like._system.files import File
+from dosna_like._system.files import File, Folder
 
 _DESCRIPTION = "dataset.h5"
 
@@ -23,9 +23,10 @@ def is_dosna(folder: str) -> bool:
 class DosnaSource(ChunkedSource):
     """A chunk that has no file holds the fill value."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = os.path.abspath(folder)
-        path = os.path.join(self._folder, _DESCRIPTION)
+    def __init__(self, folder: Folder) -> None:
+        folder.check()
+        self._folder = folder
+        path = os.path.join(folder.path, _DESCRIPTION)
         with metadata.located(File(path), "/") as (_, root, _):
             if absent := [name for name in ("shape", "dtype", "chunk_size") if name not in root.attrs]:
                 raise CorruptDataError(f"{path} does not describe a DosNa dataset: it lacks {absent[0]!r}")
@@ -42,15 +43,17 @@ class DosnaSource(ChunkedSource):
         return DosnaSource, (self._folder,)
 
     def origin(self) -> str:
-        return self._folder
+        return self._folder.origin
+
+    def stamp(self) -> str:
+        return self._folder.stamp()
 
     def find(self, number: int) -> tuple[str, int, int] | None:
-        path = os.path.join(self._folder, f"chunk_{'_'.join(map(str, self.tiling.position(number)))}.h5")
+        self._folder.check()
+        name = f"chunk_{'_'.join(map(str, self.tiling.position(number)))}.h5"
         try:
-            status = os.stat(path)
+            status = os.stat(path := os.path.join(self._folder.path, name))
         except FileNotFoundError:
-            if not os.path.isdir(self._folder):
-                raise
             return None
         return path, status.st_size, status.st_mtime_ns
 

@@ -185,6 +185,11 @@ def by_extension(path: str) -> Format:
     return _FORMATS[extension]
 
 
+def is_contiguous(form: Format) -> bool:
+    """Whether its files hold one array in C order, so that it takes any region and not only chunks."""
+    return form in (_npy, _tiff, _mrc)
+
+
 class Kept(NamedTuple):
     """The attributes to write, and the names of those that are left out or changed."""
 

@@ -72,11 +72,13 @@ class JoinedSource(Source):
         return copy.deepcopy(self._attrs)
 
     def origin(self) -> str:
-        return hashlib.sha256(ascii([part.origin() for part in self._parts]).encode()).hexdigest()
+        return self._combined([part.origin() for part in self._parts])
 
     def stamp(self) -> str | None:
-        stamps = [part.stamp() for part in self._parts]
-        return hashlib.sha256(ascii(stamps).encode()).hexdigest() if all(stamps) else None
+        return self._combined([part.stamp() for part in self._parts]) or None
+
+    def _combined(self, texts: Sequence[str | None]) -> str:
+        return hashlib.sha256(ascii((texts, self._starts)).encode()).hexdigest() if all(texts) else ""
 
 
 def _are_images(members: Sequence[Member]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import clip, default_chunks, size_text
+from dosna_like._grid import Shape, clip, default_chunks, size_text
 from dosna_like.storage import Layout
 
 LARGEST_CHUNK = (1 << 32) - 1  # What HDF5 1.10 can store.
@@ -47,4 +47,13 @@ def check_stored(name: str, needed: int, present: int) -> None:
         raise CorruptDataError(
             f"{name} is truncated or damaged: its header claims {size_text(needed)}, "
             f"but the file holds {size_text(present)}"
+        )
+
+
+def check_only_grown(path: str, old: Layout, shape: Shape, dtype: np.dtype[Any]) -> None:
+    """Rows appended since are harmless; they stay out of sight until the file is opened again."""
+    if dtype != old.dtype or shape[1:] != old.shape[1:] or shape[:1] < old.shape[:1]:
+        raise OSError(
+            f"{path} has changed from {old.shape} {old.dtype} to {shape} {dtype} since it was opened; "
+            "open it again"
         )

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from dosna_like._formats.layouts import check_only_grown
 from dosna_like._grid import Array, Region
 from dosna_like._system.files import File
 from dosna_like.storage import Source
@@ -32,13 +33,7 @@ class FileSource(Source):
         state = self.observe()
         if state != self._state:
             reader = self.parse()
-            old, new = self.layout, reader.layout
-            # Rows appended since are harmless; they stay out of sight until the file is opened again.
-            if new.dtype != old.dtype or new.shape[1:] != old.shape[1:] or new.shape[:1] < old.shape[:1]:
-                raise OSError(
-                    f"{self.file.path} has changed from {old.shape} {old.dtype} to {new.shape} {new.dtype} "
-                    "since it was opened; open it again"
-                )
+            check_only_grown(self.file.path, self.layout, reader.layout.shape, reader.layout.dtype)
             self._reader, self._state = reader, state
         return self._reader
 
@@ -59,7 +54,7 @@ class FileSource(Source):
         return self.reader().attrs()
 
     def origin(self) -> str:
-        return self.file.path
+        return self.file.origin
 
     def stamp(self) -> str:
         return f"{self.file.path}:{self.file.signature()}:{self.reader().stamp()}"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
 from dosna_like._formats.chunked import ChunkedSource, current_cache
-from dosna_like._formats.layouts import check_chunk_size, found_layout
+from dosna_like._formats.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._grid import Array, Region
+from dosna_like._system.files import Folder
 
 _UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
 
@@ -25,22 +27,40 @@ class ZarrSource(ChunkedSource):
 
     cacheable = False
 
-    def __init__(self, path: str, key: str | None) -> None:
-        self._path, self._key = os.path.abspath(path), key
-        self._array = array = _find(self._path, key)
-        check_chunk_size(path, array.chunks, array.dtype.itemsize)
-        super().__init__(
-            found_layout(path, array.shape, array.dtype, [max(1, n) for n in array.chunks], array.fill_value)
+    def __init__(self, folder: Folder, key: str | None) -> None:
+        folder.check()
+        self._folder, self._key = folder, key
+        self._array = array = _find(folder.path, key)
+        self._place = os.path.join(folder.path, array.path)
+        self._description = os.path.join(
+            self._place, ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         )
+        self._described: object = None
+        check_chunk_size(folder.path, array.chunks, array.dtype.itemsize)
+        chunks = [max(1, n) for n in array.chunks]
+        super().__init__(found_layout(folder.path, array.shape, array.dtype, chunks, array.fill_value))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZarrSource, (self._path, self._key)
+        return ZarrSource, (self._folder, self._key)
+
+    def _current(self) -> Any:
+        """The array, opened again if its description has changed: that says how to decode the chunks."""
+        self._folder.check()
+        status = os.stat(self._description)
+        if (state := (status.st_ino, status.st_size, status.st_ctime_ns)) != self._described:
+            array = _find(self._folder.path, self._key)
+            check_only_grown(self._folder.path, self.layout, array.shape, array.dtype)
+            self._array, self._described = array, state
+        return self._array
 
     def _read(self, region: Region) -> Array:
+        array = self._current()
         try:
-            return np.asarray(self._array[region], self.layout.dtype)
+            return np.asarray(array[region], self.layout.dtype)
         except (ValueError, RuntimeError, EOFError) as error:
-            raise CorruptDataError(f"cannot read {self._path}: {error}") from None
+            raise CorruptDataError(f"cannot read {self._folder.path}: {error}") from None
+        finally:
+            self._folder.check()
 
     def decode(self, number: int, place: Any) -> Array:
         return self._read(self.tiling[number])
@@ -52,10 +72,22 @@ class ZarrSource(ChunkedSource):
             out[...] = self._read(region)
 
     def origin(self) -> str:
-        return f"{self._path}::{self._key}"
+        return f"{self._folder.origin}::{self._array.path}"
+
+    def stamp(self) -> str:
+        self._folder.check()
+        return Folder(self._place).stamp()
 
     def attrs(self) -> dict[str, Any]:
-        return dict(self._array.attrs)
+        return dict(self._current().attrs)
+
+
+def local_folder(array: Any) -> Folder | None:
+    """Where an array of the `zarr` package lies, if it is one and lies in a folder."""
+    zarr = sys.modules.get("zarr")
+    if zarr and isinstance(array, zarr.Array) and type(array.store).__name__ == "LocalStore":
+        return Folder(os.path.join(array.store.root, array.path))
+    return None
 
 
 def _find(path: str, key: str | None) -> Any:

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like import _indexing
 from dosna_like._compute import percentile, reductions
+from dosna_like._compute.identity import check_same
 from dosna_like._compute.job import Job
 from dosna_like._compute.views import View
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, share
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, Slot
-from dosna_like._handles.writing import check_same
 from dosna_like._system.coherence import new_read
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -201,7 +201,8 @@ class ReadableArray:
     @contextlib.contextmanager
     def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
         with self._context.collective(f"{verb}({self.name!r})", self, *given) as job:
-            check_same(job, self._slot.get(), "data", 'open the same on all, or one each with comm="self"')
+            remedy = 'open the same on all, or one each with comm="self"'
+            check_same(job, "data", {"": self._slot.get()}, remedy)
             yield job
 
     def _blocks(self, blocks: ShapeLike | None) -> Shape:

@@ -15,6 +15,7 @@ from dosna_like import _indexing
 from dosna_like._compute import blocks as planning
 from dosna_like._compute import engine, exporting, views
 from dosna_like._compute.halo import BOUNDARIES
+from dosna_like._compute.identity import check_same
 from dosna_like._compute.losses import from_python
 from dosna_like._compute.mapping import mapping
 from dosna_like._compute.output import Output, check_size
@@ -26,7 +27,7 @@ from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.session import Context, Home, Slot, ViewSlot
-from dosna_like._handles.writing import OutputOptions, Writing, check_same, unchanged, writing
+from dosna_like._handles.writing import OutputOptions, Writing, unchanged, writing
 from dosna_like._system.urls import check_local
 from dosna_like.storage import Source, Volume
 
@@ -155,7 +156,7 @@ class Dataset(ReadableArray):
         """Write one `.h5`, `.nxs`, `.npy`, `.tif`, `.mrc` or `.zarr` output, by extension. Collective."""
         with self._context.collective(f"export({self.name!r})", self, path, key, overwrite) as job:
             source = self._slot.get()
-            check_same(job, source, "data", "wrap the same array on every rank")
+            check_same(job, "data", {"": source}, "wrap the same array on every rank")
             check_size(source.layout)
             path = check_local(os.fspath(path))
             attrs = attributes.carried(job, source, attrs_keeper(path) or attributes.portable)
@@ -205,8 +206,7 @@ class Dataset(ReadableArray):
 
     def _input(self, write: Writing) -> Source:
         source = self._slot.get()
-        if self._home is None or self._context.group is not write.job.group:
-            check_same(write.job, source, "data", "use the same on all, or create_dataset(..., root=)")
+        check_same(write.job, "data", {"": source}, "use the same on all, or create_dataset(..., root=)")
         return source
 
     def _like(self, write: Writing) -> Output:
@@ -245,10 +245,8 @@ class Dataset(ReadableArray):
                 f"inputs must be a list or tuple, such as inputs=[dark], not {type(inputs).__name__}"
             )
         sources = [self._input(write), *(source_of(each) for each in inputs)]
-        for number, source in enumerate(sources[1:]):
-            check_same(
-                write.job, source, f"inputs[{number}]", "share it first, with create_dataset(..., root=)"
-            )
+        if others := {f"inputs[{number}]": source for number, source in enumerate(sources[1:])}:
+            check_same(write.job, "inputs", others, "share it first, with create_dataset(..., root=)")
         boundary = arguments.one_of(boundary, BOUNDARIES, "boundary")
         depths, tile = arguments.as_halo(halo, self.ndim, boundary), self._blocks(blocks)
         if blocks is None and any(any(depth) for depth in depths):
@@ -301,6 +299,6 @@ def html_table(title: str, rows: Mapping[str, str]) -> str:
 
 
 def _described(inputs: Any) -> object:
-    """Arrays are compared between ranks later, by a sample."""
+    """Arrays are compared between ranks later, by value."""
     listed = inputs if isinstance(inputs, tuple | list) else ()
     return [each if isinstance(each, Dataset) else "array" for each in listed]

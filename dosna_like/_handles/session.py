@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import threading
+import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from dosna_like._compute import identity
 from dosna_like._compute.job import Job
 from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError, suggestion
 from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
@@ -101,7 +103,12 @@ class Session(Context):
         self._lock = threading.RLock()
 
     def connect(self, store: Store) -> None:
-        self._store = store
+        """Collective."""
+        self._store, self._id = store, self.group.first(lambda: uuid.uuid4().hex)
+
+    def name_for(self, pool: str, name: str) -> str:
+        """What all ranks of this session, and no others, call a dataset."""
+        return f"{self._id}/{pool}/{name}"
 
     @property
     def connected(self) -> bool:
@@ -129,7 +136,9 @@ class Session(Context):
     def track(self, pool: str, name: str, volume: Volume | None = None) -> Slot:
         """A slot for a new handle. A newly published `volume` goes to the name's other handles too."""
         with self._lock:
-            slot, slots = Slot(volume or self.store.open(pool, name)), self._slots[pool, name]
+            current = self.store.open(pool, name) if volume is None else volume
+            identity.register(current, self.name_for(pool, name))
+            slot, slots = Slot(current), self._slots[pool, name]
             for other in slots if volume else ():
                 other.put(slot.get())
             slots.add(slot)

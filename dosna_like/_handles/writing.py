@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._compute import engine
+from dosna_like._compute import engine, identity
 from dosna_like._compute.job import Job
 from dosna_like._compute.output import Output, check_dtype
 from dosna_like._errors import AlreadyExistsError, ReadOnlyError, suggestion
-from dosna_like._formats.arrays import AbsentSource, sample_of
+from dosna_like._formats.arrays import AbsentSource
 from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._grid import Shape, default_chunks
 from dosna_like._handles import arguments
@@ -84,22 +84,32 @@ class Writing(NamedTuple):
     ) -> Slot:
         session, pool = self.home
         overwrite, resume = (bool(self.options.get(option)) for option in ("overwrite", "resume"))
+        check = self.replaces or (self._reads_target(recipe.inputs) if overwrite else None)
         destination = engine.Destination(
-            session.store, pool, self.name, overwrite, resume, attrs or {}, self.replaces
+            session.store, pool, self.name, overwrite, resume, attrs or {}, check
         )
         return session.track(pool, self.name, engine.build(self.job, destination, output, recipe))
+
+    def _reads_target(self, inputs: Sequence[Source]) -> Callable[[], None] | None:
+        """Collective. A result that replaces one of its own inputs needs the same care as `apply`."""
+        (session, pool), group = self.home, self.job.group
+        volumes = (volume for source in inputs for volume in identity.volumes_under(source))
+        own = next((v for v in volumes if identity.name_of(v) == session.name_for(pool, self.name)), None)
+        if self.job.only_rank or not group.first(
+            lambda: bool(own) and session.store.contains(pool, self.name)
+        ):
+            return None
+        check = unchanged(own, self.job.call) if own else lambda: None  # Only rank 0's is called.
+        group.first(check)
+        return check
 
     def loading(self, open_data: Callable[[], Source], root: int | None) -> "tuple[Writing, Source]":
         """The data to load, and this write restricted to the rank that holds it, if only one does."""
         group = self.job.group
         if root is None:
             source = open_data()
-            check_same(
-                self.job,
-                source,
-                "data",
-                "pass the same data on all, or name the one that holds it with root=",
-            )
+            remedy = "pass the same data on all, or name the one that holds it with root="
+            identity.check_same(self.job, "data", {"": source}, remedy)
             return self, source
         if not 0 <= arguments.integer(root, "root") < group.size:
             raise ValueError(f"root={root} is not a rank: they run from 0 to {group.size - 1}")
@@ -122,18 +132,6 @@ def unchanged(volume: Volume, call: str) -> Callable[[], None]:
             )
 
     return check
-
-
-def check_same(job: Job, source: Source, what: str, remedy: str) -> None:
-    """Collective. Each rank reads only its share, so differing arrays would be silently mixed."""
-    if job.group.size == 1:
-        return
-    layout = source.layout.shape, str(source.layout.dtype)
-    seen = job.group.share((layout, source.origin()))
-    if len(set(seen)) > 1:  # Each rank may have its own copy of a file.
-        seen = job.group.share((layout, sample_of(source)))
-    if differing := [rank for rank, facts in enumerate(seen) if facts != seen[0]]:
-        raise ValueError(f"{job.call} got different {what} on rank 0 and rank {differing[0]}; {remedy}")
 
 
 @contextlib.contextmanager

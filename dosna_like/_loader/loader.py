@@ -134,7 +134,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as small JSON. It is the same on every rank."""
-        return {**self._facts(), "epoch": self._place[0], "step": self._place[1]}
+        return {**self._facts(), **self._digests, "epoch": self._place[0], "step": self._place[1]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved state, on any number of ranks."""
@@ -148,6 +148,9 @@ class Loader:
                 raise ValueError(
                     f"the state was saved with {name} {state[name]!r}, but this loader has {value!r}"
                 )
+        for name, value in self._digests.items():
+            if state.get(name, value) != value:  # States of the first release have no digests.
+                raise ValueError(f"the state was saved with other {name} than this loader has")
         self._next = self._place = (
             arguments.integer(state["epoch"], "epoch", 0),
             arguments.integer(state["step"], "step", 0),
@@ -181,6 +184,17 @@ class Loader:
         return facts | ({"chunking": zlib.crc32(self._chunks.tobytes())} if self._kind == "chunks" else {})
 
     @functools.cached_property
+    def _digests(self) -> dict[str, int]:
+        """Of the arrays that the order depends on."""
+        table = self._settings.table
+        arrays = {
+            "rows": table._rows,
+            "weights": self._totals,
+            "samples": None if callable(self._sampler) else self._sampler,
+        }
+        return {name: _checksum(array) for name, array in arrays.items() if array is not None}
+
+    @functools.cached_property
     def _chunks(self) -> Array:
         table = self._settings.table
         return table._contents.chunk_numbers(table._names, table._rows)
@@ -206,6 +220,18 @@ class Loader:
         if self._kind == "chunks":
             return orders.by_chunks(self._chunks, self._settings.batch_size, random)
         return random.permutation(count) if self._kind == "shuffled" else range(count)
+
+
+def _checksum(values: Rows) -> int:
+    """A range and the array of its numbers give the same."""
+    if not isinstance(values, range) and values.dtype.kind == "i" and len(values):
+        first, last = int(values[0]), int(values[-1])
+        step = int(values[1]) - first if len(values) > 1 else 1
+        if step and (np.diff(values) == step).all():
+            values = range(first, last + step, step)
+    if isinstance(values, range):
+        return zlib.crc32(str([*values[:2], len(values)]).encode())
+    return zlib.crc32(values.astype("<f8" if values.dtype.kind == "f" else "<i8").tobytes())
 
 
 def _as_table(source: Any) -> Table:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import functools
+import hashlib
 import mmap
 import os
 import resource
@@ -72,6 +74,46 @@ class _Marks(NamedTuple):
         return unchanged and found.host != self.host
 
 
+def origin_of_file(path: str, status: os.stat_result) -> str:
+    """Text that two processes share only if they have opened one file."""
+    real_path = os.path.realpath(path)
+    return _origin(real_path, status.st_ino, (status.st_size, status.st_mtime_ns))
+
+
+def _origin(real_path: str, inode: int, facts: object) -> str:
+    """Hosts may each have a local file of one name. Clients of a server may each number its files anew."""
+    local = "" if coherence.is_remote(os.path.dirname(real_path)) else f"{os.uname().nodename}:{inode}"
+    return f"{real_path} {local} {facts}"
+
+
+class Folder:
+    """One folder that is read for a long time. `check` raises once its name has gone to another."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._marks = os.path.abspath(path), self._found(path)
+        self.origin = _origin(os.path.realpath(path), self._marks.inode, "folder")
+
+    @staticmethod
+    def _found(path: str) -> _Marks:
+        with Descriptor(path) as folder:
+            return _Marks.of(folder)
+
+    def check(self) -> None:
+        if not self._marks.fit(self._found(self.path), "stored"):
+            raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
+
+    def stamp(self) -> str:
+        """A digest of the name, length and time of every file in it."""
+        self.check()
+        total = hashlib.sha256()
+        for folder, inner, names in os.walk(self.path, followlinks=True):
+            inner.sort()
+            for path in (os.path.join(folder, name) for name in sorted(names)):
+                status = os.stat(path)
+                total.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        return total.hexdigest()
+
+
 class File:
     """One file that is read for a long time, whichever has its name later.
 
@@ -114,10 +156,20 @@ class File:
             raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
         return descriptor
 
+    @property
+    def marks(self) -> _Marks:
+        assert self._marks
+        return self._marks
+
+    @functools.cached_property
+    def origin(self) -> str:
+        """Text that two processes share only if they have opened one file."""
+        # A dataset is written in place, and its version tells it from others.
+        return _origin(self.real_path, self.marks.inode, self.kind == "foreign" and self.marks.signature[:2])
+
     def is_same(self, other: Descriptor) -> bool:
         """Whether another descriptor, opened by the same path, is of this file."""
-        assert self._marks
-        return os.fstat(other.fd).st_ino == self._marks.inode
+        return os.fstat(other.fd).st_ino == self.marks.inode
 
     def through(self, descriptor: Descriptor) -> "File":
         """This file as a writer sees it, through the descriptor that it has opened under its lock."""

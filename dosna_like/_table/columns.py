@@ -33,6 +33,10 @@ class Part(ABC):
     def source(self, key: str) -> Source:
         """One of the arrays."""
 
+    @abstractmethod
+    def held(self) -> dict[str, Source]:
+        """All that the rows depend on, each with its name for a message."""
+
     def holds_flags(self, key: str) -> bool:
         """Whether an array's integers stand for Booleans."""
         return False

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dosna_like._compute.identity import check_same
 from dosna_like._compute.job import Job
 from dosna_like._errors import DatasetNotFoundError, NoColumnError
 from dosna_like._formats.arrays import ArraySource
@@ -16,7 +17,6 @@ from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
 from dosna_like._handles.dataset import source_of
 from dosna_like._handles.session import Slot
-from dosna_like._handles.writing import check_same
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
 from dosna_like._table.ragged import (
@@ -59,14 +59,14 @@ class Contents(ABC):
     def units(self, name: str) -> str:
         return ""
 
-    def held(self) -> list[Source]:
-        """The arrays that the user handed over, which ranks could have filled differently."""
-        return []
+    @abstractmethod
+    def held(self) -> dict[str, Source]:
+        """All that the rows depend on, each with its name for a message."""
 
     def check_same(self, job: Job, remedy: str) -> None:
         """Collective."""
-        for source in self.held():
-            check_same(job, source, "columns", f"use the same on all, or {remedy}")
+        if job.group.size > 1:
+            check_same(job, "columns", self.held(), f"use the same on all, or {remedy}")
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """The first row of each block of a scan, and then the length."""
@@ -99,13 +99,13 @@ class HeldPart(Part):
         lengths = {name: column.length(self) for name, column in self.columns.items()}
         self.length = common_length(lengths, self.name)
 
-    def _column(self, name: str, data: Any) -> Column:
+    def _column(self, name: str, data: Any, depth: int = 0) -> Column:
         if not isinstance(name, str):
             raise TypeError(f"a column's name must be text, not {name!r}")
-        key = str(len(self._slots))
+        key = repr(name) + (f", at depth {depth}" if depth else "")
         if isinstance(data, Ragged):
             self._slots[key] = Slot(ArraySource(data.offsets[1:]))
-            return Nested(key, self._column(name, data.values))
+            return Nested(key, self._column(name, data.values, depth + 1))
         self._slots[key] = slot_of(data)
         if not self.source(key).layout.shape:
             raise ValueError(f"column {name!r} has no rows: it is a single value")
@@ -114,8 +114,8 @@ class HeldPart(Part):
     def source(self, key: str) -> Source:
         return self._slots[key].get()
 
-    def sources(self) -> list[Source]:
-        return [slot.get() for slot in self._slots.values()]
+    def held(self) -> dict[str, Source]:
+        return {key: self._slots[key].get() for key in sorted(self._slots)}
 
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:
@@ -138,8 +138,8 @@ class Parts(Contents):
         self.length = int(self.starts[-1])
         self._models: dict[str, tuple[Part, Values]] = {}
 
-    def held(self) -> list[Source]:
-        return [source for part in self.parts if isinstance(part, HeldPart) for source in part.sources()]
+    def held(self) -> dict[str, Source]:
+        return {label: source for part in self.parts for label, source in part.held().items()}
 
     def _column(self, part: Part, name: str) -> Column:
         if name not in part.columns:

@@ -10,10 +10,11 @@ import numpy as np
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import HDF5Source
+from dosna_like._grid import Array, Region
 from dosna_like._system.files import File
 from dosna_like._table.columns import Column, Extents, Field, Nested, Part, Plain, Unreadable
 from dosna_like._table.contents import common_length
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 ENDS, VALUES = "cumulative_length", "flattened_data"
 
@@ -45,9 +46,29 @@ class FilePart(Part):
                 self._sources.setdefault(key, source)
         return self._sources[key]
 
+    def held(self) -> dict[str, Source]:
+        return {self.name: _Bytes(self.file)}
+
     def holds_flags(self, key: str) -> bool:
         self.source(key)
         return key in self._flags
+
+
+class _Bytes(Source):
+    """A whole file as it was opened, for comparing the copies that hosts have of it."""
+
+    def __init__(self, file: File) -> None:
+        self._file, size = file, file.marks.signature[0]
+        self.layout = Layout((size,), np.dtype(np.uint8), (size,), np.uint8(0))
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = np.frombuffer(self._file.open().read(region[0].start, len(out)), np.uint8)
+
+    def origin(self) -> str:
+        return self._file.origin
+
+    def stamp(self) -> str:
+        return str(self._file.signature())
 
 
 def _is_marked_bool(node: Any) -> bool:

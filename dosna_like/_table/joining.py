@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError
+from dosna_like._formats.arrays import ArraySource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import Array, runs
 from dosna_like._system.files import File
@@ -28,6 +29,7 @@ from dosna_like._table.ragged import (
     kind_of,
     offsets_of,
 )
+from dosna_like.storage import Source
 
 _OWN = ("event", "key")
 
@@ -132,6 +134,11 @@ class Hits(Contents):
     @functools.cached_property
     def _event_numbers(self) -> Array:
         return np.concatenate([events.numbers() for events in self._events])
+
+    def held(self) -> dict[str, Source]:
+        pairs = {"the tables of the hits": self._keys.take(self._tables), "the rows of the hits": self._rows}
+        pairs["the events of the hits"] = self._event_numbers
+        return self._hits.held() | {label: ArraySource(array) for label, array in pairs.items()}
 
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]

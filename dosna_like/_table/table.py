@@ -160,7 +160,9 @@ class Table:
         overwrite: bool = False,
     ) -> None:
         """Write the selection as one HDF5 file in LH5 layout, whole or not at all. Collective."""
-        with self._context.collective("export()", self, path, group, compression, overwrite) as job:
+        given = self, self._names, path, group, compression, overwrite
+        with self._context.collective("export()", *given) as job:
+            self._contents.check_same(job, 'a table with comm="self" and a file for each rank')
             arguments.compression_level(compression, None)
             units = {name: self._contents.units(name) for name in self._names}
             with new_file(job.group, os.fspath(path), overwrite) as draft:

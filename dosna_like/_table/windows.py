@@ -36,6 +36,10 @@ class Windows(Contents):
         self._grid = tuple(map(self._count, lead, window, self._stride))
         self.length, self.names = math.prod(self._grid), [*columns, "origin"]
 
+    def held(self) -> dict[str, Source]:
+        how = f"the windows of {self._window}, stride {self._stride} and boundary {self._boundary} over"
+        return {f"{how} {name!r}": self._slots[name].get() for name in sorted(self._slots)}
+
     def _count(self, length: int, size: int, step: int) -> int:
         if self._boundary is None:
             return max(0, (length - size) // step + 1)

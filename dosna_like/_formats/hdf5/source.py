@@ -43,7 +43,7 @@ class HDF5Source(FileSource):
         return found[name]
 
     def origin(self) -> str:
-        return f"{self.file.path}::{self.key}"
+        return f"{super().origin()}::{self.key}"
 
     def stamp(self) -> str:
         return f"{super().stamp()}:{self.key}"
