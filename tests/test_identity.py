@@ -77,7 +77,7 @@ def test_every_call_that_takes_data_compares_it(pool, folder):
         lambda: next(iter(dn.Loader(dn.patches({"e": DATA}, 2, 5 + (dn.mpi_rank() > 0)), 4))),
     ]
     for call in calls:
-        with pytest.raises((ValueError, dn.CollectiveError), match=r"rank 0.*rank \d"):
+        with pytest.raises((ValueError, dn.CollectiveError), match=r"rank 0.*ranks? \d"):
             call()
     assert list(pool) == ["good"] and (good[...] == DATA).all()
     assert not list(folder.glob("y.*"))
