@@ -14,8 +14,9 @@ from dosna_like._errors import (
     PoolNotFoundError,
     ReadOnlyError,
 )
-from dosna_like._handles import Cluster, Dataset, Pool, asdataset, open
+from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, open
 from dosna_like._loader import Batch, Loader
+from dosna_like._ranks.guard import guard_job as _guard_job
 from dosna_like._ranks.helpers import (
     MpiTimer,
     mpi_barrier,
@@ -26,7 +27,6 @@ from dosna_like._ranks.helpers import (
     mpi_size,
     pprint,
 )
-from dosna_like._ranks.job import guard_job as _guard_job
 from dosna_like._table import Ragged, Table, patches
 
 __version__ = "1.0.0"
@@ -41,6 +41,7 @@ __all__ = [
     "Dataset",
     "DatasetNotFoundError",
     "Error",
+    "Expression",
     "Loader",
     "MpiTimer",
     "Pool",

@@ -46,6 +46,15 @@ class CollectiveError(Error, RuntimeError):
     """A user's function failed in a collective call, or the ranks disagree about the call."""
 
 
+class BlockError(Exception):
+    """Carries the error of a user's function, as its cause, from a block out to whoever reports it."""
+
+    def original(self) -> BaseException:
+        assert self.__cause__
+        self.__cause__.add_note(f"(raised in map, on {self})")
+        return self.__cause__
+
+
 class DataWarning(UserWarning):
     """The call went on, but it dropped or wrapped something, or chose between two meanings."""
 

@@ -26,6 +26,45 @@ def extent(region: Region) -> Shape:
     return tuple([part.stop - part.start for part in region])
 
 
+def cells(region: Region) -> int:
+    return math.prod([part.stop - part.start for part in region])
+
+
+def contains(outer: Region, region: Region) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, region, strict=True))
+
+
+def enclosing(region: Region, tile: Shape, shape: Shape) -> Region:
+    """The whole tiles that a region touches."""
+    return tuple(
+        slice(part.start - part.start % step, min(length, part.stop + -part.stop % step))
+        for part, step, length in zip(region, tile, shape, strict=True)
+    )
+
+
+def joined_boxes(regions: Iterable[Region]) -> list[Region]:
+    """The regions, with any two replaced by their bounding box if that is no larger than both together."""
+    boxes: list[Region] = []
+    for region in regions:
+        place = 0
+        while place < len(boxes):
+            sides = zip(region, boxes[place], strict=True)
+            both = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in sides)
+            if cells(both) <= cells(region) + cells(boxes[place]):
+                del boxes[place]
+                region, place = both, 0
+            else:
+                place += 1
+        boxes.append(region)
+    return boxes
+
+
+def within_broadcast(region: Region, shape: Shape) -> Region:
+    """The part of an array of this shape that shows in a region of the array that it is broadcast to."""
+    sides = zip(region[len(region) - len(shape) :], shape, strict=True)
+    return tuple(slice(0, 1) if length == 1 else part for part, length in sides)
+
+
 def at(array: Array, region: Region) -> Array:
     """A view of a region. (Plain indexing would turn a 0-d array into a scalar.)"""
     return array[region] if region else array
@@ -52,7 +91,7 @@ def grid_shape(shape: Shape, tile: Shape) -> Shape:
     return tuple([-(-length // step) for length, step in zip(shape, tile, strict=True)])
 
 
-def share(count: int, rank: int, size: int) -> range:
+def portion(count: int, rank: int, size: int) -> range:
     """A rank's contiguous part of `count` items. The first ranks take the remainder."""
     each, extra = divmod(count, size)
     start = rank * each + min(rank, extra)
@@ -171,14 +210,12 @@ def divides(unit: Shape, tile: Shape, shape: Shape) -> bool:
     return all(b % a == 0 or b >= length for a, b, length in zip(unit, tile, shape, strict=True))
 
 
-def visits(shape: Shape, chunks: Shape, blocks: Shape, halo: Halo | None = None) -> float:
-    """How many blocks, with their halos, touch the average chunk."""
+def visits(shape: Shape, chunks: Shape, blocks: Shape) -> float:
+    """How many blocks touch the average chunk."""
     total = 1.0
-    for axis, (length, chunk, block) in enumerate(zip(shape, chunks, blocks, strict=True)):
-        before, after = halo[axis] if halo else (0, 0)
+    for length, chunk, block in zip(shape, chunks, blocks, strict=True):
         starts = np.arange(0, length, block)
-        first = np.maximum(starts - before, 0) // chunk
-        last = (np.minimum(starts + block + after, length) - 1) // chunk
+        first, last = starts // chunk, (np.minimum(starts + block, length) - 1) // chunk
         total *= float((last - first + 1).sum()) / max(1, -(-length // chunk))
     return total
 

@@ -227,6 +227,19 @@ class Store(ABC):
     def contains(self, pool: str, name: str) -> bool:
         return name in self.names(pool)
 
+    def scratch(self, pool: str, layout: Layout) -> Draft:
+        """Collective. A draft that is read back and discarded within one call, and never published.
+
+        Override it if the store's own place is slow or costly.
+        """
+        return self.stage(pool, "scratch", layout, {}, None)
+
+    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        """Collective. Give a dataset that exists another name in one step, or raise `AlreadyExistsError`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} cannot rename; copy the dataset, and delete the old one"
+        )
+
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         """Collective. Delete one version and no later one, with `check` as in `Draft.publish_if`."""
         self.delete(pool, name)

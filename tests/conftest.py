@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import dosna_like as dn
-from dosna_like._ranks.job import abort
+from dosna_like._ranks.guard import abort
 from dosna_like.testing._lockstep import SEEDED
 from dosna_like.testing._suite import from_all_ranks
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from hypothesis import given, settings
 
 import dosna_like as dn
-from dosna_like._formats.chunked import shared_cache
 from dosna_like._ranks import group_of
+from dosna_like._sources.chunked import shared_cache
 from dosna_like.testing._lockstep import lockstep
 from dosna_like.testing._suite import from_all_ranks
 

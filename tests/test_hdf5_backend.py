@@ -13,8 +13,8 @@ import pytest
 
 import dosna_like as dn
 from dosna_like._cli import main
-from dosna_like._formats.chunked import shared_cache
 from dosna_like._formats.hdf5 import redo
+from dosna_like._sources.chunked import shared_cache
 from dosna_like._system.descriptor import Descriptor
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
 from support import ROOT, counting_decodes, on_root

@@ -101,10 +101,9 @@ def test_a_kill_at_any_moment(tmp_path, name, seed):
 # The input is read through `Slow`, which notes the planes that it gives, and stops the job at plane 40.
 RESUMABLE = """
     from dosna_like import ndimage
-    from dosna_like._compute import blocks
-    from dosna_like.ndimage import _separable
+    from dosna_like._sources import blocks, stencil
     blocks.SMALLEST = 1
-    _separable.halo_blocks = lambda shape, chunks, *_: chunks
+    stencil.halo_blocks = lambda shape, chunks, *_: chunks
     data, stop = np.arange(48 * 6.0).reshape(48, 6), sys.argv[1]
 
     def note(region):

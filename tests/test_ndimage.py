@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._formats.arrays import ArraySource
-from dosna_like.ndimage import _cells, _general, _separable
+from dosna_like._sources import stencil
+from dosna_like._sources.arrays import ArraySource
+from dosna_like.ndimage import _cells, _separable
+from dosna_like.ndimage._running import REQUIRED
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -33,10 +35,7 @@ weights = st.lists(st.integers(-8, 8).map(lambda n: n / 4), min_size=1, max_size
 @contextlib.contextmanager
 def blocks_of(tile):
     """Left alone, the filters would take a small array in one block."""
-    with (
-        mock.patch.object(_separable, "halo_blocks", lambda *_: tile),
-        mock.patch.object(_general, "halo_blocks", lambda *_: tile),
-    ):
+    with mock.patch.object(stencil, "halo_blocks", lambda *_: tile):
         yield
 
 
@@ -259,16 +258,16 @@ def test_results_that_share_their_rows_do_not_share_an_infinity(pool):
 @pytest.mark.parametrize("compression", [None, "lz4"])
 def test_a_filter_that_writes_chunks_together_resumes(disk, monkeypatch, compression):
     monkeypatch.setattr(_separable, "_LARGE_CHUNK", 0)
-    array, compute, done = values((8, 10, 150), "f4"), _separable._Filtering.__call__, []
+    array, compute, done = values((8, 10, 150), "f4"), _separable.Separable.parts, []
     dataset, broken = disk.create_dataset("x", data=array, chunks=(2, 4, 64)), True
 
-    def watched(self, region, inputs):
+    def watched(self, region, *rest):
         if broken and region[0].start == 6:
             raise RuntimeError("stopped")
         done.append(region[0].start)
-        return compute(self, region, inputs)
+        return compute(self, region, *rest)
 
-    monkeypatch.setattr(_separable._Filtering, "__call__", watched)
+    monkeypatch.setattr(_separable.Separable, "parts", watched)
     options = {"resume": True, "compression": compression}
     with blocks_of((2, 8, 128)):
         with pytest.raises(Exception, match="stopped"):
@@ -416,7 +415,7 @@ def test_empty_and_0d_datasets(pool):
 def test_the_arguments_are_scipys_in_scipys_order(name):
     ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[2:-1]
     theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())[1:]
-    assert [(p.name, p.kind, p.default) for p in ours] == [
+    assert [(p.name, p.kind, p.empty if p.default is REQUIRED else p.default) for p in ours] == [
         (p.name, p.kind, p.default) for p in theirs if p.name != "output"
     ]
 

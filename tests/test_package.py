@@ -1,9 +1,11 @@
 """What is installed, what is public, and what a process loads."""
 
 import argparse
+import collections
 import configparser
 import importlib
 import inspect
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from dosna_like._cli import parser
 from support import ROOT, finish, run, script, start
 
 PUBLIC = ["dosna_like", "dosna_like.ndimage", "dosna_like.storage", "dosna_like.testing"]
-MADE_BY_US = ["Batch", "Dataset", "Pool", "Ranks"]
+MADE_BY_US = ["Batch", "Dataset", "Expression", "Pool", "Ranks"]
 FILTERING = """
     from dosna_like import ndimage
     from dosna_like.ndimage import _kernel
@@ -76,6 +78,16 @@ def test_the_list_of_packages_is_complete():
         for path in base.glob("dosna_like*/**/*.py")
     }
     assert set(setup["options"]["packages"].split()) == found
+
+
+def test_no_two_modules_or_classes_share_a_name():
+    paths = [path for base in (ROOT, ROOT / "backends") for path in base.glob("dosna_like*/**/*.py")]
+    modules = [path.stem.strip("_") for path in paths if path.stem != "__init__"]
+    classes = [
+        name.strip("_") for path in paths for name in re.findall(r"^class (\w+)", path.read_text(), re.M)
+    ]
+    for names in (modules, classes):
+        assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_importing_and_help_load_nothing_heavy():

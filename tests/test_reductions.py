@@ -5,7 +5,8 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._compute import blocks, percentile
+from dosna_like._engine import percentile
+from dosna_like._sources import blocks
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
 from support import counting_decodes, given_on_all_ranks

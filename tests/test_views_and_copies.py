@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._compute import blocks, engine
-from dosna_like._formats.chunked import shared_cache
+from dosna_like._engine import planner
 from dosna_like._grid import MIB
+from dosna_like._sources import blocks
+from dosna_like._sources.chunked import shared_cache
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
 from support import counting_decodes
@@ -19,9 +20,7 @@ from test_indexing import Sliceable
 
 def is_lazy(index):
     entries = index if isinstance(index, tuple) else (index,)
-    plain = not any(
-        entry is None or (np.asarray(entry).dtype == bool and not np.ndim(entry)) for entry in entries
-    )
+    plain = not any(np.asarray(entry).dtype == bool and not np.ndim(entry) for entry in entries)
     return plain and sum(map(np.ndim, entries)) <= 1
 
 
@@ -76,7 +75,7 @@ def test_a_copy_moves_between_backends_and_converts(disk):
 def test_reslicing_decodes_each_chunk_a_few_times_in_bounded_memory(disk, monkeypatch, transposed):
     """The budgets are scaled down, so that a small stack is far beyond them."""
     monkeypatch.setattr(blocks, "LARGEST", MIB)
-    monkeypatch.setattr(engine, "_ALWAYS_CACHED", MIB)
+    monkeypatch.setattr(planner, "SMALL", MIB)
     monkeypatch.setattr(shared_cache, "capacity", MIB)
     array = np.broadcast_to(values((64, 256, 1), "u2"), (64, 256, 2048))
     frames = disk.create_dataset("frames", data=array, chunks=(1, -1, -1), compression="lz4")

@@ -108,15 +108,15 @@ def _at_rest(path: str, sync: bool) -> Iterator[Descriptor | None]:
 
 
 @contextlib.contextmanager
-def renaming(path: str) -> Iterator[None]:
-    """Keep other jobs from a name while it is given to a new file, or taken away.
+def renaming(path: str) -> Iterator[Descriptor | None]:
+    """Keep other jobs from a name while it is given to a new file, or taken away. Gives its sidecar.
 
     A remote dataset has a sidecar from the start, since readers watch it. A local one gets it when needed.
     """
     with _at_rest(path, sync=False) as side:
         done = False
         try:
-            yield
+            yield side
             done = True
         finally:
             if side and (not coherence.exists(path) if side.remote else done or not side.size()):

@@ -158,6 +158,24 @@ class HDF5Store(Store):
 
         self.ranks.first(remove)
 
+    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        self.ranks.first(lambda: self._rename(pool, old, new, overwrite))
+        coherence.renew_names(self._folder(pool))
+
+    def _rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        source, target = self._path(pool, old), self._path(pool, new)
+        if os.path.realpath(source) == os.path.realpath(target):
+            raise ValueError(f"{old!r} and {new!r} are links to one file, so neither can replace the other")
+        first, second = sorted([source, target], key=os.path.realpath)  # Two renames cannot block each other.
+        with _deletion_named(pool, old), renaming(first) as one, renaming(second) as other:
+            if not overwrite and coherence.exists(target):
+                raise AlreadyExistsError(f"{target} already exists; pass overwrite=True to replace it")
+            if one and other and one.remote:  # Other hosts may have cached it before its last change.
+                coherence.continue_count(*((one, other) if first == source else (other, one)))
+            os.replace(source, target)
+        if self.sync:
+            sync_path(self._folder(pool))
+
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:

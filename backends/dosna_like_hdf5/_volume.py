@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import h5py
 import numpy as np
 
+from dosna_like._compression import LEVELS
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
 from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
 from dosna_like._formats.hdf5.fixed_array import Entry, IndexDamage
@@ -22,7 +23,7 @@ from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
 from dosna_like._formats.raw import RawSource
 from dosna_like._formats.watched import FileSource
-from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, extent, relative
+from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, enclosing, extent, relative
 from dosna_like._ranks import ALONE, Group
 from dosna_like._spans import write_box
 from dosna_like._system import coherence, locks
@@ -195,7 +196,7 @@ class HDF5Volume(FileSource, Volume):
         """Old bytes are never overwritten: the chunks are appended, and then the index turns to them."""
         tiling = reader.tiling
         if mask is not None or not tiling.aligned(region):
-            data = _merged(reader, _enclosing(tiling, region), region, data, mask)
+            data = _merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
         numbers = tiling.numbers(region)
         stored = encode_chunks(self.layout, numbers, as_chunks(self.layout, data))
         with locks.locked(side, 0):
@@ -303,10 +304,7 @@ def _as_requested(layout: Layout, dataset: Any, note: str) -> Layout:
         if not (layout.shape and layout.nbytes) and len(chunks) == len(layout.shape):
             chunks = tuple(max(1, int(length)) for length in chunks)
             layout = dataclasses.replace(layout, chunks=chunks, compression=compression)
-        if (
-            layout.compression == compression
-            and level in codecs.CODECS.get(compression, codecs.CODECS["lz4"]).levels
-        ):
+        if layout.compression == compression and level in LEVELS.get(compression, LEVELS["lz4"]).allowed:
             layout = dataclasses.replace(layout, compression_opts=level)
     return layout
 
@@ -324,13 +322,6 @@ def _has_our_structure(reader: RawSource | IndexedChunks, layout: Layout, file: 
     except IndexDamage as error:
         raise reader.damaged(0, error) from None
     return complete and [each.id for each in reader.filters] == [each.id for each in ours]
-
-
-def _enclosing(tiling: Tiling, region: Region) -> Region:
-    return tuple(
-        slice(part.start - part.start % step, min(length, part.stop + -part.stop % step))
-        for part, step, length in zip(region, tiling.tile, tiling.shape, strict=True)
-    )
 
 
 def _merged(reader: Source, outer: Region, region: Region, data: Array, mask: Array | None) -> Array:

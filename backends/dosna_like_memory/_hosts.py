@@ -9,12 +9,12 @@ import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._grid import MIB, Array, Region, Tiling, at
-from dosna_like._ranks.job import before_finalize
+from dosna_like._ranks.guard import before_finalize
 from dosna_like._ranks.launch import library_name, load_mpi
 from dosna_like._spans import read_box, write_box
 from dosna_like._system.host import SHARED_FOLDER
 from dosna_like.storage import Layout, Ranks
-from dosna_like_memory._volume import MemoryVolume, check_room
+from dosna_like_memory._memory_volume import MemoryVolume, check_room
 
 MOST_WINDOWS = 500  # Each costs MPICH up to three of its 2,048 communicators, and it crashes beyond them.
 _LONGEST_TRANSFER = 1024 * MIB

@@ -8,7 +8,7 @@ from dosna_like._cli import doctor
 from dosna_like._cli.parser import parse
 from dosna_like._errors import Error
 from dosna_like._ranks import group_of, launch
-from dosna_like._ranks.job import abort
+from dosna_like._ranks.guard import abort
 
 _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
 _IN_SHELL_TERMS = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._cli import places, report
-from dosna_like._compute.verifying import Damage, damaged_chunks
+from dosna_like._engine.verifying import Damage, damaged_chunks
 from dosna_like._errors import listing
 from dosna_like._grid import size_text
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from dosna_like import __version__
 from dosna_like._cli import demo, doctor, inspecting, listing, pictures, transforming
-from dosna_like._compute.halo import BOUNDARIES
-from dosna_like._formats.hdf5.codecs import CODECS
+from dosna_like._compression import LEVELS
 from dosna_like._ranks import launch
+from dosna_like._sources.halo import BOUNDARIES
 
 _SOURCE = "FILE, FILE::KEY or a quoted glob; a store's dataset is store/pool/name.h5"
 _TARGET = "ends in .h5, .nxs, .npy, .tif, .mrc or .zarr; FILE::KEY names the dataset in it"
@@ -84,7 +84,7 @@ def _add_transform(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("output (what is left out takes after the source)")
     group.add_argument("--chunks", type=_lengths, metavar="SHAPE", help="64x64x64 or 64; -1 is a whole axis")
     group.add_argument("--dtype", type=_dtype, metavar="TYPE", help="such as float32")
-    group.add_argument("--compression", choices=[*CODECS, "none"])
+    group.add_argument("--compression", choices=[*LEVELS, "none"])
     group.add_argument("--level", type=int, metavar="N", help="of the compression")
     group.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
     group.add_argument("--resume", action="store_true", help="keep finished blocks, and use any kept before")

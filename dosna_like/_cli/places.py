@@ -10,7 +10,7 @@ from dosna_like import _handles
 from dosna_like._formats import dosna, zarr
 from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
-from dosna_like._handles.session import Context, Home
+from dosna_like._handles.session import Context
 from dosna_like._system.descriptor import Descriptor
 
 _ARRAYS = (".h5", ".hdf5", ".lh5", ".nxs", ".npy", ".mrc")
@@ -29,7 +29,7 @@ def split_key(text: str) -> tuple[str, str | None]:
 def open_dataset(text: str, given: Namespace) -> Dataset:
     dataset = _handles.open(*split_key(text))
     threads = None if given.threads is None else arguments.integer(given.threads, "--threads", 1)
-    return Dataset(dataset.name, dataset._slot, Context(None, threads, given.progress))
+    return Dataset(dataset._slot, Context(None, threads, given.progress))
 
 
 def is_hdf5(path: str) -> bool:
@@ -54,7 +54,7 @@ def pools_in(folder: str, given: Namespace, **options: Any) -> Iterator[dict[str
         raise FileNotFoundError(f"there is no folder {folder}")
     with Cluster(folder, threads=given.threads, progress=given.progress, **options) as cluster:
         readable = (name for name in cluster if os.access(os.path.join(folder, name), os.R_OK | os.X_OK))
-        yield {name: Pool(Home(cluster._session, name)) for name in (ITSELF, *readable)}
+        yield {name: Pool(cluster._session, name) for name in (ITSELF, *readable)}
 
 
 def other_files(folder: str, pool: Pool) -> list[str]:

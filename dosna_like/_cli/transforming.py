@@ -10,8 +10,8 @@ from typing import Any
 from dosna_like import ndimage
 from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
-from dosna_like._compute.exporting import check_target
-from dosna_like._compute.identity import state_of
+from dosna_like._engine.exporting import check_target
+from dosna_like._engine.identity import state_of
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._formats.chunked import ChunkedSource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import open_hdf5
-from dosna_like._formats.layouts import check_chunk_size, found_layout
 from dosna_like._grid import Array, extent, whole
+from dosna_like._sources.chunked import ChunkedSource
+from dosna_like._sources.layouts import check_chunk_size, found_layout
 from dosna_like._system.files import File, Folder
 
 _DESCRIPTION = "dataset.h5"

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from dosna_like._formats.attributes import check_units, shared_attrs
-from dosna_like._formats.layouts import found_layout
+from dosna_like._formats.joined_attrs import check_units, shared_attrs
 from dosna_like._grid import Array, Region, Shape
+from dosna_like._sources.layouts import found_layout
+from dosna_like._sources.shaping import read_converted
 from dosna_like.storage import Source
 
 Join: TypeAlias = Literal["stack", "rows"] | None
@@ -101,11 +102,3 @@ def _row_count(member: Member, model: Member, row: Shape, stacked: bool) -> int:
         f"{member.name} holds {member.shape} {dtype}, which cannot be joined to the "
         f"{model.shape} {wanted} of {model.name}{remedy}"
     )
-
-
-def read_converted(source: Source, region: Region, out: Array) -> None:
-    """`read_into` an array whose byte order may differ from the source's."""
-    if source.layout.dtype == out.dtype:
-        source.read_into(region, out)
-    else:
-        out[...] = source.peek(region)

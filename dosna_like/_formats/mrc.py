@@ -9,8 +9,8 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError, require, warn
 from dosna_like._formats.foreign import ForeignRawSource
-from dosna_like._formats.layouts import check_stored, found_layout
 from dosna_like._grid import size_text
+from dosna_like._sources.layouts import check_stored, found_layout
 from dosna_like._system.files import File
 
 _HEADER = 1024

@@ -6,8 +6,8 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.foreign import ForeignRawSource
-from dosna_like._formats.layouts import found_layout
 from dosna_like._grid import Array, Region
+from dosna_like._sources.layouts import found_layout
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 

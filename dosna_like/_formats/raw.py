@@ -6,12 +6,13 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import Array, Region, Shape, Tiling, at, extent
+from dosna_like._sources.arrays import Tiled
 from dosna_like._spans import c_strides, copy_rows, read_box
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
 
-class RawSource(Source):
+class RawSource(Source, Tiled):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
@@ -50,10 +51,10 @@ class RawSource(Source):
         views = self._mapped()
         return views and views[1]
 
-    def as_stored(self) -> Array | None:
-        """All cells in their stored order, if the file is mapped."""
+    def as_tiles(self) -> tuple[Array | None, Shape]:
         mapping = self.file.mapping(self.end)
-        return None if mapping is None else mapping[self.offset : self.end].view(self.layout.dtype)
+        cells = None if mapping is None else mapping[self.offset : self.end].view(self.layout.dtype)
+        return cells, self.tiling.tile
 
     def peek(self, region: Region) -> Array:
         if views := self._mapped():

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from dosna_like._formats.layouts import check_only_grown
 from dosna_like._grid import Array, Region
+from dosna_like._sources.layouts import check_only_grown
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 

@@ -3,16 +3,15 @@
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
-from dosna_like._formats.chunked import ChunkedSource, current_cache
-from dosna_like._formats.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._grid import Array, Region
+from dosna_like._sources.chunked import ChunkedSource, current_cache
+from dosna_like._sources.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._system.files import Folder
 
 _UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
@@ -80,14 +79,6 @@ class ZarrSource(ChunkedSource):
 
     def attrs(self) -> dict[str, Any]:
         return dict(self._current().attrs)
-
-
-def local_folder(array: Any) -> Folder | None:
-    """Where an array of the `zarr` package lies, if it is one and lies in a folder."""
-    zarr = sys.modules.get("zarr")
-    if zarr and isinstance(array, zarr.Array) and type(array.store).__name__ == "LocalStore":
-        return Folder(os.path.join(array.store.root, array.path))
-    return None
 
 
 def _find(path: str, key: str | None) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dosna_like._compression import LEVELS
 from dosna_like._errors import listing
-from dosna_like._formats.hdf5.codecs import CODECS
 from dosna_like._grid import Halo, Shape, clip
 
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -110,14 +110,12 @@ def as_halo(halo: Any, ndim: int, boundary: str) -> Halo:
 
 
 def compression_level(compression: Any, level: Any) -> int | None:
-    one_of(compression, [None, *CODECS], "compression")
+    one_of(compression, [None, *LEVELS], "compression")
     if compression is None:
         if level is not None:
             raise ValueError(f"compression_opts={level!r} needs a compression")
         return None
-    codec = CODECS[compression]
-    if level is not None and integer(level, "compression_opts") not in codec.levels:
-        raise ValueError(
-            f"the level of {compression} runs from {codec.levels[0]} to {codec.levels[-1]}, not {level}"
-        )
-    return codec.default_level if level is None else int(level)
+    default, allowed = LEVELS[compression]
+    if level is not None and integer(level, "compression_opts") not in allowed:
+        raise ValueError(f"the level of {compression} runs from {allowed[0]} to {allowed[-1]}, not {level}")
+    return default if level is None else int(level)

@@ -1,37 +1,47 @@
-"""The half of a dataset that only reads: its properties, indexing and reductions."""
+"""The part of a dataset that needs no other rank: its properties, and reading by index."""
 
-import contextlib
+import functools
 import math
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._compute import percentile, reductions
-from dosna_like._compute.identity import check_same
-from dosna_like._compute.job import Job
-from dosna_like._compute.views import View
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, share
+from dosna_like._errors import warn
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
-from dosna_like._handles.session import Context, Slot
+from dosna_like._handles.session import Context, PoolBase
+from dosna_like._handles.slots import Slot
+from dosna_like._sources.derived import outline
 from dosna_like._system.coherence import new_read
 
-Axis: TypeAlias = int | tuple[int, ...] | None
+_LARGE_LOAD = 256 * MIB
+_USE_EXPR = "ds.expr has NumPy's operators and functions, and computes them block by block"
+
+
+def _no_operator(self: object, other: object = 0) -> Any:
+    """NumPy's arrays and scalars take over from here, and load the dataset."""
+    if type(other) in (bool, int, float, complex, type(self)):
+        raise TypeError(f"a dataset has no operators; {_USE_EXPR}")
+    return NotImplemented
 
 
 class ReadableArray:
-    """Reductions are collective. They take `dtype=None` and `out=None` only so that `np.mean(ds)` works."""
+    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None) -> None:
+        self._slot, self._context, self._pool = slot, context, pool
 
-    def __init__(self, name: str, slot: Slot, context: Context) -> None:
-        self._name, self._slot, self._context = name, slot, context
+    @functools.cached_property
+    def _reading(self) -> Slot:
+        """The slot to read from by index."""
+        return self._slot
 
     @property
     def name(self) -> str:
-        return self._name
+        return self._slot.base.name
 
     @property
     def shape(self) -> Shape:
@@ -91,15 +101,20 @@ class ReadableArray:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int | float | complex | np.generic):  # False would pass for a mask.
-            raise TypeError("a dataset is not compared by element; use ds[...] == value, or ds.map")
+            raise TypeError("a dataset is not compared by element; use ds.expr == value, or ds[...] == value")
         return NotImplemented
 
     __hash__ = object.__hash__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_operator
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __neg__ = __invert__ = (
+        _no_operator
+    )
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = _no_operator
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
         new_read()
-        return _indexing.read(self._slot.get(), index, self._context.threads)
+        return _indexing.read(self._reading.get(), index, self._context.threads)
 
     def __getitems__(self, rows: list[int]) -> list[Any]:
         """Several rows in one read; torch's DataLoader asks for its batches this way."""
@@ -113,12 +128,23 @@ class ReadableArray:
     def read(self, index: Any = ..., out: Array | None = None) -> Any:
         """`ds[index]`, into `out` if that is given. Independent."""
         new_read()
-        return _indexing.read(self._slot.get(), index, self._context.threads, out)
+        return _indexing.read(self._reading.get(), index, self._context.threads, out)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a dataset cannot become an array without a copy")
         return np.asarray(self[...], dtype)
+
+    def __array_wrap__(self, result: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        """NumPy calls it with the result of a function that has loaded the dataset."""
+        if context and self.nbytes > _LARGE_LOAD:
+            loaded = f"all {size_text(self.nbytes)} of {self.name!r}"
+            warn(f"np.{context[0].__name__} has loaded {loaded}; {_USE_EXPR}")
+        for other in context[1][: context[0].nin] if context else ():
+            plain = type(other) is np.ndarray or isinstance(other, ReadableArray | np.generic)
+            if not plain and hasattr(other, "__array_wrap__"):
+                return other.__array_wrap__(result, context, return_scalar)
+        return result[()] if return_scalar or not (context or result.ndim) else result
 
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex  # The values may change at any time, so no two graphs may share results.
@@ -126,84 +152,7 @@ class ReadableArray:
     def regions(self, blocks: ShapeLike | None = None) -> list[Region]:
         """This rank's share of the chunks, or of `blocks`, as tuples of slices. Independent."""
         tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
-        return [tiling[number] for number in share(len(tiling), group.rank, group.size)]
-
-    def sum(self, axis: Axis = None, *, skipna: bool = False, dtype: None = None, out: None = None) -> Any:
-        """The sum: exact for integers, in double precision for floats. Collective."""
-        return self._statistic("sum", axis, skipna, dtype, out)
-
-    def mean(self, axis: Axis = None, *, skipna: bool = False, dtype: None = None, out: None = None) -> Any:
-        """The mean, in double precision. Collective."""
-        return self._statistic("mean", axis, skipna, dtype, out)
-
-    def var(
-        self,
-        axis: Axis = None,
-        *,
-        skipna: bool = False,
-        ddof: float = 0,
-        dtype: None = None,
-        out: None = None,
-    ) -> Any:
-        """The variance, in double precision and in one pass. Collective."""
-        return self._statistic("var", axis, skipna, dtype, out, ddof)
-
-    def std(
-        self,
-        axis: Axis = None,
-        *,
-        skipna: bool = False,
-        ddof: float = 0,
-        dtype: None = None,
-        out: None = None,
-    ) -> Any:
-        """The standard deviation, in double precision and in one pass. Collective."""
-        return self._statistic("std", axis, skipna, dtype, out, ddof)
-
-    def min(self, axis: Axis = None, *, skipna: bool = False, out: None = None) -> Any:
-        """The minimum. Collective."""
-        return self._statistic("min", axis, skipna, None, out)
-
-    def max(self, axis: Axis = None, *, skipna: bool = False, out: None = None) -> Any:
-        """The maximum. Collective."""
-        return self._statistic("max", axis, skipna, None, out)
-
-    def histogram(
-        self, bins: ArrayLike = 10, range: tuple[float, float] | None = None, *, skipna: bool = False
-    ) -> tuple[Array, Array]:
-        """The counts and the edges, as `np.histogram` gives them. Collective."""
-        with self._reducing("histogram", bins, range, skipna) as job:
-            return reductions.histogram(job, self._slot.get(), bins, range, skipna)
-
-    def percentile(self, q: ArrayLike, *, skipna: bool = False) -> Any:
-        """Exact percentiles of all values, as `np.percentile` gives them. Collective."""
-        with self._reducing("percentile", q, skipna) as job:
-            return percentile.percentile(job, self._slot.get(), q, skipna)
-
-    def reduce(
-        self,
-        func: Callable[[Array], Any],
-        combine: Callable[[Any, Any], Any],
-        *,
-        blocks: ShapeLike | None = None,
-    ) -> Any:
-        """Fold `func(block)` with `combine(a, b)`, in block order. Collective."""
-        with self._reducing("reduce", blocks) as job:
-            func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
-            return reductions.user_fold(job, self._slot.get(), func, combine, self._blocks(blocks))
-
-    def _statistic(self, name: str, axis: Axis, skipna: bool, dtype: None, out: None, ddof: float = 0) -> Any:
-        with self._reducing(name, axis, skipna, ddof) as job:
-            if dtype is not None or out is not None:
-                raise TypeError(f"a dataset's {name}() cannot honour dtype= or out=; convert its result")
-            return reductions.statistic(job, self._slot.get(), name, axis, skipna, ddof)
-
-    @contextlib.contextmanager
-    def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
-        with self._context.collective(f"{verb}({self.name!r})", self, *given) as job:
-            remedy = 'open the same on all, or one each with comm="self"'
-            check_same(job, "data", {"": self._slot.get()}, remedy)
-            yield job
+        return [tiling[number] for number in portion(len(tiling), group.rank, group.size)]
 
     def _blocks(self, blocks: ShapeLike | None) -> Shape:
         return self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")
@@ -214,5 +163,6 @@ class ReadableArray:
             source = self._slot.get()
         except (KeyError, ValueError):  # The call itself will say that it is gone.
             return repr(self.name)
-        layout, view = source.layout, source.signature() if isinstance(source, View) else ""
-        return f"{self.name!r}{view} {layout.shape} {layout.dtype} in chunks of {layout.chunks}"
+        layout, steps = source.layout, outline(source)
+        shown = f"{self.name!r} {layout.shape} {layout.dtype} in chunks of {layout.chunks}"
+        return shown + (f" (a view or an expression, with the digest {steps[:12]})" if steps else "")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._compute.job import Job
-from dosna_like._compute.output import check_dtype
+from dosna_like._engine.job import Job
+from dosna_like._engine.target import check_dtype
 from dosna_like._errors import listing, suggestion, warn
 from dosna_like._formats.export import Kept
 from dosna_like.storage import Source

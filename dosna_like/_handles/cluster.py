@@ -1,18 +1,15 @@
 """Clusters: a store, and the ranks that are connected to it."""
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from dosna_like._errors import AlreadyExistsError, suggestion
+from dosna_like._engine.backends import store_type
+from dosna_like._errors import AlreadyExistsError
 from dosna_like._handles import arguments
 from dosna_like._handles.pool import Pool
-from dosna_like._handles.session import Home, Session
-from dosna_like.storage import Store
-
-BACKEND_GROUP = "dosna_like.backends"
+from dosna_like._handles.session import Session
 
 
 class Cluster(Mapping[str, Pool]):
@@ -49,7 +46,7 @@ class Cluster(Mapping[str, Pool]):
             if not name:
                 raise ValueError("a cluster's name cannot be empty; for the current folder, pass '.'")
             self._session.connect(
-                _store_type(backend)(name, job.group, readonly=readonly, sync=sync, **options)
+                store_type(backend)(name, job.group, readonly=readonly, sync=sync, **options)
             )
 
     @property
@@ -62,7 +59,7 @@ class Cluster(Mapping[str, Pool]):
 
     def __getitem__(self, name: str) -> Pool:
         self._session.check_pool(name)
-        return Pool(Home(self._session, name))
+        return Pool(self._session, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._session.store.pools()))
@@ -90,7 +87,7 @@ class Cluster(Mapping[str, Pool]):
                 except AlreadyExistsError:  # Another job may have been quicker.
                     if not (exist_ok and job.group.first(lambda: name in self)):
                         raise
-        return Pool(Home(self._session, name))
+        return Pool(self._session, name)
 
     def del_pool(self, name: str) -> None:
         """Remove a pool with its datasets, unless it holds other files. Collective."""
@@ -121,18 +118,3 @@ class Cluster(Mapping[str, Pool]):
     def __repr__(self) -> str:
         state = f"pools {list(self)}" if self.connected else "closed"
         return f"<Cluster {self.name!r} ({self._backend}): {state}>"
-
-
-@functools.cache
-def _store_type(backend: str) -> type[Store]:
-    from importlib.metadata import entry_points  # It is slow to import.
-
-    installed = entry_points(group=BACKEND_GROUP)
-    if backend not in installed.names:
-        hint = (
-            suggestion(backend, sorted(installed.names))
-            or "; install dosna_like with pip to register its own"
-        )
-        raise ValueError(f"there is no backend {backend!r}{hint}")
-    store: type[Store] = installed[backend].load()
-    return store

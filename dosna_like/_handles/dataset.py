@@ -1,47 +1,49 @@
 """Datasets: arrays that are written in place, or replaced and derived by all ranks together."""
 
-import contextlib
 import copy
-import dataclasses
 import html
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._compute import blocks as planning
-from dosna_like._compute import engine, exporting, views
-from dosna_like._compute.halo import BOUNDARIES
-from dosna_like._compute.identity import check_same
-from dosna_like._compute.losses import from_python
-from dosna_like._compute.mapping import mapping
-from dosna_like._compute.output import Output, check_size
+from dosna_like._engine import exporting
+from dosna_like._engine.identity import check_same
+from dosna_like._engine.job import Job
+from dosna_like._engine.target import check_size
 from dosna_like._errors import ReadOnlyError
-from dosna_like._formats.arrays import wrap_array
 from dosna_like._formats.export import attrs_keeper
 from dosna_like._grid import size_text
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
-from dosna_like._handles.array import ReadableArray
-from dosna_like._handles.session import Context, Home, Slot, ViewSlot
-from dosna_like._handles.writing import OutputOptions, Writing, unchanged, writing
+from dosna_like._handles.mapping import MapCall
+from dosna_like._handles.reducing import ReducibleArray, described
+from dosna_like._handles.slots import DerivedSlot, Slot
+from dosna_like._handles.writing import Options, OutputOptions, check_unnamed, data_of, write
+from dosna_like._sources import views
+from dosna_like._sources.arrays import wrap_array
+from dosna_like._sources.derived import derived_layout
+from dosna_like._sources.losses import from_python
+from dosna_like._sources.shaping import Filled
 from dosna_like._system.urls import check_local
 from dosna_like.storage import Source, Volume
 
+if TYPE_CHECKING:
+    from dosna_like._handles.expression import Expression
 
-class Dataset(ReadableArray):
+_D = TypeVar("_D", bound="Dataset")
+
+
+class Dataset(ReducibleArray):
     """An array that is split into chunks. Get one from a `Pool`, `dn.open` or `dn.asdataset`.
 
     In the calls that build one, `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`,
-    `compression`, `compression_opts`, `overwrite` and `resume`. What is left out takes after this dataset.
+    `compression`, `compression_opts`, `overwrite` and `resume`. Options that you omit default to this
+    dataset's.
     """
-
-    def __init__(self, name: str, slot: Slot, context: Context, home: Home | None = None) -> None:
-        super().__init__(name, slot, context)
-        self._home = home
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Write as NumPy would. Independent; every rank sees the values after any barrier."""
@@ -53,46 +55,55 @@ class Dataset(ReadableArray):
         return attributes.Attributes(self._slot.get, self._change_attrs)
 
     @property
-    def lazy(self) -> "_LazyIndexer":
+    def expr(self) -> "Expression":
+        """This dataset as an `Expression`, on which NumPy's operators and functions are lazy."""
+        from dosna_like._handles.expression import Expression  # It is a subclass.
+
+        return Expression(self._slot, self._context, self._pool, self.name)
+
+    @property
+    def lazy(self) -> "_LazyIndexer[Self]":
         """`ds.lazy[index]` is a read-only dataset that reads nothing yet. Independent."""
         return _LazyIndexer(self)
 
-    def transpose(self, *axes: Any) -> "Dataset":
+    def transpose(self, *axes: Any) -> Self:
         """A read-only dataset with the axes reordered, by default reversed. Independent."""
-        order = (
-            axes[0]
-            if len(axes) == 1 and (axes[0] is None or arguments.is_sequence(axes[0]))
-            else axes or None
-        )
-        order = copy.copy(order)
-        return self._view(lambda source: views.transposed(source, order))
+        packed = len(axes) == 1 and (axes[0] is None or arguments.is_sequence(axes[0]))
+        order = copy.copy(axes[0] if packed else axes or None)
+        text = ".T" if order is None else f".transpose{tuple(order)}"
+        return self._view(text, lambda source: views.transposed(source, order))
 
     def load(self, data: Any, *, root: int | None = None) -> None:
         """Replace the contents with an array-like, which with `root` only that rank needs. Collective."""
-        with self._replacing("load", {}, root) as write:
-            write, source = write.loading(lambda: source_of(data, self.dtype), root)
+
+        def make(job: Job) -> Source:
+            source = data_of(job, lambda: source_of(data, self.dtype))
             if source.layout.shape != self.shape:
                 raise ValueError(
                     f"data has shape {source.layout.shape}, but {self.name!r} has shape {self.shape}"
                 )
-            self._replace(write, self._like(write), engine.copying(source, self.chunks))
+            return views.Cast(source, self._slot.get().layout)
+
+        self._replace("load", {}, [root], make, root)
 
     def clone(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
         """A dataset of the same layout that holds only the fill value. Collective."""
-        with writing(self._home, "clone", name, output, self) as write:
-            wanted = self._like(write)
-            return built(write, wanted, engine.filling(wanted))
+
+        def make(job: Job) -> Source:
+            layout, dtype = self._slot.get().layout, output.get("dtype")
+            dtype = layout.dtype if dtype is None else np.dtype(dtype)
+            return Filled(derived_layout(layout, layout.shape, dtype, layout.chunks))
+
+        return self._stored("clone", name, output, (), make)
 
     def copy(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
         """The data and attributes under a new name, rechunked, recompressed or converted. Collective."""
-        with writing(self._home, "copy", name, output, self) as write:
-            source, wanted = self._input(write), self._like(write)
-            return built(write, wanted, engine.copying(source, wanted.chunks), self._shared_attrs(write))
+        return self._stored("copy", name, output, (), lambda job: self._sources(job)[0], self._slot)
 
     def map(
         self,
         func: Callable[..., Any],
-        name: str,
+        name: str | None = None,
         *,
         inputs: Sequence[Any] = (),
         halo: HaloLike = 0,
@@ -100,20 +111,37 @@ class Dataset(ReadableArray):
         cval: Any = 0,
         blocks: ShapeLike | None = None,
         with_region: bool = False,
+        shape: ShapeLike | None = None,
         **output: Unpack[OutputOptions],
     ) -> "Dataset":
         """A new dataset from `func(block, *input_blocks)`, called once per block. Collective.
 
+        Without a name it is independent, needs `dtype=`, and returns an `Expression`, which may call `func`
+        more than once for a block.
+
         `func` may run on several threads, may change its block, and returns it with or without the halo.
         `inputs` are broadcast against this dataset. `halo` is a depth, or one depth or (before, after) per
         axis; beyond the edges it is padded as SciPy's mode `boundary` pads, or with "none" left out.
-        With `with_region`, `func` also gets `region=`, the block's slices without the halo.
+        `blocks` default to the chunks. With `with_region`, `func` also gets `region=`, the block's slices
+        without the halo. `shape` is that of the result: an axis that blocks hold whole may change its length
+        or, at the end, be dropped, and new axes may follow.
+
+            classes = rgb.map(predict, "classes", shape=(*rgb.shape[:2], 5))
         """
-        how = inputs, halo, boundary, cval, blocks, with_region
-        with writing(self._home, "map", name, output, self, _described(inputs), *how[1:]) as write:
-            wanted = write.like(self._slot.get().layout, None)
-            wanted = dataclasses.replace(wanted, casting="fitting" if "dtype" in output else "any")
-            return built(write, wanted, self._mapping(write, wanted, func, *how))
+        call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, output)
+        if name is not None:
+            given = described(inputs), *call[1:-1]
+            return self._stored(
+                "map", name, output, given, lambda job: call.source(job.call, self._sources(job, inputs))
+            )
+        from dosna_like._handles.expression import derived
+
+        check_unnamed("map", output)
+        if output.get("dtype") is None:
+            raise TypeError("map() needs a name, or else dtype=, since an expression computes nothing yet")
+        call = MapCall(func, *copy.deepcopy(call[1:]))
+        form = "map(" + ", ".join(["{}"] * (1 + len(_listed(inputs)))) + ")"
+        return derived(form, lambda *sources: call.source("map()", sources), [self, *inputs])
 
     def apply(
         self,
@@ -131,39 +159,37 @@ class Dataset(ReadableArray):
 
         The type stays unless `dtype=` is given, and results that it cannot hold raise.
         """
-        how = inputs, halo, boundary, cval, blocks, with_region
-        with self._replacing("apply", output, _described(inputs), *how[1:]) as write:
-            converts = output.get("dtype") is not None
-            wanted = dataclasses.replace(self._like(write), casting="fitting" if converts else "same_kind")
-            self._replace(write, wanted, self._mapping(write, wanted, func, *how))
+        call = MapCall(func, halo, boundary, cval, blocks, with_region, None, output)
+
+        def make(job: Job) -> Source:
+            return call.source(job.call, self._sources(job, inputs), keep_type=True)
+
+        self._replace("apply", output, [described(inputs), *call[1:-1]], make)
         return self
 
     def clear(self) -> None:
         """Set every element back to the fill value. Collective."""
-        with self._replacing("clear", {}) as write:
-            wanted = self._like(write)
-            self._replace(write, wanted, engine.filling(wanted))
+        self._replace("clear", {}, (), lambda job: Filled(self._slot.get().layout))
 
     def delete(self) -> None:
         """Remove the dataset from its pool. Collective."""
         with self._context.collective(f"delete({self.name!r})", self) as job:
             check = self._volume().check_current
             job.group.first(check)
-            assert self._home
-            self._home.delete(self.name, check)
+            assert self._pool
+            self._pool._delete(self.name, check)
 
     def export(self, path: str | os.PathLike[str], key: str = "data", *, overwrite: bool = False) -> None:
         """Write one `.h5`, `.nxs`, `.npy`, `.tif`, `.mrc` or `.zarr` output, by extension. Collective."""
         with self._context.collective(f"export({self.name!r})", self, path, key, overwrite) as job:
-            source = self._slot.get()
-            check_same(job, "data", {"": source}, "wrap the same array on every rank")
+            source = self._sources(job)[0]
             check_size(source.layout)
             path = check_local(os.fspath(path))
             attrs = attributes.carried(job, source, attrs_keeper(path) or attributes.portable)
             exporting.export(job, source, path, key, attrs, overwrite)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.name, self._slot, self._context)
+        return Dataset, (self._slot, self._context)
 
     def __deepcopy__(self, memo: object) -> "Dataset":
         return self  # A handle, like an open file. xarray copies what it wraps.
@@ -181,78 +207,73 @@ class Dataset(ReadableArray):
         try:
             facts = ", ".join(f"{name} {value}" for name, value in self._facts().items())
         except (KeyError, ValueError) as error:
-            return f"<Dataset {self.name!r}: {error}>"
-        return f"<Dataset {self.name!r}: {facts}, {size_text(self.nbytes)}>"
+            return f"<{self._title()}: {error}>"
+        return f"<{self._title()}: {facts}, {size_text(self.nbytes)}>"
 
     def _repr_html_(self) -> str:
         try:
             facts = self._facts() | {"size": f"{size_text(self.nbytes)} in {self.total_chunks:,} chunks"}
         except (KeyError, ValueError):
             return f"<pre>{html.escape(repr(self))}</pre>"
-        return html_table(f"Dataset {self.name!r}", facts)
+        return html_table(self._title(), facts)
 
-    def _view(self, derive: Callable[[Source], Source]) -> "Dataset":
-        return Dataset(self.name, ViewSlot(self._slot, derive), self._context, self._home)
+    def _title(self) -> str:
+        return f"Dataset {self.name!r}"
+
+    def _view(self, text: str, derive: Callable[[Source], Source]) -> Self:
+        return type(self)(DerivedSlot([self._slot], derive), self._context, self._pool)
 
     def _volume(self) -> Volume:
         source = self._slot.get()
-        if self._home is None or not isinstance(source, Volume):
-            kind = "a lazy view" if self._home else "not in a pool"
+        if self._pool is None or not isinstance(source, Volume):
+            kind = "a lazy view" if self._pool else "not in a pool"
             raise ReadOnlyError(
                 f"{self.name!r} is read-only, as it is {kind}; copy it into a pool to change it"
             )
-        self._home.session.writable_store()
+        self._pool._session.writable_store()
         return source
 
-    def _input(self, write: Writing) -> Source:
-        source = self._slot.get()
-        check_same(write.job, "data", {"": source}, "use the same on all, or create_dataset(..., root=)")
-        return source
+    def _sources(self, job: Job, inputs: Sequence[Any] = ()) -> list[Source]:
+        source, others = self._slot.get(), [source_of(each) for each in _listed(inputs)]
+        remedy = 'use the same on all, share it with create_dataset(..., root=), or pass comm="self"'
+        check_same(job, "data", {"": source}, remedy)
+        if others:
+            check_same(job, "inputs", {f"inputs[{n}]": each for n, each in enumerate(others)}, remedy)
+        return [source, *others]
 
-    def _like(self, write: Writing) -> Output:
-        layout = self._slot.get().layout
-        return write.like(layout, layout.dtype)
-
-    def _shared_attrs(self, write: Writing) -> dict[str, Any]:
-        return attributes.carried(write.job, self._slot.get())
-
-    @contextlib.contextmanager
-    def _replacing(self, verb: str, options: Mapping[str, Any], *given: object) -> Iterator[Writing]:
-        volume = self._volume()
-        if "pool" in options:
-            raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
-        with writing(self._home, verb, self.name, {**options, "overwrite": True}, self, *given) as write:
-            write.job.group.first(volume.check_current)
-            yield write._replace(replaces=unchanged(volume, write.job.call))
-
-    def _replace(self, write: Writing, output: Output, recipe: engine.Recipe) -> None:
-        write.build(output, recipe, self._shared_attrs(write))
-
-    def _mapping(
+    def _stored(
         self,
-        write: Writing,
-        output: Output,
-        func: Callable[..., Any],
-        inputs: Sequence[Any],
-        halo: HaloLike,
-        boundary: str,
-        cval: Any,
-        blocks: ShapeLike | None,
-        with_region: bool,
-    ) -> engine.Recipe:
-        if not isinstance(inputs, tuple | list):
-            raise TypeError(
-                f"inputs must be a list or tuple, such as inputs=[dark], not {type(inputs).__name__}"
-            )
-        sources = [self._input(write), *(source_of(each) for each in inputs)]
-        if others := {f"inputs[{number}]": source for number, source in enumerate(sources[1:])}:
-            check_same(write.job, "inputs", others, "share it first, with create_dataset(..., root=)")
-        boundary = arguments.one_of(boundary, BOUNDARIES, "boundary")
-        depths, tile = arguments.as_halo(halo, self.ndim, boundary), self._blocks(blocks)
-        if blocks is None and any(any(depth) for depth in depths):
-            tile = planning.halo_blocks(self.shape, output.chunks, self.dtype.itemsize, depths)
-        return mapping(
-            write.job, arguments.function(func, "func"), sources, tile, depths, boundary, cval, with_region
+        verb: str,
+        name: str,
+        output: Options,
+        given: Sequence[object],
+        make: Callable[[Job], Source],
+        attrs_of: Slot | None = None,
+    ) -> "Dataset":
+        slot, pool = write(self._pool, verb, name, output, [self, *given], make, attrs_of=attrs_of)
+        return Dataset(slot, pool._session, pool)
+
+    def _replace(
+        self,
+        verb: str,
+        output: Options,
+        given: Sequence[object],
+        make: Callable[[Job], Source],
+        root: int | None = None,
+    ) -> None:
+        volume, options = self._volume(), {**output, "overwrite": True}
+        if "pool" in output:
+            raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
+        write(
+            self._pool,
+            verb,
+            self.name,
+            options,
+            [self, *given],
+            make,
+            attrs_of=self._slot,
+            replaces=volume,
+            root=root,
         )
 
     def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
@@ -266,20 +287,33 @@ class Dataset(ReadableArray):
             volume.update_attrs(values | dict.fromkeys(removed))
 
 
-class _LazyIndexer:
-    def __init__(self, dataset: Dataset) -> None:
+class _LazyIndexer(Generic[_D]):
+    def __init__(self, dataset: _D) -> None:
         self._dataset = dataset
 
-    def __getitem__(self, index: Any) -> Dataset:
+    def __getitem__(self, index: Any) -> _D:
         entries = index if isinstance(index, tuple) else (index,)
         kept = tuple(np.array(each) if isinstance(each, Dataset) else copy.deepcopy(each) for each in entries)
-        return self._dataset._view(lambda source: views.indexed(source, kept))
+        text = f"[{', '.join(map(_entry_text, kept))}]"
+        return self._dataset._view(text, lambda source: views.indexed(source, kept))
 
 
-def built(
-    write: Writing, output: Output, recipe: engine.Recipe, attrs: Mapping[str, Any] | None = None
-) -> Dataset:
-    return Dataset(write.name, write.build(output, recipe, attrs), write.home.session, write.home)
+def _entry_text(entry: Any) -> str:
+    if isinstance(entry, slice):
+        ends = ("" if end is None else str(end) for end in (entry.start, entry.stop, entry.step))
+        return ":".join(ends).removesuffix(":")
+    return "..." if entry is ... else "array" if isinstance(entry, np.ndarray | list) else str(entry)
+
+
+def _listed(inputs: Any) -> Sequence[Any]:
+    if not isinstance(inputs, tuple | list):
+        raise TypeError(f"inputs must be a list or tuple, such as inputs=[dark], not {type(inputs).__name__}")
+    return inputs
+
+
+def slot_of(data: Any) -> Slot:
+    """A dataset's own slot, so that what is made from it follows it when it is replaced."""
+    return data._slot if isinstance(data, Dataset) else Slot("array", source_of(data))
 
 
 def source_of(data: Any, dtype: DTypeLike | None = None) -> Source:
@@ -296,9 +330,3 @@ def html_table(title: str, rows: Mapping[str, str]) -> str:
         f"<tr><th>{html.escape(name)}</th><td>{html.escape(text)}</td></tr>" for name, text in rows.items()
     )
     return f"<table><caption>{html.escape(title)}</caption>{''.join(cells)}</table>"
-
-
-def _described(inputs: Any) -> object:
-    """Arrays are compared between ranks later, by value."""
-    listed = inputs if isinstance(inputs, tuple | list) else ()
-    return [each if isinstance(each, Dataset) else "array" for each in listed]

@@ -6,15 +6,20 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._compute import engine
-from dosna_like._compute.mapping import generating
-from dosna_like._compute.verifying import Damage, verify
-from dosna_like._grid import Region
+from dosna_like._engine.job import Job
+from dosna_like._engine.target import check_dtype
+from dosna_like._engine.verifying import Damage, verify
+from dosna_like._grid import Region, Shape, default_chunks
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
-from dosna_like._handles.dataset import Dataset, built, html_table, source_of
+from dosna_like._handles.dataset import Dataset, html_table, source_of
 from dosna_like._handles.session import PoolBase
-from dosna_like._handles.writing import GenerateOptions, writing
+from dosna_like._handles.writing import GenerateOptions, chosen_chunks, data_of, write
+from dosna_like._sources.blocks import no_halo
+from dosna_like._sources.blockwise import Blocking, Blockwise
+from dosna_like._sources.shaping import Filled
+from dosna_like._sources.views import Cast
+from dosna_like.storage import Layout, Source
 
 
 class Pool(PoolBase, Mapping[str, Dataset]):
@@ -24,23 +29,22 @@ class Pool(PoolBase, Mapping[str, Dataset]):
 
     @property
     def name(self) -> str:
-        return self._home.pool
+        return self._name
 
     def __getitem__(self, name: str) -> Dataset:
         if name not in self:
-            raise self._home.missing(name)
-        session = self._home.session
-        return Dataset(name, session.track(self.name, name), session, self._home)
+            raise self._missing(name)
+        return Dataset(self._session.track(self.name, name), self._session, self)
 
     def __contains__(self, name: object) -> bool:
-        store = self._home.session.store
+        store = self._session.store
         return arguments.is_name(name) and store.contains(self.name, str(name))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._home.session.store.names(self.name)))
+        return iter(sorted(self._session.store.names(self.name)))
 
     def __len__(self) -> int:
-        return len(self._home.session.store.names(self.name))
+        return len(self._session.store.names(self.name))
 
     def __bool__(self) -> bool:
         return True
@@ -72,21 +76,23 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         """
         options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite}
         options |= {"compression": compression, "compression_opts": compression_opts}
-        with writing(self._home, "create_dataset", name, options, shape, _type_name(dtype), root) as write:
+
+        def make(job: Job) -> Source:
             lengths = None if shape is None else arguments.as_shape(shape)
-            if root is None and not any(write.job.group.share(data is not None)):
+            if root is None and not any(job.group.share(data is not None)):
                 if lengths is None:
-                    raise TypeError(f"{write.job.call} needs a shape or data")
-                output = write.fresh(lengths, np.dtype(np.float32 if dtype is None else dtype))
-                return built(write, output, engine.filling(output))
-            write, source = write.loading(lambda: source_of(data, dtype), root)
+                    raise TypeError(f"{job.call} needs a shape or data")
+                return Filled(_fresh(lengths, np.float32 if dtype is None else dtype))
+            source = data_of(job, lambda: source_of(data, dtype))
             layout = source.layout
             if lengths not in (None, layout.shape):
                 raise ValueError(f"shape={lengths} was given, but the data has shape {layout.shape}")
-            output = write.fresh(
-                arguments.as_shape(layout.shape), layout.dtype if dtype is None else np.dtype(dtype)
-            )
-            return built(write, output, engine.copying(source, output.chunks))
+            return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype))
+
+        given = shape, _type_name(dtype), root
+        return Dataset(
+            write(self, "create_dataset", name, options, given, make, root=root)[0], self._session, self
+        )
 
     def generate(
         self,
@@ -99,15 +105,33 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         **output: Unpack[GenerateOptions],
     ) -> Dataset:
         """A dataset from `func(region)`, which gets a tuple of slices and returns that part. Collective."""
-        with writing(self._home, "generate", name, output, shape, _type_name(dtype), blocks) as write:
-            wanted = write.fresh(arguments.as_shape(shape), np.dtype(dtype))
-            tile = wanted.chunks if blocks is None else arguments.as_tile(blocks, wanted.shape, "blocks")
-            return built(write, wanted, generating(write.job, arguments.function(func, "func"), tile))
+
+        def make(job: Job) -> Source:
+            layout = _fresh(arguments.as_shape(shape), dtype)
+            tile = chosen_chunks(output, layout.shape, layout.chunks)
+            tile = tile if blocks is None else arguments.as_tile(blocks, layout.shape, "blocks")
+            blocking = Blocking(layout.shape, tile, no_halo(tile))
+            return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
+
+        slot, pool = write(self, "generate", name, output, (shape, _type_name(dtype), blocks), make)
+        return Dataset(slot, pool._session, pool)
+
+    def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
+        """Give a dataset another name, in one step. Its handles follow it. Collective."""
+        with self._session.collective(f"rename({old!r})", self, new, overwrite) as job:
+            store = self._session.writable_store()
+            self._check_dataset(arguments.check_name(old, "dataset"))
+            if old == arguments.check_name(new, "dataset"):
+                return
+            if not overwrite and job.group.first(lambda: new in self):
+                raise self._taken(new)
+            store.rename(self.name, old, new, overwrite)
+            self._session.rename(self.name, old, new)
 
     def del_dataset(self, name: str) -> None:
         """Remove a dataset. Collective."""
-        with self._home.session.collective(f"del_dataset({name!r})", self):
-            self._home.delete(arguments.check_name(name, "dataset"))
+        with self._session.collective(f"del_dataset({name!r})", self):
+            self._delete(arguments.check_name(name, "dataset"))
 
     def verify(self) -> list[Damage]:
         """Read every chunk, and return a (dataset, chunk, message) for each that is damaged. Collective.
@@ -115,14 +139,14 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         `chunk` is a position in the chunk grid, or None for a dataset that cannot be opened. Only
         compressed chunks have checksums; of the others, this finds those that are cut off.
         """
-        session = self._home.session
+        session = self._session
         with session.collective(f"verify({self.name!r})") as job:
             names = job.group.first(lambda: list(self))
             return [found for name in names for found in verify(job, name, session.store, self.name)]
 
     def cleanup(self) -> list[str]:
         """Remove what ended jobs left behind, resumable work included, and name it. Collective."""
-        session = self._home.session
+        session = self._session
         with session.collective(f"cleanup({self.name!r})"):
             return session.writable_store().cleanup(self.name)
 
@@ -138,6 +162,12 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         except (KeyError, ValueError, OSError):
             return None
         return html_table(f"Pool {self.name!r}", rows)
+
+
+def _fresh(shape: Shape, dtype: DTypeLike) -> Layout:
+    """The defaults of a dataset that is made from nothing."""
+    cell = check_dtype(np.dtype(dtype))
+    return Layout(shape, cell, default_chunks(shape, cell.itemsize), np.zeros((), cell)[()])
 
 
 def _type_name(dtype: Any) -> str | None:

@@ -7,14 +7,22 @@ import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from dosna_like._compute import identity
-from dosna_like._compute.job import Job
-from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError, suggestion
+from dosna_like._engine.job import Job
+from dosna_like._engine.scratch import Scratch
+from dosna_like._errors import (
+    AlreadyExistsError,
+    DatasetNotFoundError,
+    PoolNotFoundError,
+    ReadOnlyError,
+    suggestion,
+)
+from dosna_like._handles.slots import Slot
 from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
+from dosna_like._sources.derived import register
 from dosna_like._system import host
-from dosna_like.storage import Source, Store, Volume
+from dosna_like.storage import Store, Volume
 
 
 class Context:
@@ -45,51 +53,15 @@ class Context:
         return self.group
 
     @contextlib.contextmanager
-    def collective(self, call: str, *arguments: object) -> Iterator[Job]:
+    def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
         with self.group.collective(call, *arguments):
-            yield Job(call, self.group, self.threads, self.progress)
+            job = Job(call, self.group, self.threads, self.progress)
+            with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
+                yield job
 
 
 def alone() -> Context:
     return Context(ALONE)
-
-
-class Slot:
-    """Holds the source that a dataset's handle shows."""
-
-    def __init__(self, source: Source) -> None:
-        self._source: Source | None = source
-        self._gone: Callable[[], Exception] = ValueError
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Slot, (self.get(),)
-
-    def get(self) -> Source:
-        source = self._source
-        if source is None:
-            raise self._gone()
-        return source
-
-    def put(self, source: Source) -> None:
-        self._source = source
-
-    def empty(self, error: Callable[[], Exception]) -> None:
-        self._gone, self._source = error, None
-
-
-class ViewSlot(Slot):
-    """Holds a view, and makes it anew when the dataset under it has been replaced."""
-
-    def __init__(self, parent: Slot, derive: Callable[[Source], Source]) -> None:
-        self._parent, self._derive = parent, derive
-        source = parent.get()
-        self._made = source, derive(source)
-
-    def get(self) -> Source:
-        source, made = self._parent.get(), self._made
-        if source is not made[0]:
-            made = self._made = source, self._derive(source)
-        return made[1]
 
 
 class Session(Context):
@@ -137,12 +109,20 @@ class Session(Context):
         """A slot for a new handle. A newly published `volume` goes to the name's other handles too."""
         with self._lock:
             current = self.store.open(pool, name) if volume is None else volume
-            identity.register(current, self.name_for(pool, name))
-            slot, slots = Slot(current), self._slots[pool, name]
+            register(current, self.name_for(pool, name))
+            slot, slots = Slot(name, current), self._slots[pool, name]
             for other in slots if volume else ():
                 other.put(slot.get())
             slots.add(slot)
         return slot
+
+    def rename(self, pool: str, old: str, new: str) -> None:
+        """After the store has done so. The handles of both names show the renamed dataset."""
+        with self._lock:
+            for slot in self._slots.pop((pool, old), ()):
+                slot.name = new
+                self._slots[pool, new].add(slot)
+            self.track(pool, new, self.store.open(pool, new))
 
     def forget(self, pool: str, name: str | None = None) -> None:
         """Make the handles of a deleted dataset, or of all in a deleted pool, raise."""
@@ -165,33 +145,36 @@ def _closed(name: str) -> ValueError:
     return ValueError(f"cluster {name!r} is closed")
 
 
-class Home(NamedTuple):
-    """A pool of a session."""
-
-    session: Session
-    pool: str
-
-    def check_dataset(self, name: str) -> None:
-        if not self.session.store.contains(self.pool, name):
-            raise self.missing(name)
-
-    def missing(self, name: object) -> DatasetNotFoundError:
-        names = sorted(self.session.store.names(self.pool))
-        return DatasetNotFoundError(f"pool {self.pool!r} has no dataset {name!r}{suggestion(name, names)}")
-
-    def delete(self, name: str, check: Callable[[], None] = lambda: None) -> None:
-        """Collective. `check` raises if the name has gone to another version than the one that is meant."""
-        store = self.session.writable_store()
-        self.session.group.first(lambda: self.check_dataset(name))
-        store.delete_if(self.pool, name, check)
-        self.session.forget(self.pool, name)
-
-
 class PoolBase:
     """What datasets, which pools import, need to know of a pool."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, session: Session, name: str) -> None:
+        self._session, self._name = session, name
+
+    def _scratch(self) -> Scratch:
+        store = self._session.store if self._session.connected else None
+        return Scratch(store, self._name) if store and not store.readonly else Scratch()
+
+    def _check_dataset(self, name: str) -> None:
+        """Collective."""
+        if not self._session.group.first(lambda: self._session.store.contains(self._name, name)):
+            raise self._missing(name)
+
+    def _missing(self, name: object) -> DatasetNotFoundError:
+        names = sorted(self._session.store.names(self._name))
+        return DatasetNotFoundError(f"pool {self._name!r} has no dataset {name!r}{suggestion(name, names)}")
+
+    def _taken(self, name: str) -> AlreadyExistsError:
+        return AlreadyExistsError(
+            f"pool {self._name!r} already has a dataset {name!r}; pass overwrite=True to replace it"
+        )
+
+    def _delete(self, name: str, check: Callable[[], None] = lambda: None) -> None:
+        """Collective. `check` raises if the name has gone to another version than the one that is meant."""
+        store = self._session.writable_store()
+        self._check_dataset(name)
+        store.delete_if(self._name, name, check)
+        self._session.forget(self._name, name)
 
     def _identity(self) -> str:
-        return f"pool {self._home.pool!r}"
+        return f"pool {self._name!r}"

@@ -1,8 +1,8 @@
 """NumPy's indexing, on top of reads and writes by region."""
 
 from dosna_like._indexing.plan import Selection, select
-from dosna_like._indexing.read import read, read_outer, read_region
+from dosna_like._indexing.read import outer_regions, read, read_outer, read_region
 from dosna_like._indexing.rows import take_rows
 from dosna_like._indexing.write import write
 
-__all__ = ["Selection", "read", "read_outer", "read_region", "select", "take_rows", "write"]
+__all__ = ["Selection", "outer_regions", "read", "read_outer", "read_region", "select", "take_rows", "write"]

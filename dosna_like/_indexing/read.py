@@ -1,7 +1,7 @@
 """Reading a selection into the caller's own array, on threads when it is large."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,15 +79,34 @@ def read_region(source: Source, region: Region, out: Array, threads: int) -> Non
         source.read_into(region, out)
 
 
-def read_outer(source: Source, picks: Sequence[range | Array], out: Array) -> None:
-    """Read a range on each axis, or valid coordinates on one, into an array with the source's axes."""
+def _outer(picks: Sequence[range | Array]) -> Selection:
     ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
     points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
-    selection = Selection(out.shape, ranges, points)
-    gather(source, selection, selection.ascending(points_first(out, selection) if points else out[None]), 1)
+    return Selection(tuple(map(len, picks)), ranges, points)
 
 
-def gather(source: Source, selection: Selection, out: Array, threads: int) -> None:
+def read_outer(
+    source: Source, picks: Sequence[range | Array], out: Array, grain: Callable[[], Shape]
+) -> None:
+    """Read a range on each axis, or valid coordinates on one, into an array with the source's axes.
+
+    Unless the picks form a box, they are read by tiles of the shape that `grain` gives.
+    """
+    selection = _outer(picks)
+    arranged = selection.ascending(points_first(out, selection) if selection.points else out[None])
+    gather(source, selection, arranged, 1, grain() if selection.box() is None else None)
+
+
+def outer_regions(picks: Sequence[range | Array], grain: Callable[[], Shape]) -> list[Region]:
+    """The regions that `read_outer` reads."""
+    selection = _outer(picks)
+    box = selection.box()
+    return [piece.region for piece in pieces(selection, grain())] if box is None else [box]
+
+
+def gather(
+    source: Source, selection: Selection, out: Array, threads: int, grain: Shape | None = None
+) -> None:
     """Fill an arranged result."""
     if (box := selection.box()) is not None:
         read_region(source, box, out[0, ...], threads)
@@ -102,7 +121,7 @@ def gather(source: Source, selection: Selection, out: Array, threads: int) -> No
         for region, key, target in batch:
             out[target] = points_first(source.peek(region), selection)[key]
 
-    found = list(pieces(selection, source.layout.chunks))
+    found = list(pieces(selection, grain or source.layout.chunks))
     if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
         found = list(pieces(selection, finer))
     cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dosna_like._grid import share
+from dosna_like._grid import portion
 
 LAST = ("short", "pad", "drop")
 
@@ -25,6 +25,6 @@ def deal(count: int, batch_size: int, last: str, step: int, rank: int, ranks: in
     """A step's rows go to the ranks in contiguous runs, and the first ranks take the remainder."""
     first = step * batch_size
     rows = min(batch_size, count - first)
-    own = share(rows, rank, ranks)
+    own = portion(rows, rank, ranks)
     wanted = -(-batch_size // ranks) if last == "pad" else max(1, len(own))
     return Hand(range(first + own.start, first + own.stop), wanted - len(own), first + own.stop - 1, rows)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._compute.job import Job
+from dosna_like._engine.job import Job
 from dosna_like._grid import Array
 from dosna_like._handles import arguments
 from dosna_like._handles.session import Context, alone

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._formats.chunked import ChunkCache, using_cache
 from dosna_like._grid import MIB
 from dosna_like._loader.batch import Batch, new_batch, places_of, transformed
 from dosna_like._loader.dealing import Hand, deal
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.prefetching import prefetched
 from dosna_like._loader.streams import Handover, current_device, on_device
+from dosna_like._sources.chunked import ChunkCache, using_cache
 from dosna_like._table import Table
 from dosna_like._table.ragged import Rows, Values, as_array, compose, nbytes_of
 

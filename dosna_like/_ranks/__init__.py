@@ -2,6 +2,6 @@
 
 from dosna_like._ranks.choice import group_of, warn_of_unseen_workers
 from dosna_like._ranks.group import Group
-from dosna_like._ranks.job import ALONE
+from dosna_like._ranks.guard import ALONE
 
 __all__ = ["ALONE", "Group", "group_of", "warn_of_unseen_workers"]

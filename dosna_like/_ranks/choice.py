@@ -7,7 +7,7 @@ from typing import Any
 from dosna_like._errors import CollectiveError, suggestion, warn
 from dosna_like._ranks import launch, torch_groups
 from dosna_like._ranks.group import Group
-from dosna_like._ranks.job import ALONE, mpi_group
+from dosna_like._ranks.guard import ALONE, mpi_group
 from dosna_like._ranks.over_torch import TorchTransport
 from dosna_like._system import launcher
 

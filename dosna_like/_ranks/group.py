@@ -28,7 +28,9 @@ _T = TypeVar("_T")
 
 EXIT = "the end of the program"
 _WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
-STOP, PROGRESS, _WAITING, _NOTED = range(1, 5)  # Tags of the notes that ranks post to each other.
+STOP, PROGRESS, REQUEST, GIFT, _WAITING, _NOTED = _TAGS = range(
+    1, 7
+)  # Tags of the notes that ranks post to each other.
 
 
 def patience() -> float:
@@ -41,15 +43,19 @@ def say(text: str) -> None:
     sys.stderr.flush()
 
 
-def poll(done: Callable[[], bool], meanwhile: Callable[[float], None] = lambda waited: None) -> None:
-    """Wait without taking the core from a rank that works, as MPI's own waiting would."""
+def poll(done: Callable[[], bool], meanwhile: Callable[[float], bool | None] = lambda waited: None) -> None:
+    """Wait without taking the core from a rank that works, as MPI's own waiting would.
+
+    `meanwhile` gets the seconds waited. If it returns True, it has worked, and the wait starts anew.
+    """
     start = time.monotonic()
     while not done():
         waited = time.monotonic() - start
         if waited < 0.002:
             os.sched_yield()
+        elif meanwhile(waited):
+            start = time.monotonic()
         else:
-            meanwhile(waited)
             time.sleep(min(waited / 20, 0.005))
 
 
@@ -65,7 +71,7 @@ class Group:
         """From then on, our duplicate of the MPI communicator. None if the ranks do not use MPI."""
         self.call = EXIT
         self.exchanges = 0
-        self.on_wait: Callable[[], None] = lambda: None
+        self.on_wait: Callable[[], bool | None] = lambda: None
         self._transport = transport
         self._pid = os.getpid()
         self._turn = threading.RLock()
@@ -131,6 +137,15 @@ class Group:
             raise
         self.share(None)
 
+    @contextlib.contextmanager
+    def waiting(self, action: Callable[[], bool | None]) -> Iterator[None]:
+        """Meanwhile, a rank that waits for others does this now and then, as `poll` describes."""
+        before, self.on_wait = self.on_wait, action
+        try:
+            yield
+        finally:
+            self.on_wait = before
+
     def share(self, value: _T) -> list[_T]:
         """Every rank's value, in rank order."""
         return [value] if self.size == 1 else self._exchange(value)
@@ -156,13 +171,14 @@ class Group:
         return self._link.fold(value, combine)
 
     def post(self, rank: int, tag: int, value: object = None) -> None:
-        """Send a small note, which holds until the next exchange ends."""
+        """Send a small note."""
         self._link.post(rank, tag, (self.exchanges, self.rank, value))
 
-    def notes(self, tag: int) -> dict[int, Any]:
-        """The notes that have come, by sender."""
+    def notes(self, tag: int, since: int | None = None) -> dict[int, Any]:
+        """The notes that have come, by sender. Those from before the last exchange, or `since`, are void."""
         arrived = self._link.notes(tag) if self.connected else ()
-        return {sender: value for exchanges, sender, value in arrived if exchanges >= self.exchanges}
+        since = self.exchanges if since is None else since
+        return {sender: value for exchanges, sender, value in arrived if exchanges >= since}
 
     def leave(self) -> Iterator[None]:
         """Meet the others at the end of the program, yielding while they are awaited.
@@ -181,7 +197,7 @@ class Group:
         while not done():
             yield
         self._conclude(headers, b"", None)
-        for tag in (STOP, PROGRESS, _WAITING, _NOTED):
+        for tag in _TAGS:
             self.notes(tag)
 
     def _connect(self) -> None:
@@ -247,7 +263,7 @@ class Group:
         lengths, values = headers[:, 2], [None] * self.size
         if lengths.any():
             mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
-            poll(self._link.concatenate(mine, joined, lengths.tolist()))
+            poll(self._link.concatenate(mine, joined, lengths.tolist()), lambda _: self.on_wait())
             parts = np.split(joined, lengths.cumsum()[:-1])
             values = [pickle.loads(part.data) if len(part) else None for part in parts]
         self.exchanges += 1
@@ -267,11 +283,14 @@ class _RollCall:
         self._tried = 0
         self._settled = False
 
-    def __call__(self, waited: float) -> None:
+    def __call__(self, waited: float) -> bool | None:
+        worked = self._group.on_wait()
+        if not worked and waited >= patience():
+            self._call(waited)
+        return worked
+
+    def _call(self, waited: float) -> None:
         group = self._group
-        group.on_wait()
-        if waited < patience():
-            return
         for sender in group.notes(_WAITING):
             self._present.add(sender)
             group.post(sender, _NOTED)

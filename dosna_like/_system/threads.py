@@ -4,15 +4,21 @@ import contextvars
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_I = TypeVar("_I", covariant=True)
 
 in_worker = contextvars.ContextVar("in_worker", default=False)
 """True while running one of many tasks. Nested work then stays on its thread."""
+
+
+class Items(Protocol[_I]):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[_I]: ...
 
 
 def worker_context() -> contextvars.Context:
@@ -23,7 +29,7 @@ def worker_context() -> contextvars.Context:
 
 def for_each(
     task: Callable[[_T], object],
-    items: Sequence[_T],
+    items: Items[_T],
     threads: int,
     keep_going: Callable[[], bool] = lambda: True,
 ) -> None:

@@ -8,15 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._compute.identity import check_same
-from dosna_like._compute.job import Job
+from dosna_like._engine.identity import check_same
+from dosna_like._engine.job import Job
 from dosna_like._errors import DatasetNotFoundError, NoColumnError
-from dosna_like._formats.arrays import ArraySource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
-from dosna_like._handles.dataset import source_of
-from dosna_like._handles.session import Slot
+from dosna_like._handles.dataset import slot_of
+from dosna_like._handles.slots import Slot
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
 from dosna_like._table.ragged import (
@@ -83,9 +82,9 @@ def together(grains: Sequence[Grain]) -> Grain:
     return costliest._replace(row_bytes=sum(grain.row_bytes for grain in grains))
 
 
-def slot_of(data: Any) -> Slot:
+def column_slot(data: Any) -> Slot:
     """A dataset's own slot, so that the table follows it when it is replaced."""
-    return data._slot if isinstance(data, Dataset) else Slot(source_of(data))
+    return data._reading if isinstance(data, Dataset) else slot_of(data)
 
 
 class HeldPart(Part):
@@ -104,9 +103,9 @@ class HeldPart(Part):
             raise TypeError(f"a column's name must be text, not {name!r}")
         key = repr(name) + (f", at depth {depth}" if depth else "")
         if isinstance(data, Ragged):
-            self._slots[key] = Slot(ArraySource(data.offsets[1:]))
+            self._slots[key] = slot_of(data.offsets[1:])
             return Nested(key, self._column(name, data.values, depth + 1))
-        self._slots[key] = slot_of(data)
+        self._slots[key] = column_slot(data)
         if not self.source(key).layout.shape:
             raise ValueError(f"column {name!r} has no rows: it is a single value")
         return Plain(key)

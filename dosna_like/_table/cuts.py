@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like._errors import NoColumnError, suggestion
-from dosna_like._table import elementwise
+from dosna_like._table import ragged_ufuncs
 from dosna_like._table.ragged import Ragged, Values, as_nested
 
 LONGEST, DEEPEST = 10_000, 100
@@ -33,10 +33,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: elementwise.power,
-    ast.BitAnd: elementwise.bitwise(operator.and_),
-    ast.BitOr: elementwise.bitwise(operator.or_),
-    ast.BitXor: elementwise.bitwise(operator.xor),
+    ast.Pow: ragged_ufuncs.power,
+    ast.BitAnd: ragged_ufuncs.bitwise(operator.and_),
+    ast.BitOr: ragged_ufuncs.bitwise(operator.or_),
+    ast.BitXor: ragged_ufuncs.bitwise(operator.xor),
     ast.And: np.logical_and,
     ast.Or: np.logical_or,
     ast.Not: np.logical_not,
@@ -108,21 +108,21 @@ class Cut:
             case ast.Name() | ast.Attribute() if column := _dotted(node):
                 return self._column(column)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _applied(elementwise.numeric(_OPERATORS[type(op)]), inner(left, right))
+                return _applied(ragged_ufuncs.numeric(_OPERATORS[type(op)]), inner(left, right))
             case ast.UnaryOp(op, operand):
                 return _applied(_OPERATORS[type(op)], inner(operand))
             case ast.BoolOp(op, values):
                 return _applied(lambda *parts: functools.reduce(_OPERATORS[type(op)], parts), inner(*values))
             case ast.Compare():
                 return self._comparison(node, inner)
-            case ast.Call(ast.Name(name), [argument], []) if name in elementwise.REDUCTIONS:
+            case ast.Call(ast.Name(name), [argument], []) if name in ragged_ufuncs.REDUCTIONS:
                 term = self._compile(argument, depth + 1, True)
-                return lambda columns: elementwise.reduce(name, term(columns), wholly=not reducing)
+                return lambda columns: ragged_ufuncs.reduce(name, term(columns), wholly=not reducing)
             case ast.Call(ast.Name(name), given, []) if (
                 name in _FUNCTIONS and len(given) == _FUNCTIONS[name].nin
             ):
                 return _applied(_FUNCTIONS[name], inner(*given))
-            case ast.Call(ast.Name(name)) if name not in (known := [*elementwise.REDUCTIONS, *_FUNCTIONS]):
+            case ast.Call(ast.Name(name)) if name not in (known := [*ragged_ufuncs.REDUCTIONS, *_FUNCTIONS]):
                 raise self._refusal(f"there is no function {name!r}{suggestion(name, known)}")
         raise self._refusal(
             f"{ast.get_source_segment(self._source, node)!r:.80} is not part of the cut language"
@@ -147,11 +147,11 @@ class Cut:
         first, right = node.ops[0], node.comparators[0]
         if isinstance(first, ast.In | ast.NotIn) and len(node.ops) == 1:
             if isinstance(right, ast.Tuple | ast.List | ast.Set):
-                found = _applied(elementwise.is_in, [side(each) for each in (node.left, *right.elts)])
+                found = _applied(ragged_ufuncs.is_in, [side(each) for each in (node.left, *right.elts)])
             else:
                 found = _any(
                     _applied(
-                        functools.partial(elementwise.chain, [operator.eq]), [side(node.left), side(right)]
+                        functools.partial(ragged_ufuncs.chain, [operator.eq]), [side(node.left), side(right)]
                     )
                 )
             return found if isinstance(first, ast.In) else _applied(np.logical_not, [found])
@@ -161,7 +161,7 @@ class Cut:
             raise self._refusal(
                 "& and | bind more tightly than comparisons; write (a > 1) & (b < 2), or use 'and'"
             )
-        chain = functools.partial(elementwise.chain, [_COMPARISONS[type(op)] for op in node.ops])
+        chain = functools.partial(ragged_ufuncs.chain, [_COMPARISONS[type(op)] for op in node.ops])
         return _applied(chain, [side(each) for each in (node.left, *node.comparators)])
 
     def _is_bare_bitwise(self, node: ast.expr) -> bool:
@@ -176,11 +176,11 @@ class Cut:
 
 
 def _applied(function: Callable[..., Any], terms: list[Term]) -> Term:
-    return lambda columns: elementwise.apply(function, [term(columns) for term in terms])
+    return lambda columns: ragged_ufuncs.apply(function, [term(columns) for term in terms])
 
 
 def _any(term: Term) -> Term:
-    return lambda columns: elementwise.reduce("any", term(columns), wholly=True)
+    return lambda columns: ragged_ufuncs.reduce("any", term(columns), wholly=True)
 
 
 def _dotted(node: ast.expr) -> str | None:

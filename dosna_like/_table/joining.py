@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError
-from dosna_like._formats.arrays import ArraySource
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import Array, runs
+from dosna_like._sources.arrays import ArraySource
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, Parts, block_rows
-from dosna_like._table.files import FilePart, Opener
+from dosna_like._table.hdf5_tables import FilePart, Opener
 from dosna_like._table.ragged import (
     Ragged,
     Rows,
@@ -47,7 +47,7 @@ class _Events(NamedTuple):
         return np.arange(self.first, self.first + len(self.pairs)).repeat(self.pairs).compress(self.kept)
 
 
-class _Found(NamedTuple):
+class _BlockHits(NamedTuple):
     """The hits of a block of events."""
 
     events: _Events
@@ -71,7 +71,7 @@ class Follower:
         if self._wanted is not None and self._wanted.size and self._wanted.dtype.kind not in "iu":
             raise TypeError(f"keys must be integers, not {wanted!r:.60}")
 
-    def follow(self, first: int, keys: Values, rows: Values, owners: Array) -> _Found:
+    def follow(self, first: int, keys: Values, rows: Values, owners: Array) -> _BlockHits:
         """For the events from number `first` on. `owners` has the position of each one's file, or of all."""
         counts, key, row = _pairs(keys, rows)
         distinct, tables = _ranked(key, self._wanted)
@@ -88,7 +88,7 @@ class Follower:
         for start, stop in runs(places):
             with metadata.kept_open(file := File(self._files[places[start]])):
                 parts += [self._open(file, key) for key in distinct[start:stop].tolist()]
-        _check_rows(found := _Found(events, tables, row, parts, distinct))
+        _check_rows(found := _BlockHits(events, tables, row, parts, distinct))
         return found
 
     def _open(self, file: File, key: int) -> FilePart:
@@ -110,7 +110,7 @@ class Follower:
 class Hits(Contents):
     """The hits of one or more blocks of events, in turn."""
 
-    def __init__(self, blocks: Sequence[_Found], follower: Follower) -> None:
+    def __init__(self, blocks: Sequence[_BlockHits], follower: Follower) -> None:
         parts = [part for block in blocks for part in block.parts]
         firsts = itertools.accumulate((len(block.parts) for block in blocks), initial=0)
         small = np.min_scalar_type(len(parts))
@@ -194,7 +194,7 @@ def _ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
     )
 
 
-def _check_rows(found: _Found) -> None:
+def _check_rows(found: _BlockHits) -> None:
     lengths = np.array([part.length for part in found.parts], np.int64)
     if len(outside := np.flatnonzero((found.rows < 0) | (found.rows >= lengths.take(found.tables)))):
         hit, part = outside[0], found.parts[found.tables[outside[0]]]

@@ -10,7 +10,7 @@ from dosna_like._errors import require
 from dosna_like._formats.hdf5.codecs import CODECS
 from dosna_like._formats.hdf5.create import LIBVER
 from dosna_like._grid import KIB, Array
-from dosna_like._table.files import ENDS, VALUES
+from dosna_like._table.hdf5_tables import ENDS, VALUES
 from dosna_like._table.ragged import Ragged, Values, as_nested, innermost
 
 _CHUNK = 256 * KIB

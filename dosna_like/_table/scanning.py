@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._compute.job import Job
+from dosna_like._engine.job import Job
 from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._grid import Array
+from dosna_like._sources.blockwise import called
 from dosna_like._system.threads import worker_context
 from dosna_like._table.contents import Contents
 from dosna_like._table.cuts import Cut
@@ -49,13 +50,14 @@ def passing(job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut:
     edges = count_before(ascending, contents.block_edges(used))
     blocks = list(itertools.starmap(range, itertools.pairwise(np.unique(edges).tolist())))
 
-    def scan(number: int) -> Array:
-        return np.flatnonzero(test(blocks[number])) + blocks[number].start
+    found: dict[int, Array] = {-1: np.empty(0, np.int64)}
 
-    found = [np.empty(0, np.int64)]
-    job.fold(scan, found.append, len(blocks), job.threads)
-    parts = job.group.share(np.concatenate(found))
-    positions = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def scan(number: int) -> None:
+        found[number] = np.flatnonzero(test(blocks[number])) + blocks[number].start
+
+    job.deal(scan, range(len(blocks)), job.threads)
+    parts = {number: part for own in job.group.share(found) for number, part in own.items()}
+    positions = np.concatenate([parts[number] for number in sorted(parts)])
     return as_array(compose(rows, positions if order is None else np.sort(order[positions])))
 
 
@@ -78,7 +80,7 @@ def _tester(
 
     def test(block: range, columns: _LazyColumns | None = None) -> Array:
         columns = _LazyColumns(contents, names, compose(rows, block)) if columns is None else columns
-        mask = np.asarray(job.user(cut, (slice(block.start, block.stop),), columns))
+        mask = np.asarray(called(cut, (slice(block.start, block.stop),), columns))
         if mask.dtype != bool or mask.shape != (len(block),):
             raise ValueError(
                 f"a cut must return one bool per row; for {len(block)} rows it gave {mask.shape} {mask.dtype}"
@@ -90,7 +92,8 @@ def _tester(
         block = range(min(len(rows), _TRIAL_ROWS))
         columns = _LazyColumns(contents, names, compose(rows, block))
         if block:
-            test(block, columns)
+            with job.naming_blocks():
+                test(block, columns)
         return list(columns.read)
 
     return test, job.group.first(lambda: worker_context().run(trial))

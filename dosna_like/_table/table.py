@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._compute.exporting import new_file
+from dosna_like._engine.exporting import new_file
 from dosna_like._errors import NoColumnError, listing, suggestion
 from dosna_like._formats import paths
-from dosna_like._grid import Array, share
+from dosna_like._grid import Array, portion
 from dosna_like._handles import Dataset, arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import html_table
@@ -22,7 +22,7 @@ from dosna_like._system.files import File
 from dosna_like._system.threads import in_order
 from dosna_like._table import lh5, ragged, scanning
 from dosna_like._table.contents import Contents, HeldPart, Parts, block_rows
-from dosna_like._table.files import Opener
+from dosna_like._table.hdf5_tables import Opener
 from dosna_like._table.joining import Follower, Hits, by_file
 from dosna_like._table.ragged import Rows
 from dosna_like._table.windows import Windows
@@ -115,7 +115,7 @@ class Table:
     def shard(self) -> "Table":
         """This rank's contiguous share of the rows."""
         group = self._context.group_for_sharing("shard()")
-        return self._with(ragged.compose(self._rows, share(len(self), group.rank, group.size)), self._names)
+        return self._with(ragged.compose(self._rows, portion(len(self), group.rank, group.size)), self._names)
 
     def where(self, cut: str | Callable[[Mapping[str, Any]], ArrayLike]) -> "Table":
         """The rows that pass a cut. Collective.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._compute.halo import BOUNDARIES, read_broadcast
 from dosna_like._grid import MIB, Array, Shape, grid_shape, whole
 from dosna_like._handles import arguments
+from dosna_like._sources.halo import BOUNDARIES, read_broadcast
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, slot_of, together
+from dosna_like._table.contents import Contents, column_slot, together
 from dosna_like._table.ragged import Rows, Values, as_array
 from dosna_like.storage import Source
 
@@ -20,7 +20,7 @@ class Windows(Contents):
     def __init__(self, columns: Mapping[str, Any], shape: Any, stride: Any, boundary: str | None) -> None:
         if not columns or "origin" in columns:
             raise ValueError("patches need at least one column, and none named 'origin'")
-        self._slots = {name: slot_of(data) for name, data in columns.items()}
+        self._slots = {name: column_slot(data) for name, data in columns.items()}
         self._window = window = arguments.as_shape(shape, least=1)
         steps = window if stride is None else arguments.per_axis(stride, len(window), "stride")
         self._stride = arguments.as_shape(steps, "stride", 1)

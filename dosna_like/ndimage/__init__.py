@@ -1,6 +1,7 @@
-"""SciPy's image filters for datasets. Each is collective, and returns a new dataset.
+"""SciPy's image filters for datasets. Each equals `scipy.ndimage`'s on the whole array.
 
-`f(ds, name, ...)` equals `scipy.ndimage.f` on the whole array, and takes its arguments less `output`.
+`f(ds, name, ...)` takes SciPy's arguments less `output`, is collective, and returns a new dataset. Without
+a name, as in `gaussian_filter(ds, sigma=2)`, it is independent and returns an `Expression`.
 `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
 `overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for integer input.
 """

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._compute.halo import source_index
-from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Shape, grid_shape, stretches
+from dosna_like._sources.arrays import Tiled
+from dosna_like._sources.halo import source_index
 from dosna_like._spans import c_strides
 from dosna_like.storage import Source
 
@@ -100,10 +100,7 @@ def in_place(source: Source) -> tuple[Array, Tiles] | None:
     """The source's own memory, flat, if the kernel can read its type and its runs can fill vectors."""
     reader = source.pinned()
     shape, dtype = reader.layout.shape, reader.layout.dtype
-    if isinstance(reader, RawSource):
-        array, tile = reader.as_stored(), reader.tiling.tile
-    else:
-        array, tile = reader.as_array(), shape
+    array, tile = reader.as_tiles() if isinstance(reader, Tiled) else (reader.as_array(), shape)
     if array is None or not array.flags.c_contiguous:
         return None
     if not dtype.isnative or dtype.char in "?e" or tile[-1] < min(_SHORTEST_RUN, shape[-1]):

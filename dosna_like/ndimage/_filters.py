@@ -1,5 +1,6 @@
 """The filters, with SciPy's signatures."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, Unpack
 
@@ -10,7 +11,8 @@ from dosna_like._grid import Array
 from dosna_like._handles.arguments import is_sequence, per_axis
 from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import OutputOptions
-from dosna_like.ndimage._arguments import (
+from dosna_like.ndimage._general import scipy_filter
+from dosna_like.ndimage._parameters import (
     as_axes,
     as_axis,
     as_mode,
@@ -20,9 +22,8 @@ from dosna_like.ndimage._arguments import (
     gaussian,
     window_length,
 )
-from dosna_like.ndimage._general import scipy_filter
-from dosna_like.ndimage._running import separable, windowed
-from dosna_like.ndimage._separable import Pass
+from dosna_like.ndimage._running import REQUIRED, separable, windowed
+from dosna_like.ndimage._separable import AxisPass
 
 Integers: TypeAlias = int | Sequence[int]
 Modes: TypeAlias = str | Sequence[str]
@@ -30,8 +31,8 @@ Modes: TypeAlias = str | Sequence[str]
 
 def gaussian_filter(
     ds: Dataset,
-    name: str,
-    sigma: float | Sequence[float],
+    name: str | None = None,
+    sigma: float | Sequence[float] = REQUIRED,
     order: Integers = 0,
     mode: Modes = "reflect",
     cval: float = 0.0,
@@ -41,9 +42,9 @@ def gaussian_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """A Gaussian filter, or with `order` its derivatives. Collective."""
+    """A Gaussian filter, or with `order` its derivatives."""
 
-    def plan(ndim: int) -> list[Pass | None]:
+    def plan(ndim: int) -> list[AxisPass | None]:
         chosen = as_axes(axes, ndim)
         sigmas, orders, radii = (per_axis(given[k], len(chosen), k) for k in ("sigma", "order", "radius"))
         settings = zip(sigmas, orders, radii, chosen, as_modes(mode, len(chosen)), strict=True)
@@ -55,8 +56,8 @@ def gaussian_filter(
 
 def gaussian_filter1d(
     ds: Dataset,
-    name: str,
-    sigma: float,
+    name: str | None = None,
+    sigma: float = REQUIRED,
     axis: int = -1,
     order: int = 0,
     mode: str = "reflect",
@@ -66,9 +67,9 @@ def gaussian_filter1d(
     radius: int | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """A Gaussian filter along one axis. Collective."""
+    """A Gaussian filter along one axis."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         if only := gaussian(sigma, order, radius, as_axis(axis, ndim), as_mode(mode), truncate):
             return [only]
         raise ValueError(f"sigma must be positive, not {sigma}")
@@ -79,7 +80,7 @@ def gaussian_filter1d(
 
 def uniform_filter(
     ds: Dataset,
-    name: str,
+    name: str | None = None,
     size: Integers = 3,
     mode: Modes = "reflect",
     cval: float = 0.0,
@@ -88,9 +89,9 @@ def uniform_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The mean over a box. A NaN affects only the boxes that hold it. Collective."""
+    """The mean over a box. A NaN affects only the boxes that hold it."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         chosen = as_axes(axes, ndim)
         sizes = [window_length(length, 0) for length in per_axis(size, len(chosen), "size")]
         settings = zip(
@@ -104,17 +105,17 @@ def uniform_filter(
 
 def convolve1d(
     ds: Dataset,
-    name: str,
-    weights: ArrayLike,
+    name: str | None = None,
+    weights: ArrayLike = REQUIRED,
     axis: int = -1,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve along one axis. Collective."""
+    """Convolve along one axis."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         return [convolution(weights, as_axis(axis, ndim), as_mode(mode), origin)]
 
     given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
@@ -123,17 +124,17 @@ def convolve1d(
 
 def correlate1d(
     ds: Dataset,
-    name: str,
-    weights: ArrayLike,
+    name: str | None = None,
+    weights: ArrayLike = REQUIRED,
     axis: int = -1,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Correlate along one axis. Collective."""
+    """Correlate along one axis."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         return [correlation(weights, as_axis(axis, ndim), as_mode(mode), origin)]
 
     given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
@@ -142,15 +143,15 @@ def correlate1d(
 
 def sobel(
     ds: Dataset,
-    name: str,
+    name: str | None = None,
     axis: int = -1,
     mode: Modes = "reflect",
     cval: float = 0.0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The Sobel derivative along one axis. Collective."""
+    """The Sobel derivative along one axis."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         along, modes = as_axis(axis, ndim), as_modes(mode, ndim)
         across = [correlation([1, 2, 1], other, modes[other]) for other in range(ndim) if other != along]
         return [correlation([-1, 0, 1], along, modes[along]), *across]
@@ -160,35 +161,40 @@ def sobel(
 
 def separable_filter(
     ds: Dataset,
-    name: str,
-    kernels: Sequence[ArrayLike | None],
+    name: str | None = None,
+    kernels: Sequence[ArrayLike | None] = REQUIRED,
     mode: Modes = "reflect",
     cval: float = 0.0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve each axis in turn with its kernel, leaving out those that have None. Collective."""
+    """Convolve each axis in turn with its kernel, leaving out those that have None."""
 
-    def plan(ndim: int) -> list[Pass]:
+    def plan(ndim: int) -> list[AxisPass]:
         if not is_sequence(kernels):
             raise TypeError(f"kernels must be a list with a kernel, or None, for each axis; not {kernels!r}")
         settings = zip(per_axis(kernels, ndim, "kernels"), range(ndim), as_modes(mode, ndim), strict=True)
         return [convolution(*setting) for setting in settings if setting[0] is not None]
 
-    def through_scipy(block: Array, dtype: Any) -> Array:
-        for axis, (kernel, own) in enumerate(zip(kernels, as_modes(mode, block.ndim), strict=True)):
-            if kernel is not None:
-                block = scipy_filter("convolve1d", dict(weights=kernel, axis=axis, mode=own, cval=cval))(
-                    block, dtype
-                )
-        return block
-
     given = dict(kernels=kernels, mode=mode, cval=cval)
-    return separable("separable_filter", ds, name, output, given, plan, through_scipy)
+    return separable(
+        "separable_filter", ds, name, output, given, plan, lambda own: functools.partial(_in_turn, **own)
+    )
+
+
+def _in_turn(
+    block: Array, dtype: Any, kernels: Sequence[ArrayLike | None], mode: Modes, cval: float
+) -> Array:
+    for axis, (kernel, own) in enumerate(zip(kernels, as_modes(mode, block.ndim), strict=True)):
+        if kernel is not None:
+            block = scipy_filter("convolve1d", dict(weights=kernel, axis=axis, mode=own, cval=cval))(
+                block, dtype
+            )
+    return block
 
 
 def median_filter(
     ds: Dataset,
-    name: str,
+    name: str | None = None,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     mode: str = "reflect",
@@ -198,14 +204,14 @@ def median_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The median over a window; NaN where the window holds one. Collective."""
+    """The median over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("median_filter", ds, name, output, given)
 
 
 def minimum_filter(
     ds: Dataset,
-    name: str,
+    name: str | None = None,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     mode: Modes = "reflect",
@@ -215,14 +221,14 @@ def minimum_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The minimum over a window; NaN where the window holds one. Collective."""
+    """The minimum over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("minimum_filter", ds, name, output, given)
 
 
 def maximum_filter(
     ds: Dataset,
-    name: str,
+    name: str | None = None,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     mode: Modes = "reflect",
@@ -232,15 +238,15 @@ def maximum_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The maximum over a window; NaN where the window holds one. Collective."""
+    """The maximum over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("maximum_filter", ds, name, output, given)
 
 
 def convolve(
     ds: Dataset,
-    name: str,
-    weights: ArrayLike,
+    name: str | None = None,
+    weights: ArrayLike = REQUIRED,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
@@ -248,7 +254,7 @@ def convolve(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve with an N-D kernel. As in SciPy, the result has the input's type. Collective."""
+    """Convolve with an N-D kernel. As in SciPy, the result has the input's type."""
     return windowed(
         "convolve", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
     )
@@ -256,8 +262,8 @@ def convolve(
 
 def correlate(
     ds: Dataset,
-    name: str,
-    weights: ArrayLike,
+    name: str | None = None,
+    weights: ArrayLike = REQUIRED,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
@@ -265,7 +271,7 @@ def correlate(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Correlate with an N-D kernel. As in SciPy, the result has the input's type. Collective."""
+    """Correlate with an N-D kernel. As in SciPy, the result has the input's type."""
     return windowed(
         "correlate", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
     )

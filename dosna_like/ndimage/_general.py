@@ -1,33 +1,33 @@
 """Filters that SciPy computes, on blocks with enough halo to make its answer that of the whole array."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dosna_like._compute.blocks import halo_blocks
-from dosna_like._compute.engine import Recipe
-from dosna_like._compute.halo import core, inside, read_block
-from dosna_like._compute.output import Output
-from dosna_like._grid import Array, Halo, Region, at, padded
+from dosna_like._grid import Array, Halo, Region, at
 from dosna_like._ranks.wire import describe
+from dosna_like._sources.derived import placed
+from dosna_like._sources.halo import core, inside, read_block
+from dosna_like._sources.losses import Losses
+from dosna_like._sources.stencil import Stencil
 from dosna_like.ndimage._overflow import Overflow
 from dosna_like.ndimage._ranking import RANKING, ranked
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 Filter = Callable[[Array, Any], Array]
 """Takes a block, and SciPy's `output` type or None."""
 
 
 def scipy_filter(name: str, arguments: Mapping[str, Any]) -> Filter:
-    def run(block: Array, dtype: Any) -> Array:
-        from scipy import ndimage
+    return functools.partial(ranked if name in RANKING else _plain, name, arguments)
 
-        return np.asarray(getattr(ndimage, name)(block, output=dtype, **arguments))
 
-    return functools.partial(ranked, name, arguments) if name in RANKING else run
+def _plain(name: str, arguments: Mapping[str, Any], block: Array, dtype: Any) -> Array:
+    from scipy import ndimage
+
+    return np.asarray(getattr(ndimage, name)(block, output=dtype, **arguments))
 
 
 def result_type(run: Filter, source: Source) -> np.dtype[Any]:
@@ -37,35 +37,43 @@ def result_type(run: Filter, source: Source) -> np.dtype[Any]:
     return layout.dtype.newbyteorder("=") if found == _supported(layout.dtype) else found
 
 
-def recipe(
-    source: Source,
-    run: Filter,
-    halo: Halo,
-    modes: Sequence[str],
-    output: Output,
-    arguments: Mapping[str, Any],
-    kernels: Sequence[Array],
-    table_bytes: int = 0,
-) -> Recipe:
+class ThroughScipy(Stencil):
     """`kernels` has the weights of each pass. `table_bytes` is the memory that SciPy needs for a window."""
-    shape, dtype = source.layout.shape, output.dtype
-    assert dtype is not None
-    constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
-    overflow = Overflow(kernels, [arguments["cval"]] if constant else [], output.losses)
 
-    def compute(region: Region, inputs: Sequence[Source]) -> Array:
+    def __init__(
+        self,
+        source: Source,
+        layout: Layout,
+        halo: Halo,
+        modes: Sequence[str],
+        name: str,
+        run: Filter,
+        arguments: Mapping[str, Any],
+        kernels: Sequence[Array],
+        table_bytes: int = 0,
+    ) -> None:
+        super().__init__(source, layout, halo, modes)
+        self._run, self._kernels, self._table_bytes = run, kernels, table_bytes
+        self._settings, self.cell_bytes = (name, describe(arguments)), 2 * layout.dtype.itemsize
+        constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
+        self._cvals = [arguments["cval"]] if constant else []
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
         # SciPy adds a constant border itself, as the block's type may not hold `cval`.
-        within = inside(region, halo, shape)
-        depth = tuple(a if mode == "constant" else b for a, b, mode in zip(within, halo, modes, strict=True))
-        block = read_block(inputs[0], region, depth, modes)
+        sides = zip(inside(region, self.halo, self.layout.shape), self.halo, self.modes, strict=True)
+        depth = tuple(within if mode == "constant" else full for within, full, mode in sides)
+        block, dtype = read_block(inputs[0], region, depth, self.modes), self.layout.dtype
         block = block.astype(_supported(block.dtype), copy=False)
-        return overflow.checked(
-            lambda own: at(run(block, own), core(region, depth)), block, _supported(dtype)
+        values = Overflow(self._kernels, self._cvals, losses).checked(
+            lambda own: at(self._run(block, own), core(region, depth)), block, _supported(dtype)
         )
+        return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
 
-    blocks = halo_blocks(shape, output.chunks, source.layout.dtype.itemsize, halo)
-    cell_bytes = 2 * dtype.itemsize + table_bytes // math.prod(padded(blocks, halo))
-    return Recipe(blocks, compute, [source], halo, describe(arguments), cell_bytes)
+    def work_bytes(self, region: Region) -> int:
+        return super().work_bytes(region) + self._table_bytes
+
+    def settings(self) -> object:
+        return self._settings
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:

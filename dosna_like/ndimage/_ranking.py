@@ -7,7 +7,7 @@ import numpy as np
 
 from dosna_like._grid import Array
 from dosna_like._handles.arguments import per_axis
-from dosna_like.ndimage._arguments import as_axes
+from dosna_like.ndimage._parameters import as_axes
 
 RANKING = ("median_filter", "minimum_filter", "maximum_filter")
 

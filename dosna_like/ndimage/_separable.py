@@ -2,17 +2,17 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._compute.blocks import halo_blocks
-from dosna_like._compute.engine import Block, Recipe
-from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, cut, divides, extent, grid_shape, whole
+from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
+from dosna_like._sources.derived import Parts, placed
+from dosna_like._sources.losses import Losses
+from dosna_like._sources.stencil import Stencil
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 _SLAB, _BATCH, _LARGE_CHUNK = 64 * KIB, 512 * KIB, 512 * KIB
 _PLANES = 8  # A pass along axis 0 fetches its planes from memory once per batch, so batches cannot be thin.
@@ -20,7 +20,7 @@ _VECTOR = 16  # Cells.
 _PLAIN = np.empty(0, np.int64)
 
 
-class Pass(NamedTuple):
+class AxisPass(NamedTuple):
     """result[i] is the sum of weights[k] * data[i + k - before], along an axis."""
 
     axis: int
@@ -33,59 +33,59 @@ class Pass(NamedTuple):
         return len(self.weights) - 1 - self.before
 
 
-def halo_of(passes: Sequence[Pass], ndim: int) -> Halo:
+def halo_of(passes: Sequence[AxisPass], ndim: int) -> Halo:
     depths = {each.axis: (each.before, each.after) for each in passes}
     return tuple(depths.get(axis, (0, 0)) for axis in range(ndim))
 
 
-def recipe(
-    source: Source, passes: Sequence[Pass], cval: float, dtype: np.dtype[Any], chunks: Shape
-) -> Recipe:
-    """For at least one pass, with real weights and at most one pass per axis; `dtype` is a float type."""
-    layout = source.layout
-    cell = np.result_type(layout.dtype, dtype, np.float32)
-    halo = halo_of(passes, len(layout.shape))
-    blocks = halo_blocks(layout.shape, chunks, cell.itemsize, halo, 8 * MIB)
-    # A result that is made as chunks saves a trip through memory, if they are large enough to write singly.
-    tiled = (
-        passes[-1].axis == len(chunks) - 1
-        and divides(chunks, blocks, layout.shape)
-        and chunks[1:] != blocks[1:]
-        and chunks[-1] * cell.itemsize >= 256
-        and math.prod(chunks) * cell.itemsize >= _LARGE_CHUNK
-    )
-    filtering = _Filtering(passes, cval, cell, chunks if tiled else None)
-    settings = repr([cval, *((each.axis, each.weights.tolist(), each.before, each.mode) for each in passes)])
-    return Recipe(blocks, filtering, [source], halo, settings, 2 * cell.itemsize)
+class Separable(Stencil):
+    """For a result of a float type from real weights, with at least one pass and at most one per axis."""
 
+    smallest_block = 8 * MIB
 
-class _Filtering:
-    """Computes blocks. A result is valid until the same thread computes its next."""
-
-    def __init__(self, passes: Sequence[Pass], cval: float, cell: np.dtype[Any], tile: Shape | None) -> None:
-        self.passes, self.cval, self.cell, self.tile = passes, cval, cell, tile
+    def __init__(
+        self, source: Source, layout: Layout, passes: Sequence[AxisPass], modes: Sequence[str], cval: float
+    ) -> None:
+        super().__init__(source, layout, halo_of(passes, len(layout.shape)), modes)
+        self.passes, self.cval = passes, cval
+        self.cell = np.result_type(source.layout.dtype, layout.dtype, np.float32)
+        self.itemsize = self.cell_bytes = self.cell.itemsize
         weights = np.concatenate([each.weights for each in passes])
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
-        single = gentle and cell == np.float32
+        single = gentle and self.cell == np.float32
         self.weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
-        self._local = threading.local()
 
-    def __call__(self, region: Region, inputs: Sequence[Source]) -> Block:
-        values = _Work(self, inputs[0], region).result()
-        if self.tile is None:
-            return values
-        parts = zip(cut(region, self.tile), values.reshape(-1, *self.tile), strict=True)
-        return [(part, chunk[whole(extent(part))]) for part, chunk in parts]
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        values, dtype = _Work(self, inputs[0], region, None).result(), self.layout.dtype
+        return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
 
-    def workspace(self, **sizes: int) -> tuple[Array, dict[str, int]]:
-        """This thread's buffer, and the offsets of parts of these sizes. Each starts a cache line."""
-        *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-        if len(getattr(self._local, "work", ())) < total:
-            self._local.work = None
-            raw = np.empty(total + total // 8 + 16, self.cell)
-            self._local.work = raw[-raw.ctypes.data % 64 // raw.itemsize :]
-        return self._local.work, dict(zip(sizes, places, strict=True))
+    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+        """Making chunks saves a trip through memory, if they are large enough to write singly."""
+        if not (
+            chunks
+            and self.cell == self.layout.dtype
+            and self.passes[-1].axis == len(chunks) - 1
+            and Tiling(self.layout.shape, chunks).aligned(region)
+            and chunks[1:] != extent(region)[1:]
+            and chunks[-1] * self.itemsize >= 256
+            and math.prod(chunks) * self.itemsize >= _LARGE_CHUNK
+        ):
+            return super().parts(region, inputs, losses, chunks)
+        tiles = _Work(self, inputs[0], region, chunks).result().reshape(-1, *chunks)
+        return [
+            (part, tile[whole(extent(part))]) for part, tile in zip(cut(region, chunks), tiles, strict=True)
+        ]
+
+    def settings(self) -> object:
+        return self.cval, [(each.axis, each.weights.tolist(), each.before, each.mode) for each in self.passes]
+
+
+def _workspace(cell: np.dtype[Any], **sizes: int) -> tuple[Array, dict[str, int]]:
+    """A buffer, and the offsets of parts of these sizes. Each starts a cache line."""
+    *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
+    raw = np.empty(total + 16, cell)
+    return raw[-raw.ctypes.data % 64 // raw.itemsize :], dict(zip(sizes, places, strict=True))
 
 
 def _in_single(weights: Array) -> Array:
@@ -98,7 +98,7 @@ def _in_single(weights: Array) -> Array:
     return rounded
 
 
-def _reaches(passes: Sequence[Pass], region: Region, shape: Shape, grain: int) -> list[Reach]:
+def _reaches(passes: Sequence[AxisPass], region: Region, shape: Shape, grain: int) -> list[Reach]:
     """Along the last axis the halo is read in multiples of `grain`, so that it can fill whole vectors."""
     by_axis = {each.axis: (each.before, each.after, each.mode) for each in passes}
     return [
@@ -115,11 +115,11 @@ class _Work:
     The later passes take each batch in slabs that stay in cache. Earlier ones need a copy of the block.
     """
 
-    def __init__(self, filtering: _Filtering, source: Source, region: Region) -> None:
+    def __init__(self, filtering: Separable, source: Source, region: Region, tile: Shape | None) -> None:
         from dosna_like.ndimage import _kernel
 
         self._kernel, self._filtering, self._source = _kernel, filtering, source
-        passes, tile = filtering.passes, filtering.tile
+        passes, self._tile = filtering.passes, tile
         self._sizes = sizes = extent(region)
         self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
@@ -141,7 +141,8 @@ class _Work:
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
         longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernel.SHORT_ROW
         self._rows = np.empty(longest, np.int64)
-        self._work, self._at = self._filtering.workspace(
+        self._work, self._at = _workspace(
+            self._filtering.cell,
             result=math.prod(self._shape),
             block=0 if self._stored else math.prod(self._lengths),
             turned=math.prod(self._lengths) if self._early else 0,
@@ -194,7 +195,7 @@ class _Work:
             self._run_to_result(table, batch, [count, *lengths[1:]], top, count)
 
     def _run_to_result(self, table: Array, origin: int, lengths: list[int], top: int, count: int) -> None:
-        tile, result = self._filtering.tile, self._at["result"]
+        tile, result = self._tile, self._at["result"]
         if tile:
             starts = row_starts(Tiles(self._sizes, tile))[top : top + count]
             self._run(table, origin, lengths, result, starts.ravel())
@@ -204,7 +205,7 @@ class _Work:
     def _run(
         self, table: Array, origin: int, lengths: list[int], target: int, starts: Array = _PLAIN
     ) -> None:
-        work, weights, tile = self._work, self._filtering.weights, self._filtering.tile or (1,)
+        work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
         run = self._kernel.passes(work.dtype, weights.dtype)

@@ -30,24 +30,14 @@ class Codec(NamedTuple):
     """A compression that we write."""
 
     filter: int
-    default_level: int
-    levels: range
     encode: Callable[[Array, int], bytes]
 
 
 CODECS = {
-    "gzip": Codec(GZIP, 4, range(10), lambda data, level: imagecodecs.deflate_encode(data, level)),
-    "zstd": Codec(ZSTD, 3, range(1, 23), lambda data, level: imagecodecs.zstd_encode(data, level)),
-    "lz4": Codec(LZ4, 1, range(1, 13), lambda data, level: imagecodecs.lz4h5_encode(data, level)),
+    "gzip": Codec(GZIP, lambda data, level: imagecodecs.deflate_encode(data, level)),
+    "zstd": Codec(ZSTD, lambda data, level: imagecodecs.zstd_encode(data, level)),
+    "lz4": Codec(LZ4, lambda data, level: imagecodecs.lz4h5_encode(data, level)),
 }
-
-
-def writable(compression: str | None, level: int | None) -> tuple[str | None, int | None]:
-    """The nearest compression and level that we write, to those that a file was found with."""
-    if compression is None:
-        return None, None
-    name = compression if compression in CODECS else "gzip"
-    return name, level if name == compression and level in CODECS[name].levels else CODECS[name].default_level
 
 
 class Filter(NamedTuple):

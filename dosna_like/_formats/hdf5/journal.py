@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dosna_like._grid import Array, share
+from dosna_like._grid import Array, portion
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 
@@ -36,7 +36,7 @@ def dealt_records(paths: list[str], rank: int, size: int) -> Iterator[tuple[str,
         with coherence.open_current(path) as file:
             raw = file.read(0, file.size())
         journals.append(np.frombuffer(raw, RECORD, len(raw) // RECORD.itemsize))
-    mine, first = share(sum(map(len, journals)), rank, size), 0
+    mine, first = portion(sum(map(len, journals)), rank, size), 0
     for path, records in zip(paths, journals, strict=True):
         if len(own := records[max(0, mine.start - first) : max(0, mine.stop - first)]):
             yield path, own

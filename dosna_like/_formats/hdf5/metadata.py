@@ -20,12 +20,12 @@ from dosna_like._system.interrupts import deferred_interrupt
 _MOST_LINKS = 32
 
 
-class _Kept(threading.local):
+class _OpenFiles(threading.local):
     file: File | None = None
     open: Callable[[], tuple[Any, Overlay]]
 
 
-_kept = _Kept()
+_kept = _OpenFiles()
 _turns = [threading.RLock()]
 os.register_at_fork(after_in_child=lambda: _turns.insert(0, threading.RLock()))
 

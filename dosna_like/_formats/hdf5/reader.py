@@ -10,16 +10,16 @@ import h5py
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._formats.chunked import ChunkedSource
 from dosna_like._formats.foreign import suits_pread
 from dosna_like._formats.hdf5 import codecs, held, metadata, redo, structure
 from dosna_like._formats.hdf5.codecs import Filter
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like._formats.hdf5.library import LibrarySource
 from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.layouts import check_chunk_size, found_layout
 from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Region, Shape, at, extent
+from dosna_like._sources.chunked import ChunkedSource
+from dosna_like._sources.layouts import check_chunk_size, found_layout
 from dosna_like._spans import read_box
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source

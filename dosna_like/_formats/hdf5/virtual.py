@@ -20,7 +20,7 @@ Axes = list[range | Array]
 """A selection, as ascending coordinates on each axis."""
 
 
-class _Mapping(NamedTuple):
+class _Link(NamedTuple):
     place: Axes
     origin: Callable[[Shape], Axes]
     """What is taken from a source of that shape."""
@@ -37,7 +37,7 @@ class VirtualSource(Source):
         self.layout = dataset_layout(self._name, dataset, [])
         self._open, type_axes = functools.cache(open_source), dataset.dtype.ndim
         self._mappings = [
-            _Mapping(
+            _Link(
                 _axes(entry.vspace, type_axes)(self.layout.shape),
                 _axes(entry.src_space, type_axes),
                 entry.file_name,
@@ -52,7 +52,7 @@ class VirtualSource(Source):
         bounds = [[(axis[0], axis[-1]) for axis in mapping.place] for mapping in self._mappings]
         self._bounds = np.array(bounds, np.int64).reshape(len(bounds), len(self.layout.shape), 2)
 
-    def _source(self, mapping: _Mapping) -> Source:
+    def _source(self, mapping: _Link) -> Source:
         name = mapping.file.replace("%%", "%")
         path = self._path if name == "." else linked_path(self._path, name, self._name)
         try:
@@ -73,7 +73,7 @@ class VirtualSource(Source):
                 ]
                 out[_outer(target)] = self._fetch(mapping, wanted).reshape([len(span) for span in wanted])
 
-    def _fetch(self, mapping: _Mapping, wanted: list[range]) -> Array:
+    def _fetch(self, mapping: _Link, wanted: list[range]) -> Array:
         """The two selections pair their elements in C order."""
         source = self._source(mapping)
         shape = source.layout.shape

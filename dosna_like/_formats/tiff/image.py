@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
-from dosna_like._formats.joined import read_converted
-from dosna_like._formats.layouts import found_layout
 from dosna_like._formats.tiff.pages import pages_reader
 from dosna_like._formats.tiff.series import Catalogue
 from dosna_like._grid import Array, Region
+from dosna_like._sources.layouts import found_layout
+from dosna_like._sources.shaping import read_converted
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._formats.chunked import ChunkedSource
 from dosna_like._formats.foreign import ForeignRawSource
-from dosna_like._formats.layouts import check_chunk_size, check_stored, found_layout
 from dosna_like._formats.tiff.directories import damaged
 from dosna_like._formats.tiff.series import parser_errors_named
 from dosna_like._grid import MIB, Array, Shape, grow
+from dosna_like._sources.chunked import ChunkedSource
+from dosna_like._sources.layouts import check_chunk_size, check_stored, found_layout
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dosna_like._errors import DatasetNotFoundError, Error, listing, require, warn
-from dosna_like._formats.attributes import shared_attrs
+from dosna_like._formats.joined_attrs import shared_attrs
 from dosna_like._formats.tiff.directories import damaged, directory_offsets
 from dosna_like._system.files import File
 

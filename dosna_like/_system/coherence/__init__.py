@@ -16,13 +16,14 @@ from dosna_like._system.coherence.mounts import PAGE, agree_on_remote, file_syst
 from dosna_like._system.coherence.names import GONE, exists, listdir, renew_names, renew_names_if_due
 from dosna_like._system.coherence.opening import flush_path, open_current
 from dosna_like._system.coherence.turns import new_call, new_read
-from dosna_like._system.coherence.watching import count_change, open_watched, sidecar_path
+from dosna_like._system.coherence.watching import continue_count, count_change, open_watched, sidecar_path
 
 __all__ = [
     "GONE",
     "PAGE",
     "JointFile",
     "agree_on_remote",
+    "continue_count",
     "count_change",
     "exists",
     "file_system",

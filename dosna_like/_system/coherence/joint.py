@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dosna_like._grid import share
+from dosna_like._grid import portion
 from dosna_like._system.coherence.mounts import PAGE
 from dosna_like._system.coherence.opening import open_current
 from dosna_like._system.descriptor import Descriptor
@@ -80,7 +80,7 @@ class JointFile:
 
     def recover(self, logs: Sequence[str]) -> None:
         """Collective. Write what the ranks of an earlier job still held, and remove their logs."""
-        mine = [logs[number] for number in share(len(logs), self._group.rank, self._group.size)]
+        mine = [logs[number] for number in portion(len(logs), self._group.rank, self._group.size)]
         self._settle([scraps for path in mine for scraps in _still_held(path)])
         for path in mine:
             os.unlink(path)

@@ -35,6 +35,13 @@ def count_change(sidecar: Descriptor) -> None:
         sidecar.flush()
 
 
+def continue_count(old: Descriptor, new: Descriptor) -> None:
+    """Carry the count of changes over to the sidecar of a file's new name. The caller holds both locks."""
+    assert isinstance(old, Remote) and isinstance(new, Remote)
+    new.resize(max(old.status().st_size, new.status().st_size) + 1)
+    new.flush()
+
+
 class _Known(NamedTuple):
     """What the server last said of a file, and when."""
 

@@ -3,14 +3,15 @@
 import os
 from typing import Any
 
-from dosna_like._formats.arrays import rechunked
 from dosna_like._formats.detect import open_source
 from dosna_like._formats.joined import Join
 from dosna_like._formats.paths import Paths
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import Dataset, source_of
-from dosna_like._handles.session import Context, Slot
+from dosna_like._handles.session import Context
+from dosna_like._handles.slots import Slot
+from dosna_like._sources.views import rechunked
 
 
 def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = None) -> Dataset:
@@ -32,7 +33,7 @@ def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = 
         path = list(path)
     source = open_source(path, key, join)
     first = path[0] if isinstance(path, list) else path
-    return Dataset(key or os.path.basename(os.path.normpath(first)), Slot(source), Context(comm))
+    return Dataset(Slot(key or os.path.basename(os.path.normpath(first)), source), Context(comm))
 
 
 def asdataset(array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = None) -> Dataset:
@@ -42,6 +43,5 @@ def asdataset(array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = N
     source = source_of(array_like)
     if chunks is not None:
         source = rechunked(source, arguments.as_tile(chunks, source.layout.shape, "chunks"))
-    return Dataset(
-        array_like.name if isinstance(array_like, Dataset) else "array", Slot(source), Context(comm)
-    )
+    name = array_like.name if isinstance(array_like, Dataset) else "array"
+    return Dataset(Slot(name, source), Context(comm))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, at, share, size_text
+from dosna_like._grid import Array, Region, at, portion, size_text
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import map_bytes, populate
 from dosna_like._system.host import SHARED_FOLDER, host_memory
@@ -109,7 +109,7 @@ def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
         except OSError as error:
             raise MemoryError(f"cannot map another dataset ({error.strerror}); delete some first") from None
         # Each rank takes the pages that it is likely to write. `posix_fallocate` would let only one work.
-        pages = share(-(-nbytes // mmap.PAGESIZE), ranks.rank, ranks.size)
+        pages = portion(-(-nbytes // mmap.PAGESIZE), ranks.rank, ranks.size)
         if not all(ranks.share(populate(mapped[pages.start * mmap.PAGESIZE : pages.stop * mmap.PAGESIZE]))):
             ranks.first(lambda: _allocate(file, nbytes))
         return mapped

@@ -1,40 +1,61 @@
-"""Exact percentiles without sorting: each pass fixes some more leading bits of the wanted values."""
+"""Exact percentiles. Of more values than can be sorted, each pass fixes some more of their leading bits."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from dosna_like._compute.job import Job
-from dosna_like._compute.reductions import check_numeric, scan
-from dosna_like._grid import Array, Region
+from dosna_like._engine.folding import fold
+from dosna_like._engine.job import Job
+from dosna_like._engine.reductions import LARGE_RESULT, check_numeric, check_result_fits
+from dosna_like._engine.runner import gathered
+from dosna_like._grid import MIB, Array, Shape
+from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.reduced import Percentiles, collapsed
+from dosna_like._sources.statistics import Quantiles
+from dosna_like._sources.views import converted, indexed
 from dosna_like.storage import Source
 
 _BINS = 1 << 18  # Per pass, over all wanted values.
 _FEW = 1 << 18  # So many candidates are simply collected and sorted.
+_LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
 
 
-def percentile(job: Job, source: Source, q: Any, skipna: bool) -> Any:
-    """Collective. NumPy's default, linear method."""
-    dtype = check_numeric(source, job.call, "iuf")
+def percentile(job: Job, source: Source, q: Any, axes: Shape, skipna: bool, stored: bool) -> Source:
+    """Collective. As `reductions.statistic`, with the axes of `q` first. A `q` of None is the median."""
+    if q is None and source.layout.dtype.kind == "b":
+        source = converted(source, np.dtype(np.uint8))
+    shape, dtype = source.layout.shape, check_numeric(source, job.call, "iuf")
     if dtype.itemsize > 8:
         raise TypeError(f"{job.call} is not defined for the type {dtype}")
-    fractions = np.true_divide(q, 100, dtype=np.float64)
+    fractions = np.asarray(np.true_divide(50 if q is None else q, 100, dtype=np.float64))
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
     # NumPy keeps a float type for a plain number, and gives float64 otherwise.
-    result_type = dtype if dtype.kind == "f" and type(q) in (int, float) else np.dtype(np.float64)
+    keeps_type = dtype.kind == "f" and (q is None or type(q) in (int, float))
+    wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), q is None)
+    kept = collapsed(shape, axes)
+    if len(axes) < len(shape) and math.prod(shape[axis] for axis in axes) * dtype.itemsize <= _LONGEST_SORTED:
+        result = Percentiles(source, axes, wanted, skipna)
+        if stored and math.prod(result.layout.shape) > LARGE_RESULT:
+            return result
+        check_result_fits(job, result.layout.shape)
+        return ArraySource(gathered(job, result))
+    values = np.empty(fractions.shape + kept, wanted.dtype)
+    for cell in np.ndindex(kept):
+        index = tuple(slice(None) if axis in axes else place for axis, place in enumerate(cell))
+        part = source if len(axes) == len(shape) else indexed(source, index)
+        values[(..., *cell)] = _searched(job, part, wanted, skipna).reshape(fractions.shape)
+    return ArraySource(values)
 
-    search = _Search(job, source, dtype)
+
+def _searched(job: Job, source: Source, wanted: Quantiles, skipna: bool) -> Array:
+    search = _Search(job, source, source.layout.dtype.newbyteorder("="))
     count = search.begin()
-    if count == 0 or (search.has_nan and not skipna) or not fractions.size:
-        return np.full(fractions.shape, np.nan, result_type)[()]
-    places = (count - 1) * fractions.ravel()
-    below = np.minimum(np.floor(places).astype(np.int64), count - 1)
-    low, high = search.find(np.concatenate([below, np.minimum(below + 1, count - 1)])).reshape(2, -1)
-    with np.errstate(all="ignore"):
-        weight, step = places - below, high.astype(np.float64) - low
-        values = np.where(weight < 0.5, low + step * weight, high - step * (1 - weight))
-    return values.astype(result_type).reshape(fractions.shape)[()]
+    if count == 0 or (search.has_nan and not skipna) or not wanted.fractions.size:
+        return np.full(wanted.fractions.size, np.nan, wanted.dtype)
+    low, high = search.find(np.concatenate(wanted.places(count))).reshape(2, -1)
+    return wanted.between(low, high, count)
 
 
 class _Search:
@@ -70,19 +91,16 @@ class _Search:
 
     def _count(self, prefixes: Array | None, bits: int) -> Array:
         """For each prefix, how many keys continue with each pattern of so many bits."""
-        counts = np.zeros((1 if prefixes is None else len(prefixes)) << bits, np.int64)
+        size = (1 if prefixes is None else len(prefixes)) << bits
 
         def count(block: Array) -> Array:
             keys, rows = (self._keys(block), 0) if prefixes is None else self._candidates(block, prefixes)
             digits = (keys >> self._open - bits).astype(np.intp) & (1 << bits) - 1
-            return np.bincount(digits + (rows << bits), minlength=len(counts))
+            return np.bincount(digits + (rows << bits), minlength=size)
 
-        def absorb(region: Region, found: Array) -> None:
-            counts[...] += found
-
-        scan(self._job, self._source, count, absorb)
+        counts: Array = fold(self._job, self._source, count, lambda a, b: np.add(a, b, out=a), 8 * size)
         self._open -= bits
-        return self._job.group.fold(counts, np.add).reshape(-1, 1 << bits)
+        return counts.reshape(-1, 1 << bits)
 
     def begin(self) -> int:
         """The first pass. Returns the number of values that are not NaN."""
@@ -111,11 +129,5 @@ class _Search:
             )
 
     def _collect(self, prefixes: Array) -> Array:
-        found = [np.empty(0, self._key)]
-        scan(
-            self._job,
-            self._source,
-            lambda b: self._candidates(b, prefixes)[0],
-            lambda _, keys: found.append(keys),
-        )
-        return np.sort(np.concatenate(self._job.group.share(np.concatenate(found))))
+        found = fold(self._job, self._source, lambda block: self._candidates(block, prefixes)[0], np.append)
+        return np.sort(found)

@@ -1,19 +1,27 @@
 """Sources over arrays and array-likes of other libraries."""
 
-import dataclasses
 import os
+import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
-from dosna_like._formats.layouts import found_layout
-from dosna_like._formats.zarr import local_folder
 from dosna_like._grid import Array, Region, Shape, at
-from dosna_like._system.files import origin_of_file
+from dosna_like._sources.layouts import found_layout
+from dosna_like._system.files import Folder, origin_of_file
 from dosna_like.storage import Layout, Source
+
+
+class Tiled(ABC):
+    """A capability of sources whose cells may be addressable memory, though not as one plain array."""
+
+    @abstractmethod
+    def as_tiles(self) -> tuple[Array | None, Shape]:
+        """All cells as full-size tiles that follow each other in C order, or None; and the tiles' shape."""
 
 
 class ArraySource(Source):
@@ -77,11 +85,11 @@ class SlicedSource(Source):
             plain = file.mode == "r" and file.driver == "sec2" and array.name
             origin = _file_origin(file.filename, file.id.get_vfd_handle()) if plain else ""
             return origin and f"{origin}::{array.name}"
-        folder = local_folder(array)
+        folder = _zarr_folder(array)
         return folder.origin if folder else ""
 
     def stamp(self) -> str | None:
-        folder = local_folder(self._array)
+        folder = _zarr_folder(self._array)
         return folder.stamp() if folder else None
 
     def attrs(self) -> dict[str, Any]:
@@ -93,41 +101,26 @@ class SlicedSource(Source):
         return (attrs if isinstance(attrs, Mapping) else {})[name]
 
 
-class AbsentSource(Source):
-    """Stands in for an array that only another rank holds, so that all ranks plan alike."""
+def _zarr_folder(array: Any) -> Folder | None:
+    """Where an array of the `zarr` package lies, if it is one and lies in a folder."""
+    zarr = sys.modules.get("zarr")
+    if zarr and isinstance(array, zarr.Array) and type(array.store).__name__ == "LocalStore":
+        return Folder(os.path.join(array.store.root, array.path))
+    return None
 
-    def __init__(self, layout: Layout, decodes: bool) -> None:
-        self.layout, self.decodes = layout, decodes
+
+class HeldByOne(Source):
+    """An array that only one rank holds. It looks the same on all, so that they plan alike."""
+
+    def __init__(self, layout: Layout, decodes: bool, source: Source | None = None) -> None:
+        self.layout, self.decodes, self._source = layout, decodes, source
 
     def read_into(self, region: Region, out: Array) -> None:
-        raise RuntimeError("only the root rank holds this data")
-
-
-class _Rechunked(Source):
-    def __init__(self, source: Source, chunks: Shape) -> None:
-        self._source, self.layout = source, dataclasses.replace(source.layout, chunks=chunks)
-
-    def read_into(self, region: Region, out: Array) -> None:
+        assert self._source, "only the root rank holds this data"
         self._source.read_into(region, out)
 
-    def attrs(self) -> dict[str, Any]:
-        return self._source.attrs()
-
-    def attr(self, name: str) -> Any:
-        return self._source.attr(name)
-
-    def origin(self) -> str:
-        return self._source.origin()
-
-    def stamp(self) -> str | None:
-        return self._source.stamp()
-
-
-def rechunked(source: Source, chunks: Shape) -> Source:
-    """The same values, under another grid of chunks."""
-    if isinstance(source, ArraySource):
-        return ArraySource(source.as_array(), chunks)
-    return source if chunks == source.layout.chunks else _Rechunked(source, chunks)
+    def peek(self, region: Region) -> Array:
+        return self._source.peek(region) if self._source else super().peek(region)
 
 
 def wrap_array(array: Any) -> Source:

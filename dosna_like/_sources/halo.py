@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import Array, Halo, Region, Shape, at, extent, padded
+from dosna_like._grid import Array, Halo, Region, Shape, at, extent, joined_boxes, padded
 from dosna_like.storage import Source
 
 BOUNDARIES = ("reflect", "constant", "nearest", "mirror", "wrap", "none")
@@ -64,6 +64,19 @@ def _plan_axis(start: int, stop: int, length: int, mode: str) -> _AxisPlan:
     return plan
 
 
+def regions_with_halo(own: Shape, region: Region, halo: Halo, modes: Sequence[str]) -> Iterator[Region]:
+    """What a block with its halo takes from an array of shape `own`, which may be broadcast."""
+    axes = []
+    lead = len(region) - len(own)
+    for length, part, (before, after), mode in zip(
+        own, region[lead:], halo[lead:], modes[lead:], strict=True
+    ):
+        start, stop = (0, 1) if length == 1 else (part.start - before, part.stop + after)
+        plan = _plan_axis(start, stop, length, "constant" if mode == "none" else mode)
+        axes.append([run for (run,) in joined_boxes((run,) for run, _ in plan.reads)])
+    return itertools.product(*axes)
+
+
 def inside(region: Region, halo: Halo, shape: Shape) -> Halo:
     """The part of a block's halo that lies within the array."""
     return tuple(
@@ -88,11 +101,12 @@ def fill_outside(block: Array, halo: Halo, within: Halo, cval: Any) -> None:
 def read_block(source: Source, region: Region, halo: Halo = (), modes: Sequence[str] = ()) -> Array:
     """A new array of the block and its halo, with a mode per axis. The caller fills a constant border."""
     layout = source.layout
+    block = np.empty(padded(extent(region), halo) if halo else extent(region), layout.dtype)
+    if not block.size:
+        return block
     if not any(map(any, halo)):
-        block = np.empty(extent(region), layout.dtype)
         source.read_into(region, block)
         return block
-    block = np.empty(padded(extent(region), halo), layout.dtype)
     plans = [
         _plan_axis(part.start - before, part.stop + after, length, mode)
         for part, (before, after), length, mode in zip(region, halo, layout.shape, modes, strict=True)

@@ -8,15 +8,19 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dosna_like._compute.blocks import LARGEST, plan_blocks
-from dosna_like._compute.job import Job
-from dosna_like._compute.output import check_dtype
+from dosna_like._compression import writable
+from dosna_like._engine.job import Job
+from dosna_like._engine.runner import Sink, run
+from dosna_like._engine.scratch import Scratch
+from dosna_like._engine.target import check_dtype
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._formats import export as formats
-from dosna_like._formats.hdf5.codecs import writable
 from dosna_like._formats.zarr import is_zarr
-from dosna_like._grid import KIB, MIB, Shape, Tiling
+from dosna_like._grid import KIB, MIB, Array, Region, Shape, divides
 from dosna_like._ranks import Group
+from dosna_like._sources.blocks import LARGEST, plan_blocks
+from dosna_like._sources.derived import computes
+from dosna_like._sources.views import blocks_for
 from dosna_like._system import coherence, workspace
 from dosna_like._system.files import move_into_place, swap_into_place, sync_path
 from dosna_like._system.workspace import Workspace
@@ -32,19 +36,27 @@ def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, An
     layout = dataclasses.replace(source.layout, compression=compression, compression_opts=level)
     itemsize, kind = check_dtype(layout.dtype).itemsize, formats.by_extension(path)
     unit = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks
-    blocks = Tiling(layout.shape, plan_blocks(layout.shape, unit, itemsize, smallest=4 * MIB))
-    threads = job.threads_for(blocks.tile, 3 * math.prod(blocks.tile) * itemsize)
+    if computes(source):
+        blocks = blocks_for(source, unit)
+        blocks = blocks if divides(unit, blocks, layout.shape) else plan_blocks(layout.shape, unit, itemsize)
+    else:
+        blocks = plan_blocks(layout.shape, unit, itemsize, smallest=4 * MIB)
     with (
         new_file(job.group, path, overwrite) as draft,
         contextlib.closing(kind(draft, layout, key, attrs, job.group)) as writer,
+        job.with_scratch(Scratch(folder=os.path.dirname(draft))) as job,
     ):
-        job.run(
-            lambda n: writer.write(blocks[n], source.peek(blocks[n])),
-            job.mine(len(blocks)),
-            len(blocks),
-            threads,
-        )
+        run(job, source, blocks, _WriterSink(writer, itemsize))
+        job.report_losses()
         writer.finish()
+
+
+class _WriterSink(Sink):
+    def __init__(self, writer: formats.Writer, itemsize: int) -> None:
+        self._writer, self.cell_bytes = writer, 2 * itemsize
+
+    def write(self, region: Region, values: Array) -> None:
+        self._writer.write(region, values)
 
 
 def _long_runs(layout: Layout) -> Shape:

@@ -9,7 +9,7 @@ from dosna_like._errors import AlreadyExistsError, PoolNotFoundError
 from dosna_like._grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
 from dosna_like_memory._hosts import Hosts
-from dosna_like_memory._volume import MemoryVolume, SharedVolume
+from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume
 
 
 class MemoryStore(Store):
@@ -48,6 +48,18 @@ class MemoryStore(Store):
 
     def delete(self, pool: str, name: str) -> None:
         self.volumes(pool).pop(name).free()
+
+    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        self.put(pool, new, self.volumes(pool)[old], overwrite)
+        del self.volumes(pool)[old]
+
+    def put(self, pool: str, name: str, volume: MemoryVolume, overwrite: bool) -> None:
+        volumes = self.volumes(pool)
+        if name in volumes:
+            if not overwrite:
+                raise AlreadyExistsError(f"pool {pool!r} already has a dataset {name!r}")
+            volumes[name].free()
+        volumes[name] = volume
 
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
@@ -95,12 +107,7 @@ class MemoryDraft(Draft):
         return self._volume
 
     def publish(self, overwrite: bool) -> Volume:
-        volumes = self._store.volumes(self._pool)
-        if self._name in volumes:
-            if not overwrite:
-                raise AlreadyExistsError(f"pool {self._pool!r} already has a dataset {self._name!r}")
-            volumes[self._name].free()
-        volumes[self._name] = self._volume
+        self._store.put(self._pool, self._name, self._volume, overwrite)
         if superseded := self._store.suspended.pop((self._pool, self._name), None):
             superseded.discard()
         return self._volume

@@ -1,13 +1,13 @@
 """Noticing the values that a conversion to another type loses, and telling the user once."""
 
 import contextlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._compute.job import Job
 from dosna_like._errors import warn
 from dosna_like._grid import Array
 
@@ -32,13 +32,13 @@ class Losses:
         with np.errstate(all="ignore"):
             return (values.real if dtype.kind in "iuf" else values).astype(dtype)
 
-    def report(self, job: Job) -> None:
-        """Collective. Every rank gives the same warning, if any rank has lost a value."""
-        everyone = job.group.share(self._found)
-        found = {kind: example for own in reversed(everyone) for kind, example in own.items()}
+    def warn(self, call: str, share: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
+        """With `share`, it is collective: every rank gives the same warning, if any has lost a value."""
+        found = {kind: example for own in reversed(share(self._found)) for kind, example in own.items()}
+        self._found = {}
         if found:
             told = (kind.replace("{}", example) for kind, example in sorted(found.items()))
-            warn(f"{job.call} changed values in converting them. {' '.join(told)}")
+            warn(f"{call} changed values in converting them. {' '.join(told)}")
 
 
 def losses_of(values: Array, dtype: np.dtype[Any]) -> Iterator[tuple[str, object]]:
@@ -119,3 +119,34 @@ def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind in "fc":
         return np.promote_types(dtype, np.float64)
     return np.dtype(object) if dtype.kind == "S" else dtype
+
+
+def exact_scalar(value: Any, dtype: np.dtype[Any], what: str) -> Any:
+    """`value` as a scalar of `dtype`. Floats may be rounded; any other change raises ValueError."""
+    cell = np.zeros(1, dtype)
+    if type(value) is int and value == 0:  # Zero is the zero of every type, not the text "0".
+        return cell[0]
+    try:
+        with warnings.catch_warnings(action="error"):
+            cell[0] = value
+            if dtype.kind in "fc":
+                exact = not isinstance(value, str | bytes) and np.ndim(value) == 0
+            elif dtype.kind == "S":
+                exact = cell[0] == (value.encode() if isinstance(value, str) else value.rstrip(b"\0"))
+            else:
+                exact = dtype.kind == "V" or (
+                    np.ndim(value) == 0 and cell[0].item() == np.asarray(value).item()
+                )
+    except (ValueError, TypeError, OverflowError, AttributeError, Warning):
+        exact = False
+    if not exact:
+        raise ValueError(f"{what}={value!r} is not a value of type {dtype}")
+    return cell[0]
+
+
+def fill_in(value: Any, dtype: np.dtype[Any]) -> Any:
+    """An inherited fill value in another type, or zero if that type cannot hold it."""
+    try:
+        return exact_scalar(value, dtype, "fillvalue")
+    except ValueError:
+        return np.zeros((), dtype)[()]

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
-from dosna_like._compute.blocks import SMALLEST
-from dosna_like._compute.halo import read_block
-from dosna_like._compute.job import Job
+from dosna_like._engine.job import Job
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._formats.chunked import ChunkCache, using_cache
 from dosna_like._grid import Region, Shape, Tiling, grow
+from dosna_like._sources.blocks import SMALLEST
+from dosna_like._sources.chunked import ChunkCache, using_cache
+from dosna_like._sources.halo import read_block
 from dosna_like.storage import Source, Store, Volume
 
 
@@ -48,11 +48,14 @@ def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
             return str(error)
         return None
 
-    def check(block: int) -> list[Damage]:
-        suspects = chunks.numbers(blocks[block]).tolist() if failure(blocks[block]) else []
-        return [Damage(name, chunks.position(n), text) for n in suspects if (text := failure(chunks[n]))]
-
     found: list[Damage] = []
+
+    def check(block: int) -> None:
+        suspects = chunks.numbers(blocks[block]).tolist() if failure(blocks[block]) else []
+        found.extend(
+            [Damage(name, chunks.position(n), text) for n in suspects if (text := failure(chunks[n]))]
+        )
+
     with using_cache(ChunkCache(0)):  # A chunk that was good when it was cached proves nothing.
-        job.fold(check, found.extend, len(blocks), job.threads)
+        job.deal(check, range(len(blocks)), job.threads)
     return sorted(damage for part in job.group.share(found) for damage in part)

@@ -5,46 +5,16 @@ every value is checksummed. Nothing is taken for the same on a sample.
 """
 
 import functools
-import hashlib
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import imagecodecs
 import numpy as np
 
-from dosna_like._compute.job import Job
-from dosna_like._grid import MIB, Array, Tiling, grow, share
+from dosna_like._engine.job import Job
+from dosna_like._grid import MIB, Array, Tiling, grow, portion
+from dosna_like._sources.derived import digest, graph, operands, origin_of, outline
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source, Volume
-
-_names: dict[int, str] = {}
-"""By the `id` of a volume, since a backend's volumes need not be hashable."""
-
-
-def register(volume: Volume, name: str) -> None:
-    """Note that all ranks know this volume by one name, and know no other by it."""
-    if id(volume) not in _names:
-        weakref.finalize(volume, _names.pop, id(volume), None)
-    _names[id(volume)] = name
-
-
-def name_of(source: Source) -> str:
-    return _names.get(id(source), "")
-
-
-def origin_of(source: Source) -> str:
-    return source.origin() or name_of(source)
-
-
-def volumes_under(source: Source) -> Iterator[Volume]:
-    if isinstance(source, Volume):
-        yield source
-    elif (base := getattr(source, "base", None)) is not None:
-        yield from volumes_under(base)
-
-
-def digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
 def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -> None:
@@ -58,19 +28,25 @@ def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -
             where = f", first in {label}" if label else ""
             raise ValueError(f"{job.call} got different {what} on rank 0 and rank {rank}{where}; {remedy}")
 
-    mine = {label: (_form(source), origin_of(source)) for label, source in inputs.items()}
+    steps = {label: (_form(source), outline(source)) for label, source in inputs.items()}
+    inputs = {
+        f"{label} (its operand {number + 1})".lstrip() if each is not source else label: each
+        for label, source in inputs.items()
+        for number, each in enumerate(operands(source))
+    }
+    mine = {label: (form, "steps") for label, form in steps.items()}
+    mine |= {label: ((_form(each), outline(each)), origin_of(each)) for label, each in inputs.items()}
     if len(set(group.share(digest(mine)))) == 1:
         everyones = [mine] * group.size
     else:
         everyones = group.share(mine)
         compare("", [list(facts) for facts in everyones])
-    for label, source in inputs.items():
-        if everyones[0] is everyones[-1] and mine[label][1]:
-            continue
+    for label in (label for label in mine if everyones[0] is not everyones[-1] or not mine[label][1]):
         forms, origins = zip(*(facts[label] for facts in everyones), strict=True)
         compare(label, forms)
         if len(set(origins)) > 1 or not origins[0]:  # Each host may have its own copy of a file.
-            compare(label, _checksums(job, source, [origin or rank for rank, origin in enumerate(origins)]))
+            teams = [origin or rank for rank, origin in enumerate(origins)]
+            compare(label, _checksums(job, inputs[label], teams))
 
 
 def _form(source: Source) -> str:
@@ -83,7 +59,9 @@ def state_of(job: Job, source: Source) -> str:
     """Collective. Text that two runs share only if the values are the same. The ranks have compared them."""
     holder = job.only_rank or 0
     # A volume may know only of its own rank's writes. Other stamps may list a folder, so one rank asks.
-    asks = job.group.rank == holder or (job.only_rank is None and any(True for _ in volumes_under(source)))
+    asks = job.group.rank == holder or (
+        job.only_rank is None and any(isinstance(x, Volume) for x in graph(source))
+    )
     stamps = job.group.share(source.stamp() if asks else None)
     if stamps[holder]:
         values = sorted({stamp for stamp in stamps if stamp})
@@ -99,7 +77,7 @@ def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
     unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
     tiles = Tiling(layout.shape, grow(unit, layout.shape, 4 * MIB // layout.dtype.itemsize))
     team = [other for other, each in enumerate(teams) if each == teams[rank]]
-    numbers = range(0) if teams[rank] is None else share(len(tiles), team.index(rank), len(team))
+    numbers = range(0) if teams[rank] is None else portion(len(tiles), team.index(rank), len(team))
     with job.group.together():
         origin = origin_of(source)
         stamp = origin and numbers and source.stamp()

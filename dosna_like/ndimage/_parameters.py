@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from dosna_like._grid import Array, Halo, Shape
 from dosna_like._handles.arguments import DEEPEST_HALO, integer, one_of, per_axis
-from dosna_like.ndimage._separable import Pass
+from dosna_like.ndimage._separable import AxisPass
 
 _MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
@@ -53,22 +53,22 @@ def window_length(size: Any, least: int) -> int:
     return length
 
 
-def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
+def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
     taps = np.array(weights, np.complex128 if np.iscomplexobj(weights) else np.float64)
     if taps.ndim != 1 or not len(taps):
         raise ValueError(f"a kernel must be a 1-D array with at least one weight, but has shape {taps.shape}")
     before = len(taps) // 2 + integer(origin, "origin")
     if not 0 <= before < len(taps):
         raise ValueError(f"origin={origin} lies outside a kernel of length {len(taps)}")
-    return Pass(axis, taps, before, mode)
+    return AxisPass(axis, taps, before, mode)
 
 
-def convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> Pass:
+def convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
     mirrored = correlation(weights, axis, mode, origin)
     return mirrored._replace(weights=mirrored.weights[::-1], before=mirrored.after)
 
 
-def gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> Pass | None:
+def gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> AxisPass | None:
     """None for a sigma of zero, which leaves its axis alone."""
     sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
     reach = _size(truncate, "truncate") * sigma + 0.5 if radius is None else integer(radius, "radius", 0)

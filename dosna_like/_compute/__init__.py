@@ -1,1 +1,0 @@
-"""Collective work on blocks: one engine that builds datasets, and the reductions."""

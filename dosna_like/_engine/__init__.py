@@ -1,0 +1,1 @@
+"""Collective work: `runner.run` takes a source through all ranks into a sink."""

@@ -1,0 +1,163 @@
+"""Statistics along axes, histograms, distinct values, and a user's own fold."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from dosna_like._engine.folding import fold, fold_along
+from dosna_like._engine.job import Job
+from dosna_like._engine.runner import Collector, planned, threads_for
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, portion, size_text
+from dosna_like._sources import statistics
+from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.blockwise import Blocking, Blockwise, called
+from dosna_like._sources.derived import Derived, stand_ins
+from dosna_like._sources.reduced import Reduced, collapsed
+from dosna_like._system import host
+from dosna_like._system.threads import in_order
+from dosna_like.storage import Source
+
+LARGE_RESULT = 1 << 20
+"""Cells. A result that is to be stored and has more is never in memory whole."""
+_BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
+
+
+def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[Any]:
+    dtype = source.layout.dtype
+    if dtype.kind not in kinds:
+        raise TypeError(f"{call} is not defined for the type {dtype}")
+    return dtype.newbyteorder("=")
+
+
+def as_axes(axis: Any, source: Source) -> Shape:
+    ndim = len(source.layout.shape)
+    return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
+
+
+def statistic(
+    job: Job, source: Source, name: str, axes: Shape, skipna: bool, ddof: float, stored: bool
+) -> Source:
+    """Collective. The result, with length 1 in `axes`. A large one that is to be `stored` stays lazy."""
+    shape, kept = source.layout.shape, collapsed(source.layout.shape, axes)
+    check_numeric(source, job.call)
+    if name in ("min", "max", "argmin", "argmax") and any(shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{job.call} has no value along an empty axis; the shape is {shape}")
+    if stored and math.prod(kept) > LARGE_RESULT:
+        return Reduced(source, name, axes, skipna, ddof)
+    check_result_fits(job, kept)
+    method = statistics.statistic(name, source.layout, axes, skipna, ddof)
+    partials = fold_along(job, source, axes, method.of_block, method.merge)
+    with np.errstate(all="ignore"):
+        parts = [(region, np.asarray(method.result(partial))) for region, partial in partials]
+    result = np.empty(kept, parts[0][1].dtype)
+    for region, values in parts:
+        at(result, region)[...] = values
+    return ArraySource(result)
+
+
+def check_result_fits(job: Job, shape: Shape) -> None:
+    if (nbytes := 48 * math.prod(shape)) > 4 * MIB and nbytes > host.rank_memory():
+        raise MemoryError(
+            f"{job.call} needs about {size_text(nbytes)} for a result of shape {shape}, but this rank has "
+            f"{size_text(host.rank_memory())} of memory; pass name= to store the result instead"
+        )
+
+
+def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) -> tuple[Array, Array]:
+    """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
+    dtype = check_numeric(source, job.call, "biuf")
+    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+    if isinstance(bins, str):
+        raise ValueError(
+            f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
+        )
+    count = int(bins) if isinstance(bins, int | np.integer) else np.size(bins)
+    if (nbytes := _BIN_BYTES * count) > MIB and nbytes > host.rank_memory():
+        raise MemoryError(
+            f"{job.call} needs about {size_text(nbytes)} for {count:,} bins, but this rank has "
+            f"{size_text(host.rank_memory())} of memory; choose fewer bins"
+        )
+    if limits is None and np.ndim(bins) == 0 and source.layout.nbytes:
+        limits = _extremes(job, source, dtype, skipna)
+    edges = np.histogram_bin_edges(np.empty(0, dtype), bins, limits)
+
+    def counted(block: Array) -> Array:
+        return np.histogram(block.astype(dtype, copy=False), bins, limits)[0]
+
+    return fold(job, source, counted, np.add, nbytes), edges
+
+
+def _extremes(job: Job, source: Source, dtype: np.dtype[Any], skipna: bool) -> tuple[Any, Any] | None:
+    low, high = (np.fmin, np.fmax) if skipna else (np.minimum, np.maximum)
+
+    def both(values: Array) -> Array:
+        return np.array([low.reduce(values, None), high.reduce(values, None)], dtype)
+
+    smallest, largest = fold(job, source, both, lambda a, b: both(np.concatenate([a, b])))
+    if skipna and np.isnan(smallest):
+        return None
+    if not (np.isfinite(smallest) and np.isfinite(largest)):
+        raise ValueError(
+            f"the data's range, [{smallest}, {largest}], is not finite; pass range=, or skipna=True for NaN"
+        )
+    return smallest, largest
+
+
+def unique(job: Job, source: Source) -> tuple[Array, Array]:
+    """Collective. The distinct values, ascending, and how often each occurs. All NaN count as one."""
+    dtype = source.layout.dtype
+
+    def of_block(block: Array) -> tuple[Array, Array]:
+        if dtype.kind in "bu" and dtype.itemsize <= 2 and block.size > 1 << 16:
+            counts = np.bincount(block.ravel())
+            return np.flatnonzero(counts).astype(dtype), counts[counts > 0]
+        return np.unique(block, return_counts=True)
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, places = np.unique(np.concatenate([a[0], b[0]], dtype=dtype), return_inverse=True)
+        counts = np.zeros(len(values), np.intp)
+        np.add.at(counts, places, np.concatenate([a[1], b[1]]))
+        return values, counts
+
+    return fold(job, source, of_block, merge)
+
+
+def user_fold(
+    job: Job,
+    sources: Sequence[Source],
+    func: Callable[..., Any],
+    combine: Callable[[Any, Any], Any],
+    blocking: Blocking,
+    with_region: bool,
+) -> Any:
+    """Collective. A strict left fold, so `combine` need not be associative. Rank 0 folds, in rounds."""
+    group, tiling = job.group, Tiling(blocking.shape, blocking.blocks)
+    if not len(tiling):
+        raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")
+    # The inputs are planned and read as those of a map.
+    graph = planned(job, Blockwise(job.call, func, sources, blocking, sources[0].layout), tiling.tile)
+    threads = threads_for(job, graph, tiling.tile, Collector())
+    per_round = 8 * sum(group.share(threads))
+
+    def visit(region: Region) -> Any:
+        assert isinstance(graph, Derived)
+        blocks = blocking.read(stand_ins(graph, region, job.losses), region)
+        return called(func, region, *blocks, **({"region": region} if with_region else {}))
+
+    total: Any = None
+    with job.tracked(len(tiling)) as progress:
+        for start in range(0, len(tiling), per_round):
+            count = min(per_round, len(tiling) - start)
+            mine = [tiling[start + number] for number in portion(count, group.rank, group.size)]
+            with contextlib.closing(in_order(visit, mine, threads)) as results:
+                everyone = group.gather(list(results))
+            for number, result in enumerate((each for part in everyone for each in part), start):
+                total = called(combine, tiling[number], total, result) if number else result
+                progress.advance()
+            progress.report()
+    job.report_losses()
+    return group.first(lambda: total)

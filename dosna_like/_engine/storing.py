@@ -1,0 +1,183 @@
+"""Storing a source as a dataset: run it into a draft, and then publish that."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._engine import runner
+from dosna_like._engine.identity import state_of
+from dosna_like._engine.job import Job
+from dosna_like._engine.runner import Collector, DraftSink, run
+from dosna_like._engine.target import Target
+from dosna_like._grid import Array, Region, Shape, Tiling, divides, region_text
+from dosna_like._sources.blockwise import Blockwise
+from dosna_like._sources.derived import operands, outline
+from dosna_like._sources.shaping import Filled
+from dosna_like._sources.views import blocks_for
+from dosna_like.storage import Draft, Layout, Source, Volume
+
+
+def store(job: Job, source: Source, target: Target) -> Volume:
+    """Collective. All or nothing: on any failure the name keeps what it had."""
+    like = source.layout
+    if not _is_open(source):
+        layout = target.layout(like, like.dtype)  # It raises now what would otherwise come after some work.
+        source = Filled(layout) if isinstance(source, Filled) else source
+    blocks = blocks_for(source, target.chunks)
+    with contextlib.closing(_Drafts(target)) as drafts, job.group.together():
+        plan = _plan(job, source, blocks, target) if target.resume else None
+        draft = drafts.resumed(job.call, plan) if plan else None
+        # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
+        if not divides(target.chunks, blocks, like.shape) and (target.store.whole_chunks or plan):
+
+            def stage_scratch(dtype: np.dtype[Any]) -> Draft:
+                layout = runner.scratch_layout(target.layout(like, dtype), blocks)
+                return drafts.stage(layout, plan) if plan else job.scratch.draft(layout)
+
+            source = _filled(job, source, blocks, draft, stage_scratch).finish()
+            blocks, draft, plan = blocks_for(source, target.chunks), None, None
+        draft = _filled(
+            job, source, blocks, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan)
+        )
+        job.report_losses()
+        draft.finish()
+        return drafts.publish(job, draft)
+
+
+class _Drafts:
+    """The drafts of one call. Closing discards them, but for one that a later call may resume."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._drafts: list[Draft] = []
+        self._resumable: Draft | None = None
+
+    def stage(self, layout: Layout, plan: str | None) -> Draft:
+        target = self._target
+        self._drafts.append(target.store.stage(target.pool, target.name, layout, target.attrs, plan))
+        self._resumable = self._drafts[-1] if plan else self._resumable
+        return self._drafts[-1]
+
+    def resumed(self, call: str, plan: str) -> Draft | None:
+        found = self._target.store.resume(self._target.pool, self._target.name)
+        if found is None:
+            return None
+        self._resumable = found[0]
+        self._drafts.append(found[0])
+        then, now = json.loads(found[1]), json.loads(plan)
+        if changed := [key for key in now if then.get(key) != now[key]]:
+            raise ValueError(
+                f"cannot resume {call}: the {' and '.join(changed)} changed since the unfinished "
+                "run; start afresh by leaving out resume=True, or after pool.cleanup()"
+            )
+        return found[0]
+
+    def publish(self, job: Job, draft: Draft) -> Volume:
+        check = self._target.check
+        job.group.first(check or (lambda: None))
+        volume = draft.publish_if(check) if check else draft.publish(self._target.overwrite)
+        self._drafts.remove(draft)
+        job.group.share(None)  # Only now is it known that every rank has succeeded.
+        self._resumable = None
+        return volume
+
+    def close(self) -> None:
+        for draft in self._drafts:
+            (draft.suspend if draft is self._resumable else draft.discard)()
+
+
+def _is_open(source: Source) -> bool:
+    return isinstance(source, Blockwise) and source.casting == "open"
+
+
+def _filled(
+    job: Job, source: Source, blocks: Shape, draft: Draft | None, stage: Callable[[np.dtype[Any]], Draft]
+) -> Draft:
+    """A draft with every block written: the one that is given, or else a new one."""
+    tiling = Tiling(source.layout.shape, blocks)
+    numbers = _unfinished(draft, tiling) if draft else range(len(tiling))
+    if draft is None and _is_open(source) and numbers:
+        draft, count = _begun(job, source, blocks, stage)
+        numbers = numbers[count:]
+    draft = draft or stage(source.layout.dtype)
+    if not (isinstance(source, Filled) and draft.prefilled):
+        run(job, source, blocks, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers)
+    return draft
+
+
+def _begun(
+    job: Job, source: Source, blocks: Shape, stage: Callable[[np.dtype[Any]], Draft]
+) -> tuple[Draft, int]:
+    """A draft of the type of the first results, which it holds, and their number.
+
+    They are written even if another block has failed, since a resumed run can use them.
+    """
+    first, failure = Collector(), None
+    threads = runner.threads_for(job, runner.planned(job, source, blocks), blocks, first)
+    count = min(min(job.group.share(threads)) * job.group.size, len(Tiling(source.layout.shape, blocks)))
+    try:
+        run(dataclasses.replace(job, progress=False), source, blocks, first, range(count))
+    except Exception as error:  # All ranks have the same one.
+        failure = error
+    first.parts.sort(key=lambda part: [side.start for side in part[0]])
+    types = [
+        each for each in job.group.share(first.parts[0][1].dtype if first.parts else None) if each is not None
+    ]
+    if types:
+        with job.group.together():
+            sink = _OneType(job.call, draft := stage(types[0]))
+            while first.parts:
+                sink.write(*first.parts.pop(0))
+    if failure:
+        raise failure
+    return draft, count
+
+
+class _OneType(DraftSink):
+    """For results whose type was left to the first of them."""
+
+    def __init__(self, call: str, draft: Draft) -> None:
+        super().__init__(draft)
+        self._call, self._dtype = call, draft.layout.dtype
+
+    def write(self, region: Region, values: Array) -> None:
+        if values.dtype.newbyteorder("=") != self._dtype.newbyteorder("="):
+            raise TypeError(
+                f"{self._call} gave {values.dtype} for block {region_text(region)}, but {self._dtype} for "
+                "another; return one type, or pass dtype="
+            )
+        super().write(region, values.astype(self._dtype, copy=False))
+
+
+def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
+    chunks = Tiling(draft.layout.shape, draft.layout.chunks)
+    missing = np.setdiff1d(np.arange(len(chunks)), draft.written())
+    if not blocks.shape or not len(missing):
+        return range(len(missing))
+    positions = np.unravel_index(missing, chunks.grid)
+    owners = [
+        at * chunk // block for at, chunk, block in zip(positions, chunks.tile, blocks.tile, strict=True)
+    ]
+    numbers: list[int] = np.unique(np.ravel_multi_index(owners, blocks.grid)).tolist()
+    return numbers
+
+
+def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
+    """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
+    layout = source.layout
+    facts = {
+        "operation": job.call,
+        "input": [state_of(job, each) for each in operands(source)],
+        "shape": layout.shape,
+        "blocks": blocks,
+        "chunks": target.chunks,
+        "type": None if _is_open(source) else str(layout.dtype),
+        "fill value": repr(layout.fillvalue if target.fillvalue is None else target.fillvalue),
+        "compression": (target.compression, target.compression_opts),
+        "arguments": outline(source),
+    }
+    return json.dumps(facts)

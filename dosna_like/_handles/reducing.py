@@ -1,0 +1,257 @@
+"""The reductions of a dataset."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, Unpack
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from dosna_like._engine import percentile, reductions
+from dosna_like._engine.job import Job
+from dosna_like._engine.scratch import Scratch
+from dosna_like._grid import Array, Shape
+from dosna_like._handles import arguments
+from dosna_like._handles.arguments import ShapeLike
+from dosna_like._handles.array import ReadableArray
+from dosna_like._handles.writing import Options, OutputOptions, ResultOptions, check_unnamed
+from dosna_like._indexing import read
+from dosna_like._sources.blocks import no_halo
+from dosna_like._sources.blockwise import Blocking
+from dosna_like._sources.views import rearranged
+from dosna_like.storage import Source
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+class ReducibleArray(ReadableArray):
+    """Reductions are collective, and give the same bits on any number of ranks.
+
+    Those along `axis` return NumPy's objects on every rank. With `name=` and the other output options they
+    return a stored dataset instead, which may be of any size. `skipna` leaves out NaN, and `keepdims` keeps
+    the reduced axes with length 1. They take `out=None` only so that `np.mean(ds)` works.
+    """
+
+    def sum(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """The sum: exact for integers, in double precision for floats. Collective."""
+        return self._statistic("sum", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
+
+    def mean(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """The mean, in double precision. Collective.
+
+        `frames.mean(axis=0)` is an array, and `frames.mean(axis=0, name="flat", dtype="f4")` a dataset.
+        """
+        return self._statistic("mean", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
+
+    def var(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        ddof: float = 0,
+        keepdims: bool = False,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """The variance, in double precision and in one pass. Collective."""
+        return self._statistic("var", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
+
+    def std(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        ddof: float = 0,
+        keepdims: bool = False,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """The standard deviation, in double precision and in one pass. Collective."""
+        return self._statistic("std", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
+
+    def min(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        out: None = None,
+        **output: Unpack[OutputOptions],
+    ) -> Any:
+        """The minimum. Collective."""
+        return self._statistic("min", axis, skipna, keepdims, name, dict(output, out=out))
+
+    def max(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        out: None = None,
+        **output: Unpack[OutputOptions],
+    ) -> Any:
+        """The maximum. Collective."""
+        return self._statistic("max", axis, skipna, keepdims, name, dict(output, out=out))
+
+    def percentile(
+        self,
+        q: ArrayLike,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        **output: Unpack[OutputOptions],
+    ) -> Any:
+        """Exact percentiles, as `np.percentile` gives them, with the axes of `q` first. Collective."""
+
+        def compute(job: Job, source: Source, axes: Shape) -> Source:
+            if q is None:
+                raise TypeError("q must be a number or an array of numbers, not None")
+            return percentile.percentile(job, source, q, axes, skipna, name is not None)
+
+        return self._along("percentile", axis, keepdims, name, output, (q, skipna), compute)
+
+    def median(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        name: str | None = None,
+        **output: Unpack[OutputOptions],
+    ) -> Any:
+        """The exact median, as `np.median` gives it. Collective."""
+
+        def compute(job: Job, source: Source, axes: Shape) -> Source:
+            return percentile.percentile(job, source, None, axes, skipna, name is not None)
+
+        return self._along("median", axis, keepdims, name, output, (skipna,), compute)
+
+    def histogram(
+        self, bins: ArrayLike = 10, range: tuple[float, float] | None = None, *, skipna: bool = False
+    ) -> tuple[Array, Array]:
+        """The counts and the edges, as `np.histogram` gives them. Collective."""
+        with self._reducing("histogram", bins, range, skipna) as job:
+            return reductions.histogram(job, self._sources(job)[0], bins, range, skipna)
+
+    def unique(self, return_counts: bool = False) -> Any:
+        """The distinct values, ascending, as `np.unique` gives them. They must fit in memory. Collective."""
+        with self._reducing("unique", return_counts) as job:
+            found = reductions.unique(job, self._sources(job)[0])
+            return found if return_counts else found[0]
+
+    def reduce(
+        self,
+        func: Callable[..., Any],
+        combine: Callable[[Any, Any], Any],
+        *,
+        blocks: ShapeLike | None = None,
+        inputs: Sequence[Any] = (),
+        with_region: bool = False,
+    ) -> Any:
+        """Fold `func(block, *input_blocks)` with `combine(a, b)`, in block order. Collective.
+
+        `inputs` and `with_region` are as in `map`.
+        """
+        with self._reducing("reduce", blocks, described(inputs), with_region) as job:
+            func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
+            sources = self._sources(job, inputs)
+            blocking = Blocking.of(sources, self._blocks(blocks), no_halo(self.shape), "none", None)
+            return reductions.user_fold(job, sources, func, combine, blocking, with_region)
+
+    def _statistic(
+        self,
+        verb: str,
+        axis: Axis,
+        skipna: bool,
+        keepdims: bool,
+        name: str | None,
+        output: Options,
+        ddof: float = 0,
+    ) -> Any:
+        def compute(job: Job, source: Source, axes: Shape) -> Source:
+            if output.get("out") is not None or (name is None and output.get("dtype") is not None):
+                raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
+            return reductions.statistic(job, source, verb, axes, skipna, ddof, name is not None)
+
+        options = {
+            key: value
+            for key, value in output.items()
+            if key != "out" and (key != "dtype" or (name and value is not None))
+        }
+        return self._along(verb, axis, keepdims, name, options, (skipna, ddof), compute)
+
+    def _along(
+        self,
+        verb: str,
+        axis: Axis,
+        keepdims: bool,
+        name: str | None,
+        output: Options,
+        given: Sequence[object],
+        compute: Callable[[Job, Source, Shape], Source],
+    ) -> Any:
+        """`compute` gives the result with length 1 in the reduced axes, which are among its last."""
+
+        def make(job: Job) -> Source:
+            source = self._sources(job)[0]
+            axes = reductions.as_axes(axis, source)
+            result = compute(job, source, axes)
+            ndim = len(result.layout.shape)
+            kept = [place for place in range(ndim) if place - ndim + self.ndim not in axes]
+            return result if keepdims else rearranged(result, kept)
+
+        if name is not None:
+            return self._stored(verb, name, output, (axis, keepdims, *given), make)
+        with self._reducing(verb, axis, keepdims, *given) as job:
+            check_unnamed(verb, output, ())
+            return read(make(job), (), 1)
+
+    @contextlib.contextmanager
+    def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
+        scratch = self._pool._scratch() if self._pool else Scratch()
+        with self._context.collective(f"{verb}({self.name!r})", self, *given, scratch=scratch) as job:
+            yield job
+
+    @abstractmethod
+    def _sources(self, job: Job, inputs: Sequence[Any] = ()) -> list[Source]:
+        """Collective. This array's source and those of the inputs, once the ranks agree on them."""
+
+    @abstractmethod
+    def _stored(
+        self, verb: str, name: str, output: Options, given: Sequence[object], make: Callable[[Job], Source]
+    ) -> Any:
+        """Collective. A new dataset from this one."""
+
+
+def described(inputs: Any) -> object:
+    """Arrays are compared between ranks later, by value."""
+    listed = inputs if isinstance(inputs, tuple | list) else ()
+    return [each if isinstance(each, ReadableArray) else "array" for each in listed]

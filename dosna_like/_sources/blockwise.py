@@ -1,0 +1,211 @@
+"""Sources that call a user's function for each block."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dosna_like._errors import BlockError
+from dosna_like._grid import (
+    MIB,
+    Array,
+    Halo,
+    Region,
+    Shape,
+    Tiling,
+    at,
+    cells,
+    clip,
+    default_chunks,
+    enclosing,
+    extent,
+    padded,
+    region_text,
+    whole,
+)
+from dosna_like._sources.derived import Derived, Need, Parts, derived_layout
+from dosna_like._sources.halo import core, inside, read_broadcast, regions_with_halo
+from dosna_like._sources.losses import Losses, exact_scalar
+from dosna_like.storage import Layout, Source
+
+Casting: TypeAlias = Literal["open", "any", "fitting", "same_kind"]
+"""How results come to the source's type. With "fitting", integers must fit, and "same_kind" also refuses
+floats for integers. With "open" they stay as they are, and the type is a guess: only storing can use that."""
+
+
+class Blocking(NamedTuple):
+    """How an array is cut into the arguments of a function."""
+
+    shape: Shape
+    blocks: Shape
+    halo: Halo
+    boundary: str = "none"
+    cvals: Sequence[Any] = ()
+    """One for each input."""
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], blocks: Shape, halo: Halo, boundary: str, cval: Any) -> "Blocking":
+        """The first source gives the shape; the others are broadcast to it."""
+        shape = sources[0].layout.shape
+        for number, own in enumerate(source.layout.shape for source in sources[1:]):
+            pairs = zip(own[::-1], shape[::-1], strict=False)
+            if len(own) > len(shape) or any(a not in (1, b) for a, b in pairs):
+                raise ValueError(f"inputs[{number}] has shape {own}, which cannot be broadcast to {shape}")
+        pads = boundary == "constant" and any(map(any, halo))
+        cvals = [exact_scalar(cval, source.layout.dtype, "cval") if pads else None for source in sources]
+        return cls(shape, blocks, halo, boundary, cvals)
+
+    def depth(self, region: Region) -> Halo:
+        return inside(region, self.halo, self.shape) if self.boundary == "none" else self.halo
+
+    def read(self, sources: Sequence[Source], region: Region) -> list[Array]:
+        """Arrays that the function may change."""
+        return [
+            read_broadcast(source, self.shape, region, self.depth(region), self.boundary, cval)
+            for source, cval in zip(sources, self.cvals, strict=True)
+        ]
+
+    def layout(self, like: Layout, shape: Shape, dtype: np.dtype[Any]) -> Layout:
+        """Of a result. Raises unless each axis that differs from the input's is whole in every block."""
+        if shape == self.shape:
+            return derived_layout(like, shape, dtype, like.chunks)
+        for axis in changed_axes(self.shape, shape):
+            if self.blocks[axis] < self.shape[axis] or any(self.halo[axis]):
+                raise ValueError(
+                    f"shape={shape} changes or drops axis {axis} of {self.shape}, so each block must hold "
+                    "all of that axis, with no halo; pass -1 for it in blocks=, and 0 in halo="
+                )
+        blocks = self.result_blocks(shape)
+        fits = math.prod(blocks) * dtype.itemsize <= 16 * MIB
+        return derived_layout(like, shape, dtype, blocks if fits else default_chunks(blocks, dtype.itemsize))
+
+    def result_blocks(self, shape: Shape) -> Shape:
+        same = [self.blocks[a] if self.shape[a : a + 1] == (n,) else n for a, n in enumerate(shape)]
+        return clip(same, shape)
+
+
+def changed_axes(old: Shape, new: Shape) -> list[int]:
+    return [axis for axis, length in enumerate(old) if new[axis : axis + 1] != (length,)]
+
+
+def called(func: Callable[..., Any], region: Region, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function for a block."""
+    try:
+        return func(*args, **kwargs)
+    except Exception as error:
+        raise BlockError(f"block {region_text(region)}") from error
+
+
+class Blockwise(Derived):
+    """`func(*blocks)`, with `region=` if `with_region`. Without inputs, it is `func(region)`."""
+
+    rereads, tolerated = True, 2.0
+
+    def __init__(
+        self,
+        call: str,
+        func: Callable[..., Any],
+        inputs: Sequence[Source],
+        blocking: Blocking,
+        layout: Layout,
+        casting: Casting = "any",
+        with_region: bool = False,
+    ) -> None:
+        super().__init__(inputs, layout)
+        self._call, self._func, self._blocking = call, func, blocking
+        self.casting, self._with_region = casting, with_region
+        self._tiling = Tiling(layout.shape, blocking.result_blocks(layout.shape))
+        self._changed = changed_axes(blocking.shape, layout.shape)
+        self.decodes = True
+
+    def blocks(self, chunks: Shape) -> Shape:
+        return self._tiling.tile
+
+    @functools.cached_property
+    def read_chunks(self) -> Shape:
+        return self._tiling.tile
+
+    def effort(self, region: Region) -> int:
+        return cells(enclosing(region, self._tiling.tile, self.layout.shape))
+
+    def work_bytes(self, region: Region) -> int:
+        """One block's arguments and result."""
+        blocking = self._blocking
+        read = math.prod(padded(blocking.blocks, blocking.halo)) * sum(
+            x.layout.dtype.itemsize for x in self.inputs
+        )
+        return read + math.prod(self._tiling.tile) * self.layout.dtype.itemsize
+
+    def _block_of(self, region: Region) -> Region:
+        """The part of the inputs from which whole blocks of the result come."""
+        everything = whole(self._blocking.shape)
+        return tuple(part if axis in self._changed else region[axis] for axis, part in enumerate(everything))
+
+    def needs(self, region: Region) -> Iterator[Need]:
+        shape, _, halo, boundary, _ = self._blocking
+        block = self._block_of(enclosing(region, self._tiling.tile, self.layout.shape))
+        for number, source in enumerate(self.inputs if cells(block) else ()):
+            for part in regions_with_halo(source.layout.shape, block, halo, [boundary] * len(shape)):
+                yield number, part
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        out = self._room(region, out)
+        for number, inner, outer in self._tiling.pieces(region):
+            at(out, outer)[...] = at(self._block(self._tiling[number], inputs, losses), inner)
+        return out
+
+    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+        """One block goes to the sink as the function gave it, though the function may reuse that array."""
+        if (found := self._tiling.locate(region)) and self._tiling[found[0]] == region:
+            return [(region, self._block(region, inputs, losses))]
+        return super().parts(region, inputs, losses, chunks)
+
+    def _block(self, region: Region, inputs: Sequence[Source], losses: Losses) -> Array:
+        block, sizes = self._block_of(region), extent(region)
+        arguments = self._blocking.read(inputs, block) if inputs else [block]
+        result = called(self._func, block, *arguments, **({"region": block} if self._with_region else {}))
+        depth = (*self._blocking.depth(block), *[(0, 0)] * len(sizes))[: len(sizes)]
+        values = self._checked(result, block, [sizes, padded(sizes, depth)])
+        return self._converted(
+            values if values.shape == sizes else at(values, core(region, depth)), block, losses
+        )
+
+    def _checked(self, result: Any, block: Region, shapes: list[Shape]) -> Array:
+        if result is None:
+            raise TypeError(
+                f"{self._call} got None for block {region_text(block)}; the function must return the block"
+            )
+        if isinstance(result, np.ma.MaskedArray):
+            raise TypeError(
+                f"{self._call} got a masked array, which would lose its mask; return its .filled(value)"
+            )
+        values = np.asarray(result)
+        if values.shape not in shapes:
+            wanted = f"{shapes[0]}" + (f", or {shapes[1]} with its halo" if shapes[1] != shapes[0] else "")
+            raise ValueError(
+                f"{self._call} got shape {values.shape} for block {region_text(block)}; expected {wanted}"
+            )
+        return values
+
+    def _converted(self, values: Array, block: Region, losses: Losses) -> Array:
+        dtype = self.layout.dtype
+        if values.dtype == dtype or self.casting == "open":
+            return values
+        found = f"{self._call} gave {values.dtype} for block {region_text(block)}"
+        # NumPy counts cutting text short as a cast within one kind.
+        rule: Any = "safe" if dtype.kind == "S" else "same_kind"
+        if self.casting != "any" and values.dtype.kind in "iu" and dtype.kind in "iub":
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if int(values.min()) < low or int(values.max()) > high:
+                raise ValueError(
+                    f"{found} with values from {values.min()} to {values.max()}, which do not fit {dtype}; "
+                    "clip them, or pass a wider dtype="
+                )
+        elif self.casting == "same_kind" and not np.can_cast(values.dtype, dtype, rule):
+            raise TypeError(f"{found}, which {dtype} cannot hold; convert the result, or pass dtype=")
+        return losses.converted(values, dtype)
+
+    def settings(self) -> object:
+        return self._blocking, self.layout.shape, self._with_region, self.casting == "open"
