@@ -113,6 +113,8 @@ def test_a_transposed_export_is_written_in_long_runs(tmp_path, monkeypatch, exte
     values = np.random.default_rng(0).random((2, 1024, 1024), "f4")
     writes, write = [], JointFile.write
     monkeypatch.setattr(JointFile, "write", lambda *given: writes.append(write(*given)))
-    dn.asdataset(values, chunks=(1, 1024, 1024)).transpose(1, 2, 0).export(tmp_path / f"e.{extension}")
+    dn.asdataset(values, chunks=(1, 1024, 1024), comm="self").transpose(1, 2, 0).export(
+        tmp_path / f"e.{extension}"
+    )
     assert 0 < len(writes) < 100
     assert np.array_equal(dn.open(tmp_path / f"e.{extension}")[...], values.transpose(1, 2, 0))

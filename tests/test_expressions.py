@@ -19,26 +19,8 @@ from support import given_on_all_ranks, warned
 
 TYPES = ["?", "u1", "i2", ">i4", "u8", "f2", "f4", ">f8", "c8"]
 SCALARS = [0, 2, -1, 300, 2.5, True, 1j, np.uint8(3), np.float32(0.5), np.array(2, "i8")]
-BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and_",
-    "or_",
-    "xor",
-    "lshift",
-    "rshift",
-    "lt",
-    "le",
-    "eq",
-    "ne",
-    "gt",
-    "ge",
-]
+BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift"]
+BINARY += ["lt", "le", "eq", "ne", "gt", "ge"]
 BINARY = [*(getattr(operator, name) for name in BINARY), np.maximum, np.copysign, np.logical_xor]
 UNARY = [operator.neg, operator.invert, abs, np.sqrt, np.isnan, np.sign, np.real, np.imag, np.nan_to_num]
 UNARY += [np.round, np.flip, np.squeeze, np.transpose, np.ravel, lambda a: np.frexp(a)[1]]

@@ -250,3 +250,27 @@ def test_a_million_chunks_cost_no_work_per_chunk(disk, folder):
         disk.create_dataset("x", (400, 400, 400), **options)[399, 0, 200] = 5
         assert disk["x"][399, 0, 199:202].tolist() == [0, 5, 0] and disk["x"].total_chunks == 10**6
         assert (folder / "store/pool/x.h5").stat().st_blocks * 512 < 20 * MIB
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_rename(pool, compression):
+    old = pool.create_dataset("old", data=[1, 2, 3], compression=compression)
+    other, view = pool.create_dataset("other", data=[9]), old.expr + 1
+    old.attrs["unit"] = "mm"
+    on_root(lambda: old.__setitem__(0, 5))
+    pool.rename("old", "new")
+    assert list(pool) == ["new", "other"] and old.name == view.name == "new"
+    on_root(lambda: old.__setitem__(1, 6))
+    assert pool["new"][:].tolist() == [5, 6, 3] and view[1] == 7
+    with pytest.raises(dn.AlreadyExistsError, match="overwrite=True"):
+        pool.rename("new", "other")
+    with pytest.raises(dn.DatasetNotFoundError, match="did you mean 'new'"):
+        pool.rename("neww", "x")
+    with pytest.raises(ValueError, match="cannot name"):
+        pool.rename("new", "../x")
+    pool.rename("new", "new")
+    pool.rename("new", "other", overwrite=True)
+    assert list(pool) == ["other"] and other[:].tolist() == [5, 6, 3] and dict(other.attrs) == {"unit": "mm"}
+    old.apply(np.negative)
+    assert other[0] == -5 and pool.cleanup() == []

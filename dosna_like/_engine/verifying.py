@@ -7,7 +7,7 @@ from dosna_like._engine.job import Job
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError
 from dosna_like._grid import Region, Shape, Tiling, grow
 from dosna_like._sources.blocks import SMALLEST
-from dosna_like._sources.chunked import ChunkCache, using_cache
+from dosna_like._sources.chunked import ChunkCache, through
 from dosna_like._sources.halo import read_block
 from dosna_like.storage import Source, Store, Volume
 
@@ -38,10 +38,11 @@ def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
     layout = source.layout
     chunks = Tiling(layout.shape, layout.chunks)
     blocks = Tiling(layout.shape, grow(layout.chunks, layout.shape, SMALLEST // layout.dtype.itemsize))
+    nothing_kept = ChunkCache(0)  # A chunk that was good when it was cached proves nothing.
 
     def failure(region: Region) -> str | None:
         try:
-            read_block(source, region)
+            read_block(through(source, nothing_kept), region)
             if isinstance(source, Volume):
                 source.check_stored(region)
         except CorruptDataError as error:
@@ -56,6 +57,5 @@ def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
             [Damage(name, chunks.position(n), text) for n in suspects if (text := failure(chunks[n]))]
         )
 
-    with using_cache(ChunkCache(0)):  # A chunk that was good when it was cached proves nothing.
-        job.deal(check, range(len(blocks)), job.threads)
+    job.deal(check, range(len(blocks)), job.threads)
     return sorted(damage for part in job.group.share(found) for damage in part)

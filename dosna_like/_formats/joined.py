@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dosna_like._formats.joined_attrs import check_units, shared_attrs
 from dosna_like._grid import Array, Region, Shape
+from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.layouts import found_layout
 from dosna_like._sources.shaping import read_converted
 from dosna_like.storage import Source
@@ -32,7 +33,7 @@ class Member(NamedTuple):
         return self.source.layout.shape
 
 
-class JoinedSource(Source):
+class JoinedSource(Source, Cached):
     """A member that has one axis fewer than the result is one row of it."""
 
     def __init__(self, members: Sequence[Member], join: Join) -> None:
@@ -60,7 +61,7 @@ class JoinedSource(Source):
         for number in range(
             bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
         ):
-            part, first = self._parts[number], self._starts[number]
+            part, first = through(self._parts[number], self.cache), self._starts[number]
             low, high = max(start, first), min(stop, self._starts[number + 1])
             if len(part.layout.shape) < len(region):
                 read_converted(part, region[1:], out[low - start, ...])

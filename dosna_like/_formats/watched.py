@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dosna_like._grid import Array, Region
+from dosna_like._sources.chunked import Cached, ChunkCache, through
 from dosna_like._sources.layouts import check_only_grown
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
 
-class FileSource(Source):
+class FileSource(Source, Cached):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
     def __init__(self, file: File, first: Source | None = None) -> None:
@@ -49,6 +50,9 @@ class FileSource(Source):
 
     def pinned(self) -> Source:
         return self.reader().pinned()
+
+    def through(self, cache: ChunkCache) -> Source:
+        return through(self.reader(), cache)
 
     def attrs(self) -> dict[str, Any]:
         return self.reader().attrs()

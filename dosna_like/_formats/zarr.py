@@ -10,9 +10,10 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
 from dosna_like._grid import Array, Region
-from dosna_like._sources.chunked import ChunkedSource, current_cache
+from dosna_like._sources.chunked import ChunkCache, ChunkedSource
 from dosna_like._sources.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._system.files import Folder
+from dosna_like.storage import Source
 
 _UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
 
@@ -52,6 +53,10 @@ class ZarrSource(ChunkedSource):
             self._array, self._described = array, state
         return self._array
 
+    def through(self, cache: ChunkCache) -> Source:
+        self._current()  # The copy then need not open it again.
+        return super().through(cache)
+
     def _read(self, region: Region) -> Array:
         array = self._current()
         try:
@@ -65,7 +70,7 @@ class ZarrSource(ChunkedSource):
         return self._read(self.tiling[number])
 
     def read_into(self, region: Region, out: Array) -> None:
-        if current_cache.get().private:
+        if self.cache.private:
             super().read_into(region, out)
         else:  # The library has a high cost per call.
             out[...] = self._read(region)

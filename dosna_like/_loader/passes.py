@@ -16,7 +16,7 @@ from dosna_like._loader.dealing import Hand, deal
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.prefetching import prefetched
 from dosna_like._loader.streams import Handover, current_device, on_device
-from dosna_like._sources.chunked import ChunkCache, using_cache
+from dosna_like._sources.chunked import ChunkCache
 from dosna_like._table import Table
 from dosna_like._table.ragged import Rows, Values, as_array, compose, nbytes_of
 
@@ -79,8 +79,7 @@ class Pass:
     def _read(self, rows: Rows) -> _Columns:
         table, started = self._settings.table, time.perf_counter()
         try:
-            with using_cache(self.cache):
-                return table._contents.read(table._names, rows, 1)
+            return table._contents.read(table._names, rows, 1, self.cache)
         finally:
             self._spent("read", started)
 

@@ -1,14 +1,12 @@
 """Sources that decode a chunk at a time, and the cache that they share."""
 
-import contextlib
-import contextvars
 import functools
 import math
 import os
 import threading
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -70,20 +68,26 @@ class ChunkCache:
 shared_cache = ChunkCache(128 * MIB, private=False)
 os.register_at_fork(after_in_child=shared_cache.reset)  # Another thread may have held its locks.
 
-current_cache = contextvars.ContextVar("current_cache", default=shared_cache)
-"""A pass over the data may bring a cache of its own, sized for its pattern and counting its decodes."""
+
+class Cached:
+    """A capability of sources that decode chunks, or read from sources that may."""
+
+    cache = shared_cache
+
+    def through(self, cache: ChunkCache) -> Source:
+        """This source for one burst of reads, with another cache."""
+        other: Any = object.__new__(type(self))
+        vars(other).update(vars(self), cache=cache)
+        assert isinstance(other, Source)
+        return other
 
 
-@contextlib.contextmanager
-def using_cache(cache: ChunkCache) -> Iterator[None]:
-    token = current_cache.set(cache)
-    try:
-        yield
-    finally:
-        current_cache.reset(token)
+def through(source: Source, cache: ChunkCache) -> Source:
+    """A pass over the data may bring a cache of its own, sized for its pattern and counting its decodes."""
+    return source.through(cache) if isinstance(source, Cached) and cache is not source.cache else source
 
 
-class ChunkedSource(Source):
+class ChunkedSource(Source, Cached):
     """Subclasses say where a stored tile is, and how to decode it."""
 
     decodes = True
@@ -116,7 +120,7 @@ class ChunkedSource(Source):
         place = self.find(number)
         if place is None:
             return self._fill
-        cache, key = current_cache.get(), (self._token, number, place)
+        cache, key = self.cache, (self._token, number, place)
         if (found := cache.find(key)) is not None:
             return found
         if cache.private or (keep and self.cacheable):
@@ -143,12 +147,12 @@ class ChunkedSource(Source):
         for first in numbers[:: self._at_once]:
             places = {n: self.find(n) for n in range(first, min(first + self._at_once, numbers.stop))}
             out[first * step - start :][: len(places) * step] = self.decode_many(places)
-            current_cache.get().count(sum(place is not None for place in places.values()))
+            self.cache.count(sum(place is not None for place in places.values()))
 
     def _small_tiles_within(self, region: Region) -> range:
         """Those of a column's tiles that a read uses up, if they are so small that the calls cost most."""
         tile = self.tiling.tile
-        if self._at_once < 2 or current_cache.get().private or extent(region)[1:] != tile[1:]:
+        if self._at_once < 2 or self.cache.private or extent(region)[1:] != tile[1:]:
             return range(0)
         return range(-(-region[0].start // tile[0]), region[0].stop // tile[0])
 

@@ -35,6 +35,7 @@ from dosna_like._grid import (
     size_text,
 )
 from dosna_like._sources import blocks as planning
+from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.losses import Losses, fill_in
 from dosna_like._system import host
 from dosna_like.storage import Layout, Source, Volume
@@ -48,7 +49,7 @@ DEEPEST = 100
 _MOST_BOXES = 64  # Joining boxes takes time in proportion to the square of their number.
 
 
-class Derived(Source):
+class Derived(Source, Cached):
     """Subclasses implement `needs` and `compute`, and keep no source anywhere but in `inputs`."""
 
     selects = False
@@ -313,7 +314,7 @@ def stand_ins(
 ) -> Sequence[Source]:
     """The inputs for computing one region. Whatever is needed twice is computed or read once."""
     if source.depth == 1 and not check_memory:
-        return source.inputs
+        return [through(each, source.cache) for each in source.inputs]
     found = list(demands(source, region))
     if check_memory and (nbytes := working_memory(found)) > 64 * MIB and nbytes > host.rank_memory():
         raise MemoryError(
@@ -322,11 +323,12 @@ def stand_ins(
         )
     made: dict[int, Source] = {}
     for each in reversed(found[1:]):
-        node = each.node
+        node, key = through(each.node, source.cache), id(each.node)
+        each = each._replace(node=node)
         if isinstance(node, Derived):
-            made[id(node)] = _StandIn(each, [made[id(inner)] for inner in node.inputs], losses)
+            made[key] = _StandIn(each, [made[id(inner)] for inner in node.inputs], losses)
         else:
-            made[id(node)] = _StandIn(each, (), losses) if each.shared and node.as_array() is None else node
+            made[key] = _StandIn(each, (), losses) if each.shared and node.as_array() is None else node
     return [made[id(each)] for each in source.inputs]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._grid import Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
 from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.chunked import ChunkCache
 from dosna_like._sources.derived import Derived, Need, computes, digest
 from dosna_like._sources.losses import Losses
 from dosna_like.storage import Layout, Source
@@ -82,6 +83,10 @@ class Elementwise(Derived):
     def __getstate__(self) -> dict[str, Any]:
         """The steps may nest too deeply to pickle, and they name the inputs, which `over` replaces."""
         return super().__getstate__() | {"_program": self._program, "step": None}
+
+    def through(self, cache: ChunkCache) -> Source:
+        assert self._program  # It is compiled here, and not in every copy.
+        return super().through(cache)
 
     def needs(self, region: Region) -> list[Need]:
         return [(n, within_broadcast(region, each.layout.shape)) for n, each in enumerate(self.inputs)]

@@ -212,4 +212,7 @@ def rechunked(source: Source, chunks: Shape) -> Source:
 
 def for_reading(source: Source) -> Source:
     """Readers split their work by chunk, so a computed source gets chunks that are worth computing alone."""
-    return rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
+    found = rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
+    if isinstance(found, Derived):
+        found.read_chunks = found.layout.chunks
+    return found

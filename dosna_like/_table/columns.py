@@ -12,6 +12,7 @@ import numpy as np
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import MIB, Array, whole
 from dosna_like._indexing import read_region, take_rows
+from dosna_like._sources.chunked import ChunkCache, shared_cache, through
 from dosna_like._system.files import File
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, spanned, unchecked
 from dosna_like.storage import Source
@@ -45,8 +46,8 @@ class Part(ABC):
 class Reading:
     """One read of a part. Columns that share an array, such as the fields of a record, read it once."""
 
-    def __init__(self, part: Part, threads: int) -> None:
-        self.part, self.threads = part, threads
+    def __init__(self, part: Part, threads: int, cache: ChunkCache = shared_cache) -> None:
+        self.part, self.threads, self._cache = part, threads, cache
         self._done: dict[tuple[object, int], tuple[Rows, Any]] = {}
 
     def once(self, what: object, rows: Rows, read: Callable[[], _T]) -> _T:
@@ -56,7 +57,7 @@ class Reading:
         return result
 
     def rows_of(self, key: str, rows: Rows, out: Array | None = None) -> Array:
-        source = self.part.source(key)
+        source = through(self.part.source(key), self._cache)
         shape = source.layout.shape
         if out is None:
             out = np.empty((len(rows), *shape[1:]), source.layout.dtype)

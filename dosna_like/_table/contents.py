@@ -16,6 +16,7 @@ from dosna_like._grid import MIB, Array, grouped
 from dosna_like._handles import Dataset
 from dosna_like._handles.dataset import slot_of
 from dosna_like._handles.slots import Slot
+from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
 from dosna_like._table.ragged import (
@@ -44,7 +45,9 @@ class Contents(ABC):
     """Where the names come from, for a message."""
 
     @abstractmethod
-    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
         """Each needed chunk is decoded once."""
 
     @abstractmethod
@@ -171,16 +174,20 @@ class Parts(Contents):
                 f"column {name!r} is {kind_of(found)} in {part.name}, but {kind_of(model)} in {first.name}"
             )
 
-    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
         if len(self.parts) == 1:
-            reading = Reading(self.parts[0], threads)
+            reading = Reading(self.parts[0], threads, cache)
             return {name: self._column(reading.part, name).take(reading, rows) for name in names}
         if ascends(rows):
-            return self._read_groups(names, len(rows), None, self._by_part(rows), threads)
+            return self._read_groups(names, len(rows), None, self._by_part(rows), threads, cache)
         owners = self.starts.searchsorted(rows, "right") - 1
-        return self.read_at(names, owners, rows - self.starts[owners], threads)
+        return self.read_at(names, owners, rows - self.starts[owners], threads, cache)
 
-    def read_at(self, names: Sequence[str], owners: Array, rows: Array, threads: int) -> dict[str, Values]:
+    def read_at(
+        self, names: Sequence[str], owners: Array, rows: Array, threads: int, cache: ChunkCache
+    ) -> dict[str, Values]:
         """Like `read`, for rows that are given as the number of a part and a row in it."""
         order, spans = grouped(owners)
         rows = rows if order is None else rows.take(order)
@@ -192,10 +199,16 @@ class Parts(Contents):
             )
             for start, stop in spans
         ]
-        return self._read_groups(names, len(rows), order, groups, threads)
+        return self._read_groups(names, len(rows), order, groups, threads, cache)
 
     def _read_groups(
-        self, names: Sequence[str], count: int, order: Array | None, groups: list[_Group], threads: int
+        self,
+        names: Sequence[str],
+        count: int,
+        order: Array | None,
+        groups: list[_Group],
+        threads: int,
+        cache: ChunkCache,
     ) -> dict[str, Values]:
         models = {name: self._model(name)[1] for name in names}
         # Where every part is sure to give the same type, its rows go straight to their place.
@@ -208,7 +221,7 @@ class Parts(Contents):
 
         def read_group(number: int) -> None:
             part, own, place = groups[number]
-            reading = Reading(part, threads)
+            reading = Reading(part, threads, cache)
             for name in names:
                 column = self._column(part, name)
                 if order is None and name in results and _fits(column, part, results[name]):

@@ -14,6 +14,7 @@ from dosna_like._errors import DatasetNotFoundError
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._grid import Array, runs
 from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, Parts, block_rows
@@ -143,9 +144,11 @@ class Hits(Contents):
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]
 
-    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
         tables, inner = self._tables[as_index(rows)], self._inner_names(names)
-        found = self._hits.read_at(inner, tables, self._rows[as_index(rows)], threads) if inner else {}
+        found = self._hits.read_at(inner, tables, self._rows[as_index(rows)], threads, cache) if inner else {}
 
         def own(name: str) -> Array:
             return self._event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)

@@ -8,6 +8,7 @@ import numpy as np
 
 from dosna_like._grid import MIB, Array, Shape, grid_shape, whole
 from dosna_like._handles import arguments
+from dosna_like._sources.chunked import ChunkCache, shared_cache, through
 from dosna_like._sources.halo import BOUNDARIES, read_broadcast
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
@@ -50,10 +51,14 @@ class Windows(Contents):
             return np.empty((0, len(self._grid)), np.int64)
         return np.stack(np.unravel_index(as_array(rows), self._grid), axis=1) * self._stride
 
-    def read(self, names: Sequence[str], rows: Rows, threads: int) -> dict[str, Values]:
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
         origins = self._origins(rows)
         return {
-            name: origins if name == "origin" else self._cut(self._slots[name].get(), origins, threads)
+            name: origins
+            if name == "origin"
+            else self._cut(through(self._slots[name].get(), cache), origins, threads)
             for name in names
         }
 

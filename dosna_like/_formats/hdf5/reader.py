@@ -1,5 +1,6 @@
 """Readers of one HDF5 dataset, for the store and for users' files alike."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -18,7 +19,7 @@ from dosna_like._formats.hdf5.library import LibrarySource
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Region, Shape, at, extent
-from dosna_like._sources.chunked import ChunkedSource
+from dosna_like._sources.chunked import ChunkCache, ChunkedSource
 from dosna_like._sources.layouts import check_chunk_size, found_layout
 from dosna_like._spans import read_box
 from dosna_like._system.files import File
@@ -127,6 +128,12 @@ class StoredChunks(ChunkedSource):
         super().__init__(layout, tile)
         self.file, self.filters, self.decodes = file, filters, bool(filters)
         self._nbytes = math.prod(tile) * layout.dtype.itemsize
+
+    def through(self, cache: ChunkCache) -> Source:
+        with contextlib.suppress(CorruptDataError):  # The index is looked at here, and not in every copy.
+            if len(self.tiling):
+                self.find(0)
+        return super().through(cache)
 
     def damaged(self, number: int, reason: object) -> CorruptDataError:
         return CorruptDataError(

@@ -1,6 +1,6 @@
 """A dataset in a user's HDF5 file, and finding the one that is meant."""
 
-import contextvars
+import functools
 from typing import Any
 
 import h5py
@@ -12,26 +12,26 @@ from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import dataset_reader
 from dosna_like._formats.hdf5.virtual import VirtualSource
 from dosna_like._formats.watched import FileSource
-from dosna_like._grid import Array, Region
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
-_depth = contextvars.ContextVar("virtual_depth", default=0)
+_DEEPEST = 16  # Virtual datasets behind each other.
 
 
 class HDF5Source(FileSource):
-    """Takes its first reader from a dataset that is open already."""
+    """Takes its first reader from a dataset that is open already. `depth` virtual datasets led to it."""
 
-    def __init__(self, file: File, dataset: Any, view: Overlay) -> None:
+    def __init__(self, file: File, dataset: Any, view: Overlay, depth: int = 0) -> None:
         self.key: str = dataset.name
-        super().__init__(file, _reader(file, dataset, view))
+        self._depth = depth
+        super().__init__(file, _reader(file, dataset, view, depth))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_hdf5, (self.file, self.key)
 
     def parse(self) -> Source:
         with metadata.located(self.file, self.key) as found:
-            return _reader(*found)
+            return _reader(*found, self._depth)
 
     def attrs(self) -> dict[str, Any]:
         with metadata.located(self.file, self.key) as (_, dataset, _):
@@ -49,28 +49,19 @@ class HDF5Source(FileSource):
         return f"{super().stamp()}:{self.key}"
 
 
-class _Virtual(VirtualSource):
-    def read_into(self, region: Region, out: Array) -> None:
-        token = _depth.set(_depth.get() + 1)
-        try:
-            if _depth.get() > 16:
-                raise OSError(f"the virtual dataset {self._name} is its own source")
-            super().read_into(region, out)
-        finally:
-            _depth.reset(token)
-
-
-def _reader(file: File, dataset: Any, view: Overlay) -> Source:
+def _reader(file: File, dataset: Any, view: Overlay, depth: int) -> Source:
     if not isinstance(dataset, h5py.Dataset):
         raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
     if dataset.is_virtual:
-        return _Virtual(file.path, dataset, _open_dataset)
+        if depth >= _DEEPEST:
+            raise OSError(f"the virtual dataset {dataset.name!r} in {file.path} is its own source")
+        return VirtualSource(file.path, dataset, functools.partial(_open_dataset, depth + 1))
     return dataset_reader(file, dataset, view, ForeignRawSource)
 
 
-def _open_dataset(path: str, key: str) -> HDF5Source:
+def _open_dataset(depth: int, path: str, key: str) -> HDF5Source:
     with metadata.located(File(path), key) as found:
-        return HDF5Source(*found)
+        return HDF5Source(*found, depth)
 
 
 def open_hdf5(file: File, key: str | None) -> HDF5Source:

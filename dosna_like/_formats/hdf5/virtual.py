@@ -14,6 +14,7 @@ from dosna_like._formats.hdf5.metadata import linked_path
 from dosna_like._formats.hdf5.reader import dataset_layout
 from dosna_like._grid import Array, Region, Shape
 from dosna_like._indexing import read
+from dosna_like._sources.chunked import Cached, through
 from dosna_like.storage import Source
 
 Axes = list[range | Array]
@@ -29,7 +30,7 @@ class _Link(NamedTuple):
     growing: bool
 
 
-class VirtualSource(Source):
+class VirtualSource(Source, Cached):
     """Opens each source when it is first needed."""
 
     def __init__(self, path: str, dataset: Any, open_source: Callable[[str, str], Source]) -> None:
@@ -89,7 +90,7 @@ class VirtualSource(Source):
         else:
             positions = np.unravel_index(np.ravel_multi_index(np.ix_(*wanted), sizes), origin_sizes)
             index = tuple(np.asarray(axis)[found] for axis, found in zip(origin, positions, strict=True))
-        values = np.asarray(read(source, index, 1))
+        values = np.asarray(read(through(source, self.cache), index, 1))
         try:
             return _converted(values, self.layout.dtype)
         except TypeError:

@@ -6,6 +6,7 @@ from typing import Any
 from dosna_like._formats.tiff.pages import pages_reader
 from dosna_like._formats.tiff.series import Catalogue
 from dosna_like._grid import Array, Region
+from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.layouts import found_layout
 from dosna_like._sources.shaping import read_converted
 from dosna_like._system.files import File
@@ -14,7 +15,7 @@ from dosna_like.storage import Source
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-class TiffSource(Source):
+class TiffSource(Source, Cached):
     """One series, in native byte order. `key` is its number or name.
 
     Only a key, on a file of an OME set that is opened `alone` and not in a join, reaches into other files.
@@ -36,7 +37,7 @@ class TiffSource(Source):
         """True for a single image, of any number of bands."""
 
     def read_into(self, region: Region, out: Array) -> None:
-        read_converted(self.reader, region, out)
+        read_converted(through(self.reader, self.cache), region, out)
 
     def as_array(self) -> Array | None:
         return self.reader.as_array() if self.reader.layout.dtype.isnative else None
