@@ -43,8 +43,10 @@ def pytest_runtest_logreport(report):
 @pytest.fixture
 def folder(tmp_path):
     """An empty folder, the same on every rank."""
-    path = Path(from_all_ranks(tmp_path / uuid.uuid4().hex[:8])[0])
-    path.mkdir(exist_ok=True)
+    path = tmp_path / uuid.uuid4().hex[:8]
+    if dn.mpi_is_root():  # A client that loses a race to make it can go on believing that it is absent.
+        path.mkdir()
+    path = Path(from_all_ranks(path)[0])
     yield path
     dn.mpi_barrier()
     if dn.mpi_is_root():

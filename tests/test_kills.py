@@ -1,8 +1,11 @@
 """Jobs that are killed. TEST_KILLS sets how often for each operation."""
 
+import contextlib
+import fcntl
 import os
 import random
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,30 +17,77 @@ import dosna_like as dn
 from support import finish, run, script, start
 
 KILLS = int(os.environ.get("TEST_KILLS", 2))
-SHAPE = (48, 64, 64)
-OPERATIONS = {
-    "create": "pool.create_dataset('x', data=np.full(SHAPE, n), overwrite=True, **layout)",
-    "load": "x.load(np.full(SHAPE, n))",
-    "map": "zeros.map(lambda b: b + n, 'x', overwrite=True)",
-    "apply": "x.apply(lambda b: b + 1, halo=1, blocks=20)",
-    "copy": "dn.asdataset(np.full(SHAPE, n)).copy('x', pool=pool, overwrite=True, **layout)",
-    "export": "dn.asdataset(np.full(SHAPE, n)).export('store/p/out.npy', overwrite=True)",
-    "write": "x[n % 48, rank::2] = n",
-    "attrs": "x.attrs.update({'n': n, 'text': str(n) * 500, f'key{n % 20}': n})",
-}
-# Each rank logs the number of every call that has returned.
-FOREVER = """
-    SHAPE, rank = {shape}, dn.mpi_rank()
-    layout = dict(chunks=(4, 32, 64), compression={compression!r})
-    pool = dn.Cluster("store").create_pool("p")
-    x, zeros = (pool.create_dataset(name, SHAPE, "i8", **layout) for name in ("x", "zeros"))
-    with open(f"log{{rank}}", "w", buffering=1) as log:
+# One system call decides each change: a rename, a redo record, or the write of uncompressed cells. A process
+# logs "c" after that call, and "r" when the change has returned. It locks its log from before the call until
+# it has logged it, and is killed under the same lock. So the log says exactly which changes must show.
+LOGGING = """
+    import fcntl
+    from dosna_like._system.descriptor import Descriptor
+
+    def logged(call, decides):
+        def locked(*args):
+            if not decides(*args):
+                return call(*args)
+            fcntl.flock(log, fcntl.LOCK_EX)
+            call(*args)
+            log.write(b"c")
+            fcntl.flock(log, fcntl.LOCK_UN)
+        return locked
+
+    def forever(name, change, raw=False):
+        global log
+        log = open(os.path.join(sys.argv[1], str(name)), "ab", 0)
+        os.replace = logged(os.replace, lambda draft, path: path.endswith(("/x.h5", "/out.npy")))
+        Descriptor.write = logged(Descriptor.write, lambda file, offset, *buffers: (
+            file.path.endswith("/x.h5") if raw
+            else file.path.endswith(".h5.lock") and buffers[0].startswith(b"DNREDO01")
+        ))
         for n in range(1, 10**9):
-            {operation}
-            print(n, file=log)
+            change(n)
+            log.write(b"r")
             if n == 1:
                 dn.pprint(os.getpid())
 """
+BASE = np.arange(48 * 64 * 64).reshape(48, 64, 64)
+OPERATIONS = {
+    "create": "pool.create_dataset('x', data=BASE + n, overwrite=True, **layout)",
+    "load": "x.load(BASE + n)",
+    "map": "base.map(lambda b: b + n, 'x', overwrite=True)",
+    "apply": "x.apply(lambda b: b + 1, halo=1, blocks=20)",
+    "copy": "dn.asdataset(BASE + n).copy('x', pool=pool, overwrite=True, **layout)",
+    "export": "dn.asdataset(BASE + n).export('store/p/out.npy', overwrite=True)",
+    "write": "x.__setitem__(np.s_[n % 48, rank::2], -n)",
+    "attrs": "x.attrs.update({'n': n, 'text': str(n) * 500, f'key{n % 20}': n})",
+}
+FOREVER = """
+    BASE, rank = np.arange(48 * 64 * 64).reshape(48, 64, 64), dn.mpi_rank()
+    layout = dict(chunks=(4, 32, 64), compression={compression!r})
+    pool = dn.Cluster("store").create_pool("p")
+    x, base = (pool.create_dataset(name, data=BASE, **layout) for name in ("x", "base"))
+    forever(rank, lambda n: {operation})
+"""
+
+
+@pytest.fixture
+def logs():
+    """A folder on a local disk, wherever the store is."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def undecided(*paths):
+    """In the block, the processes that keep these logs decide no change."""
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            fcntl.flock(stack.enter_context(open(path)), fcntl.LOCK_EX)
+        yield
+
+
+def counts(log):
+    """How many changes were decided, and how many had returned."""
+    text = log.read_text()
+    return text.count("c"), text.count("r")
 
 
 def kill(pids, how):
@@ -62,40 +112,128 @@ def wait_until_gone(job, pids):
             time.sleep(0.01)
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_a_kill_at_any_moment(tmp_path, name, seed):
-    chance, compression = random.Random(f"{name}{seed}"), "gzip" if name == "write" or seed % 2 else None
-    code = FOREVER.format(shape=SHAPE, compression=compression, operation=OPERATIONS[name])
-    job = start(script(code), 2, cwd=tmp_path)
-    pids = [int(job.stdout.readline()) for _ in range(2)]
-    time.sleep(chance.uniform(0, 0.25))
-    kill(chance.sample(pids, chance.choice([1, 2, 2])), signal.SIGKILL)
-    wait_until_gone(job, pids)
-    returned = [int((tmp_path / f"log{rank}").read_text().split()[-1]) for rank in range(2)]
-
+def assert_holds(folder, names, data, attrs):
+    """For a reader, then for a writer, which repairs the file, and then for plain h5py."""
     for mode in "ra":
-        with dn.Cluster(tmp_path / "store", mode=mode) as cluster:
+        with dn.Cluster(folder / "store", mode=mode) as cluster:
             pool = cluster["p"]
-            assert list(pool) == ["x", "zeros"] and pool.verify() == []
-            data, attrs = pool["x"][...], dict(pool["x"].attrs)
+            assert list(pool) == names and pool.verify() == []
+            np.testing.assert_array_equal(pool["x"][...], data, strict=True)
+            assert dict(pool["x"].attrs) == attrs
             if mode == "a":
                 pool.cleanup()
-        if name == "write":
-            for rank, last in enumerate(returned):
-                for n in range(max(1, last - 47), last + 1):
-                    allowed = [{n}, {last + 1}] if n + 48 == last + 1 else [{n}]
-                    assert set(data[n % 48, rank::2, 0]) <= set().union(*allowed)
-        elif name == "attrs":
-            assert attrs["n"] - max(returned) in (0, 1) and attrs["text"] == str(attrs["n"]) * 500
+    with h5py.File(folder / "store/p/x.h5") as file:
+        np.testing.assert_array_equal(file["data"][...], data, strict=True)
+        assert dict(file["data"].attrs) == attrs
+    assert not [entry for entry in os.listdir(folder / "store/p") if entry.startswith(".draft")]
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_kill_at_any_moment(tmp_path, logs, name, seed):
+    chance, compression = random.Random(f"{name}{seed}"), "gzip" if name == "write" or seed % 2 else None
+    code = LOGGING + FOREVER.format(compression=compression, operation=OPERATIONS[name])
+    job = start([*script(code), logs], 2, cwd=tmp_path)
+    pids = [int(job.stdout.readline()) for _ in range(2)]
+    time.sleep(chance.uniform(0, 0.25))
+    with undecided(logs / "0", logs / "1"):
+        kill(chance.sample(pids, chance.choice([1, 2, 2])), signal.SIGKILL)
+        wait_until_gone(job, pids)
+    decided, returned = zip(counts(logs / "0"), counts(logs / "1"), strict=True)
+    for rank in range(2):
+        assert 0 <= decided[rank if name == "write" else 0] - returned[rank] <= 1
+
+    data, attrs, last = BASE.copy(), {}, decided[0]
+    if name == "write":
+        for rank in range(2):
+            for n in range(1, decided[rank] + 1):
+                data[n % 48, rank::2] = -n
+    elif name == "attrs":
+        attrs = {"n": last, "text": str(last) * 500} | {f"key{n % 20}": n for n in range(1, last + 1)}
+    elif name == "export":
+        np.testing.assert_array_equal(np.load(tmp_path / "store/p/out.npy"), BASE + last, strict=True)
+    else:
+        data += last
+    assert_holds(tmp_path, ["base", "x"], data, attrs)
+
+
+# Jobs 0 to 2 each write every third column, 3 and 4 change attributes, and 5 and 6 read until told to stop.
+CROWD = """
+    import select
+    number = int(sys.argv[2])
+    pool = dn.Cluster("store", mode="r" if number == 6 else "a", threads=1)["p"]
+    x, rows = pool["x"], np.arange(8)[:, None]
+    text = lambda n: f"{n} " * (1 + n % 7 * 300)
+    if number < 3:
+        forever(number, lambda n: x.__setitem__(np.s_[n % 8, number::3], n), raw=not x.compression)
+    if number < 5:
+        forever(number, lambda n: x.attrs.update({f"n{number}": n, f"text{number}": text(n)}))
+
+    def logged_now(letter):
+        return [open(os.path.join(sys.argv[1], str(each))).read().count(letter) for each in range(5)]
+
+    reads = 0
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        least = logged_now("r") if number == 5 else [0] * 5  # With mode="r", remote reads may lag.
+        handle = pool["x"] if reads % 3 == 2 else x
+        data, texts = handle[...], [handle.attrs.get(f"text{each}", "0 ") for each in (3, 4)]
+        most = [count + 1 for count in logged_now("c")]
+        for each in range(3):
+            own = data[:, each::3]
+            assert ((own % 8 == rows) | (own == 0)).all(), own
+            assert least[each] - 8 < own.min() and own.max() <= most[each], (least, own, most)
+        for each, found in enumerate(texts, 3):
+            n = int(found.split()[0])
+            assert least[each] <= n <= most[each] and found == text(n), (least, found, most)
+        reads += 1
+        if reads == 1:
+            dn.pprint(os.getpid())
+"""
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_kills_among_writers_readers_and_changes_of_attributes(tmp_path, logs, seed):
+    """They share every chunk. One after another is killed, and the others carry on over what it left."""
+    chance = random.Random(seed)
+    layout = dict(chunks=(4, 60)) if seed % 2 else dict(chunks=(4, 30), compression="gzip")
+    with dn.Cluster(tmp_path / "store") as cluster:
+        cluster.create_pool("p").create_dataset("x", (8, 60), "i4", **layout)
+    for number in range(5):
+        (logs / str(number)).touch()
+    code, jobs, alive = script(LOGGING + CROWD), [], chance.sample(range(5), 5)
+    try:
+        for number in range(7):
+            jobs.append(start([*code, logs, number], client=number, cwd=tmp_path, stdin=-1))
+        for job in jobs:
+            assert job.stdout.readline(), finish(job).stderr
+        while alive:
+            deadline = time.monotonic() + 100
+            for number, goal in [(number, counts(logs / str(number))[1] + 2) for number in alive]:
+                while counts(logs / str(number))[1] < goal:
+                    assert jobs[number].poll() is None, finish(jobs[number]).stderr
+                    assert time.monotonic() < deadline, f"job {number} is stuck"
+                    time.sleep(0.005)
+            time.sleep(chance.uniform(0, 0.1))
+            with undecided(logs / str(number := alive.pop())):
+                jobs[number].kill()
+                done = finish(jobs[number])
+            assert done.returncode == -signal.SIGKILL, done.stderr
+        for done in map(finish, jobs[5:]):
+            assert done.returncode == 0, done.stderr
+    finally:
+        for job in jobs:
+            job.kill()
+
+    data, attrs = np.zeros((8, 60), "i4"), {}
+    for number in range(5):
+        last, returned = counts(logs / str(number))
+        assert 0 <= last - returned <= 1
+        if number < 3:
+            for n in range(1, last + 1):
+                data[n % 8, number::3] = n
         else:
-            found = np.load(tmp_path / "store/p/out.npy") if name == "export" else data
-            assert (
-                found.shape == SHAPE and found.min() == found.max() and found.max() - max(returned) in (0, 1)
-            )
-    with h5py.File(tmp_path / "store/p/x.h5") as file:
-        assert (file["data"][...] == data).all() and set(file["data"].attrs) == set(attrs)
-    assert not [entry for entry in os.listdir(tmp_path / "store/p") if entry.startswith(".draft")]
+            attrs |= {f"n{number}": last, f"text{number}": f"{last} " * (1 + last % 7 * 300)}
+    assert_holds(tmp_path, ["x"], data, attrs)
 
 
 # The input is read through `Slow`, which notes the planes that it gives, and stops the job at plane 40.
@@ -129,7 +267,7 @@ RESUMABLE = """
     slow = dn.asdataset(Slow(), chunks=(2, 6))
     how = dict(resume=True, compression=sys.argv[2] or None)
     result = {operation}
-    assert (result[...] == 2 * data).all() or (result[...] == data).all()
+    np.testing.assert_array_equal(result[...], {factor} * data, strict=True)
 """
 RESUMED = {
     "generate": "pool.generate('y', data.shape, 'f8', lambda r: doubled(data[r], r), chunks=(2, 6), **how)",
@@ -144,11 +282,13 @@ RESUMED = {
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(RESUMED)), ids=list(RESUMED))
 def test_resuming_on_another_number_of_ranks(tmp_path, number, name):
-    code, stop = script(RESUMABLE.format(operation=RESUMED[name])), ["9", "15", "raise"][number % 3]
+    code = script(RESUMABLE.format(operation=RESUMED[name], factor=1 if name == "copy" else 2))
+    stop = ["9", "15", "raise"][number % 3]
     compression, (before, after) = "zstd" * (number % 2), [(2, 3), (3, None), (None, 2)][number // 2 % 3]
     first = run([*code, stop, compression], before, ok=False, cwd=tmp_path)
     with dn.Cluster(tmp_path / "store") as cluster:
-        assert list(cluster["p"]) == ["x"] and cluster["p"]["x"][47, 5] == 287
+        assert list(cluster["p"]) == ["x"]
+        np.testing.assert_array_equal(cluster["p"]["x"][...], np.arange(48 * 6.0).reshape(48, 6))
     second = run([*code, "", compression], after, cwd=tmp_path)
     done, rest = (
         {int(line) for line in job.stdout.splitlines() if line.isdigit()} for job in (first, second)

@@ -13,6 +13,7 @@ import h5py
 import hdf5plugin  # noqa: F401 (it lets h5py read zstd)
 import numpy as np
 import pytest
+import tifffile
 
 import dosna_like as dn
 from dosna_like._cli import doctor
@@ -156,6 +157,26 @@ def test_reads_after_any_barrier_are_fresh(disk, own, monkeypatch, compression, 
         own_barrier()
         reads = [lambda: dataset[3], lambda: table[3]["x"], lambda: dataset.attrs["value"]]
         assert reads[value % 3]() == value
+
+
+@plain_and_zstd
+@pytest.mark.parametrize("reading", ["item", "in", "names", "all"])
+def test_attributes_are_fresh_after_a_barrier_of_the_user(disk, own, monkeypatch, compression, reading):
+    """No call of the library comes between the change and the read, which is the first of its kind."""
+    monkeypatch.setattr(watching, "_QUIET", 0.001)
+    attrs, alone = disk.create_dataset("x", 10, "i4", compression=compression).attrs, own["x"].attrs
+    for value in range(1, 7):
+        assert attrs.get("value", 0) == value - 1
+        own_barrier()
+        if value % SIZE == RANK:
+            alone.update({"value": value, f"key{value}": "x" * 3000 * (value % 2)})
+        own_barrier()
+        assert {
+            "item": lambda value: attrs["value"] == value,
+            "in": lambda value: f"key{value}" in attrs,
+            "names": lambda value: len(attrs) == value + 1,
+            "all": lambda value: dict(attrs)[f"key{value}"] == "x" * 3000 * (value % 2),
+        }[reading](value)
 
 
 @plain_and_zstd
@@ -306,10 +327,32 @@ def test_doctor_approves_only_what_it_saw(folder, monkeypatch):
     assert on_root(lambda: os.listdir(folder)) == []
 
 
+def rows_in(kind, count, disk, folder):
+    """Rows of 3 KiB, each filled with its number modulo 251, in a dataset or in uncompressed files."""
+    data = (np.arange(count) % 251).astype("u1").repeat(3072).reshape(count, 3072)
+    if kind == "dataset":
+        return disk.create_dataset("x", data=data)
+    if kind == "joined datasets":
+        for name, part in zip("ab", np.split(data, 2), strict=True):
+            disk.create_dataset(name, data=part)
+        return dn.open(folder / "store/pool/*.h5")
+    parts = np.split(data, 2 if kind.startswith("joined") else 1)
+    paths = [folder / f"{number}.{kind.split()[-1]}" for number in range(len(parts))]
+
+    def write():
+        for path, part in zip(paths, parts, strict=True):
+            (np.save if path.suffix == ".npy" else tifffile.imwrite)(path, part)
+            coherence.flush_path(str(path))
+
+    on_root(write)
+    return dn.open(paths, join="rows") if len(paths) > 1 else dn.open(paths[0])
+
+
 @pytest.mark.parametrize("reading", ["epoch", "rows", "steps"])
-def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, reading):
-    count = 32768 if reading == "epoch" and "SHARED" in os.environ else 4096
-    dataset = disk.generate("x", (count, 3072), "u1", lambda r: np.mgrid[r[0], :1][0].repeat(3072, 1) % 251)
+@pytest.mark.parametrize("kind", ["dataset", "tif", "joined datasets", "joined npy", "joined tif"])
+def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, kind, reading):
+    count = 32768 if (kind, reading) == ("dataset", "epoch") and "SHARED" in os.environ else 2048
+    dataset = rows_in(kind, count, disk, folder)
     fetched, preadv, pread = [], os.preadv, os.pread
     monkeypatch.setattr(os, "preadv", lambda *args: fetched.append(done := preadv(*args)) or done)
     monkeypatch.setattr(os, "pread", lambda *args: fetched.append(len(done := pread(*args))) or done)
@@ -319,6 +362,6 @@ def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, r
     elif reading == "steps":
         found = [(dataset[::9], np.arange(0, count, 9))]
     else:
-        found = [((dataset if reading == "rows" else dn.open([folder / "store/pool/x.h5"] * 2))[rows], rows)]
+        found = [(dataset[rows], rows)]
     assert all((index % 251 == data.T).all() for data, index in found)
     assert 1 <= sum(fetched) / sum(data.nbytes for data, _ in found) < 1.5
