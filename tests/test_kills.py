@@ -141,13 +141,14 @@ def test_a_kill_at_any_moment(tmp_path, logs, name, seed):
         wait_until_gone(job, pids)
     decided, returned = zip(counts(logs / "0"), counts(logs / "1"), strict=True)
     for rank in range(2):
-        assert 0 <= decided[rank if name == "write" else 0] - returned[rank] <= 1
+        own, steps = (rank, 2) if name == "write" else (0, 1)  # A write changes two chunks, one at a time.
+        assert 0 <= decided[own] - steps * returned[rank] <= steps
 
     data, attrs, last = BASE.copy(), {}, decided[0]
     if name == "write":
         for rank in range(2):
-            for n in range(1, decided[rank] + 1):
-                data[n % 48, rank::2] = -n
+            for n, half in (divmod(step, 2) for step in range(2, decided[rank] + 2)):
+                data[n % 48, 32 * half + rank : 32 * half + 32 : 2] = -n
     elif name == "attrs":
         attrs = {"n": last, "text": str(last) * 500} | {f"key{n % 20}": n for n in range(1, last + 1)}
     elif name == "export":
@@ -195,7 +196,7 @@ CROWD = """
 def test_kills_among_writers_readers_and_changes_of_attributes(tmp_path, logs, seed):
     """They share every chunk. One after another is killed, and the others carry on over what it left."""
     chance = random.Random(seed)
-    layout = dict(chunks=(4, 60)) if seed % 2 else dict(chunks=(4, 30), compression="gzip")
+    layout = dict(chunks=(4, 60), compression=None if seed % 2 else "gzip")
     with dn.Cluster(tmp_path / "store") as cluster:
         cluster.create_pool("p").create_dataset("x", (8, 60), "i4", **layout)
     for number in range(5):

@@ -335,7 +335,7 @@ def rows_in(kind, count, disk, folder):
     if kind == "joined datasets":
         for name, part in zip("ab", np.split(data, 2), strict=True):
             disk.create_dataset(name, data=part)
-        return dn.open(folder / "store/pool/*.h5")
+        return dn.open(folder / "store/pool/*.h5", join="rows")
     parts = np.split(data, 2 if kind.startswith("joined") else 1)
     paths = [folder / f"{number}.{kind.split()[-1]}" for number in range(len(parts))]
 
@@ -352,11 +352,12 @@ def rows_in(kind, count, disk, folder):
 @pytest.mark.parametrize("kind", ["dataset", "tif", "joined datasets", "joined npy", "joined tif"])
 def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, kind, reading):
     count = 32768 if (kind, reading) == ("dataset", "epoch") and "SHARED" in os.environ else 2048
+    monkeypatch.setattr(watching, "_remembered", {})  # A reused inode would be read in whole pages at first.
     dataset = rows_in(kind, count, disk, folder)
     fetched, preadv, pread = [], os.preadv, os.pread
     monkeypatch.setattr(os, "preadv", lambda *args: fetched.append(done := preadv(*args)) or done)
     monkeypatch.setattr(os, "pread", lambda *args: fetched.append(len(done := pread(*args))) or done)
-    rows = np.random.default_rng(0).integers(count, size=200)
+    rows = np.random.default_rng(0).permutation(count)[:200]
     if reading == "epoch":
         found = [(batch["data"], batch.index) for batch in dn.Loader(dataset, 64, shuffle=True)]
     elif reading == "steps":
