@@ -14,7 +14,10 @@ from support import finish, run, script, start
 pytestmark = pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="there is no Slurm")
 OPEN_MPI = os.environ.get("TEST_OPEN_MPI_4")
 needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="TEST_OPEN_MPI_4 names no libmpi.so of Open MPI 4")
-MPICH_OR_OPEN_MPI = [("pmi2", {}), pytest.param("pmix", {"MPI4PY_LIBMPI": OPEN_MPI}, marks=needs_open_mpi)]
+MPICH_OR_OPEN_MPI = [
+    ("pmi2", {"MPIR_CVAR_CH4_NETMOD": "ofi"}),  # As the manual says.
+    pytest.param("pmix", {"MPI4PY_LIBMPI": OPEN_MPI}, marks=needs_open_mpi),
+]
 WRAPPER = ["sh", "-c", '"$@"; exit', "sh"]
 READING = """
     task = int(os.environ["SLURM_PROCID"])
