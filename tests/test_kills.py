@@ -118,7 +118,7 @@ def assert_holds(folder, names, data, attrs):
         with dn.Cluster(folder / "store", mode=mode) as cluster:
             pool = cluster["p"]
             assert list(pool) == names and pool.verify() == []
-            np.testing.assert_array_equal(pool["x"][...], data, strict=True)
+            np.testing.assert_array_equal(pool["x"][...], data, f"mode={mode!r}", strict=True)
             assert dict(pool["x"].attrs) == attrs
             if mode == "a":
                 pool.cleanup()
@@ -296,7 +296,8 @@ def test_resuming_on_another_number_of_ranks(tmp_path, number, name):
     )
     samples = {0, 24, 46}  # Resuming compares these chunks of an input that has no version.
     assert len(done) >= 12 and rest - samples == set(range(0, 48, 2)) - done - samples
-    assert not list(tmp_path.glob("store/p/.*"))
+    sidecars = {".x.h5.lock", ".y.h5.lock"} if "SHARED" in os.environ else set()  # Remote datasets keep them.
+    assert {path.name for path in tmp_path.glob("store/p/.*")} <= sidecars
 
 
 def test_resuming_recomputes_a_kept_block_that_is_damaged(disk, folder):
