@@ -112,13 +112,18 @@ def wait_until_gone(job, pids):
             time.sleep(0.01)
 
 
-def assert_holds(folder, names, data, attrs):
-    """For a reader, then for a writer, which repairs the file, and then for plain h5py."""
+def assert_holds(folder, names, data, attrs, earlier=()):
+    """For a reader, then for a writer, which repairs the file, and then for plain h5py.
+
+    A write that was recorded but not begun has left the index whole, so the reader may see an `earlier` state.
+    """
     for mode in "ra":
         with dn.Cluster(folder / "store", mode=mode) as cluster:
             pool = cluster["p"]
             assert list(pool) == names and pool.verify() == []
-            np.testing.assert_array_equal(pool["x"][...], data, f"mode={mode!r}", strict=True)
+            found = pool["x"][...]
+            if mode == "a" or not any(np.array_equal(found, each) for each in earlier):
+                np.testing.assert_array_equal(found, data, f"mode={mode!r}", strict=True)
             assert dict(pool["x"].attrs) == attrs
             if mode == "a":
                 pool.cleanup()
@@ -144,18 +149,23 @@ def test_a_kill_at_any_moment(tmp_path, logs, name, seed):
         own, steps = (rank, 2) if name == "write" else (0, 1)  # A write changes two chunks, one at a time.
         assert 0 <= decided[own] - steps * returned[rank] <= steps
 
-    data, attrs, last = BASE.copy(), {}, decided[0]
-    if name == "write":
+    def written(undone=None):
+        data = BASE.copy()
         for rank in range(2):
-            for n, half in (divmod(step, 2) for step in range(2, decided[rank] + 2)):
+            for n, half in (divmod(step, 2) for step in range(2, decided[rank] + 2 - (rank == undone))):
                 data[n % 48, 32 * half + rank : 32 * half + 32 : 2] = -n
+        return data
+
+    data, attrs, last, earlier = BASE.copy(), {}, decided[0], []
+    if name == "write":
+        data, earlier = written(), [written(rank) for rank in range(2) if decided[rank] > 2 * returned[rank]]
     elif name == "attrs":
         attrs = {"n": last, "text": str(last) * 500} | {f"key{n % 20}": n for n in range(1, last + 1)}
     elif name == "export":
         np.testing.assert_array_equal(np.load(tmp_path / "store/p/out.npy"), BASE + last, strict=True)
     else:
         data += last
-    assert_holds(tmp_path, ["base", "x"], data, attrs)
+    assert_holds(tmp_path, ["base", "x"], data, attrs, earlier)
 
 
 # Jobs 0 to 2 each write every third column, 3 and 4 change attributes, and 5 and 6 read until told to stop.
@@ -225,16 +235,20 @@ def test_kills_among_writers_readers_and_changes_of_attributes(tmp_path, logs, s
         for job in jobs:
             job.kill()
 
-    data, attrs = np.zeros((8, 60), "i4"), {}
-    for number in range(5):
-        last, returned = counts(logs / str(number))
-        assert 0 <= last - returned <= 1
-        if number < 3:
-            for n in range(1, last + 1):
-                data[n % 8, number::3] = n
-        else:
-            attrs |= {f"n{number}": last, f"text{number}": f"{last} " * (1 + last % 7 * 300)}
-    assert_holds(tmp_path, ["x"], data, attrs)
+    decided, returned = zip(*(counts(logs / str(number)) for number in range(5)), strict=True)
+    assert set(np.subtract(decided, returned)) <= {0, 1}
+
+    def written(undone=None):
+        data = np.zeros((8, 60), "i4")
+        for each in range(3):
+            for n in range(1, (returned if each == undone else decided)[each] + 1):
+                data[n % 8, each::3] = n
+        return data
+
+    attrs = {}
+    for each, last in enumerate(decided[3:], 3):
+        attrs |= {f"n{each}": last, f"text{each}": f"{last} " * (1 + last % 7 * 300)}
+    assert_holds(tmp_path, ["x"], written(), attrs, [written(undone=number)])  # That job was the last to die.
 
 
 # The input is read through `Slow`, which notes the planes that it gives, and stops the job at plane 40.
