@@ -115,7 +115,7 @@ def wait_until_gone(job, pids):
 def assert_holds(folder, names, data, attrs, earlier=()):
     """For a reader, then for a writer, which repairs the file, and then for plain h5py.
 
-    A write that was recorded but not begun has left the index whole, so the reader may see an `earlier` state.
+    A write that was recorded but not begun leaves the index whole, so the reader may see an `earlier` state.
     """
     for mode in "ra":
         with dn.Cluster(folder / "store", mode=mode) as cluster:
