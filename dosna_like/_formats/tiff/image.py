@@ -31,7 +31,6 @@ class TiffSource(Source):
                 series = catalogue.own(key)
             self.reader, self._attrs = pages_reader(file, series), catalogue.attrs(series)
         layout, self.decodes, page = self.reader.layout, self.reader.decodes, series[0].keyframe
-        self.fetches = self.reader.fetches
         self.layout = found_layout(file.path, layout.shape, layout.dtype.newbyteorder("="), layout.chunks)
         self.is_image: bool = layout.shape == page.shape and page.imagedepth == 1
         """True for a single image, of any number of bands."""
