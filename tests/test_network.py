@@ -284,17 +284,18 @@ def test_resuming_keeps_blocks_that_share_pages(disk, compression):
 
     def run(failing):
         def block(region):
-            done.append(region[0].start + 0 // (region[0].start - failing))
+            assert region[0].start not in failing
+            done.append(region[0].start)
             return data[region]
 
         return disk.generate(
             "x", data.shape, "f4", block, chunks=(1, -1), compression=compression, resume=True
         )
 
-    for failing in (10, 15):
-        with contextlib.suppress(dn.CollectiveError):
+    for failing in ({10, 15}, {15}):  # Another thread may reach block 15 before the first job has stopped.
+        with pytest.raises(dn.CollectiveError):
             run(failing)
-    assert_same(run(-1)[...], data)
+    assert_same(run(set())[...], data)
     assert sorted(start for part in from_all_ranks(done) for start in part) == [*range(64)]
 
 
