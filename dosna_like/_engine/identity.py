@@ -4,6 +4,7 @@ A source shows it by its `origin` between ranks, and by its `stamp` between runs
 every value is checksummed. Nothing is taken for the same on a sample.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +12,8 @@ import imagecodecs
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._grid import MIB, Array, Tiling, grow, portion
+from dosna_like._engine.target import check_size
+from dosna_like._grid import MIB, Array, Tiling, clip, grow, portion
 from dosna_like._sources.derived import digest, graph, operands, origin_of, outline
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source, Volume
@@ -74,6 +76,7 @@ def state_of(job: Job, source: Source) -> str:
 def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
     """Collective. Each rank's checksum. Ranks of one team hold one array, and read a part of it each."""
     layout, rank = source.layout, job.group.rank
+    check_size(dataclasses.replace(layout, chunks=clip(layout.shape, layout.shape)))  # It would never end.
     unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
     tiles = Tiling(layout.shape, grow(unit, layout.shape, 4 * MIB // layout.dtype.itemsize))
     team = [other for other, each in enumerate(teams) if each == teams[rank]]
