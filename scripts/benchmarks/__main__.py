@@ -7,10 +7,10 @@ import os
 import statistics
 import tempfile
 
-from benchmarks import computing, loading, overheads, storing
+from benchmarks import computing, expressions, loading, overheads, storing
 from benchmarks.harness import OURS, Job, compete, cores, measure
 
-JOBS = {job.name: job for job in (*computing.JOBS, *storing.JOBS, *loading.JOBS)}
+JOBS = {job.name: job for job in (*computing.JOBS, *expressions.JOBS, *storing.JOBS, *loading.JOBS)}
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 
 
