@@ -57,6 +57,7 @@ ACTIONS = {
     "delete": "x.delete()",
     "replace": "pool.create_dataset('x', data=[50, 60], overwrite=True) and None",
     "create": "pool.create_dataset('y', data=[os.getpid()]) and None",
+    "rename": "pool.rename('x', 'y')",
     "read": "str((pool['x'][:].tolist(), list(pool['x'].attrs)) and 'done')",
     "cleanup": "pool.cleanup() and None or None",
     "del_pool": "cluster.del_pool('p')",
@@ -99,7 +100,11 @@ def after(actions, pids):
     state, current = {"x": ([0, 1], {})}, True
     for action, pid in zip(actions, pids, strict=True):
         through_handle = action in ("apply", "map", "write", "write beside", "attrs", "delete")
-        if state is None or (through_handle and not current) or (action == "create" and "y" in state):
+        if (
+            state is None
+            or (through_handle and not current)
+            or (action in ("create", "rename") and "y" in state)
+        ):
             return "impossible"
         data, attrs = state.get("x", (None, None))
         if action in ("apply", "map"):
@@ -110,13 +115,15 @@ def after(actions, pids):
             attrs["a"] = 1
         elif action == "delete":
             del state["x"]
+        elif action == "rename":
+            state["y"] = state.pop("x")
         elif action == "replace":
             state["x"] = [50, 60], {}
         elif action == "create":
             state["y"] = [pid], {}
         elif action == "del_pool":
             state = None
-        current = current and action not in ("apply", "map", "delete", "replace")
+        current = current and action not in ("apply", "map", "delete", "replace", "rename")
     return state
 
 
@@ -136,6 +143,10 @@ PAIRS = [
     ("attrs", "read"),
     ("delete", "replace"),
     ("delete", "delete"),
+    ("rename", "write"),
+    ("apply", "rename"),
+    ("rename", "create"),
+    ("create", "rename"),
     ("create", "create"),
     ("create", "cleanup"),
     ("cleanup", "create"),

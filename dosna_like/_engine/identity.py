@@ -14,7 +14,8 @@ import numpy as np
 from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_size
 from dosna_like._grid import MIB, Array, Tiling, clip, grow, portion
-from dosna_like._sources.derived import digest, graph, operands, origin_of, outline
+from dosna_like._sources.derived import graph, operands, outline
+from dosna_like._sources.origins import digest, origin_of
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source, Volume
 

@@ -20,7 +20,7 @@ from dosna_like._errors import (
 )
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
-from dosna_like._sources.derived import register
+from dosna_like._sources.origins import register
 from dosna_like._system import host
 from dosna_like.storage import Store, Volume
 

@@ -20,7 +20,8 @@ from dosna_like._handles.session import PoolBase
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.arrays import HeldByOne
-from dosna_like._sources.derived import graph, name_of
+from dosna_like._sources.derived import graph
+from dosna_like._sources.origins import name_of
 from dosna_like._sources.views import converted
 from dosna_like.storage import Source, Volume
 

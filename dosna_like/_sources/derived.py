@@ -7,9 +7,7 @@ compute once what several steps need.
 
 import dataclasses
 import functools
-import hashlib
 import math
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -37,8 +35,9 @@ from dosna_like._grid import (
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.losses import Losses, fill_in
+from dosna_like._sources.origins import digest, origin_of
 from dosna_like._system import host
-from dosna_like.storage import Layout, Source, Volume
+from dosna_like.storage import Layout, Source
 
 Need: TypeAlias = tuple[int, Region]
 """The position of an input, and a region of it."""
@@ -221,29 +220,6 @@ def outline(source: Source) -> str:
         if isinstance(node, Derived)
     ]
     return digest(steps) if steps else ""
-
-
-def digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-
-
-_names: dict[int, str] = {}
-"""By the `id` of a volume, since a backend's volumes need not be hashable."""
-
-
-def register(volume: Volume, name: str) -> None:
-    """Note that all ranks know this volume by one name, and know no other by it."""
-    if id(volume) not in _names:
-        weakref.finalize(volume, _names.pop, id(volume), None)
-    _names[id(volume)] = name
-
-
-def name_of(source: Source) -> str:
-    return _names.get(id(source), "")
-
-
-def origin_of(source: Source) -> str:
-    return source.origin() or name_of(source)
 
 
 class Demand(NamedTuple):

@@ -10,8 +10,9 @@ import numpy as np
 from dosna_like._grid import Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache
-from dosna_like._sources.derived import Derived, Need, computes, digest
+from dosna_like._sources.derived import Derived, Need, computes
 from dosna_like._sources.losses import Losses
+from dosna_like._sources.origins import digest
 from dosna_like.storage import Layout, Source
 
 _STRIP = 1 << 16  # Cells. Fewer would leave threads waiting for the interpreter between NumPy's loops.

@@ -57,23 +57,19 @@ def main():
         else:
             frames, keys = generated_scan(pool)
         dark, flat = (frames.lazy[keys == kind].mean(axis=0) for kind in (DARK, FLAT))
-        projections = frames.lazy[keys == PROJECTION]
-        corrected = projections.map(
-            lambda block, dark, flat: (block - dark) / (flat - dark),
-            "corrected",
-            inputs=[dark, flat],
-            pool=pool,
-            dtype="f4",
-            chunks=(16, -1, -1),
-            overwrite=True,
+
+        # One expression, which reads nothing until it is stored, reduced or indexed.
+        projections = frames.expr.lazy[keys == PROJECTION]
+        corrected = ((projections - dark) / (flat - dark)).astype("f4")
+        filtered = ndimage.median_filter(corrected, size=(1, 3, 3))
+        sinograms = filtered.transpose(1, 0, 2).copy(
+            "sinograms", pool=pool, chunks=(1, -1, -1), overwrite=True
         )
+
         mean, low, high = corrected.mean(), corrected.min(), corrected.max()
         dn.pprint(
             f"corrected: shape {corrected.shape}, mean {mean:.7f}, min {low:.7f}, max {high:.7f}", rank=0
         )
-
-        filtered = ndimage.median_filter(corrected, "filtered", size=(1, 3, 3), overwrite=True)
-        sinograms = filtered.transpose(1, 0, 2).copy("sinograms", chunks=(1, -1, -1), overwrite=True)
         dn.pprint("sinograms: 1st, 50th and 99th percentile", sinograms.percentile([1, 50, 99]), rank=0)
         sinograms.export(given.output / "sinograms.nxs", overwrite=True)
 
