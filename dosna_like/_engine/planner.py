@@ -1,6 +1,7 @@
 """What a graph costs in blocks of some shape. It is found from a few blocks, alike on every rank."""
 
 import math
+import statistics
 from collections.abc import Collection
 
 from dosna_like._grid import MIB, Region, Shape, Tiling, divides
@@ -44,14 +45,18 @@ def wasteful(source: Source, blocks: Shape, passed: Collection[Source]) -> Sourc
     if not candidates:
         return None
     efforts: dict[int, list[int]] = {}
+    pieces: dict[int, list[int]] = {}
     for region in _samples(tiling, _SAMPLES):
         for each in demands(source, region, into_views=False):
             if each.boxes:
                 efforts.setdefault(id(each.node), []).append(each.effort())
+                if isinstance(each.node, Derived):
+                    pieces.setdefault(id(each.node), []).append(each.node.piece_count(each.boxes[0]))
     reads = {id(source): float(len(tiling))}
     for step in (node for node in nodes if isinstance(node, Derived)):
+        computed = reads[id(step)] * statistics.fmean(pieces.get(id(step), [1]))
         for position, inner in enumerate(step.inputs):
-            reads[id(inner)] = max(reads.get(id(inner), 1), reads[id(step)] * step.share_of(position))
+            reads[id(inner)] = max(reads.get(id(inner), 1), computed * step.share_of(position))
     for node in candidates:
         found = efforts.get(id(node), [0])
         if sum(found) / len(found) * reads[id(node)] > _tolerance(node) * math.prod(node.layout.shape):

@@ -105,6 +105,10 @@ class Derived(Source, Cached):
         """How many regions like those that `needs` names are read from an input, for the average region."""
         return 1.0
 
+    def piece_count(self, region: Region) -> int:
+        """In how many pieces a region is computed, if `needs` names the reads of only one of them."""
+        return 1
+
     def blocks(self, chunks: Shape) -> Shape:
         """The blocks in which to compute all of it, for a sink that likes multiples of `chunks`."""
         if not self.computes:
