@@ -165,7 +165,7 @@ def _flat(dtype: np.dtype[Any]) -> Any:
 def _compile(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:
     # Numba numbers the cached variants of a function without a lock, so jobs that start together could
     # load each other's. Under a name of its own, each variant has its own files.
-    variant, signature = types.FunctionType(function.__code__, globals()), numba.void(*arguments)
+    variant, signature = types.FunctionType(function.__code__, function.__globals__), numba.void(*arguments)
     kernel: Callable[..., None]
     try:
         inlined_code = inspect.getsource(_vectors)  # Numba notices changes to this file only.
