@@ -1,19 +1,119 @@
-"""The functions that put a dataset on another grid."""
+"""The functions that put a dataset on another grid. Those that SciPy has take its arguments."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dosna_like._engine.target import check_dtype
-from dosna_like._grid import grid_shape
+from dosna_like._errors import warn
+from dosna_like._grid import clip, default_chunks, grid_shape
 from dosna_like._handles.arguments import integer, one_of, per_axis
 from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.writing import OutputOptions, chosen_chunks
+from dosna_like._handles.writing import Options, OutputOptions, chosen_chunks
+from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.downsampling import METHODS, Downsampled
-from dosna_like._sources.views import converted
-from dosna_like.ndimage._running import REQUIRED, result_of
+from dosna_like._sources.views import converted, rechunked
+from dosna_like.ndimage import _transforms
+from dosna_like.ndimage._affine import Affine
+from dosna_like.ndimage._boundaries import CELL_MODES
+from dosna_like.ndimage._running import REQUIRED, _checked, result_of
 from dosna_like.storage import Source
+
+
+def affine_transform(
+    ds: Dataset,
+    name: str | None = None,
+    matrix: ArrayLike = REQUIRED,
+    offset: ArrayLike = 0.0,
+    output_shape: Sequence[int] | None = None,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Take each cell from the input at `matrix @ index + offset`. Collective with a name, and lazy without.
+
+    `matrix` has a row for each axis of the input and a column for each axis of the result. It may also be
+    just the diagonal, or be homogeneous and hold the offset. `output_shape` defaults to the input's shape.
+
+    `order` is 0 (the nearest cell), 1 (linear) or 3 (a cubic spline, which passes through the input's values
+    unless `prefilter` is false). `mode` says what lies beyond the edges: "constant" or "grid-constant" for
+    `cval`, or "nearest", "mirror", "reflect", "grid-mirror", "wrap" or "grid-wrap".
+
+    The result has the input's type unless `dtype=` is given. Integers are rounded and clipped.
+    """
+    given = dict(matrix=matrix, offset=offset, output_shape=output_shape)
+    return _resampled(
+        "affine_transform", ds, name, output, _transforms.general, given, order, mode, cval, prefilter
+    )
+
+
+def zoom(
+    ds: Dataset,
+    name: str | None = None,
+    zoom: float | Sequence[float] = REQUIRED,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+    *,
+    grid_mode: bool = False,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Multiply the lengths of the axes by `zoom`, and round them. Collective with a name, and lazy without.
+
+    `zoom` is a number, or one for each axis. The centres of the first and last cells stay in place, or with
+    `grid_mode` their outer edges. The other arguments and the result's type are those of `affine_transform`.
+    Shrinking does not average; `downsample` does.
+    """
+    if grid_mode and isinstance(mode, str) and mode in ("constant", "wrap"):
+        warn(f"zoom with grid_mode=True reaches beyond the edge cells, so mode='grid-{mode}' suits it better")
+    given = dict(zoom=zoom, grid_mode=grid_mode)
+    return _resampled("zoom", ds, name, output, _transforms.zooming, given, order, mode, cval, prefilter)
+
+
+def shift(
+    ds: Dataset,
+    name: str | None = None,
+    shift: float | Sequence[float] = REQUIRED,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Move the values by `shift` cells, towards higher indices. Collective with a name, and lazy without.
+
+    `shift` is a number, or one for each axis. The result has the input's shape. The other arguments and the
+    result's type are those of `affine_transform`.
+    """
+    given = dict(shift=shift)
+    return _resampled("shift", ds, name, output, _transforms.shifting, given, order, mode, cval, prefilter)
+
+
+def rotate(
+    ds: Dataset,
+    name: str | None = None,
+    angle: float = REQUIRED,
+    axes: Sequence[int] = (1, 0),
+    reshape: bool = True,
+    order: int = 3,
+    mode: str = "constant",
+    cval: complex = 0.0,
+    prefilter: bool = True,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """Turn each plane of two `axes` about its centre. Collective with a name, and lazy without.
+
+    `angle` is in degrees. With `reshape` the result is large enough to hold all of the input, and otherwise
+    it has the input's shape. The other arguments and the result's type are those of `affine_transform`.
+    """
+    given = dict(angle=angle, axes=axes, reshape=reshape)
+    return _resampled("rotate", ds, name, output, _transforms.rotating, given, order, mode, cval, prefilter)
 
 
 def downsample(
@@ -33,10 +133,12 @@ def downsample(
     `dtype=` is a float type.
     """
 
+    given = _own(dict(factors=factors, method=method))
+
     def make(source: Source) -> Source:
         like = source.layout
         steps = tuple(
-            integer(each, "each factor", 1) for each in per_axis(factors, len(like.shape), "factors")
+            integer(each, "each factor", 1) for each in per_axis(given["factors"], len(like.shape), "factors")
         )
         chunks = chosen_chunks(output, grid_shape(like.shape, steps), ())
         dtype = None if output.get("dtype") is None else check_dtype(np.dtype(output["dtype"]))
@@ -46,4 +148,53 @@ def downsample(
         result = Downsampled(source, steps, method, chunks)
         return result if dtype is None else converted(result, dtype)
 
-    return result_of("downsample", ds, name, output, dict(factors=factors, method=method), make)
+    return result_of("downsample", ds, name, output, given, make)
+
+
+def _resampled(
+    verb: str,
+    ds: Dataset,
+    name: str | None,
+    output: Options,
+    plan: Callable[..., _transforms.Transform],
+    given: Options,
+    order: int,
+    mode: str,
+    cval: complex,
+    prefilter: bool,
+) -> Dataset:
+    """`plan` makes the transform from the input's shape and `given`."""
+    given = _own(given)
+    shared = dict(order=order, mode=mode, cval=cval, prefilter=prefilter)
+
+    def make(source: Source) -> Source:
+        like, value = source.layout, np.asarray(_checked(verb, source, output, shared)["cval"]).item()
+        dtype = like.dtype.newbyteorder("=") if output.get("dtype") is None else np.dtype(output["dtype"])
+        if integer(order, "order") not in (0, 1, 3):
+            raise ValueError(f"{verb} interpolates with order 0, 1 or 3, not {order}")
+        boundary = one_of(mode, [*CELL_MODES, "grid-mirror"], "mode").replace("grid-mirror", "reflect")
+        if like.dtype.kind == "c" and dtype.kind != "c":
+            raise TypeError(f"{verb} of complex values needs a complex dtype=, not {dtype}")
+        if like.dtype.kind != "c" and isinstance(value, complex):
+            raise TypeError(f"cval={cval!r} is complex, but the input has the type {like.dtype}")
+        if not like.shape:
+            raise ValueError(f"{verb} needs an input with at least one axis")
+        transform = plan(like.shape, **given)
+        shape = transform.shape
+        if all(shape) and not all(like.shape):
+            raise ValueError(
+                f"{verb} cannot fill a shape of {shape} from an empty input of shape {like.shape}"
+            )
+        alike = len(shape) == len(like.shape)
+        chunks = clip(like.chunks, shape) if alike else default_chunks(shape, dtype.itemsize)
+        layout = derived_layout(like, shape, dtype, chosen_chunks(output, shape, chunks))
+        if prefilter and np.all(np.equal(given.get("zoom", 0), 1)):  # SciPy returns a plain copy.
+            return rechunked(converted(source, dtype), layout.chunks)
+        return Affine(source, layout, transform, int(order), boundary, value, bool(prefilter))
+
+    return result_of(verb, ds, name, output, {**given, **shared}, make)
+
+
+def _own(given: Options) -> Options:
+    """Copies of the arguments, since an expression uses them again when its input is replaced."""
+    return {key: value if value is REQUIRED else copy.deepcopy(value) for key, value in given.items()}
