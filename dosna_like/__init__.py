@@ -14,6 +14,7 @@ from dosna_like._errors import (
     PoolNotFoundError,
     ReadOnlyError,
 )
+from dosna_like._geometry import Geometry
 from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, open
 from dosna_like._loader import Batch, Loader
 from dosna_like._ranks.guard import guard_job as _guard_job
@@ -42,6 +43,7 @@ __all__ = [
     "DatasetNotFoundError",
     "Error",
     "Expression",
+    "Geometry",
     "Loader",
     "MpiTimer",
     "Pool",

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 
 import h5py
@@ -240,3 +241,40 @@ def test_the_demo(command, options):
     done = run(["-m", "dosna_like", "demo", "--output", "my demo", *shlex.split(options)], 2)
     assert done.stdout.count("Both equal SciPy's result") == 1
     assert matplotlib.image.imread("my demo/demo.png").std() > 0.1
+
+
+def test_copy_crops_bins_and_clips(command):
+    geometry = dn.Geometry("czyx", (None, 2, 1, 1), (None, 0, 0, 0), (None, "nm", "nm", "nm"))
+    array = np.arange(2 * 8 * 12 * 12.0).reshape(2, 8, 12, 12) - 900
+    dn.asdataset(array, geometry=geometry).export("a.h5")
+    command("copy a.h5 out/b.ome.zarr --index '[:, -4:, ..., ::3]' --bin 2 --dtype u1 --levels 2 --clip")
+    binned = array[:, -4:, :, ::3].reshape(2, 2, 2, 6, 2, 2, 2).mean((2, 4, 6))
+    assert_same(dn.open("out/b.ome.zarr")[...], binned.clip(0, 255).astype("u1"))
+    assert re.search(r"axis 1 +z, steps of 4 nanometer, from 9\n", command("info out/b.ome.zarr"))
+    assert json.loads(command("info out/b.ome.zarr::1 --json"))["geometry"]["scale"] == [None, 8, 4, 12]
+    assert [line.split()[1] for line in command("ls out/b.ome.zarr").splitlines()[1:]] == ["0", "1"]
+    assert command("ls 'é scan.h5' --depth 1").splitlines()[1:] == ["`-- entry/ (4 inside)"]
+    command("copy a.h5 c.npy --index 1,2 --clip -5,600")
+    assert_same(np.load("c.npy"), array[1, 2].clip(-5, 600))
+    assert "is not an index" in command("copy a.h5 d.npy --index '__import__(1)'", 2)
+    assert "--levels is for" in command("copy a.h5 d.npy --levels 2", 1)
+    assert "--clip takes" in command("copy a.h5 d.npy --clip", 1)
+
+
+def test_show_draws_colours_labels_and_true_proportions(command):
+    def colours(line):
+        command(f"show {line} --overwrite")
+        pixels = (matplotlib.image.imread("p.png")[..., :3] * 255).round()
+        found, counts = np.unique(pixels[np.ptp(pixels, axis=2) > 50], axis=0, return_counts=True)
+        return pixels, found[counts > 500].tolist()
+
+    tifffile.imwrite("rgb.tif", np.full((20, 30, 3), [255, 0, 0], "u1"), photometric="rgb")
+    assert colours("rgb.tif p.png")[1] == [[255, 0, 0]]
+    np.save("labels.npy", np.arange(4, dtype="i4").repeat(200).reshape(20, 40))
+    assert len(colours("labels.npy p.png")[1]) == 3 and not colours("labels.npy p.png --no-labels")[1]
+    five = np.zeros((3, 2, 10, 20, 20), "f4")
+    five[2, 1, :, 7] = np.nan
+    dn.asdataset(five, geometry=dn.Geometry("tczyx", (1, None, 4, 1, 1), units="nm")).export("five.h5")
+    pixels, (red,) = colours("five.h5 p.png --index 2,1,:,7")
+    height, width = np.ptp(np.nonzero((pixels == red).all(2)), axis=1)
+    assert height / width == pytest.approx(2, 0.05)

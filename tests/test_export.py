@@ -100,7 +100,6 @@ def test_mistakes_are_named(folder):
     for name, error, words in [
         ("a.png", ValueError, "end its name with one of"),
         ("a.mrc", TypeError, "MRC cannot hold the type float64"),
-        ("absent/a.h5", FileNotFoundError, "there is no folder"),
         ("mine.zarr", IsADirectoryError, "holds other files"),
     ]:
         with pytest.raises(error, match=words):

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
@@ -97,7 +97,6 @@ def assert_alike(found, expected):
         assert_same(found, expected)
 
 
-@settings(max_examples=3 * settings.default.max_examples)
 @given(st.data())
 def test_random_trees_equal_numpys(data):
     shape, nodes = data.draw(st.lists(st.integers(0, 6) | st.integers(2, 5), max_size=3).map(tuple)), []

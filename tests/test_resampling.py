@@ -88,7 +88,9 @@ def by_scipy(array, name, given, dtype):
     if array.dtype.kind != "c":
         return getattr(scipy.ndimage, name)(array, output=dtype, **given)
     # SciPy's zoom drops grid_mode for complex input.
-    real, imaginary = (by_scipy(f(array), name, given | {"cval": f(given["cval"])}, None) for f in (np.real, np.imag))
+    real, imaginary = (
+        by_scipy(f(array), name, given | {"cval": f(given["cval"])}, None) for f in (np.real, np.imag)
+    )
     return real + 1j * imaginary
 
 

@@ -23,8 +23,10 @@ from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
 from dosna_like._formats.raw import RawSource
 from dosna_like._formats.watched import FileSource
+from dosna_like._geometry import Geometry
 from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, enclosing, extent, relative
 from dosna_like._ranks import ALONE, Group
+from dosna_like._sources.locating import stored_geometry
 from dosna_like._spans import write_box
 from dosna_like._system import coherence, locks
 from dosna_like._system.descriptor import Descriptor
@@ -106,6 +108,9 @@ class HDF5Volume(FileSource, Volume):
         with metadata.located(self.file, "data") as (_, dataset, _):
             found = metadata.read_attrs(dataset, name)
         return found[name]
+
+    def geometry(self) -> Geometry | None:
+        return stored_geometry(self)
 
     def origin(self) -> str:
         return f"{self._version} {'' if self.file.remote else self.file.marks.inode}"

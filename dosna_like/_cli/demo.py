@@ -121,7 +121,7 @@ def _draw(volume: Dataset, smooth: Dataset, given: Namespace) -> None:
     panels = {"before": (volume, middle), f"after, sigma {given.sigma:g}": (smooth, middle)}
     title = f"The middle slice of {os.path.basename(given.source or 'a noisy phantom')}"
     try:
-        pictures.save(path, title, panels, Namespace(range=None, overwrite=True))
+        pictures.save(path, title, panels, Namespace(range=None, labels=False, overwrite=True))
     except ImportError as error:
         report.say(f"No picture: {error}")
     else:

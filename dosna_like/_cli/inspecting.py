@@ -1,6 +1,7 @@
 """`info`, `stats` and `verify`: the commands that only read."""
 
 import contextlib
+import dataclasses
 import os
 from argparse import Namespace
 from typing import Any
@@ -10,16 +11,21 @@ import numpy as np
 from dosna_like._cli import places, report
 from dosna_like._engine.verifying import Damage, damaged_chunks
 from dosna_like._errors import listing
+from dosna_like._geometry import Dimension, dimensions
 from dosna_like._grid import size_text
+from dosna_like._sources.locating import visible
 
 
 def info(given: Namespace) -> None:
     dataset = places.open_dataset(given.source, given)
-    attrs = dict(sorted(dataset._slot.get().attrs().items()))
+    attrs = dict(sorted(visible(dataset._slot.get().attrs()).items()))
+    geometry = dataset.geometry
     if given.json:
         names = "shape", "dtype", "nbytes", "chunks", "chunk_grid", "fillvalue", "compression"
         facts = {name: getattr(dataset, name) for name in (*names, "compression_opts")}
-        report.say(report.json_text({**facts, "attrs": attrs}))
+        report.say(
+            report.json_text({**facts, "geometry": geometry and dataclasses.asdict(geometry), "attrs": attrs})
+        )
         return
     level = "" if dataset.compression_opts is None else f", level {dataset.compression_opts}"
     facts = {
@@ -30,7 +36,15 @@ def info(given: Namespace) -> None:
         "fill value": dataset.fillvalue,
         "compression": (dataset.compression or "none") + level,
     }
+    facts |= {f"axis {number}": _axis_text(axis) for number, axis in enumerate(dimensions(geometry, 0))}
     report.say(report.fields(facts | {f"@{name}": _brief(value) for name, value in attrs.items()}))
+
+
+def _axis_text(axis: Dimension) -> str:
+    unit = f" {axis.unit}" if axis.unit else ""
+    step = f"steps of {axis.scale:.7g}{unit}" if axis.scale else unit and f"in{unit}"
+    start = "" if axis.offset is None else f"from {axis.offset:.7g}"
+    return ", ".join(filter(None, [axis.name, step, start])) or "unknown"
 
 
 def _brief(value: Any) -> str:

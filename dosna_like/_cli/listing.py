@@ -1,4 +1,4 @@
-"""`ls`: the tree of a store, or of an HDF5 file."""
+"""`ls`: the tree of a store, an HDF5 file or a Zarr group."""
 
 import contextlib
 import os
@@ -9,11 +9,13 @@ from typing import Any
 import h5py
 
 from dosna_like._cli import places, report
+from dosna_like._formats import zarr
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
 from dosna_like._grid import size_text
-from dosna_like._handles import Pool
+from dosna_like._handles import Pool, arguments
 from dosna_like._ranks.helpers import mpi_is_root
+from dosna_like._sources.layouts import found_layout
 from dosna_like._system.files import File
 from dosna_like.storage import Layout
 
@@ -29,10 +31,30 @@ def ls(given: Namespace) -> None:
     elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
             tree = _hdf5(given.path, node, file, {})
+    elif zarr.is_zarr(path):
+        tree = _zarr(given.path, zarr.open_node(path, key))
     else:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
+        tree = tree if given.depth is None else _pruned(tree, arguments.integer(given.depth, "--depth", 0))
         report.say(report.json_text(tree) if given.json else report.columns(list(_rows(tree, "", ""))))
+
+
+def _pruned(node: Node, depth: int) -> Node:
+    if not node.get("children"):
+        return node
+    if not depth:
+        return node | {"children": [], "more": len(node["children"])}
+    return node | {"children": [_pruned(child, depth - 1) for child in node["children"]]}
+
+
+def _zarr(name: str, node: Any) -> Node:
+    if hasattr(node, "members"):
+        return {
+            "name": name,
+            "children": [_zarr(*member) for member in sorted(node.members(), key=lambda m: m[0])],
+        }
+    return _array(name, found_layout(name, node.shape, node.dtype, [max(1, n) for n in node.chunks]))
 
 
 def _array(name: str, layout: Layout, **more: Any) -> Node:
@@ -86,7 +108,8 @@ def _member(name: str, group: Any, file: File, seen: dict[Any, str]) -> Node:
 
 def _rows(node: Node, lead: str, indent: str) -> Iterator[list[str]]:
     label = lead + (node["name"].rstrip("/") + "/" if "children" in node else node["name"])
-    notes = [form.format(node[key]) for key, form in (("link", "-> {}"), ("error", "({})")) if key in node]
+    forms = {"link": "-> {}", "error": "({})", "more": "({} inside)"}
+    notes = [form.format(node[key]) for key, form in forms.items() if key in node]
     if "shape" in node:
         chunks = f"chunks {report.shape_text(node['chunks'])}" if node["chunks"] else ""
         if node["compression"]:

@@ -15,7 +15,9 @@ from dosna_like._ranks import launch
 from dosna_like._sources.halo import BOUNDARIES
 
 _SOURCE = "FILE, FILE::KEY or a quoted glob; a store's dataset is store/pool/name.h5"
-_TARGET = "ends in .h5, .nxs, .npy, .tif, .mrc or .zarr; FILE::KEY names the dataset in it"
+_TARGET = (
+    "ends in .h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr; FILE::KEY names the dataset in it"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,6 +49,20 @@ def _one_or_each(kind: Callable[[str], Any], example: str) -> Callable[[str], An
 
 _lengths = _one_or_each(int, "64, 64,64,64 or 64x64x64")
 _numbers = _one_or_each(float, "1.5 or 0,1.5,1.5")
+
+
+def _index(text: str) -> tuple[Any, ...]:
+    def entry(part: str) -> Any:
+        ends = [int(end) if end.strip() else None for end in part.split(":")]
+        if len(ends) > 3 or ends == [None] or ends[2:] == [0]:
+            raise ValueError
+        return slice(*ends) if len(ends) > 1 else ends[0]
+
+    parts = text.strip().strip("[]").removesuffix(",").split(",")
+    try:
+        return tuple(... if part.strip() == "..." else entry(part) for part in parts)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an index like 10:200,...,::2") from None
 
 
 def _dtype(text: str) -> np.dtype[Any]:
@@ -86,20 +102,22 @@ def _add_transform(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", type=_dtype, metavar="TYPE", help="such as float32")
     group.add_argument("--compression", choices=[*LEVELS, "none"])
     group.add_argument("--level", type=int, metavar="N", help="of the compression")
+    group.add_argument("--levels", type=int, metavar="N", help="of an .ome.zarr pyramid")
     group.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
     group.add_argument("--resume", action="store_true", help="keep finished blocks, and use any kept before")
     _add_progress(parser)
 
 
 def _add_inspecting(commands: Any) -> None:
-    summary = "show a store, a pool or any HDF5 file as a tree"
+    summary = "show a store, a pool, an HDF5 file or a Zarr group as a tree"
     parser = _command(
         commands, "ls", listing.ls, summary, "dosna-like ls store", "dosna-like ls a.nxs::entry"
     )
     parser.add_argument("path", nargs="?", default=".", help="a folder, FILE or FILE::GROUP (default: .)")
+    parser.add_argument("--depth", type=int, metavar="N", help="show only so many levels")
     _add_json(parser)
 
-    summary = "describe one dataset, with its attributes"
+    summary = "describe one dataset, with its axes and attributes"
     parser = _command(commands, "info", inspecting.info, summary, "dosna-like info 'frames/*.tif'")
     parser.add_argument("source", help=_SOURCE)
     _add_json(parser)
@@ -119,7 +137,12 @@ def _add_inspecting(commands: Any) -> None:
     parser.add_argument("source", help=_SOURCE)
     parser.add_argument("picture", nargs="?", help="a .png file (default: named after the source, here)")
     parser.add_argument("--axis", type=int, help="show one slice, across this axis")
-    parser.add_argument("--index", type=int, help="of that slice (default: the middle)")
+    parser.add_argument(
+        "--index", type=_index, help="of that slice (default: the middle), or such as 2,0,:,40,:"
+    )
+    parser.add_argument(
+        "--labels", action=argparse.BooleanOptionalAction, help="give each value a colour (default: guess)"
+    )
     parser.add_argument("--range", type=_numbers, metavar="LOW,HIGH", help="the values for black and white")
     parser.add_argument("--overwrite", action="store_true", help="replace the picture if it exists")
 
@@ -131,7 +154,20 @@ def _add_transforming(commands: Any) -> None:
         "dosna-like copy store/scan/smooth.h5 smooth.mrc",
     )
     summary = "import, export, rechunk or recompress, by extension"
-    _add_transform(_command(commands, "copy", transforming.copy, summary, *examples))
+    _add_transform(parser := _command(commands, "copy", transforming.copy, summary, *examples))
+    group = parser.add_argument_group("changes, in this order")
+    group.add_argument("--index", type=_index, help="a crop as in NumPy, such as 10:200,...,::2")
+    group.add_argument(
+        "--bin", type=_lengths, metavar="FACTORS", help="take means; one factor is for the axes of space"
+    )
+    group.add_argument(
+        "--clip",
+        type=_numbers,
+        nargs="?",
+        const=(),
+        metavar="LOW,HIGH",
+        help="limit the values (default: to --dtype)",
+    )
 
     example = "mpiexec -n 4 dosna-like filter gaussian scan.nxs::entry/data/data smooth.h5 --sigma 1.5"
     summary = "filter a dataset, with the result of scipy.ndimage"

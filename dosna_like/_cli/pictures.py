@@ -5,7 +5,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from dosna_like._cli import places, report
 from dosna_like._engine.exporting import new_file
 from dosna_like._errors import require
-from dosna_like._grid import Array
+from dosna_like._geometry import dimensions
+from dosna_like._grid import Array, Shape
 from dosna_like._handles import Dataset
 from dosna_like._ranks import group_of
 
@@ -30,24 +31,44 @@ def show(given: Namespace) -> None:
     path = given.picture or (re.sub(r"[*?[\]]", "", stem).strip("_-. ") or "picture") + ".png"
     if not path.lower().endswith(".png"):
         raise ValueError(f"a picture's name must end in .png, unlike {path}")
-    views = _chosen_slices(dataset.shape, given.axis, given.index)
+    samples = _samples_axis(dataset)
+    shape = tuple(n for axis, n in enumerate(dataset.shape) if axis != samples)
+    views = [
+        {axis + (samples is not None and axis >= samples): index for axis, index in fixed.items()}
+        for fixed in _chosen_slices(shape, given.axis, given.index)
+    ]
     title = f"{given.source[-70:]}   {report.summary(dataset)}"
     save(path, title, {_label(fixed, dataset.ndim): (dataset, fixed) for fixed in views}, given)
     report.say(f"wrote {path}")
 
 
-def _chosen_slices(shape: tuple[int, ...], axis: int | None, index: int | None) -> list[dict[int, int]]:
+def _samples_axis(dataset: Dataset) -> int | None:
+    """The axis of red, green and blue, if there is one."""
+    names, shape = [axis.name for axis in dimensions(dataset.geometry, dataset.ndim)], dataset.shape
+    if "s" in names and dataset.ndim > 2:
+        return names.index("s") if shape[names.index("s")] in (3, 4) else None
+    return 2 if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) > 4 and not names[2] else None
+
+
+def _chosen_slices(shape: Shape, axis: int | None, index: tuple[Any, ...] | None) -> list[dict[int, int]]:
     """For each panel, the index on the axes that it does not show."""
+    if index is not None and (len(index) > 1 or not isinstance(index[0], int)):
+        fixed = {place: entry for place, entry in enumerate(index) if isinstance(entry, int)}
+        whole = all(isinstance(entry, int) or entry == slice(None) for entry in index)
+        if axis is not None or not whole or len(index) > len(shape) or len(fixed) == len(shape):
+            raise ValueError(f"--index takes a number or : for the first axes of {shape}, and then no --axis")
+        free = [place for place in range(len(shape)) if place not in fixed]
+        cuts = _chosen_slices(tuple(shape[place] for place in free), None, None)
+        return [fixed | {free[place]: entry for place, entry in cut.items()} for cut in cuts]
     if axis is None and index is None:
-        colour = len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) > 4
-        if len(shape) < 3 or colour:
-            return [{} if not colour else {2: channel} for channel in range(3 if colour else 1)]
+        if len(shape) < 3:
+            return [{}]
         cuts = [middle_slice(shape, across) for across in range(len(shape) - 3, len(shape))]
         return [cut for cut in cuts if all(n > 1 for a, n in enumerate(shape) if a not in cut)] or cuts[:1]
     across = normalize_axis_index(axis or 0, len(shape))
     if len(shape) == 1:
         raise ValueError("a 1-D dataset has no slices; leave out --axis and --index")
-    return [middle_slice(shape, across) | {across: shape[across] // 2 if index is None else index}]
+    return [middle_slice(shape, across) | {across: shape[across] // 2 if index is None else index[0]}]
 
 
 def middle_slice(shape: tuple[int, ...], across: int = 0) -> dict[int, int]:
@@ -63,42 +84,91 @@ def _label(fixed: dict[int, int], ndim: int) -> str:
 def save(
     path: str, title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], given: Namespace
 ) -> None:
-    """Collective. Draw slices side by side, on one scale. `given` has `range` and `overwrite`."""
+    """Collective. Draw slices side by side, on one scale. `given` has `range`, `labels` and `overwrite`."""
     group = group_of()
     with new_file(group, path, given.overwrite) as draft:
-        group.first(lambda: _figure(title, panels, given.range).savefig(draft, dpi=110))
+        group.first(lambda: _figure(title, panels, given.range, given.labels).savefig(draft, dpi=110))
 
 
-def _figure(title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], limits: Any) -> Any:
+def _figure(
+    title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], limits: Any, labels: bool | None
+) -> Any:
     size = 4.2 * len(panels) + 1.4, 4.7
     figure = require("matplotlib.figure", "drawing a picture").Figure(size, layout="constrained")
     figure.suptitle(title, parse_math=False)
     planes = [_sampled(*panel) for panel in panels.values()]
-    low, high = limits or _contrast(planes)
+    first = next(iter(panels.values()))[0]
+    labels = _look_like_labels(planes) if labels is None and not limits else labels
+    low, high = limits or ((0, 255) if planes[0].ndim == 3 and first.dtype == np.uint8 else _contrast(planes))
     frames, image = figure.subplots(1, len(panels), squeeze=False)[0], None
     for frame, plane, (label, (dataset, fixed)) in zip(frames, planes, panels.items(), strict=True):
-        axes = [axis for axis in range(dataset.ndim) if axis not in fixed]
-        lengths = [dataset.shape[axis] for axis in axes]
-        frame.set(title=label, xlabel=f"axis {axes[-1]}")
+        shown = [axis for axis in range(dataset.ndim) if axis not in fixed and axis != _samples_axis(dataset)]
+        axes = [_drawn_axis(dataset, axis) for axis in shown]
+        frame.set_title(label)
+        frame.set_xlabel(axes[-1].label, parse_math=False)
         if plane.ndim == 1:
-            frame.plot(np.arange(len(plane)) * math.ceil(lengths[0] / _MOST_PIXELS), plane)
+            step = math.ceil(dataset.shape[shown[0]] / _MOST_PIXELS) * axes[0].scale
+            frame.plot(axes[0].edges[0] + axes[0].scale / 2 + np.arange(len(plane)) * step, plane)
             frame.set(ylim=limits)
             continue
-        aspect = "equal" if max(lengths) <= 4 * min(lengths) else "auto"
-        extent = -0.5, lengths[1] - 0.5, lengths[0] - 0.5, -0.5
-        image = frame.imshow(plane, cmap="gray", vmin=low, vmax=high, aspect=aspect, extent=extent)
-        image.set_cmap(image.get_cmap().with_extremes(bad="tab:red"))
-        frame.set(ylabel=f"axis {axes[0]}")
-        frame.locator_params(integer=True, nbins=6)
+        sizes = [abs(end - start) for start, end in (axis.edges for axis in axes)]
+        true = axes[0].unit == axes[1].unit and max(sizes) <= (50 if axes[0].unit else 4) * min(sizes)
+        how = {"aspect": "equal" if true else "auto", "extent": (*axes[1].edges, *axes[0].edges[::-1])}
+        if plane.ndim == 3:
+            frame.imshow(np.clip((plane[..., :3].astype(float) - low) / ((high - low) or 1), 0, 1), **how)
+        elif labels:
+            frame.imshow(label_colours(plane), interpolation="nearest", **how)
+        else:
+            image = frame.imshow(plane.astype(float), cmap="gray", vmin=low, vmax=high, **how)
+            image.set_cmap(image.get_cmap().with_extremes(bad="tab:red"))
+        frame.set_ylabel(axes[0].label, parse_math=False)
+        frame.locator_params(integer=not any(axis.unit for axis in axes), nbins=6)
     if image:
         figure.colorbar(image, ax=frames, shrink=0.8)
     return figure
 
 
+class _DrawnAxis(NamedTuple):
+    label: str
+    scale: float
+    edges: tuple[float, float]
+    unit: str | None
+
+
+def _drawn_axis(dataset: Dataset, number: int) -> _DrawnAxis:
+    """In its own units if it has a scale, and otherwise in cells."""
+    axis = dimensions(dataset.geometry, dataset.ndim)[number]
+    scale, start, unit = (axis.scale, axis.offset or 0, axis.unit) if axis.scale else (1, 0, None)
+    edges = start - scale / 2, start + (dataset.shape[number] - 0.5) * scale
+    return _DrawnAxis((axis.name or f"axis {number}") + (f" ({unit})" if unit else ""), scale, edges, unit)
+
+
+def _look_like_labels(planes: list[Array]) -> bool:
+    """Wide integers, in patches of one value on a background of zero."""
+    if not all(plane.dtype.kind in "iu" and plane.itemsize > 2 and plane.ndim == 2 for plane in planes):
+        return False
+    inside = np.concatenate([(p[:, 1:] == p[:, :-1])[(p[:, 1:] > 0) & (p[:, :-1] > 0)] for p in planes])
+    return any(plane.min() == 0 for plane in planes) and bool(len(inside)) and inside.mean() > 0.7
+
+
+def label_colours(labels: Array) -> Array:
+    """Black for 0. The hues of neighbouring numbers lie far apart."""
+    numbers = labels.astype(np.uint64) % 100_003
+    hsv = np.stack(
+        [numbers * 0.618034 % 1, 0.55 + numbers % 3 * 0.2, (1 - numbers % 2 * 0.2) * (labels != 0)], -1
+    )
+    return np.asarray(require("matplotlib.colors", "drawing a picture").hsv_to_rgb(hsv))
+
+
 def _sampled(dataset: Dataset, fixed: dict[int, int]) -> Array:
+    """With any samples of colour last."""
     steps = (slice(None, None, math.ceil(length / _MOST_PIXELS)) for length in dataset.shape)
     plane = dataset[tuple(fixed.get(axis, step) for axis, step in enumerate(steps))]
-    return np.asarray(abs(plane) if plane.dtype.kind == "c" else plane, np.float64)
+    if (samples := _samples_axis(dataset)) is not None and samples not in fixed:
+        plane = np.moveaxis(plane, samples - sum(axis < samples for axis in fixed), -1)
+    return np.asarray(
+        plane if plane.dtype.kind in "iu" else abs(plane) if plane.dtype.kind == "c" else plane.astype(float)
+    )
 
 
 def _contrast(planes: list[Array]) -> tuple[float, float]:

@@ -1,11 +1,14 @@
 """`copy`, `filter` and `cleanup`: the commands that write."""
 
 import contextlib
+import functools
 import os
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from dosna_like import ndimage
 from dosna_like._cli import places, report
@@ -15,9 +18,12 @@ from dosna_like._engine.identity import state_of
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
+from dosna_like._geometry import dimensions
+from dosna_like._grid import Array
 from dosna_like._handles import Dataset, arguments
 from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
+from dosna_like._sources.derived import operands, outline
 from dosna_like._system.files import File
 from dosna_like._system.urls import check_local
 from dosna_like._system.workspace import Workspace
@@ -35,17 +41,54 @@ _HDF5 = (".h5", ".hdf5", ".nxs")
 
 
 def copy(given: Namespace) -> None:
-    _transform(given, None)
+    _transform(given, None, _changed(places.open_dataset(given.source, given), given))
+
+
+def _changed(source: Dataset, given: Namespace) -> Dataset:
+    source = source if given.index is None else source.lazy[given.index]
+    if given.bin is not None:
+        names = (axis.name for axis in dimensions(source.geometry, source.ndim))
+        factors = (
+            given.bin
+            if np.ndim(given.bin)
+            else [1 if name in ("t", "c", "s") else given.bin for name in names]
+        )
+        source = ndimage.downsample(source, factors=factors)
+    if given.clip == () and given.dtype is not None and given.dtype.kind in "iu":
+        return source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)
+    if given.clip is not None:
+        if np.shape(given.clip) != (2,) or not given.clip[0] <= given.clip[1]:
+            raise ValueError(
+                "--clip takes a low value and a higher one, such as 0,255; or else an integer --dtype"
+            )
+        whole = source.dtype.kind in "iu" and all(end.is_integer() for end in given.clip)
+        source = source.expr.clip(*(map(int, given.clip) if whole else given.clip))
+    return source
+
+
+def _within(limits: Any, block: Array) -> Array:
+    """The limits need not have exact values in the block's type."""
+    low, high = block <= limits.min, block >= limits.max
+    inside = np.where(low | high, 0, block)
+    if np.isnan(inside).any():
+        raise ValueError(f"NaN has no value in {limits.dtype}")
+    return np.select(
+        [low, high], np.array([limits.min, limits.max], limits.dtype), inside.astype(limits.dtype)
+    )
 
 
 def filtered(given: Namespace) -> None:
     function, setting = _FILTERS[given.kind]
     settings = {name: getattr(given, name) for name in (setting, "mode", "cval")}
-    _transform(given, lambda source, name, **output: function(source, name, **settings, **output))
+    _transform(
+        given,
+        lambda source, name, **output: function(source, name, **settings, **output),
+        places.open_dataset(given.source, given),
+    )
 
 
-def _transform(given: Namespace, operation: Operation | None) -> None:
-    started, source = time.perf_counter(), places.open_dataset(given.source, given)
+def _transform(given: Namespace, operation: Operation | None, source: Dataset) -> None:
+    started = time.perf_counter()
     path, key = places.split_key(given.target)
     folder, name = os.path.split(os.path.abspath(check_local(path)))
     output = _output_options(given, path)
@@ -65,10 +108,10 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
         ):
             output |= {"pool": pools[places.ITSELF], "overwrite": True}
             result = (operation or Dataset.copy)(source, "result", **output)
-            result.export(path, key or "data", overwrite=given.overwrite)
+            result.export(path, key or "data", overwrite=given.overwrite, levels=given.levels)
             made = report.summary(result)
     else:
-        source.export(path, key or "data", overwrite=given.overwrite)
+        source.export(path, key or "data", overwrite=given.overwrite, levels=given.levels)
         made = report.summary(source)
     if receipt:
         group_of().first(receipt.write)
@@ -78,10 +121,14 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
 def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
     """All that the result depends on. Collective."""
     settings = {
-        name: getattr(given, name, None) for name in ("kind", "sigma", "size", "axis", "mode", "cval")
+        name: getattr(given, name, None)
+        for name in ("kind", "sigma", "size", "axis", "mode", "cval", "levels")
     }
     with source._context.collective("--resume") as job:
-        return describe((state_of(job, source._slot.get()), settings, output, key))
+        graph = source._slot.get()
+        return describe(
+            ([state_of(job, each) for each in operands(graph)], outline(graph), settings, output, key)
+        )
 
 
 def _output_options(given: Namespace, path: str) -> dict[str, Any]:
@@ -91,6 +138,8 @@ def _output_options(given: Namespace, path: str) -> dict[str, Any]:
         raise ValueError(f"--compression and --level are for HDF5 targets, not {extension}")
     if extension not in (*_HDF5, ".zarr") and given.chunks is not None:
         raise ValueError(f"--chunks is for HDF5 and Zarr targets, not {extension}")
+    if given.levels is not None and not os.path.normpath(path).lower().endswith(".ome.zarr"):
+        raise ValueError("--levels is for a target that ends in .ome.zarr")
     options = {"chunks": given.chunks, "dtype": given.dtype, "compression_opts": given.level}
     options |= {"compression": given.compression, "resume": given.resume or None}
     chosen = {name: value for name, value in options.items() if value is not None}

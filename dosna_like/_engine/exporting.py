@@ -5,50 +5,105 @@ import dataclasses
 import errno
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dosna_like._compression import writable
 from dosna_like._engine.job import Job
+from dosna_like._engine.pyramid import write_pyramid
 from dosna_like._engine.runner import Sink, run
 from dosna_like._engine.scratch import Scratch
 from dosna_like._engine.target import check_dtype
-from dosna_like._errors import AlreadyExistsError
+from dosna_like._errors import AlreadyExistsError, warn
 from dosna_like._formats import export as formats
+from dosna_like._formats.tiff.saving import ome_order
 from dosna_like._formats.zarr import is_zarr
-from dosna_like._grid import KIB, MIB, Array, Region, Shape, divides
+from dosna_like._geometry import Geometry, dimensions, from_dimensions, is_skewed
+from dosna_like._grid import KIB, Array, Region, Shape, clip
 from dosna_like._ranks import Group
-from dosna_like._sources.blocks import LARGEST, plan_blocks
-from dosna_like._sources.derived import computes
-from dosna_like._sources.views import blocks_for
+from dosna_like._sources.blocks import LARGEST
+from dosna_like._sources.views import aligned_blocks, rearranged
 from dosna_like._system import coherence, workspace
 from dosna_like._system.files import move_into_place, swap_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Layout, Source
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TIFF, _OME_TIFF = (".tif", ".tiff"), (".ome.tif", ".ome.tiff")
 _SHORTEST_RUN = 16 * KIB  # Below this, the cost of a write is mostly overhead.
 
 
-def export(job: Job, source: Source, path: str, key: str, attrs: Mapping[str, Any], overwrite: bool) -> None:
-    """Collective."""
+def export(
+    job: Job,
+    source: Source,
+    path: str,
+    key: str,
+    attrs: Mapping[str, Any],
+    geometry: Geometry | None,
+    overwrite: bool,
+    *,
+    levels: int | None = None,
+    method: str = "mean",
+    slices: bool = False,
+) -> None:
+    """Collective. The path's ending chooses the format."""
+    name, kind = os.path.basename(os.path.normpath(path)), formats.by_extension(path)
+    ending, ndim = name.lower(), len(source.layout.shape)
+    check_dtype(source.layout.dtype)
+    _warn_of_lost_geometry(job.call, ending, geometry)
+    if slices and (not ending.endswith(_TIFF) or ending.endswith(_OME_TIFF)):
+        raise ValueError(f"slices=True writes plain .tif files, unlike {name}")
+    if ending.endswith(".ome.zarr"):
+        if key != "data":
+            raise ValueError(f"OME-Zarr names its arrays itself; leave out the key {key!r}")
+        with _drafting(job, path, overwrite) as (job, draft):
+            write_pyramid(job, source, dimensions(geometry, ndim), draft, attrs, levels, method)
+        return
+    if levels is not None or method != "mean":
+        raise ValueError(f"levels= and method= are for a name that ends in .ome.zarr, unlike {name}")
+    if ending.endswith(_OME_TIFF):
+        order, kind = ome_order(geometry, ndim), formats.ome_tiff
+        source = source if order == sorted(order) else rearranged(source, order)
+        geometry = from_dimensions([dimensions(geometry, ndim)[axis] for axis in order])
     compression, level = writable(source.layout.compression, source.layout.compression_opts)
     layout = dataclasses.replace(source.layout, compression=compression, compression_opts=level)
-    itemsize, kind = check_dtype(layout.dtype).itemsize, formats.by_extension(path)
-    unit = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks
-    if computes(source):
-        blocks = blocks_for(source, unit)
-        blocks = blocks if divides(unit, blocks, layout.shape) else plan_blocks(layout.shape, unit, itemsize)
-    else:
-        blocks = plan_blocks(layout.shape, unit, itemsize, smallest=4 * MIB)
+    unit, members = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks, None
+    if slices:
+        stem, extension = map(re.escape, os.path.splitext(name))
+        unit = clip((1, *layout.shape[1:]), layout.shape) if ndim else ()
+        path, key, kind, members = os.path.dirname(path), name, formats.TiffSlices, rf"{stem}_\d+{extension}"
+        if os.path.realpath(os.path.expanduser(path)) == os.getcwd():
+            raise ValueError(f"slices need a folder of their own, as in 'slices/{name}'")
     with (
-        new_file(job.group, path, overwrite) as draft,
-        contextlib.closing(kind(draft, layout, key, attrs, job.group)) as writer,
+        _drafting(job, path, overwrite, members) as (job, draft),
+        contextlib.closing(kind(draft, formats.Header(layout, key, attrs, geometry), job.group)) as writer,
+        job.group.together(),
+    ):
+        run(job, source, aligned_blocks(source, unit), _WriterSink(writer, layout.dtype.itemsize))
+        writer.finish()
+
+
+@contextlib.contextmanager
+def _drafting(job: Job, path: str, overwrite: bool, members: str | None = None) -> Iterator[tuple[Job, str]]:
+    """The job, with scratch beside the output, and the output's hidden path."""
+    with (
+        new_file(job.group, path, overwrite, members) as draft,
         job.with_scratch(Scratch(folder=os.path.dirname(draft))) as job,
     ):
-        run(job, source, blocks, _WriterSink(writer, itemsize))
+        yield job, draft
         job.report_losses()
-        writer.finish()
+
+
+def _warn_of_lost_geometry(call: str, name: str, geometry: Geometry | None) -> None:
+    if is_skewed(geometry) and name.endswith((*_TIFF, ".ome.zarr")):
+        warn(f"{call} cannot tell viewers of the skewed cell, so they will draw right angles; .mrc can")
+    if (
+        geometry
+        and name.endswith((*_TIFF, ".ome.zarr", ".mrc"))
+        and any((x or 0) < 0 for x in geometry.scale)
+    ):
+        warn(f"{call} gives viewers a flipped axis's spacing without its sign, which mirrors positions")
 
 
 class _WriterSink(Sink):
@@ -75,10 +130,13 @@ def _long_runs(layout: Layout) -> Shape:
 
 
 @contextlib.contextmanager
-def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
-    """Collective. A hidden path to write to, which becomes `path` if all ranks succeed."""
+def new_file(group: Group, path: str, overwrite: bool, members: str | None = None) -> Iterator[str]:
+    """Collective. A hidden path to write to, which becomes `path` if all ranks succeed.
+
+    With `members`, it is a folder, which replaces only one whose names all match that pattern.
+    """
     path = os.path.abspath(os.path.expanduser(path))
-    space = Workspace.shared(group, lambda: _begin(path, overwrite))
+    space = Workspace.shared(group, lambda: _begin(path, overwrite, members))
     assert space
     try:
         draft = space.file("output" + os.path.splitext(path)[1].lower())
@@ -89,34 +147,37 @@ def new_file(group: Group, path: str, overwrite: bool) -> Iterator[str]:
                 if error.errno in _NO_ROOM and os.path.dirname(path) not in str(error):
                     error.filename = path
                 raise
-        group.first(lambda: _publish(space, draft, path, overwrite))
+        group.first(lambda: _publish(space, draft, path, overwrite, members))
         coherence.renew_names(os.path.dirname(path))
     finally:
         space.leave()
 
 
-def _begin(path: str, overwrite: bool) -> Workspace:
+def _begin(path: str, overwrite: bool, members: str | None) -> Workspace:
     folder = os.path.dirname(path)
-    if not os.path.isdir(folder) and not (coherence.exists(folder) and os.path.isdir(folder)):
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
-    check_target(path, overwrite)
+    if not coherence.exists(folder):
+        os.makedirs(folder, exist_ok=True)
+    check_target(path, overwrite, members)
     with contextlib.suppress(OSError):
         workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed export.
     return Workspace.create(folder)
 
 
-def check_target(path: str, overwrite: bool) -> None:
+def check_target(path: str, overwrite: bool, members: str | None = None) -> None:
     if not coherence.exists(path):
         return
-    if not overwrite:
+    names = os.listdir(path) if os.path.isdir(path) else None
+    if members and (names is None or not all(re.fullmatch(members, name) for name in names)):
+        raise IsADirectoryError(f"{path} holds other data than these slices, so it is not replaced")
+    if not overwrite and not (members and not names):
         raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace all of it")
-    if os.path.isdir(path) and os.listdir(path) and not (is_zarr(path) and path.lower().endswith(".zarr")):
+    if names and not members and not (is_zarr(path) and path.lower().endswith(".zarr")):
         raise IsADirectoryError(f"{path} is a folder that holds other files, so it is not replaced")
 
 
-def _publish(space: Workspace, draft: str, path: str, overwrite: bool) -> None:
+def _publish(space: Workspace, draft: str, path: str, overwrite: bool, members: str | None) -> None:
     space.check_held()
-    check_target(path, overwrite)
+    check_target(path, overwrite, members)
     replacing = overwrite and coherence.exists(path)
     if replacing:  # Old data must not give way to new data that a power cut could still lose.
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(draft) for name in names)
@@ -131,4 +192,4 @@ def _publish(space: Workspace, draft: str, path: str, overwrite: bool) -> None:
     except OSError as error:  # Another job has made it since the check.
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or replacing:
             raise
-        _publish(space, draft, path, overwrite)
+        _publish(space, draft, path, overwrite, members)

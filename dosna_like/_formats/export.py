@@ -1,11 +1,12 @@
 """Writers of other programs' formats. Rank 0 lays out the file, and then every rank fills in its blocks."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
-import math
 import os
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -13,15 +14,21 @@ import numpy as np
 
 from dosna_like._errors import listing, require
 from dosna_like._formats.hdf5.create import create_skeleton
+from dosna_like._formats.hdf5.dimension_scales import write_nexus_axes
 from dosna_like._formats.hdf5.writer import ChunkWriter
 from dosna_like._formats.json_attrs import as_json, survives
+from dosna_like._formats.mrc import describe_in
+from dosna_like._formats.tiff.saving import write_options
+from dosna_like._geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
 from dosna_like._grid import Array, Region, Shape, Tiling
 from dosna_like._ranks import Group
+from dosna_like._sources.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._spans import write_box
 from dosna_like._system import coherence
 from dosna_like.storage import Layout
 
 Attrs = Mapping[str, Any]
+_MRC_EXTREMES, _MRC_SPREAD = 76, 216  # Offsets in the header.
 
 
 class Writer(Protocol):
@@ -35,7 +42,22 @@ class Writer(Protocol):
         """Let go of the file, finished or not."""
 
 
-def _hdf5(path: str, layout: Layout, key: str, attrs: Attrs, group: Group, **more: Any) -> Writer:
+class Header(NamedTuple):
+    """All that goes into a file but the values."""
+
+    layout: Layout
+    key: str
+    attrs: Attrs
+    geometry: Geometry | None
+
+    def all_attrs(self) -> Attrs:
+        """For a format that has no place of its own for all of a geometry."""
+        own = {GEOMETRY_ATTR: to_text(self.geometry, self.layout.shape)} if self.geometry else {}
+        return {**self.attrs, **own}
+
+
+def _hdf5(path: str, header: Header, group: Group, **more: Any) -> Writer:
+    layout, key, attrs = header.layout, header.key, header.all_attrs()
     if not isinstance(key, str) or "\0" in key or key.rpartition("/")[2] in ("", "."):
         raise ValueError(f"key={key!r} cannot name an HDF5 dataset")
     return ChunkWriter(
@@ -43,7 +65,7 @@ def _hdf5(path: str, layout: Layout, key: str, attrs: Attrs, group: Group, **mor
     )
 
 
-def _nexus(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+def _nexus(path: str, header: Header, group: Group) -> Writer:
     """A short key is put under /entry/data, since a signal needs an NXdata group in an NXentry."""
 
     def annotate(dataset: Any) -> None:
@@ -55,10 +77,12 @@ def _nexus(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> W
             last = depth == len(parts) - 2
             node.attrs["NX_class"] = "NXdata" if last else "NXsubentry" if depth else "NXentry"
         node.attrs["signal"] = parts[-1]
+        if header.geometry:
+            write_nexus_axes(dataset, header.geometry)
 
-    parts = key.strip("/").split("/")
+    parts = header.key.strip("/").split("/")
     full = "/".join(["entry", "data"][: max(0, 3 - len(parts))] + parts)
-    return _hdf5(path, layout, full, attrs, group, annotate=annotate)
+    return _hdf5(path, header._replace(key=full), group, annotate=annotate)
 
 
 def _laid_out(path: str, begin: Callable[[], int], group: Group) -> int:
@@ -90,44 +114,116 @@ class _Contiguous:
         self._file.close()
 
 
-def _npy(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
+def _npy(path: str, header: Header, group: Group) -> Writer:
+    layout = header.layout
+
     def begin() -> int:
         return int(np.lib.format.open_memmap(path, "w+", layout.dtype, layout.shape).offset)
 
     return _Contiguous(path, layout, begin, group)
 
 
-def _tiff(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
-    tifffile = require("tifffile", "writing TIFF")
-    _check_image("TIFF", layout, range(2, 32), layout.dtype.kind in "iufc" and layout.dtype.char not in "gG")
-    layout = dataclasses.replace(layout, dtype=layout.dtype.newbyteorder("="))
-    reserved = ("shape", "axes", "truncated")  # tifffile gives these names a meaning.
-    metadata = {f"{name}_" if name in reserved else name: value for name, value in attrs.items()}
-    big = layout.nbytes + 1024 * math.prod(layout.shape[:-2]) > (1 << 32) - (1 << 25)
+def _for_tiff(layout: Layout, axes: range) -> Layout:
+    _check_image("TIFF", layout, axes, layout.dtype.kind in "biufc" and layout.dtype.char not in "gG")
+    dtype = np.dtype(np.uint8) if layout.dtype.kind == "b" else layout.dtype.newbyteorder("=")
+    return dataclasses.replace(layout, dtype=dtype)
+
+
+def _tiff(path: str, header: Header, group: Group, ome: bool = False) -> Writer:
+    tifffile, layout = require("tifffile", "writing TIFF"), _for_tiff(header.layout, range(2, 32))
+    options = write_options(layout, header.attrs, header.geometry, ome)
 
     def begin() -> int:
-        options = {"photometric": "minisblack", "metadata": metadata, "bigtiff": big, "returnoffset": True}
-        return int(tifffile.imwrite(path, shape=layout.shape, dtype=layout.dtype, **options)[0])
+        return int(
+            tifffile.imwrite(path, shape=layout.shape, dtype=layout.dtype, returnoffset=True, **options)[0]
+        )
 
     return _Contiguous(path, layout, begin, group)
 
 
-def _mrc(path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> Writer:
-    mrcfile = require("mrcfile", "writing MRC")
-    modes = {"i1": 0, "i2": 1, "f4": 2, "c8": 4, "u1": 6, "u2": 6, "f2": 12}  # MRC has no unsigned bytes.
-    mode = modes.get(layout.dtype.str[1:])
-    _check_image("MRC", layout, range(2, 5), mode is not None)
+def ome_tiff(path: str, header: Header, group: Group) -> Writer:
+    return _tiff(path, header, group, ome=True)
 
-    def begin() -> int:
-        with mrcfile.new_mmap(path, layout.shape, mode) as file:
-            if "voxel_size" in attrs:
-                file.voxel_size = tuple(np.broadcast_to(attrs["voxel_size"], 3).tolist())
-            if "origin" in attrs:
-                file.header.origin = tuple(attrs["origin"])
-            return int(file.header.nbytes)
 
-    stored = mrcfile.utils.dtype_from_mode(mode)
-    return _Contiguous(path, dataclasses.replace(layout, dtype=stored), begin, group)
+class TiffSlices:
+    """A folder with a file for each index of axis 0. It takes whole slices. The key is the files' name."""
+
+    def __init__(self, path: str, header: Header, group: Group) -> None:
+        self._tifffile, self._group = require("tifffile", "writing TIFF"), group
+        layout, (stem, extension) = _for_tiff(header.layout, range(3, 32)), os.path.splitext(header.key)
+        digits = max(4, len(str(layout.shape[0] - 1)))
+        self._paths = [os.path.join(path, f"{stem}_{n:0{digits}}{extension}") for n in range(layout.shape[0])]
+        self._layout = dataclasses.replace(layout, shape=layout.shape[1:], chunks=layout.shape[1:])
+        geometry = from_dimensions(dimensions(header.geometry, len(layout.shape))[1:])
+        attrs = adjusted(header.attrs, stale_among(header.attrs, POSITION | ORDER | COUNTS), None)
+        self._options = write_options(self._layout, attrs, geometry, ome=False)
+        group.first(lambda: os.mkdir(path))
+
+    def write(self, region: Region, data: Array) -> None:
+        for number, plane in enumerate(data, region[0].start):
+            options = copy.deepcopy(self._options)  # tifffile changes the metadata.
+            self._tifffile.imwrite(
+                self._paths[number], plane.astype(self._layout.dtype, copy=False), **options
+            )
+            coherence.flush_path(self._paths[number])
+
+    def finish(self) -> None:
+        self._group.share(None)
+
+    def close(self) -> None:
+        """Each file is closed as it is written."""
+
+
+class _Mrc(_Contiguous):
+    """It takes the statistics for the header as the blocks pass."""
+
+    def __init__(self, path: str, header: Header, group: Group) -> None:
+        mrcfile, (layout, _, attrs, geometry) = require("mrcfile", "writing MRC"), header
+        modes = {
+            "b1": 0,
+            "i1": 0,
+            "i2": 1,
+            "f4": 2,
+            "c8": 4,
+            "u1": 6,
+            "u2": 6,
+            "f2": 12,
+        }  # It has no unsigned bytes.
+        mode = modes.get(layout.dtype.str[1:])
+        _check_image("MRC", layout, range(2, 5), mode is not None)
+
+        def begin() -> int:
+            with mrcfile.new_mmap(path, layout.shape, mode) as file:
+                if geometry:
+                    describe_in(file.header, geometry)
+                if "voxel_size" in attrs and not (geometry and any(geometry.scale)):
+                    file.voxel_size = tuple(np.broadcast_to(attrs["voxel_size"], 3).tolist())
+                if "origin" in attrs and not (geometry and any(geometry.scale)):
+                    file.header.origin = tuple(attrs["origin"])
+                return int(file.header.nbytes)
+
+        super().__init__(
+            path, dataclasses.replace(layout, dtype=mrcfile.utils.dtype_from_mode(mode)), begin, group
+        )
+        self._group, self._blocks = group, list[tuple[float, ...]]()
+
+    @np.errstate(all="ignore")
+    def write(self, region: Region, data: Array) -> None:
+        super().write(region, data)
+        if data.dtype.kind != "c":
+            self._blocks.append(
+                (data.size, data.min(), data.max(), data.mean(dtype=float), data.var(dtype=float))
+            )
+
+    def finish(self) -> None:
+        blocks = np.array(sorted(block for own in self._group.share(self._blocks) for block in own), float)
+        if not self._group.rank and len(blocks) and np.isfinite(blocks).all():  # Else they stay unknown.
+            sizes, lows, highs, means, variances = blocks.T
+            mean = np.average(means, weights=sizes)
+            spread = np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5
+            self._file.write(_MRC_EXTREMES, struct.pack("=3f", lows.min(), highs.max(), mean))
+            self._file.write(_MRC_SPREAD, struct.pack("=f", spread))
+        super().finish()
 
 
 def _check_image(form: str, layout: Layout, axes: range, type_fits: bool) -> None:
@@ -142,11 +238,12 @@ def _check_image(form: str, layout: Layout, axes: range, type_fits: bool) -> Non
 class _Zarr:
     """The array is the root of the store, unless a key other than the default puts it in a group."""
 
-    def __init__(self, path: str, layout: Layout, key: str, attrs: Attrs, group: Group) -> None:
+    def __init__(self, path: str, header: Header, group: Group) -> None:
         zarr, self._group = require("zarr", "writing Zarr"), group
-        name = None if key == "data" else key
+        layout, name = header.layout, None if header.key == "data" else header.key
         options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
-        options |= {"fill_value": layout.fillvalue, "attributes": dict(attrs)}
+        options |= {"fill_value": layout.fillvalue, "attributes": dict(header.all_attrs())}
+        options |= {"dimension_names": header.geometry.names} if header.geometry else {}
         _laid_out(path, lambda: zarr.create_array(path, name=name, **options).ndim, group)
         with zarr.config.set({"array.write_empty_chunks": True}):  # Its test takes -0.0 for empty.
             self._array = zarr.open_array(path, path=name or "", mode="r+")
@@ -165,7 +262,7 @@ class _Zarr:
         """Each chunk's file is closed as it is written."""
 
 
-Format = Callable[[str, Layout, str, Attrs, Group], Writer]
+Format = Callable[[str, Header, Group], Writer]
 _FORMATS: dict[str, Format] = {
     ".h5": _hdf5,
     ".hdf5": _hdf5,
@@ -173,7 +270,7 @@ _FORMATS: dict[str, Format] = {
     ".npy": _npy,
     ".tif": _tiff,
     ".tiff": _tiff,
-    ".mrc": _mrc,
+    ".mrc": _Mrc,
     ".zarr": _Zarr,
 }
 
@@ -187,7 +284,7 @@ def by_extension(path: str) -> Format:
 
 def is_contiguous(form: Format) -> bool:
     """Whether its files hold one array in C order, so that it takes any region and not only chunks."""
-    return form in (_npy, _tiff, _mrc)
+    return form in (_npy, _tiff, ome_tiff, _Mrc)
 
 
 class Kept(NamedTuple):
@@ -202,7 +299,7 @@ def attrs_keeper(path: str) -> Callable[[Attrs], Kept] | None:
     """What prepares attributes for a file's writer. None for HDF5, which holds all that a dataset can."""
     keepers: dict[Format, Callable[[Attrs], Kept]] = {
         _npy: lambda attrs: Kept({}, list(attrs), "A .npy file holds none; .h5 and .zarr do"),
-        _mrc: _mrc_attrs,
+        _Mrc: _mrc_attrs,
         _tiff: functools.partial(_json_attrs, float),  # tifffile reads its own NaN back.
         _Zarr: functools.partial(_json_attrs, json.dumps),
     }

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dosna_like._formats.joined_attrs import check_units, shared_attrs
+from dosna_like._geometry import Dimension, Geometry, dimensions, from_dimensions, joined
 from dosna_like._grid import Array, Region, Shape
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.layouts import found_layout
+from dosna_like._sources.locating import Located, geometry_of, visible
 from dosna_like._sources.shaping import read_converted
 from dosna_like.storage import Source
 
@@ -33,7 +35,7 @@ class Member(NamedTuple):
         return self.source.layout.shape
 
 
-class JoinedSource(Source, Cached):
+class JoinedSource(Source, Cached, Located):
     """A member that has one axis fewer than the result is one row of it."""
 
     def __init__(self, members: Sequence[Member], join: Join) -> None:
@@ -52,7 +54,7 @@ class JoinedSource(Source, Cached):
         self.layout = found_layout(
             model.name, shape, first.dtype, chunks, first.fillvalue, first.compression, first.compression_opts
         )
-        named = [(member.name, member.attrs) for member in filled]
+        named = [(member.name, visible(member.attrs)) for member in filled]
         check_units(named)
         self._attrs = shared_attrs(named)
 
@@ -72,6 +74,15 @@ class JoinedSource(Source, Cached):
 
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)
+
+    def geometry(self) -> Geometry | None:
+        ndim, parts = len(self.layout.shape), []
+        if geometry_of(self._parts[0]) is None:
+            return None
+        for start, part in zip(self._starts, self._parts, strict=False):
+            own = dimensions(geometry_of(part), len(part.layout.shape))
+            parts.append((start, [Dimension()] * (ndim - len(own)) + own))
+        return from_dimensions(joined(parts, 0))
 
     def origin(self) -> str:
         return self._combined([part.origin() for part in self._parts])

@@ -9,8 +9,11 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError, require, warn
 from dosna_like._formats.foreign import ForeignRawSource
+from dosna_like._formats.units import factor
+from dosna_like._geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
 from dosna_like._grid import size_text
 from dosna_like._sources.layouts import check_stored, found_layout
+from dosna_like._sources.locating import Located, along_xyz
 from dosna_like._system.files import File
 
 _HEADER = 1024
@@ -24,7 +27,7 @@ def is_mrc(head: bytes, path: str) -> bool:
     return len(head) >= _HEADER and (head[208:211] == b"MAP" or path.lower().endswith(_EXTENSIONS))
 
 
-class MrcSource(ForeignRawSource):
+class MrcSource(ForeignRawSource, Located):
     """The array in the file's own axis order, as `mrcfile` gives it, except for IMOD's unsigned bytes."""
 
     def __init__(self, file: File) -> None:
@@ -60,6 +63,45 @@ class MrcSource(ForeignRawSource):
             "voxel_size": np.array(header.cella.tolist()) / cells,
             "origin": np.array(header.origin.tolist()),
         }
+
+    def geometry(self) -> Geometry | None:
+        """The offsets come from the origin, or if that is zero, from the numbers of the first cell."""
+        header, attrs = self._header, self.attrs()
+        order = [int(header[key]) - 1 for key in ("maps", "mapr", "mapc")]
+        order = order if sorted(order) == [0, 1, 2] else [2, 1, 0]
+        if not attrs["voxel_size"].any() and order == [2, 1, 0]:
+            return None
+        starts = [int(header[key]) for key in ("nzstart", "nystart", "nxstart")]
+        by_start, axes = any(starts) and not attrs["origin"].any(), [Dimension()]
+        for axis, start in zip(order, starts, strict=True):
+            scale, origin = (float(f"{attrs[key][axis]:.7g}") for key in ("voxel_size", "origin"))
+            offset = start * scale if by_start else origin
+            axes.append(Dimension("xyz"[axis], *((scale, offset, "angstrom") if scale else ())))
+        axes = axes[-len(self.layout.shape) :]
+        angles = [angle or 90 for angle in header.cellb.tolist()]
+        return from_dimensions(
+            axes, UnitCell([a.name for a in axes], by_start, header.cella.tolist(), angles)
+        )
+
+
+def describe_in(header: Any, geometry: Geometry) -> None:
+    """Fill in a new header. Lengths are converted to angstrom, unless their unit is unknown."""
+    axes, cell = along_xyz(geometry), geometry._cell
+    factors = [factor(axis.unit, "angstrom") or 1 for axis in axes]
+    scale, offset = np.array([(axis.scale or 0, axis.offset or 0) for axis in axes]).T * factors
+    names = [axis.name for axis in dimensions(geometry, 0)[::-1][:3]] if cell else []
+    order = ["xyz".index(str(name)) for name in (*names, *(name for name in "xyz" if name not in names))]
+    header.mapc, header.mapr, header.maps = np.add(order, 1)
+    counts = np.array([header.nx, header.ny, header.mz])[np.argsort(order)]
+    if cell and is_skewed(geometry) and scale.all():
+        counts, header.cellb = np.maximum(1, np.round(cell.lengths / abs(scale))), tuple(cell.angles)
+    header.mx, header.my, header.mz = counts
+    header.cella = tuple(abs(scale) * counts)
+    starts = offset / np.where(scale, scale, 1)
+    if cell and cell.by_start and abs(starts - starts.round()).max() < 1e-3:
+        header.nxstart, header.nystart, header.nzstart = starts.round()[order]
+    else:
+        header.origin = tuple(offset)
 
 
 def _byte_order(mrcfile: Any, raw: bytes, size: int) -> str:

@@ -4,14 +4,16 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from dosna_like._geometry import Geometry
 from dosna_like._grid import Array, Region
-from dosna_like._sources.chunked import Cached, ChunkCache, through
+from dosna_like._sources.chunked import Cached, ChunkCache
 from dosna_like._sources.layouts import check_only_grown
+from dosna_like._sources.locating import Located, unchecked_geometry
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
 
-class FileSource(Source, Cached):
+class FileSource(Source, Cached, Located):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
     def __init__(self, file: File, first: Source | None = None) -> None:
@@ -52,10 +54,18 @@ class FileSource(Source, Cached):
         return self.reader().pinned()
 
     def through(self, cache: ChunkCache) -> Source:
-        return through(self.reader(), cache)
+        reader = self.reader()
+        if not isinstance(reader, Cached):
+            return self
+        other = reader.through(cache)
+        other.fetches = self.fetches
+        return other
 
     def attrs(self) -> dict[str, Any]:
         return self.reader().attrs()
+
+    def geometry(self) -> Geometry | None:
+        return unchecked_geometry(self.reader())
 
     def origin(self) -> str:
         return self.file.origin

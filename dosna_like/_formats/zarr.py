@@ -1,7 +1,9 @@
 """Zarr arrays of version 2 and 3, read through the `zarr` package."""
 
 import contextlib
+import itertools
 import os
+import pathlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
+from dosna_like._formats import ome_zarr
+from dosna_like._geometry import Dimension, Geometry, check_fits, from_dimensions
 from dosna_like._grid import Array, Region
 from dosna_like._sources.chunked import ChunkCache, ChunkedSource
 from dosna_like._sources.layouts import check_chunk_size, check_only_grown, found_layout
+from dosna_like._sources.locating import Located, stored_geometry
 from dosna_like._system.files import Folder
 from dosna_like.storage import Source
 
@@ -22,8 +27,8 @@ def is_zarr(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
-class ZarrSource(ChunkedSource):
-    """Without a key, a group must hold exactly one array."""
+class ZarrSource(ChunkedSource, Located):
+    """Without a key, a group must hold exactly one array, or a pyramid, whose finest level is meant."""
 
     cacheable = False
 
@@ -82,20 +87,44 @@ class ZarrSource(ChunkedSource):
         self._folder.check()
         return Folder(self._place).stamp()
 
+    def geometry(self) -> Geometry | None:
+        if ours := stored_geometry(self):
+            return ours
+        place = pathlib.Path(self._place)
+        for group in itertools.takewhile(is_zarr, map(str, place.parents)):
+            pyramid = ome_zarr.pyramid_in(open_node(group, None).attrs)
+            if pyramid and (found := ome_zarr.read_geometry(pyramid, str(place.relative_to(group)))):
+                return check_fits(found, self.layout.shape)
+        names = getattr(self._array.metadata, "dimension_names", None) or self.attrs().get(
+            "_ARRAY_DIMENSIONS"
+        )
+        return check_fits(from_dimensions([Dimension(name) for name in names or ()]), self.layout.shape)
+
     def attrs(self) -> dict[str, Any]:
         return dict(self._current().attrs)
 
 
-def _find(path: str, key: str | None) -> Any:
-    zarr = require("zarr", f"reading {path}")
+def open_node(path: str, key: str | None) -> Any:
+    """The array or the group at a key."""
     with _metadata_errors_named(path):
-        node = zarr.open(path, mode="r")
+        node = require("zarr", f"reading {path}").open(path, mode="r")
+        found = node if key is None else getattr(node, "get", lambda key: None)(key)
+    if found is None:
+        raise DatasetNotFoundError(f"{path} has no array or group {key!r}")
+    return found
+
+
+def _find(path: str, key: str | None) -> Any:
+    zarr, node = require("zarr", f"reading {path}"), open_node(path, None)
     if isinstance(node, zarr.Array):
         if key is not None:
             raise ValueError(f"{path} holds one array and has no keys; leave out the key {key!r}")
         return node
     with _metadata_errors_named(path):
-        if key is not None and isinstance(found := node.get(key), zarr.Array):
+        found = node if key is None else node.get(key)
+        if isinstance(found, zarr.Group) and (pyramid := ome_zarr.pyramid_in(found.attrs)):
+            found = found.get(pyramid["datasets"][0]["path"])
+        if isinstance(found, zarr.Array):
             return found
         members = dict(node.members(max_depth=None))
     arrays = {name: members[name] for name in sorted(members) if isinstance(members[name], zarr.Array)}

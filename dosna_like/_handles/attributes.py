@@ -10,6 +10,9 @@ from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_dtype
 from dosna_like._errors import listing, suggestion, warn
 from dosna_like._formats.export import Kept
+from dosna_like._geometry import GEOMETRY_ATTR, Geometry, is_skewed
+from dosna_like._sources.locating import geometries, visible
+from dosna_like._sources.views import attrs_left_out
 from dosna_like.storage import Source
 
 
@@ -23,19 +26,19 @@ class Attributes(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         source = self._source()
-        if _is_plain(name):
+        if _is_plain(name) and name != GEOMETRY_ATTR:
             with contextlib.suppress(KeyError):
                 return source.attr(name)
-        attrs = source.attrs()
+        attrs = visible(source.attrs())
         if name not in attrs:
             raise missing(name, attrs)
         return attrs[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._source().attrs()))
+        return iter(sorted(visible(self._source().attrs())))
 
     def __len__(self) -> int:
-        return len(self._source().attrs())
+        return len(visible(self._source().attrs()))
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._change({name: value}, [])
@@ -50,7 +53,7 @@ class Attributes(MutableMapping[str, Any]):
         self._change({}, list(self))
 
     def __repr__(self) -> str:
-        return repr(dict(sorted(self._source().attrs().items())))
+        return repr(dict(sorted(visible(self._source().attrs()).items())))
 
 
 def _is_plain(name: object) -> bool:
@@ -66,6 +69,8 @@ def storable(name: object, value: Any) -> Any:
     """The value as text, a NumPy scalar, or a NumPy array; an array of text has the type object."""
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be text, not {type(name).__name__}")
+    if name == GEOMETRY_ATTR:
+        raise ValueError(f"the attribute {name!r} is reserved; assign to ds.geometry instead")
     if not 0 < len(_text(name, name).encode()) < 1 << 15:
         raise ValueError("an attribute's name must have between 1 and 32,767 bytes")
     if isinstance(value, str):
@@ -107,8 +112,25 @@ def portable(attrs: Mapping[str, Any]) -> Kept:
 
 def carried(job: Job, source: Source, keep: Callable[[Mapping[str, Any]], Kept] = portable) -> dict[str, Any]:
     """Collective. The attributes for a copy or an export. Every rank warns of those that it cannot keep."""
-    kept = job.group.first(lambda: keep(source.attrs()))
+    kept, stale = job.group.first(lambda: (keep(visible(source.attrs())), attrs_left_out(source)))
+    if stale:
+        warn(f"{job.call} leaves out {listing(stale)} from the attributes, since its geometry has changed")
     if kept.lost:
         names = f"attribute{'s' * (len(kept.lost) > 1)} {listing(kept.lost, len(kept.lost))}"
         warn(f"{job.call} cannot keep the {names}. {kept.why}.")
     return kept.attrs
+
+
+def carried_geometry(job: Job, source: Source) -> Geometry | None:
+    """Collective. The geometry for a result. Every rank warns if a skew is lost on the way."""
+
+    def found() -> tuple[Geometry | None, bool]:
+        own, *others = geometries(source)
+        return own, not is_skewed(own) and any(map(is_skewed, others))
+
+    geometry, lost = job.group.first(found)
+    if lost:
+        warn(
+            f"{job.call} cannot keep the skew of its input's cell, so its axes count as being at right angles"
+        )
+    return geometry

@@ -16,6 +16,7 @@ from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_size
 from dosna_like._errors import ReadOnlyError
 from dosna_like._formats.export import attrs_keeper
+from dosna_like._geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._grid import size_text
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
@@ -23,9 +24,10 @@ from dosna_like._handles.mapping import MapCall
 from dosna_like._handles.reducing import ReducibleArray, described
 from dosna_like._handles.slots import DerivedSlot, Slot
 from dosna_like._handles.writing import Options, OutputOptions, check_unnamed, data_of, write
-from dosna_like._sources import views
+from dosna_like._sources import locating, views
 from dosna_like._sources.arrays import wrap_array
 from dosna_like._sources.derived import derived_layout
+from dosna_like._sources.downsampling import METHODS
 from dosna_like._sources.losses import from_python
 from dosna_like._sources.shaping import Filled
 from dosna_like._system.urls import check_local
@@ -41,8 +43,8 @@ class Dataset(ReducibleArray):
     """An array that is split into chunks. Get one from a `Pool`, `dn.open` or `dn.asdataset`.
 
     In the calls that build one, `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`,
-    `compression`, `compression_opts`, `overwrite` and `resume`. Options that you omit default to this
-    dataset's.
+    `compression`, `compression_opts`, `geometry`, `overwrite` and `resume`. Options that you omit default
+    to this dataset's.
     """
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -53,6 +55,21 @@ class Dataset(ReducibleArray):
     def attrs(self) -> MutableMapping[str, Any]:
         """The attributes. Changing them is collective."""
         return attributes.Attributes(self._slot.get, self._change_attrs)
+
+    @property
+    def geometry(self) -> Geometry | None:
+        """The names, spacing, offsets and units of the axes, if any are known. Assigning is collective."""
+        return locating.geometry_of(self._slot.get())
+
+    @geometry.setter
+    def geometry(self, geometry: Geometry | None) -> None:
+        with self._context.collective(f"a change to the geometry of {self.name!r}", geometry) as job:
+            volume, geometry = self._volume(), check_fits(geometry, self.shape)
+            text = to_text(geometry, self.shape) if geometry else None
+            attrs = job.group.first(volume.attrs)
+            stale = locating.stale_among(attrs, locating.EVERY_PART - locating.COUNTS)
+            anew = locating.adjusted(attrs, stale, geometry)
+            volume.update_attrs({name: anew.get(name) for name in stale} | {GEOMETRY_ATTR: text})
 
     @property
     def expr(self) -> "Expression":
@@ -94,11 +111,11 @@ class Dataset(ReducibleArray):
             dtype = layout.dtype if dtype is None else np.dtype(dtype)
             return Filled(derived_layout(layout, layout.shape, dtype, layout.chunks))
 
-        return self._stored("clone", name, output, (), make)
+        return self._stored("clone", name, output, (), make, like=self._slot)
 
     def copy(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
         """The data and attributes under a new name, rechunked, recompressed or converted. Collective."""
-        return self._stored("copy", name, output, (), lambda job: self._sources(job)[0], self._slot)
+        return self._stored("copy", name, output, (), lambda job: self._sources(job)[0], keeps_attrs=True)
 
     def map(
         self,
@@ -179,14 +196,43 @@ class Dataset(ReducibleArray):
             assert self._pool
             self._pool._delete(self.name, check)
 
-    def export(self, path: str | os.PathLike[str], key: str = "data", *, overwrite: bool = False) -> None:
-        """Write one `.h5`, `.nxs`, `.npy`, `.tif`, `.mrc` or `.zarr` output, by extension. Collective."""
-        with self._context.collective(f"export({self.name!r})", self, path, key, overwrite) as job:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        key: str = "data",
+        *,
+        overwrite: bool = False,
+        levels: int | None = None,
+        method: str = "mean",
+        slices: bool = False,
+    ) -> None:
+        """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
+
+        The ending of `path` chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr` or
+        `.ome.zarr`. The last is a pyramid of so many `levels`, each halved from the one before by a `method`
+        of `ndimage.downsample`. With `slices`, "rec/slice.tif" becomes rec/slice_0000.tif and so on.
+        """
+        given = path, key, overwrite, levels, method, slices
+        with self._context.collective(f"export({self.name!r})", self, *given) as job:
+            levels = None if levels is None else arguments.integer(levels, "levels", 1)
+            arguments.one_of(method, METHODS, "method")
             source = self._sources(job)[0]
             check_size(source.layout)
             path = check_local(os.fspath(path))
             attrs = attributes.carried(job, source, attrs_keeper(path) or attributes.portable)
-            exporting.export(job, source, path, key, attrs, overwrite)
+            geometry = attributes.carried_geometry(job, source)
+            exporting.export(
+                job,
+                source,
+                path,
+                key,
+                attrs,
+                geometry,
+                overwrite,
+                levels=levels,
+                method=method,
+                slices=slices,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._slot, self._context)
@@ -248,9 +294,12 @@ class Dataset(ReducibleArray):
         output: Options,
         given: Sequence[object],
         make: Callable[[Job], Source],
-        attrs_of: Slot | None = None,
+        like: Slot | None = None,
+        keeps_attrs: bool = False,
     ) -> "Dataset":
-        slot, pool = write(self._pool, verb, name, output, [self, *given], make, attrs_of=attrs_of)
+        slot, pool = write(
+            self._pool, verb, name, output, [self, *given], make, like=like, keeps_attrs=keeps_attrs
+        )
         return Dataset(slot, pool._session, pool)
 
     def _replace(
@@ -271,7 +320,8 @@ class Dataset(ReducibleArray):
             options,
             [self, *given],
             make,
-            attrs_of=self._slot,
+            like=self._slot,
+            keeps_attrs=True,
             replaces=volume,
             root=root,
         )
@@ -280,7 +330,9 @@ class Dataset(ReducibleArray):
         with self._context.collective(f"a change to the attrs of {self.name!r}", changes, removed) as job:
             volume = self._volume()
             values = {name: attributes.storable(name, value) for name, value in changes.items()}
-            present = job.group.first(lambda: dict.fromkeys(volume.attrs())) if removed else {}
+            present = (
+                job.group.first(lambda: dict.fromkeys(locating.visible(volume.attrs()))) if removed else {}
+            )
             for name in removed:
                 if name not in present:
                     raise attributes.missing(name, present)

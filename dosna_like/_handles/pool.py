@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_dtype
 from dosna_like._engine.verifying import Damage, verify
+from dosna_like._geometry import Geometry
 from dosna_like._grid import Region, Shape, default_chunks
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
@@ -67,6 +68,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         fillvalue: Any = None,
         compression: str | None = None,
         compression_opts: int | None = None,
+        geometry: Geometry | None = None,
         overwrite: bool = False,
     ) -> Dataset:
         """A dataset that holds `data`, or else the fill value. Collective.
@@ -76,6 +78,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         """
         options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite}
         options |= {"compression": compression, "compression_opts": compression_opts}
+        options |= {} if geometry is None else {"geometry": geometry}
 
         def make(job: Job) -> Source:
             lengths = None if shape is None else arguments.as_shape(shape)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._engine import percentile, reductions
 from dosna_like._engine.job import Job
 from dosna_like._engine.scratch import Scratch
+from dosna_like._geometry import Dimension, dimensions, from_dimensions
 from dosna_like._grid import Array, Shape
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
@@ -18,7 +19,8 @@ from dosna_like._handles.writing import Options, OutputOptions, ResultOptions, c
 from dosna_like._indexing import read
 from dosna_like._sources.blocks import no_halo
 from dosna_like._sources.blockwise import Blocking
-from dosna_like._sources.views import rearranged
+from dosna_like._sources.locating import geometry_of
+from dosna_like._sources.views import Relocated, rearranged
 from dosna_like.storage import Source
 
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -225,6 +227,10 @@ class ReducibleArray(ReadableArray):
             axes = reductions.as_axes(axis, source)
             result = compute(job, source, axes)
             ndim = len(result.layout.shape)
+            if name is not None:
+                own = dimensions(job.group.first(lambda: geometry_of(source)), self.ndim)
+                own = [Dimension(each.name) if place in axes else each for place, each in enumerate(own)]
+                result = Relocated(result, from_dimensions([Dimension()] * (ndim - self.ndim) + own))
             kept = [place for place in range(ndim) if place - ndim + self.ndim not in axes]
             return result if keepdims else rearranged(result, kept)
 

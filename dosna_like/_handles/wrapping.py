@@ -6,15 +6,24 @@ from typing import Any
 from dosna_like._formats.detect import open_source
 from dosna_like._formats.joined import Join
 from dosna_like._formats.paths import Paths
+from dosna_like._geometry import Geometry, check_fits
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import Dataset, source_of
 from dosna_like._handles.session import Context
 from dosna_like._handles.slots import Slot
-from dosna_like._sources.views import rechunked
+from dosna_like._sources.views import Relocated, rechunked
+from dosna_like.storage import Source
 
 
-def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = None) -> Dataset:
+def open(
+    path: Paths,
+    key: str | None = None,
+    *,
+    comm: Any = None,
+    join: Join = None,
+    geometry: Geometry | None = None,
+) -> Dataset:
     """A read-only dataset over a file where it lies. Independent.
 
     `path` is an HDF5, `.npy`, TIFF or MRC file, a Zarr or DosNa folder, or several files: a glob, a list,
@@ -24,6 +33,8 @@ def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = 
     `join="stack"` gives the files a new first axis, and `join="rows"` joins them along their own. By
     default, single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps
     the attributes on which its files agree, and names the others in a `DataWarning`.
+
+    `geometry` replaces the one that the file gives.
     """
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, not {type(key).__name__}")
@@ -31,17 +42,23 @@ def open(path: Paths, key: str | None = None, *, comm: Any = None, join: Join = 
         raise ValueError(f"join must be 'stack', 'rows' or None, not {join!r}")
     if not isinstance(path, str | os.PathLike):
         path = list(path)
-    source = open_source(path, key, join)
+    source = _with(geometry, open_source(path, key, join))
     first = path[0] if isinstance(path, list) else path
     return Dataset(Slot(key or os.path.basename(os.path.normpath(first)), source), Context(comm))
 
 
-def asdataset(array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = None) -> Dataset:
+def asdataset(
+    array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = None, geometry: Geometry | None = None
+) -> Dataset:
     """A read-only dataset over anything with `shape`, `dtype` and slicing. Independent."""
-    if isinstance(array_like, Dataset) and chunks is None and comm is None:
+    if isinstance(array_like, Dataset) and chunks is None and comm is None and geometry is None:
         return array_like
     source = source_of(array_like)
     if chunks is not None:
         source = rechunked(source, arguments.as_tile(chunks, source.layout.shape, "chunks"))
     name = array_like.name if isinstance(array_like, Dataset) else "array"
-    return Dataset(Slot(name, source), Context(comm))
+    return Dataset(Slot(name, _with(geometry, source)), Context(comm))
+
+
+def _with(geometry: Geometry | None, source: Source) -> Source:
+    return source if geometry is None else Relocated(source, check_fits(geometry, source.layout.shape))

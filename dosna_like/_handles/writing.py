@@ -13,6 +13,7 @@ from dosna_like._engine.job import Job
 from dosna_like._engine.storing import store
 from dosna_like._engine.target import Target, check_dtype
 from dosna_like._errors import ReadOnlyError, suggestion
+from dosna_like._geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._grid import Shape
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import ShapeLike
@@ -21,8 +22,9 @@ from dosna_like._handles.slots import Slot
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.arrays import HeldByOne
 from dosna_like._sources.derived import graph
+from dosna_like._sources.locating import geometry_of
 from dosna_like._sources.origins import name_of
-from dosna_like._sources.views import converted
+from dosna_like._sources.views import Relocated, converted
 from dosna_like.storage import Source, Volume
 
 Options = Mapping[str, Any]
@@ -33,6 +35,7 @@ class LayoutOptions(TypedDict, total=False):
     fillvalue: Any
     compression: str | None
     compression_opts: int | None
+    geometry: Geometry | None
 
 
 class GenerateOptions(LayoutOptions, total=False):
@@ -57,7 +60,8 @@ def write(
     given: Sequence[object],
     make: Callable[[Job], Source],
     *,
-    attrs_of: Slot | None = None,
+    like: Slot | None = None,
+    keeps_attrs: bool = False,
     replaces: Volume | None = None,
     root: int | None = None,
 ) -> tuple[Slot, PoolBase]:
@@ -65,6 +69,7 @@ def write(
 
     The ranks must agree on `given`. Options that are omitted default to the source's layout. `replaces` is
     the version that the result must be the direct successor of. With `root`, that rank does all the work.
+    The geometry, and with `keeps_attrs` the attributes, are those of `like` if that is given.
     """
     call, chosen = f"{verb}({describe(name)})", options.get("pool")
     if chosen is not None and not isinstance(chosen, PoolBase):
@@ -89,7 +94,14 @@ def write(
             check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
         if options.get("dtype") is not None:
             source = converted(source, check_dtype(np.dtype(options["dtype"])))
-        attrs = attributes.carried(job, attrs_of.get()) if attrs_of else {}
+        described = like.get() if like else source
+        if "geometry" in options:
+            geometry = check_fits(options["geometry"], source.layout.shape)
+            described = Relocated(described, geometry)
+        else:
+            geometry = attributes.carried_geometry(job, described)
+        attrs = attributes.carried(job, described) if keeps_attrs else {}
+        attrs |= {GEOMETRY_ATTR: to_text(geometry, source.layout.shape)} if geometry else {}
         target = _target(pool, name, options, source, attrs, check)
         return session.track(pool._name, name, store(job, source, target)), pool
 
@@ -167,6 +179,8 @@ def data_of(job: Job, open_data: Callable[[], Source]) -> Source:
         check_same(job, "data", {"": source}, remedy)
         return source
     held = open_data() if job.group.rank == job.only_rank else None
+    geometry = job.group.share(geometry_of(held) if held else None)[job.only_rank]
     layout, decodes = job.group.share((held.layout, held.decodes) if held else (None, False))[job.only_rank]
     assert layout
-    return HeldByOne(layout, decodes, held)
+    source = HeldByOne(layout, decodes, held)
+    return Relocated(source, geometry) if geometry else source

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from dosna_like._errors import BlockError
+from dosna_like._geometry import Dimension
 from dosna_like._grid import (
     MIB,
     Array,
@@ -131,12 +132,10 @@ class Blockwise(Derived):
         return cells(enclosing(region, self._tiling.tile, self.layout.shape))
 
     def work_bytes(self, region: Region) -> int:
-        """One block's arguments and result."""
+        """One block's arguments."""
         blocking = self._blocking
-        read = math.prod(padded(blocking.blocks, blocking.halo)) * sum(
-            x.layout.dtype.itemsize for x in self.inputs
-        )
-        return read + math.prod(self._tiling.tile) * self.layout.dtype.itemsize
+        itemsize = sum(each.layout.dtype.itemsize for each in self.inputs)
+        return math.prod(padded(blocking.blocks, blocking.halo)) * itemsize
 
     def _block_of(self, region: Region) -> Region:
         """The part of the inputs from which whole blocks of the result come."""
@@ -206,6 +205,10 @@ class Blockwise(Derived):
         elif self.casting == "same_kind" and not np.can_cast(values.dtype, dtype, rule):
             raise TypeError(f"{found}, which {dtype} cannot hold; convert the result, or pass dtype=")
         return losses.converted(values, dtype)
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        own = [Dimension() if axis in self._changed else each for axis, each in enumerate(inputs[0])]
+        return [*own, *[Dimension()] * len(self.layout.shape)][: len(self.layout.shape)]
 
     def settings(self) -> object:
         return self._blocking, self.layout.shape, self._with_region, self.casting == "open"

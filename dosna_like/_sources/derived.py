@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from dosna_like._errors import BlockError
+from dosna_like._geometry import Dimension
 from dosna_like._grid import (
     MIB,
     Array,
@@ -91,6 +92,11 @@ class Derived(Source, Cached):
     def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
         """The values for a sink, which is done with them before the next call: whole, or as its `chunks`."""
         return [(region, self.compute(region, inputs, losses, None))]
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """Its axes, from those of its inputs. By default, cells stay where they are if the shape does."""
+        same = self.inputs[0].layout.shape == self.layout.shape
+        return list(inputs[0]) if same else [Dimension()] * len(self.layout.shape)
 
     def effort(self, region: Region) -> int:
         """The cells that are computed for a region."""

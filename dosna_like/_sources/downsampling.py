@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dosna_like._geometry import Dimension
 from dosna_like._grid import Array, Region, Shape, at, cells, clip, grid_shape, grow
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import derived_layout
@@ -47,6 +49,13 @@ class Downsampled(Piecewise):
         return cells(self.reads(self.typical_piece(region))[0]) * (
             2 * itemsize + 12 * (self.method == "mode")
         )
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """A cell lies in the middle of its window, unless it is the window's first."""
+        centred = self.method != "first"
+        return [
+            axis.resampled(centred * (n - 1) / 2, n) for axis, n in zip(inputs[0], self.factors, strict=True)
+        ]
 
     def settings(self) -> object:
         return self.factors, self.method

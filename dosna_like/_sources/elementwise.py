@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dosna_like._geometry import Dimension, agreed
 from dosna_like._grid import Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache
@@ -109,6 +110,21 @@ class Elementwise(Derived):
                 else:
                     values[place][...] = func(*[values[each] for each in arguments])
         return out
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        shape, found = self.layout.shape, []
+        for axis in range(-len(shape), 0):
+            pairs = zip(inputs, self.inputs, strict=True)
+            found.append(
+                agreed(
+                    [
+                        own[axis]
+                        for own, x in pairs
+                        if x.layout.shape[axis:][:1] == (shape[axis],) and -axis <= len(own)
+                    ]
+                )
+            )
+        return found
 
     def settings(self) -> object:
         instructions, constants, _ = self._program

@@ -71,8 +71,11 @@ def regions_with_halo(own: Shape, region: Region, halo: Halo, modes: Sequence[st
     for length, part, (before, after), mode in zip(
         own, region[lead:], halo[lead:], modes[lead:], strict=True
     ):
-        start, stop = (0, 1) if length == 1 else (part.start - before, part.stop + after)
-        plan = _plan_axis(start, stop, length, "constant" if mode == "none" else mode)
+        if max(before, after) >= length - 1 and (length == 1 or mode not in ("constant", "none", "nearest")):
+            axes.append([slice(0, length)])  # A plan would take time in proportion to the halo.
+            continue
+        own_mode = "constant" if mode in ("none", "nearest") else mode
+        plan = _plan_axis(part.start - before, part.stop + after, length, own_mode)
         axes.append([run for (run,) in joined_boxes((run,) for run, _ in plan.reads)])
     return itertools.product(*axes)
 

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
 
+from dosna_like._geometry import Dimension, joined
 from dosna_like._grid import Array, Halo, Region, Shape, at, cells, clip, extent, grow, relative, whole
 from dosna_like._sources.derived import Derived, Need, derived_layout
 from dosna_like._sources.halo import source_index
+from dosna_like._sources.locating import EVERY_PART
 from dosna_like._sources.losses import Losses
-from dosna_like._sources.views import Transparent, viewed
+from dosna_like._sources.views import Relocated, Transparent, viewed
 from dosna_like._spans import c_strides
 from dosna_like.storage import Layout, Source
 
@@ -68,6 +70,9 @@ class Reshaped(Transparent):
         super().__init__([source], dataclasses.replace(old, shape=shape, chunks=clip(chunks or shape, shape)))
         self.decodes, self.fetches = source.decodes, source.fetches
 
+    def stale(self) -> frozenset[str]:
+        return EVERY_PART if self.layout.shape != self.inputs[0].layout.shape else frozenset()
+
     def _runs(self, region: Region) -> Iterator[tuple[_Run, ...]]:
         shape, total = self.layout.shape, cells(region)
         return itertools.product(
@@ -100,6 +105,21 @@ class Reshaped(Transparent):
             ]
             at(out, relative(part, region))[...] = as_strided(flat, extent(part), strides)
         return out
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """An axis keeps its meaning if it is neither split nor joined."""
+        found, old, new = (
+            [Dimension()] * len(self.layout.shape),
+            self.inputs[0].layout.shape,
+            self.layout.shape,
+        )
+        for before, after in self._groups:
+            long = [[a for a in range(len(s))[part] if s[a] > 1] for s, part in ((old, before), (new, after))]
+            if len(long[0]) == len(long[1]) == 1:
+                found[long[1][0]] = inputs[0][long[0][0]]
+            elif old[before] == new[after]:
+                found[after] = inputs[0][before]
+        return found
 
     def settings(self) -> object:
         return self.layout.shape
@@ -194,6 +214,11 @@ class Concatenation(Derived):
             read_converted(inputs[number], inner, out[outer])
         return out
 
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """A part without a geometry, such as padding, continues that of the others."""
+        parts = zip(self._starts, inputs, strict=False)
+        return joined([(start, own) for start, own in parts if any(map(any, own))], self.axis)
+
     def share_of(self, position: int) -> float:
         return self.inputs[position].layout.shape[self.axis] / max(1, self._starts[-1])
 
@@ -243,4 +268,4 @@ def _border(source: Source, axis: int, places: range, mode: str, value: Any) -> 
         )
     picks: list[Any] = [range(length) for length in layout.shape]
     picks[axis] = np.array([source_index(place, layout.shape[axis], mode) for place in places], np.intp)
-    return viewed(source, picks, range(len(picks)))
+    return Relocated(viewed(source, picks, range(len(picks))), None)

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, Shape, clip
+from dosna_like._geometry import Dimension, Geometry
+from dosna_like._grid import Array, Region, Shape, clip, divides
 from dosna_like._indexing import outer_regions, read_outer, select
 from dosna_like._sources import blocks as planning
+from dosna_like._sources import locating
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.derived import Derived, Need, computes, derived_layout, placed
 from dosna_like._sources.losses import Losses
@@ -20,13 +22,28 @@ Pick: TypeAlias = range | Array
 
 
 class Transparent(Derived):
-    """It shows the attributes of its first input."""
+    """It shows the attributes of its first input, with those that describe a geometry kept true."""
+
+    def stale(self) -> frozenset[str]:
+        """The names of the attributes that it may make untrue."""
+        return frozenset()
 
     def attrs(self) -> dict[str, Any]:
-        return self.inputs[0].attrs()
+        attrs = locating.visible(self.inputs[0].attrs())
+        stale = locating.stale_among(attrs, self.stale())
+        return locating.adjusted(attrs, stale, locating.geometry_of(self)) if stale else attrs
 
     def attr(self, name: str) -> Any:
-        return self.inputs[0].attr(name)
+        return self.attrs()[name] if name in self.stale() else self.inputs[0].attr(name)
+
+
+def attrs_left_out(source: Source) -> list[str]:
+    """Those of the array under a view that would no longer be true."""
+    base = source
+    while isinstance(base, Transparent):
+        base = base.inputs[0]
+    shown = source.attrs() if base is not source else locating.EVERY_PART
+    return [name for name in ("axes", "origin", "voxel_size") if name not in shown and name in base.attrs()]
 
 
 class View(Transparent):
@@ -74,6 +91,18 @@ class View(Transparent):
         asked = dict(zip(self.axes, chunks, strict=True))
         found = blocks_for(source, tuple(asked.get(axis, 1) for axis in range(len(shape))))
         return tuple(1 if axis is None else found[axis] for axis in self.axes)
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        return [Dimension() if a is None else inputs[0][a].picked(self.picks[a]) for a in self.axes]
+
+    def stale(self) -> frozenset[str]:
+        shape, kept = self.inputs[0].layout.shape, [axis for axis in self.axes if axis is not None]
+        boxed = all(isinstance(pick, range) and pick.step == 1 for pick in self.picks)
+        if not boxed or kept != list(range(len(shape) - len(kept), len(shape))):
+            return locating.EVERY_PART
+        stale = locating.COUNTS if self.layout.shape != shape else frozenset()
+        stale |= locating.POSITION if any(pick[0] for pick in self.picks if len(pick)) else frozenset()
+        return stale | (locating.ORDER if len(self.axes) != len(shape) or None in self.axes else frozenset())
 
     def settings(self) -> object:
         return [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self.picks], list(
@@ -186,6 +215,34 @@ class Cast(Transparent):
 
     def settings(self) -> object:
         return None
+
+
+class Relocated(Cast, locating.Located):
+    """The same array with another geometry, or none."""
+
+    def __init__(self, source: Source, geometry: Geometry | None) -> None:
+        super().__init__(source, source.layout)
+        self._geometry = geometry
+
+    def geometry(self) -> Geometry | None:
+        return self._geometry
+
+    def stale(self) -> frozenset[str]:
+        return locating.EVERY_PART - locating.COUNTS
+
+    def as_array(self) -> Array | None:
+        return self.inputs[0].as_array()
+
+    def settings(self) -> object:
+        return self._geometry
+
+
+def aligned_blocks(source: Source, unit: Shape) -> Shape:
+    """For a sink that takes nothing but multiples of `unit`."""
+    shape, itemsize = source.layout.shape, source.layout.dtype.itemsize
+    if computes(source) and divides(unit, blocks := blocks_for(source, unit), shape):
+        return blocks
+    return planning.plan_blocks(shape, unit, itemsize, smallest=2 * planning.SMALLEST)
 
 
 def blocks_for(source: Source, chunks: Shape) -> Shape:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._geometry import Dimension
 from dosna_like._grid import Array, Halo, Region, Shape, cells, clip, extent
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.halo import fill_outside, read_block, regions_with_halo
@@ -77,6 +78,28 @@ class Affine(Piecewise):
                 break
             piece = min(sorted(doubled - {piece}), key=cost)
         return piece
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """A cell lies where it was sampled. An axis that is turned has a spacing, but no offset."""
+        old, found = inputs[0], []
+        for axis, column in enumerate(self.matrix.T):
+            rows = np.flatnonzero(column).tolist()
+            if len(rows) == 1 and np.count_nonzero(self.matrix[rows[0]]) == 1:
+                found.append(
+                    old[rows[0]].resampled(self.offset[rows[0]] + self._paddings[rows[0]], column[rows[0]])
+                )
+                continue
+            name, units = (
+                old[axis].name if len(old) == len(self.matrix.T) else None,
+                {old[row].unit for row in rows},
+            )
+            steps = [(old[row].scale or 0) * column[row] for row in rows]
+            found.append(
+                Dimension(name, math.hypot(*steps), None, *units)
+                if all(steps) and len(units) == 1
+                else Dimension(name)
+            )
+        return found
 
     def reads(self, piece: Region) -> Iterator[Region]:
         modes = [CELL_MODES[self._mode]] * len(self._lengths)

@@ -7,10 +7,12 @@ import os
 import statistics
 import tempfile
 
-from benchmarks import computing, expressions, loading, overheads, storing
+from benchmarks import computing, expressions, loading, overheads, storing, viewing
 from benchmarks.harness import OURS, Job, compete, cores, measure
 
-JOBS = {job.name: job for job in (*computing.JOBS, *expressions.JOBS, *storing.JOBS, *loading.JOBS)}
+JOBS = {
+    job.name: job for job in (*computing.JOBS, *expressions.JOBS, *viewing.JOBS, *storing.JOBS, *loading.JOBS)
+}
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 
 

@@ -8,10 +8,12 @@ import h5py
 from dosna_like._errors import DatasetNotFoundError, listing
 from dosna_like._formats.foreign import ForeignRawSource
 from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.dimension_scales import read_geometry
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import dataset_reader
 from dosna_like._formats.hdf5.virtual import VirtualSource
 from dosna_like._formats.watched import FileSource
+from dosna_like._geometry import GEOMETRY_ATTR, Geometry, from_text
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
@@ -41,6 +43,12 @@ class HDF5Source(FileSource):
         with metadata.located(self.file, self.key) as (_, dataset, _):
             found = metadata.read_attrs(dataset, name)
         return found[name]
+
+    def geometry(self) -> Geometry | None:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            if text := metadata.text_attr(dataset, GEOMETRY_ATTR):
+                return from_text(text, self.layout.shape)
+            return read_geometry(dataset, len(self.layout.shape))
 
     def origin(self) -> str:
         return f"{super().origin()}::{self.key}"

@@ -3,11 +3,14 @@
 import contextlib
 from typing import Any
 
+from dosna_like._formats.tiff.description import Description
 from dosna_like._formats.tiff.pages import pages_reader
 from dosna_like._formats.tiff.series import Catalogue
+from dosna_like._geometry import Geometry, check_fits
 from dosna_like._grid import Array, Region
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.layouts import found_layout
+from dosna_like._sources.locating import Located, stored_geometry
 from dosna_like._sources.shaping import read_converted
 from dosna_like._system.files import File
 from dosna_like.storage import Source
@@ -15,7 +18,7 @@ from dosna_like.storage import Source
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-class TiffSource(Source, Cached):
+class TiffSource(Source, Cached, Located):
     """One series, in native byte order. `key` is its number or name.
 
     Only a key, on a file of an OME set that is opened `alone` and not in a join, reaches into other files.
@@ -31,6 +34,7 @@ class TiffSource(Source, Cached):
             else:
                 series = catalogue.own(key)
             self.reader, self._attrs = pages_reader(file, series), catalogue.attrs(series)
+            self._description = Description.of(series[0], stacked=len(series) > 1)
         layout, self.decodes, page = self.reader.layout, self.reader.decodes, series[0].keyframe
         self.layout = found_layout(file.path, layout.shape, layout.dtype.newbyteorder("="), layout.chunks)
         self.is_image: bool = layout.shape == page.shape and page.imagedepth == 1
@@ -43,7 +47,13 @@ class TiffSource(Source, Cached):
         return self.reader.as_array() if self.reader.layout.dtype.isnative else None
 
     def attrs(self) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, TypeError, LookupError, SyntaxError):  # `geometry` warns of it.
+            if (ours := self._description.our_attrs()) is not None:
+                return ours
         return dict(self._attrs)
+
+    def geometry(self) -> Geometry | None:
+        return stored_geometry(self) or check_fits(self._description.geometry(), self.layout.shape)
 
     def stamp(self) -> str | None:
         return self.reader.stamp()

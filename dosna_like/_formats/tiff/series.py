@@ -83,7 +83,9 @@ class Catalogue:
         """Those in the description of each series, or else in ImageJ's of the whole file."""
         if id(series[0]) not in self._shaped:
             return dict(self._tif.imagej_metadata or {})
-        named = [(f"series {each.index} of {self._file.path}", self._shaped[id(each)]) for each in series]
+        named = [
+            (f"series {n} of {self._file.path}", self._shaped[id(each)]) for n, each in enumerate(series)
+        ]
         return {name: value for name, value in shared_attrs(named).items() if name != "shape"}
 
     def _is_own(self, page: Any) -> bool:

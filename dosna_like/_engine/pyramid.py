@@ -1,0 +1,101 @@
+"""Exporting OME-Zarr. The input is read once; each further pass reads back the level before its own."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._engine.job import Job
+from dosna_like._engine.runner import Sink, run
+from dosna_like._errors import require
+from dosna_like._formats import ome_zarr
+from dosna_like._formats.ome_zarr import Level
+from dosna_like._formats.tiff.saving import letters_for
+from dosna_like._geometry import Dimension
+from dosna_like._grid import Array, Region, Shape, clip, grid_shape
+from dosna_like._sources.downsampling import Downsampled, downsampled
+from dosna_like._sources.views import aligned_blocks, converted, rearranged
+from dosna_like._system import coherence
+from dosna_like.storage import Layout, Source
+
+_ORDER = {"time": 0, "channel": 1, None: 1, "space": 2}
+
+
+def write_pyramid(
+    job: Job,
+    source: Source,
+    axes: Sequence[Dimension],
+    folder: str,
+    attrs: Mapping[str, Any],
+    count: int | None,
+    method: str,
+) -> None:
+    """Collective. `count` levels, or else as many as it takes until the axes of space fit one chunk."""
+    like = source.layout
+    if like.dtype.kind not in "biuf" or like.dtype.char == "g":
+        raise TypeError(f"OME-Zarr cannot hold the type {like.dtype}; a plain .zarr can")
+    if not like.nbytes:
+        raise ValueError(f"OME-Zarr cannot hold an array of shape {like.shape}; a plain .zarr can")
+    source = converted(source, np.dtype("u1") if like.dtype.kind == "b" else like.dtype.newbyteorder("<"))
+    axes = [
+        Dimension(axis.name or letter.lower(), abs(axis.scale or 1.0), axis.offset or 0.0, axis.unit)
+        for axis, letter in zip(axes, letters_for(axes), strict=True)
+    ]
+    types = ome_zarr.axis_types(axes)
+    order = sorted(range(len(axes)), key=lambda axis: _ORDER[types[axis]])
+    source = source if order == sorted(order) else rearranged(source, order)
+    spatial, layout = [types[axis] == "space" for axis in order], source.layout
+
+    levels, places, factors = [Level(os.path.join(folder, "0"), layout)], [[axes[axis] for axis in order]], []
+    while len(levels) < count if count else _exceeds_a_chunk(levels[-1].layout, spatial):
+        last = levels[-1].layout
+        factors.append(tuple(1 + (space and n > 1) for space, n in zip(spatial, last.shape, strict=True)))
+        step = Downsampled(levels[-1], factors[-1], method)
+        smaller = dataclasses.replace(step.layout, chunks=clip(last.chunks, step.layout.shape))
+        levels.append(Level(os.path.join(folder, str(len(levels))), smaller))
+        places.append(step.located([places[-1]]))
+
+    def begin() -> None:
+        require("zarr", "writing Zarr").create_group(folder, attributes=ome_zarr.group_attrs(places, method))
+        for number, level in enumerate(levels):
+            names = [axis.name for axis in places[0]]
+            ome_zarr.create_level(
+                os.path.join(folder, str(number)), level.layout, names, {} if number else attrs
+            )
+            level.make_folders()
+        coherence.flush_path(folder)
+
+    job.group.first(begin)
+    for number, factor in enumerate(factors or [None]):
+        sink = _LevelSink(
+            None if number else levels[0], levels[number + 1] if factor else None, factor, method
+        )
+        read = levels[number] if number else source
+        unit = [chunk * n for chunk, n in zip(read.layout.chunks, factor or [1] * len(order), strict=True)]
+        run(job, read, aligned_blocks(read, clip(unit, read.layout.shape)), sink)
+
+
+def _exceeds_a_chunk(layout: Layout, spatial: Sequence[bool]) -> bool:
+    return any(
+        space and n > 1 for space, n in zip(spatial, grid_shape(layout.shape, layout.chunks), strict=True)
+    )
+
+
+class _LevelSink(Sink):
+    """Writes a block to its own level, and downsampled to the next."""
+
+    cell_bytes = 16
+
+    def __init__(self, own: Level | None, smaller: Level | None, factors: Shape | None, method: str) -> None:
+        self._own, self._smaller, self._factors, self._method = own, smaller, factors, method
+
+    def write(self, region: Region, values: Array) -> None:
+        if self._own:
+            self._own.write(region, values)
+        if self._smaller and self._factors:
+            place = tuple(
+                slice(r.start // n, -(-r.stop // n)) for r, n in zip(region, self._factors, strict=True)
+            )
+            self._smaller.write(place, downsampled(values, self._factors, self._method))
