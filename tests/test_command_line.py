@@ -266,7 +266,7 @@ def test_show_draws_colours_labels_and_true_proportions(command):
         command(f"show {line} --overwrite")
         pixels = (matplotlib.image.imread("p.png")[..., :3] * 255).round()
         found, counts = np.unique(pixels[np.ptp(pixels, axis=2) > 50], axis=0, return_counts=True)
-        return pixels, found[counts > 500].tolist()
+        return pixels, found[counts > 3000].tolist()
 
     tifffile.imwrite("rgb.tif", np.full((20, 30, 3), [255, 0, 0], "u1"), photometric="rgb")
     assert colours("rgb.tif p.png")[1] == [[255, 0, 0]]

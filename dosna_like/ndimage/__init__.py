@@ -3,7 +3,8 @@
 `f(ds, name, ...)` takes SciPy's arguments less `output`, is collective, and returns a new dataset. Without
 a name, as in `gaussian_filter(ds, sigma=2)`, it is independent and returns an `Expression`.
 `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
-`geometry`, `overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for integer input.
+`geometry`, `overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for
+integer input.
 """
 
 from dosna_like.ndimage._filters import (
