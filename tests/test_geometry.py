@@ -210,7 +210,6 @@ def write_czyx(kind, path, array):
 ENDINGS = ["tif", "ome.tif", "zarr", "ome.zarr", "h5", "nxs"]
 
 
-@collective
 @pytest.mark.filterwarnings("ignore:.*cannot keep the attr")
 @pytest.mark.parametrize("kind", ["ome", "imagej"])
 @pytest.mark.parametrize("first", ENDINGS)

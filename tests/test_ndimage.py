@@ -411,7 +411,7 @@ def test_empty_and_0d_datasets(pool):
     assert ndimage.gaussian_filter(pool.create_dataset("one", data=2.5), "c", 1)[()] == 2.5
 
 
-@pytest.mark.parametrize("name", sorted(set(ndimage.__all__) - {"separable_filter"}))
+@pytest.mark.parametrize("name", sorted(set(ndimage.__all__) & set(scipy.ndimage.__all__)))
 def test_the_arguments_are_scipys_in_scipys_order(name):
     ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[2:-1]
     theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())[1:]
