@@ -28,7 +28,7 @@ from dosna_like._ranks.helpers import (
     mpi_size,
     pprint,
 )
-from dosna_like._table import Ragged, Table, patches
+from dosna_like._table import Ragged, Table, TableWriter, patches
 
 __version__ = "1.0.0"
 
@@ -51,6 +51,7 @@ __all__ = [
     "Ragged",
     "ReadOnlyError",
     "Table",
+    "TableWriter",
     "asdataset",
     "mpi_barrier",
     "mpi_comm",

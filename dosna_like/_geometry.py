@@ -181,15 +181,18 @@ def check_fits(geometry: Any, shape: Shape) -> Geometry | None:
     return geometry
 
 
-def to_text(geometry: Geometry, shape: Shape) -> str:
+def to_text(geometry: Geometry, shape: Shape, growing: bool = False) -> str:
     fields = {name: getattr(geometry, name) for name in ("names", "scale", "offset", "units")}
-    return json.dumps({"shape": shape, **fields} | ({"cell": geometry._cell} if geometry._cell else {}))
+    return json.dumps(
+        {"shape": (None, *shape[1:]) if growing else shape, **fields}
+        | ({"cell": geometry._cell} if geometry._cell else {})
+    )
 
 
 def from_text(text: str | bytes, shape: Shape) -> Geometry | None:
     """None for the text of another shape: a program that did not know it has copied it to a crop."""
     fields = json.loads(text)
-    if tuple(fields["shape"]) != shape:
+    if tuple(fields["shape"]) not in (shape, (None, *shape[1:])):
         return None
     geometry = check_fits(Geometry(*(fields[name] for name in ("names", "scale", "offset", "units"))), shape)
     cell = UnitCell(*fields["cell"]) if "cell" in fields else None

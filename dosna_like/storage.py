@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Layout:
     """A NumPy scalar of `dtype`."""
     compression: str | None = None
     compression_opts: int | None = None
+    growing: bool = False
+    """True if axis 0 may grow. The chunks may then be deeper than that axis is long."""
 
     @property
     def nbytes(self) -> int:
@@ -98,6 +100,14 @@ class Source(ABC):
         """One current attribute, or KeyError. Override it where reading all of them is slow."""
         return self.attrs()[name]
 
+    def current_length(self) -> int:
+        """The length of axis 0 as it is now, with the rows that anyone has appended since it was opened."""
+        return self.layout.shape[0]
+
+    def at_length(self, length: int) -> Self:
+        """The same array, showing so many rows. This source keeps its own layout."""
+        raise NotImplementedError
+
     def origin(self) -> str:
         """Text that two ranks share only if they read one array. Without it, they compare all values.
 
@@ -132,6 +142,17 @@ class Volume(Source):
                     self.write(
                         tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner]
                     )
+
+    def append_rows(self, rows: Array) -> int:
+        """Add rows after the last, whoever wrote that, and return the first one's number.
+
+        Other ranks, threads and jobs may append at the same time. The rows show only once all are written.
+        """
+        raise NotImplementedError
+
+    def resize_rows(self, length: int) -> None:
+        """Collective. New rows hold the fill value, whatever they held before the dataset last shrank."""
+        raise NotImplementedError
 
     def check_current(self) -> None:
         """Raise if another job has replaced or deleted this dataset."""
@@ -190,6 +211,9 @@ class Store(ABC):
 
     whole_chunks: bool = False
     """True if drafts must be written in whole chunks."""
+    grows: bool = False
+    """True if it takes a `growing` layout, for which its volumes implement `current_length`, `at_length`,
+    `append_rows` and `resize_rows`."""
 
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
         self.name, self.ranks, self.readonly, self.sync = name, ranks, readonly, sync

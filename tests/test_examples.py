@@ -42,3 +42,8 @@ def test_training_agrees_on_any_number_of_ranks_and_across_a_resume(tmp_path):
     assert abs(unfinished - alone).max() > 0.01
     for weights in (train("2", 2), train("3", 3), train("resumed", 2)):
         np.testing.assert_allclose(weights, alone, atol=1e-12)
+
+
+def test_acquire(tmp_path):
+    done = run([EXAMPLES / "acquire.py", "--frames", "20"], cwd=tmp_path)
+    assert done.stdout == "in 20 frames, the spot went from x = 28 to 218\n"

@@ -272,8 +272,8 @@ def test_two_jobs_on_one_store(disk, folder, compression):
 def test_a_newer_format_is_refused(disk, path):
     disk.create_dataset("x", 3)
     with h5py.File(path, "r+") as file:
-        file.attrs["dosna_like_format"] = 2
-    with pytest.raises(OSError, match=r"format version 2, but this release reads up to version 1; upgrade"):
+        file.attrs["dosna_like_format"] = 3
+    with pytest.raises(OSError, match=r"format version 3, but this release reads up to version 2; upgrade"):
         disk["x"]
 
 

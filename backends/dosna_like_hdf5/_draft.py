@@ -17,7 +17,8 @@ from dosna_like._system.files import move_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._editing import renaming
-from dosna_like_hdf5._volume import Access, HDF5Volume
+from dosna_like_hdf5._growing import open_volume
+from dosna_like_hdf5._volume import Access
 
 _DATA, _PLAN = "data.h5", "plan.json"
 
@@ -64,7 +65,7 @@ class HDF5Draft(Draft):
         try:
             with group.together():
                 note = group.first(lambda: json.loads(Path(space.file(_PLAN)).read_text()))
-                layout = group.first(lambda: HDF5Volume(space.file(_DATA)).layout)
+                layout = group.first(lambda: open_volume(space.file(_DATA)).layout)
                 return cls(path, space, layout, note["address"], access, True), note["plan"]
         except BaseException:
             space.release()
@@ -81,7 +82,7 @@ class HDF5Draft(Draft):
 
     def finish(self) -> Volume:
         self._writer.finish()
-        self._volume = HDF5Volume(self._space.file(_DATA), self._access)
+        self._volume = open_volume(self._space.file(_DATA), self._access)
         return self._volume
 
     def publish(self, overwrite: bool) -> Volume:

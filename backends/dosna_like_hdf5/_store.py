@@ -24,7 +24,8 @@ from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Store, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._editing import finish_killed_change, renaming
-from dosna_like_hdf5._volume import Access, HDF5Volume
+from dosna_like_hdf5._growing import open_volume
+from dosna_like_hdf5._volume import Access
 
 SUFFIX = ".h5"
 
@@ -32,7 +33,7 @@ SUFFIX = ".h5"
 class HDF5Store(Store):
     """`name` is the folder, which every rank must see."""
 
-    whole_chunks = True
+    whole_chunks = grows = True
     ranks: Group
 
     def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool) -> None:
@@ -145,7 +146,7 @@ class HDF5Store(Store):
         if not self.readonly:
             finish_killed_change(self._path(pool, name), self.sync)
         with _deletion_named(pool, name):
-            return HDF5Volume(self._path(pool, name), self._access)
+            return open_volume(self._path(pool, name), self._access)
 
     def delete(self, pool: str, name: str) -> None:
         self.delete_if(pool, name, lambda: None)

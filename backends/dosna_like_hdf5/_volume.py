@@ -5,9 +5,10 @@ import copy
 import dataclasses
 import errno
 import functools
+import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import h5py
@@ -16,7 +17,7 @@ import numpy as np
 from dosna_like._compression import LEVELS
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
 from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
-from dosna_like._formats.hdf5.fixed_array import Entry, IndexDamage
+from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like._formats.hdf5.held import HeldSource
 from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
@@ -34,6 +35,7 @@ from dosna_like._system.files import File, Kind
 from dosna_like._system.probing import LOCK_REMEDY
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
+from dosna_like_hdf5._space import FreedSpace
 
 _Reader: TypeAlias = RawSource | IndexedChunks
 
@@ -55,6 +57,7 @@ class HDF5Volume(FileSource, Volume):
         self._access, self._version = access, version
         self._head = b""
         self._writer: Source | None = None
+        self._freed, self.format_version = FreedSpace(), 0
         super().__init__(File(path, access.kind))
         self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
@@ -89,14 +92,14 @@ class HDF5Volume(FileSource, Volume):
         number, version = root.attrs.get(create.VERSION_ATTR), metadata.text_attr(root, create.ID_ATTR)
         if not isinstance(number, np.integer) or number < 1:
             raise CorruptDataError(f"{self.file.path} has no valid format version; dn.open may still read it")
-        if number > create.FORMAT_VERSION:
+        if number > create.GROWING_VERSION:
             raise OSError(
                 f"{self.file.path} has format version {number}, but this release reads up to version "
-                f"{create.FORMAT_VERSION}; upgrade dosna_like"
+                f"{create.GROWING_VERSION}; upgrade dosna_like"
             )
         if self._version not in (None, version):
             raise OSError(f"{self.file.path} has been replaced since this handle was made; open it again")
-        self._version = version
+        self._version, self.format_version = version, int(number)
 
     def attrs(self) -> dict[str, Any]:
         self.reader()
@@ -140,20 +143,27 @@ class HDF5Volume(FileSource, Volume):
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
         self._write(region, data, mask)
 
-    def _write(self, region: Region, data: Array, mask: Array | None) -> None:
+    def _check_lockable(self) -> None:
         if not self._access.lockable:
             raise ReadOnlyError(
                 f"cannot write to {self.file.path} in place: the locks of its file system do not exclude "
                 f"other hosts, so writes would be lost; {LOCK_REMEDY}, or use collective calls such as "
                 "load(), apply() and generate(), which need none"
             )
+
+    def _locked_for(self, chunks: range) -> range | None:
+        """The chunks to lock for a write to these, or None for all."""
+        return chunks
+
+    def _write(self, region: Region, data: Array, mask: Array | None) -> None:
+        self._check_lockable()
         layout, tiling = self.layout, self._tiling
         # The lock on uncompressed chunks also covers those that share a page with the last of them.
         margin = -(-coherence.PAGE // layout.chunk_nbytes) * (self.file.remote and not self.decodes)
         parts = list(batches(layout, tiling, region))
         for part in parts:
             pieces, values = tiling.pieces(part), at(data, relative(part, region))
-            with self._editing(range(pieces[0][0], pieces[-1][0] + 1 + margin)) as files:
+            with self._editing(self._locked_for(range(pieces[0][0], pieces[-1][0] + 1 + margin))) as files:
                 reader = self._writable_reader(files[0])
                 if isinstance(reader, IndexedChunks):
                     self._write_encoded(reader, *files, part, values, mask)
@@ -198,26 +208,55 @@ class HDF5Volume(FileSource, Volume):
         data: Array,
         mask: Array | None,
     ) -> None:
-        """Old bytes are never overwritten: the chunks are appended, and then the index turns to them."""
+        """A chunk's bytes are never overwritten: a new copy is stored, and then the index turns to it."""
         tiling = reader.tiling
         if mask is not None or not tiling.aligned(region):
             data = _merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
         numbers = tiling.numbers(region)
         stored = encode_chunks(self.layout, numbers, as_chunks(self.layout, data))
-        with locks.locked(side, 0):
+        with contextlib.nullcontext() if sidecar.holds_all(self.file.real_path) else locks.locked(side, 0):
             file.renew(side)
             block = self._superblock(file, side)
-            start = end = max(block.end, file.size())
-            entries = {}
-            for number, chunk in zip(numbers.tolist(), stored, strict=True):
-                entries[number] = Entry(end, len(chunk))
-                end += len(chunk)
-            try:
-                changes = list(reader.index(file.read).changes(file.read, entries))
-            except IndexDamage as error:
-                raise reader.damaged(int(numbers[0]), error) from None
-            file.write(start, b"".join(stored))
-            redo.commit(side, file, [(0, block.ending_at(end)), *changes], self._access.sync)
+            end = max(block.end, file.size())
+            self._put(self._index_of(reader, file), file, side, block, end, [(numbers, stored)])
+
+    def _index_of(self, reader: IndexedChunks, file: Descriptor) -> FixedArray:
+        try:
+            return reader.index(file.read)
+        except IndexDamage as error:
+            raise reader.damaged(0, error) from None
+
+    def _put(
+        self,
+        index: FixedArray,
+        file: Descriptor,
+        side: Descriptor,
+        block: Superblock,
+        end: int,
+        chunks: Iterable[tuple[Array, list[Any]]],
+        then: Sequence[tuple[int, bytes]] = (),
+    ) -> None:
+        """Store numbered chunks, and commit them with further changes. The caller holds the metadata lock.
+
+        Readers notice that a place was used again by the chunk's checksum, and by a second look at the index.
+        On another host that look could be at a stale copy, so there the place stays unused.
+        """
+        entries, reuses = {}, self.decodes and not file.remote
+        for numbers, stored in chunks:
+            ends = list(itertools.accumulate(map(len, stored), initial=0))
+            start = self._freed.take(ends[-1], end)
+            file.write(start, stored[0] if len(stored) == 1 else b"".join(stored))
+            end = max(end, start + ends[-1])
+            for number, offset, chunk in zip(numbers.tolist(), ends, stored, strict=False):
+                entries[number] = Entry(start + offset, len(chunk))
+        try:
+            old = [index.lookup(file.read, number) for number in entries] if reuses else []
+            changes = list(index.changes(file.read, entries))
+        except IndexDamage as error:
+            raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
+        redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
+        for entry in filter(None, old):
+            self._freed.add(entry.address, entry.address + entry.size)
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
         def update() -> None:

@@ -10,6 +10,7 @@ from dosna_like._grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
 from dosna_like_memory._hosts import Hosts
 from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume
+from dosna_like_memory._shared_rows import SharedRows
 
 
 class MemoryStore(Store):
@@ -20,6 +21,7 @@ class MemoryStore(Store):
         self._pools: dict[str, dict[str, MemoryVolume]] = {}
         self.suspended: dict[tuple[str, str], MemoryDraft] = {}
         self._hosts = Hosts.if_several(ranks)
+        self.grows = not self._hosts
 
     def volumes(self, pool: str) -> dict[str, MemoryVolume]:
         if pool not in self._pools:
@@ -44,7 +46,8 @@ class MemoryStore(Store):
         return name in self.volumes(pool)
 
     def open(self, pool: str, name: str) -> Volume:
-        return self.volumes(pool)[name]
+        volume = self.volumes(pool)[name]
+        return volume.at_length(volume.current_length()) if volume.layout.growing else volume
 
     def delete(self, pool: str, name: str) -> None:
         self.volumes(pool).pop(name).free()
@@ -64,7 +67,8 @@ class MemoryStore(Store):
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
-        volume = self._hosts.allocate(layout) if self._hosts else SharedVolume(layout, self.ranks)
+        kind = SharedRows if layout.growing else SharedVolume
+        volume = self._hosts.allocate(layout) if self._hosts else kind(layout, self.ranks)
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)
 

@@ -36,9 +36,11 @@ class MemoryVolume(Volume):
         return copy.deepcopy(self._attrs[name])
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
-        self._attrs = {name: value for name, value in {**self._attrs, **changes}.items() if value is not None}
+        self._attrs.update(changes)  # In place, since a volume at another length shares them.
+        for name in [name for name, value in changes.items() if value is None]:
+            del self._attrs[name]
 
-    def stamp(self) -> str:
+    def stamp(self) -> str | None:
         return f"{self._version}:{self._writes}"
 
     def free(self) -> None:
@@ -90,8 +92,8 @@ def _short_of_shared_memory(nbytes: int) -> MemoryError:
     )
 
 
-def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
-    """Zeroed bytes that every rank maps. The file loses its name while empty, so a kill leaks no memory."""
+def shared_file(ranks: Ranks) -> Descriptor:
+    """An empty file that every rank has open. It has lost its name already, so a kill leaks no memory."""
     path = ranks.first(lambda: os.path.join(SHARED_FOLDER, f"dosna_like-{uuid.uuid4().hex}"))
     try:
         if ranks.rank == 0:
@@ -102,7 +104,12 @@ def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
     finally:
         if ranks.rank == 0 and os.path.exists(path):
             os.unlink(path)
-    with file:
+    return file
+
+
+def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
+    """Zeroed bytes that every rank maps."""
+    with shared_file(ranks) as file:
         ranks.first(lambda: file.resize(nbytes))
         try:
             mapped = map_bytes(file.fd, nbytes, writable=True)
@@ -111,11 +118,11 @@ def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
         # Each rank takes the pages that it is likely to write. `posix_fallocate` would let only one work.
         pages = portion(-(-nbytes // mmap.PAGESIZE), ranks.rank, ranks.size)
         if not all(ranks.share(populate(mapped[pages.start * mmap.PAGESIZE : pages.stop * mmap.PAGESIZE]))):
-            ranks.first(lambda: _allocate(file, nbytes))
+            ranks.first(lambda: allocate(file, nbytes))
         return mapped
 
 
-def _allocate(file: Descriptor, nbytes: int) -> None:
+def allocate(file: Descriptor, nbytes: int) -> None:
     try:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fd, 0, nbytes)

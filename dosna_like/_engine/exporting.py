@@ -67,7 +67,13 @@ def export(
         source = source if order == sorted(order) else rearranged(source, order)
         geometry = from_dimensions([dimensions(geometry, ndim)[axis] for axis in order])
     compression, level = writable(source.layout.compression, source.layout.compression_opts)
-    layout = dataclasses.replace(source.layout, compression=compression, compression_opts=level)
+    layout = dataclasses.replace(
+        source.layout,
+        compression=compression,
+        compression_opts=level,
+        growing=False,
+        chunks=clip(source.layout.chunks, source.layout.shape),
+    )
     unit, members = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks, None
     if slices:
         stem, extension = map(re.escape, os.path.splitext(name))

@@ -46,7 +46,10 @@ def write_pyramid(
     types = ome_zarr.axis_types(axes)
     order = sorted(range(len(axes)), key=lambda axis: _ORDER[types[axis]])
     source = source if order == sorted(order) else rearranged(source, order)
-    spatial, layout = [types[axis] == "space" for axis in order], source.layout
+    spatial, layout = (
+        [types[axis] == "space" for axis in order],
+        dataclasses.replace(source.layout, chunks=clip(source.layout.chunks, source.layout.shape)),
+    )
 
     levels, places, factors = [Level(os.path.join(folder, "0"), layout)], [[axes[axis] for axis in order]], []
     while len(levels) < count if count else _exceeds_a_chunk(levels[-1].layout, spatial):

@@ -34,6 +34,7 @@ class Target:
     resume: bool = False
     check: Callable[[], None] | None = None
     """For a result that is derived from the version that it replaces: it raises if that has changed."""
+    growing: bool = False
 
     def layout(self, like: Layout, dtype: np.dtype[Any]) -> Layout:
         check_dtype(dtype)
@@ -43,7 +44,9 @@ class Target:
         asked = self.fillvalue
         fill = fill_in(like.fillvalue, dtype) if asked is None else exact_scalar(asked, dtype, "fillvalue")
         return check_size(
-            Layout(like.shape, dtype, self.chunks, fill, self.compression, self.compression_opts)
+            Layout(
+                like.shape, dtype, self.chunks, fill, self.compression, self.compression_opts, self.growing
+            )
         )
 
 

@@ -1,8 +1,9 @@
 """A source over a file that other programs may change while it is open."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from dosna_like._geometry import Geometry
 from dosna_like._grid import Array, Region
@@ -39,6 +40,15 @@ class FileSource(Source, Cached, Located):
             check_only_grown(self.file.path, self.layout, reader.layout.shape, reader.layout.dtype)
             self._reader, self._state = reader, state
         return self._reader
+
+    def current_length(self) -> int:
+        return self.reader().layout.shape[0]
+
+    def at_length(self, length: int) -> Self:
+        other, now = object.__new__(type(self)), self.reader().layout
+        vars(other).update(vars(self), layout=dataclasses.replace(now, shape=(length, *now.shape[1:])))
+        other.decodes = other._reader.decodes
+        return other
 
     def read_into(self, region: Region, out: Array) -> None:
         self.reader().read_into(region, out)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +13,13 @@ from numpy.typing import DTypeLike
 from dosna_like import _indexing
 from dosna_like._errors import warn
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
-from dosna_like._handles import arguments
+from dosna_like._handles import arguments, growth
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, PoolBase
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.derived import outline
 from dosna_like._system.coherence import new_read
+from dosna_like.storage import Volume
 
 _LARGE_LOAD = 256 * MIB
 _USE_EXPR = "ds.expr has NumPy's operators and functions, and computes them block by block"
@@ -90,6 +92,34 @@ class ReadableArray:
     @property
     def total_chunks(self) -> int:
         return math.prod(self.chunk_grid)
+
+    @property
+    def maxshape(self) -> tuple[int | None, ...]:
+        """The shape, with None for a first axis that may grow."""
+        source = self._slot.get()
+        grows = isinstance(source, Volume) and source.layout.growing
+        return (None, *self.shape[1:]) if grows else self.shape
+
+    def refresh(self) -> None:
+        """Show the rows that others have appended, to a dataset or to a user's file. Independent."""
+        growth.refresh(self._slot)
+
+    def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
+        """Yield a slice for each run of new rows, until `timeout` seconds pass without any. Independent.
+
+        for rows in frames.follow(timeout=60):
+            total += frames[rows].sum(axis=0)
+        """
+        start, since = arguments.integer(start, "start", 0), time.monotonic()
+        while True:
+            self.refresh()
+            if (stop := len(self)) > start:
+                yield slice(start, stop)
+                start, since = stop, time.monotonic()
+            elif timeout is not None and time.monotonic() - since >= timeout:
+                return
+            else:
+                time.sleep(min(0.05, 0.001 + (time.monotonic() - since) / 10))
 
     def __len__(self) -> int:
         if not self.shape:

@@ -1,13 +1,15 @@
 """Datasets: arrays that are written in place, or replaced and derived by all ranks together."""
 
+import contextlib
 import copy
+import dataclasses
 import html
 import os
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like import _indexing
 from dosna_like._engine import exporting
@@ -18,11 +20,12 @@ from dosna_like._errors import ReadOnlyError
 from dosna_like._formats.export import attrs_keeper
 from dosna_like._geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._grid import size_text
-from dosna_like._handles import arguments, attributes
+from dosna_like._handles import arguments, attributes, growth
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.mapping import MapCall
 from dosna_like._handles.reducing import ReducibleArray, described
 from dosna_like._handles.slots import DerivedSlot, Slot
+from dosna_like._handles.transaction import DatasetWriter
 from dosna_like._handles.writing import Options, OutputOptions, check_unnamed, data_of, write
 from dosna_like._sources import locating, views
 from dosna_like._sources.arrays import wrap_array
@@ -43,8 +46,8 @@ class Dataset(ReducibleArray):
     """An array that is split into chunks. Get one from a `Pool`, `dn.open` or `dn.asdataset`.
 
     In the calls that build one, `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`,
-    `compression`, `compression_opts`, `geometry`, `overwrite` and `resume`. Options that you omit default
-    to this dataset's.
+    `compression`, `compression_opts`, `geometry`, `maxshape`, `overwrite` and `resume`. Options that you
+    omit, but for `maxshape`, default to this dataset's.
     """
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -65,7 +68,7 @@ class Dataset(ReducibleArray):
     def geometry(self, geometry: Geometry | None) -> None:
         with self._context.collective(f"a change to the geometry of {self.name!r}", geometry) as job:
             volume, geometry = self._volume(), check_fits(geometry, self.shape)
-            text = to_text(geometry, self.shape) if geometry else None
+            text = to_text(geometry, self.shape, volume.layout.growing) if geometry else None
             attrs = job.group.first(volume.attrs)
             stale = locating.stale_among(attrs, locating.EVERY_PART - locating.COUNTS)
             anew = locating.adjusted(attrs, stale, geometry)
@@ -89,6 +92,29 @@ class Dataset(ReducibleArray):
         order = copy.copy(axes[0] if packed else axes or None)
         text = ".T" if order is None else f".transpose{tuple(order)}"
         return self._view(text, lambda source: views.transposed(source, order))
+
+    def append(self, rows: ArrayLike) -> int:
+        """Add rows, or one row, and return the first one's number. It needs `maxshape`. Independent.
+
+        Any rank, thread or job may append at any time. The rows stay together, and show only once written.
+        """
+        volume, rest = self._growing(), self.shape[1:]
+        data = np.asarray(rows, self.dtype)
+        data = data[None] if data.shape == rest else data
+        if data.shape[1:] != rest or not data.ndim:
+            raise ValueError(f"cannot append shape {np.shape(rows)} to {self.name!r}, whose rows are {rest}")
+        first = volume.append_rows(data)
+        growth.show_length(self._slot, first + len(data), only_longer=True)
+        return first
+
+    def resize(self, length: int) -> None:
+        """Change the number of rows. New ones hold the fill value. It needs `maxshape`. Collective."""
+        with self._context.collective(f"resize({self.name!r})", self, length):
+            volume, length = self._growing(), arguments.integer(length, "length", 0)
+            check_size(dataclasses.replace(volume.layout, shape=(length, *self.shape[1:])))
+            volume.resize_rows(length)
+            assert self._pool
+            self._pool._session.track(self._pool._name, self.name, volume.at_length(length))
 
     def load(self, data: Any, *, root: int | None = None) -> None:
         """Replace the contents with an array-like, which with `root` only that rank needs. Collective."""
@@ -184,6 +210,27 @@ class Dataset(ReducibleArray):
         self._replace("apply", output, [described(inputs), *call[1:-1]], make)
         return self
 
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[DatasetWriter]:
+        """Take writes from any rank, in any order, and show them all at once when the block ends. Collective.
+
+        After an error on any rank, nothing is written. Collective calls may be made inside. Where writes
+        meet in a cell, they count in the order of the ranks and then of their calls.
+
+            with ds.writer() as w:
+                w[rows] = predictions
+                w.add(window, tile)
+        """
+        with (
+            self._context.collective(f"writer({self.name!r})", self) as job,
+            contextlib.ExitStack() as stack,
+        ):
+            writer = DatasetWriter(self._volume().layout)
+            stack.callback(writer._close)
+            with job.group.around_users_code():
+                yield writer
+            self._replace("writer", {}, (), lambda job: writer._applied_to(job, self._slot.get()))
+
     def clear(self) -> None:
         """Set every element back to the fill value. Collective."""
         self._replace("clear", {}, (), lambda job: Filled(self._slot.get().layout))
@@ -278,6 +325,14 @@ class Dataset(ReducibleArray):
             )
         self._pool._session.writable_store()
         return source
+
+    def _growing(self) -> Volume:
+        if not (volume := self._volume()).layout.growing:
+            raise ValueError(
+                f"{self.name!r} has a fixed shape; make one that grows with "
+                f"copy(name, maxshape={(None, *self.shape[1:])})"
+            )
+        return volume
 
     def _sources(self, job: Job, inputs: Sequence[Any] = ()) -> list[Source]:
         source, others = self._slot.get(), [source_of(each) for each in _listed(inputs)]

@@ -1,6 +1,6 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -14,6 +14,7 @@ from dosna_like._grid import Region, Shape, default_chunks
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import Dataset, html_table, source_of
+from dosna_like._handles.growth import asks_to_grow, growing_chunks
 from dosna_like._handles.session import PoolBase
 from dosna_like._handles.writing import GenerateOptions, chosen_chunks, data_of, write
 from dosna_like._sources.blocks import no_halo
@@ -69,14 +70,16 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         compression: str | None = None,
         compression_opts: int | None = None,
         geometry: Geometry | None = None,
+        maxshape: Sequence[int | None] | None = None,
         overwrite: bool = False,
     ) -> Dataset:
         """A dataset that holds `data`, or else the fill value. Collective.
 
         Each rank reads only its share of `data`; with `root`, only that rank needs to hold it. `dtype`
         defaults to that of `data`, else float32. `compression` is "gzip", "zstd" or "lz4".
+        With `maxshape=(None, *shape[1:])`, rows can be appended.
         """
-        options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite}
+        options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite, "maxshape": maxshape}
         options |= {"compression": compression, "compression_opts": compression_opts}
         options |= {} if geometry is None else {"geometry": geometry}
 
@@ -85,12 +88,12 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             if root is None and not any(job.group.share(data is not None)):
                 if lengths is None:
                     raise TypeError(f"{job.call} needs a shape or data")
-                return Filled(_fresh(lengths, np.float32 if dtype is None else dtype))
+                return Filled(_fresh(lengths, np.float32 if dtype is None else dtype, maxshape))
             source = data_of(job, lambda: source_of(data, dtype))
             layout = source.layout
             if lengths not in (None, layout.shape):
                 raise ValueError(f"shape={lengths} was given, but the data has shape {layout.shape}")
-            return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype))
+            return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype, maxshape))
 
         given = shape, _type_name(dtype), root
         return Dataset(
@@ -110,7 +113,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         """A dataset from `func(region)`, which gets a tuple of slices and returns that part. Collective."""
 
         def make(job: Job) -> Source:
-            layout = _fresh(arguments.as_shape(shape), dtype)
+            layout = _fresh(arguments.as_shape(shape), dtype, output.get("maxshape"))
             tile = chosen_chunks(output, layout.shape, layout.chunks)
             tile = tile if blocks is None else arguments.as_tile(blocks, layout.shape, "blocks")
             blocking = Blocking(layout.shape, tile, no_halo(tile))
@@ -167,10 +170,11 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         return html_table(f"Pool {self.name!r}", rows)
 
 
-def _fresh(shape: Shape, dtype: DTypeLike) -> Layout:
+def _fresh(shape: Shape, dtype: DTypeLike, maxshape: Any) -> Layout:
     """The defaults of a dataset that is made from nothing."""
     cell = check_dtype(np.dtype(dtype))
-    return Layout(shape, cell, default_chunks(shape, cell.itemsize), np.zeros((), cell)[()])
+    chunks = growing_chunks if asks_to_grow(maxshape, shape) else default_chunks
+    return Layout(shape, cell, chunks(shape, cell.itemsize), np.zeros((), cell)[()])
 
 
 def _type_name(dtype: Any) -> str | None:

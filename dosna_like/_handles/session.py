@@ -18,6 +18,7 @@ from dosna_like._errors import (
     ReadOnlyError,
     suggestion,
 )
+from dosna_like._handles.growth import agree_on_lengths
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
 from dosna_like._sources.origins import register
@@ -54,6 +55,7 @@ class Context:
 
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
+        agree_on_lengths(self.group, call, arguments)
         with self.group.collective(call, *arguments):
             job = Job(call, self.group, self.threads, self.progress)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:

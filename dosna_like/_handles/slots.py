@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from dosna_like.storage import Source
+from dosna_like.storage import Source, Volume
 
 
 class Slot:
@@ -27,6 +27,15 @@ class Slot:
         """The slot whose name it goes by."""
         return self
 
+    @property
+    def grows(self) -> bool:
+        """Whether it shows a stored dataset that grows, or something made from one."""
+        return isinstance(self._source, Volume) and self._source.layout.growing
+
+    def roots(self) -> list["Slot"]:
+        """The slots of the datasets and arrays under it."""
+        return [self]
+
     def get(self) -> Source:
         source = self._source
         if source is None:
@@ -48,7 +57,20 @@ class DerivedSlot(Slot):
     ) -> None:
         self._parents, self._derive, self._base = parents, derive, (base or parents[0]).base
         self._seen, sources = Slot.latest_change, [parent.get() for parent in parents]
-        self._made = sources, derive(*sources)
+        self._made, self._grows = (sources, derive(*sources)), any(parent.grows for parent in parents)
+
+    @property
+    def grows(self) -> bool:
+        return self._grows
+
+    def roots(self) -> list[Slot]:
+        found: dict[Slot, None] = {self: None}
+        pending: list[Slot] = [self]
+        for slot in pending:
+            new = [each for each in getattr(slot, "_parents", ()) if each not in found]
+            found |= dict.fromkeys(new)
+            pending += new
+        return [slot for slot in found if not isinstance(slot, DerivedSlot)]
 
     @property
     def base(self) -> Slot:

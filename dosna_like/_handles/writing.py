@@ -14,9 +14,10 @@ from dosna_like._engine.storing import store
 from dosna_like._engine.target import Target, check_dtype
 from dosna_like._errors import ReadOnlyError, suggestion
 from dosna_like._geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
-from dosna_like._grid import Shape
+from dosna_like._grid import Shape, clip
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import ShapeLike
+from dosna_like._handles.growth import asks_to_grow
 from dosna_like._handles.session import PoolBase
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks.wire import describe
@@ -36,6 +37,7 @@ class LayoutOptions(TypedDict, total=False):
     compression: str | None
     compression_opts: int | None
     geometry: Geometry | None
+    maxshape: Sequence[int | None] | None
 
 
 class GenerateOptions(LayoutOptions, total=False):
@@ -101,8 +103,18 @@ def write(
         else:
             geometry = attributes.carried_geometry(job, described)
         attrs = attributes.carried(job, described) if keeps_attrs else {}
-        attrs |= {GEOMETRY_ATTR: to_text(geometry, source.layout.shape)} if geometry else {}
-        target = _target(pool, name, options, source, attrs, check)
+        shape = source.layout.shape
+        growing = (
+            asks_to_grow(options["maxshape"], shape)
+            if "maxshape" in options
+            else bool(replaces and replaces.layout.growing)
+        )
+        if growing and not session.store.grows:
+            raise NotImplementedError(
+                f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
+            )
+        attrs |= {GEOMETRY_ATTR: to_text(geometry, shape, growing)} if geometry else {}
+        target = _target(pool, name, options, source, attrs, check, growing)
         return session.track(pool._name, name, store(job, source, target)), pool
 
 
@@ -130,17 +142,26 @@ def _target(
     source: Source,
     attrs: Options,
     check: Callable[[], None] | None,
+    growing: bool,
 ) -> Target:
     like = source.layout
     inherited, level = writable(like.compression, like.compression_opts)
     compression = options.get("compression", inherited)  # Here None is a choice.
     if options.get("compression_opts") is not None or compression != inherited:
         level = options.get("compression_opts")
+    chunks = clip(asked := chosen_chunks(options, arguments.as_shape(like.shape), like.chunks), like.shape)
+    if growing:  # Its chunks may be deeper than it is long.
+        depth = (
+            asked[0]
+            if options.get("chunks") is None
+            else arguments.per_axis(options["chunks"], len(chunks), "chunks")[0]
+        )
+        chunks = (max(int(depth), chunks[0]), *chunks[1:])
     return Target(
         pool._session.store,
         pool._name,
         name,
-        chosen_chunks(options, arguments.as_shape(like.shape), like.chunks),
+        chunks,
         options.get("fillvalue"),
         compression,
         arguments.compression_level(compression, level),
@@ -148,25 +169,31 @@ def _target(
         bool(options.get("overwrite")),
         bool(options.get("resume")),
         check,
+        growing,
     )
 
 
 def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
     """Collective. A check, for rank 0, that no other job has replaced, deleted or written to a dataset."""
 
+    def written() -> ReadOnlyError:
+        return ReadOnlyError(
+            f"the dataset was written to during {job.call}, whose result would undo that; "
+            "it is left as it is, so make the call again"
+        )
+
     def stamp() -> str | None:
         assert isinstance(volume, Volume)
         volume.check_current()
+        if volume.layout.growing and volume.current_length() != volume.layout.shape[0]:
+            raise written()
         return volume.stamp()
 
     before = job.group.first(stamp)
 
     def check() -> None:
         if stamp() != before:
-            raise ReadOnlyError(
-                f"the dataset was written to during {job.call}, whose result would undo that; "
-                "it is left as it is, so make the call again"
-            )
+            raise written()
 
     return check
 

@@ -3,6 +3,16 @@
 from dosna_like._indexing.plan import Selection, select
 from dosna_like._indexing.read import outer_regions, read, read_outer, read_region
 from dosna_like._indexing.rows import take_rows
-from dosna_like._indexing.write import write
+from dosna_like._indexing.write import arranged, write
 
-__all__ = ["Selection", "outer_regions", "read", "read_outer", "read_region", "select", "take_rows", "write"]
+__all__ = [
+    "Selection",
+    "arranged",
+    "outer_regions",
+    "read",
+    "read_outer",
+    "read_region",
+    "select",
+    "take_rows",
+    "write",
+]

@@ -9,7 +9,7 @@ from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, poi
 from dosna_like._indexing.read import split, worth_threads
 from dosna_like._system.coherence import new_read
 from dosna_like._system.threads import for_each
-from dosna_like.storage import Volume
+from dosna_like.storage import Layout, Volume
 
 
 def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
@@ -23,13 +23,9 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
         _write_fields(volume, index, value)
         return
 
-    selection = select(index, layout.shape)
-    if _is_lone_mask(index, len(layout.shape)) and (ndim := np.asarray(value, layout.dtype).ndim) > 1:
-        raise TypeError(f"a mask is assigned one value or a 1-D array, not a {ndim}-D array")
-    data = _convert(value, selection, layout.dtype)
+    selection, data = arranged(layout, index, value)
     if not data.size:
         return
-    data = selection.arrange(data)
     if (region := selection.box()) is not None:
         _write_region(volume, region, data[0, ...], threads)
         return
@@ -45,6 +41,15 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
 
     found = list(pieces(selection, layout.chunks))
     for_each(scatter, found, threads if worth_threads(volume, data.nbytes, threads) else 1)
+
+
+def arranged(layout: Layout, index: Any, value: Any) -> tuple[Selection, Array]:
+    """What an assignment selects, and its values as `Selection.arrange` gives them, unless there are none."""
+    selection = select(index, layout.shape)
+    if _is_lone_mask(index, len(layout.shape)) and (ndim := np.asarray(value, layout.dtype).ndim) > 1:
+        raise TypeError(f"a mask is assigned one value or a 1-D array, not a {ndim}-D array")
+    data = _convert(value, selection, layout.dtype)
+    return selection, selection.arrange(data) if data.size else data
 
 
 def _write_region(volume: Volume, region: Region, data: Array, threads: int) -> None:

@@ -138,6 +138,22 @@ class Group:
         self.share(None)
 
     @contextlib.contextmanager
+    def around_users_code(self) -> Iterator[None]:
+        """As `together`, but a failed rank waits only so long: the others may be in an MPI call of theirs."""
+        try:
+            yield
+        except BaseException as error:
+            deadline, failure = time.monotonic() + patience(), error
+
+            def give_up_when_due() -> None:
+                if time.monotonic() > deadline:
+                    raise failure
+
+            with self.waiting(give_up_when_due), self.together():
+                raise
+        self.share(None)
+
+    @contextlib.contextmanager
     def waiting(self, action: Callable[[], bool | None]) -> Iterator[None]:
         """Meanwhile, a rank that waits for others does this now and then, as `poll` describes."""
         before, self.on_wait = self.on_wait, action

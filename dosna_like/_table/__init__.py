@@ -2,5 +2,6 @@
 
 from dosna_like._table.ragged import Ragged
 from dosna_like._table.table import Table, patches
+from dosna_like._table.table_writer import TableWriter
 
-__all__ = ["Ragged", "Table", "patches"]
+__all__ = ["Ragged", "Table", "TableWriter", "patches"]

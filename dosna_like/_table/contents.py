@@ -86,7 +86,9 @@ def together(grains: Sequence[Grain]) -> Grain:
 
 
 def column_slot(data: Any) -> Slot:
-    """A dataset's own slot, so that the table follows it when it is replaced."""
+    """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
+    if isinstance(data, Dataset) and data._slot.grows:
+        return Slot(data.name, data._reading.get())
     return data._reading if isinstance(data, Dataset) else slot_of(data)
 
 

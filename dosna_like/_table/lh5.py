@@ -1,7 +1,7 @@
 """Writing a table in the LH5 layout, which the LEGEND packages read."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -24,29 +24,56 @@ def write(
     compression: str | None,
 ) -> None:
     """`units` names every column. There must be at least one block, which may have no rows."""
-    if compression not in (None, "gzip"):
-        require("hdf5plugin", f"writing a table with {compression}")
-    keys = _keys(units)
-    with h5py.File(path, "w", libver=LIBVER, locking=False) as root:
-        table = root.require_group(group) if group.strip("/") else root
+    keys_of(units)
+    with TableFile(path, group, compression) as file:
         for block in blocks:
-            for name, values in block.items():
-                _append(
-                    table,
-                    keys[name],
-                    as_nested(values) if isinstance(values, Ragged) else values,
-                    compression,
-                )
+            file.append({name: block[name] for name in units})
+        file.set_units(units)
+
+
+class TableFile:
+    """A new file with one table. It is complete when its `with` block ends without an error."""
+
+    def __init__(self, path: str, group: str, compression: str | None) -> None:
+        if compression not in (None, "gzip"):
+            require("hdf5plugin", f"writing a table with {compression}")
+        self._root, self._compression = h5py.File(path, "w", libver=LIBVER, locking=False), compression
+        self._table = self._root.require_group(group) if group.strip("/") else self._root
+        self._keys: dict[str, str] = {}
+
+    def append(self, block: Mapping[str, Values]) -> None:
+        self._keys = self._keys or keys_of(block)
+        for name, values in block.items():
+            nested = as_nested(values) if isinstance(values, Ragged) else values
+            _append(self._table, self._keys[name], nested, self._compression)
+
+    def set_units(self, units: Mapping[str, str]) -> None:
         for name, unit in units.items():
             if unit:
-                table[keys[name]].attrs["units"] = unit
-        _label(table, list(keys.values()))
-        while table != root:
-            table, member = table.parent, table.name.rpartition("/")[2]
-            table.attrs["datatype"] = f"struct{{{member}}}"
+                self._table[self._keys[name]].attrs["units"] = unit
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._root as root:
+            table = self._table
+            if kind is None:
+                _label(table, list(self._keys.values()))
+            while kind is None and table != root:
+                table, member = table.parent, table.name.rpartition("/")[2]
+                table.attrs["datatype"] = f"struct{{{member}}}"
 
 
-def _keys(names: Iterable[str]) -> dict[str, str]:
+def stored_form(values: Values) -> Values:
+    """With text as bytes. Raises if LH5 cannot hold the column."""
+    _datatype(values)
+    if isinstance(values, Ragged):
+        return Ragged(stored_form(values.values), values.offsets)
+    return values if values.dtype == bool else _stored(values)
+
+
+def keys_of(names: Iterable[str]) -> dict[str, str]:
     keys = {name: name.replace(".", "/") for name in names}
     for name, key in keys.items():
         nested = any(other.startswith(f"{key}/") for other in keys.values())

@@ -252,3 +252,21 @@ class BackendSuite:
                 with pytest.raises(dn.ReadOnlyError):
                     dataset[0] = 1
                 assert_same(dataset[...], data)
+
+    def test_growing(self, pool: dn.Pool) -> None:
+        """For a store that sets `grows`. Any other must refuse."""
+        rank, size = dn.mpi_rank(), dn.mpi_size()
+        options: dict[str, Any] = {"maxshape": (None, 2), "chunks": (4, 1), "fillvalue": 7}
+        if not pool._session.store.grows:
+            with pytest.raises(NotImplementedError, match="cannot grow"):
+                pool.create_dataset("x", (0, 2), "i4", **options)
+            return
+        dataset = pool.create_dataset("x", (0, 2), "i4", **options)
+        firsts = [dataset.append([[rank, number]] * 3) for number in range(5)]
+        assert dataset.max() == max(4, size - 1) and dataset.shape == (15 * size, 2)
+        for number, first in enumerate(firsts):
+            assert dataset[first : first + 3].tolist() == [[rank, number]] * 3
+        kept = dataset[:2].tolist()
+        dataset.resize(2)
+        dataset.resize(9)
+        assert dataset[...].tolist() == pool["x"][...].tolist() == kept + [[7, 7]] * 7

@@ -7,11 +7,19 @@ import os
 import statistics
 import tempfile
 
-from benchmarks import computing, expressions, loading, overheads, storing, viewing
+from benchmarks import appending, computing, expressions, loading, overheads, storing, viewing
 from benchmarks.harness import OURS, Job, compete, cores, measure
 
 JOBS = {
-    job.name: job for job in (*computing.JOBS, *expressions.JOBS, *viewing.JOBS, *storing.JOBS, *loading.JOBS)
+    job.name: job
+    for job in (
+        *computing.JOBS,
+        *expressions.JOBS,
+        *viewing.JOBS,
+        *storing.JOBS,
+        *appending.JOBS,
+        *loading.JOBS,
+    )
 }
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 

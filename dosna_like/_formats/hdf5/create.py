@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from dosna_like._formats.hdf5 import codecs, structure
+from dosna_like._formats.hdf5.extent import DatasetHeader
 from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import header_address
@@ -20,14 +21,15 @@ from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.interrupts import deferred_interrupt
 from dosna_like.storage import Layout
 
-FORMAT_VERSION = 1
+FIXED_VERSION, GROWING_VERSION = 1, 2
+"""Only a dataset that grows has the later format, whose index moves."""
 VERSION_ATTR, ID_ATTR, LAYOUT_ATTR = "dosna_like_format", "dosna_like_id", "dosna_like_layout"
 LIBVER = ("v110", "v110")
 
 
-def is_encoded(layout: Layout) -> bool:
-    """HDF5 cannot chunk a 0-d or empty dataset, so those are stored plain whatever they ask for."""
-    return bool(layout.compression and layout.shape and layout.nbytes)
+def is_indexed(layout: Layout) -> bool:
+    """Whether its chunks lie anywhere. HDF5 cannot chunk a fixed dataset that is 0-d or empty."""
+    return layout.growing or bool(layout.compression and layout.shape and layout.nbytes)
 
 
 def create_skeleton(
@@ -48,17 +50,24 @@ def create_skeleton(
         dataset = _create_dataset(root, key, layout)
         set_attrs(dataset, attrs)
         annotate(dataset)
-        if is_encoded(layout):  # HDF5 allocates the index for the first chunk that is written.
-            dataset.id.write_direct_chunk((0,) * dataset.ndim, b"\0")
+        if is_indexed(layout):  # HDF5 allocates the index for the first chunk that is written.
+            dataset.id.write_direct_chunk(
+                (0,) * dataset.ndim, b"\0" * (1 if layout.compression else layout.chunk_nbytes)
+            )
         elif not layout.shape:  # h5py drops the request for early allocation.
             dataset[()] = layout.fillvalue
         header, offset = header_address(dataset), dataset.id.get_offset()
+    if layout.growing:  # It was made with at least one row, for that chunk.
+        described = DatasetHeader.read(view.get, header)
+        assert described
+        for start, data in described.changes(described.extent._replace(rows=layout.shape[0])):
+            view.put(start, data)
     message = structure.index_message(view.get, header)
     address: int = message.address if message else offset or 0
     with Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
         for start, data in view.changes():
             file.write(start, data)
-        if is_encoded(layout):
+        if is_indexed(layout):
             index, nothing = FixedArray(view.get, address, 1), np.empty(0, np.int64)
             file.write(index.block, index.build(nothing, nothing, nothing))
         file.resize(view.size)
@@ -69,7 +78,7 @@ def create_skeleton(
 def _mark_as_ours(root: Any, layout: Layout) -> None:
     """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
     root["data"] = h5py.SoftLink("/keeps room for the link")
-    root.attrs[VERSION_ATTR] = FORMAT_VERSION
+    root.attrs[VERSION_ATTR] = GROWING_VERSION if layout.growing else FIXED_VERSION
     root.attrs[ID_ATTR] = np.bytes_(uuid.uuid4().hex)
     root.attrs[LAYOUT_ATTR] = np.bytes_(
         json.dumps([layout.chunks, layout.compression, layout.compression_opts])
@@ -82,22 +91,28 @@ def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
     # Attributes stay out of the header. It would grow at the file's end, where a truncation takes it.
     plist.set_attr_phase_change(0, 0)
     options: dict[str, Any] = {} if layout.zero_filled else {"fillvalue": layout.fillvalue}
-    if layout.shape and layout.nbytes:
+    shape = layout.shape
+    if layout.growing:
+        shape, step = (max(1, shape[0]), *shape[1:]), layout.chunks[0]
+        options |= {"chunks": layout.chunks, "maxshape": ((2 + shape[0] // step) * step, *shape[1:])}
+    elif layout.shape and layout.nbytes:
         options["chunks"] = layout.chunks
-    if is_encoded(layout):
-        assert layout.compression and layout.compression_opts is not None
+    if is_indexed(layout) and layout.compression:
+        assert layout.compression_opts is not None
         for each in codecs.written_filters(
             layout.compression, layout.compression_opts, layout.dtype.itemsize
         ):
             # An optional filter need not be installed here. The checksum must never be skipped.
             flags = h5py.h5z.FLAG_MANDATORY if each.id == codecs.FLETCHER32 else h5py.h5z.FLAG_OPTIONAL
             plist.set_filter(each.id, flags, each.values)
-        if math.prod(grid_shape(layout.shape, layout.chunks)) == 1:  # It would get no index.
+        if (
+            math.prod(grid_shape(layout.shape, layout.chunks)) == 1 and not layout.growing
+        ):  # It would get no index.
             options["maxshape"] = (2 * layout.shape[0], *layout.shape[1:])
-    else:  # This gives a sparse file, with chunks at offsets that can be computed.
+    elif not layout.growing:  # This gives a sparse file, with chunks at offsets that can be computed.
         plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         options["fill_time"] = "never"
-    dataset = root.create_dataset(key, layout.shape, layout.dtype, dcpl=plist, track_times=False, **options)
+    dataset = root.create_dataset(key, shape, layout.dtype, dcpl=plist, track_times=False, **options)
     if dataset.dtype != layout.dtype:
         raise TypeError(
             f"HDF5 cannot store the type {layout.dtype}: it would be read back as {dataset.dtype}"

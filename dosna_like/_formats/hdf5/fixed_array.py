@@ -1,4 +1,4 @@
-"""HDF5's fixed array: the chunk index of a dataset whose shape cannot grow."""
+"""HDF5's fixed array: a chunk index with an entry for each chunk that the dataset has room for."""
 
 import struct
 from collections import defaultdict
@@ -92,7 +92,7 @@ class FixedArray:
             body, (offset, _) = bytearray(old[:-4]), self._page_span(page)
             starts = [self._lead + number % self.per_page * self.width for number in numbers]
             for number, start in zip(numbers, starts, strict=True):
-                address, size, _ = entries[number]
+                address, size = entries[number].address, entries[number].size * (self.width > 8)
                 body[start : start + self.width] = struct.pack("<Q", address) + size.to_bytes(
                     self.width - 8, "little"
                 )
@@ -105,7 +105,25 @@ class FixedArray:
         table = np.zeros((self.count, self.width), np.uint8)
         table[:, :8] = 0xFF
         table[numbers, :8] = addresses.astype("<u8").view(np.uint8).reshape(-1, 8)
-        table[numbers, 8:-4] = sizes.astype("<u8").view(np.uint8).reshape(-1, 8)[:, : self.width - 12]
+        if self.width > 8:
+            table[numbers, 8:-4] = sizes.astype("<u8").view(np.uint8).reshape(-1, 8)[:, : self.width - 12]
+        return self._block_of(table)
+
+    def copied(self, read: Read, address: int, count: int, kept: int) -> bytes:
+        """A whole index of `count` entries, to be written at `address`, with the first `kept` of these."""
+        fields = self._prefix[5], self.width, self.per_page.bit_length() - 1, count, address + _HEADER_SIZE
+        header = sealed(b"FAHD\0" + struct.pack("<BBBQQ", *fields))
+        table = np.zeros((count, self.width), np.uint8)
+        table[:, :8] = 0xFF
+        for first in range(0, kept, self.per_page):
+            if page := self._read_page(read, first // self.per_page):
+                entries = np.frombuffer(page[self._lead : -4], np.uint8).reshape(-1, self.width)[
+                    : kept - first
+                ]
+                table[first : first + len(entries)] = entries
+        return header + FixedArray(lambda *_: header, address, count)._block_of(table)
+
+    def _block_of(self, table: Array) -> bytes:
         if self.pages == 1:
             return sealed(self._prefix + table.tobytes())
         bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()

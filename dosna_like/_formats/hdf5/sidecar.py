@@ -59,6 +59,11 @@ def all_locked(path: str) -> Iterator[Descriptor]:
                 return
 
 
+def holds_all(path: str) -> bool:
+    """Whether this thread is within `all_locked`."""
+    return _held.path == path
+
+
 def await_early_readers(sidecar: Descriptor, file: Descriptor) -> None:
     """Before the first change of metadata, wait for the readers that came when there was no sidecar."""
     if not file.remote and not sidecar.size():

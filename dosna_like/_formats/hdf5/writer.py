@@ -6,11 +6,12 @@ import threading
 import uuid
 import zlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from dosna_like._formats.hdf5 import codecs, placing
-from dosna_like._formats.hdf5.create import is_encoded
+from dosna_like._formats.hdf5.create import is_indexed
 from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed, dealt_records
 from dosna_like._formats.hdf5.structure import Superblock
@@ -65,8 +66,11 @@ def as_chunks(layout: Layout, data: Array) -> Array:
     return as_bytes(tiles).reshape(-1, layout.chunk_nbytes)
 
 
-def encode_chunks(layout: Layout, numbers: Array, chunks: Array) -> list[bytes]:
-    assert layout.compression and layout.compression_opts is not None
+def encode_chunks(layout: Layout, numbers: Array, chunks: Array) -> list[Any]:
+    """The bytes to store for each."""
+    if not layout.compression:
+        return list(chunks)
+    assert layout.compression_opts is not None
     how = layout.dtype.itemsize, layout.compression, layout.compression_opts
     return [
         codecs.encode(row, *how, placing.tag(number))
@@ -96,7 +100,7 @@ class ChunkWriter:
         token = uuid.uuid4().hex
         self._joint = coherence.JointFile(path, group, self._beside(_SCRAPS + token) if journaled else None)
         self.file = self._appended_to = self._joint.file
-        if self.file.remote and group.rank and is_encoded(layout):
+        if self.file.remote and group.rank and is_indexed(layout):
             self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
         self._journal = Journal(self._beside(JOURNAL + token)) if journaled else None
         self._records: dict[str, list[Array]] = {path: [], self._appended_to.path: []}
@@ -110,10 +114,10 @@ class ChunkWriter:
 
     @property
     def prefilled(self) -> bool:
-        return is_encoded(self._layout) or self._layout.zero_filled
+        return is_indexed(self._layout) or self._layout.zero_filled
 
     def write(self, region: Region, data: Array) -> None:
-        layout, encoded, written = self._layout, is_encoded(self._layout), []
+        layout, encoded, written = self._layout, is_indexed(self._layout), []
         for part in batches(layout, self._tiling, region):
             numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
             if encoded:
@@ -132,7 +136,7 @@ class ChunkWriter:
     def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
         """Neighbours go out in one call. One large write per block keeps ranks from queueing at the file."""
         layout = self._layout
-        if is_encoded(layout):
+        if is_indexed(layout):
             for region, data in chunks:
                 self.write(region, data)
             return
@@ -185,7 +189,7 @@ class ChunkWriter:
 
     def finish(self) -> None:
         """Collective. Complete the file."""
-        if not is_encoded(self._layout):
+        if not is_indexed(self._layout):
             self._joint.settle()
             return
         group, records = self._group, {path: _joined(found) for path, found in self._records.items()}

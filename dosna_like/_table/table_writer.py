@@ -1,0 +1,140 @@
+"""Tables that all ranks write, in batches."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dosna_like._engine.exporting import new_file
+from dosna_like._engine.job import Job
+from dosna_like._handles import arguments
+from dosna_like._handles.session import Context
+from dosna_like._ranks import ALONE
+from dosna_like._system import coherence
+from dosna_like._table import lh5
+from dosna_like._table.ragged import Values, kind_of
+from dosna_like._table.table import Table
+
+_INDEX = "index"
+
+
+class TableWriter:
+    """An HDF5 file in LH5 layout, from batches of rows that any rank appends. Its `with` is collective.
+
+    The file appears whole when the block ends, or not at all after an error on any rank. Its rows are in
+    the order of the ranks and then of their calls, or ascend by `index`.
+
+        with dn.TableWriter("scores.h5") as writer:
+            for batch in loader:
+                writer.append({"score": model(batch)[batch.mask]}, index=batch.index[batch.mask])
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        group: str = "table",
+        *,
+        compression: str | None = None,
+        overwrite: bool = False,
+        comm: Any = None,
+    ) -> None:
+        arguments.compression_level(compression, None)
+        self._how, self._context = (os.fspath(path), group, compression, overwrite), Context(comm)
+        self._part: lh5.TableFile | None = None
+        self._lock = threading.Lock()
+        self._names: list[str] = []
+        self._kinds: Any = None
+        self._empty: dict[str, Values] = {}
+
+    def __enter__(self) -> Self:
+        self._block = self._writing()
+        self._block.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._block.__exit__(kind, error, trace)
+
+    def append(self, columns: Mapping[str, Any], index: ArrayLike | None = None) -> None:
+        """Add rows. All batches have the same flat, ragged and text columns and types. Independent."""
+        batch = Table(columns, comm=ALONE)
+        values = {name: lh5.stored_form(column) for name, column in sorted(batch.read().items())}
+        own = {f"column{number}": column for number, column in enumerate(values.values())}
+        if index is not None:
+            own[_INDEX] = _as_index(index, len(batch))
+        kinds = {name: kind_of(column) for name, column in values.items()}, index is not None
+        with self._lock:
+            if self._part is None:
+                raise ValueError("a TableWriter takes rows only within its with block")
+            if not self._names:
+                self._names = list(lh5.keys_of(batch.columns))
+            if len(batch):  # An empty list has no type of its own.
+                self._kinds = self._kinds or kinds
+                _check_alike(self._kinds, kinds, "an earlier batch", "this one")
+                self._part.append(own)
+            else:
+                self._empty = values
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Each rank fills a file of its own, and rank 0 then joins those."""
+        path, _, _, overwrite = self._how
+        self._names, self._kinds, self._empty = [], None, {}
+        with (
+            self._context.collective("TableWriter()", *self._how) as job,
+            new_file(job.group, path, overwrite) as draft,
+        ):
+            own = f"{draft}.part{job.group.rank}"
+            with job.group.around_users_code(), lh5.TableFile(own, "table", None) as self._part:
+                try:
+                    yield
+                finally:
+                    with self._lock:
+                        self._part = None
+            coherence.flush_path(own)
+            self._join(job, draft, job.group.share((own, self._kinds, self._names, self._empty)))
+
+    def _join(self, job: Job, draft: str, ranks: list[tuple[str, Any, list[str], dict[str, Values]]]) -> None:
+        filled = [(rank, *own) for rank, own in enumerate(ranks) if own[1]]
+        for rank, _, kinds, _, _ in filled:
+            _check_alike(filled[0][2], kinds, f"rank {filled[0][0]}", f"rank {rank}")
+        _, _, names, empty = ranks[filled[0][0]] if filled else max(ranks, key=lambda own: len(own[3]))
+
+        def blocks() -> Iterator[Mapping[str, Values]]:
+            if not filled:
+                yield empty
+                return
+            coherence.renew_names(os.path.dirname(draft))
+            table = Table.open([own[1] for own in filled], "table", comm=ALONE)
+            table = table[table[_INDEX].argsort(kind="stable")] if _INDEX in table else table
+            for block in table._blocks():
+                yield {name: block[f"column{number}"] for number, name in enumerate(sorted(names))}
+
+        _, group, compression, _ = self._how
+        job.group.first(lambda: lh5.write(draft, group, blocks(), dict.fromkeys(names, ""), compression))
+
+
+def _as_index(index: ArrayLike, count: int) -> Values:
+    numbers = np.asarray(index)
+    if numbers.shape != (count,) or (count and numbers.dtype.kind not in "iu"):
+        raise ValueError(
+            f"index needs an integer for each of the {count} rows, but is {numbers.shape} {numbers.dtype}"
+        )
+    if count and numbers.max() >= 1 << 63:
+        raise ValueError(f"index must be below 2**63, unlike {numbers.max()}")
+    return numbers.astype(np.int64)
+
+
+def _check_alike(first: Any, second: Any, one: str, other: str) -> None:
+    if first[1] != second[1]:
+        raise ValueError(f"only one of {one} and {other} has an index; give it for all rows or for none")
+    for name in sorted({*first[0], *second[0]}):
+        if first[0].get(name) != second[0].get(name):
+            found = [kinds[0].get(name, "missing") for kinds in (first, second)]
+            raise ValueError(f"column {name!r} is {found[0]} in {one}, but {found[1]} in {other}")
