@@ -2,13 +2,15 @@
 
 An append writes its chunks where no reader looks, and then makes them visible through one redo record:
 the end of the file, the entries of the index, and last the length. A full index is copied into one of twice
-the size.
+the size. Uncompressed chunks get their places ahead of time, so most appends only change the length.
 """
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Self
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from dosna_like._formats.hdf5 import create, metadata, redo
 from dosna_like._formats.hdf5.extent import DatasetHeader, Extent
 from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.reader import IndexedChunks, filters_of, header_address
+from dosna_like._formats.hdf5.structure import Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, encode_chunks
 from dosna_like._grid import Array, Region, Tiling, at, whole
 from dosna_like._spans import write_box
@@ -40,6 +43,16 @@ def open_volume(path: str, access: Access = Access(), version: str | None = None
                 chunks = IndexedChunks(volume.file, layout, dataset.chunks, filters_of(dataset), 0)
                 return GrowingVolume(volume, chunks, address)
     return volume
+
+
+class _Edit(NamedTuple):
+    """The file as it is, while all its locks are held."""
+
+    file: Descriptor
+    side: Descriptor
+    block: Superblock
+    header: DatasetHeader
+    chunks: IndexedChunks
 
 
 class GrowingVolume(HDF5Volume):
@@ -68,9 +81,13 @@ class GrowingVolume(HDF5Volume):
                     header = DatasetHeader.read(view.get, self._address)
             if header is None:
                 raise CorruptDataError(f"{file.path} has a damaged header, or another tool has rewritten it")
-            chunks = chunks.over(_with_rows(self.layout, header.extent.rows), header.extent.address)
-            self._seen[0] = header, chunks
+            return self._note(header)
         return header, chunks
+
+    def _note(self, header: DatasetHeader) -> tuple[DatasetHeader, IndexedChunks]:
+        rows, _, address = header.extent
+        seen = self._seen[0] = header, self._seen[0][1].over(_with_rows(self.layout, rows), address)
+        return seen
 
     def reader(self) -> IndexedChunks:
         header, chunks = self._current()
@@ -97,9 +114,11 @@ class GrowingVolume(HDF5Volume):
         """Its uncompressed chunks may share a page with any others."""
         return None if self.file.remote and not self.decodes else chunks
 
-    def _writable_reader(self, file: Descriptor, any_length: bool = False) -> IndexedChunks:
+    def _writable_reader(self, file: Descriptor) -> IndexedChunks:
         self.file.open().renew()
-        chunks = self._current()[1] if any_length else self.reader()
+        return self._as_writer(self.reader(), file)
+
+    def _as_writer(self, chunks: IndexedChunks, file: Descriptor) -> IndexedChunks:
         if file.remote:
             chunks = copy.copy(chunks)
             chunks.file = self.file.through(file)
@@ -120,41 +139,69 @@ class GrowingVolume(HDF5Volume):
             coherence.count_change(side)
 
     def append_rows(self, rows: Array) -> int:
-        return self._extend(rows, None)
+        with self._extending() as edit:
+            old = edit.header.extent.rows
+            if len(rows) and not self._appended_in_place(edit, rows):
+                self._commit(edit, rows, old + len(rows), reserve=not self.decodes)
+        return old
 
     def resize_rows(self, length: int) -> None:
-        self._access.group.first(lambda: self._extend(None, length))
+        def resize() -> None:
+            layout = self.layout
+            with self._extending() as edit:
+                old = edit.header.extent.rows
+                # What a killed append or an earlier length has left in the last chunk must not show.
+                shape = (max(0, min(-old % layout.chunks[0], length - old)), *layout.shape[1:])
+                self._commit(edit, np.broadcast_to(np.asarray(layout.fillvalue, layout.dtype), shape), length)
 
-    def _extend(self, rows: Array | None, length: int | None) -> int:
-        """Append rows, or else change the length. Returns the length before."""
+        self._access.group.first(resize)
+
+    @contextlib.contextmanager
+    def _extending(self) -> Iterator[_Edit]:
         self._check_lockable()
-        layout = self.layout
         with self._editing(None) as (file, side):
             file.renew(side)
             block = self._superblock(file, side)
-            chunks = self._writable_reader(file, any_length=True)
-            header = self._current()[0]
-            old, step = header.extent.rows, layout.chunks[0]
-            new = old + len(rows) if rows is not None else length or 0
-            if (
-                rows is None
-            ):  # What a killed append or an earlier length left in the last chunk must not show.
-                shape = (max(0, min(-old % step, new - old)), *layout.shape[1:])
-                rows = np.broadcast_to(np.asarray(layout.fillvalue, layout.dtype), shape)
-            extent, index = header.extent._replace(rows=new), self._index_of(chunks, file)
-            end = max(block.end, file.size())
-            if new > extent.capacity or new < old:
-                capacity = max(extent.capacity, 2 * -(-new // step) * step * (new > extent.capacity))
-                moved = index.copied(file.read, end, _count(layout, capacity), _count(layout, min(old, new)))
-                file.write(end, moved)
-                extent, index = Extent(new, capacity, end), FixedArray(file.read, end, 0)
-                end += len(moved)
-            parts = self._new_chunks(chunks, file, old, rows)
-            stored = (
-                (numbers, encode_chunks(layout, numbers, as_chunks(layout, data))) for numbers, data in parts
-            )
-            self._put(index, file, side, block, end, stored, header.changes(extent))
-        return old
+            self.file.open().renew()
+            header, chunks = self._current()
+            yield _Edit(file, side, block, header, self._as_writer(chunks, file))
+
+    def _appended_in_place(self, edit: _Edit, rows: Array) -> bool:
+        """Into reserved chunks. One small write, which a kill cannot tear, then makes the rows visible."""
+        file, side, _, header, chunks = edit
+        old, capacity, _ = header.extent
+        if self.decodes or old + len(rows) > capacity:
+            return False
+        ((start, data),) = header.changes(header.extent._replace(rows=old + len(rows)))
+        if not _write_in_place(chunks, file, (slice(old, old + len(rows)), *whole(rows.shape[1:])), rows):
+            return False
+        if file.remote or self._access.sync or start + len(data) > mmap.PAGESIZE or not side.size():
+            redo.commit(side, file, [(0, edit.block.raw), (start, data)], self._access.sync)
+        else:
+            file.write(start, data)
+            self._note(header.changed([(start, data)]))  # This spares the next append a search.
+        return True
+
+    def _commit(self, edit: _Edit, rows: Array, length: int, reserve: bool = False) -> None:
+        """Store rows after the last, and give the dataset this length."""
+        (file, side, block, header, chunks), layout = edit, self.layout
+        old, capacity, _ = header.extent
+        extent, index = header.extent._replace(rows=length), self._index_of(chunks, file)
+        end, step, used = max(block.end, file.size()), layout.chunks[0], _count(layout, min(old, length))
+        stale = not reserve and used < _count(layout, capacity) and chunks.find(used) is not None
+        if length > capacity or stale or length < old:
+            capacity = capacity if length <= capacity else 2 * -(-length // step) * step
+            file.write(end, moved := index.copied(file.read, end, _count(layout, capacity), used))
+            extent, index = Extent(length, capacity, end), FixedArray(file.read, end, 0)
+            end += len(moved)
+        parts = self._new_chunks(chunks, file, old, rows)
+        stored = (
+            (numbers, encode_chunks(layout, numbers, as_chunks(layout, data))) for numbers, data in parts
+        )
+        ahead = range(
+            _count(layout, length), _count(layout, min(capacity, length + max(length // 4, 16 * step)))
+        )
+        self._put(index, file, side, block, end, stored, header.changes(extent), ahead if reserve else ())
 
     def _new_chunks(
         self, chunks: IndexedChunks, file: Descriptor, first: int, rows: Array
@@ -185,7 +232,7 @@ def _write_in_place(chunks: IndexedChunks, file: Descriptor, region: Region, dat
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:
-    return dataclasses.replace(layout, shape=(rows, *layout.shape[1:]))
+    return Layout(**vars(layout) | {"shape": (rows, *layout.shape[1:])})
 
 
 def _count(layout: Layout, rows: int) -> int:

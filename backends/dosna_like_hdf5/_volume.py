@@ -7,6 +7,7 @@ import errno
 import functools
 import itertools
 import json
+import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -235,9 +236,11 @@ class HDF5Volume(FileSource, Volume):
         end: int,
         chunks: Iterable[tuple[Array, list[Any]]],
         then: Sequence[tuple[int, bytes]] = (),
+        reserved: Sequence[int] = (),
     ) -> None:
         """Store numbered chunks, and commit them with further changes. The caller holds the metadata lock.
 
+        The uncompressed chunks that are `reserved` get places too, with nothing written to them.
         Readers notice that a place was used again by the chunk's checksum, and by a second look at the index.
         On another host that look could be at a stale copy, so there the place stays unused.
         """
@@ -249,6 +252,10 @@ class HDF5Volume(FileSource, Volume):
             end = max(end, start + ends[-1])
             for number, offset, chunk in zip(numbers.tolist(), ends, stored, strict=False):
                 entries[number] = Entry(start + offset, len(chunk))
+        if reserved:
+            start, size = end + -end % mmap.PAGESIZE, self.layout.chunk_nbytes
+            entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
+            file.resize(end := start + len(reserved) * size)
         try:
             old = [index.lookup(file.read, number) for number in entries] if reuses else []
             changes = list(index.changes(file.read, entries))

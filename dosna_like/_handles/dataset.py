@@ -365,7 +365,8 @@ class Dataset(ReducibleArray):
         make: Callable[[Job], Source],
         root: int | None = None,
     ) -> None:
-        volume, options = self._volume(), {**output, "overwrite": True}
+        self._volume()  # It raises unless this is a dataset that may be written.
+        options = {**output, "overwrite": True}
         if "pool" in output:
             raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
         write(
@@ -377,7 +378,7 @@ class Dataset(ReducibleArray):
             make,
             like=self._slot,
             keeps_attrs=True,
-            replaces=volume,
+            replaces=self._slot,
             root=root,
         )
 

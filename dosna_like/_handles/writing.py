@@ -64,12 +64,12 @@ def write(
     *,
     like: Slot | None = None,
     keeps_attrs: bool = False,
-    replaces: Volume | None = None,
+    replaces: Slot | None = None,
     root: int | None = None,
 ) -> tuple[Slot, PoolBase]:
     """Store the source that `make` gives, in `pool` or that of the options. Collective over its ranks.
 
-    The ranks must agree on `given`. Options that are omitted default to the source's layout. `replaces` is
+    The ranks must agree on `given`. Options that are omitted default to the source's layout. `replaces` has
     the version that the result must be the direct successor of. With `root`, that rank does all the work.
     The geometry, and with `keeps_attrs` the attributes, are those of `like` if that is given.
     """
@@ -86,7 +86,7 @@ def write(
         exists = job.group.first(lambda: session.store.contains(pool._name, name))
         if exists and not options.get("overwrite"):
             raise pool._taken(name)
-        check = _unchanged(job, replaces) if replaces else None
+        check = _unchanged(job, replaces.get()) if replaces else None
         if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
             raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
         source = make(job := dataclasses.replace(job, only_rank=root))
@@ -107,7 +107,7 @@ def write(
         growing = (
             asks_to_grow(options["maxshape"], shape)
             if "maxshape" in options
-            else bool(replaces and replaces.layout.growing)
+            else bool(replaces and replaces.grows)
         )
         if growing and not session.store.grows:
             raise NotImplementedError(

@@ -1,6 +1,7 @@
 """The parts of a dataset's header that change as it grows: its length, its room, and its index's address."""
 
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dosna_like._formats.hdf5.structure import FIXED_ARRAY, Read, header_span, is_sound, sealed
@@ -53,6 +54,10 @@ class DatasetHeader:
 
     def is_current(self, read: Read) -> bool:
         return all(read(start, len(block)) == block for start, block in self._blocks.items())
+
+    def changed(self, changes: Iterable[tuple[int, bytes]]) -> "DatasetHeader":
+        """The header once these of its `changes` are made."""
+        return DatasetHeader(self._blocks | dict(changes), self._places)
 
     def changes(self, extent: Extent) -> list[tuple[int, bytes]]:
         """The (offset, bytes) that give it another extent. The length comes last."""

@@ -228,8 +228,8 @@ class IndexedChunks(StoredChunks):
 
     def over(self, layout: Layout, address: int) -> "IndexedChunks":
         """The same chunks at another length, and with an index that may have moved."""
-        other = copy.copy(self)
-        other.layout, other.tiling = layout, Tiling(layout.shape, self.tiling.tile)
+        other = object.__new__(IndexedChunks)
+        vars(other).update(vars(self), layout=layout, tiling=Tiling(layout.shape, self.tiling.tile))
         if address != self._address:
             other._address, other._index = address, None
         return other

@@ -6,6 +6,7 @@ sidecar. A length can be asked of the server, and passes through no page cache.
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import time
@@ -20,6 +21,7 @@ from dosna_like._system.descriptor import Descriptor, Signature
 _QUIET = 2 * turns.PATIENCE  # By then, every reader on this host has noticed a change and left the cache.
 
 
+@functools.lru_cache(1024)
 def sidecar_path(path: str) -> str:
     """The hidden file beside a dataset's, which has its locks, its redo record and its count of changes."""
     folder, name = os.path.split(path)
