@@ -1,5 +1,7 @@
 """The affine transforms against SciPy on the whole array."""
 
+import math
+import pickle
 import platform
 import warnings
 from unittest import mock
@@ -11,8 +13,11 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._engine import planner
+from dosna_like._grid import extent
 from dosna_like._sources import blocks
-from support import given_on_all_ranks
+from dosna_like._sources.chunked import shared_cache
+from support import counting_decodes, given_on_all_ranks, warned
 
 pytestmark = pytest.mark.collective
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]
@@ -88,7 +93,9 @@ def by_scipy(array, name, given, dtype):
     if array.dtype.kind != "c":
         return getattr(scipy.ndimage, name)(array, output=dtype, **given)
     # SciPy's zoom drops grid_mode for complex input.
-    real, imaginary = (by_scipy(f(array), name, given | {"cval": f(given["cval"])}, None) for f in (np.real, np.imag))
+    real, imaginary = (
+        by_scipy(f(array), name, given | {"cval": f(given["cval"])}, None) for f in (np.real, np.imag)
+    )
     return real + 1j * imaginary
 
 
@@ -119,3 +126,140 @@ def test_every_transform(pool, seed):
         with mock.patch.object(blocks, "SMALLEST", max(piece_bytes, whole.size // 2)):
             stored = function(ds, "y", dtype=dtype, overwrite=True, **given)
     np.testing.assert_array_equal(stored[...], whole, strict=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_small_pieces_of_a_long_line_far_beyond_its_ends(mode):
+    line = noise((301,), "f8")
+    for order, step in [(0, 0.5), (1, -0.7), (3, 1.3)]:
+        given = {"matrix": [[step]], "offset": -700 * np.sign(step), "output_shape": (1500,)}
+        given |= {"order": order, "mode": mode, "cval": -3}
+        with mock.patch.object(blocks, "SMALLEST", 256):
+            found = ndimage.affine_transform(dn.asdataset(line), **given)[...]
+        assert_like_scipy(found, line, "affine_transform", given, None)
+
+
+class Watched:
+    """Ones, as an array that is far too large to hold. It notes the shape of each read."""
+
+    shape, dtype = (5000, 5000, 5000), np.dtype("f4")
+
+    def __init__(self):
+        self.reads = []
+
+    def __getitem__(self, region):
+        self.reads.append(extent(region))
+        assert math.prod(extent(region)) < 1 << 23
+        return np.broadcast_to(np.float32(1), extent(region))
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("zoom", {"zoom": 0.02, "order": 1}),
+        ("zoom", {"zoom": 0.02, "order": 3}),
+        ("affine_transform", {"matrix": [[35, 35, 0], [-35, 35, 0], [0, 0, 50]], "order": 0, "mode": "wrap"}),
+        ("downsample", {"factors": 50}),
+    ],
+)
+def test_shrinking_reads_a_little_at_a_time(name, given):
+    shrunk = getattr(ndimage, name)(dn.asdataset(Watched()), **given)
+    np.testing.assert_allclose(shrunk[:6, :6, :6], 1, 1e-6)
+
+
+@pytest.mark.parametrize(("mode", "cells"), [("constant", 0), ("grid-wrap", 15**3), ("mirror", 15**3)])
+def test_a_region_reads_only_the_cells_around_it(mode, cells):
+    array = Watched()
+    ndimage.shift(dn.asdataset(array), shift=(3.5, 3.5, 9000.5), order=1, mode=mode)[:8, :8, :8]
+    assert sum(map(math.prod, array.reads)) <= cells
+
+
+def test_turning_compressed_frames_decodes_each_only_a_few_times(disk):
+    array = noise((64, 64, 64), "f4")
+    frames = disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression="zstd")
+    with (
+        mock.patch.multiple(blocks, SMALLEST=1 << 15, LARGEST=1 << 15),
+        mock.patch.object(planner, "SMALL", 0),
+        mock.patch.object(shared_cache, "capacity", 0),
+        counting_decodes() as decodes,
+    ):
+        turned = ndimage.rotate(frames, "y", 90, order=1, chunks=-1)
+    assert decodes[0] <= 3 * 64
+    np.testing.assert_array_equal(turned[...], np.rot90(array))
+
+
+def test_an_expression_pickles_and_follows_its_input(pool):
+    array, amounts = noise((20, 30), "f8"), [1.5, -2]
+    ds = pool.create_dataset("x", data=array, chunks=7)
+    moved = ndimage.shift(ndimage.rotate(ds.expr + 1, angle=20), shift=amounts, mode="nearest")
+    amounts[0] = 0
+    ds.apply(np.negative)
+    expected = scipy.ndimage.shift(scipy.ndimage.rotate(1 - array, 20), [1.5, -2], mode="nearest")
+    np.testing.assert_allclose(moved[3:, ::2], expected[3:, ::2], atol=1e-9)
+    zoomed = ndimage.zoom(dn.asdataset(array), zoom=2)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(zoomed))[...], zoomed[...])
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("zoom", {"zoom": 2, "grid_mode": True}),
+        ("rotate", {"angle": 30}),
+        ("affine_transform", {"matrix": [2, 0], "offset": [1, 3]}),
+    ],
+)
+def test_matrix_and_offset_give_the_coordinates(name, given):
+    array = noise((9, 12), "f8")
+    result = getattr(ndimage, name)(dn.asdataset(array), mode="nearest", **given)
+    source = result._slot.get()
+    expected = scipy.ndimage.affine_transform(
+        array, source.matrix, source.offset, result.shape, mode="nearest"
+    )
+    np.testing.assert_allclose(result[...], expected, atol=1e-9)
+
+
+def test_nan_stays_near():
+    array = noise((80, 3, 80), "f4")
+    array[5, 1, 5] = np.nan
+    ds, given = dn.asdataset(array), {"angle": 10, "axes": (0, 2), "order": 1, "cval": np.nan}
+    np.testing.assert_array_equal(ndimage.rotate(ds, **given)[...], scipy.ndimage.rotate(array, **given))
+    missing = np.isnan(ndimage.shift(ds, shift=0.5, mode="mirror")[...])
+    assert missing[5, 1, 5] and not missing[37:].any()
+    with warned("NaN has no value in int16"):
+        ndimage.shift(ds, shift=1, order=0, dtype="i2")[...]
+
+
+def test_results_at_the_limits_of_their_types(disk):
+    ds = dn.asdataset(np.array([-1e300, 2.5, 1e300]))
+    assert ndimage.shift(ds, shift=0, order=0, dtype="u8")[:].tolist() == [0, 3, 2**64 - 2048]
+    with warned("too large for float16"):
+        assert ndimage.shift(ds, "y", 0, 0, dtype="f2", pool=disk)[:].tolist() == [-np.inf, 2.5, np.inf]
+    with warned("'grid-constant' suits it better"):
+        assert ndimage.zoom(dn.asdataset(np.ones((0, 4))), "empty", 2, grid_mode=True, pool=disk).shape == (
+            0,
+            8,
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "error", "words"),
+    [
+        ("rotate", {}, TypeError, "needs the argument 'angle'"),
+        ("rotate", {"angle": 5, "axes": (0, -2)}, ValueError, "two different axes"),
+        ("rotate", {"angle": [5, 6]}, TypeError, "one number"),
+        ("zoom", {"zoom": 2, "order": 2}, ValueError, "order 0, 1 or 3, not 2"),
+        ("zoom", {"zoom": -1}, ValueError, "must not be negative"),
+        ("zoom", {"zoom": 2, "output": "f4"}, TypeError, "unexpected keyword argument 'output'"),
+        ("shift", {"shift": np.nan}, ValueError, "shift must be finite"),
+        ("shift", {"shift": "1"}, TypeError, "real numbers"),
+        ("shift", {"shift": 1e17}, ValueError, "coordinates beyond"),
+        ("shift", {"shift": 1, "mode": "edge"}, ValueError, "mode must be one of"),
+        ("shift", {"shift": 1, "cval": 1j}, TypeError, "is complex"),
+        ("affine_transform", {"matrix": np.eye(4)}, ValueError, "a row for each"),
+        ("affine_transform", {"matrix": np.ones((3, 3))}, ValueError, "the last row"),
+        ("affine_transform", {"matrix": np.eye(3), "offset": 1}, ValueError, "leave out offset="),
+    ],
+)
+def test_refusals(name, given, error, words):
+    with pytest.raises(error, match=words):
+        getattr(ndimage, name)(dn.asdataset(np.zeros((4, 4))), **given)

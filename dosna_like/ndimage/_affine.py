@@ -53,29 +53,34 @@ class Affine(Piecewise):
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
         self._paddings = [_splines.padding_for(mode) * (each and filtered) for each in interpolated]
-        self._lengths, self._cell = source.layout.shape, _cell_type(source.layout.dtype, mode, cval)
+        self._lengths, self._cell = source.layout.shape, _cell_type(source.layout.dtype, layout.dtype, cval)
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
         halos = [2 * _splines.RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
 
     def _compact_piece(self, shape: Shape, halos: Sequence[int]) -> Shape:
-        """Double one cell along the axes that add least input, until it or its input is large enough."""
+        """Double one cell along the axes that add least input, for as long as it and its input stay small."""
 
-        def box(piece: Shape) -> Array:
-            spans = abs(self.matrix) @ (np.array(piece, float) - 1) + 1 + self._orders
-            return np.minimum(spans, self._lengths)  # type: ignore[no-any-return]
+        def box(piece: Shape) -> list[float]:
+            spans = abs(self.matrix) @ (np.array(piece, float) - 1) + 2 + self._orders + halos
+            return list(map(min, spans, self._lengths))
 
         def cost(piece: Shape) -> float:
-            read = np.minimum(box(piece) + halos, self._lengths)
-            rows = read[:-1].prod() * (read[-1] + _ROW_COST) / math.prod(piece)
-            return float(rows + 4 * _ROW_COST / piece[self._row_axis])
+            *rows, length = box(piece)
+            return (
+                math.prod(rows) * (length + _ROW_COST) / math.prod(piece)
+                + 4 * _ROW_COST / piece[self._row_axis]
+            )
 
-        piece, most = (1,) * len(shape), planning.SMALLEST // (2 if any(halos) else 8)
-        while math.prod(piece) < most and box(piece).prod() < 4 * most:
-            doubled = {clip((*piece[:a], 2 * piece[a], *piece[a + 1 :]), shape) for a in range(len(shape))}
-            if doubled <= {piece}:
+        piece = (1,) * len(shape)
+        most = planning.SMALLEST // (2 if any(halos) else 8)  # Halos are worth larger pieces.
+        most_input = max(6 * most, 2 * math.prod(box(piece)))
+        while 2 * math.prod(piece) <= most:
+            doubled = [clip((*piece[:a], 2 * piece[a], *piece[a + 1 :]), shape) for a in range(len(shape))]
+            fitting = [each for each in doubled if each != piece and math.prod(box(each)) <= most_input]
+            if not fitting:
                 break
-            piece = min(sorted(doubled - {piece}), key=cost)
+            piece = min(fitting, key=cost)
         return piece
 
     def reads(self, piece: Region) -> Iterator[Region]:
@@ -84,16 +89,19 @@ class Affine(Piecewise):
             yield from regions_with_halo(self._lengths, *_region_and_halo(runs, self._lengths), modes)
 
     def fill(self, piece: Region, source: Source, losses: Losses, out: Array) -> None:
-        runs, values = self._runs(piece), np.empty(extent(piece), np.result_type(self._cell, float))
-        if not all(runs):
-            values[...] = self._cval
-        elif self._cell.kind == "c":
+        runs = self._runs(piece)
+        if not all(runs):  # Every result is `cval`, so any block will do.
+            runs = [[range(order + 1)] for order in self._orders]
+            block = np.zeros([order + 1 for order in self._orders], self._cell)
+        else:
             block = self._block(source, runs)
+        if self._cell.kind == "c":
+            values = np.empty(extent(piece), self._cell)
             for part in (np.real, np.imag):
                 part(values)[...] = self._interpolated(part(block), runs, piece, part(self._cval))
         else:
-            values = self._interpolated(self._block(source, runs), runs, piece, self._cval)
-        _convert(values, out, losses)
+            values = self._interpolated(block, runs, piece, self._cval)
+        out[...] = values if values.dtype == out.dtype else losses.converted(values, out.dtype)
 
     def work_bytes(self, region: Region) -> int:
         piece = self.typical_piece(region)
@@ -112,7 +120,10 @@ class Affine(Piecewise):
     def _runs(self, piece: Region) -> list[list[range]]:
         """For each axis of the input, the cells that a piece needs. The extremes lie at its corners."""
         ends = [np.sort(term) for term in self._terms([np.array([p.start, p.stop - 1]) for p in piece])]
-        bounds = functools.reduce(np.add, ends, self._transform.origin[:, None]) + np.c_[self._paddings]
+        bounds = (
+            functools.reduce(np.add, ends, self._transform.origin[:, None])
+            + np.array(self._paddings)[:, None]
+        )
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
         return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
@@ -144,20 +155,19 @@ class Affine(Piecewise):
         for term in terms[:row]:
             outer = (outer[:, :, None] + term[:, None, :]).reshape(block.ndim, -1)
         inner = terms[-1] if row < len(terms) - 1 else np.zeros((block.ndim, 1))
-        values = np.empty((outer.shape[1], terms[row].shape[1], inner.shape[1]))
+        values = np.empty((inner.shape[1], outer.shape[1], terms[row].shape[1]), block.dtype)
         lines, step = _lines(self._transform.axes, strides, self._order)
-        settings = self._order, MODES.index(self._mode), cval
-        interpolation(block.dtype)(
-            block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings
-        )
-        return values.reshape(extent(piece))
+        settings = self._order, MODES.index(self._mode), cval, _rounding(self.layout.dtype)
+        kernel = interpolation(block.dtype)
+        kernel(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
+        return np.moveaxis(values, 0, -1).reshape(extent(piece))
 
 
-def _cell_type(dtype: np.dtype[Any], mode: str, cval: complex) -> np.dtype[Any]:
-    """Of a block: single precision if that holds the input's values and its border, and otherwise double."""
+def _cell_type(given: np.dtype[Any], result: np.dtype[Any], cval: complex) -> np.dtype[Any]:
+    """Of a block and its results: single precision where that loses nothing. Sums are always in double."""
     with np.errstate(over="ignore"):
-        fits = mode != "grid-constant" or complex(np.complex64(cval)) == cval
-    return np.result_type(dtype, np.float32 if fits else np.float64)
+        fits = complex(np.complex64(cval)) == cval or cval != cval
+    return np.result_type(given, result, np.float32 if fits else np.float64)
 
 
 def _region_and_halo(runs: Sequence[range], shape: Shape) -> tuple[Region, Halo]:
@@ -173,19 +183,16 @@ def _lines(axes: Sequence[int], strides: Shape, order: int) -> tuple[Array, int]
     lines = [
         [
             sum(tap * strides[axis] for axis, tap in zip(others, taps, strict=True)),
-            *[0] * (3 - len(axes)),
-            *(1 + 4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)),
+            *[4 * len(strides)] * (3 - len(axes)),
+            *(4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)),
         ]
         for taps in itertools.product(range(order + 1), repeat=len(others))
     ]
-    return np.array(lines, np.uint64), strides[last]
+    return np.array(lines, np.int64), strides[last]
 
 
-def _convert(values: Array, out: Array, losses: Losses) -> None:
+def _rounding(dtype: np.dtype[Any]) -> Array:
     """As in SciPy, integers are rounded half away from zero and clipped, but booleans are truncated."""
-    dtype = out.dtype
     if dtype.kind in "iu":
-        values += 0.5 if dtype.kind == "u" else np.copysign(0.5, values)
-        limits = np.iinfo(dtype)
-        np.clip(values, limits.min, np.nextafter(limits.max + 1.0, 0), out=values)
-    out[...] = abs(values) >= 1 if dtype.kind == "b" else losses.converted(values, dtype)
+        return np.array([0.5, np.iinfo(dtype).min, np.floor(np.nextafter(np.iinfo(dtype).max + 1.0, 0))])
+    return np.array([0.0, -1, 1] if dtype.kind == "b" else [])

@@ -63,54 +63,68 @@ def _fold(coordinates: Array, count: int, length: float, mode: int) -> None:
 
 
 @inlined
-def _locate(coordinates: Array, count: int, axis: Any, places: Array, weights: Array, row: int) -> None:
-    """Add one axis to the offsets of the first taps, and put its weights in the rows from `row` on."""
-    half, back = 0.5 if axis.order == 0 else 0.0, axis.order // 2
+def _locate(coordinates: Array, count: int, axis: Any, mode: int, places: Array, weights: Array) -> None:
+    """Find the offset of each first tap, or minus infinity where the result is `cval`, and the weights."""
     first, second, gap, last_place, stride = axis.first, axis.second, axis.gap, axis.last_place, axis.stride
+    half, back, end = 0.5 if axis.order == 0 else 0.0, axis.order // 2, axis.length - 1
+    ends = coordinates[0], coordinates[count - 1]
+    if mode >= _MIRROR and (min(ends) < 0 or max(ends) > end):
+        _fold(coordinates, count, axis.length, mode)
     for x in range(count):
         cell = np.floor(coordinates[x] + half) - back
-        place = cell - first - (gap if cell >= second else 0.0)
-        places[x] += min(max(place, 0.0), last_place) * stride
+        place = min(max(cell - first - (gap if cell >= second else 0.0), 0.0), last_place)
+        outside = (mode == _CONSTANT) & ((coordinates[x] < 0) | (coordinates[x] > end))
+        places[x] = -np.inf if outside else place * stride
     if axis.order == 1:
         for x in range(count):
             weight = 1 - (coordinates[x] - np.floor(coordinates[x]))
-            weights[row, x], weights[row + 1, x] = weight, 1 - weight
+            weights[0, x], weights[1, x] = weight, 1 - weight
     elif axis.order == 3:
         for x in range(count):
             near = coordinates[x] - np.floor(coordinates[x])
             far = 1 - near
-            weights[row, x] = far * far * far * (1 / 6)
-            weights[row + 1, x] = 2 / 3 + near * near * (near / 2 - 1)
-            weights[row + 2, x] = 2 / 3 + far * far * (far / 2 - 1)
-            weights[row + 3, x] = near * near * near * (1 / 6)
+            weights[0, x] = far * far * far * (1 / 6)
+            weights[1, x] = 2 / 3 + near * near * (near / 2 - 1)
+            weights[2, x] = 2 / 3 + far * far * (far / 2 - 1)
+            weights[3, x] = near * near * near * (1 / 6)
 
 
 @inlined
-def _add_line(
-    sums: Array, count: int, data: Array, offsets: Array, weights: Array, line: Array, step: Any, order: int
-) -> None:
-    """Add the taps of one line along the last interpolated axis, which lie `step` apart."""
-    start, a, b, c = line[0], line[-3], line[-2], line[-1]
-    for more in range(1, len(line) - 3):  # Beyond three axes, the first weights are joined in a spare row.
-        for x in range(count):
-            weights[-1, x] = weights[a, x] * weights[line[more], x]
-        a = np.uint64(len(weights) - 1)
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
+def _gather(taps: Array, count: int, data: Array, offsets: Array, start: Any, step: Any, order: int) -> None:
+    """Fetch a line of taps for each result. The arithmetic has a loop of its own, which can use vectors."""
     if order == 0:
         for x in range(count):
-            sums[x] = data[offsets[x]]
+            taps[0, x] = data[offsets[x]]
     elif order == 1:
         for x in range(count):
-            at, u, v = offsets[x] + start, weights[a, x], weights[b, x]
-            total = sums[x] + data[at] * u * v * weights[c, x]
-            sums[x] = total + data[at + step] * u * v * weights[c + one, x]
+            at = offsets[x] + start
+            taps[0, x], taps[1, x] = data[at], data[at + step]
     else:
         for x in range(count):
             at = offsets[x] + start
-            low = data[at] * weights[c, x] + data[at + step] * weights[c + one, x]
-            high = (
-                data[at + two * step] * weights[c + two, x] + data[at + three * step] * weights[c + three, x]
-            )
+            taps[0, x], taps[1, x] = data[at], data[at + step]
+            taps[2, x], taps[3, x] = data[at + step + step], data[at + step + step + step]
+
+
+@inlined
+def _add(sums: Array, count: int, taps: Array, weights: Array, line: Array, order: int) -> None:
+    """Add a line of taps, times the rows of `weights` that `line` names."""
+    a, b, c, spare = line[1], line[-2], line[-1], len(weights) - 1
+    for more in range(2, len(line) - 2):  # Beyond three axes, the first weights are joined.
+        for x in range(count):
+            weights[spare, x] = weights[a, x] * weights[line[more], x]
+        a = spare
+    if order == 0:
+        for x in range(count):
+            sums[x] = taps[0, x]
+    elif order == 1:
+        for x in range(count):
+            u, v = weights[a, x], weights[b, x]
+            sums[x] = sums[x] + taps[0, x] * u * v * weights[c, x] + taps[1, x] * u * v * weights[c + 1, x]
+    else:
+        for x in range(count):
+            low = taps[0, x] * weights[c, x] + taps[1, x] * weights[c + 1, x]
+            high = taps[2, x] * weights[c + 2, x] + taps[3, x] * weights[c + 3, x]
             sums[x] += (low + high) * weights[a, x] * weights[b, x]
 
 
@@ -122,55 +136,63 @@ def _interpolate(
     inner: Array,
     axes: Array,
     lines: Array,
-    step: Any,
+    step: int,
     order: int,
     mode: int,
     cval: float,
+    rounding: Array,
 ) -> None:
-    """result[i, j, k] is the flat block `data` at outer[:, i] + along[:, j] + inner[:, k].
+    """result[k, i, j] is the flat block `data` at the coordinates outer[:, i] + along[:, j] + inner[:, k].
 
-    `lines` has a row for each line of taps: its offset from the first tap, and then the row of `weights` for
-    each of at least three axes. Row 0 holds ones, and axis n has the rows from 1 + 4 * n on.
+    Taps lie in lines, `step` cells apart. `lines` has a row for each: its offset from the first tap, and
+    then the row of `weights` for each of at least three axes. Axis n has four rows from 4 * n on, and a row
+    of ones follows. `rounding` is empty, or has what to add before truncating, and the limits of the result.
     """
-    coordinates, places, sums = np.empty(_STRIP), np.empty(_STRIP), np.empty(_STRIP)
-    offsets, outside = np.empty(_STRIP, np.uint64), np.empty(_STRIP, np.int64)
-    weights = np.empty((4 * len(axes) + 2, _STRIP))
+    ndim = len(axes)
+    coordinates, totals, sums = np.empty(_STRIP), np.empty(_STRIP), np.empty(_STRIP)
+    places, weights = np.empty((ndim, _STRIP)), np.empty((4 * ndim + 2, _STRIP))
+    offsets, taps, located = np.empty(_STRIP, np.uint64), np.empty((4, _STRIP), data.dtype), np.empty(ndim)
     for x in range(_STRIP):
-        weights[0, x] = 1.0
-    for i in range(result.shape[0]):
-        for left in range(0, result.shape[1], _STRIP):
-            count, start = min(_STRIP, result.shape[1] - left), np.uint64(left)
-            for k in range(result.shape[2]):
-                for x in range(count):
-                    places[x] = sums[x] = outside[x] = 0
-                for n in range(len(axes)):
-                    before, after, padding, length = outer[n, i], inner[n, k], axes[n].padding, axes[n].length
+        weights[4 * ndim, x] = 1.0
+    for left in range(0, result.shape[2], _STRIP):
+        count, start = min(_STRIP, result.shape[2] - left), np.uint64(left)
+        for row in range(result.shape[0] * result.shape[1]):
+            k, i = divmod(row, result.shape[1])
+            for x in range(count):
+                totals[x] = sums[x] = 0.0
+            for n in range(ndim):
+                before, after, padding = outer[n, i], inner[n, k], axes[n].padding
+                if i == 0 or before != located[n]:  # Many axes are the same as in the row before.
+                    located[n] = before
                     for x in range(count):
                         coordinates[x] = before + along[n, start + np.uint64(x)] + after + padding
-                    first, last = coordinates[0], coordinates[count - 1]
-                    if min(first, last) < 0 or max(first, last) > length - 1:
-                        if mode == _CONSTANT:
-                            for x in range(count):
-                                outside[x] |= (coordinates[x] < 0) | (coordinates[x] > length - 1)
-                        elif mode >= _MIRROR:
-                            _fold(coordinates, count, length, mode)
-                    _locate(coordinates, count, axes[n], places, weights, 1 + 4 * n)
+                    _locate(coordinates, count, axes[n], mode, places[n], weights[4 * n :])
                 for x in range(count):
-                    offsets[x] = np.int64(places[x])
-                for line in range(len(lines)):
-                    _add_line(sums, count, data, offsets, weights, lines[line], step, order)
+                    totals[x] += places[n, x]
+            for x in range(count):
+                offsets[x] = np.int64(max(totals[x], 0.0))
+            for line in range(len(lines)):
+                _gather(taps, count, data, offsets, np.uint64(lines[line, 0]), np.uint64(step), order)
+                _add(sums, count, taps, weights, lines[line], order)
+            for x in range(count):
+                sums[x] = cval if totals[x] < 0 else sums[x]
+            if len(rounding):
+                half, least, most = rounding[0], rounding[1], rounding[2]
                 for x in range(count):
-                    result[i, start + np.uint64(x), k] = cval if outside[x] else sums[x]
+                    whole = np.trunc(sums[x] + np.copysign(half, sums[x]))
+                    sums[x] = least if whole < least else most if whole > most else whole
+            for x in range(count):
+                result[k, i, start + np.uint64(x)] = sums[x]
 
 
 def interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
-    """`_interpolate` for a block of one type."""
+    """`_interpolate` for a block and a result of one float type."""
     with _compiling:
         return _compiled_interpolation(cell)
 
 
 @functools.cache
 def _compiled_interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
-    real, integer = numba.float64, numba.int64
-    arrays = [numba.from_dtype(cell)[::1], real[:, :, ::1], *[real[:, ::1]] * 3, numba.from_dtype(AXIS)[::1]]
-    return _compile(_interpolate, *arrays, numba.uint64[:, ::1], numba.uint64, integer, integer, real)
+    own, real, integer = numba.from_dtype(cell), numba.float64, numba.int64
+    arrays = [own[::1], own[:, :, ::1], *[real[:, ::1]] * 3, numba.from_dtype(AXIS)[::1], integer[:, ::1]]
+    return _compile(_interpolate, *arrays, *[integer] * 3, real, real[::1])
