@@ -116,7 +116,7 @@ def assert_like_scipy(found, array, name, given, dtype):
         np.testing.assert_allclose(from_border, 0, atol=error)
 
 
-@given_on_all_ranks(st.integers(0, 1 << 32), 1.5)
+@given_on_all_ranks(st.integers(0, 1 << 32))
 def test_every_transform(pool, seed):
     array, chunks, name, given, dtype, piece_bytes = some_call(seed)
     ds, function = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True), getattr(ndimage, name)
@@ -131,7 +131,7 @@ def test_every_transform(pool, seed):
 @pytest.mark.parametrize("mode", MODES)
 def test_small_pieces_of_a_long_line_far_beyond_its_ends(mode):
     line = noise((301,), "f8")
-    for order, step in [(0, 0.5), (1, -0.7), (3, 1.3)]:
+    for order, step in [(0, 0.5), (0, -2.5), (1, -0.7), (3, 1.3)]:
         given = {"matrix": [[step]], "offset": -700 * np.sign(step), "output_shape": (1500,)}
         given |= {"order": order, "mode": mode, "cval": -3}
         with mock.patch.object(blocks, "SMALLEST", 256):
@@ -186,6 +186,18 @@ def test_turning_compressed_frames_decodes_each_only_a_few_times(disk):
         turned = ndimage.rotate(frames, "y", 90, order=1, chunks=-1)
     assert decodes[0] <= 3 * 64
     np.testing.assert_array_equal(turned[...], np.rot90(array))
+
+
+def test_a_later_step_does_not_ask_for_thin_slices_of_a_turned_volume():
+    turned = ndimage.rotate(dn.asdataset(Watched()), angle=45, order=1, chunks=(1, -1, -1))
+    mask = (turned > 0)._slot.get()
+    wasteful = planner.wasteful(mask, (1, *turned.shape[1:]), [])
+    assert wasteful is turned._slot.get()
+
+
+def test_zooming_keeps_labels_of_64_bits():
+    labels = np.array([2**64 - 1, 2**53 + 1], "u8")
+    assert ndimage.zoom(dn.asdataset(labels), zoom=2, order=0)[:].tolist() == labels.repeat(2).tolist()
 
 
 def test_an_expression_pickles_and_follows_its_input(pool):

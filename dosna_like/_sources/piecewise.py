@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from dosna_like._grid import Array, Region, Shape, at, clip, cut, relative, visits
+from dosna_like._grid import Array, Region, Shape, at, cells, clip, cut, enclosing, relative, visits
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import Derived, Need
 from dosna_like._sources.losses import Losses
@@ -44,12 +44,22 @@ class Piecewise(Derived):
 
     def typical_piece(self, region: Region) -> Region:
         """The piece in the middle of a region, which stands for all in planning."""
-        sides = (list(cut((part,), (step,))) for part, step in zip(region, self._piece, strict=True))
-        return tuple(side[(len(side) - 1) // 2][0] for side in sides)
+        corner = tuple(slice(middle := (part.start + part.stop - 1) // 2, middle + 1) for part in region)
+        sides = zip(region, enclosing(corner, self._piece, self.layout.shape), strict=True)
+        return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)
 
     def piece_count(self, region: Region) -> int:
         sides = zip(region, self._piece, strict=True)
         return math.prod(-(-part.stop // step) - part.start // step for part, step in sides)
+
+    def effort(self, region: Region) -> int:
+        """A part of a piece counts by the share of the piece's input that it reads, if that is more."""
+        shape, part = self.layout.shape, self.typical_piece(region)
+        if self._piece == clip(shape, shape):
+            return cells(region)
+        piece = enclosing(part, self._piece, shape)
+        share = sum(map(cells, self.reads(part))) / max(1, sum(map(cells, self.reads(piece))))
+        return max(cells(region), int(self.piece_count(region) * cells(piece) * share))
 
     def blocks(self, chunks: Shape) -> Shape:
         """Whole chunks, unless those would cut the pieces thin or hold very many of them."""

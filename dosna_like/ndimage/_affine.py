@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from dosna_like.ndimage import _splines
 from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
 from dosna_like.ndimage._transforms import Transform
 from dosna_like.storage import Layout, Source
+
+Runs: TypeAlias = list[list[range]]
+"""The cells of a block, along each axis of the input."""
 
 _FARTHEST = 1e15  # Beyond it, coordinates are too coarse to tell cells apart.
 _SHORT_ROW = 16
@@ -53,7 +56,10 @@ class Affine(Piecewise):
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
         self._paddings = [_splines.padding_for(mode) * (each and filtered) for each in interpolated]
-        self._lengths, self._cell = source.layout.shape, _cell_type(source.layout.dtype, layout.dtype, cval)
+        self._lengths, given = source.layout.shape, source.layout.dtype
+        # Most orders and matrices need arithmetic on each cell. The rest pick whole rows and planes.
+        self._picks = order == 0 and _is_diagonal(self.matrix) and _holds(layout.dtype, given, cval)
+        self._cell = layout.dtype if self._picks else _cell_type(given, layout.dtype, cval)
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
         halos = [2 * _splines.RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
@@ -95,7 +101,9 @@ class Affine(Piecewise):
             block = np.zeros([order + 1 for order in self._orders], self._cell)
         else:
             block = self._block(source, runs)
-        if self._cell.kind == "c":
+        if self._picks:
+            values = self._picked(block, runs, piece)
+        elif self._cell.kind == "c":
             values = np.empty(extent(piece), self._cell)
             for part in (np.real, np.imag):
                 part(values)[...] = self._interpolated(part(block), runs, piece, part(self._cval))
@@ -117,7 +125,7 @@ class Affine(Piecewise):
         columns = zip(self.matrix.T, indices, self._transform.lead, strict=True)
         return [np.multiply.outer(column, index + lead) for column, index, lead in columns]
 
-    def _runs(self, piece: Region) -> list[list[range]]:
+    def _runs(self, piece: Region) -> Runs:
         """For each axis of the input, the cells that a piece needs. The extremes lie at its corners."""
         ends = [np.sort(term) for term in self._terms([np.array([p.start, p.stop - 1]) for p in piece])]
         bounds = (
@@ -127,7 +135,7 @@ class Affine(Piecewise):
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
         return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
-    def _block(self, source: Source, runs: Sequence[Sequence[range]]) -> Array:
+    def _block(self, source: Source, runs: Runs) -> Array:
         """The runs of each axis, end to end."""
         mode, parts = CELL_MODES[self._mode], []
         for each in itertools.product(*runs):
@@ -142,15 +150,42 @@ class Affine(Piecewise):
             parts = [np.concatenate(pair, axis) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
 
-    def _interpolated(self, block: Array, runs: Sequence[Sequence[range]], piece: Region, cval: Any) -> Array:
-        from dosna_like.ndimage._interpolation import AXIS, MODES, interpolation
+    def _axes(self, runs: Runs, strides: Shape) -> Array:
+        """The kernels' description of a block."""
+        from dosna_like.ndimage._interpolation import AXIS
 
-        strides, axes = c_strides(block.shape, 1), np.empty(block.ndim, AXIS)
+        axes = np.empty(len(runs), AXIS)
         for axis, ((first, *more), order) in enumerate(zip(runs, self._orders, strict=True)):
+            own, last_place = (
+                (self._lengths[axis], self._paddings[axis], order),
+                sum(map(len, runs[axis])) - 1 - order,
+            )
             second = (more[0].start, more[0].start - first.stop) if more else (math.inf, 0)
-            own = self._lengths[axis], self._paddings[axis], order
-            axes[axis] = (*own, strides[axis], block.shape[axis] - 1 - order, first.start, *second)
-        terms, row = self._terms([np.arange(part.start, part.stop) for part in piece]), self._row_axis
+            axes[axis] = (*own, strides[axis], last_place, first.start, *second)
+        return axes
+
+    def _picked(self, block: Array, runs: Runs, piece: Region) -> Array:
+        from dosna_like.ndimage._interpolation import nearest_offsets
+
+        axes, terms = (
+            self._axes(runs, (1,) * block.ndim),
+            self._terms([np.arange(p.start, p.stop) for p in piece]),
+        )
+        growing = [axis for axis, term in enumerate(terms) if term.shape[1] > block.shape[axis]]
+        # Picking along the last axis is slowest, so it comes when the block is smallest.
+        for axis in [axis for axis in range(block.ndim) if axis not in growing] + growing[::-1]:
+            coordinates = self._transform.origin[axis] + terms[axis][axis]
+            places = nearest_offsets(coordinates, axes[axis : axis + 1], self._mode)
+            block = block.take(np.maximum(places, 0).astype(np.intp), axis, mode="clip")
+            if (outside := places < 0).any():
+                block.swapaxes(0, axis)[outside] = self._cval
+        return block
+
+    def _interpolated(self, block: Array, runs: Runs, piece: Region, cval: Any) -> Array:
+        from dosna_like.ndimage._interpolation import MODES, interpolation
+
+        strides, row = c_strides(block.shape, 1), self._row_axis
+        axes, terms = self._axes(runs, strides), self._terms([np.arange(p.start, p.stop) for p in piece])
         outer = self._transform.origin[:, None].copy()
         for term in terms[:row]:
             outer = (outer[:, :, None] + term[:, None, :]).reshape(block.ndim, -1)
@@ -161,6 +196,16 @@ class Affine(Piecewise):
         kernel = interpolation(block.dtype)
         kernel(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
         return np.moveaxis(values, 0, -1).reshape(extent(piece))
+
+
+def _is_diagonal(matrix: Array) -> bool:
+    return np.array_equal(matrix, np.diag(matrix.diagonal()))
+
+
+def _holds(result: np.dtype[Any], given: np.dtype[Any], cval: complex) -> bool:
+    """Whether the input's values and `cval` need no rounding for the result."""
+    with np.errstate(all="ignore"):
+        return result == given and np.array_equal(np.array(cval).astype(result), cval, equal_nan=True)
 
 
 def _cell_type(given: np.dtype[Any], result: np.dtype[Any], cval: complex) -> np.dtype[Any]:

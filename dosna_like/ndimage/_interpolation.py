@@ -185,10 +185,29 @@ def _interpolate(
                 result[k, i, start + np.uint64(x)] = sums[x]
 
 
+def _find_nearest(coordinates: Array, axes: Array, mode: int, places: Array) -> None:
+    """`_locate` alone, for one axis of order 0."""
+    _locate(coordinates, len(coordinates), axes[0], mode, places, np.empty((0, 0)))
+
+
 def interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
     """`_interpolate` for a block and a result of one float type."""
     with _compiling:
         return _compiled_interpolation(cell)
+
+
+def nearest_offsets(coordinates: Array, axis: Array, mode: str) -> Array:
+    """For evenly spaced coordinates, the offset of each one's cell, or minus infinity for `cval`."""
+    with _compiling:
+        find = _compiled_nearest()
+    find(coordinates.copy(), axis, MODES.index(mode), offsets := np.empty(len(coordinates)))
+    return offsets
+
+
+@functools.cache
+def _compiled_nearest() -> Callable[..., None]:
+    reals = numba.float64[::1]
+    return _compile(_find_nearest, reals, numba.from_dtype(AXIS)[::1], numba.int64, reals)
 
 
 @functools.cache
