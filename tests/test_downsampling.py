@@ -16,8 +16,6 @@ from dosna_like._sources.downsampling import METHODS, downsampled
 from dosna_like.testing import _examples
 from support import given_on_all_ranks
 
-pytestmark = pytest.mark.collective
-
 
 def of_window(window, method):
     numbers = window.ravel().tolist()
@@ -50,7 +48,8 @@ def calls(draw):
     )
 
 
-@given_on_all_ranks(calls())
+@pytest.mark.collective
+@given_on_all_ranks(calls(), 0.6)
 def test_every_method(pool, example):
     array, chunks, factors, method, piece_bytes = example
     windows = Tiling(array.shape, factors)
@@ -78,6 +77,7 @@ def test_nan(method, expected):
     np.testing.assert_array_equal(downsampled(array, (3,), method), expected)
 
 
+@pytest.mark.collective
 def test_types_and_odd_shapes(pool):
     ds = pool.create_dataset("x", data=np.array([1, 2, 255, 254, 7], "u1"))
     assert ndimage.downsample(ds, "mean", 2, dtype="f4", chunks=2)[:].tolist() == [1.5, 254.5, 7]

@@ -1,5 +1,6 @@
 """The affine transforms against SciPy on the whole array."""
 
+import itertools
 import math
 import pickle
 import platform
@@ -19,7 +20,6 @@ from dosna_like._sources import blocks
 from dosna_like._sources.chunked import shared_cache
 from support import counting_decodes, given_on_all_ranks, warned
 
-pytestmark = pytest.mark.collective
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]
 SAME_ROUNDING = platform.machine() == "x86_64"  # Elsewhere, SciPy's compiler may fuse products and sums.
 TYPES = ["f4", "f8", "u1", "u2", ">i2", "i4", "i8", "c8", "?"]
@@ -116,7 +116,8 @@ def assert_like_scipy(found, array, name, given, dtype):
         np.testing.assert_allclose(from_border, 0, atol=error)
 
 
-@given_on_all_ranks(st.integers(0, 1 << 32))
+@pytest.mark.collective
+@given_on_all_ranks(st.integers(0, 1 << 32), 0.7)
 def test_every_transform(pool, seed):
     array, chunks, name, given, dtype, piece_bytes = some_call(seed)
     ds, function = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True), getattr(ndimage, name)
@@ -136,6 +137,15 @@ def test_small_pieces_of_a_long_line_far_beyond_its_ends(mode):
         given |= {"order": order, "mode": mode, "cval": -3}
         with mock.patch.object(blocks, "SMALLEST", 256):
             found = ndimage.affine_transform(dn.asdataset(line), **given)[...]
+        assert_like_scipy(found, line, "affine_transform", given, None)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_coordinates_within_rounding_of_an_edge(mode):
+    line = noise((9,), "f8")
+    for edge, nudge, order in itertools.product([-36, -18, -16, -9, 0, 8, 9], [-1e-17, 0, 4e-15], [0, 1]):
+        given = {"matrix": [[1]], "offset": edge + nudge, "output_shape": (1,), "order": order, "mode": mode}
+        found = ndimage.affine_transform(dn.asdataset(line), **given)[...]
         assert_like_scipy(found, line, "affine_transform", given, None)
 
 
@@ -167,13 +177,14 @@ def test_shrinking_reads_a_little_at_a_time(name, given):
     np.testing.assert_allclose(shrunk[:6, :6, :6], 1, 1e-6)
 
 
-@pytest.mark.parametrize(("mode", "cells"), [("constant", 0), ("grid-wrap", 15**3), ("mirror", 15**3)])
+@pytest.mark.parametrize(("mode", "cells"), [("constant", 0), ("grid-wrap", 16**3), ("mirror", 16**3)])
 def test_a_region_reads_only_the_cells_around_it(mode, cells):
     array = Watched()
     ndimage.shift(dn.asdataset(array), shift=(3.5, 3.5, 9000.5), order=1, mode=mode)[:8, :8, :8]
     assert sum(map(math.prod, array.reads)) <= cells
 
 
+@pytest.mark.collective
 def test_turning_compressed_frames_decodes_each_only_a_few_times(disk):
     array = noise((64, 64, 64), "f4")
     frames = disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression="zstd")
@@ -189,7 +200,7 @@ def test_turning_compressed_frames_decodes_each_only_a_few_times(disk):
 
 
 def test_a_later_step_does_not_ask_for_thin_slices_of_a_turned_volume():
-    turned = ndimage.rotate(dn.asdataset(Watched()), angle=45, order=1, chunks=(1, -1, -1))
+    turned = ndimage.rotate(dn.asdataset(Watched()), angle=45, axes=(0, 2), order=1, chunks=(1, -1, -1))
     mask = (turned > 0)._slot.get()
     wasteful = planner.wasteful(mask, (1, *turned.shape[1:]), [])
     assert wasteful is turned._slot.get()

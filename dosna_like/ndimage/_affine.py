@@ -48,18 +48,19 @@ class Affine(Piecewise):
         self._transform, self._order, self._mode, self._cval = transform, order, mode, cval
         shape, filtered = layout.shape, order == 3 and prefilter and all(source.layout.shape)
         if not (abs(self.matrix) @ np.array(shape, float) + abs(self.offset) < _FARTHEST).all():
-            raise ValueError(
-                f"the transform gives coordinates beyond {_FARTHEST:g}, where cells blur together"
-            )
+            raise ValueError(f"the transform gives coordinates beyond {_FARTHEST:g}, which is the limit")
         if filtered:
             source = _splines.coefficients(source, transform.axes, mode, cval)
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
         self._paddings = [_splines.padding_for(mode) * (each and filtered) for each in interpolated]
         self._lengths, given = source.layout.shape, source.layout.dtype
-        # Most orders and matrices need arithmetic on each cell. The rest pick whole rows and planes.
+        # Where no cell needs arithmetic, whole rows and planes are picked.
         self._picks = order == 0 and _is_diagonal(self.matrix) and _holds(layout.dtype, given, cval)
         self._cell = layout.dtype if self._picks else _cell_type(given, layout.dtype, cval)
+        # The kernel clips integers, so they can lose only a NaN.
+        whole_numbers = given.kind in "biu" and layout.dtype.kind in "biu" and np.isfinite(cval)
+        self._lossless = whole_numbers or self._cell == layout.dtype
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
         halos = [2 * _splines.RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
@@ -73,13 +74,11 @@ class Affine(Piecewise):
 
         def cost(piece: Shape) -> float:
             *rows, length = box(piece)
-            return (
-                math.prod(rows) * (length + _ROW_COST) / math.prod(piece)
-                + 4 * _ROW_COST / piece[self._row_axis]
-            )
+            reading = math.prod(rows) * (length + _ROW_COST) / math.prod(piece)
+            return reading + 4 * _ROW_COST / piece[self._row_axis]
 
         piece = (1,) * len(shape)
-        most = planning.SMALLEST // (2 if any(halos) else 8)  # Halos are worth larger pieces.
+        most = planning.SMALLEST // (2 if any(halos) or self._picks else 4)  # Cells.
         most_input = max(6 * most, 2 * math.prod(box(piece)))
         while 2 * math.prod(piece) <= most:
             doubled = [clip((*piece[:a], 2 * piece[a], *piece[a + 1 :]), shape) for a in range(len(shape))]
@@ -109,7 +108,7 @@ class Affine(Piecewise):
                 part(values)[...] = self._interpolated(part(block), runs, piece, part(self._cval))
         else:
             values = self._interpolated(block, runs, piece, self._cval)
-        out[...] = values if values.dtype == out.dtype else losses.converted(values, out.dtype)
+        out[...] = values if self._lossless else losses.converted(values, out.dtype)
 
     def work_bytes(self, region: Region) -> int:
         piece = self.typical_piece(region)
@@ -128,10 +127,8 @@ class Affine(Piecewise):
     def _runs(self, piece: Region) -> Runs:
         """For each axis of the input, the cells that a piece needs. The extremes lie at its corners."""
         ends = [np.sort(term) for term in self._terms([np.array([p.start, p.stop - 1]) for p in piece])]
-        bounds = (
-            functools.reduce(np.add, ends, self._transform.origin[:, None])
-            + np.array(self._paddings)[:, None]
-        )
+        paddings = np.array(self._paddings)[:, None]
+        bounds = functools.reduce(np.add, ends, self._transform.origin[:, None]) + paddings
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
         return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
@@ -140,10 +137,9 @@ class Affine(Piecewise):
         mode, parts = CELL_MODES[self._mode], []
         for each in itertools.product(*runs):
             region, halo = _region_and_halo(each, self._lengths)
+            part = read_block(source, region, halo, [mode] * len(halo))
             with np.errstate(invalid="ignore"):  # A constant border is not yet filled.
-                parts.append(
-                    read_block(source, region, halo, [mode] * len(halo)).astype(self._cell, copy=False)
-                )
+                parts.append(part.astype(self._cell, copy=False))
             if mode == "constant":
                 fill_outside(parts[-1], halo, planning.no_halo(self._lengths), self._cval)
         for axis in (axis for axis in reversed(range(len(runs))) if len(runs[axis]) == 2):

@@ -31,8 +31,8 @@ def runs_around(low: float, high: float, length: int, order: int, mode: str) -> 
         spans = [(min(max(first, -3), length - 1), max(min(last, length + 1), 0))]
     elif low >= 0 and high <= length - 1:
         spans = [(first, last)]
-    else:
-        spans = [(a - 1, min(b + 1, length - 1)) for a, b in _folded(first - 1, last + 2, length, mode)]
+    else:  # A coordinate may come back up to a cell beyond the axis.
+        spans = [(a - 1, b + 1) for a, b in _folded(first - 1, last + 2, length, mode)]
     return [range(a - order // 2, b + order // 2 + 2) for a, b in spans]
 
 

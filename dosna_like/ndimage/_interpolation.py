@@ -52,13 +52,13 @@ def _fold(coordinates: Array, count: int, length: float, mode: int) -> None:
                 np.trunc((edge - value) / period) + 1 if value < 0 else -np.trunc(value / period)
             )
         else:
-            shared = 1 if mode == _MIRROR else 0  # The cells at the ends are not repeated.
-            period = 2 * (length - shared)
-            rest = value - period * np.trunc(value / period)
-            if value < 0:
-                value = rest + period if rest < shared - length else -rest - (1 - shared)
-            else:
-                value = period - rest - (1 - shared) if rest >= length else rest
+            twice = 1 if mode == _REFLECT else 0  # The cells at the ends are repeated.
+            period = 2 * (length - 1 + twice)
+            rest = value if -period <= value < 0 else value - period * np.trunc(value / period)
+            if value > 0:
+                value = period - rest - twice if rest >= length else rest
+            else:  # SciPy keeps a reflected coordinate above -1.
+                value = rest + period if rest < -period / 2 else max(-rest, 1e-15 * twice) - twice
         coordinates[x] = value
 
 
