@@ -1,6 +1,7 @@
 """The functions that put a dataset on another grid. Those that SciPy has take its arguments."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
@@ -185,6 +186,8 @@ def _resampled(
             raise ValueError(
                 f"{verb} cannot fill a shape of {shape} from an empty input of shape {like.shape}"
             )
+        if math.prod(shape) >= 1 << 63:
+            raise ValueError(f"{verb} would give a result of more than 2**63 cells, which is the limit")
         alike = len(shape) == len(like.shape)
         chunks = clip(like.chunks, shape) if alike else default_chunks(shape, dtype.itemsize)
         layout = derived_layout(like, shape, dtype, chosen_chunks(output, shape, chunks))
