@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from dosna_like.ndimage import _splines
 from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
 from dosna_like.ndimage._transforms import Transform
 from dosna_like.storage import Layout, Source
+
+Runs: TypeAlias = list[list[range]]
+"""The cells of a block, along each axis of the input."""
 
 _FARTHEST = 1e15  # Beyond it, coordinates are too coarse to tell cells apart.
 _SHORT_ROW = 16
@@ -46,37 +49,44 @@ class Affine(Piecewise):
         self._transform, self._order, self._mode, self._cval = transform, order, mode, cval
         shape, filtered = layout.shape, order == 3 and prefilter and all(source.layout.shape)
         if not (abs(self.matrix) @ np.array(shape, float) + abs(self.offset) < _FARTHEST).all():
-            raise ValueError(
-                f"the transform gives coordinates beyond {_FARTHEST:g}, where cells blur together"
-            )
+            raise ValueError(f"the transform gives coordinates beyond {_FARTHEST:g}, which is the limit")
         if filtered:
             source = _splines.coefficients(source, transform.axes, mode, cval)
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
         self._paddings = [_splines.padding_for(mode) * (each and filtered) for each in interpolated]
-        self._lengths, self._cell = source.layout.shape, _cell_type(source.layout.dtype, mode, cval)
+        self._lengths, given = source.layout.shape, source.layout.dtype
+        # Where no cell needs arithmetic, whole rows and planes are picked.
+        self._picks = order == 0 and _is_diagonal(self.matrix) and _holds(layout.dtype, given, cval)
+        self._cell = layout.dtype if self._picks else _cell_type(given, layout.dtype, cval)
+        # The kernel clips integers, so they can lose only a NaN.
+        whole_numbers = given.kind in "biu" and layout.dtype.kind in "biu" and np.isfinite(cval)
+        self._lossless = whole_numbers or self._cell == layout.dtype
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
         halos = [2 * _splines.RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
 
     def _compact_piece(self, shape: Shape, halos: Sequence[int]) -> Shape:
-        """Double one cell along the axes that add least input, until it or its input is large enough."""
+        """Double one cell along the axes that add least input, for as long as it and its input stay small."""
 
-        def box(piece: Shape) -> Array:
-            spans = abs(self.matrix) @ (np.array(piece, float) - 1) + 1 + self._orders
-            return np.minimum(spans, self._lengths)  # type: ignore[no-any-return]
+        def box(piece: Shape) -> list[float]:
+            spans = abs(self.matrix) @ (np.array(piece, float) - 1) + 2 + self._orders + halos
+            return list(map(min, spans, self._lengths))
 
         def cost(piece: Shape) -> float:
-            read = np.minimum(box(piece) + halos, self._lengths)
-            rows = read[:-1].prod() * (read[-1] + _ROW_COST) / math.prod(piece)
-            return float(rows + 4 * _ROW_COST / piece[self._row_axis])
+            *rows, length = box(piece)
+            reading = math.prod(rows) * (length + _ROW_COST) / math.prod(piece)
+            return reading + 4 * _ROW_COST / piece[self._row_axis]
 
-        piece, most = (1,) * len(shape), planning.SMALLEST // (2 if any(halos) else 8)
-        while math.prod(piece) < most and box(piece).prod() < 4 * most:
-            doubled = {clip((*piece[:a], 2 * piece[a], *piece[a + 1 :]), shape) for a in range(len(shape))}
-            if doubled <= {piece}:
+        piece = (1,) * len(shape)
+        most = planning.SMALLEST // (2 if any(halos) or self._picks else 4)  # Cells.
+        most_input = max(6 * most, 2 * math.prod(box(piece)))
+        while 2 * math.prod(piece) <= most:
+            doubled = [clip((*piece[:a], 2 * piece[a], *piece[a + 1 :]), shape) for a in range(len(shape))]
+            fitting = [each for each in doubled if each != piece and math.prod(box(each)) <= most_input]
+            if not fitting:
                 break
-            piece = min(sorted(doubled - {piece}), key=cost)
+            piece = min(fitting, key=cost)
         return piece
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
@@ -107,16 +117,21 @@ class Affine(Piecewise):
             yield from regions_with_halo(self._lengths, *_region_and_halo(runs, self._lengths), modes)
 
     def fill(self, piece: Region, source: Source, losses: Losses, out: Array) -> None:
-        runs, values = self._runs(piece), np.empty(extent(piece), np.result_type(self._cell, float))
-        if not all(runs):
-            values[...] = self._cval
-        elif self._cell.kind == "c":
+        runs = self._runs(piece)
+        if not all(runs):  # Every result is `cval`, so any block will do.
+            runs = [[range(order + 1)] for order in self._orders]
+            block = np.zeros([order + 1 for order in self._orders], self._cell)
+        else:
             block = self._block(source, runs)
+        if self._picks:
+            values = self._picked(block, runs, piece)
+        elif self._cell.kind == "c":
+            values = np.empty(extent(piece), self._cell)
             for part in (np.real, np.imag):
                 part(values)[...] = self._interpolated(part(block), runs, piece, part(self._cval))
         else:
-            values = self._interpolated(self._block(source, runs), runs, piece, self._cval)
-        _convert(values, out, losses)
+            values = self._interpolated(block, runs, piece, self._cval)
+        out[...] = values if self._lossless else losses.converted(values, out.dtype)
 
     def work_bytes(self, region: Region) -> int:
         piece = self.typical_piece(region)
@@ -132,55 +147,91 @@ class Affine(Piecewise):
         columns = zip(self.matrix.T, indices, self._transform.lead, strict=True)
         return [np.multiply.outer(column, index + lead) for column, index, lead in columns]
 
-    def _runs(self, piece: Region) -> list[list[range]]:
+    def _runs(self, piece: Region) -> Runs:
         """For each axis of the input, the cells that a piece needs. The extremes lie at its corners."""
         ends = [np.sort(term) for term in self._terms([np.array([p.start, p.stop - 1]) for p in piece])]
-        bounds = functools.reduce(np.add, ends, self._transform.origin[:, None]) + np.c_[self._paddings]
+        paddings = np.array(self._paddings)[:, None]
+        bounds = functools.reduce(np.add, ends, self._transform.origin[:, None]) + paddings
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
         return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
-    def _block(self, source: Source, runs: Sequence[Sequence[range]]) -> Array:
+    def _block(self, source: Source, runs: Runs) -> Array:
         """The runs of each axis, end to end."""
         mode, parts = CELL_MODES[self._mode], []
         for each in itertools.product(*runs):
             region, halo = _region_and_halo(each, self._lengths)
+            part = read_block(source, region, halo, [mode] * len(halo))
             with np.errstate(invalid="ignore"):  # A constant border is not yet filled.
-                parts.append(
-                    read_block(source, region, halo, [mode] * len(halo)).astype(self._cell, copy=False)
-                )
+                parts.append(part.astype(self._cell, copy=False))
             if mode == "constant":
                 fill_outside(parts[-1], halo, planning.no_halo(self._lengths), self._cval)
         for axis in (axis for axis in reversed(range(len(runs))) if len(runs[axis]) == 2):
             parts = [np.concatenate(pair, axis) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
 
-    def _interpolated(self, block: Array, runs: Sequence[Sequence[range]], piece: Region, cval: Any) -> Array:
-        from dosna_like.ndimage._interpolation import AXIS, MODES, interpolation
+    def _axes(self, runs: Runs, strides: Shape) -> Array:
+        """The kernels' description of a block."""
+        from dosna_like.ndimage._interpolation import AXIS
 
-        strides, axes = c_strides(block.shape, 1), np.empty(block.ndim, AXIS)
+        axes = np.empty(len(runs), AXIS)
         for axis, ((first, *more), order) in enumerate(zip(runs, self._orders, strict=True)):
+            own, last_place = (
+                (self._lengths[axis], self._paddings[axis], order),
+                sum(map(len, runs[axis])) - 1 - order,
+            )
             second = (more[0].start, more[0].start - first.stop) if more else (math.inf, 0)
-            own = self._lengths[axis], self._paddings[axis], order
-            axes[axis] = (*own, strides[axis], block.shape[axis] - 1 - order, first.start, *second)
-        terms, row = self._terms([np.arange(part.start, part.stop) for part in piece]), self._row_axis
+            axes[axis] = (*own, strides[axis], last_place, first.start, *second)
+        return axes
+
+    def _picked(self, block: Array, runs: Runs, piece: Region) -> Array:
+        from dosna_like.ndimage._interpolation import nearest_offsets
+
+        axes, terms = (
+            self._axes(runs, (1,) * block.ndim),
+            self._terms([np.arange(p.start, p.stop) for p in piece]),
+        )
+        growing = [axis for axis, term in enumerate(terms) if term.shape[1] > block.shape[axis]]
+        # Picking along the last axis is slowest, so it comes when the block is smallest.
+        for axis in [axis for axis in range(block.ndim) if axis not in growing] + growing[::-1]:
+            coordinates = self._transform.origin[axis] + terms[axis][axis]
+            places = nearest_offsets(coordinates, axes[axis : axis + 1], self._mode)
+            block = block.take(np.maximum(places, 0).astype(np.intp), axis, mode="clip")
+            if (outside := places < 0).any():
+                block.swapaxes(0, axis)[outside] = self._cval
+        return block
+
+    def _interpolated(self, block: Array, runs: Runs, piece: Region, cval: Any) -> Array:
+        from dosna_like.ndimage._interpolation import MODES, interpolation
+
+        strides, row = c_strides(block.shape, 1), self._row_axis
+        axes, terms = self._axes(runs, strides), self._terms([np.arange(p.start, p.stop) for p in piece])
         outer = self._transform.origin[:, None].copy()
         for term in terms[:row]:
             outer = (outer[:, :, None] + term[:, None, :]).reshape(block.ndim, -1)
         inner = terms[-1] if row < len(terms) - 1 else np.zeros((block.ndim, 1))
-        values = np.empty((outer.shape[1], terms[row].shape[1], inner.shape[1]))
+        values = np.empty((inner.shape[1], outer.shape[1], terms[row].shape[1]), block.dtype)
         lines, step = _lines(self._transform.axes, strides, self._order)
-        settings = self._order, MODES.index(self._mode), cval
-        interpolation(block.dtype)(
-            block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings
-        )
-        return values.reshape(extent(piece))
+        settings = self._order, MODES.index(self._mode), cval, _rounding(self.layout.dtype)
+        kernel = interpolation(block.dtype)
+        kernel(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
+        return np.moveaxis(values, 0, -1).reshape(extent(piece))
 
 
-def _cell_type(dtype: np.dtype[Any], mode: str, cval: complex) -> np.dtype[Any]:
-    """Of a block: single precision if that holds the input's values and its border, and otherwise double."""
+def _is_diagonal(matrix: Array) -> bool:
+    return np.array_equal(matrix, np.diag(matrix.diagonal()))
+
+
+def _holds(result: np.dtype[Any], given: np.dtype[Any], cval: complex) -> bool:
+    """Whether the input's values and `cval` need no rounding for the result."""
+    with np.errstate(all="ignore"):
+        return result == given and np.array_equal(np.array(cval).astype(result), cval, equal_nan=True)
+
+
+def _cell_type(given: np.dtype[Any], result: np.dtype[Any], cval: complex) -> np.dtype[Any]:
+    """Of a block and its results: single precision where that loses nothing. Sums are always in double."""
     with np.errstate(over="ignore"):
-        fits = mode != "grid-constant" or complex(np.complex64(cval)) == cval
-    return np.result_type(dtype, np.float32 if fits else np.float64)
+        fits = complex(np.complex64(cval)) == cval or cval != cval
+    return np.result_type(given, result, np.float32 if fits else np.float64)
 
 
 def _region_and_halo(runs: Sequence[range], shape: Shape) -> tuple[Region, Halo]:
@@ -196,19 +247,16 @@ def _lines(axes: Sequence[int], strides: Shape, order: int) -> tuple[Array, int]
     lines = [
         [
             sum(tap * strides[axis] for axis, tap in zip(others, taps, strict=True)),
-            *[0] * (3 - len(axes)),
-            *(1 + 4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)),
+            *[4 * len(strides)] * (3 - len(axes)),
+            *(4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)),
         ]
         for taps in itertools.product(range(order + 1), repeat=len(others))
     ]
-    return np.array(lines, np.uint64), strides[last]
+    return np.array(lines, np.int64), strides[last]
 
 
-def _convert(values: Array, out: Array, losses: Losses) -> None:
+def _rounding(dtype: np.dtype[Any]) -> Array:
     """As in SciPy, integers are rounded half away from zero and clipped, but booleans are truncated."""
-    dtype = out.dtype
     if dtype.kind in "iu":
-        values += 0.5 if dtype.kind == "u" else np.copysign(0.5, values)
-        limits = np.iinfo(dtype)
-        np.clip(values, limits.min, np.nextafter(limits.max + 1.0, 0), out=values)
-    out[...] = abs(values) >= 1 if dtype.kind == "b" else losses.converted(values, dtype)
+        return np.array([0.5, np.iinfo(dtype).min, np.floor(np.nextafter(np.iinfo(dtype).max + 1.0, 0))])
+    return np.array([0.0, -1, 1] if dtype.kind == "b" else [])
