@@ -98,10 +98,12 @@ def fill_outside(block: Array, halo: Halo, within: Halo, cval: Any) -> None:
         lines[len(lines) - (after - real_after) :] = cval
 
 
-def read_block(source: Source, region: Region, halo: Halo = (), modes: Sequence[str] = ()) -> Array:
-    """A new array of the block and its halo, with a mode per axis. The caller fills a constant border."""
-    layout = source.layout
-    block = np.empty(padded(extent(region), halo) if halo else extent(region), layout.dtype)
+def read_block(
+    source: Source, region: Region, halo: Halo = (), modes: Sequence[str] = (), out: Array | None = None
+) -> Array:
+    """The block and its halo, in `out` or a new array. The caller fills the border of a constant mode."""
+    layout, shape = source.layout, padded(extent(region), halo) if halo else extent(region)
+    block = np.empty(shape, layout.dtype) if out is None else out
     if not block.size:
         return block
     if not any(map(any, halo)):
