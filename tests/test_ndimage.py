@@ -415,6 +415,9 @@ def test_empty_and_0d_datasets(pool):
 def test_the_arguments_are_scipys_in_scipys_order(name):
     ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[2:-1]
     theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())[1:]
+    if theirs[-1].kind == theirs[-1].VAR_KEYWORD:  # SciPy passes these on to gaussian_filter.
+        assert [(p.name, p.default) for p in ours[-2:]] == [("truncate", 4.0), ("radius", None)]
+        ours, theirs = ours[:-2], theirs[:-1]
     assert [(p.name, p.kind, p.empty if p.default is REQUIRED else p.default) for p in ours] == [
         (p.name, p.kind, p.default) for p in theirs if p.name != "output"
     ]

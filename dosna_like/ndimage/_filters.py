@@ -10,19 +10,24 @@ from numpy.typing import ArrayLike
 from dosna_like._grid import Array
 from dosna_like._handles.arguments import is_sequence, per_axis
 from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.writing import OutputOptions
+from dosna_like._handles.writing import Options, OutputOptions
+from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._general import scipy_filter
+from dosna_like.ndimage._linear import Passes, joined_over_axes, separable
+from dosna_like.ndimage._neighbourhoods import extremes, ranks, weighted_sums, windowed
 from dosna_like.ndimage._parameters import (
     as_axes,
     as_axis,
     as_mode,
     as_modes,
+    as_rank,
     convolution,
     correlation,
     gaussian,
+    percentile_rank,
     window_length,
 )
-from dosna_like.ndimage._running import REQUIRED, separable, windowed
+from dosna_like.ndimage._running import REQUIRED
 from dosna_like.ndimage._separable import AxisPass
 
 Integers: TypeAlias = int | Sequence[int]
@@ -159,6 +164,81 @@ def sobel(
     return separable("sobel", ds, name, output, dict(axis=axis, mode=mode, cval=cval), plan)
 
 
+def laplace(
+    ds: Dataset,
+    name: str | None = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The sum of the second differences along `axes`, by default all.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
+
+    def term(own: Options, ndim: int, axis: int, mode: str) -> tuple[str, Options, Passes]:
+        return "correlate1d", dict(weights=[1, -2, 1], axis=axis), [correlation([1, -2, 1], axis, mode)]
+
+    return joined_over_axes("laplace", ds, name, output, dict(mode=mode, cval=cval, axes=axes), term, Total)
+
+
+def gaussian_laplace(
+    ds: Dataset,
+    name: str | None = None,
+    sigma: float | Sequence[float] = REQUIRED,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    *,
+    axes: Integers | None = None,
+    truncate: float = 4.0,
+    radius: int | Sequence[int | None] | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The sum of a Gaussian's second derivatives along `axes`, by default all.
+
+    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. Integer input gives float32. With a name
+    it is collective; without, it returns an `Expression`.
+    """
+    given = dict(sigma=sigma, mode=mode, cval=cval, axes=axes, truncate=truncate, radius=radius)
+    term = functools.partial(_gaussian_derivative, 2)
+    return joined_over_axes("gaussian_laplace", ds, name, output, given, term, Total)
+
+
+def gaussian_gradient_magnitude(
+    ds: Dataset,
+    name: str | None = None,
+    sigma: float | Sequence[float] = REQUIRED,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    *,
+    axes: Integers | None = None,
+    truncate: float = 4.0,
+    radius: int | Sequence[int | None] | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The length of the gradient, from a Gaussian's first derivatives along `axes`, by default all.
+
+    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. Integer input gives float32. With a name
+    it is collective; without, it returns an `Expression`.
+    """
+    given = dict(sigma=sigma, mode=mode, cval=cval, axes=axes, truncate=truncate, radius=radius)
+    term = functools.partial(_gaussian_derivative, 1)
+    return joined_over_axes("gaussian_gradient_magnitude", ds, name, output, given, term, Magnitude)
+
+
+def _gaussian_derivative(
+    order: int, own: Options, ndim: int, axis: int, mode: str
+) -> tuple[str, Options, Passes]:
+    axes, truncate = as_axes(own["axes"], ndim), own["truncate"]
+    widths = dict(zip(axes, per_axis(own["sigma"], len(axes), "sigma"), strict=True))
+    sigmas, radii = [widths.get(n, 0) for n in range(ndim)], per_axis(own["radius"], ndim, "radius")
+    orders = [order * (n == axis) for n in range(ndim)]
+    passes = [gaussian(sigmas[n], orders[n], radii[n], n, mode, truncate) for n in range(ndim)]
+    return "gaussian_filter", dict(sigma=sigmas, order=orders, radius=radii, truncate=truncate), passes
+
+
 def separable_filter(
     ds: Dataset,
     name: str | None = None,
@@ -206,7 +286,61 @@ def median_filter(
 ) -> Dataset:
     """The median over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("median_filter", ds, name, output, given)
+    return windowed("median_filter", ds, name, output, given, ranks, rank_in=lambda cells: cells // 2)
+
+
+def rank_filter(
+    ds: Dataset,
+    name: str | None = None,
+    rank: int = REQUIRED,
+    size: Integers | None = None,
+    footprint: ArrayLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The value at position `rank` of each sorted window. A negative rank counts from the largest.
+
+    The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
+    NaN where the window holds one. With a name it is collective; without, it returns an `Expression`.
+    """
+    given = dict(rank=rank, size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("rank_filter", ds, name, output, given, ranks, rank_in=functools.partial(as_rank, rank))
+
+
+def percentile_filter(
+    ds: Dataset,
+    name: str | None = None,
+    percentile: float = REQUIRED,
+    size: Integers | None = None,
+    footprint: ArrayLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The value at a `percentile` of each window, without interpolation. A negative one counts from 100.
+
+    The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
+    NaN where the window holds one. With a name it is collective; without, it returns an `Expression`.
+    """
+    given = dict(
+        percentile=percentile, size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes
+    )
+    return windowed(
+        "percentile_filter",
+        ds,
+        name,
+        output,
+        given,
+        ranks,
+        rank_in=functools.partial(percentile_rank, percentile),
+    )
 
 
 def minimum_filter(
@@ -223,7 +357,7 @@ def minimum_filter(
 ) -> Dataset:
     """The minimum over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("minimum_filter", ds, name, output, given)
+    return windowed("minimum_filter", ds, name, output, given, extremes, largest=False)
 
 
 def maximum_filter(
@@ -240,7 +374,7 @@ def maximum_filter(
 ) -> Dataset:
     """The maximum over a window; NaN where the window holds one."""
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("maximum_filter", ds, name, output, given)
+    return windowed("maximum_filter", ds, name, output, given, extremes, largest=True)
 
 
 def convolve(
@@ -255,9 +389,8 @@ def convolve(
     **output: Unpack[OutputOptions],
 ) -> Dataset:
     """Convolve with an N-D kernel. As in SciPy, the result has the input's type."""
-    return windowed(
-        "convolve", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
-    )
+    given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("convolve", ds, name, output, given, weighted_sums)
 
 
 def correlate(
@@ -272,6 +405,5 @@ def correlate(
     **output: Unpack[OutputOptions],
 ) -> Dataset:
     """Correlate with an N-D kernel. As in SciPy, the result has the input's type."""
-    return windowed(
-        "correlate", ds, name, output, dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
-    )
+    given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
+    return windowed("correlate", ds, name, output, given, weighted_sums)

@@ -1,16 +1,17 @@
 """Filters that SciPy computes, on blocks with enough halo to make its answer that of the whole array."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Halo, Region, at
+from dosna_like._grid import Array, Halo, Region, at, extent, padded
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.derived import placed
 from dosna_like._sources.halo import core, inside, read_block
-from dosna_like._sources.losses import Losses
+from dosna_like._sources.losses import Losses, losses_of
 from dosna_like._sources.stencil import Stencil
 from dosna_like.ndimage._overflow import Overflow
 from dosna_like.ndimage._ranking import RANKING, ranked
@@ -33,8 +34,8 @@ def _plain(name: str, arguments: Mapping[str, Any], block: Array, dtype: Any) ->
 def result_type(run: Filter, source: Source) -> np.dtype[Any]:
     """Found on a single cell, which also makes SciPy check the arguments before any work is done."""
     layout = source.layout
-    found = run(np.zeros((1,) * len(layout.shape), _supported(layout.dtype)), None).dtype
-    return layout.dtype.newbyteorder("=") if found == _supported(layout.dtype) else found
+    found = run(np.zeros((1,) * len(layout.shape), supported(layout.dtype)), None).dtype
+    return layout.dtype.newbyteorder("=") if found == supported(layout.dtype) else found
 
 
 class ThroughScipy(Stencil):
@@ -63,11 +64,13 @@ class ThroughScipy(Stencil):
         sides = zip(inside(region, self.halo, self.layout.shape), self.halo, self.modes, strict=True)
         depth = tuple(within if mode == "constant" else full for within, full, mode in sides)
         block, dtype = read_block(inputs[0], region, depth, self.modes), self.layout.dtype
-        block = block.astype(_supported(block.dtype), copy=False)
-        values = Overflow(self._kernels, self._cvals, losses).checked(
-            lambda own: at(self._run(block, own), core(region, depth)), block, _supported(dtype)
-        )
+        block = block.astype(supported(block.dtype), copy=False)
+        values = self._filtered(block, core(region, depth), supported(dtype), losses)
         return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
+
+    def _filtered(self, block: Array, part: Region, dtype: np.dtype[Any], losses: Losses) -> Array:
+        overflow = Overflow(self._kernels, self._cvals, losses)
+        return overflow.checked(lambda own: at(self._run(block, own), part), block, dtype)
 
     def work_bytes(self, region: Region) -> int:
         return super().work_bytes(region) + self._table_bytes
@@ -76,5 +79,26 @@ class ThroughScipy(Stencil):
         return self._settings
 
 
-def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+class NonFlatMorphology(ThroughScipy):
+    """SciPy adds a `structure` in the input's own type, where the sums may wrap whatever the result's is."""
+
+    def _filtered(self, block: Array, part: Region, dtype: np.dtype[Any], losses: Losses) -> Array:
+        values = at(self._run(block, dtype), part)
+        if block.dtype.kind == "f" and np.can_cast(block.dtype, dtype):
+            return values
+        exact = at(self._run(block.astype(np.float64), None), part)
+        for kind, example in losses_of(exact, dtype):
+            losses.add(kind, example)
+        if block.dtype.kind in "iu" and not np.allclose(values, exact, rtol=1e-6, atol=2):
+            losses.add(
+                f"Sums with the structure do not fit {block.dtype}; convert the input with astype first."
+            )
+        return values
+
+    def work_bytes(self, region: Region) -> int:
+        return super().work_bytes(region) + 40 * math.prod(padded(extent(region), self.halo))
+
+
+def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which values of `dtype` are filtered."""
     return np.dtype(np.float32) if dtype.char == "e" else dtype.newbyteorder("=")

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from dosna_like._grid import Array, Halo, Shape
 from dosna_like._handles.arguments import DEEPEST_HALO, integer, one_of, per_axis
 from dosna_like.ndimage._separable import AxisPass
+from dosna_like.ndimage._windows import Window
 
 _MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
@@ -88,6 +89,62 @@ def gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate
     # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
     hermite: Array = np.polynomial.hermite_e.hermeval(places, [0] * order + [1])
     return convolution(bell / bell.sum() * hermite * (-1 / sigma) ** order, axis, mode)
+
+
+def window_lengths(size: Any, count: int) -> Shape:
+    return tuple(window_length(length, 1) for length in per_axis(size, count, "the window's shape"))
+
+
+def as_footprint(cells: Any, what: str) -> Array:
+    footprint = np.array(cells, bool)
+    if not footprint.any():
+        raise ValueError(f"{what} has no true cell, so every window would be empty")
+    return footprint
+
+
+def as_window(
+    lengths: Shape, footprint: Array | None, origin: Any, axes: Shape, ndim: int, separable: bool = False
+) -> Window:
+    """SciPy pairs unsorted `axes` with the lengths and the origins only for a `separable` box."""
+    origins = [integer(each, "origin") for each in per_axis(origin, len(axes), "origin")]
+    sizes = dict(zip(axes if separable else sorted(axes), lengths, strict=True))
+    shifts = dict(zip(axes if separable or len(axes) < ndim else range(ndim), origins, strict=True))
+    halo = []
+    for axis in range(ndim):
+        length = sizes.get(axis, 1)
+        before = 0 if separable and length == 1 else length // 2 + shifts.get(axis, 0)
+        if not 0 <= before < length:
+            raise ValueError(
+                f"origin={origin} lies outside the window, whose length on axis {axis} is {length}"
+            )
+        halo.append((before, length - 1 - before))
+    box = Window(tuple(halo))
+    return (
+        box if footprint is None or footprint.all() else box._replace(footprint=footprint.reshape(box.shape))
+    )
+
+
+def mirrored_origins(lengths: Shape, origin: Any) -> list[int]:
+    """The origins of a window that has been reversed along every axis."""
+    origins = per_axis(origin, len(lengths), "origin")
+    return [
+        -integer(each, "origin") - (length + 1) % 2 for length, each in zip(lengths, origins, strict=True)
+    ]
+
+
+def as_rank(rank: Any, cells: int) -> int:
+    if not -cells <= (number := integer(rank, "rank")) < cells:
+        raise ValueError(f"rank={rank} lies outside a window of {cells} cells; pass {-cells} to {cells - 1}")
+    return number % cells
+
+
+def percentile_rank(percentile: Any, cells: int) -> int:
+    """As in SciPy, a negative percentile counts from 100."""
+    if np.ndim(percentile) or np.asarray(percentile).dtype.kind not in "iuf":
+        raise TypeError(f"percentile must be a number, not {percentile!r}")
+    if not -100 <= percentile <= 100:
+        raise ValueError(f"percentile must be from -100 to 100, not {percentile}")
+    return min(int(float(cells) * (percentile + 100.0 if percentile < 0 else percentile) / 100.0), cells - 1)
 
 
 def window_halo(window: Any, origin: Any, axes: Shape, ndim: int) -> Halo:

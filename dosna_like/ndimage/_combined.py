@@ -1,0 +1,74 @@
+"""Filters that join the results of others, cell by cell, in the result's type as SciPy does."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from dosna_like._grid import Array, Region
+from dosna_like._sources.derived import Derived, Need, placed
+from dosna_like._sources.losses import Losses
+from dosna_like.storage import Layout, Source
+
+
+class Combination(Derived):
+    """The inputs have the result's shape."""
+
+    def __init__(self, inputs: Sequence[Source], layout: Layout) -> None:
+        super().__init__(inputs, layout)
+        self.decodes, self.cell_bytes = True, (32 if layout.dtype.kind in "iu" else 2 * layout.dtype.itemsize)
+
+    @abstractmethod
+    def joined(self, terms: Sequence[Array]) -> Array: ...
+
+    @abstractmethod
+    def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
+        """For a result of an integer type."""
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(position, region) for position in range(len(self.inputs))]
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        terms, dtype = [each.peek(region) for each in inputs], self.layout.dtype
+        overflows: list[object] = []
+        with np.errstate(all="ignore", over="call", call=lambda *event: overflows.append(event)):
+            result = np.asarray(self.joined(terms))
+            if overflows or (result.dtype.kind in "iu" and self.overflowed(terms, result)):
+                losses.add(
+                    f"Values in the filter's last step do not fit {result.dtype}; pass a wider dtype=."
+                )
+        return placed(result if result.dtype == dtype else losses.converted(result, dtype), out)
+
+    def settings(self) -> object:
+        return None
+
+
+class Total(Combination):
+    def joined(self, terms: Sequence[Array]) -> Array:
+        return sum(terms[1:], terms[0])
+
+    def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
+        exact = self.joined([term.astype(np.float64) for term in terms])
+        return not np.allclose(exact, result, rtol=1e-9, atol=1)
+
+
+class Magnitude(Total):
+    """The root of the sum of squares."""
+
+    def joined(self, terms: Sequence[Array]) -> Array:
+        squares = np.asarray(terms[0] * terms[0])
+        for term in terms[1:]:
+            squares += term * term
+        np.sqrt(squares, out=squares, casting="unsafe")
+        return squares
+
+
+class Difference(Combination):
+    """The first input less the second. For two of booleans, it is where they differ."""
+
+    def joined(self, terms: Sequence[Array]) -> Array:
+        first, second = terms
+        return first ^ second if first.dtype == second.dtype == bool else first - second
+
+    def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
+        return bool(((terms[0] < terms[1]) != (result < 0)).any())

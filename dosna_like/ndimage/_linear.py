@@ -1,0 +1,89 @@
+"""The sources for separable filters, and for those that join a separable filter for each axis."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.writing import Options
+from dosna_like.ndimage._combined import Combination
+from dosna_like.ndimage._general import Filter, ThroughScipy, result_type, scipy_filter
+from dosna_like.ndimage._parameters import as_axes, as_modes
+from dosna_like.ndimage._running import own_arguments, result_layout, result_of
+from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
+from dosna_like.storage import Layout, Source
+
+Passes: TypeAlias = Sequence[AxisPass | None]
+
+
+def separable(
+    verb: str,
+    ds: Dataset,
+    name: str | None,
+    output: Options,
+    given: Options,
+    plan: Callable[[int], Passes],
+    fallback: Callable[[Options], Filter] | None = None,
+) -> Dataset:
+    """`plan` gives the passes for a number of axes. `fallback` takes `given`, if SciPy has no such filter."""
+
+    def make(source: Source) -> Source:
+        own, passes = own_arguments(verb, source, output, given), plan(len(source.layout.shape))
+        run = fallback(own) if fallback else scipy_filter(verb, own)
+        layout = result_layout(verb, source, output, _natural_type(source, passes, run, own["cval"]))
+        return _in_passes(source, layout, passes, verb, run, own)
+
+    return result_of(verb, ds, name, output, given, make)
+
+
+def joined_over_axes(
+    verb: str,
+    ds: Dataset,
+    name: str | None,
+    output: Options,
+    given: Options,
+    term: Callable[[Options, int, int, str], tuple[str, Options, Passes]],
+    join: type[Combination],
+) -> Dataset:
+    """`term(given, ndim, axis, mode)` gives a separable filter of SciPy's: its name, arguments and passes."""
+
+    def make(source: Source) -> Source:
+        own, ndim = own_arguments(verb, source, output, given), len(source.layout.shape)
+        axes = as_axes(own["axes"], ndim)
+        layout = result_layout(
+            verb, source, output, _natural_type(source, [], scipy_filter(verb, own), own["cval"])
+        )
+        inner = dataclasses.replace(layout, dtype=np.dtype("f4")) if layout.dtype.char == "e" else layout
+        terms = []
+        for axis, mode in zip(axes, as_modes(own["mode"], len(axes)), strict=True):
+            kind, arguments, passes = term(own, ndim, axis, mode)
+            arguments = {**arguments, "mode": mode, "cval": own["cval"]}
+            terms.append(_in_passes(source, inner, passes, kind, scipy_filter(kind, arguments), arguments))
+        return (
+            join(terms, layout)
+            if terms
+            else _in_passes(source, layout, [], verb, scipy_filter(verb, own), own)
+        )
+
+    return result_of(verb, ds, name, output, given, make)
+
+
+def _natural_type(source: Source, passes: Passes, run: Filter, cval: Any) -> np.dtype[Any]:
+    dtype = source.layout.dtype
+    if dtype.kind == "c" or any(map(np.iscomplexobj, [cval, *(each.weights for each in passes if each)])):
+        return result_type(run, source)
+    return dtype.newbyteorder("=") if dtype.kind == "f" else np.dtype(np.float32)
+
+
+def _in_passes(
+    source: Source, layout: Layout, planned: Passes, name: str, run: Filter, own: Options
+) -> Source:
+    passes, ndim = [each for each in planned if each], len(layout.shape)
+    modes = [next((each.mode for each in passes if each.axis == axis), "constant") for axis in range(ndim)]
+    if passes and layout.dtype.kind == "f" and not np.iscomplexobj(own["cval"]):
+        return Separable(source, layout, passes, modes, own["cval"])
+    # SciPy truncates an integer result after each pass, so only its own arithmetic gives its answer.
+    kernels = [each.weights for each in passes]
+    return ThroughScipy(source, layout, halo_of(passes, ndim), modes, name, run, own, kernels)
