@@ -238,7 +238,8 @@ def derivative_calls(draw):
     arguments = {"axes": axes, "mode": [draw(modes) for _ in axes], "cval": draw(st.sampled_from([0, 2.5]))}
     name = draw(st.sampled_from(["laplace", "gaussian_laplace", "gaussian_gradient_magnitude"]))
     if name != "laplace":
-        arguments["sigma"] = [draw(st.sampled_from([1.5, 0.6, 0])) for _ in axes]
+        smoothed = axes if name == "gaussian_laplace" else shape
+        arguments["sigma"] = [draw(st.sampled_from([1.5, 0.6, 0])) for _ in smoothed]
         arguments |= draw(st.sampled_from([{}, {"truncate": 2}, {"radius": 3}]))
     dtype = None if array.dtype.kind == "c" else draw(st.sampled_from([None, None, "i4"]))
     return array, tiles, name, dtype, arguments
@@ -281,7 +282,7 @@ def test_a_nan_reaches_as_far_as_the_windows_do(name, window):
         (np.array([3, 250, 9], "u1"), "grey_dilation", {"structure": [9, 9, 9], "dtype": "i4"}, "Sums with"),
         (np.diag([0, 40, 0]), "laplace", {"dtype": "i1"}, "last step do not fit int8"),
         (np.diag([0, 30, 0]), "laplace", {"dtype": "i1"}, None),
-        (np.diag([0, 1e25, 0]), "gaussian_gradient_magnitude", {"sigma": 1, "dtype": "f4"}, "fit float32"),
+        (np.array([0, 1e25]), "gaussian_gradient_magnitude", {"sigma": 1, "dtype": "f4"}, "fit float32"),
     ],
 )
 def test_values_that_do_not_fit_are_scipys_with_a_warning(disk, array, name, arguments, words):

@@ -220,8 +220,9 @@ def gaussian_gradient_magnitude(
 ) -> Dataset:
     """The length of the gradient, from a Gaussian's first derivatives along `axes`, by default all.
 
-    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. Integer input gives float32. With a name
-    it is collective; without, it returns an `Expression`.
+    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. As in SciPy, `sigma` covers every axis,
+    whatever `axes` is. Integer input gives float32. With a name it is collective; without, it returns an
+    `Expression`.
     """
     given = dict(sigma=sigma, mode=mode, cval=cval, axes=axes, truncate=truncate, radius=radius)
     term = functools.partial(_gaussian_derivative, 1)
@@ -231,7 +232,8 @@ def gaussian_gradient_magnitude(
 def _gaussian_derivative(
     order: int, own: Options, ndim: int, axis: int, mode: str
 ) -> tuple[str, Options, Passes]:
-    axes, truncate = as_axes(own["axes"], ndim), own["truncate"]
+    # SciPy's Laplacian smooths only along `axes`, but its gradient smooths along all.
+    axes, truncate = as_axes(own["axes"] if order == 2 else None, ndim), own["truncate"]
     widths = dict(zip(axes, per_axis(own["sigma"], len(axes), "sigma"), strict=True))
     sigmas, radii = [widths.get(n, 0) for n in range(ndim)], per_axis(own["radius"], ndim, "radius")
     orders = [order * (n == axis) for n in range(ndim)]
