@@ -13,7 +13,7 @@ from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import Options, OutputOptions
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._general import scipy_filter
-from dosna_like.ndimage._linear import Passes, joined_over_axes, separable
+from dosna_like.ndimage._linear import Passes, joined_over_axes, laplace_at_once, separable
 from dosna_like.ndimage._neighbourhoods import extremes, ranks, weighted_sums, windowed
 from dosna_like.ndimage._parameters import (
     as_axes,
@@ -181,7 +181,8 @@ def laplace(
     def term(own: Options, ndim: int, axis: int, mode: str) -> tuple[str, Options, Passes]:
         return "correlate1d", dict(weights=[1, -2, 1], axis=axis), [correlation([1, -2, 1], axis, mode)]
 
-    return joined_over_axes("laplace", ds, name, output, dict(mode=mode, cval=cval, axes=axes), term, Total)
+    given = dict(mode=mode, cval=cval, axes=axes)
+    return joined_over_axes("laplace", ds, name, output, given, term, Total, laplace_at_once)
 
 
 def gaussian_laplace(

@@ -10,9 +10,11 @@ from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import Options
 from dosna_like.ndimage._combined import Combination
 from dosna_like.ndimage._general import Filter, ThroughScipy, result_type, scipy_filter
-from dosna_like.ndimage._parameters import as_axes, as_modes
+from dosna_like.ndimage._neighbourhoods import correlated
+from dosna_like.ndimage._parameters import as_axes, as_modes, window_modes
 from dosna_like.ndimage._running import own_arguments, result_layout, result_of
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
+from dosna_like.ndimage._windows import Window
 from dosna_like.storage import Layout, Source
 
 Passes: TypeAlias = Sequence[AxisPass | None]
@@ -46,8 +48,12 @@ def joined_over_axes(
     given: Options,
     term: Callable[[Options, int, int, str], tuple[str, Options, Passes]],
     join: type[Combination],
+    shortcut: Callable[[Source, Layout, Options], Source | None] | None = None,
 ) -> Dataset:
-    """`term(given, ndim, axis, mode)` gives a separable filter of SciPy's: its name, arguments and passes."""
+    """`term(given, ndim, axis, mode)` gives a separable filter of SciPy's: its name, arguments and passes.
+
+    `shortcut` may give a faster source for the same values.
+    """
 
     def make(source: Source) -> Source:
         own, ndim = own_arguments(verb, source, output, given), len(source.layout.shape)
@@ -55,6 +61,8 @@ def joined_over_axes(
         layout = result_layout(
             verb, source, output, _natural_type(source, [], scipy_filter(verb, own), own["cval"])
         )
+        if shortcut and (faster := shortcut(source, layout, own)):
+            return faster
         inner = dataclasses.replace(layout, dtype=np.dtype("f4")) if layout.dtype.char == "e" else layout
         terms = []
         for axis, mode in zip(axes, as_modes(own["mode"], len(axes)), strict=True):
@@ -68,6 +76,19 @@ def joined_over_axes(
         )
 
     return result_of(verb, ds, name, output, given, make)
+
+
+def laplace_at_once(source: Source, layout: Layout, own: Options) -> Source | None:
+    """One correlation with a cross. Only for float32, where its order of summing cannot be seen."""
+    ndim = len(layout.shape)
+    axes = as_axes(own["axes"], ndim)
+    if layout.dtype != np.float32 or not 1 <= len(axes) <= 4:
+        return None
+    box = Window(tuple((1, 1) if axis in axes else (0, 0) for axis in range(ndim)))
+    steps = abs(np.indices((3,) * len(axes)) - 1).sum(axis=0).reshape(box.shape)
+    weights = np.where(steps[steps <= 1], 1.0, -2.0 * len(axes))
+    modes = window_modes(own["mode"], axes, ndim)
+    return correlated(source, layout, box._replace(footprint=steps <= 1), modes, own["cval"], weights)
 
 
 def _natural_type(source: Source, passes: Passes, run: Filter, cval: Any) -> np.dtype[Any]:

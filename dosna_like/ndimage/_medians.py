@@ -29,7 +29,7 @@ class RankFilter(WindowFilter):
         if size <= LARGEST_NETWORK:
             run = kernel(_by_network, size, self._rank, cell=self.cell)
         else:
-            run = kernel(_by_bisection, size, self._rank, cell=self.cell, registers=2)
+            run = kernel(_by_bisection, size, self._rank, cell=self.cell, registers=4)
         run(block.cells, block.cells, block.offsets(self.window))
         return block.corner(shape)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import MIB, Shape, size_text
+from dosna_like._grid import MIB, Array, Shape, size_text
 from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import Options
 from dosna_like._sources.losses import exact_scalar
@@ -19,7 +19,7 @@ from dosna_like.ndimage._medians import LARGEST_NETWORK, RankFilter
 from dosna_like.ndimage._parameters import as_axes, as_mode, as_window, window_lengths
 from dosna_like.ndimage._running import own_arguments, result_layout, result_of
 from dosna_like.ndimage._windows import Window
-from dosna_like.storage import Source
+from dosna_like.storage import Layout, Source
 
 _LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips the weights that are no larger.
 
@@ -111,10 +111,16 @@ def weighted_sums(verb: str, source: Source, output: Options, own: Options) -> S
     window, weights = as_window(lengths, taken, own["origin"], axes, ndim), weights[taken]
     if verb == "convolve":
         window, weights = window.mirrored(), weights[::-1].copy()
-    cell, cval = supported(source.layout.dtype), own["cval"] if _meets_cval(window, safe.modes) else 0
-    if not _is_exact(cval, cell):
-        cell = np.dtype(np.float64)
-    return Correlation(source, safe.layout, window, safe.modes, cval, cell, weights=weights)
+    return correlated(source, safe.layout, window, safe.modes, own["cval"], weights)
+
+
+def correlated(
+    source: Source, layout: Layout, window: Window, modes: Sequence[str], cval: Any, weights: Array
+) -> Source:
+    """A `Correlation`, in the input's type if that holds `cval`."""
+    cell, cval = supported(source.layout.dtype), cval if _meets_cval(window, modes) else 0
+    cell = cell if _is_exact(cval, cell) else np.dtype(np.float64)
+    return Correlation(source, layout, window, modes, cval, cell, weights=weights)
 
 
 def _footprint(verb: str, source: Source, own: Options) -> tuple[Any, Shape, Shape]:
