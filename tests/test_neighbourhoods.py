@@ -15,7 +15,7 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import outline
-from dosna_like.ndimage import _general, _medians
+from dosna_like.ndimage import _general, _medians, _windows
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from support import given_on_all_ranks, warned
@@ -95,10 +95,10 @@ def rank_calls(draw):
     return array, tiles, footprint, rank, border, draw(st.sampled_from([_medians.LARGEST_NETWORK, 0]))
 
 
-@given_on_all_ranks(rank_calls(), 1.5)
+@given_on_all_ranks(rank_calls(), 0.7)
 def test_ranks_by_network_and_by_bisection(pool, example):
     array, tiles, footprint, rank, border, largest = example
-    with without_scipy(), mock.patch.object(_medians, "LARGEST_NETWORK", largest):
+    with without_scipy(), mock.patch.multiple(_medians, LARGEST_NETWORK=largest, _SHORTEST_SPACING=1):
         found = filtered(pool, "rank_filter", array, tiles, rank=rank, footprint=footprint, **border)
     assert_same(found, at_rank(sorted_windows(array, footprint, **border), rank))
 
@@ -114,6 +114,27 @@ def test_the_median_of_large_windows(dtype, size):
         found = ndimage.median_filter(dn.asdataset(array), size=size)[...]
     windows = sorted_windows(array, np.ones(size, bool), [0] * 3, "reflect", 0)
     assert_same(found, at_rank(windows, windows.shape[-1] // 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("median_filter", {"size": (3, 201)}),
+        ("maximum_filter", {"footprint": np.eye(201)}),
+        ("convolve", {"weights": np.eye(201)}),
+    ],
+)
+def test_a_window_that_dwarfs_the_data_is_left_to_scipy(monkeypatch, name, arguments):
+    monkeypatch.setattr(_windows.WindowFilter, "compute", None)
+    array = values((3, 4), "f8")
+    found = getattr(ndimage, name)(dn.asdataset(array), mode="constant", **arguments)[...]
+    assert_same(found, getattr(scipy.ndimage, name)(array, mode="constant", **arguments))
+
+
+def test_the_sign_of_a_zero_does_not_depend_on_the_blocks(disk):
+    array = np.where(values((12, 200), "?"), 0.0, -0.0)
+    found = {filtered(disk, "median_filter", array, (-1, (n, 200)), size=3).tobytes() for n in (1, 5, 12)}
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("size", [7, 8, 9, 63, 64, 65, 513, 700])
@@ -158,7 +179,7 @@ def grey_calls(draw):
     return values(shape, dtype, draw(_examples.seeds)), tiles, name, arguments
 
 
-@given_on_all_ranks(grey_calls(), 1.5)
+@given_on_all_ranks(grey_calls(), 0.7)
 def test_grey_morphology_and_percentiles(pool, example):
     array, tiles, name, arguments = example
     with warnings.catch_warnings(action="ignore", category=dn.DataWarning):
@@ -178,7 +199,7 @@ def binary_calls(draw):
     return array, tiles, draw(st.sampled_from(BINARY)), {"border_value": draw(st.integers(0, 1)), **arguments}
 
 
-@given_on_all_ranks(binary_calls(), 1.5)
+@given_on_all_ranks(binary_calls(), 0.5)
 def test_binary_morphology(pool, example):
     array, tiles, name, arguments = example
     expected = getattr(scipy.ndimage, name)(array, brute_force=True, **arguments)
@@ -192,6 +213,10 @@ def test_a_mask_may_be_an_expression_and_limits_any_number_of_iterations(pool):
         ndimage.binary_dilation, dn.asdataset(seed), iterations=10**9, mask=dataset.expr > 30
     )
     expected = scipy.ndimage.binary_propagation(seed, mask=array > 30)
+    assert_same(
+        ndimage.binary_erosion(dataset, "z", mask=dataset)[...],
+        scipy.ndimage.binary_erosion(array, mask=array),
+    )
     assert_same(grown()[5:9, 20:], expected[5:9, 20:])
     assert_same(grown("y", pool=pool, dtype="u1")[...], expected.astype("u1"))
 
@@ -213,7 +238,7 @@ def correlation_calls(draw):
     )
 
 
-@given_on_all_ranks(correlation_calls(), 1.5)
+@given_on_all_ranks(correlation_calls(), 0.5)
 def test_correlations_truncate_wrap_and_warn(pool, example):
     array, tiles, name, dtype, arguments = example
     by_scipy = functools.partial(getattr(scipy.ndimage, name), array.astype("f8"), **arguments)
@@ -245,7 +270,7 @@ def derivative_calls(draw):
     return array, tiles, name, dtype, arguments
 
 
-@given_on_all_ranks(derivative_calls(), 0.8)
+@given_on_all_ranks(derivative_calls(), 0.4)
 def test_sums_of_derivatives(pool, example):
     array, tiles, name, dtype, arguments = example
     found = filtered(pool, name, array, tiles, dtype=dtype, **arguments)

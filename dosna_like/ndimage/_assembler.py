@@ -28,7 +28,7 @@ binding.initialize_native_asmprinter()
 _FEATURES: str = binding.get_host_cpu_features().flatten()
 _REGISTER = 64 if "+avx512bw" in _FEATURES else 32 if "+avx2" in _FEATURES else 16  # Bytes.
 _INDEX, _BIT = ir.IntType(64), ir.IntType(1)
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
 _compiling = threading.Lock()
 
 
@@ -38,6 +38,10 @@ def _scalar(dtype: np.dtype[Any]) -> Any:
     return ir.IntType(8 * dtype.itemsize)
 
 
+def _index(number: Value) -> Value:
+    return _INDEX(number) if isinstance(number, int) else number
+
+
 class VectorCode:
     """Writes the instructions that make one vector of results from the cells of their windows."""
 
@@ -45,36 +49,52 @@ class VectorCode:
         self.cell, self.result, self._lanes = cell, result, lanes
         pointers = [each.as_pointer() for each in (_scalar(cell), _scalar(result), _INDEX, ir.DoubleType())]
         self.module = ir.Module()
-        function = ir.Function(self.module, ir.FunctionType(_INDEX, [*pointers, _INDEX, _INDEX]), "kernel")
-        self._cells, self._results, self._offsets, self._weights, self._taps, self._vectors = function.args
+        function = ir.Function(self.module, ir.FunctionType(_INDEX, [*pointers, *[_INDEX] * 3]), "kernel")
+        self._cells, self._results, self._offsets, self._weights, self._taps, self._count, self._spacing = (
+            function.args
+        )
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._alarm = _BIT(0)
 
     def write(self, body: Callable[["VectorCode"], Value]) -> None:
-        """The whole function: `body` for each vector of results in turn."""
+        """The whole function. `body` makes a vector of results, or a list of two that lie `spacing` apart."""
         builder = self.builder
 
-        def step(number: Value, alarm: Value) -> Value:
-            start = builder.mul(number, _INDEX(self._lanes))
+        def vector(start: Value, alarm: Value) -> Value:
             self._corner = builder.gep(self._cells, [start])
-            builder.store(body(self), self._pointer(self._results, start, self.result), align=1)
+            found = body(self)
+            for values in found if isinstance(found, list) else [found]:
+                builder.store(values, self._pointer(self._results, start, self.result), align=1)
+                start = builder.add(start, self._spacing)
             return builder.or_(alarm, self._alarm)
 
-        builder.ret(builder.zext(self.repeat(self._vectors, _BIT(0), step), _INDEX))
+        def run(start: Value, alarm: Value) -> Value:
+            last = builder.sub(self._count, self._spacing)  # The last run overlaps its neighbour.
+            start = builder.select(builder.icmp_signed("<", start, last), start, last)
+            return self.repeat(builder.add(start, self._spacing), alarm, vector, start, self._lanes)
 
-    def repeat(self, count: Value, first: Value, step: Callable[[Value, Value], Value]) -> Value:
-        """A loop of `value = step(number, value)`, which runs at least once. Returns the last value."""
+        stop, step = builder.add(self._count, self._spacing), builder.add(self._spacing, self._spacing)
+        builder.ret(builder.zext(self.repeat(stop, _BIT(0), run, 0, step), _INDEX))
+
+    def repeat(
+        self,
+        stop: Value,
+        first: Value,
+        update: Callable[[Value, Value], Value],
+        start: Value = 0,
+        step: Value = 1,
+    ) -> Value:
+        """`value = update(number, value)` for each number of a range that is not empty. Returns the last."""
         builder, before = self.builder, self.builder.block
         loop, after = builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
         number, value = builder.phi(_INDEX), builder.phi(first.type)
-        last, following = step(number, value), builder.add(number, _INDEX(1))
-        for variable, start, then in ((number, _INDEX(0), following), (value, first, last)):
-            variable.add_incoming(start, before)
+        last, following = update(number, value), builder.add(number, _index(step))
+        for variable, initial, then in ((number, _index(start), following), (value, first, last)):
+            variable.add_incoming(initial, before)
             variable.add_incoming(then, builder.block)
-        more = builder.icmp_signed("<", following, _INDEX(count) if isinstance(count, int) else count)
-        builder.cbranch(more, loop, after)
+        builder.cbranch(builder.icmp_signed("<", following, _index(stop)), loop, after)
         builder.position_at_end(after)
         return last
 
@@ -84,7 +104,7 @@ class VectorCode:
 
     def load(self, tap: Value) -> Value:
         """One cell of each result's window."""
-        place = self.builder.gep(self._offsets, [_INDEX(tap) if isinstance(tap, int) else tap])
+        place = self.builder.gep(self._offsets, [_index(tap)])
         return self.builder.load(self._pointer(self._corner, self.builder.load(place), self.cell), align=1)
 
     def weight(self, tap: Value) -> Value:
@@ -105,10 +125,10 @@ class VectorCode:
         return self.vector(dtype)([number] * self._lanes)
 
     def less(self, a: Value, b: Value) -> Value:
-        """Compares cells."""
-        builder = self.builder
-        compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed}.get(self.cell.kind)
-        return (compare or builder.icmp_unsigned)("<", a, b)
+        """Compares cells, or signed integers that stand for float cells."""
+        if not isinstance(a.type.element, ir.IntType):
+            return self.builder.fcmp_ordered("<", a, b)
+        return (self.builder.icmp_unsigned if self.cell.kind in "ub" else self.builder.icmp_signed)("<", a, b)
 
     def minimum(self, a: Value, b: Value) -> Value:
         return self.builder.select(self.less(a, b), a, b)
@@ -135,7 +155,7 @@ class VectorCode:
 class WindowKernel:
     """The machine code for a `VectorCode`."""
 
-    def __init__(self, module: Any, lanes: int) -> None:
+    def __init__(self, module: Any) -> None:
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
             binding.get_host_cpu_name(), _FEATURES, jit=True
         )
@@ -143,17 +163,21 @@ class WindowKernel:
         parsed.verify()
         self._engine = binding.create_mcjit_compiler(parsed, machine)  # It owns the code's memory.
         self._engine.finalize_object()
-        self._function, self._lanes = _SIGNATURE(self._engine.get_function_address("kernel")), lanes
+        self._function = _SIGNATURE(self._engine.get_function_address("kernel"))
 
-    def __call__(self, cells: Array, results: Array, offsets: Array, weights: Array | None = None) -> bool:
+    def __call__(
+        self, cells: Array, results: Array, offsets: Array, weights: Array | None = None, spacing: int = 0
+    ) -> bool:
         """Set each `results[i]` from `cells[i + offsets]`, without the GIL. Returns what the code reports.
 
-        Both are the `cells` of a `FlatBlock`. They may be the same, since no offset is negative.
+        Both are the `cells` of a `FlatBlock`. They may be the same, since no offset is negative, unless the
+        code makes two results that lie `spacing` apart.
         """
         count = len(cells) - SLACK - int(offsets.max())
-        assert 0 < count <= len(results) - SLACK and offsets.min() >= 0 and offsets.dtype == np.int64
+        assert max(1, spacing) <= count <= len(results) - SLACK - spacing
+        assert offsets.min() >= 0 and offsets.dtype == np.int64
         arrays = (None if each is None else each.ctypes.data for each in (cells, results, offsets, weights))
-        return bool(self._function(*arrays, len(offsets), -(-count // self._lanes)))
+        return bool(self._function(*arrays, len(offsets), count, spacing or count))
 
 
 def kernel(
@@ -180,4 +204,4 @@ def _compiled(
     assert lanes <= SLACK
     code = VectorCode(cell, result, lanes)
     code.write(lambda code: body(code, *settings))
-    return WindowKernel(code.module, lanes)
+    return WindowKernel(code.module)

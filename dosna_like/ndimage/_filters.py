@@ -287,7 +287,11 @@ def median_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The median over a window; NaN where the window holds one."""
+    """The median over a window, which is a box of `size` or the true cells of `footprint`.
+
+    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
+    without, it returns an `Expression`.
+    """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("median_filter", ds, name, output, given, ranks, rank_in=lambda cells: cells // 2)
 
@@ -358,7 +362,11 @@ def minimum_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The minimum over a window; NaN where the window holds one."""
+    """The minimum over a window, which is a box of `size` or the true cells of `footprint`.
+
+    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
+    without, it returns an `Expression`.
+    """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("minimum_filter", ds, name, output, given, extremes, largest=False)
 
@@ -375,7 +383,11 @@ def maximum_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The maximum over a window; NaN where the window holds one."""
+    """The maximum over a window, which is a box of `size` or the true cells of `footprint`.
+
+    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
+    without, it returns an `Expression`.
+    """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("maximum_filter", ds, name, output, given, extremes, largest=True)
 
@@ -391,7 +403,11 @@ def convolve(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve with an N-D kernel. As in SciPy, the result has the input's type."""
+    """Convolve with `weights`, which have an axis for each of `axes`, by default all.
+
+    As in SciPy, the result has the input's type unless `dtype=` is given. With a name it is collective;
+    without, it returns an `Expression`.
+    """
     given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("convolve", ds, name, output, given, weighted_sums)
 
@@ -407,6 +423,10 @@ def correlate(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Correlate with an N-D kernel. As in SciPy, the result has the input's type."""
+    """Correlate with `weights`, which have an axis for each of `axes`, by default all.
+
+    As in SciPy, the result has the input's type unless `dtype=` is given. With a name it is collective;
+    without, it returns an `Expression`.
+    """
     given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
     return windowed("correlate", ds, name, output, given, weighted_sums)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 LARGEST_NETWORK = 128
 """Cells of a window. A larger network takes too long to compile, and gains little."""
+_SHORTEST_SPACING = 128  # Cells. Each run of results ends in a vector that is partly wasted.
 
 
 class RankFilter(WindowFilter):
@@ -21,46 +22,93 @@ class RankFilter(WindowFilter):
     def __init__(self, *common: Any, rank: int) -> None:
         super().__init__(*common)
         self._rank = rank
+        self.cell_bytes += self.itemsize
 
     def filtered(self, block: FlatBlock, shape: Shape, losses: Losses) -> Array:
         from dosna_like.ndimage._assembler import kernel
 
-        size = self.window.size
-        if size <= LARGEST_NETWORK:
-            run = kernel(_by_network, size, self._rank, cell=self.cell)
+        offsets = block.offsets(self.window)
+        results, spacing = block, 0
+        if len(offsets) > LARGEST_NETWORK:
+            run = kernel(_by_bisection, len(offsets), self._rank, cell=self.cell, registers=4)
         else:
-            run = kernel(_by_bisection, size, self._rank, cell=self.cell, registers=4)
-        run(block.cells, block.cells, block.offsets(self.window))
-        return block.corner(shape)
+            offsets, own, spacing = _paired(offsets, block.strides, shape)
+            run = kernel(_by_network, len(offsets) - 2 * own, own, self._rank, cell=self.cell)
+            results = FlatBlock(block.array.shape, self.cell) if spacing else block
+        run(block.cells, results.cells, offsets, spacing=spacing)
+        return results.corner(shape)
 
     def settings(self) -> object:
         return super().settings(), self._rank
 
 
-def _by_network(code: "VectorCode", size: int, rank: int) -> "Value":
-    """Batcher's odd-even merge sort. LLVM drops the comparisons that do not lead to `rank`."""
-    missing = code.constant(0, code.cell)
+def _paired(offsets: Array, strides: Shape, shape: Shape) -> tuple[Array, int, int]:
+    """Join a window with the neighbour that shares the most cells, if that is at least half of them.
 
-    def in_order(taps: range) -> list["Value"]:
-        nonlocal missing
-        if len(taps) > 2:
-            half = len(taps) // 2
-            return merged(in_order(taps[:half]), in_order(taps[half:]))
-        cells = [code.load(tap) for tap in taps]
-        missing = code.unless_nan(missing, cells[0], cells[-1])
-        return merged(cells[:1], cells[1:])
+    Returns the offsets of the shared cells and then of each window's own; how many each owns; and the step
+    to the neighbour. Without one, the last two are 0.
+    """
+    first = set(offsets.tolist())
+    steps = [
+        step for step, length in zip(strides, shape, strict=True) if step >= _SHORTEST_SPACING and length > 2
+    ]
+    spacing = max(steps, key=lambda step: sum(each + step in first for each in first), default=0)
+    second = {each + spacing for each in first}
+    if not spacing or 2 * len(first & second) < len(first):
+        return offsets, 0, 0
+    parts = sorted(first & second) + sorted(first - second) + sorted(second - first)
+    return np.array(parts, np.int64), len(first - second), spacing
 
-    def merged(a: list["Value"], b: list["Value"]) -> list["Value"]:
-        if not a or not b:
-            return a + b
-        if len(a) == len(b) == 1:
-            return [code.minimum(*a, *b), code.maximum(*a, *b)]
-        (first, *even), odd = merged(a[::2], b[::2]), merged(a[1::2], b[1::2])
-        pairs = (merged(odd[n : n + 1], even[n : n + 1]) for n in range(max(len(odd), len(even))))
-        return [first, *(cell for pair in pairs for cell in pair)]
 
-    found = in_order(range(size))[rank]
-    return code.unless_nan(found, missing, missing)
+def _by_network(code: "VectorCode", shared: int, own: int, rank: int) -> list["Value"]:
+    """Batcher's merge sort, of which LLVM drops the comparisons that do not lead to `rank`.
+
+    With `own` cells, it serves two windows, and sorts the cells that they share only once.
+    """
+    common, missing = _sorted(code, range(shared), code.constant(0, code.cell))
+    below, results = max(0, rank - own), []  # So many shared cells come before the result, whatever the rest.
+    for start in (shared, shared + own) if own else (shared,):
+        rest, spoilt = _sorted(code, range(start, start + own), missing)
+        found = _merged(code, common[below : rank + 1], rest)[rank - below]
+        results.append(code.unless_nan(_reordered(code, found, code.cell), spoilt, spoilt))
+    return results
+
+
+def _sorted(code: "VectorCode", taps: range, missing: "Value") -> tuple[list["Value"], "Value"]:
+    """The cells as integers, in order; and `missing`, made NaN where one of them is."""
+    if len(taps) > 2:
+        first, missing = _sorted(code, taps[: len(taps) // 2], missing)
+        second, missing = _sorted(code, taps[len(taps) // 2 :], missing)
+        return _merged(code, first, second), missing
+    cells = [code.load(tap) for tap in taps]
+    keys = [_reordered(code, cell, np.dtype(f"i{code.cell.itemsize}")) for cell in cells]
+    return _merged(code, keys[:1], keys[1:]), code.unless_nan(
+        missing, cells[0], cells[-1]
+    ) if cells else missing
+
+
+def _merged(code: "VectorCode", a: list["Value"], b: list["Value"]) -> list["Value"]:
+    if not a or not b:
+        return a + b
+    if len(a) == len(b) == 1:
+        return [code.minimum(*a, *b), code.maximum(*a, *b)]
+    (first, *even), odd = _merged(code, a[::2], b[::2]), _merged(code, a[1::2], b[1::2])
+    pairs = (_merged(code, odd[n : n + 1], even[n : n + 1]) for n in range(max(len(odd), len(even))))
+    return [first, *(cell for pair in pairs for cell in pair)]
+
+
+def _reordered(code: "VectorCode", values: "Value", dtype: np.dtype[Any]) -> "Value":
+    """Turns float cells into signed integers in the same order, and those back.
+
+    Integers compare faster. They also tell the two zeros apart, so that every network picks the same one.
+    """
+    if code.cell.kind != "f":
+        return values
+    builder, signed = code.builder, np.dtype(f"i{dtype.itemsize}")
+    bits = builder.bitcast(values, code.vector(signed))
+    negative = builder.ashr(bits, code.constant(8 * signed.itemsize - 1, signed))
+    flipped = builder.xor(bits, builder.and_(negative, code.constant(np.iinfo(signed).max, signed)))
+    return builder.bitcast(flipped, code.vector(dtype))
 
 
 def _by_bisection(code: "VectorCode", size: int, rank: int) -> "Value":
@@ -74,11 +122,7 @@ def _by_bisection(code: "VectorCode", size: int, rank: int) -> "Value":
     zero, sign = code.constant(0, unsigned), code.constant(1 << bits - 1, unsigned)
 
     def value_of(key: "Value") -> "Value":
-        if cell.kind != "f":
-            return builder.xor(key, sign) if cell.kind == "i" else key
-        positive = builder.icmp_signed("<", key, zero)
-        pattern = builder.select(positive, builder.xor(key, sign), builder.not_(key))
-        return builder.bitcast(pattern, code.vector(cell))
+        return key if cell.kind in "ub" else _reordered(code, builder.xor(key, sign), cell)
 
     def cells_below(limit: "Value") -> "Value":
         def step(tap: "Value", count: "Value") -> "Value":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import MIB, Array, Shape, size_text
+from dosna_like._grid import MIB, Array, Shape, padded, size_text
 from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import Options
 from dosna_like._sources.losses import exact_scalar
@@ -55,7 +55,7 @@ def ranks(verb: str, source: Source, output: Options, own: Options, rank_in: Cal
         return ExtremeFilter(*common, largest=rank > 0)
     # Along a single axis, SciPy's time grows only with the logarithm of the window.
     long_line = len(window.shape) == 1 and window.footprint is None and window.size > LARGEST_NETWORK
-    return safe if long_line else RankFilter(*common, rank=rank)
+    return safe if long_line or _dwarfs(window, source) else RankFilter(*common, rank=rank)
 
 
 def extremes(verb: str, source: Source, output: Options, own: Options, largest: bool) -> Source:
@@ -65,7 +65,9 @@ def extremes(verb: str, source: Source, output: Options, own: Options, largest: 
     separable = footprint is None or footprint.all()
     window = as_window(lengths, footprint, own["origin"], axes, len(safe.halo), separable)
     common = _for_selecting(safe, window, own["cval"])
-    return ExtremeFilter(*common, largest=largest) if common else safe
+    if not common or (not separable and _dwarfs(window, source)):
+        return safe
+    return ExtremeFilter(*common, largest=largest)
 
 
 def grey(verb: str, source: Source, output: Options, own: Options, dilates: bool) -> Source:
@@ -109,6 +111,8 @@ def weighted_sums(verb: str, source: Source, output: Options, own: Options) -> S
     if not taken.any() or dtype.kind in "bc" or dtype.char == "e" or (dtype.kind, dtype.itemsize) == ("u", 8):
         return safe
     window, weights = as_window(lengths, taken, own["origin"], axes, ndim), weights[taken]
+    if _dwarfs(window, source):
+        return safe
     if verb == "convolve":
         window, weights = window.mirrored(), weights[::-1].copy()
     return correlated(source, safe.layout, window, safe.modes, own["cval"], weights)
@@ -176,6 +180,12 @@ def _for_selecting(safe: ThroughScipy, window: Window, cval: Any) -> tuple[Any, 
     if not (np.can_cast(own, dtype) and dtype.kind != "c" and _is_exact(cval, own)):
         return None
     return source, safe.layout, window, safe.modes, cval, supported(own)
+
+
+def _dwarfs(window: Window, source: Source) -> bool:
+    """Whether a large window is so much wider than the data that a kernel would work mostly on padding."""
+    rows = source.layout.shape[1:]
+    return window.size > LARGEST_NETWORK and math.prod(padded(rows, window.halo[1:])) > 32 * math.prod(rows)
 
 
 def _meets_cval(window: Window, modes: Sequence[str]) -> bool:
