@@ -233,8 +233,9 @@ def gaussian_gradient_magnitude(
 def _gaussian_derivative(
     order: int, own: Options, ndim: int, axis: int, mode: str
 ) -> tuple[str, Options, Passes]:
-    # SciPy's Laplacian smooths only along `axes`, but its gradient smooths along all.
-    axes, truncate = as_axes(own["axes"] if order == 2 else None, ndim), own["truncate"]
+    axes, truncate = as_axes(own["axes"], ndim), own["truncate"]
+    if order == 1 or len(axes) == ndim:  # SciPy pairs `sigma` with `axes` only in a Laplacian of some axes.
+        axes = tuple(range(ndim))
     widths = dict(zip(axes, per_axis(own["sigma"], len(axes), "sigma"), strict=True))
     sigmas, radii = [widths.get(n, 0) for n in range(ndim)], per_axis(own["radius"], ndim, "radius")
     orders = [order * (n == axis) for n in range(ndim)]
