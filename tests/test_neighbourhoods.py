@@ -15,13 +15,12 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import outline
-from dosna_like.ndimage import _general, _medians, _windows
+from dosna_like.ndimage import _flat_blocks, _general, _medians
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from support import given_on_all_ranks, warned
 from test_ndimage import PADDING, assert_close, modes, origins
 
-pytestmark = pytest.mark.collective
 TYPES = ["u2", "f4", "u1", "i1", ">i2", "i4", "u4", "i8", "u8", "f8", "f2", "?"]
 GREY = ["grey_erosion", "grey_dilation", "grey_opening", "grey_closing", "white_tophat", "black_tophat"]
 BINARY = ["binary_erosion", "binary_dilation", "binary_opening", "binary_closing"]
@@ -95,6 +94,7 @@ def rank_calls(draw):
     return array, tiles, footprint, rank, border, draw(st.sampled_from([_medians.LARGEST_NETWORK, 0]))
 
 
+@pytest.mark.collective
 @given_on_all_ranks(rank_calls(), 0.7)
 def test_ranks_by_network_and_by_bisection(pool, example):
     array, tiles, footprint, rank, border, largest = example
@@ -125,7 +125,7 @@ def test_the_median_of_large_windows(dtype, size):
     ],
 )
 def test_a_window_that_dwarfs_the_data_is_left_to_scipy(monkeypatch, name, arguments):
-    monkeypatch.setattr(_windows.WindowFilter, "compute", None)
+    monkeypatch.setattr(_flat_blocks.WindowFilter, "compute", None)
     array = values((3, 4), "f8")
     found = getattr(ndimage, name)(dn.asdataset(array), mode="constant", **arguments)[...]
     assert_same(found, getattr(scipy.ndimage, name)(array, mode="constant", **arguments))
@@ -179,6 +179,7 @@ def grey_calls(draw):
     return values(shape, dtype, draw(_examples.seeds)), tiles, name, arguments
 
 
+@pytest.mark.collective
 @given_on_all_ranks(grey_calls(), 0.7)
 def test_grey_morphology_and_percentiles(pool, example):
     array, tiles, name, arguments = example
@@ -199,6 +200,7 @@ def binary_calls(draw):
     return array, tiles, draw(st.sampled_from(BINARY)), {"border_value": draw(st.integers(0, 1)), **arguments}
 
 
+@pytest.mark.collective
 @given_on_all_ranks(binary_calls(), 0.5)
 def test_binary_morphology(pool, example):
     array, tiles, name, arguments = example
@@ -206,6 +208,7 @@ def test_binary_morphology(pool, example):
     assert_same(filtered(pool, name, array, tiles, **arguments), expected)
 
 
+@pytest.mark.collective
 def test_a_mask_may_be_an_expression_and_limits_any_number_of_iterations(pool):
     array = values((30, 40), "u1")
     dataset, seed = pool.create_dataset("x", data=array, chunks=8), array == array.max()
@@ -238,6 +241,7 @@ def correlation_calls(draw):
     )
 
 
+@pytest.mark.collective
 @given_on_all_ranks(correlation_calls(), 0.5)
 def test_correlations_truncate_wrap_and_warn(pool, example):
     array, tiles, name, dtype, arguments = example
@@ -270,6 +274,7 @@ def derivative_calls(draw):
     return array, tiles, name, dtype, arguments
 
 
+@pytest.mark.collective
 @given_on_all_ranks(derivative_calls(), 0.4)
 def test_sums_of_derivatives(pool, example):
     array, tiles, name, dtype, arguments = example

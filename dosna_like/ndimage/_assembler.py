@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from dosna_like._grid import Array
-from dosna_like.ndimage._windows import SLACK
+from dosna_like.ndimage._flat_blocks import SLACK
 
 Value: TypeAlias = Any
 """A number or a vector in the code that is being written."""

@@ -11,7 +11,7 @@ from dosna_like._sources.halo import core, fill_outside, inside
 from dosna_like._sources.losses import Losses
 from dosna_like._sources.stencil import Stencil
 from dosna_like.ndimage._extremes import take_extremes
-from dosna_like.ndimage._windows import FlatBlock, Window
+from dosna_like.ndimage._flat_blocks import FlatBlock, Window
 from dosna_like.storage import Layout, Source
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dosna_like._grid import Array, Shape
 from dosna_like._sources.losses import Losses, losses_of
-from dosna_like.ndimage._windows import FlatBlock, WindowFilter
+from dosna_like.ndimage._flat_blocks import FlatBlock, WindowFilter
 
 if TYPE_CHECKING:
     from dosna_like.ndimage._assembler import Value, VectorCode

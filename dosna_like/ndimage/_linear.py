@@ -9,12 +9,12 @@ import numpy as np
 from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.writing import Options
 from dosna_like.ndimage._combined import Combination
+from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._general import Filter, ThroughScipy, result_type, scipy_filter
 from dosna_like.ndimage._neighbourhoods import correlated
 from dosna_like.ndimage._parameters import as_axes, as_modes, window_modes
 from dosna_like.ndimage._running import own_arguments, result_layout, result_of
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
-from dosna_like.ndimage._windows import Window
 from dosna_like.storage import Layout, Source
 
 Passes: TypeAlias = Sequence[AxisPass | None]

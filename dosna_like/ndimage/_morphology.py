@@ -12,10 +12,10 @@ from dosna_like._handles.writing import Options, OutputOptions
 from dosna_like.ndimage._binary import BinaryMorphology
 from dosna_like.ndimage._combined import Difference
 from dosna_like.ndimage._filters import Integers, Modes
+from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._neighbourhoods import grey, windowed
 from dosna_like.ndimage._parameters import as_axes, as_footprint, as_window, mirrored_origins, window_lengths
 from dosna_like.ndimage._running import own_arguments, result_layout, result_of
-from dosna_like.ndimage._windows import Window
 from dosna_like.storage import Source
 
 Mask: TypeAlias = Dataset | ArrayLike | None

@@ -14,11 +14,11 @@ from dosna_like._system import host
 from dosna_like.ndimage import _parameters
 from dosna_like.ndimage._correlation import Correlation
 from dosna_like.ndimage._extremes import ExtremeFilter
+from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._general import NonFlatMorphology, ThroughScipy, result_type, scipy_filter, supported
 from dosna_like.ndimage._medians import LARGEST_NETWORK, RankFilter
 from dosna_like.ndimage._parameters import as_axes, as_mode, as_window, window_lengths
 from dosna_like.ndimage._running import own_arguments, result_layout, result_of
-from dosna_like.ndimage._windows import Window
 from dosna_like.storage import Layout, Source
 
 _LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips the weights that are no larger.

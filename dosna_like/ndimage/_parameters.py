@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from dosna_like._grid import Array, Halo, Shape
 from dosna_like._handles.arguments import DEEPEST_HALO, integer, one_of, per_axis
+from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._separable import AxisPass
-from dosna_like.ndimage._windows import Window
 
 _MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
