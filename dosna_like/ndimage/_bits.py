@@ -1,0 +1,153 @@
+"""Kernels that find runs and connected components in strings of bits. Importing it loads Numba.
+
+A string is an array of 64-bit words, lowest bit first, that ends in a word of zeros. A forest is an array
+of each node's parent, in which no parent has a higher number than its child.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dosna_like._grid import Array
+from dosna_like.ndimage._on_demand import helper, kernel
+
+_ONE, _ZERO = np.uint64(1), np.uint64(0)
+
+
+def packed(flags: Array) -> Array:
+    """A string of the flags in C order."""
+    words, octets = np.zeros(flags.size // 64 + 2, np.uint64), np.packbits(flags, None, "little")
+    words.view(np.uint8)[: len(octets)] = octets
+    return words
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _count(context: Any, word: Any) -> Any:
+    """The number of set bits."""
+    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.ctpop(given[0])
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _lowest(context: Any, word: Any) -> Any:
+    """The place of the lowest set bit, or 64."""
+    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.cttz(given[0], cgutils.false_bit)
+
+
+@helper
+def _window(words: Array, place: int) -> Any:
+    """The 64 bits from a place on. Those before the string are zero."""
+    word, shift = place >> 6, np.uint64(place & 63)
+    low = words[word] if word >= 0 else _ZERO
+    high = words[word + 1] if word >= -1 else _ZERO
+    return low >> shift | high << _ONE << (np.uint64(63) - shift)
+
+
+@helper
+def _run_at(starts: Array, before: Array, place: int) -> Any:
+    """The number of the run that holds a set bit."""
+    word = np.uint64(place >> 6)
+    return before[word] + _count(starts[word] << np.uint64(63 - (place & 63))) - 1
+
+
+@helper
+def _unite(forest: Array, one: int, other: int) -> None:
+    """Rem's algorithm, which shortens both paths as it climbs them."""
+    while True:
+        above, beyond = forest[np.uint64(one)], forest[np.uint64(other)]
+        if above == beyond:
+            return
+        lower, node = min(above, beyond), one if above > beyond else other
+        other = other if above > beyond else one
+        forest[np.uint64(node)], one = lower, max(above, beyond)
+        if one == node:
+            return
+
+
+@kernel
+def places(words: Array) -> Array:
+    """Those of the set bits."""
+    total = 0
+    for word in words:
+        total += _count(word)
+    found, total = np.empty(total, np.int64), 0
+    for number in range(len(words)):
+        word = words[number]
+        while word:
+            found[np.uint64(total)] = 64 * number + _lowest(word)
+            word, total = word & (word - _ONE), total + 1
+    return found
+
+
+@kernel
+def find_runs(words: Array, joined: bool, starts: Array, before: Array) -> int:
+    """Count the runs. Unless neighbouring bits are `joined`, each bit is a run.
+
+    `starts` gets the string of the runs' first bits, and `before` the number of runs before each word.
+    """
+    total, carry = 0, _ZERO
+    for number in range(len(words)):
+        word = words[number]
+        starts[number] = word & ~(word << _ONE | carry) if joined else word
+        before[number], carry = total, word >> np.uint64(63)
+        total += _count(starts[number])
+    return total
+
+
+@kernel
+def connect(words: Array, joined: bool, starts: Array, before: Array, steps: Array, forest: Array) -> None:
+    """Unite the runs of any two set bits that lie one of `steps` apart."""
+    for step in steps:
+        carry = _ZERO
+        for number in range(len(words) - 1):
+            both = words[number] & _window(words, 64 * number - step)
+            fresh = both & ~(both << _ONE | carry) if joined else both
+            carry = both >> np.uint64(63)
+            while fresh:
+                place = 64 * number + _lowest(fresh)
+                _unite(forest, _run_at(starts, before, place - step), _run_at(starts, before, place))
+                fresh &= fresh - _ONE
+
+
+@kernel
+def unite(forest: Array, ones: Array, others: Array) -> None:
+    for pair in range(len(ones)):
+        _unite(forest, ones[pair], others[pair])
+
+
+@kernel
+def number_trees(forest: Array) -> Array:
+    """Replace each node's parent with the number of its tree, and return the roots, which ascend."""
+    roots, count = np.empty(len(forest), np.int64), 0
+    for node in range(len(forest)):
+        parent = forest[node]
+        roots[count] = node
+        forest[node] = count if parent == node else forest[np.uint64(parent)]
+        count += parent == node
+    return roots[:count].copy()
+
+
+@kernel
+def paint(
+    words: Array, joined: bool, starts: Array, before: Array, colours: Array, rows: Array, out: Array
+) -> None:
+    """Give the cells of each run its colour, and leave the others. `rows` has the first bit of each row."""
+    width = out.shape[1]
+    for row in range(len(rows)):
+        for left in range(0, width, 64):
+            place, spare = rows[row] + left, np.uint64(max(0, left + 64 - width))
+            word = _window(words, place) << spare >> spare
+            if not word:
+                continue
+            firsts = word & ~(word << _ONE) if joined else word
+            lasts = word & ~(word >> _ONE) if joined else word
+            run = _run_at(starts, before, place + _lowest(word))
+            while firsts:
+                colour, cell, last = colours[np.uint64(run)], left + _lowest(firsts), left + _lowest(lasts)
+                while cell <= last:  # Stores that overlap cost less than a mispredicted end of a loop.
+                    for ahead in range(8):
+                        out[row, np.uint64(min(cell + ahead, last))] = colour
+                    cell += 8
+                firsts, lasts, run = firsts & (firsts - _ONE), lasts & (lasts - _ONE), run + 1

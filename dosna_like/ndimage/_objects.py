@@ -1,0 +1,214 @@
+"""Operations on the objects of a volume, in which a cell may depend on any other."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dosna_like._engine.job import Job
+from dosna_like._engine.target import check_size
+from dosna_like._grid import Array, Shape
+from dosna_like._handles.arguments import per_axis
+from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.reducing import described
+from dosna_like._handles.writing import Options, OutputOptions, chosen_chunks
+from dosna_like._sources.derived import derived_layout
+from dosna_like._sources.shaping import Filled
+from dosna_like._table import Table
+from dosna_like.ndimage._parameters import as_axes
+from dosna_like.storage import Layout, Source
+
+_NARROW_LABELS = np.int32
+
+
+def label(
+    ds: Dataset, name: str, structure: ArrayLike | None = None, **output: Unpack[OutputOptions]
+) -> tuple[Dataset, int]:
+    """Number the connected components of the nonzero cells, with SciPy's numbers. Collective.
+
+    `structure` says which neighbours connect. It is symmetric, has length 3 on every axis, and defaults
+    to the neighbours that share a face. Returns the labels, stored under `name`, and their count.
+    They are int32, or int64 if the count needs that, unless `dtype=` gives another integer type.
+
+        labels, count = ndimage.label(smooth.expr > 0.5, "labels")
+    """
+    count = 0
+
+    def make(job: Job, source: Source, layout: Layout) -> Source:
+        from dosna_like.ndimage._components import Painted, find_components
+
+        nonlocal count
+        dtype = layout.dtype
+        if dtype.kind not in "iu":
+            raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
+        offsets = _offsets("label", structure, len(layout.shape), (3,))
+        if not layout.nbytes:
+            return Filled(layout)
+        found = find_components(job, source, layout.chunks, offsets, holes=False)
+        if (count := len(found.firsts)) > np.iinfo(dtype).max:
+            if output.get("dtype") is not None:
+                raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
+            dtype = np.dtype(np.int64)
+        layout = derived_layout(layout, layout.shape, dtype, layout.chunks)
+        return Painted(found, layout, found.labels(dtype.newbyteorder("=")).astype(dtype, copy=False), 0)
+
+    return _stored("label", ds, name, output, [structure], _NARROW_LABELS, make), count
+
+
+def binary_fill_holes(
+    ds: Dataset,
+    name: str,
+    structure: ArrayLike | None = None,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: Sequence[int] | None = None,
+    **output: Unpack[OutputOptions],
+) -> Dataset:
+    """The nonzero cells, and the zeros that no path of zeros connects to the outside. Collective.
+
+    `structure` says which neighbours connect. It is symmetric, includes its centre, and has length 1 or 3
+    on each of `axes`; `origin` must be 0. With `axes=(1, 2)`, each plane is filled on its own.
+    Returns a dataset of bool, stored under `name`.
+    """
+
+    def make(job: Job, source: Source, layout: Layout) -> Source:
+        from dosna_like.ndimage._components import Painted, find_components
+
+        chosen = list(as_axes(axes, len(layout.shape)))
+        if not chosen:
+            raise ValueError("binary_fill_holes needs at least one axis in axes=")
+        if any(per_axis(origin, len(chosen), "origin")):
+            raise ValueError(
+                f"binary_fill_holes needs a centred structure, so origin must be 0, not {origin}"
+            )
+        along = _offsets("binary_fill_holes", structure, len(chosen), (1, 3))
+        if structure is not None and not np.asarray(structure, bool).flat[np.size(structure) // 2]:
+            raise ValueError("the structure of binary_fill_holes must include its centre")
+        offsets = np.zeros((len(along), len(layout.shape)), np.int64)
+        offsets[:, chosen] = along
+        if not layout.nbytes:
+            return Filled(layout)
+        found = find_components(job, source, layout.chunks, offsets, holes=True)
+        flags = derived_layout(layout, layout.shape, np.dtype(bool), layout.chunks)
+        return Painted(found, flags, found.enclosed(), True)
+
+    return _stored("binary_fill_holes", ds, name, output, [structure, origin, axes], bool, make)
+
+
+def distance_transform_edt(
+    ds: Dataset, name: str, sampling: float | Sequence[float] | None = None, **output: Unpack[OutputOptions]
+) -> Dataset:
+    """The exact Euclidean distance from each cell to the nearest zero. Collective.
+
+    `sampling` is the spacing of the cells: one positive number, or one for each axis. Returns a dataset,
+    stored under `name`, of float32 unless `dtype=` is given. If there is no zero, all of it is infinite.
+    """
+
+    def make(job: Job, source: Source, layout: Layout) -> Source:
+        from dosna_like.ndimage._distance import distances
+
+        spacing = np.asarray(per_axis(1 if sampling is None else sampling, len(layout.shape), "sampling"))
+        if spacing.ndim > 1 or spacing.dtype.kind not in "iuf":
+            raise TypeError(f"sampling must be a number, or one for each axis, not {sampling!r}")
+        if not all(1e-100 <= step <= 1e100 for step in spacing.tolist()):
+            raise ValueError(f"sampling must lie between 1e-100 and 1e100, not {sampling!r}")
+        return (
+            distances(job, source, layout, spacing.astype(float).tolist())
+            if layout.nbytes
+            else Filled(layout)
+        )
+
+    return _stored("distance_transform_edt", ds, name, output, [sampling], np.float32, make)
+
+
+def measure(labels: Dataset, intensity: Any = None) -> Table:
+    """A table with a row for each nonzero label that occurs, in ascending order. Collective.
+
+    The columns are `label` and `size`, and `centroid`, `start` and `stop` with an entry for each axis; all
+    are in cells. `intensity` is a dataset or an array of the same shape, and adds its `sum`, `mean`, `std`,
+    `min` and `max` over each label. Labels may be any integers. Every rank gets the whole table.
+
+        table = ndimage.measure(labels, raw)
+        large = table.where("size > 100")
+    """
+    from dosna_like.ndimage._measuring import measured
+
+    _check_dataset("measure", labels)
+    others = [] if intensity is None else [intensity]
+    with labels._reducing("measure", described(others)) as job:
+        first, *rest = sources = labels._sources(job, others)
+        _check_input("measure", first)
+        if first.layout.dtype.kind == "f":
+            raise TypeError(
+                f"labels must be integers, not {first.layout.dtype}; convert them with .expr.astype(int)"
+            )
+        for other in rest:
+            if other.layout.shape != first.layout.shape:
+                raise ValueError(
+                    f"intensity has shape {other.layout.shape}, but the labels have {first.layout.shape}"
+                )
+            _check_input("measure", other)
+        return Table(measured(job, sources), comm=job.group)
+
+
+def _stored(
+    verb: str,
+    ds: Dataset,
+    name: str,
+    output: Options,
+    given: Sequence[object],
+    natural: Any,
+    make: Callable[[Job, Source, Layout], Source],
+) -> Dataset:
+    """`make` gets the input and the layout that is asked for. Its result is converted to any `dtype=`."""
+    _check_dataset(verb, ds)
+    if not isinstance(name, str):
+        raise TypeError(
+            f"the second argument of {verb} is the result's name, which must be text, not "
+            f"{type(name).__name__}; each cell may depend on the whole input, so the result is always stored"
+        )
+    asked = output.get("dtype")
+
+    def checked(job: Job) -> Source:
+        source, dtype = ds._sources(job)[0], np.dtype(natural if asked is None else asked)
+        _check_input(verb, source)
+        if not _is_real(dtype):
+            raise TypeError(f"{verb} cannot give the type {dtype}")
+        like = source.layout
+        layout = derived_layout(like, like.shape, dtype, chosen_chunks(output, like.shape, like.chunks))
+        return make(job, source, check_size(layout))
+
+    return ds._stored(verb, name, output, given, checked)
+
+
+def _check_dataset(verb: str, ds: object) -> None:
+    if not isinstance(ds, Dataset):
+        raise TypeError(f"{verb} takes a Dataset, not {type(ds).__name__}; wrap an array with dn.asdataset")
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.char != "g"
+
+
+def _check_input(verb: str, source: Source) -> None:
+    if not _is_real(source.layout.dtype):
+        raise TypeError(f"{verb} is not defined for the type {source.layout.dtype}")
+    if not source.layout.shape:
+        raise ValueError(f"{verb} needs at least one axis, but the dataset has none")
+
+
+def _offsets(verb: str, structure: ArrayLike | None, ndim: int, lengths: Shape) -> Array:
+    """A row for each neighbour of a cell."""
+    if structure is None:
+        return np.concatenate([np.eye(ndim, dtype=np.int64), -np.eye(ndim, dtype=np.int64)])
+    flags = np.asarray(structure, bool)
+    if flags.ndim != ndim or not set(flags.shape) <= set(lengths):
+        allowed = " or ".join(map(str, lengths))
+        raise ValueError(
+            f"the structure of {verb} must have {ndim} axes of length {allowed}, but has shape {flags.shape}"
+        )
+    if (flags != np.flip(flags)).any():
+        raise ValueError(f"the structure of {verb} must be symmetric about its centre")
+    offsets = np.argwhere(flags) - np.array(flags.shape) // 2
+    return np.asarray(offsets[offsets.any(1)])
