@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dosna_like import __version__
-from dosna_like._cli import demo, doctor, inspecting, listing, pictures, transforming
+from dosna_like._cli import demo, doctor, inspecting, labelling, listing, pictures, transforming
 from dosna_like._compression import LEVELS
 from dosna_like._ranks import launch
 from dosna_like._sources.halo import BOUNDARIES
@@ -154,6 +154,14 @@ def _add_transforming(commands: Any) -> None:
     parser.add_argument("--axis", type=int, default=-1, help="(default: the last)")
 
 
+def _add_label(commands: Any) -> None:
+    example = "mpiexec -n 4 dosna-like label smooth.h5 labels.h5 --threshold 0.5 --table objects.h5"
+    parser = _command(commands, "label", labelling.label, "number the objects above a threshold", example)
+    _add_transform(parser)
+    parser.add_argument("--threshold", type=float, required=True, metavar="T", help="objects lie above it")
+    parser.add_argument("--table", metavar="FILE", help="an HDF5 file for their sizes, places and values")
+
+
 def _add_upkeep(commands: Any) -> None:
     summary = "read every chunk, and report those that are damaged"
     parser = _command(commands, "verify", inspecting.verify, summary, "dosna-like verify store")
@@ -194,6 +202,7 @@ def build() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_inspecting(commands)
     _add_transforming(commands)
+    _add_label(commands)
     _add_upkeep(commands)
     return parser
 

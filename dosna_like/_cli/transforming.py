@@ -35,16 +35,16 @@ _HDF5 = (".h5", ".hdf5", ".nxs")
 
 
 def copy(given: Namespace) -> None:
-    _transform(given, None)
+    transform(given, None)
 
 
 def filtered(given: Namespace) -> None:
     function, setting = _FILTERS[given.kind]
     settings = {name: getattr(given, name) for name in (setting, "mode", "cval")}
-    _transform(given, lambda source, name, **output: function(source, name, **settings, **output))
+    transform(given, lambda source, name, **output: function(source, name, **settings, **output))
 
 
-def _transform(given: Namespace, operation: Operation | None) -> None:
+def transform(given: Namespace, operation: Operation | None) -> None:
     started, source = time.perf_counter(), places.open_dataset(given.source, given)
     path, key = places.split_key(given.target)
     folder, name = os.path.split(os.path.abspath(check_local(path)))
@@ -78,7 +78,8 @@ def _transform(given: Namespace, operation: Operation | None) -> None:
 def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
     """All that the result depends on. Collective."""
     settings = {
-        name: getattr(given, name, None) for name in ("kind", "sigma", "size", "axis", "mode", "cval")
+        name: getattr(given, name, None)
+        for name in ("kind", "sigma", "size", "axis", "mode", "cval", "threshold", "table")
     }
     with source._context.collective("--resume") as job:
         return describe((state_of(job, source._slot.get()), settings, output, key))
