@@ -224,7 +224,7 @@ class _AlongFirst(Derived):
 
 
 class _AlongOthers(Derived):
-    """Squared distances that also run along the axes in `steps`, or their `root`. `blocks` hold those axes."""
+    """Squared distances that also run along the axes in `steps`, which `blocks` hold; or their `root`."""
 
     def __init__(
         self, squares: Source, layout: Layout, blocks: Shape, steps: dict[int, float], root: bool

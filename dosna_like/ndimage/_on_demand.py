@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import binding
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -26,15 +27,19 @@ def kernel(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        signature = tuple(map(numba.typeof, arguments))
-        if signature not in variants:
+        # Numba's own types take longer to find than a small block takes to compute.
+        key = tuple(
+            [(x.dtype, x.ndim, x.flags.num) if isinstance(x, np.ndarray) else type(x) for x in arguments]
+        )
+        if key not in variants:
             with _compiling:
-                variants[signature] = variants.get(signature) or _variant(function, signature)
-        return variants[signature](*arguments)
+                variants[key] = _variant(function, tuple(map(numba.typeof, arguments)))
+        return variants[key](*arguments)
 
     return cast(_F, call)
 
 
+@functools.cache
 def _variant(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
     # Numba numbers the cached variants of a function without a lock, so jobs that start together could
     # load each other's. Under a name of its own, each variant has its own files.
