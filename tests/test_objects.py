@@ -20,6 +20,7 @@ from dosna_like.testing._suite import from_all_ranks
 from support import given_on_all_ranks
 
 pytestmark = pytest.mark.collective
+NUMBERS = itertools.count()
 STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_edt]
 
 
@@ -29,7 +30,7 @@ def small_blocks(tile, largest=4096, longest=100):
     with (
         mock.patch.object(_components, "component_blocks", lambda *_: tile),
         mock.patch.object(reduced, "grow", lambda *_: tile),
-        mock.patch.multiple(_distance, SMALLEST=0, LARGEST=largest, THINNEST=2, LONGEST=longest),
+        mock.patch.multiple(_distance, SMALLEST=largest // 4, LARGEST=largest, THINNEST=2, LONGEST=longest),
     ):
         yield
 
@@ -66,12 +67,17 @@ def exact_distances(array, sampling=None):
     )
 
 
+def fresh():
+    """A new name, since replacing a dataset waits for the disk."""
+    return str(next(NUMBERS))
+
+
 def stored(pool, array, chunks=None):
-    return pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
+    return pool.create_dataset(fresh(), data=array, chunks=chunks)
 
 
 def assert_labels(ds, array, structure=None):
-    labels, count = ndimage.label(ds, "labels", structure, overwrite=True)
+    labels, count = ndimage.label(ds, fresh(), structure)
     expected = scipy.ndimage.label(array != 0, structure)
     assert_same(labels[...], expected[0])
     assert count == expected[1] and type(count) is int
@@ -100,7 +106,7 @@ def fillings(draw):
 def test_binary_fill_holes(pool, example):
     array, chunks, blocks, given = example
     with small_blocks(blocks):
-        filled = ndimage.binary_fill_holes(stored(pool, array, chunks), "y", **given, overwrite=True)
+        filled = ndimage.binary_fill_holes(stored(pool, array, chunks), fresh(), **given)
     assert_same(filled[...], scipy.ndimage.binary_fill_holes(array, **given))
 
 
@@ -109,9 +115,9 @@ def test_distance_transform_edt(pool, example):
     (array, chunks, blocks), largest, spaced, seed = example
     sampling = np.random.default_rng(seed).choice([0.01, 0.3, 1, 2.5, 40], array.ndim) if spaced else None
     ds, expected = stored(pool, array, chunks), exact_distances(array, sampling)
-    given = {"sampling": sampling, "dtype": "f8" if spaced else None, "overwrite": True}
+    given = {"sampling": sampling, "dtype": "f8" if spaced else None}
     with small_blocks(blocks, max(largest, array.size // 2), 100 if seed % 2 else 200):
-        found = ndimage.distance_transform_edt(ds.expr != 0 if seed % 3 == 1 else ds, "y", **given)[...]
+        found = ndimage.distance_transform_edt(ds.expr != 0 if seed % 3 == 1 else ds, fresh(), **given)[...]
     if spaced:
         np.testing.assert_allclose(found, expected, 1e-14, strict=True)
     else:
@@ -187,13 +193,14 @@ def spiral(size):
 
 
 def test_a_spiral_that_crosses_every_block(disk):
-    array = spiral(41)
+    ds = stored(disk, array := spiral(41), (6, 7))
     with small_blocks((6, 7)):
-        assert assert_labels(stored(disk, array, (6, 7)), array)[1] == 1
-        assert_same(ndimage.binary_fill_holes(disk["x"], "open")[...], array)
-        disk["x"][1, 0] = True
+        assert assert_labels(ds, array)[1] == 1
+        assert_same(ndimage.binary_fill_holes(ds, "open")[...], array)
         dn.mpi_barrier()
-        assert ndimage.binary_fill_holes(disk["x"], "closed")[...].all()
+        ds[1, 0] = True
+        dn.mpi_barrier()
+        assert ndimage.binary_fill_holes(ds, "closed")[...].all()
 
 
 @pytest.mark.parametrize(("connectivity", "count"), [(1, 270), (2, 1)])
@@ -301,7 +308,7 @@ def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call
         fail()
         assert old[...].tolist() == [1, 2] and sorted(os.listdir(folder / "store/pool")) == files
         fail(resume=True)
-        with pytest.raises(ValueError, match="the input .*changed"):
+        with pytest.raises(ValueError, match=r"the input .*changed"):
             call(ds.lazy[::-1], "y", overwrite=True, resume=True)
         call(ds, "y", overwrite=True, resume=True)
         call(ds, "z")
@@ -309,14 +316,14 @@ def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call
 
 
 @pytest.mark.skipif(dn.mpi_size() > 1, reason="one process shows it")
-@pytest.mark.parametrize("shape", [(128, 128, 256), (1 << 22,)])
-def test_memory_does_not_grow_with_the_cells(disk, shape):
-    ds = stored(disk, (np.arange(1 << 22) % 65536 < 50000).reshape(shape), 32 if shape[1:] else 1 << 15)
-    for call in [*STORED, lambda ds, *_, **__: ndimage.measure(ds)]:
+@pytest.mark.parametrize(("shape", "chunks"), [((256, 128, 128), (16, 16, 128)), ((1 << 22,), 1 << 15)])
+def test_no_call_takes_as_much_as_half_a_byte_for_each_cell(disk, shape, chunks):
+    ds = stored(disk, (np.arange(1 << 22) % 65536 < 50000).reshape(shape), chunks)
+    for call in [*STORED, lambda ds, name: ndimage.measure(ds)]:
         with small_blocks(ds.chunks, 1 << 17):
-            call(ds, "y", overwrite=True)  # It loads the kernels.
+            call(ds.lazy[: 2 * ds.chunks[0]], fresh())  # It loads the kernels.
             tracemalloc.start()
-            call(ds, "y", overwrite=True)
+            call(ds, fresh())
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert peak < ds.size // 2
@@ -335,7 +342,7 @@ LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
         (lambda ds: ndimage.label(ds, "y", dtype="f4"), TypeError, "integers"),
         (lambda ds: ndimage.label(ds.expr * 1j, "y"), TypeError, "complex"),
         (lambda ds: ndimage.label(ds.lazy[0, 0], "y"), ValueError, "at least one axis"),
-        (lambda ds: ndimage.label(ds, "x"), dn.AlreadyExistsError, "overwrite"),
+        (lambda ds: ndimage.label(ds, ds.name), dn.AlreadyExistsError, "overwrite"),
         (lambda ds: ndimage.binary_fill_holes(ds, "y", np.ones((5, 5))), ValueError, "length 1 or 3"),
         (lambda ds: ndimage.binary_fill_holes(ds, "y", RING), ValueError, "centre"),
         (lambda ds: ndimage.binary_fill_holes(ds, "y", origin=(0, 1)), ValueError, "origin must be 0"),
@@ -356,4 +363,4 @@ def test_what_cannot_be_honoured_is_refused(disk, call, error, words):
     ds = stored(disk, np.eye(4, dtype=int))
     with pytest.raises(error, match=words):
         call(ds)
-    assert list(disk) == ["x"]
+    assert list(disk) == [ds.name]

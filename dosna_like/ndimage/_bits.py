@@ -37,12 +37,15 @@ def _lowest(context: Any, word: Any) -> Any:
 
 
 @helper
-def _window(words: Array, place: int) -> Any:
-    """The 64 bits from a place on. Those before the string are zero."""
-    word, shift = place >> 6, np.uint64(place & 63)
-    low = words[word] if word >= 0 else _ZERO
-    high = words[word + 1] if word >= -1 else _ZERO
-    return low >> shift | high << _ONE << (np.uint64(63) - shift)
+def _moved(words: Array, place: int) -> tuple[Array, Any]:
+    """The string from a place on, as `_word` takes it."""
+    return words[place >> 6 :], np.uint64(place & 63)
+
+
+@helper
+def _word(words: Array, number: Any, shift: Any) -> Any:
+    """The 64 bits from `shift` bits into a word on."""
+    return words[number] >> shift | words[number + 1] << _ONE << (np.uint64(63) - shift)
 
 
 @helper
@@ -97,18 +100,34 @@ def find_runs(words: Array, joined: bool, starts: Array, before: Array) -> int:
 
 
 @kernel
-def connect(words: Array, joined: bool, starts: Array, before: Array, steps: Array, forest: Array) -> None:
-    """Unite the runs of any two set bits that lie one of `steps` apart."""
+def connect(words: Array, starts: Array, before: Array, steps: Array, detours: Array, forest: Array) -> None:
+    """Unite the runs of any two set bits that lie one of `steps` apart.
+
+    A row (step, a, b) of `detours` says that a bit need not take that step back if the bits that lie a and
+    b before it are set, because those connect the two already.
+    """
+    count, margin = len(words), 0
     for step in steps:
-        carry = _ZERO
-        for number in range(len(words) - 1):
-            both = words[number] & _window(words, 64 * number - step)
-            fresh = both & ~(both << _ONE | carry) if joined else both
-            carry = both >> np.uint64(63)
-            while fresh:
-                place = 64 * number + _lowest(fresh)
+        margin = max(margin, 2 * (step // 64 + 1))
+    spaced, links = np.zeros(count + 2 * margin + 1, np.uint64), np.empty(count, np.uint64)
+    for number in range(count):
+        spaced[margin + number] = words[number]
+    for step in steps:
+        back, shift = _moved(spaced, 64 * margin - step)
+        for number in range(count):
+            links[number] = words[number] & _word(back, number, shift)
+        for row in range(len(detours)):
+            if detours[row, 0] == step:
+                back, shift = _moved(spaced, 64 * margin - detours[row, 1])
+                other, turn = _moved(spaced, 64 * margin - detours[row, 2])
+                for number in range(count):
+                    links[number] &= ~(_word(back, number, shift) & _word(other, number, turn))
+        for number in range(count):
+            word = links[number]
+            while word:
+                place = 64 * number + _lowest(word)
                 _unite(forest, _run_at(starts, before, place - step), _run_at(starts, before, place))
-                fresh &= fresh - _ONE
+                word &= word - _ONE
 
 
 @kernel
@@ -138,7 +157,7 @@ def paint(
     for row in range(len(rows)):
         for left in range(0, width, 64):
             place, spare = rows[row] + left, np.uint64(max(0, left + 64 - width))
-            word = _window(words, place) << spare >> spare
+            word = _word(words, place >> 6, np.uint64(place & 63)) << spare >> spare
             if not word:
                 continue
             firsts = word & ~(word << _ONE) if joined else word

@@ -53,6 +53,7 @@ class Lattice:
         self.strides = c_strides(self.padded, 1)
         steps = inner @ self.strides
         self.joined, self.steps = bool((steps == 1).any()), steps[steps > 1]
+        self.detours = _detours(inner, steps)
         self.bits = slice(0, 2 * (math.prod(self.padded) // 64 + 2))
         self.seams = [
             axis for axis, count in enumerate(self.tiling.grid) if count > 1 and offsets[:, axis].any()
@@ -64,6 +65,18 @@ class Lattice:
             for high in (False, True):
                 self.faces[axis, high] = slice(self.record, self.record + math.prod(blocks) // blocks[axis])
                 self.record = self.faces[axis, high].stop
+
+
+def _detours(offsets: Array, steps: Array) -> Array:
+    """Ways around a step, as `_bits.connect` takes them. Each uses only simpler or earlier links."""
+    lengths, rows = abs(offsets).sum(1), []
+    for offset, step, length in zip(offsets[steps > 1], steps[steps > 1], lengths[steps > 1], strict=True):
+        # Three sides of a square.
+        rows += [(step, side, side + step) for side in steps[(lengths == 1) & (steps > 0) & (steps < step)]]
+        # Two sides of a triangle.
+        parts = steps[((offsets == 0) | (offsets == offset)).all(1) & (lengths < length)]
+        rows += [(step, part, part) for part in parts[np.isin(step - parts, parts)]]
+    return np.array(rows, np.int64).reshape(-1, 3)
 
 
 def _face(region: Region, axis: int, high: bool) -> Region:
@@ -78,7 +91,7 @@ class _Pieces:
         starts, before = np.empty_like(words), np.empty(len(words), np.int64)
         self._lattice, self._runs = lattice, (words, lattice.joined, starts, before)
         self.of_run = np.arange(_bits.find_runs(*self._runs))
-        _bits.connect(*self._runs, lattice.steps, self.of_run)
+        _bits.connect(words, starts, before, lattice.steps, lattice.detours, self.of_run)
         self._first_runs = _bits.number_trees(self.of_run)
 
     def first_cells(self) -> tuple[Array, ...]:
