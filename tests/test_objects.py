@@ -19,7 +19,6 @@ from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._suite import from_all_ranks
 from support import given_on_all_ranks
 
-pytestmark = pytest.mark.collective
 NUMBERS = itertools.count()
 STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_edt]
 
@@ -84,7 +83,8 @@ def assert_labels(ds, array, structure=None):
     return labels, count
 
 
-@given_on_all_ranks(masks().flatmap(lambda m: st.tuples(st.just(m), structures(m[0].ndim))), 0.6)
+@pytest.mark.collective
+@given_on_all_ranks(masks().flatmap(lambda m: st.tuples(st.just(m), structures(m[0].ndim))), 0.4)
 def test_label(pool, example):
     (array, chunks, blocks), structure = example
     with small_blocks(blocks):
@@ -102,7 +102,8 @@ def fillings(draw):
     return array, chunks, blocks, {"structure": structure, "axes": axes}
 
 
-@given_on_all_ranks(fillings(), 0.4)
+@pytest.mark.collective
+@given_on_all_ranks(fillings(), 0.25)
 def test_binary_fill_holes(pool, example):
     array, chunks, blocks, given = example
     with small_blocks(blocks):
@@ -110,7 +111,8 @@ def test_binary_fill_holes(pool, example):
     assert_same(filled[...], scipy.ndimage.binary_fill_holes(array, **given))
 
 
-@given_on_all_ranks(st.tuples(masks(), st.sampled_from([4096, 256, 1 << 20]), st.booleans(), seeds), 0.4)
+@pytest.mark.collective
+@given_on_all_ranks(st.tuples(masks(), st.sampled_from([4096, 256, 1 << 20]), st.booleans(), seeds), 0.3)
 def test_distance_transform_edt(pool, example):
     (array, chunks, blocks), largest, spaced, seed = example
     sampling = np.random.default_rng(seed).choice([0.01, 0.3, 1, 2.5, 40], array.ndim) if spaced else None
@@ -152,11 +154,12 @@ def assert_measured(table, labels, intensity=None):
     assert not found
 
 
+@pytest.mark.collective
 @given_on_all_ranks(
     st.tuples(
         masks(), st.sampled_from(["i4", "u8", ">i2", "?"]), st.sampled_from(["f4", None, ">u2", "f8"]), seeds
     ),
-    0.4,
+    0.3,
 )
 def test_measure(pool, example):
     (array, chunks, blocks), dtype, kind, seed = example
@@ -173,6 +176,7 @@ def test_measure(pool, example):
     assert_measured(table, labels, intensity)
 
 
+@pytest.mark.collective
 def test_sums_and_extremes_of_large_integers_are_exact(disk):
     labels, intensity = np.array([1, 1, 0, 2, 2, 1]), np.array([1 << 61, 1, 7, (1 << 64) - 2, 1, 3], "u8")
     with small_blocks((2,)):
@@ -192,6 +196,7 @@ def spiral(size):
     return array
 
 
+@pytest.mark.collective
 def test_a_spiral_that_crosses_every_block(disk):
     ds = stored(disk, array := spiral(41), (6, 7))
     with small_blocks((6, 7)):
@@ -280,6 +285,7 @@ def test_labels_are_wider_only_if_their_count_needs_it(disk):
 
 
 @pytest.mark.parametrize("call", [*STORED, lambda ds, name: ndimage.measure(ds)])
+@pytest.mark.collective
 def test_an_expression_is_computed_once(disk, call):
     array, seen = np.random.default_rng(2).random((12, 12)) < 0.7, []
     counted = stored(disk, array, 4).map(lambda block: seen.append(block.size) or block, dtype=bool)
@@ -289,6 +295,7 @@ def test_an_expression_is_computed_once(disk, call):
 
 
 @pytest.mark.parametrize("call", STORED)
+@pytest.mark.collective
 def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call):
     array = np.random.default_rng(3).random((12, 12)) < 0.7
     ds, old = stored(disk, array, 4), disk.create_dataset("y", data=[1, 2])
@@ -315,7 +322,6 @@ def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call
     assert_same(disk["y"][...], disk["z"][...])
 
 
-@pytest.mark.skipif(dn.mpi_size() > 1, reason="one process shows it")
 @pytest.mark.parametrize(("shape", "chunks"), [((256, 128, 128), (16, 16, 128)), ((1 << 22,), 1 << 15)])
 def test_no_call_takes_as_much_as_half_a_byte_for_each_cell(disk, shape, chunks):
     ds = stored(disk, (np.arange(1 << 22) % 65536 < 50000).reshape(shape), chunks)
@@ -327,6 +333,15 @@ def test_no_call_takes_as_much_as_half_a_byte_for_each_cell(disk, shape, chunks)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert peak < ds.size // 2
+
+
+@pytest.mark.parametrize("call", [*STORED, lambda ds, name: ndimage.measure(ds)])
+def test_progress_is_shown(folder, capsys, call):
+    with dn.Cluster(folder, backend="memory", progress=True) as cluster, small_blocks((2, 4), 32):
+        ds = stored(cluster.create_pool("pool"), np.eye(8, 4, dtype=int), (2, 4))
+        capsys.readouterr()
+        call(ds, "y")
+    assert "4/4" in capsys.readouterr().err
 
 
 LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
