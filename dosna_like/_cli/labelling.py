@@ -30,7 +30,8 @@ def label(given: Namespace) -> None:
             report.say(f"wrote {given.table}")
         return labels
 
-    transform(given, operation)
+    pyramid = os.path.normpath(given.target).lower().endswith(".ome.zarr")
+    transform(given, operation, places.open_dataset(given.source, given), "mode" if pyramid else "mean")
 
 
 def _prepare_table(given: Namespace) -> None:

@@ -7,9 +7,7 @@ compute once what several steps need.
 
 import dataclasses
 import functools
-import hashlib
 import math
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from dosna_like._errors import BlockError
+from dosna_like._geometry import Dimension
 from dosna_like._grid import (
     MIB,
     Array,
@@ -37,8 +36,9 @@ from dosna_like._grid import (
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.losses import Losses, fill_in
+from dosna_like._sources.origins import digest, origin_of
 from dosna_like._system import host
-from dosna_like.storage import Layout, Source, Volume
+from dosna_like.storage import Layout, Source
 
 Need: TypeAlias = tuple[int, Region]
 """The position of an input, and a region of it."""
@@ -93,6 +93,11 @@ class Derived(Source, Cached):
         """The values for a sink, which is done with them before the next call: whole, or as its `chunks`."""
         return [(region, self.compute(region, inputs, losses, None))]
 
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """Its axes, from those of its inputs. By default, cells stay where they are if the shape does."""
+        same = self.inputs[0].layout.shape == self.layout.shape
+        return list(inputs[0]) if same else [Dimension()] * len(self.layout.shape)
+
     def effort(self, region: Region) -> int:
         """The cells that are computed for a region."""
         return cells(region)
@@ -104,6 +109,10 @@ class Derived(Source, Cached):
     def share_of(self, position: int) -> float:
         """How many regions like those that `needs` names are read from an input, for the average region."""
         return 1.0
+
+    def piece_count(self, region: Region) -> int:
+        """In how many pieces a region is computed, if `needs` names the reads of only one of them."""
+        return 1
 
     def blocks(self, chunks: Shape) -> Shape:
         """The blocks in which to compute all of it, for a sink that likes multiples of `chunks`."""
@@ -221,29 +230,6 @@ def outline(source: Source) -> str:
         if isinstance(node, Derived)
     ]
     return digest(steps) if steps else ""
-
-
-def digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-
-
-_names: dict[int, str] = {}
-"""By the `id` of a volume, since a backend's volumes need not be hashable."""
-
-
-def register(volume: Volume, name: str) -> None:
-    """Note that all ranks know this volume by one name, and know no other by it."""
-    if id(volume) not in _names:
-        weakref.finalize(volume, _names.pop, id(volume), None)
-    _names[id(volume)] = name
-
-
-def name_of(source: Source) -> str:
-    return _names.get(id(source), "")
-
-
-def origin_of(source: Source) -> str:
-    return source.origin() or name_of(source)
 
 
 class Demand(NamedTuple):
