@@ -8,6 +8,7 @@ import pytest
 import scipy.ndimage
 
 import dosna_like as dn
+from dosna_like import ndimage
 from dosna_like._cli import main
 from dosna_like.testing._examples import assert_same, values
 from support import ROOT, run
@@ -41,6 +42,12 @@ def test_the_command_writes_labels_and_a_table(label, target):
     assert "is done already" in label(f"{line} 80") and "already exists" in label(f"{line} 70", 1)
     assert "found 0 objects" in label(f"{line} 100 --overwrite")
     assert len(dn.Table.open("new/objects.h5", "table")) == 0
+
+
+def test_the_levels_of_a_pyramid_hold_labels_and_not_their_means(label):
+    label("labels.ome.zarr --threshold 30 --levels 2")
+    fine, coarse = (dn.open("labels.ome.zarr", level) for level in "01")
+    assert_same(coarse[...], ndimage.downsample(fine, factors=2, method="mode")[...])
 
 
 @pytest.mark.parametrize(

@@ -261,9 +261,9 @@ def test_empty_and_full_volumes(disk, array):
         assert_same(ndimage.distance_transform_edt(ds, "far")[...], np.where(array, np.inf, 0).astype("f4"))
 
 
-def test_output_options(pool):
+def test_output_options_and_the_geometry(pool):
     array = np.random.default_rng(1).random((12, 30)) < 0.4
-    ds = dn.asdataset(array)
+    ds = dn.asdataset(array, geometry=dn.Geometry(("y", "x"), (2, 3)))
     with small_blocks((5, 7), 256):
         for call in STORED:
             result = call(ds, call.__name__, pool=pool, dtype=">u2", chunks=(4, 4), compression="gzip")
@@ -271,7 +271,7 @@ def test_output_options(pool):
                 result[0] if call is ndimage.label else result,
                 getattr(scipy.ndimage, call.__name__)(array),
             )
-            assert (result.chunks, result.compression) == ((4, 4), "gzip")
+            assert (result.chunks, result.compression, result.geometry) == ((4, 4), "gzip", ds.geometry)
             assert_same(result[...], (expected[0] if call is ndimage.label else expected).astype(">u2"))
 
 

@@ -179,7 +179,7 @@ def _stored(
         layout = derived_layout(like, like.shape, dtype, chosen_chunks(output, like.shape, like.chunks))
         return make(job, source, check_size(layout))
 
-    return ds._stored(verb, name, output, given, checked)
+    return ds._stored(verb, name, output, given, checked, like=ds._slot)
 
 
 def _check_dataset(verb: str, ds: object) -> None:
