@@ -126,6 +126,14 @@ def test_distance_transform_edt(pool, example):
         assert_same(found, expected.astype("f4"))
 
 
+def test_the_order_of_axes_does_not_turn_the_structure(disk):
+    array, given = np.eye(3) == 0, {"structure": [[0, 0, 1], [1, 1, 1], [1, 0, 0]], "axes": (1, 0)}
+    array[0, 1] = False
+    filled = ndimage.binary_fill_holes(stored(disk, array), "y", **given)
+    assert_same(filled[...], scipy.ndimage.binary_fill_holes(array, **given))
+    assert filled[1, 1]
+
+
 def assert_measured(table, labels, intensity=None):
     found, names = table.read(), np.unique(labels[labels != 0])
     places = [np.argwhere(labels == name) for name in names]
@@ -248,6 +256,7 @@ def test_rounding_of_distances_does_not_depend_on_blocks(disk):
         with small_blocks(None, largest, 200):
             found.append(ndimage.distance_transform_edt(ds, str(largest), (0.7, 0.1, 0.3), dtype="f8")[...])
     assert_same(*found)
+    np.testing.assert_allclose(found[0], exact_distances(ds[...], (0.7, 0.1, 0.3)), 1e-14)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def binary_fill_holes(
     def make(job: Job, source: Source, layout: Layout) -> Source:
         from dosna_like.ndimage._components import Painted, find_components
 
-        chosen = list(as_axes(axes, len(layout.shape)))
+        chosen = sorted(as_axes(axes, len(layout.shape)))  # SciPy does not reorder the structure.
         if not chosen:
             raise ValueError("binary_fill_holes needs at least one axis in axes=")
         if any(per_axis(origin, len(chosen), "origin")):
