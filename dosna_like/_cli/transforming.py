@@ -41,7 +41,7 @@ _HDF5 = (".h5", ".hdf5", ".nxs")
 
 
 def copy(given: Namespace) -> None:
-    _transform(given, None, _changed(places.open_dataset(given.source, given), given))
+    transform(given, None, _changed(places.open_dataset(given.source, given), given))
 
 
 def _changed(source: Dataset, given: Namespace) -> Dataset:
@@ -80,14 +80,15 @@ def _within(limits: Any, block: Array) -> Array:
 def filtered(given: Namespace) -> None:
     function, setting = _FILTERS[given.kind]
     settings = {name: getattr(given, name) for name in (setting, "mode", "cval")}
-    _transform(
+    transform(
         given,
         lambda source, name, **output: function(source, name, **settings, **output),
         places.open_dataset(given.source, given),
     )
 
 
-def _transform(given: Namespace, operation: Operation | None, source: Dataset) -> None:
+def transform(given: Namespace, operation: Operation | None, source: Dataset, method: str = "mean") -> None:
+    """Write the target. `method` makes the levels of a pyramid."""
     started = time.perf_counter()
     path, key = places.split_key(given.target)
     folder, name = os.path.split(os.path.abspath(check_local(path)))
@@ -108,7 +109,7 @@ def _transform(given: Namespace, operation: Operation | None, source: Dataset) -
         ):
             output |= {"pool": pools[places.ITSELF], "overwrite": True}
             result = (operation or Dataset.copy)(source, "result", **output)
-            result.export(path, key or "data", overwrite=given.overwrite, levels=given.levels)
+            result.export(path, key or "data", overwrite=given.overwrite, levels=given.levels, method=method)
             made = report.summary(result)
     else:
         source.export(path, key or "data", overwrite=given.overwrite, levels=given.levels)
@@ -122,7 +123,7 @@ def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | N
     """All that the result depends on. Collective."""
     settings = {
         name: getattr(given, name, None)
-        for name in ("kind", "sigma", "size", "axis", "mode", "cval", "levels")
+        for name in ("kind", "sigma", "size", "axis", "mode", "cval", "levels", "threshold", "table")
     }
     with source._context.collective("--resume") as job:
         graph = source._slot.get()
