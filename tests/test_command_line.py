@@ -278,3 +278,22 @@ def test_show_draws_colours_labels_and_true_proportions(command):
     pixels, (red,) = colours("five.h5 p.png --index 2,1,:,7")
     height, width = np.ptp(np.nonzero((pixels == red).all(2)), axis=1)
     assert height / width == pytest.approx(2, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("line", "function", "arguments"),
+    [
+        (
+            "percentile --percentile 20 --size 1x3x3",
+            "percentile_filter",
+            {"percentile": 20, "size": (1, 3, 3)},
+        ),
+        ("white-tophat --mode wrap", "white_tophat", {"size": 3, "mode": "wrap"}),
+        ("binary-erosion --iterations 2", "binary_erosion", {"iterations": 2}),
+        ("fill-holes", "binary_fill_holes", {}),
+    ],
+)
+def test_further_filters(command, line, function, arguments):
+    np.save("a.npy", array := ARRAY % 23)
+    command(f"filter {line} a.npy b.npy")
+    assert_same(np.load("b.npy"), getattr(scipy.ndimage, function)(array, **arguments))

@@ -232,7 +232,7 @@ def _write_in_place(chunks: IndexedChunks, file: Descriptor, region: Region, dat
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:
-    return Layout(**vars(layout) | {"shape": (rows, *layout.shape[1:])})
+    return dataclasses.replace(layout, shape=(rows, *layout.shape[1:]))
 
 
 def _count(layout: Layout, rows: int) -> int:

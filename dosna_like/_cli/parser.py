@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dosna_like import __version__
-from dosna_like._cli import demo, doctor, inspecting, labelling, listing, pictures, transforming
+from dosna_like._cli import demo, doctor, filter_kinds, inspecting, labelling, listing, pictures, transforming
 from dosna_like._compression import LEVELS
 from dosna_like._ranks import launch
 from dosna_like._sources.halo import BOUNDARIES
@@ -70,6 +70,26 @@ def _dtype(text: str) -> np.dtype[Any]:
         return np.dtype(text)
     except (TypeError, ValueError, SyntaxError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a NumPy type, such as float32 or uint16") from None
+
+
+_FILTER_OPTIONS: dict[str, dict[str, Any]] = {
+    "mode": {"choices": BOUNDARIES[:-1], "default": "reflect", "help": "beyond the edges"},
+    "cval": {"type": float, "default": 0.0, "help": "the value for --mode constant"},
+    "sigma": {"type": _numbers, "required": True, "help": "in cells: one value, or one per axis"},
+    "size": {"type": _lengths, "default": 3, "help": "of the box (default: 3)"},
+    "axis": {"type": int, "default": -1, "help": "(default: the last)"},
+    "rank": {"type": int, "required": True, "help": "0 is the smallest value, and -1 the largest"},
+    "percentile": {"type": float, "required": True, "help": "from 0 to 100"},
+    "iterations": {"type": int, "default": 1, "help": "(default: 1)"},
+    "sampling": {"type": _numbers, "help": "the spacing of the cells (default: 1)"},
+}
+_EXAMPLES = {
+    "sigma": "--sigma 0,1.5,1.5",
+    "size": "--size 1x5x5",
+    "axis": "--axis 0",
+    "rank": "--rank 1",
+    "percentile": "--percentile 20",
+}
 
 
 def _command(commands: Any, name: str, run: Any, summary: str, *examples: str) -> argparse.ArgumentParser:
@@ -173,21 +193,15 @@ def _add_transforming(commands: Any) -> None:
     summary = "filter a dataset, with the result of scipy.ndimage"
     kinds = _command(commands, "filter", None, summary, example).add_subparsers(dest="kind", required=True)
 
-    def add(kind: str, summary: str, options: str) -> argparse.ArgumentParser:
-        example = f"dosna-like filter {kind} raw.h5 out.h5 {options}"
-        parser = _command(kinds, kind, transforming.filtered, summary, example)
+    for kind, (function, summary, options) in filter_kinds.KINDS.items():
+        example = " ".join(
+            [f"dosna-like filter {kind} raw.h5 out.h5", *(_EXAMPLES.get(name, "") for name in options)]
+        )
+        parser = _command(kinds, kind, transforming.filtered, summary, " ".join(example.split()))
+        parser.set_defaults(function=function)
         _add_transform(parser)
-        parser.add_argument("--mode", choices=BOUNDARIES[:-1], default="reflect", help="beyond the edges")
-        parser.add_argument("--cval", type=float, default=0.0, help="the value for --mode constant")
-        return parser
-
-    parser = add("gaussian", "smooth with a Gaussian", "--sigma 0,1.5,1.5")
-    parser.add_argument("--sigma", type=_numbers, required=True, help="in cells: one value, or one per axis")
-    for kind, statistic in (("uniform", "mean"), ("median", "median")):
-        parser = add(kind, f"take the {statistic} over a box", "--size 1x5x5")
-        parser.add_argument("--size", type=_lengths, default=3, help="of the box (default: 3)")
-    parser = add("sobel", "take the Sobel derivative along an axis", "--axis 0")
-    parser.add_argument("--axis", type=int, default=-1, help="(default: the last)")
+        for name in options:
+            parser.add_argument(f"--{name}", **_FILTER_OPTIONS[name])
 
 
 def _add_label(commands: Any) -> None:

@@ -31,12 +31,8 @@ from dosna_like._system.workspace import Workspace
 Operation = Callable[..., Dataset]
 """Takes the source, the result's name, and `**output`."""
 
-_FILTERS: dict[str, tuple[Operation, str]] = {
-    "gaussian": (ndimage.gaussian_filter, "sigma"),
-    "uniform": (ndimage.uniform_filter, "size"),
-    "median": (ndimage.median_filter, "size"),
-    "sobel": (ndimage.sobel, "axis"),
-}
+_SETTINGS = ("sigma", "size", "axis", "rank", "percentile", "iterations", "sampling", "mode", "cval")
+"""The options of the kinds of `filter`, which are also the arguments of their functions."""
 _HDF5 = (".h5", ".hdf5", ".nxs")
 
 
@@ -78,8 +74,7 @@ def _within(limits: Any, block: Array) -> Array:
 
 
 def filtered(given: Namespace) -> None:
-    function, setting = _FILTERS[given.kind]
-    settings = {name: getattr(given, name) for name in (setting, "mode", "cval")}
+    function, settings = given.function, {name: getattr(given, name) for name in _SETTINGS if name in given}
     transform(
         given,
         lambda source, name, **output: function(source, name, **settings, **output),
@@ -122,8 +117,7 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
 def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
     """All that the result depends on. Collective."""
     settings = {
-        name: getattr(given, name, None)
-        for name in ("kind", "sigma", "size", "axis", "mode", "cval", "levels", "threshold", "table")
+        name: getattr(given, name, None) for name in ("kind", "levels", "threshold", "table", *_SETTINGS)
     }
     with source._context.collective("--resume") as job:
         graph = source._slot.get()

@@ -11,7 +11,7 @@ import numpy as np
 from dosna_like._engine.job import Job
 from dosna_like._grid import MIB, Tiling, grow
 from dosna_like._indexing import arranged
-from dosna_like._sources.patched import Patch, Patched
+from dosna_like._sources.patched import Patched, Write
 from dosna_like.storage import Layout, Source
 
 _BLOCK = 4 * MIB
@@ -28,7 +28,7 @@ class DatasetWriter:
         self._blocks = Tiling(
             layout.shape, grow(layout.chunks, layout.shape, _BLOCK // layout.dtype.itemsize)
         )
-        self._held: list[list[Patch]] = []
+        self._held: list[list[Write]] = []
         self._nbytes, self._lock, self._pid = 0, threading.Lock(), os.getpid()
         self._runs = [np.empty((0, 3), np.int64)]
         self._spool = tempfile.SpooledTemporaryFile(_HELD, dir=os.environ.get("DOSNA_LIKE_SCRATCH"))  # noqa: SIM115
@@ -49,7 +49,7 @@ class DatasetWriter:
     def _hold(self, adds: bool, index: Any, values: Any) -> None:
         selection, data = arranged(self._layout, index, values)
         points = {axis: np.array(found) for axis, found in selection.points.items()}
-        patch = Patch(adds, selection._replace(points=points), np.array(data))
+        patch = Write(adds, selection._replace(points=points), np.array(data))
         with self._lock:
             if self._spool.closed or os.getpid() != self._pid:
                 raise ValueError("a writer takes writes only within its with block, and in its own process")
@@ -65,7 +65,7 @@ class DatasetWriter:
     def _spill(self) -> None:
         by_block: dict[int, list[bytes]] = defaultdict(list)
         for patches in self._held:
-            for number, record in Patch.joined(patches).records(self._blocks):
+            for number, record in Write.joined(patches).records(self._blocks):
                 by_block[number].append(record)
         runs = []
         for number, records in by_block.items():

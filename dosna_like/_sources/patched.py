@@ -13,7 +13,7 @@ from dosna_like._sources.losses import Losses
 from dosna_like.storage import Source
 
 
-class Patch(NamedTuple):
+class Write(NamedTuple):
     """One write, or several that differ only in their points."""
 
     adds: bool
@@ -21,7 +21,7 @@ class Patch(NamedTuple):
     values: Array
     """As `selection.arrange` gives them."""
 
-    def continues(self, other: "Patch") -> bool:
+    def continues(self, other: "Write") -> bool:
         own, theirs = self.selection, other.selection
         return bool(own.points) and (self.adds, own.ranges, *own.points) == (
             other.adds,
@@ -30,7 +30,7 @@ class Patch(NamedTuple):
         )
 
     @staticmethod
-    def joined(patches: Sequence["Patch"]) -> "Patch":
+    def joined(patches: Sequence["Write"]) -> "Write":
         adds, selection, _ = patches[0]
         points = {
             axis: np.concatenate([p.selection.points[axis] for p in patches]) for axis in selection.points
@@ -40,7 +40,7 @@ class Patch(NamedTuple):
             if len(patches) == 1
             else np.concatenate([p.values for p in patches], dtype=patches[0].values.dtype)
         )
-        return Patch(adds, selection._replace(points=points), values)
+        return Write(adds, selection._replace(points=points), values)
 
     def records(self, blocks: Tiling) -> Iterator[tuple[int, bytes]]:
         """The part in each block that it touches, with the block's number.

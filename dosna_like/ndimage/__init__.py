@@ -1,7 +1,8 @@
 """SciPy's image filters for datasets. Each equals `scipy.ndimage`'s on the whole array.
 
 `f(ds, name, ...)` takes SciPy's arguments less `output`, is collective, and returns a new dataset. Without
-a name, as in `gaussian_filter(ds, sigma=2)`, it is independent and returns an `Expression`.
+a name, as in `gaussian_filter(ds, sigma=2)`, it is independent and returns an `Expression`; only `label`,
+`binary_fill_holes` and `distance_transform_edt` need a name.
 `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
 `geometry`, `overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for
 integer input.
@@ -14,31 +15,68 @@ from dosna_like.ndimage._filters import (
     correlate1d,
     gaussian_filter,
     gaussian_filter1d,
+    gaussian_gradient_magnitude,
+    gaussian_laplace,
+    laplace,
     maximum_filter,
     median_filter,
     minimum_filter,
+    percentile_filter,
+    rank_filter,
     separable_filter,
     sobel,
     uniform_filter,
 )
+from dosna_like.ndimage._morphology import (
+    binary_closing,
+    binary_dilation,
+    binary_erosion,
+    binary_opening,
+    black_tophat,
+    grey_closing,
+    grey_dilation,
+    grey_erosion,
+    grey_opening,
+    white_tophat,
+)
+from dosna_like.ndimage._objects import binary_fill_holes, distance_transform_edt, label, measure
 from dosna_like.ndimage._resampling import affine_transform, downsample, rotate, shift, zoom
 
 __all__ = [
     "affine_transform",
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_fill_holes",
+    "binary_opening",
+    "black_tophat",
     "convolve",
     "convolve1d",
     "correlate",
     "correlate1d",
+    "distance_transform_edt",
     "downsample",
     "gaussian_filter",
     "gaussian_filter1d",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
+    "label",
+    "laplace",
     "maximum_filter",
+    "measure",
     "median_filter",
     "minimum_filter",
+    "percentile_filter",
+    "rank_filter",
     "rotate",
     "separable_filter",
     "shift",
     "sobel",
     "uniform_filter",
+    "white_tophat",
     "zoom",
 ]

@@ -20,7 +20,7 @@ from dosna_like._sources.views import converted, rechunked
 from dosna_like.ndimage import _transforms
 from dosna_like.ndimage._affine import Affine
 from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._running import REQUIRED, _checked, result_of
+from dosna_like.ndimage._running import REQUIRED, own_arguments, result_of
 from dosna_like.storage import Source
 
 
@@ -169,7 +169,7 @@ def _resampled(
     shared = dict(order=order, mode=mode, cval=cval, prefilter=prefilter)
 
     def make(source: Source) -> Source:
-        like, value = source.layout, np.asarray(_checked(verb, source, output, shared)["cval"]).item()
+        like, value = source.layout, np.asarray(own_arguments(verb, source, output, shared)["cval"]).item()
         dtype = like.dtype.newbyteorder("=") if output.get("dtype") is None else np.dtype(output["dtype"])
         if integer(order, "order") not in (0, 1, 3):
             raise ValueError(f"{verb} interpolates with order 0, 1 or 3, not {order}")

@@ -7,20 +7,22 @@ import os
 import statistics
 import tempfile
 
-from benchmarks import appending, computing, expressions, loading, overheads, storing, viewing
+from benchmarks import (
+    appending,
+    computing,
+    expressions,
+    loading,
+    overheads,
+    resampling,
+    segmenting,
+    storing,
+    viewing,
+    windows,
+)
 from benchmarks.harness import OURS, Job, compete, cores, measure
 
-JOBS = {
-    job.name: job
-    for job in (
-        *computing.JOBS,
-        *expressions.JOBS,
-        *viewing.JOBS,
-        *storing.JOBS,
-        *appending.JOBS,
-        *loading.JOBS,
-    )
-}
+GROUPS = computing, expressions, windows, segmenting, resampling, viewing, storing, appending, loading
+JOBS = {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 
 
