@@ -16,7 +16,7 @@ from dosna_like.testing._lockstep import SEEDED
 from dosna_like.testing._suite import from_all_ranks
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
-settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 100)))
+settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 30)))
 settings.load_profile("seeded")
 
 

@@ -308,3 +308,12 @@ def test_the_first_release_refuses_only_what_grows(tmp_path):
         assert "format version 2" in run(code, env=old, cwd=tmp_path, ok=False).stderr.splitlines()[-1]
         x[31] = 0
         assert x[50] == -435
+
+
+def test_a_reader_that_holds_an_index_which_has_moved_reads_right(disk):
+    x = disk.create_dataset("x", data=[[1] * 99], maxshape=(None, 99), chunks=(1, 99), compression="lz4")
+    earlier = x._slot.get().reader()
+    x.append([[2] * 99] * 8)
+    for row in (0, 1, 2):
+        x[row] = 3 + row
+    assert earlier.peek((slice(0, 1), slice(0, 99)))[0, 0] in (1, 3)

@@ -260,10 +260,13 @@ class HDF5Volume(FileSource, Volume):
             old = [index.lookup(file.read, number) for number in entries] if reuses else []
             changes = list(index.changes(file.read, entries))
         except IndexDamage as error:
-            raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
+            grid = (index.count, *self._tiling.grid[1:])
+            position = tuple(map(int, np.unravel_index(min(entries), grid)))
+            raise CorruptDataError(f"cannot write chunk {position} of {file.path}: {error}") from None
         redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
         for entry in filter(None, old):
-            self._freed.add(entry.address, entry.address + entry.size)
+            if entry.address > index.block:  # An earlier index, which a reader may hold, points only below.
+                self._freed.add(entry.address, entry.address + entry.size)
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
         def update() -> None:
