@@ -103,7 +103,10 @@ class GrowingVolume(HDF5Volume):
 
     def at_length(self, length: int) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self), layout=_with_rows(self.layout, length))
+        latest = self._seen[0][1].layout  # After an append it is the one that is wanted.
+        vars(other).update(
+            vars(self), layout=latest if latest.shape[0] == length else _with_rows(latest, length)
+        )
         vars(other).pop("_tiling", None)
         return other
 

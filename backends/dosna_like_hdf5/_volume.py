@@ -244,8 +244,10 @@ class HDF5Volume(FileSource, Volume):
         Readers notice that a place was used again by the chunk's checksum, and by a second look at the index.
         On another host that look could be at a stale copy, so there the place stays unused.
         """
-        entries, reuses = {}, self.decodes and not file.remote
+        entries: dict[int, Entry] = {}
+        old: list[Entry | None] = []
         for numbers, stored in chunks:
+            old += [self._entry(index, file, number) for number in numbers.tolist()]  # Damage shows first.
             ends = list(itertools.accumulate(map(len, stored), initial=0))
             start = self._freed.take(ends[-1], end)
             file.write(start, stored[0] if len(stored) == 1 else b"".join(stored))
@@ -256,17 +258,24 @@ class HDF5Volume(FileSource, Volume):
             start, size = end + -end % mmap.PAGESIZE, self.layout.chunk_nbytes
             entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
             file.resize(end := start + len(reserved) * size)
+            if not file.remote:
+                with contextlib.suppress(OSError, AttributeError):  # It only makes the writes faster.
+                    os.posix_fallocate(file.fd, start, end - start)
         try:
-            old = [index.lookup(file.read, number) for number in entries] if reuses else []
             changes = list(index.changes(file.read, entries))
         except IndexDamage as error:
-            grid = (index.count, *self._tiling.grid[1:])
-            position = tuple(map(int, np.unravel_index(min(entries), grid)))
-            raise CorruptDataError(f"cannot write chunk {position} of {file.path}: {error}") from None
+            raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
         redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
-        for entry in filter(None, old):
+        for entry in filter(None, old if self.decodes and not file.remote else ()):
             if entry.address > index.block:  # An earlier index, which a reader may hold, points only below.
                 self._freed.add(entry.address, entry.address + entry.size)
+
+    def _entry(self, index: FixedArray, file: Descriptor, number: int) -> Entry | None:
+        try:
+            return index.lookup(file.read, number)
+        except IndexDamage as error:
+            position = tuple(map(int, np.unravel_index(number, (index.count, *self._tiling.grid[1:]))))
+            raise CorruptDataError(f"cannot write chunk {position} of {file.path}: {error}") from None
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
         def update() -> None:
