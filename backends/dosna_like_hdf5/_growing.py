@@ -21,8 +21,8 @@ from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.reader import IndexedChunks, filters_of, header_address
 from dosna_like._formats.hdf5.structure import Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, encode_chunks
-from dosna_like._grid import Array, Region, Tiling, at, whole
-from dosna_like._spans import write_box
+from dosna_like._grid import Array, Region, Tiling, whole
+from dosna_like._spans import as_bytes, write_box
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import Kind
@@ -230,7 +230,10 @@ def _write_in_place(chunks: IndexedChunks, file: Descriptor, region: Region, dat
         return False
     for entry, inner, outer in pieces:
         assert entry
-        write_box(file.write, entry[0], chunks.tiling.tile, inner, at(data, outer), file.read_into, 1 << 14)
+        if (part := data[outer]).shape == chunks.tiling.tile and part.flags.c_contiguous:
+            file.write(entry[0], as_bytes(part))
+        else:
+            write_box(file.write, entry[0], chunks.tiling.tile, inner, part, file.read_into, 1 << 14)
     return True
 
 

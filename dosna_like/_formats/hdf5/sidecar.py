@@ -44,19 +44,17 @@ def chunks_locked(path: str, chunks: range) -> Iterator[Descriptor]:
 def all_locked(path: str) -> Iterator[Descriptor]:
     """The same, with every writer and every reader of metadata kept out."""
     while True:
-        with (
-            create(path) as sidecar,
-            locks.locked(sidecar, _GATE),
-            locks.locked(sidecar, 1, _GATE - 1),
-            locks.locked(sidecar, 0),
-        ):
-            if sidecar.is_at(sidecar.path):
-                _held.path = path
-                try:
+        with create(path) as sidecar:
+            locks.acquire(sidecar, _GATE)
+            try:
+                locks.acquire(sidecar, 0, _GATE)
+                if sidecar.is_at(sidecar.path):
+                    _held.path = path
                     yield sidecar
-                finally:
-                    _held.path = None
-                return
+                    return
+            finally:
+                _held.path = None
+                locks.release(sidecar, 0, _GATE + 1)
 
 
 def holds_all(path: str) -> bool:
