@@ -6,14 +6,12 @@ import pickle
 
 import h5py
 import mrcfile
-import ngff_zarr
 import numpy as np
 import pytest
 import tifffile
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from ome_zarr_models.v05.image import Image
 
 import dosna_like as dn
 from dosna_like import ndimage
@@ -282,6 +280,7 @@ def test_geometries_that_others_wrote(tmp_path):
     assert dn.open(tmp_path / "a.h5", "d").geometry == dn.Geometry(
         ["edges", "uneven", None], [0.5, None, None], [0, None, None]
     )
+    ngff_zarr = pytest.importorskip("ngff_zarr")
     for version in ("0.4", "0.5"):
         image = ngff_zarr.to_ngff_image(
             VOLUME,
@@ -332,8 +331,8 @@ def test_a_cropped_and_filtered_ome_tiff_as_a_pyramid(folder, method):
     crop = dn.asdataset(dn.open(folder / "in.tif").lazy[:, 2:, 4:, ::2], chunks=(1, 4, 8, 8))
     level, path = ndimage.median_filter(crop, size=(1, 1, 3, 3)), folder / "a.ome.zarr"
     level.export(path, method=method)
-    Image.from_zarr(zarr.open_group(path, mode="r"))
-    images = ngff_zarr.from_ngff_zarr(str(path)).images
+    pytest.importorskip("ome_zarr_models.v05.image").Image.from_zarr(zarr.open_group(path, mode="r"))
+    images = pytest.importorskip("ngff_zarr").from_ngff_zarr(str(path)).images
     assert len(images) == 4 and dn.open(path).shape == level.shape
     for number, image in enumerate(images):
         steps = 2**number * np.array([2, 0.5, 0.5])
