@@ -81,7 +81,7 @@ STEPS = [
     lambda a, mode: np.take(a, [0, 2, 2, 1, 0], 0),
 ]
 chains = st.lists(
-    st.tuples(st.sampled_from(STEPS), st.sampled_from(["reflect", "wrap", "constant"])),
+    st.tuples(st.sampled_from(range(len(STEPS))), st.sampled_from(["reflect", "wrap", "constant"])),
     min_size=1,
     max_size=5,
 )
@@ -93,7 +93,7 @@ def test_chains_equal_scipys(pool, small_budgets, example):
     array = np.random.default_rng(0).random(SHAPE)
     lazy = pool.create_dataset("x", data=array, chunks=example[1], overwrite=True).expr
     for step, mode in example[0]:
-        array, lazy = step(array, mode), step(lazy, mode)
+        array, lazy = STEPS[step](array, mode), STEPS[step](lazy, mode)
     for found, expected in [(lazy[1:, ::3, 2], array[1:, ::3, 2]), (lazy.sum(1), array.sum(1))]:
         np.testing.assert_allclose(found, expected, atol=1e-8)
     np.testing.assert_allclose(lazy.copy("y", overwrite=True)[...], array, atol=1e-8)
