@@ -150,7 +150,7 @@ def test_regions_cover_the_dataset_once(pool, blocks):
 
 
 @collective
-def test_each_rank_reads_only_its_share_of_the_data(pool):
+def test_data_is_read_once_to_store_it_and_once_by_each_rank_to_compare_it(pool):
     array, cells = values((64, 256, 256), "f4"), []
 
     class Watched:
@@ -162,7 +162,8 @@ def test_each_rank_reads_only_its_share_of_the_data(pool):
 
     assert_same(pool.create_dataset("x", data=Watched())[...], array)
     shares = from_all_ranks(sum(cells))
-    assert sum(shares) == array.size and max(shares) <= 1.2 * array.size / dn.mpi_size()
+    compared = array.size * (dn.mpi_size() > 1)  # Nothing else shows that the ranks have the same array.
+    assert sum(shares) == array.size + compared * dn.mpi_size()
 
 
 @pytest.mark.mpi(min_size=2)

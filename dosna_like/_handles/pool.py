@@ -75,7 +75,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
     ) -> Dataset:
         """A dataset that holds `data`, or else the fill value. Collective.
 
-        Each rank reads only its share of `data`; with `root`, only that rank needs to hold it. `dtype`
+        Each rank stores its own share of `data`; with `root`, only that rank needs to hold it. `dtype`
         defaults to that of `data`, else float32. `compression` is "gzip", "zstd" or "lz4".
         With `maxshape=(None, *shape[1:])`, rows can be appended.
         """
