@@ -26,8 +26,8 @@ class Description(NamedTuple):
     """The place of the series, and its name."""
 
     @classmethod
-    def of(cls, series: Any, stacked: bool) -> "Description":
-        tif, tags = series.parent, series.keyframe.tags
+    def of(cls, tif: Any, series: Any, stacked: bool) -> "Description":
+        tags = series.keyframe.tags
         resolution = [tags.valueof(name) for name in ("XResolution", "YResolution", "ResolutionUnit")]
         ome = tif.ome_metadata if series.kind == "ome" else None
         place = next((number for number, each in enumerate(tif.series) if each is series), 0)

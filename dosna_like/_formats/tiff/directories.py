@@ -72,7 +72,7 @@ def _check_values(file: File, form: Any, offset: int, number: int) -> None:
     read, size = file.open().read, file.open().size()
     tags = struct.unpack(form.tagnoformat, read(offset, form.tagnosize))[0]
     entries = read(offset + form.tagnosize, tags * form.tagsize)
-    for code, kind, count, value in struct.iter_unpack(form.tagheaderformat, entries):
+    for code, kind, count, value in struct.iter_unpack(form.tagformat1 + form.tagformat2[1:], entries):
         nbytes = count * _VALUE_SIZES.get(kind, 0)
         is_outside = code in _NEEDED_TAGS and nbytes > len(value)
         if is_outside and struct.unpack(form.offsetformat, value)[0] + nbytes > size:

@@ -34,7 +34,7 @@ class TiffSource(Source, Cached, Located):
             else:
                 series = catalogue.own(key)
             self.reader, self._attrs = pages_reader(file, series), catalogue.attrs(series)
-            self._description = Description.of(series[0], stacked=len(series) > 1)
+            self._description = Description.of(catalogue.tif, series[0], stacked=len(series) > 1)
         layout, self.decodes, page = self.reader.layout, self.reader.decodes, series[0].keyframe
         self.layout = found_layout(file.path, layout.shape, layout.dtype.newbyteorder("="), layout.chunks)
         self.is_image: bool = layout.shape == page.shape and page.imagedepth == 1

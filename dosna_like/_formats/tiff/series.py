@@ -24,7 +24,7 @@ class Catalogue:
     def __init__(self, file: File, stack: contextlib.ExitStack) -> None:
         self._file, self._stack = file, stack
         with parser_errors_named(file):
-            self._tif = tif = self._open()
+            self.tif = tif = self._open()
             self._directories = directory_offsets(file, tif)
             self._series: list[Any] = tif.series
             self._shaped = dict(zip(map(id, self._series), tif.shaped_metadata or (), strict=False))
@@ -37,7 +37,7 @@ class Catalogue:
         return self._stack.enter_context(tifffile.TiffFile(self._file.path, **flags))
 
     def _siblings(self) -> set[str]:
-        tif, mapped = self._tif, (each for each in self._series if each.kind in _MAPPED)
+        tif, mapped = self.tif, (each for each in self._series if each.kind in _MAPPED)
         holders: set[Any] = {None if page is None else page.parent for each in mapped for page in each}
         paths = {holder.filehandle.path for holder in holders - {None, tif}}
         if tif.is_ome and holders != {tif}:  # tifffile passes over the files that it cannot find.
@@ -64,7 +64,7 @@ class Catalogue:
         If the file's description does not fit its pages, the series are those of the pages alone.
         """
         with parser_errors_named(self._file):
-            tif = self._tif
+            tif = self.tif
             series = [s for s in self._series if s.kind not in _MAPPED or any(map(self._is_own, s))]
             given_up = (tif.is_shaped or tif.is_imagej) and all(each.kind == "generic" for each in series)
             if given_up or not series or not all(map(self._fits, series)):
@@ -82,14 +82,14 @@ class Catalogue:
     def attrs(self, series: list[Any]) -> dict[str, Any]:
         """Those in the description of each series, or else in ImageJ's of the whole file."""
         if id(series[0]) not in self._shaped:
-            return dict(self._tif.imagej_metadata or {})
+            return dict(self.tif.imagej_metadata or {})
         named = [
             (f"series {n} of {self._file.path}", self._shaped[id(each)]) for n, each in enumerate(series)
         ]
         return {name: value for name, value in shared_attrs(named).items() if name != "shape"}
 
     def _is_own(self, page: Any) -> bool:
-        return page is not None and page.parent is self._tif
+        return page is not None and page.parent is self.tif
 
     def _fits(self, series: Any) -> bool:
         """Whether this file has the pages that the description of a series calls for."""
@@ -108,7 +108,7 @@ class Catalogue:
 
     def _check_block(self) -> None:
         """One directory can stand for a block of images. Bytes after the first show that more were there."""
-        page = self._tif.pages.first
+        page = self.tif.pages.first
         if len(self._directories) == 1 and page.is_final and (page.is_shaped or page.is_imagej):
             start, size = page.dataoffsets[0], self._file.open().size()
             if all(tag.valueoffset < start for tag in page.tags) and size > start + page.nbytes + 1:
@@ -119,7 +119,7 @@ class Catalogue:
         if series.kind == "imagej" and (extra := len(self._directories) - len(series)) > 0:
             return f"has {extra} more pages than its ImageJ description gives; they are not read"
         if series.kind == "mmstack":
-            summary = self._tif.micromanager_metadata["Summary"]
+            summary = self.tif.micromanager_metadata["Summary"]
             planned = math.prod(int(summary.get(n, 1)) for n in ("Channels", "Slices", "Frames", "Positions"))
             if planned > len(series):
                 return f"holds {len(series)} of the {planned} images of its acquisition; no others were found"
