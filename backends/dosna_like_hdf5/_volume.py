@@ -123,10 +123,15 @@ class HDF5Volume(FileSource, Volume):
         return f"{self._version}:{self.file.signature()}"
 
     def check_current(self) -> None:
-        coherence.renew_names(os.path.dirname(self.file.path))
+        self._check_named()
         with self._opened(os.O_RDONLY):
             self.file.open().renew()
             self.reader()
+
+    def _check_named(self) -> None:
+        """A client can still open a file by the name that another host has renamed it from."""
+        if self.file.remote and not coherence.exists(self.file.path):
+            raise DatasetNotFoundError(f"{self.file.path} has been deleted, so it cannot be written")
 
     def check_stored(self, region: Region) -> None:
         reader = self.reader()
@@ -293,6 +298,8 @@ class HDF5Volume(FileSource, Volume):
         with contextlib.ExitStack() as stack:
             try:
                 side = stack.enter_context(locked)
+                if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
+                    self._check_named()
                 file = stack.enter_context(self._opened(os.O_RDWR))
             except OSError as error:
                 if error.errno in coherence.GONE:
