@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import random
 import shutil
 import subprocess
 import tarfile
@@ -240,40 +239,6 @@ def test_kills_among_appenders_and_followers_lose_nothing(folder, compression):
     )
     assert (rows == rows[:, :1]).all() and rows.all()
     assert_same(dn.open(folder / "store/p/x.h5")[...], rows)
-
-
-def test_small_compressed_writes_leave_little_dead_space(disk, folder):
-    data = np.random.default_rng(0).random((60000, 10), "f4")
-    x = disk.create_dataset("x", data.shape, compression="zstd", chunks=(8000, 10))
-    for first in range(0, len(data), 256):
-        x[first : first + 256] = data[first : first + 256]
-    assert_same(x[...], data)
-    sizes = [(folder / f"store/pool/{each.name}.h5").stat().st_size for each in (x, x.copy("y"))]
-    assert sizes[0] < 1.6 * sizes[1] or "SHARED" in os.environ
-
-
-def test_readers_never_get_another_chunk_from_a_place_that_is_used_again(tmp_path):
-    """All chunks compress to one size, so they take each other's places all the time."""
-    with dn.Cluster(tmp_path / "store") as cluster:
-        x = cluster.create_pool("p").create_dataset(
-            "x", data=np.arange(1, 7).repeat(99).reshape(6, 99), chunks=(1, 99), compression="lz4"
-        )
-        reader = start(
-            script("""
-                from dosna_like._formats.hdf5.reader import StoredChunks
-                x, decoded = dn.Cluster("store", mode="r")["p"]["x"], StoredChunks._decoded
-                StoredChunks._decoded = lambda *given: time.sleep(0.001) or decoded(*given)
-                print(flush=True)
-                for _ in range(30):
-                    assert (x[...] % 10 == np.arange(1, 7)[:, None]).all()
-            """),
-            cwd=tmp_path,
-        )
-        reader.stdout.readline()
-        while reader.poll() is None:
-            row = random.randrange(6)
-            x[row] = row + 1 + 10 * random.randrange(20)
-        assert finish(reader).stderr == ""
 
 
 def test_a_stored_dataset_of_version_2(tmp_path):

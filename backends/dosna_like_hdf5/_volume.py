@@ -36,7 +36,6 @@ from dosna_like._system.files import File, Kind
 from dosna_like._system.probing import LOCK_REMEDY
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
-from dosna_like_hdf5._space import FreedSpace
 
 _Reader: TypeAlias = RawSource | IndexedChunks
 
@@ -58,7 +57,7 @@ class HDF5Volume(FileSource, Volume):
         self._access, self._version = access, version
         self._head = b""
         self._writer: Source | None = None
-        self._freed, self.format_version = FreedSpace(), 0
+        self.format_version = 0
         super().__init__(File(path, access.kind))
         self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
@@ -246,17 +245,15 @@ class HDF5Volume(FileSource, Volume):
         """Store numbered chunks, and commit them with further changes. The caller holds the metadata lock.
 
         The uncompressed chunks that are `reserved` get places too, with nothing written to them.
-        Readers notice that a place was used again by the chunk's checksum, and by a second look at the index.
-        On another host that look could be at a stale copy, so there the place stays unused.
         """
         entries: dict[int, Entry] = {}
-        old: list[Entry | None] = []
         for numbers, stored in chunks:
-            old += [self._entry(index, file, number) for number in numbers.tolist()]  # Damage shows first.
+            for number in numbers.tolist():  # Damage shows before anything is written.
+                self._entry(index, file, number)
             ends = list(itertools.accumulate(map(len, stored), initial=0))
-            start = self._freed.take(ends[-1], end)
+            start = end
             file.write(start, stored[0] if len(stored) == 1 else b"".join(stored))
-            end = max(end, start + ends[-1])
+            end += ends[-1]
             for number, offset, chunk in zip(numbers.tolist(), ends, stored, strict=False):
                 entries[number] = Entry(start + offset, len(chunk))
         if reserved:
@@ -271,9 +268,6 @@ class HDF5Volume(FileSource, Volume):
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
         redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
-        for entry in filter(None, old if self.decodes and not file.remote else ()):
-            if entry.address > index.block:  # An earlier index, which a reader may hold, points only below.
-                self._freed.add(entry.address, entry.address + entry.size)
 
     def _entry(self, index: FixedArray, file: Descriptor, number: int) -> Entry | None:
         try:

@@ -25,7 +25,6 @@ from dosna_like._spans import read_box
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
-_ATTEMPTS = 3  # To read a chunk that is rewritten again and again, before a lock is taken.
 _LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
 
 
@@ -234,32 +233,6 @@ class IndexedChunks(StoredChunks):
             other._address, other._index = address, None
         return other
 
-    def decode(self, number: int, place: Any) -> Array:
-        """A writer may use a chunk's old place again, so the chunk must still be there after it was read."""
-        for _ in range(_ATTEMPTS):
-            try:
-                found: Array | CorruptDataError = super().decode(number, place)
-            except CorruptDataError as error:
-                found = error
-            before, place = place, self.find(number)
-            if place is None:
-                return self._fill
-            if place == before:
-                break
-        else:
-            with redo.settled(self.file.open()):  # Writers wait meanwhile.
-                return super().decode(number, self.find(number))
-        if isinstance(found, CorruptDataError):
-            raise found
-        return found
-
-    def decode_many(self, places: dict[int, Any]) -> Array:
-        with contextlib.suppress(CorruptDataError):
-            found = super().decode_many(places)
-            if all(self.find(number) == place for number, place in places.items()):
-                return found
-        return ChunkedSource.decode_many(self, places)
-
     def index(self, read: structure.Read) -> FixedArray:
         if self._index is None:
             self._index = FixedArray(read, self._address, len(self.tiling))
@@ -280,7 +253,7 @@ class IndexedChunks(StoredChunks):
             return None
         if entry.address + entry.size >= 1 << 62:
             raise self.damaged(number, "the index points outside the file")
-        # An address may be used again. The chunk's last bytes, its checksum, tell that apart.
+        # We never reuse an address, but h5py does. The chunk's last bytes, its checksum, tell that apart.
         return *entry, read(max(0, entry.address + entry.size - 4), 4)
 
 
