@@ -6,7 +6,6 @@ the size. Uncompressed chunks get their places ahead of time, so most appends on
 """
 
 import contextlib
-import copy
 import dataclasses
 import mmap
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.hdf5 import create, metadata, redo
 from dosna_like._formats.hdf5.extent import DatasetHeader, Extent
@@ -102,11 +102,8 @@ class GrowingVolume(HDF5Volume):
         return self._current()[0].extent.rows
 
     def at_length(self, length: int) -> Self:
-        other = object.__new__(type(self))
         latest = self._seen[0][1].layout  # After an append it is the one that is wanted.
-        vars(other).update(
-            vars(self), layout=latest if latest.shape[0] == length else _with_rows(latest, length)
-        )
+        other = altered(self, layout=latest if latest.shape[0] == length else _with_rows(latest, length))
         vars(other).pop("_tiling", None)
         return other
 
@@ -120,12 +117,6 @@ class GrowingVolume(HDF5Volume):
     def _writable_reader(self, file: Descriptor) -> IndexedChunks:
         self.file.open().renew()
         return self._as_writer(self.reader(), file)
-
-    def _as_writer(self, chunks: IndexedChunks, file: Descriptor) -> IndexedChunks:
-        if file.remote:
-            chunks = copy.copy(chunks)
-            chunks.file = self.file.through(file)
-        return chunks
 
     def _write_encoded(
         self,
@@ -204,7 +195,9 @@ class GrowingVolume(HDF5Volume):
         ahead = range(
             _count(layout, length), _count(layout, min(capacity, length + max(length // 4, 16 * step)))
         )
-        self._put(index, file, side, block, end, stored, header.changes(extent), ahead if reserve else ())
+        unfinished = range(_count(layout, length - length % step), _count(layout, length))
+        changes = header.changes(extent)
+        self._put(index, file, side, block, end, stored, unfinished, changes, ahead if reserve else ())
 
     def _new_chunks(
         self, chunks: IndexedChunks, file: Descriptor, first: int, rows: Array

@@ -48,7 +48,7 @@ class HDF5Store(Store):
             raise FileNotFoundError(f"there is no store at {self._root}{where}")
         remote = coherence.agree_on_remote(self._root, ranks.share)
         lockable = readonly or not remote or ranks.size == 1 or self._locks_exclude()
-        self._access = Access(ranks, "stored" if readonly else "written", sync, lockable)
+        self._access = Access(ranks, "stored" if readonly else "written", sync, lockable, {})
 
     def _make_root(self) -> None:
         if not coherence.exists(self._root):

@@ -1,21 +1,20 @@
 """A published file: reading it, and changing it in place from any rank or thread."""
 
 import contextlib
-import copy
 import dataclasses
 import errno
 import functools
-import itertools
 import json
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import h5py
 import numpy as np
 
 from dosna_like._compression import LEVELS
+from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
 from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
@@ -36,8 +35,11 @@ from dosna_like._system.files import File, Kind
 from dosna_like._system.probing import LOCK_REMEDY
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
+from dosna_like_hdf5._space import Place, Space
 
 _Reader: TypeAlias = RawSource | IndexedChunks
+_R = TypeVar("_R", bound=_Reader)
+_FEW_WRITES = 8  # Each write to a server waits for its disk, so more chunks than this are appended in one.
 
 
 class Access(NamedTuple):
@@ -48,6 +50,8 @@ class Access(NamedTuple):
     sync: bool = False
     lockable: bool = True
     """False if the ranks have found that the file system's locks do not exclude each other."""
+    spaces: dict[object, Space] | None = None
+    """The room that the cluster has freed in each file, for all its handles of that file."""
 
 
 class HDF5Volume(FileSource, Volume):
@@ -138,7 +142,7 @@ class HDF5Volume(FileSource, Volume):
             assert isinstance(reader, IndexedChunks)
             entry = reader.find(number)
             found = entry and placing.tagged_number(self.file.open().read, entry[0], entry[1])
-            if found not in (None, number):
+            if found not in (None, number) and reader.find(number) == entry:
                 other = reader.tiling.position(found) if found < len(reader.tiling) else "of another dataset"
                 raise reader.damaged(number, f"chunk {other} lies in its place")
 
@@ -181,6 +185,11 @@ class HDF5Volume(FileSource, Volume):
     def _tiling(self) -> Tiling:
         return Tiling(self.layout.shape, self.layout.chunks)
 
+    @functools.cached_property
+    def _space(self) -> Space:
+        marks, spaces = self.file.marks, {} if self._access.spaces is None else self._access.spaces
+        return spaces.setdefault((self._version, marks.inode, marks.born), Space(self.layout.chunk_nbytes))
+
     def _write_plain(
         self,
         reader: RawSource,
@@ -214,8 +223,13 @@ class HDF5Volume(FileSource, Volume):
         mask: Array | None,
     ) -> None:
         """A chunk's bytes are never overwritten: a new copy is stored, and then the index turns to it."""
-        tiling = reader.tiling
+        tiling, unfinished = reader.tiling, set()
         if mask is not None or not tiling.aligned(region):
+            unfinished = {
+                number
+                for number, inner, _ in tiling.pieces(region)
+                if tuple(part.stop for part in inner) != extent(tiling[number])
+            }
             data = _merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
         numbers = tiling.numbers(region)
         stored = encode_chunks(self.layout, numbers, as_chunks(self.layout, data))
@@ -223,7 +237,7 @@ class HDF5Volume(FileSource, Volume):
             file.renew(side)
             block = self._superblock(file, side)
             end = max(block.end, file.size())
-            self._put(self._index_of(reader, file), file, side, block, end, [(numbers, stored)])
+            self._put(self._index_of(reader, file), file, side, block, end, [(numbers, stored)], unfinished)
 
     def _index_of(self, reader: IndexedChunks, file: Descriptor) -> FixedArray:
         try:
@@ -239,23 +253,34 @@ class HDF5Volume(FileSource, Volume):
         block: Superblock,
         end: int,
         chunks: Iterable[tuple[Array, list[Any]]],
+        unfinished: Container[int],
         then: Sequence[tuple[int, bytes]] = (),
         reserved: Sequence[int] = (),
     ) -> None:
         """Store numbered chunks, and commit them with further changes. The caller holds the metadata lock.
 
-        The uncompressed chunks that are `reserved` get places too, with nothing written to them.
+        Writes have not yet reached the last cell of the chunks that are `unfinished`. The uncompressed chunks
+        that are `reserved` get places too, with nothing written to them.
         """
         entries: dict[int, Entry] = {}
+        replaced: list[Entry] = []
+        self._space.begin(index.block)
         for numbers, stored in chunks:
-            for number in numbers.tolist():  # Damage shows before anything is written.
-                self._entry(index, file, number)
-            ends = list(itertools.accumulate(map(len, stored), initial=0))
-            start = end
-            file.write(start, stored[0] if len(stored) == 1 else b"".join(stored))
-            end += ends[-1]
-            for number, offset, chunk in zip(numbers.tolist(), ends, stored, strict=False):
-                entries[number] = Entry(start + offset, len(chunk))
+            olds = [self._entry(index, file, number) for number in numbers.tolist()]  # Damage shows first.
+            replaced += filter(None, olds)
+            reuse = not file.remote or len(stored) <= _FEW_WRITES
+            start, appended = end, []
+            for number, old, chunk in zip(numbers.tolist(), olds, stored, strict=True):
+                place = Place(len(chunk), end)
+                if self.decodes:
+                    place = self._space.take(len(chunk), old, number not in unfinished, end, reuse)
+                entries[number] = Entry(place.address, len(chunk))
+                if place.address == end:
+                    appended += [chunk, bytes(place.room - len(chunk))]
+                    end += place.room
+                else:
+                    file.write(place.address, chunk)
+            file.write(start, *appended)
         if reserved:
             start, size = end + -end % mmap.PAGESIZE, self.layout.chunk_nbytes
             entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
@@ -268,6 +293,8 @@ class HDF5Volume(FileSource, Volume):
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
         redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
+        for old in replaced if self.decodes else ():
+            self._space.free(old)
 
     def _entry(self, index: FixedArray, file: Descriptor, number: int) -> Entry | None:
         try:
@@ -345,10 +372,10 @@ class HDF5Volume(FileSource, Volume):
             self._writer = reader
         if isinstance(reader, RawSource) and file.size() < reader.end:
             raise CorruptDataError(f"{file.path} is truncated, so it cannot be changed in place")
-        if file.remote:
-            reader = copy.copy(reader)
-            reader.file = self.file.through(file)
-        return reader
+        return self._as_writer(reader, file)
+
+    def _as_writer(self, reader: _R, file: Descriptor) -> _R:
+        return altered(reader, file=self.file.through(file)) if file.remote else reader
 
     def _restructured(self) -> ReadOnlyError:
         return ReadOnlyError(

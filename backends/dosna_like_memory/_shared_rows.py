@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._grid import Array, Region
 from dosna_like._system import locks
 from dosna_like._system.files import map_bytes
@@ -60,10 +61,8 @@ class SharedRows(MemoryVolume):
         return int(self._mapped[0][:8].view(np.int64)[0])
 
     def at_length(self, length: int) -> Self:
-        other = object.__new__(type(self))
         layout = dataclasses.replace(self.layout, shape=(length, *self.layout.shape[1:]))
-        vars(other).update(vars(self), layout=layout)
-        return other
+        return altered(self, layout=layout)
 
     def append_rows(self, rows: Array) -> int:
         with self._alone():

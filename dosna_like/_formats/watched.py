@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
+from dosna_like._copying import altered
 from dosna_like._geometry import Geometry
 from dosna_like._grid import Array, Region
 from dosna_like._sources.chunked import Cached, ChunkCache
@@ -45,10 +46,9 @@ class FileSource(Source, Cached, Located):
         return self.reader().layout.shape[0]
 
     def at_length(self, length: int) -> Self:
-        other, now = object.__new__(type(self)), self.reader().layout
-        vars(other).update(vars(self), layout=dataclasses.replace(now, shape=(length, *now.shape[1:])))
-        other.decodes = other._reader.decodes
-        return other
+        reader = self.reader()
+        layout = dataclasses.replace(reader.layout, shape=(length, *reader.layout.shape[1:]))
+        return altered(self, layout=layout, decodes=reader.decodes)
 
     def read_into(self, region: Region, out: Array) -> None:
         self.reader().read_into(region, out)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Unpack
+from typing import Any, NoReturn, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -131,7 +131,7 @@ class Expression(Dataset):
 
     def clip(self, min: Any = None, max: Any = None) -> "Expression":
         """The values, limited to a range. Either end may be an array, a dataset or None."""
-        return elementwise("clip({}, {}, {})", Operation(np.clip, "clip", takes_out=True), [self, min, max])
+        return cast("Expression", np.clip(self, min, max))
 
     def round(self, decimals: int = 0) -> "Expression":
         """The values rounded as `np.round` rounds them, with halves to even."""

@@ -206,8 +206,8 @@ def data_of(job: Job, open_data: Callable[[], Source]) -> Source:
         check_same(job, "data", {"": source}, remedy)
         return source
     held = open_data() if job.group.rank == job.only_rank else None
-    geometry = job.group.share(geometry_of(held) if held else None)[job.only_rank]
-    layout, decodes = job.group.share((held.layout, held.decodes) if held else (None, False))[job.only_rank]
-    assert layout
+    facts = job.group.share(held and (held.layout, held.decodes, geometry_of(held)))[job.only_rank]
+    assert facts
+    layout, decodes, geometry = facts
     source = HeldByOne(layout, decodes, held)
     return Relocated(source, geometry) if geometry else source

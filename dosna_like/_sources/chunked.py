@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._system.threads import in_worker
 from dosna_like.storage import Layout, Source
@@ -76,8 +77,7 @@ class Cached:
 
     def through(self, cache: ChunkCache) -> Source:
         """This source for one burst of reads, with another cache."""
-        other: Any = object.__new__(type(self))
-        vars(other).update(vars(self), cache=cache)
+        other = altered(self, cache=cache)
         assert isinstance(other, Source)
         return other
 

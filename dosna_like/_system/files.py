@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._grid import Array
 from dosna_like._system import coherence
@@ -173,11 +174,7 @@ class File:
 
     def through(self, descriptor: Descriptor) -> "File":
         """This file as a writer sees it, through the descriptor that it has opened under its lock."""
-        if not descriptor.remote:
-            return self
-        view = object.__new__(File)
-        vars(view).update(vars(self), _descriptor=descriptor)
-        return view
+        return altered(self, _descriptor=descriptor) if descriptor.remote else self
 
     @classmethod
     def _forget(cls, reference: weakref.ref["File"]) -> None:

@@ -1,7 +1,6 @@
 """Readers of one HDF5 dataset, for the store and for users' files alike."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.foreign import suits_pread
 from dosna_like._formats.hdf5 import codecs, held, metadata, redo, structure
@@ -221,17 +221,34 @@ class IndexedChunks(StoredChunks):
         mapping = self.file.mapping(self.file.open().size()) if self._index else None
         if mapping is None:
             return self
-        pinned, memory = copy.copy(self), mapping.data
-        pinned._read_mapped = lambda offset, count: memory[offset : offset + count].tobytes()
-        return pinned
+        memory = mapping.data
+        return altered(self, _read_mapped=lambda offset, count: memory[offset : offset + count].tobytes())
 
     def over(self, layout: Layout, address: int) -> "IndexedChunks":
         """The same chunks at another length, and with an index that may have moved."""
-        other = object.__new__(IndexedChunks)
-        vars(other).update(vars(self), layout=layout, tiling=Tiling(layout.shape, self.tiling.tile))
+        other = altered(self, layout=layout, tiling=Tiling(layout.shape, self.tiling.tile))
         if address != self._address:
             other._address, other._index = address, None
         return other
+
+    def decode(self, number: int, place: Any) -> Array:
+        """A writer may have moved the chunk since it was found, and filled its room with another."""
+        with contextlib.suppress(CorruptDataError):
+            return super().decode(number, place)
+        with redo.settled(self.file.open()) as view:  # Writers wait meanwhile.
+            entry = self._entry_in(view, number)
+            return super().decode(number, entry) if entry else self._fill
+
+    def decode_many(self, places: dict[int, Any]) -> Array:
+        with contextlib.suppress(CorruptDataError):
+            return super().decode_many(places)
+        return ChunkedSource.decode_many(self, places)
+
+    def _entry_in(self, settled: Overlay, number: int) -> Entry | None:
+        try:
+            return self.index(settled.get).lookup(settled.get, number)
+        except IndexDamage as error:
+            raise self.damaged(number, error) from None
 
     def index(self, read: structure.Read) -> FixedArray:
         if self._index is None:
@@ -245,10 +262,7 @@ class IndexedChunks(StoredChunks):
             entry = (self._index or self.index(read)).lookup(read, number)
         except IndexDamage:
             with redo.settled(descriptor) as view:
-                try:
-                    entry = self.index(view.get).lookup(view.get, number)
-                except IndexDamage as error:
-                    raise self.damaged(number, error) from None
+                entry = self._entry_in(view, number)
         if entry is None:
             return None
         if entry.address + entry.size >= 1 << 62:

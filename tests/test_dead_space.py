@@ -1,0 +1,117 @@
+"""The room of rewritten compressed chunks is used again, and no reader is misled by that."""
+
+import contextlib
+import os
+from random import Random
+
+import h5py
+import numpy as np
+import pytest
+
+import dosna_like as dn
+from dosna_like._formats.hdf5.reader import StoredChunks
+from dosna_like.testing._examples import assert_same
+from support import finish, script, start
+
+ROWS = np.arange(1, 7).repeat(99).reshape(6, 99)
+"""All compress to one size, whatever multiple of ten is added."""
+
+
+random = Random(0)
+
+
+def shuffle_places(x, count):
+    for _ in range(count):
+        row = random.randrange(6)
+        x[row] = row + 1 + 10 * random.randrange(20)
+
+
+@pytest.mark.parametrize("how", ["writes", "new handles", "appends", "whole chunks"])
+def test_small_compressed_writes_stay_within_twice_a_fresh_copy(disk, folder, how):
+    data = np.random.default_rng(0).random((40000, 10), "f4")
+    shape = (0 if how == "appends" else len(data), 10)
+    maxshape = (None, 10) if how == "appends" else None
+    x = disk.create_dataset("x", shape, compression="zstd", chunks=(5000, 10), maxshape=maxshape)
+    for first in range(0, len(data), 256):
+        if how == "appends":
+            x.append(data[first : first + 256])
+        elif how == "whole chunks":
+            chunk = slice(first - first % 5000, first - first % 5000 + 5000)
+            x[chunk] = data[chunk]
+        else:
+            (x if how == "writes" else disk["x"])[first : first + 256] = data[first : first + 256]
+    assert_same(x[...], data)
+    assert disk.verify() == []
+    sizes = [(folder / f"store/pool/{each.name}.h5").stat().st_size for each in (x, x.copy("y"))]
+    assert sizes[0] < 2 * sizes[1]
+
+
+def test_no_address_starts_two_chunks(disk, folder):
+    """Not even where two clusters take over each other's places."""
+    disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
+    with dn.Cluster(folder / "store") as other:
+        handles, seen = [disk["x"], other["pool"]["x"]], []
+        for step in range(300):
+            handles[random.randrange(2)][step % 6, : random.choice([9, 99])] = step
+            seen.append(handles[0]._slot.get().reader().find(step % 6)[0])
+    assert len(set(seen)) == len(seen) and seen != sorted(seen)
+
+
+def test_a_chunk_that_moves_while_it_is_read(disk, monkeypatch):
+    x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
+    decoded, moves = StoredChunks._decoded, []
+
+    def late(*given):
+        if moves:
+            shuffle_places(x, moves.pop())
+        return decoded(*given)
+
+    monkeypatch.setattr(StoredChunks, "_decoded", late)
+    for index in [..., 0, 3, np.s_[1:3]] * 5:
+        x[...] = ROWS
+        moves.append(30)
+        assert_same(x[index] % 10, ROWS[index])
+
+
+def test_h5py_with_an_outdated_index_gets_no_other_chunk(disk, folder):
+    x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="gzip")
+    with h5py.File(folder / "store/pool/x.h5", rdcc_nbytes=0) as file:
+        outdated = file["data"]
+        assert_same(outdated[...], ROWS)
+        for step in range(100):
+            shuffle_places(x, 1)
+            with contextlib.suppress(OSError):
+                assert_same(outdated[step % 6] % 10, ROWS[step % 6])
+
+
+def test_a_forked_child_leaves_the_room_to_its_parent(disk):
+    x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
+    shuffle_places(x, 20)
+    if not (child := os.fork()):
+        try:
+            x[0] = 91
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    x[1:] = ROWS[1:]
+    assert x[:, 0].tolist() == [91, 2, 3, 4, 5, 6]
+
+
+def test_another_job_reads_while_chunks_take_each_others_room(disk, folder):
+    x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
+    reader = start(
+        script("""
+            from dosna_like._formats.hdf5.reader import StoredChunks
+            pool, decoded = dn.Cluster("store", mode="r")["pool"], StoredChunks._decoded
+            StoredChunks._decoded = lambda *given: time.sleep(0.001) or decoded(*given)
+            print(flush=True)
+            for _ in range(int(os.environ.get("TEST_EXAMPLES", 30))):
+                assert (pool["x"][...] % 10 == np.arange(1, 7)[:, None]).all() and not pool.verify()
+        """),
+        cwd=folder,
+        client=1,
+    )
+    reader.stdout.readline()
+    while reader.poll() is None:
+        shuffle_places(x, 1)
+    assert finish(reader).stderr == ""
