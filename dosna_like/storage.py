@@ -71,6 +71,8 @@ class Source(ABC):
     """True if reading any part of a chunk costs as much as reading all of it."""
     fetches: bool = False
     """True if a read moves every byte of its region. Scattered rows are then read one by one."""
+    in_flight: int = 1
+    """How many reads or writes to keep under way, however few the cores, if each waits for a server."""
 
     @abstractmethod
     def read_into(self, region: Region, out: Array) -> None:
@@ -122,6 +124,9 @@ class Source(ABC):
 
 class Volume(Source):
     """A published dataset."""
+
+    url: str | None = None
+    """Where Zarr's own readers find it, if it is Zarr."""
 
     @abstractmethod
     def write(self, region: Region, data: Array) -> None:
@@ -214,6 +219,8 @@ class Store(ABC):
     grows: bool = False
     """True if it takes a `growing` layout, for which its volumes implement `current_length`, `at_length`,
     `append_rows` and `resize_rows`."""
+    keeps_scratch: bool = True
+    """False if its place is too slow or costly for scratch, which then goes to a folder."""
 
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
         self.name, self.ranks, self.readonly, self.sync = name, ranks, readonly, sync
@@ -252,10 +259,7 @@ class Store(ABC):
         return name in self.names(pool)
 
     def scratch(self, pool: str, layout: Layout) -> Draft:
-        """Collective. A draft that is read back and discarded within one call, and never published.
-
-        Override it if the store's own place is slow or costly.
-        """
+        """Collective. A draft that is read back and discarded within one call, and never published."""
         return self.stage(pool, "scratch", layout, {}, None)
 
     def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:

@@ -15,6 +15,15 @@ from dosna_like._ranks.guard import abort
 from dosna_like.testing._lockstep import SEEDED
 from dosna_like.testing._suite import from_all_ranks
 
+ON_S3 = os.environ.get("AWS_ACCESS_KEY_ID") == "testkey" and "//127.0.0.1:" in os.environ.get(
+    "AWS_ENDPOINT_URL", ""
+)
+if not ON_S3:  # No test may reach a real server, or use the keys of whoever runs it.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_EC2_METADATA_DISABLED="true")
+    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
 settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 30)))
 settings.load_profile("seeded")
@@ -58,9 +67,11 @@ def folder(tmp_path):
         shutil.rmtree(path, ignore_errors=True)
 
 
-@pytest.fixture(params=["hdf5", "memory"])
+@pytest.fixture(params=["hdf5", "memory", *os.environ.get("TEST_BACKENDS", "").split()])
 def pool(request, folder):
-    with dn.Cluster(folder / "store", backend=request.param, threads=2) as cluster:
+    """Also on the backends in TEST_BACKENDS, which may name "zarr" and "s3"."""
+    place = request.getfixturevalue("bucket") if request.param == "s3" else folder / "store"
+    with dn.Cluster(place, backend=request.param.replace("s3", "zarr"), threads=2) as cluster:
         yield cluster.create_pool("pool")
 
 
@@ -69,6 +80,14 @@ def disk(folder):
     """A pool of the hdf5 backend, in folder/store/pool."""
     with dn.Cluster(folder / "store", threads=2) as cluster:
         yield cluster.create_pool("pool")
+
+
+@pytest.fixture
+def bucket():
+    """A new prefix on the server of scripts/testbeds/on-s3, the same on every rank."""
+    if not ON_S3:
+        pytest.skip("needs the S3 server of scripts/test-s3")
+    return from_all_ranks(f"s3://test/{uuid.uuid4().hex[:8]}")[0]
 
 
 @pytest.fixture

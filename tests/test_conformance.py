@@ -11,3 +11,15 @@ class TestHDF5(BackendSuite):
 
 class TestMemory(BackendSuite):
     backend, resumable, persistent = "memory", True, False
+
+
+class TestZarr(BackendSuite):
+    backend, resumable = "zarr", True
+
+
+class TestS3(BackendSuite):
+    backend, resumable = "zarr", True
+
+    @pytest.fixture
+    def location(self, bucket):
+        return bucket

@@ -87,7 +87,7 @@ def test_halos_and_bins(disk):
 
 
 @collective
-@pytest.mark.parametrize("url", ["s3://b/x", Path("s3://b/x"), "file:///x", "simplecache::gs://b", "a+b://x"])
+@pytest.mark.parametrize("url", ["gs://b/x", Path("s3://b/x"), "file:///x", "simplecache::gs://b", "a+b://x"])
 def test_a_url_makes_no_folder(folder, monkeypatch, url):
     monkeypatch.chdir(folder)
     for mode in "ar":
@@ -109,5 +109,5 @@ def test_names_with_a_colon_stay_paths(tmp_path, monkeypatch):
 
 def test_the_command_line_makes_no_folder_for_a_url(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(3))
-    done = run(["-m", "dosna_like", "copy", "a.npy", "s3://b/x.h5"], ok=False, cwd=tmp_path)
+    done = run(["-m", "dosna_like", "copy", "a.npy", "s3://bb/x.h5"], ok=False, cwd=tmp_path)
     assert "is a URL" in done.stderr and os.listdir(tmp_path) == ["a.npy"]

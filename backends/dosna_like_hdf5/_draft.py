@@ -1,18 +1,15 @@
 """A dataset being built in a hidden folder of its pool, with a journal if it may be resumed."""
 
 import contextlib
-import json
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dosna_like._errors import PoolNotFoundError
+from dosna_like._formats import folder_store
 from dosna_like._formats.hdf5.create import create_skeleton
 from dosna_like._formats.hdf5.writer import ChunkWriter
 from dosna_like._grid import Array, Region
-from dosna_like._system import coherence, workspace
+from dosna_like._system import coherence
 from dosna_like._system.files import move_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
@@ -20,7 +17,7 @@ from dosna_like_hdf5._editing import renaming
 from dosna_like_hdf5._growing import open_volume
 from dosna_like_hdf5._volume import Access
 
-_DATA, _PLAN = "data.h5", "plan.json"
+_DATA = "data.h5"
 
 
 class HDF5Draft(Draft):
@@ -40,14 +37,12 @@ class HDF5Draft(Draft):
     ) -> "HDF5Draft":
         def prepare(space: Workspace) -> int:
             address = create_skeleton(space.file(_DATA), layout, attrs)
-            if plan is not None:  # Last, and in one step: it marks the draft as fit to resume.
-                Path(space.file("new")).write_text(json.dumps({"plan": plan, "address": address}))
-                coherence.flush_path(space.file("new"))
-                os.replace(space.file("new"), space.file(_PLAN))
+            if plan is not None:
+                folder_store.write_plan(space, {"plan": plan, "address": address})
             return address
 
         group = access.group
-        space = Workspace.shared(group, lambda: _fresh_space(path, resumable=plan is not None))
+        space = Workspace.shared(group, lambda: folder_store.fresh_space(path, resumable=plan is not None))
         assert space
         try:
             with group.together():
@@ -59,12 +54,12 @@ class HDF5Draft(Draft):
     @classmethod
     def resume(cls, path: str, access: Access) -> "tuple[HDF5Draft, str] | None":
         group = access.group
-        space = Workspace.shared(group, lambda: _left_space(path))
+        space = Workspace.shared(group, lambda: folder_store.left_space(path, _DATA))
         if space is None:
             return None
         try:
             with group.together():
-                note = group.first(lambda: json.loads(Path(space.file(_PLAN)).read_text()))
+                note = group.first(lambda: folder_store.read_plan(space))
                 layout = group.first(lambda: open_volume(space.file(_DATA)).layout)
                 return cls(path, space, layout, note["address"], access, True), note["plan"]
         except BaseException:
@@ -103,17 +98,14 @@ class HDF5Draft(Draft):
         return self._volume
 
     def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
-        with _pool_named(self._path), renaming(self._path):
+        with folder_store.pool_named(self._path), renaming(self._path):
             check()
             with contextlib.suppress(FileNotFoundError):  # From here on the draft's name may alias live data.
-                os.unlink(self._space.file(_PLAN))
+                os.unlink(self._space.file(folder_store.PLAN))
             move_into_place(self._space.file(_DATA), self._path, overwrite)
         if self._access.sync:
             sync_path(os.path.dirname(self._path))
-        superseded = workspace.resume_path(self._path)
-        if superseded != self._space.path and os.path.exists(superseded):
-            with contextlib.suppress(OSError):
-                workspace.remove_if_dead(superseded)
+        folder_store.remove_superseded(self._path, self._space)
 
     def discard(self) -> None:
         self._writer.close()
@@ -124,33 +116,3 @@ class HDF5Draft(Draft):
         self._writer.close()
         self._space.release()
         self._group.share(None)
-
-
-@contextlib.contextmanager
-def _pool_named(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in coherence.GONE or coherence.exists(os.path.dirname(path)):
-            raise
-        raise PoolNotFoundError(f"the pool at {os.path.dirname(path)} has been deleted") from None
-
-
-def _fresh_space(path: str, *, resumable: bool) -> Workspace:
-    with _pool_named(path):
-        if not resumable:
-            return Workspace.create(os.path.dirname(path))
-        space = Workspace.resumable(path)
-        shutil.rmtree(space.path, ignore_errors=True)
-        os.mkdir(space.path)
-        return space
-
-
-def _left_space(path: str) -> Workspace | None:
-    if not coherence.exists(workspace.resume_path(path)):
-        return None
-    space = Workspace.resumable(path)
-    if coherence.exists(space.file(_PLAN)) and coherence.exists(space.file(_DATA)):
-        return space
-    space.remove()
-    return None

@@ -10,10 +10,10 @@ from typing import Any
 import h5py
 
 from dosna_like._errors import ReadOnlyError
-from dosna_like._formats.hdf5 import create, redo, sidecar
+from dosna_like._formats.hdf5 import create, redo
 from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
-from dosna_like._system import coherence, locks
+from dosna_like._system import coherence, locks, sidecar
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.interrupts import deferred_interrupt
 

@@ -16,7 +16,8 @@ import numpy as np
 from dosna_like._compression import LEVELS
 from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo, sidecar
+from dosna_like._formats.folder_store import without_locks
+from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like._formats.hdf5.held import HeldSource
 from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
@@ -29,10 +30,9 @@ from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, enclosing, ext
 from dosna_like._ranks import ALONE, Group
 from dosna_like._sources.locating import stored_geometry
 from dosna_like._spans import write_box
-from dosna_like._system import coherence, locks
+from dosna_like._system import coherence, locks, sidecar
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import File, Kind
-from dosna_like._system.probing import LOCK_REMEDY
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
 from dosna_like_hdf5._space import Place, Space
@@ -154,11 +154,7 @@ class HDF5Volume(FileSource, Volume):
 
     def _check_lockable(self) -> None:
         if not self._access.lockable:
-            raise ReadOnlyError(
-                f"cannot write to {self.file.path} in place: the locks of its file system do not exclude "
-                f"other hosts, so writes would be lost; {LOCK_REMEDY}, or use collective calls such as "
-                "load(), apply() and generate(), which need none"
-            )
+            raise without_locks(self.file.path)
 
     def _locked_for(self, chunks: range) -> range | None:
         """The chunks to lock for a write to these, or None for all."""

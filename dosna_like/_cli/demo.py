@@ -14,6 +14,7 @@ from dosna_like._grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._ranks import ALONE, group_of
 from dosna_like._ranks.helpers import MpiTimer
+from dosna_like._system.urls import check_local, is_s3
 
 _TOLERANCE = 1e-5  # Of the largest value; float32 rounding stays far below it.
 _MOST_CHECKED = 256 * MIB  # Cells. SciPy needs them all in the memory of one rank.
@@ -36,9 +37,12 @@ def run(given: Namespace) -> int:
     source = places.open_dataset(given.source, given) if given.source else None
     if source and not (source.ndim and source.size):
         raise ValueError(f"there is nothing to smooth in {given.source}: it is {report.summary(source)}")
-    group_of().first(lambda: os.makedirs(given.output, exist_ok=True))
+    store = os.path.join(given.output, "store")
+    if is_s3(store):  # The picture stays here.
+        given.output, given.backend = "demo-output", "zarr" if given.backend == "hdf5" else given.backend
+    group_of().first(lambda: os.makedirs(check_local(given.output), exist_ok=True))
     options = {"backend": given.backend, "threads": given.threads, "progress": given.progress}
-    with Cluster(os.path.join(given.output, "store"), **options) as cluster:
+    with Cluster(store, **options, **places.server_options(store, given)) as cluster:
         pool = cluster.create_pool("demo", exist_ok=True)
         with MpiTimer() as loading:
             volume = _load(pool, source, given)

@@ -71,15 +71,15 @@ def stats(given: Namespace) -> None:
 def verify(given: Namespace) -> int:
     found: list[Damage] = []
     skipped: list[str] = []
-    if places.holds_pools(given.path):
-        with places.pools_in(given.path, given, mode="r") as pools:
+    if places.holds_pools(given.path, given):
+        with places.pools_in(given.path, given, places.backend_of(given.path), mode="r") as pools:
             count = sum(map(len, pools.values()))
             if not count:
                 raise ValueError(f"{given.path} holds no dataset of a store; name a store, a pool or a file")
-            for name, pool in pools.items():
+            for pool in pools.values():
                 skipped += places.other_files(given.path, pool)
                 for each in pool.verify():
-                    found.append(each._replace(dataset=places.dataset_path(given.path, name, each.dataset)))
+                    found.append(each._replace(dataset=places.dataset_path(given.path, pool, each.dataset)))
     else:
         dataset, count = places.open_dataset(given.path, given), 1
         folder, name = os.path.split(os.path.abspath(given.path))

@@ -9,9 +9,9 @@ from typing import Any
 import h5py
 
 from dosna_like._cli import places, report
-from dosna_like._formats import zarr
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
+from dosna_like._formats.zarr import nodes
 from dosna_like._grid import size_text
 from dosna_like._handles import Pool, arguments
 from dosna_like._ranks.helpers import mpi_is_root
@@ -25,14 +25,14 @@ Node = dict[str, Any]
 
 def ls(given: Namespace) -> None:
     path, key = places.split_key(given.path)
-    if key is None and places.holds_pools(path):
-        with places.pools_in(path, given, mode="r") as pools:
+    if key is None and places.holds_pools(path, given):
+        with places.pools_in(path, given, places.backend_of(path), mode="r") as pools:
             tree = _folder(path, pools) if mpi_is_root() else {}
     elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
             tree = _hdf5(given.path, node, file, {})
-    elif zarr.is_zarr(path):
-        tree = _zarr(given.path, zarr.open_node(path, key))
+    elif nodes.is_node(blobs := places.blobs_of(path, given)):
+        tree = _zarr(given.path, nodes.open_node(blobs, key))
     else:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
@@ -65,17 +65,18 @@ def _array(name: str, layout: Layout, **more: Any) -> Node:
 def _folder(path: str, pools: dict[str, Pool]) -> Node:
     def datasets(pool: Pool) -> Iterator[Node]:
         for name in pool:
+            place = places.dataset_path(path, pool, name)
             try:
-                stored = os.path.getsize(places.dataset_path(path, pool.name, name))
-                yield _array(f"{name}.h5", pool[name]._slot.get().layout, stored=stored)
+                stored = os.path.getsize(place) if os.path.isfile(place) else None
+                yield _array(os.path.basename(place), pool[name]._slot.get().layout, stored=stored)
             except OSError as error:
-                yield {"name": f"{name}.h5", "error": str(error)}
+                yield {"name": os.path.basename(place), "error": str(error)}
         for other in places.other_files(path, pool):
             yield {"name": os.path.basename(other), "error": "not of the store; name it to see inside"}
 
-    own = pools.pop(places.ITSELF)
+    own = pools.pop(places.ITSELF, None)
     inner = [{"name": name, "children": list(datasets(pool))} for name, pool in pools.items()]
-    return {"name": path, "children": [*inner, *datasets(own)]}
+    return {"name": path, "children": [*inner, *(datasets(own) if own else ())]}
 
 
 def _hdf5(name: str, node: Any, file: File, seen: dict[Any, str]) -> Node:

@@ -13,8 +13,9 @@ from dosna_like._cli import demo, doctor, filter_kinds, inspecting, labelling, l
 from dosna_like._compression import LEVELS
 from dosna_like._ranks import launch
 from dosna_like._sources.halo import BOUNDARIES
+from dosna_like._system.urls import refuse_keys
 
-_SOURCE = "FILE, FILE::KEY or a quoted glob; a store's dataset is store/pool/name.h5"
+_SOURCE = "FILE, FILE::KEY, a quoted glob or an s3:// URL of Zarr; a store's dataset is store/pool/name.h5"
 _TARGET = (
     "ends in .h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr; FILE::KEY names the dataset in it"
 )
@@ -100,6 +101,11 @@ def _command(commands: Any, name: str, run: Any, summary: str, *examples: str) -
     if run:
         parser.set_defaults(run=run)
         parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    if run and name != "doctor":
+        parser.add_argument(
+            "--endpoint-url", metavar="URL", help="the server for s3:// (default: AWS's settings)"
+        )
+        parser.add_argument("--anonymous", action="store_true", help="use no keys for s3://")
     return parser
 
 
@@ -235,8 +241,10 @@ def _add_upkeep(commands: Any) -> None:
     parser.add_argument("--size", type=_lengths, metavar="SHAPE", help="of the phantom (default: 256)")
     parser.add_argument("--chunks", type=_lengths, default=64, metavar="SHAPE", help="(default: 64)")
     parser.add_argument("--sigma", type=float, default=1.5, help="(default: 1.5)")
-    parser.add_argument("--backend", default="hdf5", help="hdf5 (the default), memory, or another installed")
-    parser.add_argument("--output", default="demo-output", metavar="FOLDER", help="(default: demo-output)")
+    parser.add_argument("--backend", default="hdf5", help="hdf5 (the default), zarr, memory or another")
+    parser.add_argument(
+        "--output", default="demo-output", metavar="FOLDER", help="or an s3:// URL (default: demo-output)"
+    )
     _add_progress(parser)
 
 
@@ -258,4 +266,9 @@ def build() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    return build().parse_args(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    parser, words = build(), list(sys.argv[1:] if argv is None else argv)
+    try:
+        refuse_keys(*(word.removeprefix("--endpoint-url=") for word in words))
+    except ValueError as error:
+        parser.error(str(error))
+    return parser.parse_args(words or ["--help"])

@@ -1,17 +1,25 @@
 """From the paths that users type to datasets and pools."""
 
 import contextlib
+import glob
+import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from dosna_like import _handles
-from dosna_like._formats import dosna, zarr
+from dosna_like._formats import dosna
 from dosna_like._formats.hdf5.structure import find_superblock
+from dosna_like._formats.zarr.catalog import Catalog
+from dosna_like._formats.zarr.nodes import is_node, is_zarr
+from dosna_like._formats.zarr.stored import is_stored
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._handles.session import Context
+from dosna_like._system.blobs import Blobs, FolderBlobs
 from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.s3 import S3Blobs, Server, blobs_at
+from dosna_like._system.urls import is_s3
 
 _ARRAYS = (".h5", ".hdf5", ".lh5", ".nxs", ".npy", ".mrc")
 ITSELF = "."
@@ -26,8 +34,17 @@ def split_key(text: str) -> tuple[str, str | None]:
     return path, key or None
 
 
+def server_options(path: str, given: Namespace) -> dict[str, Any]:
+    """A command may name both a URL and a file, and these are for the URL."""
+    return {"endpoint_url": given.endpoint_url, "anonymous": given.anonymous} if is_s3(path) else {}
+
+
+def blobs_of(path: str, given: Namespace) -> Blobs:
+    return blobs_at(path, Server(**server_options(path, given)))
+
+
 def open_dataset(text: str, given: Namespace) -> Dataset:
-    dataset = _handles.open(*split_key(text))
+    dataset = _handles.open(*split_key(text), **server_options(text, given))
     threads = None if given.threads is None else arguments.integer(given.threads, "--threads", 1)
     return Dataset(dataset._slot, Context(None, threads, given.progress))
 
@@ -39,32 +56,55 @@ def is_hdf5(path: str) -> bool:
         return find_superblock(file.read, file.size()) is not None
 
 
-def holds_pools(path: str) -> bool:
+def holds_pools(path: str, given: Namespace) -> bool:
     """Whether a path is a folder of datasets or of pools, and not itself an array."""
-    if not os.path.isdir(path) or zarr.is_zarr(path) or dosna.is_dosna(path):
+    if is_s3(path) and isinstance(root := blobs_of(path, given), S3Blobs):
+        inner = (root.at(entry[:-1]) for entry in root.entries() if entry[-1] == "/")
+        return Catalog(root).exists() or (not is_node(root) and any(Catalog(each).exists() for each in inner))
+    if not os.path.isdir(path) or is_zarr(path) or dosna.is_dosna(path):
         return False
     extensions = {os.path.splitext(name)[1].lower() for name in os.listdir(path) if name[0] != "."}
     return not extensions & {".tif", ".tiff"} or bool(extensions & {"", ".h5"})
 
 
 @contextlib.contextmanager
-def pools_in(folder: str, given: Namespace, **options: Any) -> Iterator[dict[str, Pool]]:
+def pools_in(
+    folder: str, given: Namespace, backend: str = "hdf5", **options: Any
+) -> Iterator[dict[str, Pool]]:
     """Collective. A folder as a pool, and its subfolders as more, so that a store and a pool both work."""
-    if not os.path.isdir(folder):
+    if not is_s3(folder) and not os.path.isdir(folder):
         raise FileNotFoundError(f"there is no folder {folder}")
-    with Cluster(folder, threads=given.threads, progress=given.progress, **options) as cluster:
-        readable = (name for name in cluster if os.access(os.path.join(folder, name), os.R_OK | os.X_OK))
-        yield {name: Pool(cluster._session, name) for name in (ITSELF, *readable)}
+    options |= {"threads": given.threads, "progress": given.progress, **server_options(folder, given)}
+    with Cluster(folder, backend=backend, **options) as cluster:
+        names = [ITSELF, *cluster]
+        if isinstance(root := blobs_of(folder, given), S3Blobs):
+            names = names if Catalog(root).exists() else names[1:]
+        else:
+            names = [name for name in names if os.access(os.path.join(folder, name), os.R_OK | os.X_OK)]
+        yield {name: Pool(cluster._session, name) for name in names}
+
+
+def backend_of(folder: str) -> str:
+    """That of a store or a pool, by the first datasets in it."""
+    patterns = (os.path.join(glob.escape(folder), pattern) for pattern in ("*/zarr.json", "*/*/zarr.json"))
+    found = (path for pattern in patterns for path in itertools.islice(glob.iglob(pattern), 16))
+    ours = (
+        is_stored(FolderBlobs(os.path.dirname(path)).get("zarr.json"))
+        for path in found
+        if os.path.isfile(path)
+    )
+    return "zarr" if is_s3(folder) or any(ours) else "hdf5"
 
 
 def other_files(folder: str, pool: Pool) -> list[str]:
     """The paths in a pool's folder that look like arrays, but are no datasets of it."""
     inside = os.path.join(folder, pool.name)
-    names = {name for name in os.listdir(inside) if name.lower().endswith(_ARRAYS) and name[0] != "."}
-    return [
-        os.path.normpath(os.path.join(inside, name)) for name in sorted(names - {f"{n}.h5" for n in pool})
-    ]
+    found = () if is_s3(folder) else os.listdir(inside)
+    names = {name for name in found if name.lower().endswith(_ARRAYS) and name[0] != "."}
+    own = {os.path.basename(dataset_path(folder, pool, name)) for name in pool}
+    return [os.path.normpath(os.path.join(inside, name)) for name in sorted(names - own)]
 
 
-def dataset_path(folder: str, pool: str, name: str) -> str:
-    return os.path.normpath(os.path.join(folder, pool, f"{name}.h5"))
+def dataset_path(folder: str, pool: Pool, name: str) -> str:
+    inner = os.path.normpath(os.path.join(pool.name, name + getattr(pool._session.store, "suffix", "")))
+    return f"{folder.rstrip('/')}/{inner}" if is_s3(folder) else os.path.normpath(os.path.join(folder, inner))

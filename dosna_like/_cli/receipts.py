@@ -4,22 +4,30 @@ import contextlib
 import hashlib
 import os
 
+from dosna_like._formats.zarr.users import open_zarr
 from dosna_like._system import coherence, workspace
+from dosna_like._system.blobs import Blobs
+from dosna_like._system.s3 import S3Blobs
 
 
 class Receipt:
     """It holds a digest of the job, and the state of the target. `cleanup` removes it as a leftover."""
 
-    def __init__(self, target: str, job: str) -> None:
+    def __init__(self, target: Blobs, anchor: str, job: str) -> None:
+        """It is kept beside the path `anchor`."""
         self._target, self._job = target, job
-        self._path = workspace.resume_path(f"{target}.done") + ".lock"
+        self._path = workspace.resume_path(f"{anchor}.done") + ".lock"
 
     def _content(self) -> bytes:
-        is_zarr = os.path.isdir(self._target)
-        with coherence.open_current(
-            os.path.join(self._target, "zarr.json") if is_zarr else self._target
-        ) as file:
-            return hashlib.sha256(ascii((self._job, file.signature())).encode()).hexdigest().encode()
+        target = self._target
+        if isinstance(target, S3Blobs):
+            state: object = open_zarr(target, None).stamp()
+        else:
+            with coherence.open_current(
+                f"{target.url}/zarr.json" if os.path.isdir(target.url) else target.url
+            ) as file:
+                state = file.signature()
+        return hashlib.sha256(ascii((self._job, state)).encode()).hexdigest().encode()
 
     def write(self) -> None:
         with coherence.open_current(self._path, os.O_WRONLY | os.O_CREAT, through=True) as file:
@@ -27,7 +35,7 @@ class Receipt:
 
     def holds(self) -> bool:
         """Whether this very job made the target, and nothing has changed that since."""
-        coherence.renew_names(os.path.dirname(self._target))
-        with contextlib.suppress(OSError), coherence.open_current(self._path) as file:
+        coherence.renew_names(os.path.dirname(self._path))
+        with contextlib.suppress(OSError, KeyError), coherence.open_current(self._path) as file:
             return file.read(0, 64) == self._content()
         return False

@@ -18,14 +18,18 @@ from dosna_like._engine.identity import state_of
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
+from dosna_like._formats.zarr.uploading import check_prefix
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array
-from dosna_like._handles import Dataset, arguments
+from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.derived import operands, outline
+from dosna_like._sources.origins import digest
+from dosna_like._system.blobs import Blobs
 from dosna_like._system.files import File
-from dosna_like._system.urls import check_local
+from dosna_like._system.s3 import S3Blobs
+from dosna_like._system.urls import is_s3
 from dosna_like._system.workspace import Workspace
 
 Operation = Callable[..., Dataset]
@@ -86,32 +90,65 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
     """Write the target. `method` makes the levels of a pyramid."""
     started = time.perf_counter()
     path, key = places.split_key(given.target)
-    folder, name = os.path.split(os.path.abspath(check_local(path)))
-    output = _output_options(given, path)
-    receipt = Receipt(os.path.join(folder, name), _job(given, source, output, key)) if given.resume else None
+    target, server = places.blobs_of(path, given), places.server_options(path, given)
+    output, anchor = _output_options(given, path), _anchor(target)
+    receipt = Receipt(target, anchor, _job(given, source, output, key)) if given.resume else None
     if receipt and group_of().first(receipt.holds):
         report.say(f"{given.target} is done already: this command made it, from the same input")
         return
-    group_of().first(lambda: _prepare(path, key, given.overwrite))
-    if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
-        with places.pools_in(folder, given) as pools:
-            output |= {"pool": pools[places.ITSELF], "overwrite": given.overwrite}
-            made = report.summary((operation or Dataset.copy)(source, name[:-3], **output))
-    elif operation or output:
-        with (
-            _scratch(os.path.join(folder, name), given.resume) as scratch,
-            places.pools_in(scratch, given) as pools,
-        ):
-            output |= {"pool": pools[places.ITSELF], "overwrite": True}
-            result = (operation or Dataset.copy)(source, "result", **output)
-            result.export(path, key or "data", overwrite=given.overwrite, levels=given.levels, method=method)
-            made = report.summary(result)
-    else:
-        source.export(path, key or "data", overwrite=given.overwrite, levels=given.levels)
+    group_of().first(lambda: _prepare(target, key, given.overwrite))
+    how = {"overwrite": given.overwrite, "levels": given.levels, "method": method, **server}
+    with contextlib.ExitStack() as stack:
+        if found := _in_a_pool(stack, target, key, given):
+            output |= {"pool": found[0], "overwrite": given.overwrite}
+            source = (operation or Dataset.copy)(source, found[1], **output)
+        else:
+            if operation or output:
+                pools = stack.enter_context(
+                    places.pools_in(stack.enter_context(_scratch(anchor, given.resume)), given)
+                )
+                output |= {"pool": pools[places.ITSELF], "overwrite": True}
+                source = (operation or Dataset.copy)(source, "result", **output)
+            source.export(path, key or "data", **how)
         made = report.summary(source)
     if receipt:
         group_of().first(receipt.write)
     report.say(f"wrote {given.target}: {made}, in {time.perf_counter() - started:.1f} s")
+
+
+def _anchor(target: Blobs) -> str:
+    """The path beside which unfinished work is kept."""
+    if isinstance(target, S3Blobs):
+        return os.path.join(
+            os.path.abspath(os.environ.get("DOSNA_LIKE_SCRATCH", ".")), digest(target.origin())
+        )
+    return target.url
+
+
+def _is_dataset_on_s3(path: str) -> bool:
+    return is_s3(path) and "." not in os.path.basename(path.rstrip("/"))
+
+
+def _in_a_pool(
+    stack: contextlib.ExitStack, target: Blobs, key: str | None, given: Namespace
+) -> tuple[Pool, str] | None:
+    """The pool and the name of a target that is written as a dataset, and not exported."""
+    folder, name = os.path.split(target.url)
+    if _is_dataset_on_s3(target.url):
+        if target.url.count("/") < 4 or key:
+            raise ValueError(
+                f"a target on S3 ends in .zarr, or is s3://bucket/store/pool/name, unlike {target.url}"
+            )
+        store, pool = os.path.split(folder)
+        options = {
+            "threads": given.threads,
+            "progress": given.progress,
+            **places.server_options(store, given),
+        }
+        return stack.enter_context(Cluster(store, **options)).create_pool(pool, exist_ok=True), name
+    if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
+        return stack.enter_context(places.pools_in(folder, given))[places.ITSELF], name[:-3]
+    return None
 
 
 def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
@@ -127,8 +164,9 @@ def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | N
 
 
 def _output_options(given: Namespace, path: str) -> dict[str, Any]:
-    by_extension(path)
-    extension = os.path.splitext(os.path.normpath(path))[1].lower()
+    extension = ".h5" if _is_dataset_on_s3(path) else os.path.splitext(os.path.normpath(path))[1].lower()
+    if not _is_dataset_on_s3(path) and by_extension(path) and is_s3(path):
+        raise ValueError(f"{path} is a URL, and only Zarr is written to S3")
     if extension not in _HDF5 and (given.compression or given.level is not None):
         raise ValueError(f"--compression and --level are for HDF5 targets, not {extension}")
     if extension not in (*_HDF5, ".zarr") and given.chunks is not None:
@@ -141,8 +179,12 @@ def _output_options(given: Namespace, path: str) -> dict[str, Any]:
     return chosen | ({"compression": None} if given.compression == "none" else {})
 
 
-def _prepare(path: str, key: str | None, overwrite: bool) -> None:
+def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
     """A missing folder is made, so that a copy can begin a store or a pool."""
+    path = target.url
+    if isinstance(target, S3Blobs):
+        check_prefix(target, overwrite)
+        return
     if key and places.is_hdf5(path):  # FILE::KEY looks as if it would add to the file.
         with metadata.located(File(path), "/") as (_, root, _):
             names = dataset_names(root)
@@ -172,7 +214,7 @@ def _scratch(target: str, resume: bool) -> Iterator[str]:
 
 
 def cleanup(given: Namespace) -> None:
-    with places.pools_in(given.path, given) as pools:
+    with places.pools_in(given.path, given, places.backend_of(given.path)) as pools:
         removed = [path for pool in pools.values() for path in pool.cleanup()]
     text = "\n".join(f"removed {path}" for path in removed) or "nothing to remove"
     report.say(report.json_text({"removed": removed}) if given.json else text)

@@ -6,7 +6,7 @@ import errno
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dosna_like._compression import writable
@@ -18,14 +18,27 @@ from dosna_like._engine.target import check_dtype
 from dosna_like._errors import AlreadyExistsError, warn
 from dosna_like._formats import export as formats
 from dosna_like._formats.tiff.saving import ome_order
-from dosna_like._formats.zarr import is_zarr
+from dosna_like._formats.zarr.documents import (
+    DOCUMENT,
+    array_document,
+    as_text,
+    codecs_for,
+    group_document,
+    portable_type,
+)
+from dosna_like._formats.zarr.encoding import Document
+from dosna_like._formats.zarr.filling import ChunkFiller
+from dosna_like._formats.zarr.nodes import is_zarr
+from dosna_like._formats.zarr.uploading import Upload
 from dosna_like._geometry import Geometry, dimensions, from_dimensions, is_skewed
 from dosna_like._grid import KIB, Array, Region, Shape, clip
 from dosna_like._ranks import Group
 from dosna_like._sources.blocks import LARGEST
 from dosna_like._sources.views import aligned_blocks, rearranged
 from dosna_like._system import coherence, workspace
-from dosna_like._system.files import move_into_place, swap_into_place, sync_path
+from dosna_like._system.blobs import Blobs, FolderBlobs
+from dosna_like._system.files import move_into_place, swap_into_place, sync_tree
+from dosna_like._system.s3 import S3Blobs
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Layout, Source
 
@@ -37,7 +50,7 @@ _SHORTEST_RUN = 16 * KIB  # Below this, the cost of a write is mostly overhead.
 def export(
     job: Job,
     source: Source,
-    path: str,
+    target: Blobs,
     key: str,
     attrs: Mapping[str, Any],
     geometry: Geometry | None,
@@ -47,18 +60,26 @@ def export(
     method: str = "mean",
     slices: bool = False,
 ) -> None:
-    """Collective. The path's ending chooses the format."""
+    """Collective. The ending of the target's name chooses the format."""
+    path = target.url
     name, kind = os.path.basename(os.path.normpath(path)), formats.by_extension(path)
     ending, ndim = name.lower(), len(source.layout.shape)
     check_dtype(source.layout.dtype)
     _warn_of_lost_geometry(job.call, ending, geometry)
+    if kind and isinstance(target, S3Blobs):
+        raise ValueError(f"{path} is a URL, and only .zarr and .ome.zarr are written to S3")
     if slices and (not ending.endswith(_TIFF) or ending.endswith(_OME_TIFF)):
         raise ValueError(f"slices=True writes plain .tif files, unlike {name}")
     if ending.endswith(".ome.zarr"):
         if key != "data":
             raise ValueError(f"OME-Zarr names its arrays itself; leave out the key {key!r}")
-        with _drafting(job, path, overwrite) as (job, draft):
-            write_pyramid(job, source, dimensions(geometry, ndim), draft, attrs, levels, method)
+        axes = dimensions(geometry, ndim)
+        _export_zarr(
+            job,
+            target,
+            overwrite,
+            lambda job, to: write_pyramid(job, source, axes, to, attrs, levels, method),
+        )
         return
     if levels is not None or method != "mean":
         raise ValueError(f"levels= and method= are for a name that ends in .ome.zarr, unlike {name}")
@@ -74,20 +95,77 @@ def export(
         growing=False,
         chunks=clip(source.layout.chunks, source.layout.shape),
     )
+    header = formats.Header(layout, key, attrs, geometry)
+    if kind is None:
+        _export_zarr(job, target, overwrite, lambda job, to: _write_array(job, source, header, to))
+        return
     unit, members = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks, None
     if slices:
         stem, extension = map(re.escape, os.path.splitext(name))
         unit = clip((1, *layout.shape[1:]), layout.shape) if ndim else ()
-        path, key, kind, members = os.path.dirname(path), name, formats.TiffSlices, rf"{stem}_\d+{extension}"
+        path, header, kind, members = (
+            os.path.dirname(path),
+            header._replace(key=name),
+            formats.TiffSlices,
+            rf"{stem}_\d+{extension}",
+        )
         if os.path.realpath(os.path.expanduser(path)) == os.getcwd():
             raise ValueError(f"slices need a folder of their own, as in 'slices/{name}'")
     with (
         _drafting(job, path, overwrite, members) as (job, draft),
-        contextlib.closing(kind(draft, formats.Header(layout, key, attrs, geometry), job.group)) as writer,
+        contextlib.closing(kind(draft, header, job.group)) as writer,
         job.group.together(),
     ):
-        run(job, source, aligned_blocks(source, unit), _WriterSink(writer, layout.dtype.itemsize))
+        run(job, source, aligned_blocks(source, unit), _WriterSink(writer.write, layout.dtype.itemsize))
         writer.finish()
+
+
+def _export_zarr(job: Job, target: Blobs, overwrite: bool, fill: Callable[[Job, Blobs], Document]) -> None:
+    """`fill` writes all but the top `zarr.json`, and returns that. No reader finds the rest without it."""
+    if isinstance(target, S3Blobs):
+        with (
+            job.with_scratch(Scratch()) as job,
+            contextlib.closing(Upload(job.group, target, overwrite)) as upload,
+        ):
+            with job.group.together():
+                document = fill(job, upload.begin())
+                job.report_losses()
+            upload.publish(as_text(document))
+        return
+    with _drafting(job, target.url, overwrite) as (job, draft):
+        job.group.first(lambda: os.mkdir(draft))
+        document = fill(job, blobs := FolderBlobs(draft))
+        job.group.first(lambda: blobs.put(DOCUMENT, as_text(document)))
+
+
+def _write_array(job: Job, source: Source, header: formats.Header, blobs: Blobs) -> Document:
+    """The array is the top of the store, unless a key other than the default puts it in a group."""
+    parts = [] if header.key == "data" else str(header.key).strip("/").split("/")
+    if not isinstance(header.key, str) or any(not part.strip(".") or part == DOCUMENT for part in parts):
+        raise ValueError(f"key={header.key!r} cannot name a Zarr array")
+    layout = dataclasses.replace(header.layout, dtype=portable_type(header.layout.dtype))
+    names = header.geometry.names if header.geometry else ()
+    codecs = codecs_for("zstd", 3, layout.dtype.itemsize)
+    documents = [
+        *[group_document({})] * len(parts),
+        array_document(layout, codecs, header.all_attrs(), names),
+    ]
+
+    def describe() -> None:
+        for depth in range(1, len(documents)):
+            blobs.put("/".join([*parts[:depth], DOCUMENT]), as_text(documents[depth]))
+
+    job.group.first(describe)
+    filler = ChunkFiller(blobs.at("/".join(parts)), layout, documents[-1])
+    with contextlib.closing(filler), job.group.together():
+        run(
+            job,
+            source,
+            aligned_blocks(source, layout.chunks),
+            _WriterSink(filler.write, layout.dtype.itemsize),
+        )
+        filler.flush()
+    return documents[0]
 
 
 @contextlib.contextmanager
@@ -113,11 +191,11 @@ def _warn_of_lost_geometry(call: str, name: str, geometry: Geometry | None) -> N
 
 
 class _WriterSink(Sink):
-    def __init__(self, writer: formats.Writer, itemsize: int) -> None:
-        self._writer, self.cell_bytes = writer, 2 * itemsize
+    def __init__(self, write: Callable[[Region, Array], None], itemsize: int) -> None:
+        self._write, self.cell_bytes = write, 2 * itemsize
 
     def write(self, region: Region, values: Array) -> None:
-        self._writer.write(region, values)
+        self._write(region, values)
 
 
 def _long_runs(layout: Layout) -> Shape:
@@ -186,9 +264,7 @@ def _publish(space: Workspace, draft: str, path: str, overwrite: bool, members: 
     check_target(path, overwrite, members)
     replacing = overwrite and coherence.exists(path)
     if replacing:  # Old data must not give way to new data that a power cut could still lose.
-        inside = (os.path.join(folder, name) for folder, _, names in os.walk(draft) for name in names)
-        for each in (*inside, draft):
-            sync_path(each)
+        sync_tree(draft)
     if not os.path.isdir(draft):
         coherence.flush_path(draft)
         move_into_place(draft, path, overwrite)

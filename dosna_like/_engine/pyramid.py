@@ -1,7 +1,7 @@
 """Exporting OME-Zarr. The input is read once; each further pass reads back the level before its own."""
 
+import contextlib
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,15 +9,16 @@ import numpy as np
 
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import Sink, run
-from dosna_like._errors import require
 from dosna_like._formats import ome_zarr
-from dosna_like._formats.ome_zarr import Level
 from dosna_like._formats.tiff.saving import letters_for
+from dosna_like._formats.zarr.documents import DOCUMENT, array_document, as_text, blosc, group_document
+from dosna_like._formats.zarr.encoding import Document
+from dosna_like._formats.zarr.filling import ChunkFiller
 from dosna_like._geometry import Dimension
 from dosna_like._grid import Array, Region, Shape, clip, grid_shape
 from dosna_like._sources.downsampling import Downsampled, downsampled
 from dosna_like._sources.views import aligned_blocks, converted, rearranged
-from dosna_like._system import coherence
+from dosna_like._system.blobs import Blobs
 from dosna_like.storage import Layout, Source
 
 _ORDER = {"time": 0, "channel": 1, None: 1, "space": 2}
@@ -27,12 +28,15 @@ def write_pyramid(
     job: Job,
     source: Source,
     axes: Sequence[Dimension],
-    folder: str,
+    blobs: Blobs,
     attrs: Mapping[str, Any],
     count: int | None,
     method: str,
-) -> None:
-    """Collective. `count` levels, or else as many as it takes until the axes of space fit one chunk."""
+) -> Document:
+    """Collective. `count` levels, or else as many as it takes until the axes of space fit one chunk.
+
+    Returns the group's description, which is left to the caller to write.
+    """
     like = source.layout
     if like.dtype.kind not in "biuf" or like.dtype.char == "g":
         raise TypeError(f"OME-Zarr cannot hold the type {like.dtype}; a plain .zarr can")
@@ -51,33 +55,38 @@ def write_pyramid(
         dataclasses.replace(source.layout, chunks=clip(source.layout.chunks, source.layout.shape)),
     )
 
-    levels, places, factors = [Level(os.path.join(folder, "0"), layout)], [[axes[axis] for axis in order]], []
-    while len(levels) < count if count else _exceeds_a_chunk(levels[-1].layout, spatial):
-        last = levels[-1].layout
-        factors.append(tuple(1 + (space and n > 1) for space, n in zip(spatial, last.shape, strict=True)))
-        step = Downsampled(levels[-1], factors[-1], method)
-        smaller = dataclasses.replace(step.layout, chunks=clip(last.chunks, step.layout.shape))
-        levels.append(Level(os.path.join(folder, str(len(levels))), smaller))
-        places.append(step.located([places[-1]]))
+    def level(number: int, layout: Layout) -> ChunkFiller:
+        layout = Layout(layout.shape, layout.dtype, layout.chunks, layout.dtype.type(0))
+        codecs, names = [blosc("zstd", 3, layout.dtype.itemsize)], [axis.name for axis in places[0]]
+        document = array_document(layout, codecs, {} if number else attrs, names)
+        job.group.first(lambda: blobs.put(f"{number}/{DOCUMENT}", as_text(document)))
+        return stack.enter_context(contextlib.closing(ChunkFiller(blobs.at(str(number)), layout, document)))
 
-    def begin() -> None:
-        require("zarr", "writing Zarr").create_group(folder, attributes=ome_zarr.group_attrs(places, method))
-        for number, level in enumerate(levels):
-            names = [axis.name for axis in places[0]]
-            ome_zarr.create_level(
-                os.path.join(folder, str(number)), level.layout, names, {} if number else attrs
+    with contextlib.ExitStack() as stack:
+        places, factors = [[axes[axis] for axis in order]], []
+        levels = [level(0, layout)]
+        while len(levels) < count if count else _exceeds_a_chunk(levels[-1].chunks.layout, spatial):
+            last = levels[-1].chunks
+            factors.append(
+                tuple(1 + (space and n > 1) for space, n in zip(spatial, last.layout.shape, strict=True))
             )
-            level.make_folders()
-        coherence.flush_path(folder)
-
-    job.group.first(begin)
-    for number, factor in enumerate(factors or [None]):
-        sink = _LevelSink(
-            None if number else levels[0], levels[number + 1] if factor else None, factor, method
-        )
-        read = levels[number] if number else source
-        unit = [chunk * n for chunk, n in zip(read.layout.chunks, factor or [1] * len(order), strict=True)]
-        run(job, read, aligned_blocks(read, clip(unit, read.layout.shape)), sink)
+            step = Downsampled(last, factors[-1], method)
+            smaller = dataclasses.replace(step.layout, chunks=clip(last.layout.chunks, step.layout.shape))
+            levels.append(level(len(levels), smaller))
+            places.append(step.located([places[-1]]))
+        for number, factor in enumerate(factors or [None]):
+            sink = _LevelSink(
+                None if number else levels[0], levels[number + 1] if factor else None, factor, method
+            )
+            read = levels[number].chunks if number else source
+            unit = [
+                chunk * n for chunk, n in zip(read.layout.chunks, factor or [1] * len(order), strict=True)
+            ]
+            with job.group.together():
+                run(job, read, aligned_blocks(read, clip(unit, read.layout.shape)), sink)
+                for each in levels:
+                    each.flush()
+    return group_document(ome_zarr.group_attrs(places, method))
 
 
 def _exceeds_a_chunk(layout: Layout, spatial: Sequence[bool]) -> bool:
@@ -91,7 +100,9 @@ class _LevelSink(Sink):
 
     cell_bytes = 16
 
-    def __init__(self, own: Level | None, smaller: Level | None, factors: Shape | None, method: str) -> None:
+    def __init__(
+        self, own: ChunkFiller | None, smaller: ChunkFiller | None, factors: Shape | None, method: str
+    ) -> None:
         self._own, self._smaller, self._factors, self._method = own, smaller, factors, method
 
     def write(self, region: Region, values: Array) -> None:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 
 from dosna_like._engine.backends import store_type
+from dosna_like._grid import size_text
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, workspace
 from dosna_like._system.workspace import Workspace
@@ -33,8 +34,13 @@ class Scratch:
             self._open_folder(group, nbytes)
         return self._store is not None
 
-    def draft(self, layout: Layout) -> Draft:
+    def draft(self, group: Group, layout: Layout) -> Draft:
         """Collective."""
+        if not self.has_room(group, layout.nbytes):
+            raise OSError(
+                f"this call needs {size_text(2 * layout.nbytes)} for scratch, in a folder that all ranks "
+                "see; name one with DOSNA_LIKE_SCRATCH"
+            )
         assert self._store
         draft = self._store.scratch(self._pool, layout)
         self._cleanup.callback(draft.discard)

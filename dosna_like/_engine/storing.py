@@ -36,7 +36,7 @@ def store(job: Job, source: Source, target: Target) -> Volume:
 
             def stage_scratch(dtype: np.dtype[Any]) -> Draft:
                 layout = runner.scratch_layout(target.layout(like, dtype), blocks)
-                return drafts.stage(layout, plan) if plan else job.scratch.draft(layout)
+                return drafts.stage(layout, plan) if plan else job.scratch.draft(job.group, layout)
 
             source = _filled(job, source, blocks, draft, stage_scratch).finish()
             blocks, draft, plan = blocks_for(source, target.chunks), None, None

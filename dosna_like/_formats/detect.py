@@ -5,7 +5,7 @@ import functools
 import os
 
 from dosna_like._errors import listing, warn
-from dosna_like._formats import dosna, mrc, npy, paths, zarr
+from dosna_like._formats import dosna, mrc, npy, paths
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import open_hdf5
 from dosna_like._formats.hdf5.structure import find_superblock
@@ -13,7 +13,12 @@ from dosna_like._formats.joined import Join, JoinedSource, Member
 from dosna_like._formats.tiff.image import MAGIC as TIFF_MAGIC
 from dosna_like._formats.tiff.image import TiffSource
 from dosna_like._formats.watched import FileSource, ParsedFile
+from dosna_like._formats.zarr.nodes import is_zarr
+from dosna_like._formats.zarr.users import open_zarr
+from dosna_like._system.blobs import FolderBlobs
 from dosna_like._system.files import File, Folder
+from dosna_like._system.s3 import S3Blobs, Server
+from dosna_like._system.urls import is_s3
 from dosna_like.storage import Source
 
 _UNPACKERS = {
@@ -24,15 +29,19 @@ _UNPACKERS = {
 }
 
 
-def open_source(given: paths.Paths, key: str | None, join: Join = None) -> Source:
+def open_source(given: paths.Paths, key: str | None, join: Join = None, server: Server = Server()) -> Source:  # noqa: B008
     """The array of one file, or the join of several. With `join`, one file is a join too."""
     files = paths.expand(given)
+    if not any(map(is_s3, files)):
+        server.check_unused(files[0])
     if not paths.is_single(given):
-        return _open_many(files, key, join)
+        return _open_many(files, key, join, server)
     if images := _images_in(files[0]):
-        return _open_many(images, key, join)
+        return _open_many(images, key, join, server)
     if join:
-        return _open_many(files, key, join)
+        return _open_many(files, key, join, server)
+    if is_s3(files[0]):
+        return open_zarr(S3Blobs(files[0], server), key)
     source = (
         _open_folder(files[0], key) if os.path.isdir(files[0]) else _open_file(_file(files[0]), key, True)
     )
@@ -40,15 +49,17 @@ def open_source(given: paths.Paths, key: str | None, join: Join = None) -> Sourc
     return source
 
 
-def _open_many(files: list[str], key: str | None, join: Join) -> Source:
-    members = [_member(path, key) for path in files]
+def _open_many(files: list[str], key: str | None, join: Join, server: Server) -> Source:
+    members = [_member(path, key, server) for path in files]
     _name_siblings(files, [member.source for member in members])
     return JoinedSource(members, join)
 
 
-def _member(path: str, key: str | None) -> Member:
+def _member(path: str, key: str | None, server: Server) -> Member:
     with contextlib.ExitStack() as stack:
-        if os.path.isdir(path):
+        if is_s3(path):
+            source = open_source(path, key, None, server)
+        elif os.path.isdir(path):
             source = open_source(path, key)
         else:
             stack.enter_context(metadata.kept_open(file := _file(path)))
@@ -106,15 +117,15 @@ def _open_file(file: File, key: str | None, alone: bool) -> Source:
 
 def _images_in(path: str) -> list[str]:
     """The TIFF files of a folder that is no dataset itself."""
-    if not os.path.isdir(path) or zarr.is_zarr(path) or dosna.is_dosna(path):
+    if not os.path.isdir(path) or is_zarr(path) or dosna.is_dosna(path):
         return []
     names = (name for name in os.listdir(path) if name.lower().endswith((".tif", ".tiff")) and name[0] != ".")
     return paths.natural(os.path.join(path, name) for name in names)
 
 
 def _open_folder(path: str, key: str | None) -> Source:
-    if zarr.is_zarr(path):
-        return zarr.ZarrSource(Folder(path), key)
+    if is_zarr(path):
+        return open_zarr(FolderBlobs(path), key)
     if dosna.is_dosna(path):
         return _keyless(dosna.DosnaSource(Folder(path)), path, key)
     raise ValueError(

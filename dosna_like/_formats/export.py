@@ -20,7 +20,7 @@ from dosna_like._formats.json_attrs import as_json, survives
 from dosna_like._formats.mrc import describe_in
 from dosna_like._formats.tiff.saving import write_options
 from dosna_like._geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
-from dosna_like._grid import Array, Region, Shape, Tiling
+from dosna_like._grid import Array, Region, Shape
 from dosna_like._ranks import Group
 from dosna_like._sources.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._spans import write_box
@@ -235,35 +235,8 @@ def _check_image(form: str, layout: Layout, axes: range, type_fits: bool) -> Non
         raise ValueError(f"{form} cannot hold an array of shape {layout.shape}; .h5, .npy and .zarr can")
 
 
-class _Zarr:
-    """The array is the root of the store, unless a key other than the default puts it in a group."""
-
-    def __init__(self, path: str, header: Header, group: Group) -> None:
-        zarr, self._group = require("zarr", "writing Zarr"), group
-        layout, name = header.layout, None if header.key == "data" else header.key
-        options = {"shape": layout.shape, "chunks": layout.chunks, "dtype": layout.dtype}
-        options |= {"fill_value": layout.fillvalue, "attributes": dict(header.all_attrs())}
-        options |= {"dimension_names": header.geometry.names} if header.geometry else {}
-        _laid_out(path, lambda: zarr.create_array(path, name=name, **options).ndim, group)
-        with zarr.config.set({"array.write_empty_chunks": True}):  # Its test takes -0.0 for empty.
-            self._array = zarr.open_array(path, path=name or "", mode="r+")
-        self._folder, self._chunks = os.path.join(path, self._array.path), Tiling(layout.shape, layout.chunks)
-
-    def write(self, region: Region, data: Array) -> None:
-        self._array[region] = data
-        for number in self._chunks.numbers(region) if coherence.is_remote(self._folder) else ():
-            key = self._array.metadata.encode_chunk_key(self._chunks.position(number))
-            coherence.flush_path(os.path.join(self._folder, key))
-
-    def finish(self) -> None:
-        self._group.share(None)
-
-    def close(self) -> None:
-        """Each chunk's file is closed as it is written."""
-
-
 Format = Callable[[str, Header, Group], Writer]
-_FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, Format | None] = {
     ".h5": _hdf5,
     ".hdf5": _hdf5,
     ".nxs": _nexus,
@@ -271,11 +244,12 @@ _FORMATS: dict[str, Format] = {
     ".tif": _tiff,
     ".tiff": _tiff,
     ".mrc": _Mrc,
-    ".zarr": _Zarr,
+    ".zarr": None,
 }
 
 
-def by_extension(path: str) -> Format:
+def by_extension(path: str) -> Format | None:
+    """None for Zarr, which is not one file."""
     extension = os.path.splitext(os.path.normpath(path))[1].lower()
     if extension not in _FORMATS:
         raise ValueError(f"cannot tell the format of {path!r}; end its name with one of {listing(_FORMATS)}")
@@ -297,11 +271,11 @@ class Kept(NamedTuple):
 
 def attrs_keeper(path: str) -> Callable[[Attrs], Kept] | None:
     """What prepares attributes for a file's writer. None for HDF5, which holds all that a dataset can."""
-    keepers: dict[Format, Callable[[Attrs], Kept]] = {
+    keepers: dict[Format | None, Callable[[Attrs], Kept]] = {
         _npy: lambda attrs: Kept({}, list(attrs), "A .npy file holds none; .h5 and .zarr do"),
         _Mrc: _mrc_attrs,
         _tiff: functools.partial(_json_attrs, float),  # tifffile reads its own NaN back.
-        _Zarr: functools.partial(_json_attrs, json.dumps),
+        None: functools.partial(_json_attrs, json.dumps),
     }
     return keepers.get(by_extension(path))
 

@@ -1,22 +1,12 @@
-"""OME-Zarr: the metadata of versions 0.4 and 0.5, and the chunks of the pyramids that we write."""
+"""OME-Zarr: the metadata of versions 0.4 and 0.5."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import imagecodecs
 import numpy as np
 
-from dosna_like._errors import require
 from dosna_like._formats.units import long_name, unit_of
 from dosna_like._geometry import Dimension, Geometry, from_dimensions
-from dosna_like._grid import Array, Region, at, extent, whole
-from dosna_like._sources.chunked import ChunkedSource
-from dosna_like._system import coherence
-from dosna_like.storage import Layout
-
-CODEC = {"cname": "zstd", "clevel": 3, "shuffle": "shuffle"}
-"""Of Blosc."""
 
 
 def pyramid_in(attrs: Mapping[str, Any]) -> Any:
@@ -88,57 +78,3 @@ def group_attrs(levels: Sequence[Sequence[Dimension]], method: str) -> dict[str,
         for number, level in enumerate(levels)
     ]
     return {"ome": {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets, "type": method}]}}
-
-
-def create_level(folder: str, layout: Layout, names: Sequence[str | None], attrs: Mapping[str, Any]) -> None:
-    zarr = require("zarr", "writing Zarr")
-    zarr.create_array(
-        folder,
-        shape=layout.shape,
-        chunks=layout.chunks,
-        dtype=layout.dtype,
-        fill_value=0,
-        compressors=zarr.codecs.BloscCodec(**CODEC),
-        dimension_names=names,
-        attributes=dict(attrs),
-    )
-
-
-class Level(ChunkedSource):
-    """An array that `create_level` made. Its chunks are each written once, and may then be read back."""
-
-    cacheable = False
-
-    def __init__(self, folder: str, layout: Layout) -> None:
-        super().__init__(layout)
-        self._folder = folder
-
-    def _path(self, number: int) -> str:
-        return os.path.join(self._folder, "c", *map(str, self.tiling.position(number)))
-
-    def make_folders(self) -> None:
-        """On one rank, since hosts may disagree on a folder that several make at once."""
-        for number in range(0, len(self.tiling), self.tiling.grid[-1]):
-            os.makedirs(os.path.dirname(self._path(number)), exist_ok=True)
-
-    def write(self, region: Region, data: Array) -> None:
-        layout = self.layout
-        for number, inner, outer in self.tiling.pieces(region):
-            chunk = (np.empty if extent(inner) == layout.chunks else np.zeros)(layout.chunks, layout.dtype)
-            chunk[whole(extent(inner))] = at(data, outer)
-            stored = imagecodecs.blosc_encode(
-                chunk,
-                CODEC["clevel"],
-                compressor=CODEC["cname"],
-                shuffle=1,
-                typesize=chunk.itemsize,
-                numthreads=1,
-            )
-            with open(path := self._path(number), "wb") as file:
-                file.write(stored)
-            coherence.flush_path(path)
-
-    def decode(self, number: int, place: Any) -> Array:
-        with open(self._path(number), "rb") as file:
-            data = imagecodecs.blosc_decode(file.read(), numthreads=1)
-        return np.frombuffer(data, self.layout.dtype).reshape(self.layout.chunks)

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from dosna_like._errors import warn
+from dosna_like._system.urls import is_s3
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
@@ -44,7 +45,7 @@ def is_single(paths: Paths) -> bool:
     if not isinstance(paths, str | os.PathLike):
         return False
     path = os.path.expanduser(paths)
-    return os.path.lexists(path) or not re.search(r"[*?[]", path)
+    return is_s3(path) or os.path.lexists(path) or not re.search(r"[*?[]", path)
 
 
 def expand(paths: Paths) -> list[str]:

@@ -10,16 +10,23 @@ from dosna_like._errors import AlreadyExistsError
 from dosna_like._handles import arguments
 from dosna_like._handles.pool import Pool
 from dosna_like._handles.session import Session
+from dosna_like._system.urls import is_s3, refuse_keys
 
 
 class Cluster(Mapping[str, Pool]):
     """A read-only mapping of pools, sorted by name. Creating it connects, and is collective.
 
-    `name` is a folder for the backend "hdf5", and a label for "memory". `mode` is "a" or "r". `comm` is
-    an mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for this
-    process alone; the default is what DOSNA_LIKE_COMM names, or else MPI's world. `threads` is per rank;
-    the default shares a host's cores among its ranks. With `sync`, writes reach the disk before they
-    return. `progress=None` shows a bar for long work at a terminal. `options` go to the backend.
+    Args:
+        name: A folder for the backends "hdf5" and "zarr", or a label for "memory". A URL such as
+            "s3://bucket/prefix" implies "zarr".
+        mode: "a" to read and write, or "r" only to read.
+        comm: An mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for
+            this process alone. The default is what DOSNA_LIKE_COMM names, or else MPI's world.
+        threads: For each rank. The default shares a host's cores among its ranks.
+        sync: Whether writes reach the disk before they return.
+        progress: Whether to show a bar for long work. By default, it is shown at a terminal.
+        options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
+            All else comes from the usual AWS variables and files.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -36,7 +43,9 @@ class Cluster(Mapping[str, Pool]):
         progress: bool | None = None,
         **options: Any,
     ) -> None:
-        name, self._backend = os.fsdecode(name), backend
+        name = os.fsdecode(name)
+        refuse_keys(name, options.get("endpoint_url"))
+        backend = self._backend = "zarr" if backend == "hdf5" and is_s3(name) else backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)
         if mode == "r":

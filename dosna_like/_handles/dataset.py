@@ -33,7 +33,8 @@ from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.downsampling import METHODS
 from dosna_like._sources.losses import from_python
 from dosna_like._sources.shaping import Filled
-from dosna_like._system.urls import check_local
+from dosna_like._system.s3 import Server, blobs_at
+from dosna_like._system.urls import refuse_keys
 from dosna_like.storage import Source, Volume
 
 if TYPE_CHECKING:
@@ -73,6 +74,15 @@ class Dataset(ReducibleArray):
             stale = locating.stale_among(attrs, locating.EVERY_PART - locating.COUNTS)
             anew = locating.adjusted(attrs, stale, geometry)
             volume.update_attrs({name: anew.get(name) for name in stale} | {GEOMETRY_ATTR: text})
+
+    @property
+    def url(self) -> str | None:
+        """Where other Zarr readers find a dataset of the `zarr` backend: a path or a URL. Else None.
+
+        On S3 it changes with each collective write.
+        """
+        source = self._slot.get()
+        return source.url if isinstance(source, Volume) else None
 
     @property
     def expr(self) -> "Expression":
@@ -252,26 +262,30 @@ class Dataset(ReducibleArray):
         levels: int | None = None,
         method: str = "mean",
         slices: bool = False,
+        endpoint_url: str | None = None,
+        anonymous: bool = False,
     ) -> None:
         """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
 
         The ending of `path` chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr` or
         `.ome.zarr`. The last is a pyramid of so many `levels`, each halved from the one before by a `method`
         of `ndimage.downsample`. With `slices`, "rec/slice.tif" becomes rec/slice_0000.tif and so on.
+        Zarr may go to an `s3://` URL, with `endpoint_url` and `anonymous` as for a `Cluster`.
         """
+        refuse_keys(path, endpoint_url)
         given = path, key, overwrite, levels, method, slices
         with self._context.collective(f"export({self.name!r})", self, *given) as job:
             levels = None if levels is None else arguments.integer(levels, "levels", 1)
             arguments.one_of(method, METHODS, "method")
             source = self._sources(job)[0]
             check_size(source.layout)
-            path = check_local(os.fspath(path))
-            attrs = attributes.carried(job, source, attrs_keeper(path) or attributes.portable)
+            target = blobs_at(os.fspath(path), Server(endpoint_url, anonymous))
+            attrs = attributes.carried(job, source, attrs_keeper(target.url) or attributes.portable)
             geometry = attributes.carried_geometry(job, source)
             exporting.export(
                 job,
                 source,
-                path,
+                target,
                 key,
                 attrs,
                 geometry,

@@ -155,7 +155,9 @@ class PoolBase:
 
     def _scratch(self) -> Scratch:
         store = self._session.store if self._session.connected else None
-        return Scratch(store, self._name) if store and not store.readonly else Scratch()
+        return (
+            Scratch(store, self._name) if store and store.keeps_scratch and not store.readonly else Scratch()
+        )
 
     def _check_dataset(self, name: str) -> None:
         """Collective."""

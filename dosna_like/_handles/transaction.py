@@ -85,7 +85,7 @@ class DatasetWriter:
             sizes = job.group.share(-(-self._spool.tell() // _PIECE) * _PIECE)
             first = sum(sizes[: job.group.rank])
             draft = job.scratch.draft(
-                Layout((sum(sizes) or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
+                job.group, Layout((sum(sizes) or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
             )
             self._spool.seek(0)
             for start in range(first, first + sizes[job.group.rank], _PIECE):

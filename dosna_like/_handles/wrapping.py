@@ -13,6 +13,7 @@ from dosna_like._handles.dataset import Dataset, source_of
 from dosna_like._handles.session import Context
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.views import Relocated, rechunked
+from dosna_like._system.s3 import Server
 from dosna_like.storage import Source
 
 
@@ -23,6 +24,8 @@ def open(
     comm: Any = None,
     join: Join = None,
     geometry: Geometry | None = None,
+    endpoint_url: str | None = None,
+    anonymous: bool = False,
 ) -> Dataset:
     """A read-only dataset over a file where it lies. Independent.
 
@@ -34,7 +37,8 @@ def open(
     default, single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps
     the attributes on which its files agree, and names the others in a `DataWarning`.
 
-    `geometry` replaces the one that the file gives.
+    `geometry` replaces the one that the file gives. Zarr is also read from `s3://` URLs, with `endpoint_url`
+    and `anonymous` as for a `Cluster`.
     """
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, not {type(key).__name__}")
@@ -42,7 +46,7 @@ def open(
         raise ValueError(f"join must be 'stack', 'rows' or None, not {join!r}")
     if not isinstance(path, str | os.PathLike):
         path = list(path)
-    source = _with(geometry, open_source(path, key, join))
+    source = _with(geometry, open_source(path, key, join, Server(endpoint_url, anonymous)))
     first = path[0] if isinstance(path, list) else path
     return Dataset(Slot(key or os.path.basename(os.path.normpath(first)), source), Context(comm))
 

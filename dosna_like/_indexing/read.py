@@ -9,7 +9,7 @@ from h5py._objects import phil
 
 from dosna_like._grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
-from dosna_like._system.threads import for_each, in_worker
+from dosna_like._system.threads import in_worker, overlapped
 from dosna_like.storage import Layout, Source
 
 _TASK = 4 * MIB
@@ -66,15 +66,18 @@ def split(source: Source, region: Region) -> list[Region]:
     return list(cut(region, grow(layout.chunks, layout.shape, cells)))
 
 
-def worth_threads(source: Source, nbytes: int, threads: int) -> bool:
+def thread_count(source: Source, nbytes: int, threads: int) -> int:
+    """How many threads to use for so many bytes, by a caller that has `threads` cores."""
+    if source.in_flight > 1:
+        return source.in_flight
     large = max(nbytes, source.layout.chunk_nbytes) > _DECODING_TASK if source.decodes else nbytes > 2 * _TASK
     # In `file["x"] = dataset`, h5py reads us while it holds its lock, which other threads may need.
-    return large and threads > 1 and not in_worker.get() and not phil._is_owned()
+    return threads if large and threads > 1 and not in_worker.get() and not phil._is_owned() else 1
 
 
 def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
-    if worth_threads(source, out.nbytes, threads) and len(parts := split(source, region)) > 1:
-        for_each(lambda part: source.read_into(part, out[relative(part, region)]), parts, threads)
+    if (threads := thread_count(source, out.nbytes, threads)) > 1 and len(parts := split(source, region)) > 1:
+        overlapped(lambda part: source.read_into(part, out[relative(part, region)]), parts, threads)
     else:
         source.read_into(region, out)
 
@@ -125,9 +128,9 @@ def gather(
     if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
         found = list(pieces(selection, finer))
     cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes
-    if worth_threads(source, cost, threads):
+    if (threads := thread_count(source, cost, threads)) > 1:
         step = math.ceil(len(found) / (4 * threads))
-        for_each(copy, [found[start : start + step] for start in range(0, len(found), step)], threads)
+        overlapped(copy, [found[start : start + step] for start in range(0, len(found), step)], threads)
     else:
         copy(found)
 

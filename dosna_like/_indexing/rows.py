@@ -4,9 +4,9 @@ import numpy as np
 
 from dosna_like._grid import MIB, Array, grouped, whole
 from dosna_like._indexing.plan import Selection
-from dosna_like._indexing.read import gather, worth_threads
+from dosna_like._indexing.read import gather, thread_count
 from dosna_like._spans import as_bytes
-from dosna_like._system.threads import for_each
+from dosna_like._system.threads import overlapped
 from dosna_like.storage import Source
 
 _STRETCH = MIB // 2
@@ -48,8 +48,8 @@ def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None
         else:
             out[order[start:stop]] = block.take(within, 0, None, "clip")
 
-    if worth_threads(source, len(spans) * layout.chunk_nbytes, threads):
-        for_each(take, stretches, threads)
+    if (threads := thread_count(source, len(spans) * layout.chunk_nbytes, threads)) > 1:
+        overlapped(take, stretches, threads)
     else:
         for stretch in stretches:
             take(stretch)

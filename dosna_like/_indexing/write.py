@@ -6,9 +6,9 @@ import numpy as np
 
 from dosna_like._grid import Array, Region, at, extent, relative, whole
 from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
-from dosna_like._indexing.read import split, worth_threads
+from dosna_like._indexing.read import split, thread_count
 from dosna_like._system.coherence import new_read
-from dosna_like._system.threads import for_each
+from dosna_like._system.threads import overlapped
 from dosna_like.storage import Layout, Volume
 
 
@@ -40,7 +40,7 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
             volume.write_where(piece.region, values, mask)
 
     found = list(pieces(selection, layout.chunks))
-    for_each(scatter, found, threads if worth_threads(volume, data.nbytes, threads) else 1)
+    overlapped(scatter, found, thread_count(volume, data.nbytes, threads))
 
 
 def arranged(layout: Layout, index: Any, value: Any) -> tuple[Selection, Array]:
@@ -53,8 +53,10 @@ def arranged(layout: Layout, index: Any, value: Any) -> tuple[Selection, Array]:
 
 
 def _write_region(volume: Volume, region: Region, data: Array, threads: int) -> None:
-    if worth_threads(volume, data.nbytes, threads) and len(parts := split(volume, region)) > 1:
-        for_each(lambda part: volume.write(part, data[relative(part, region)]), parts, threads)
+    if (threads := thread_count(volume, data.nbytes, threads)) > 1 and len(
+        parts := split(volume, region)
+    ) > 1:
+        overlapped(lambda part: volume.write(part, data[relative(part, region)]), parts, threads)
     else:
         volume.write(region, data)
 

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -80,6 +80,14 @@ class Cached:
         other = altered(self, cache=cache)
         assert isinstance(other, Source)
         return other
+
+
+class Prefetching(ABC):
+    """A capability of sources whose `in_flight` may be above 1."""
+
+    @abstractmethod
+    def prefetch(self, region: Region) -> None:
+        """Bring a region into the cache, for a read that is about to come."""
 
 
 def through(source: Source, cache: ChunkCache) -> Source:

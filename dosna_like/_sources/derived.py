@@ -76,6 +76,7 @@ class Derived(Source, Cached):
         self.inputs = tuple(inputs)
         self.depth: int = 1 + max((each.depth for each in inputs if isinstance(each, Derived)), default=0)
         self.computes: bool = not self.selects or any(map(computes, inputs))
+        self.in_flight = 1 if self.computes else max((each.in_flight for each in inputs), default=1)
 
     @abstractmethod
     def needs(self, region: Region) -> Iterable[Need]:

@@ -20,6 +20,7 @@ from dosna_like._errors import AlreadyExistsError
 from dosna_like._grid import Array
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor, Signature, libc, statx
+from dosna_like._system.threads import overlapped
 
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -106,12 +107,18 @@ class Folder:
     def stamp(self) -> str:
         """A digest of the name, length and time of every file in it."""
         self.check()
-        total = hashlib.sha256()
+        total, local = hashlib.sha256(), not coherence.is_remote(self.path)
         for folder, inner, names in os.walk(self.path, followlinks=True):
             inner.sort()
             for path in (os.path.join(folder, name) for name in sorted(names)):
-                status = os.stat(path)
-                total.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+                try:
+                    status = os.stat(path)
+                except FileNotFoundError:  # A writer has just given it another name.
+                    continue
+                inode = local and status.st_ino  # A file may be replaced within one tick of the clock.
+                total.update(
+                    ascii((path, inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+                )
         return total.hexdigest()
 
 
@@ -214,6 +221,12 @@ class File:
 def sync_path(path: str) -> None:
     with Descriptor(path) as descriptor:
         os.fsync(descriptor.fd)
+
+
+def sync_tree(path: str) -> None:
+    """A file, or a folder with all in it. The file system commits together what is synced at once."""
+    inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in (*names, ".")]
+    overlapped(sync_path, inside or [path], 16)
 
 
 def swap_into_place(draft: str, path: str) -> None:

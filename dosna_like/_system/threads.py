@@ -74,6 +74,13 @@ def for_each(
         raise errors[0]
 
 
+def overlapped(task: Callable[[_T], object], items: Items[_T], threads: int) -> None:
+    """As `for_each`, for tasks that mostly wait for a server. So they get threads within a worker too."""
+    context = contextvars.copy_context()
+    context.run(in_worker.set, False)
+    context.run(for_each, task, items, threads)
+
+
 def in_order(task: Callable[[_T], _R], items: Sequence[_T], threads: int) -> Generator[_R, None, None]:
     """Yield each item's result in order, computing a few ahead on threads."""
     if threads <= 1 or len(items) <= 1 or in_worker.get():

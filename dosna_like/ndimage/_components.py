@@ -202,7 +202,7 @@ def find_components(job: Job, source: Source, chunks: Shape, offsets: Array, hol
     shape, blocks = source.layout.shape, component_blocks(source.layout.shape, chunks)
     lattice = Lattice(shape, blocks, offsets)
     size, dtype = (len(lattice.tiling), lattice.record), np.dtype(np.int32)
-    draft = job.scratch.draft(Layout(size, dtype, (1, lattice.record), dtype.type(0)))
+    draft = job.scratch.draft(job.group, Layout(size, dtype, (1, lattice.record), dtype.type(0)))
     survey = _Survey(lattice, draft, holes)
     with job.with_scratch(job.scratch.nested()) as inner:
         run(inner, source, blocks, survey)

@@ -23,7 +23,7 @@ class Interim(Source):
 
 def staged(job: Job, source: Source, blocks: Shape) -> Interim:
     """Collective. Compute a source into scratch."""
-    draft = job.scratch.draft(scratch_layout(source.layout, blocks))
+    draft = job.scratch.draft(job.group, scratch_layout(source.layout, blocks))
     with job.with_scratch(job.scratch.nested()) as inner:
         run(inner, source, blocks, DraftSink(draft))
     return Interim(draft)

@@ -168,11 +168,11 @@ class BackendSuite:
         assert np.signbit(dataset.copy("y")[:]).tolist() == [True, True, False, False]
         assert np.signbit(dataset.clone("z", fillvalue=-0.0)[:]).all()
 
-    def test_reads_do_not_wait_for_a_busy_rank(self, pool: dn.Pool, location: str) -> None:
+    def test_reads_do_not_wait_for_a_busy_rank(self, pool: dn.Pool, tmp_path: Path) -> None:
         """The last rank makes no MPI call until the first has read; a file is the signal."""
         if dn.mpi_size() == 1:
             pytest.skip("it takes two ranks")
-        data, signal = values((64, 64), "f8"), Path(f"{location}.read")
+        data, signal = values((64, 64), "f8"), from_all_ranks(tmp_path / "read")[0]
         dataset = pool.create_dataset("x", data=data, chunks=8)
         if dn.mpi_is_root():
             assert_same(dataset[...], data)

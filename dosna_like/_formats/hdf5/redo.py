@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.hdf5.sidecar import await_early_readers, read_locked
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Read, Superblock, sealed
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.sidecar import await_early_readers, read_locked
 
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
 _PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.

@@ -15,13 +15,14 @@ from dosna_like._system.coherence.joint import JointFile
 from dosna_like._system.coherence.mounts import PAGE, agree_on_remote, file_system, is_remote
 from dosna_like._system.coherence.names import GONE, exists, listdir, renew_names, renew_names_if_due
 from dosna_like._system.coherence.opening import flush_path, open_current
-from dosna_like._system.coherence.turns import new_call, new_read
+from dosna_like._system.coherence.turns import Moment, new_call, new_read, new_write
 from dosna_like._system.coherence.watching import continue_count, count_change, open_watched, sidecar_path
 
 __all__ = [
     "GONE",
     "PAGE",
     "JointFile",
+    "Moment",
     "agree_on_remote",
     "continue_count",
     "count_change",
@@ -32,6 +33,7 @@ __all__ = [
     "listdir",
     "new_call",
     "new_read",
+    "new_write",
     "open_current",
     "open_watched",
     "renew_names",

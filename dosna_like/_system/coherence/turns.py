@@ -1,6 +1,8 @@
 """The moments after which what a process knows of remote files is out of date."""
 
 import itertools
+import time
+from typing import NamedTuple
 
 from dosna_like._system.threads import in_worker
 
@@ -22,3 +24,25 @@ def new_read() -> None:
     global read
     if not in_worker.get():
         read = next(_numbers)
+
+
+def new_write() -> None:
+    """This process has written to a server, or has taken a lock to do so. Its next read must ask again."""
+    global read
+    read = next(_numbers)
+
+
+class Moment(NamedTuple):
+    """When a question was put to a server."""
+
+    call: int
+    read: int
+    due: float
+
+    @classmethod
+    def now(cls) -> "Moment":
+        return cls(call, read, time.monotonic() + PATIENCE)
+
+    def holds(self, eager: bool) -> bool:
+        """Whether the answer is still good. With `eager`, ranks may write between any two reads."""
+        return self.call == call and (self.read == read or not eager) and time.monotonic() < self.due

@@ -1,0 +1,216 @@
+"""A store in a folder: `store/pool/name` is a plain Zarr array."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dosna_like._errors import CorruptDataError, DatasetNotFoundError
+from dosna_like._formats import folder_store
+from dosna_like._formats.folder_store import FolderStore, deletion_named
+from dosna_like._formats.zarr.documents import DOCUMENT, as_text
+from dosna_like._formats.zarr.stored import new_document
+from dosna_like._grid import Array
+from dosna_like._system import coherence, workspace
+from dosna_like._system.blobs import FolderBlobs
+from dosna_like._system.files import sync_path, sync_tree
+from dosna_like._system.workspace import Workspace
+from dosna_like.storage import Draft, Layout, Volume
+from dosna_like_zarr import _naming as naming
+from dosna_like_zarr._folder_volume import PART, FolderVolume, remove_array
+from dosna_like_zarr._zarr_volume import ZarrDraft
+
+_DATA = "data"
+_LONGEST_NAME = 240  # Bytes. The sidecar of a longer one does not show the name.
+
+
+class ZarrFolderStore(FolderStore):
+    def _path(self, pool: str, name: str) -> str:
+        return os.path.join(self._folder(pool), name)
+
+    def _new_path(self, pool: str, name: str) -> str:
+        if len(os.fsencode(name)) > _LONGEST_NAME:
+            raise ValueError(f"the name {name[:20]!r}... is too long: the limit is {_LONGEST_NAME} bytes")
+        return self._path(pool, name)
+
+    def _belongs(self, folder: str, entry: str) -> bool:
+        return _is_sidecar(entry) or naming.is_dataset(os.path.join(folder, entry))
+
+    def _remove(self, path: str) -> None:
+        remove_array(path)
+
+    def _candidates(self, pool: str) -> set[str]:
+        """A name is missing while its dataset is replaced, but its sidecar is not."""
+        names = (
+            entry[1:].removesuffix(naming.LOCK) if _is_sidecar(entry) else entry
+            for entry in self._entries(pool)
+            if not workspace.workspace_of(entry)
+        )
+        return {name for name in names if name[:1] not in "."}
+
+    def names(self, pool: str) -> list[str]:
+        return [name for name in self._candidates(pool) if self.contains(pool, name)]
+
+    def contains(self, pool: str, name: str) -> bool:
+        coherence.renew_names_if_due(self._folder(pool))
+        return len(os.fsencode(name)) <= _LONGEST_NAME and naming.located(self._path(pool, name)) is not None
+
+    def open(self, pool: str, name: str) -> Volume:
+        coherence.renew_names_if_due(self._folder(pool))
+        path = self._path(pool, name)
+        while found := naming.located(path):
+            if found != path and not self.readonly:
+                with naming.renaming(path):  # It completes what a killed job has left.
+                    continue
+            with contextlib.suppress(FileNotFoundError):  # Another job is replacing it this instant.
+                return self.volume(found)
+        raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted")
+
+    def volume(self, path: str) -> FolderVolume:
+        return FolderVolume(path, self.ranks, not self.readonly, self.sync, self._lockable)
+
+    def delete(self, pool: str, name: str) -> None:
+        self.delete_if(pool, name, lambda: None)
+
+    def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
+        def remove() -> None:
+            with deletion_named(pool, name), naming.renaming(self._path(pool, name)) as take_away:
+                check()
+                take_away(self._path(pool, name))
+
+        self.ranks.first(remove)
+        coherence.renew_names(self._folder(pool))
+
+    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        source, target = self._path(pool, old), self._new_path(pool, new)
+
+        def rename() -> None:
+            if os.path.realpath(source) == os.path.realpath(target):
+                raise ValueError(
+                    f"{old!r} and {new!r} are links to one array, so neither can replace the other"
+                )
+            with deletion_named(pool, old), naming.renaming(source, target):
+                naming.move(source, target, overwrite)
+            if self.sync:
+                sync_path(self._folder(pool))
+
+        self.ranks.first(rename)
+        coherence.renew_names(self._folder(pool))
+
+    def stage(
+        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Draft:
+        path, text = self._new_path(pool, name), as_text(new_document(layout, attrs))
+
+        def prepare() -> None:
+            assert space
+            FolderBlobs(space.path).put(f"{_DATA}/{DOCUMENT}", text)
+            if plan is not None:
+                folder_store.write_plan(space, {"plan": plan})
+
+        space = Workspace.shared(
+            self.ranks, lambda: folder_store.fresh_space(path, resumable=plan is not None)
+        )
+        assert space
+        try:
+            with self.ranks.together():
+                self.ranks.first(prepare)
+                return _FolderDraft(self, path, space)
+        except BaseException:
+            space.leave()
+            raise
+
+    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
+        path = self._path(pool, name)
+        space = Workspace.shared(self.ranks, lambda: folder_store.left_space(path, _DATA))
+        if space is None:
+            return None
+        try:
+            with self.ranks.together():
+                plan = self.ranks.first(lambda: folder_store.read_plan(space)["plan"])
+                return _FolderDraft(self, path, space), plan
+        except BaseException:
+            space.release()
+            raise
+
+    def cleanup(self, pool: str) -> list[str]:
+        return self.ranks.first(lambda: self._cleanup(pool))
+
+    def _cleanup(self, pool: str) -> list[str]:
+        removed = workspace.sweep(self._folder(pool))
+        for name in sorted(self._candidates(pool)):
+            path = self._path(pool, name)
+            if naming.located(path) or (
+                not coherence.exists(path) and coherence.exists(coherence.sidecar_path(path))
+            ):
+                aside = [naming.aside_path(path)] * coherence.exists(naming.aside_path(path))
+                with naming.renaming(path):
+                    entries = coherence.listdir(path) if coherence.exists(path) else []
+                    parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
+                    for part in parts:
+                        os.unlink(part)
+                removed += aside + parts + [coherence.sidecar_path(path)] * (not entries)
+        return removed
+
+
+def _is_sidecar(entry: str) -> bool:
+    return entry.startswith(".") and entry.endswith(naming.LOCK)
+
+
+class _FolderDraft(ZarrDraft):
+    """Rank 0 owns the workspace; every rank holds it against `cleanup`."""
+
+    def __init__(self, store: ZarrFolderStore, path: str, space: Workspace) -> None:
+        coherence.renew_names(space.path)
+        super().__init__(FolderBlobs(space.file(_DATA)), store.ranks)
+        self._store, self._path, self._space = store, path, space
+
+    def written(self) -> Array:
+        """A kill or a power cut may have left a file short, so each is read."""
+        group, array = self._group, self._array
+
+        def is_whole(number: int) -> bool:
+            with contextlib.suppress(CorruptDataError):
+                return array.decode(number, None) is not None
+            return False
+
+        numbers = group.first(lambda: self._numbers(array.blobs.keys()))
+        shares = group.share(list(filter(is_whole, numbers[group.rank :: group.size])))
+        return np.array([number for share in shares for number in share], np.int64)
+
+    def publish(self, overwrite: bool) -> Volume:
+        return self._publish(overwrite, lambda: None)
+
+    def publish_if(self, check: Callable[[], None]) -> Volume:
+        return self._publish(True, check)
+
+    def _publish(self, overwrite: bool, check: Callable[[], None]) -> Volume:
+        volume = self._store.volume(self._space.file(_DATA))  # Its name may soon go to another job's.
+        self._group.share(None)
+        self._group.first(lambda: self._move(overwrite, check))
+        coherence.renew_names(os.path.dirname(self._path))
+        self.discard()
+        return volume.moved_to(self._path)
+
+    def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
+        data, sync = self._space.file(_DATA), self._store.sync
+        # Old data must not give way to new data that a power cut could still lose. A client has synced it.
+        if (sync or (overwrite and os.path.exists(self._path))) and not self._array.blobs.remote:
+            sync_tree(data)
+        with folder_store.pool_named(self._path), naming.renaming(self._path):
+            check()
+            self._space.check_held()
+            naming.move(data, self._path, overwrite)
+        if sync:
+            sync_path(os.path.dirname(self._path))
+        folder_store.remove_superseded(self._path, self._space)
+
+    def discard(self) -> None:
+        self._space.leave()
+        self._group.share(None)
+
+    def suspend(self) -> None:
+        self._space.release()
+        self._group.share(None)

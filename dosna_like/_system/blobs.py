@@ -1,0 +1,142 @@
+"""Named runs of bytes that are read and written whole: the files under a folder, or a bucket's objects."""
+
+import contextlib
+import errno
+import os
+import time
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Self
+
+from dosna_like._system import coherence
+from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.files import Folder
+
+_TRIES = 30
+
+
+class Blob(NamedTuple):
+    data: bytes
+    tag: str
+    """It differs once the blob has been written again."""
+
+
+class Blobs(ABC):
+    """Those under one path or URL. A key is a relative path."""
+
+    url: str
+    remote: bool
+    """Whether asking again is costly, so that an answer holds for a `coherence.Moment`."""
+    in_flight = 1
+    """How many requests to keep under way."""
+
+    @abstractmethod
+    def at(self, key: str) -> Self:
+        """Those under a key."""
+
+    @abstractmethod
+    def parent(self) -> "Blobs | None":
+        """None at the top."""
+
+    @abstractmethod
+    def origin(self) -> str:
+        """Text that two processes share only if they mean the same blobs."""
+
+    @abstractmethod
+    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+        """None only if there is no such blob. A negative `start` counts from the end."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> object:
+        """Write a blob that nobody reads yet."""
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """All, at any depth."""
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """Text that changes when any blob does."""
+
+
+class FolderBlobs(Blobs):
+    """With `eager`, other hosts may replace files between any two reads."""
+
+    def __init__(self, path: str, eager: bool = False) -> None:
+        self.url, self._eager = os.path.abspath(path), eager
+        self.remote = coherence.is_remote(self.url)
+        self._listed: dict[str, coherence.Moment] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FolderBlobs, (self.url, self._eager)
+
+    def at(self, key: str) -> Self:
+        return type(self)(os.path.join(self.url, key), self._eager)
+
+    def parent(self) -> "FolderBlobs | None":
+        return None if self.url == "/" else FolderBlobs(os.path.dirname(self.url))
+
+    def origin(self) -> str:
+        return Folder(self.url).origin
+
+    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+        path = f"{self.url}/{key}"
+        for attempt in range(_TRIES):
+            try:
+                file = self._open(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            try:
+                with file:
+                    status = os.fstat(file.fd)
+                    first = max(0, status.st_size + start) if start < 0 else min(start, status.st_size)
+                    size = status.st_size - first if count is None else min(count, status.st_size - first)
+                    return Blob(file.read(first, size), f"{status.st_ino} {status.st_ctime_ns}")
+            except OSError as error:  # Another host has replaced the file since it was opened.
+                if error.errno not in coherence.GONE or attempt == _TRIES - 1:
+                    raise file.named(error) from None
+        raise AssertionError
+
+    def _open(self, path: str) -> Descriptor:
+        if not self.remote:
+            return Descriptor(path)
+        folder = os.path.dirname(path)
+        if not ((listed := self._listed.get(folder)) and listed.holds(self._eager)):
+            if len(self._listed) > 4096:
+                self._listed.clear()
+            now = coherence.Moment.now()
+            coherence.renew_names(folder)
+            self._listed[folder] = now
+        return coherence.open_current(path)
+
+    def put(self, key: str, data: bytes) -> None:
+        path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        try:
+            file = coherence.open_current(path, flags)
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(key))
+            file = coherence.open_current(path, flags)
+        with file:
+            file.write(0, data)
+            file.flush()
+
+    def make_folder(self, key: str) -> None:
+        """Other hosts may be making it too. The top folder must exist, so that none comes back to life."""
+        path = self.url
+        for part in filter(None, key.split("/")):
+            parent, path = path, f"{path}/{part}"
+            for attempt in range(_TRIES):
+                with contextlib.suppress(FileExistsError, *[FileNotFoundError] * self.remote):
+                    os.mkdir(path)
+                if os.path.isdir(path):
+                    break
+                if not coherence.exists(parent) or not self.remote or attempt == _TRIES - 1:
+                    raise FileNotFoundError(errno.ENOENT, "cannot make the folder", path)
+                time.sleep(0.01 * attempt)
+                coherence.renew_names(parent)
+
+    def keys(self) -> list[str]:
+        found = (os.path.join(folder, name) for folder, _, names in os.walk(self.url) for name in names)
+        return [path[len(self.url) + 1 :] for path in found]
+
+    def stamp(self) -> str:
+        return Folder(self.url).stamp()

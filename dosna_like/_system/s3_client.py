@@ -1,0 +1,123 @@
+"""Requests to an S3 server. botocore finds the credentials and signs; failures are retried, then named."""
+
+import errno
+import functools
+import itertools
+import os
+import random
+import threading
+import time
+from typing import Any
+
+from dosna_like._errors import require
+from dosna_like._system.urls import refuse_keys
+
+MOST_REQUESTS = 32
+"""That one process has under way."""
+_PASSING = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}
+_WRONG_KEYS = {
+    "InvalidAccessKeyId",
+    "SignatureDoesNotMatch",
+    "ExpiredToken",
+    "InvalidToken",
+    "InvalidTokenId",
+}
+_ANSWERS = {"NoSuchKey", "PreconditionFailed", "304", "InvalidRange"}
+
+
+class Refusal(Exception):
+    """An answer that says something about the object: it is absent, or a condition does not hold."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
+
+
+def pause(attempt: int) -> None:
+    """Wait a random time, which doubles with each attempt, so that contenders draw apart."""
+    time.sleep(random.SystemRandom().uniform(0.5, 1) * min(5, 0.025 * 2 ** min(attempt, 10)))
+
+
+class Client:
+    """One process's connections to one server."""
+
+    def __init__(self, endpoint_url: str | None, anonymous: bool) -> None:
+        botocore = require("botocore", "S3", "s3")
+        from botocore import config, exceptions, session
+
+        self._errors, self._room = exceptions, threading.Semaphore(MOST_REQUESTS)
+        self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
+        seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
+        settings = config.Config(
+            signature_version=botocore.UNSIGNED if anonymous else None,
+            connect_timeout=seconds / 3,
+            read_timeout=seconds,
+            retries={"total_max_attempts": 1},  # Its own retries leave out a reply that is cut short.
+            max_pool_connections=MOST_REQUESTS,
+            parameter_validation=False,
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        refuse_keys(endpoint_url, os.environ.get("AWS_ENDPOINT_URL"))
+        try:
+            self._client = session.Session().create_client("s3", endpoint_url=endpoint_url, config=settings)
+        except exceptions.BotoCoreError as error:
+            raise OSError(f"cannot set up a connection to S3: {error}") from None
+        self.endpoint: str = self._client.meta.endpoint_url
+        refuse_keys(self.endpoint)
+        self.honours_conditions = False
+
+    def request(self, url: str, operation: str, **parameters: Any) -> dict[str, Any]:
+        """The reply, with its body read. `url` is what the request is about."""
+        errors = self._errors
+        for attempt in itertools.count(1):
+            try:
+                with self._room:
+                    reply: dict[str, Any] = getattr(self._client, operation)(**parameters)
+                    if "Body" in reply:
+                        reply["Body"] = reply["Body"].read()
+                    return reply
+            except errors.ClientError as error:
+                code = error.response["Error"].get("Code", "")
+                status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
+                if code in _ANSWERS:
+                    raise Refusal(code) from None
+                if code not in _PASSING and status not in (408, 429) and (status < 500 or status == 501):
+                    raise self._refused(url, code, status) from None
+                reason = f"status {status}, {code}"
+            except (errors.ConnectionError, errors.HTTPClientError, errors.IncompleteReadError) as error:
+                reason = type(error).__name__
+            except errors.NoCredentialsError:
+                raise PermissionError(
+                    f"there are no keys for {url}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+                    "AWS_PROFILE, or for public data pass anonymous=True (--anonymous)"
+                ) from None
+            except errors.BotoCoreError as error:
+                raise OSError(f"cannot reach {url}: {error}") from None
+            if attempt >= self._attempts:
+                break
+            pause(attempt)
+        raise OSError(errno.EIO, f"{self.endpoint} failed {attempt} times on {url}; the last was: {reason}")
+
+    def _refused(self, url: str, code: str, status: int) -> OSError:
+        """The server's own text is left out, since it may quote the keys."""
+        where = f"{url} at {self.endpoint}"
+        if code == "NoSuchBucket":
+            return FileNotFoundError(f"there is no bucket for {where}; create it, or check the endpoint")
+        if code in _WRONG_KEYS:
+            return PermissionError(f"the keys for {where} are wrong or have expired ({code})")
+        if status in (401, 403):
+            return PermissionError(f"access to {where} is denied ({code}); check the keys and their rights")
+        if status == 501:
+            return OSError(f"the server lacks a feature that {where} needs, such as conditional writes")
+        return OSError(f"the request for {where} was refused with status {status}, {code}")
+
+
+def client_for(endpoint_url: str | None, anonymous: bool) -> Client:
+    """Setting one up takes a tenth of a second, so it is kept for as long as the settings stay the same."""
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", "DOSNA_LIKE_S3")))
+    return _kept(endpoint_url, anonymous, settings, os.getpid())
+
+
+@functools.lru_cache(16)
+def _kept(endpoint_url: str | None, anonymous: bool, *_: object) -> Client:
+    return Client(endpoint_url, anonymous)
