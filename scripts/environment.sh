@@ -16,3 +16,14 @@ prepare() {
     fi
     export PATH="$venv/bin:$PATH"
 }
+
+# Puts `on-s3` and MinIO on the PATH. Status 77 means that this machine cannot hold the server.
+prepare_s3() {
+    export PATH="$PATH:$root/scripts/testbeds:$venv/minio/bin"
+    if [ "$(id -u)" != 0 ] || ! unshare --net --mount --pid --fork true || ! command -v minio micromamba >/dev/null; then
+        echo "The S3 server cannot run here: it needs root, namespaces, and minio or micromamba" >&2
+        return 77
+    fi
+    command -v minio >/dev/null || micromamba create --yes --quiet --prefix "$venv/minio" -c conda-forge minio-server >&2
+    command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2; } >/dev/null
+}

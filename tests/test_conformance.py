@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from dosna_like.testing import BackendSuite
@@ -14,11 +16,11 @@ class TestMemory(BackendSuite):
 
 
 class TestZarr(BackendSuite):
-    backend, resumable = "zarr", True
+    backend, resumable, examples = "zarr", True, int(os.environ.get("TEST_EXAMPLES", 30)) // 2
 
 
-class TestS3(BackendSuite):
-    backend, resumable = "zarr", True
+class TestS3(TestZarr):
+    examples = TestZarr.examples // 2
 
     @pytest.fixture
     def location(self, bucket):

@@ -31,10 +31,12 @@ STEPPED = """
     for name in "open stat listdir link unlink replace rename mkdir pwritev ftruncate".split():
         setattr(os, name, watched(getattr(os, name)))
     fcntl.fcntl = watched(fcntl.fcntl)
+    from dosna_like._system.s3_client import Client
+    Client.request = watched(Client.request)
 
     for line in sys.stdin:
-        folder, step, action = line.rstrip().split(" ", 2)
-        cluster = dn.Cluster(folder, threads=1)
+        folder, backend, step, action = line.rstrip().split(" ", 3)
+        cluster = dn.Cluster(folder, backend=backend, threads=1)
         pool = cluster["p"]
         x = pool["x"]
         dn.pprint("ready")
@@ -71,8 +73,8 @@ class Worker:
         table = ", ".join(f"{name!r}: lambda: {code}" for name, code in ACTIONS.items())
         self.job = start(script(f"    ACTIONS = {{{table}}}" + STEPPED), client=client, stdin=-1, bufsize=1)
 
-    def prepare(self, folder, step, action):
-        print(folder, step, action, file=self.job.stdin)
+    def prepare(self, folder, backend, step, action):
+        print(folder, backend, step, action, file=self.job.stdin)
         assert self.answer() == "ready"
 
     def go(self):
@@ -160,26 +162,33 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("actions", PAIRS, ids=" against ".join)
-def test_whatever_succeeds_shows_and_nothing_else(tmp_path, workers, actions):
+@pytest.mark.parametrize("kind", ["hdf5", "zarr", "s3"])
+def test_whatever_succeeds_shows_and_nothing_else(request, tmp_path, workers, actions, kind):
     first, second = workers
-    stride = int(os.environ.get("TEST_STRIDE", 1))
-    for step in range(1, 1000, stride):
-        with dn.Cluster(tmp_path / str(step)) as cluster:
+    place, backend = (request.getfixturevalue("bucket"), "zarr") if kind == "s3" else (tmp_path, kind)
+    stride = int(os.environ.get("TEST_STRIDE", 5 if kind == "zarr" else 1))
+    for step in range(1 + PAIRS.index(actions) % min(stride, 2), 1000, stride):
+        with dn.Cluster(f"{place}/{step}", backend=backend) as cluster:
             cluster.create_pool("p").create_dataset("x", data=[0, 1], compression="gzip")
-            first.prepare(cluster.name, step, actions[0])
-            second.prepare(cluster.name, -1, actions[1])
+            first.prepare(cluster.name, backend, step, actions[0])
+            second.prepare(cluster.name, backend, -1, actions[1])
             first.go()
             outcome = first.answer()
             second.go()
-            other = second.answer(60 if outcome != "stopped" else WAIT)  # It may wait for the first's lock.
+            other = second.answer(
+                WAIT if outcome == "stopped" and kind != "s3" else 60
+            )  # It may wait for the first's lock.
             if stopped := outcome == "stopped":
                 os.waitid(os.P_PID, first.job.pid, os.WSTOPPED)
                 first.job.send_signal(signal.SIGCONT)
                 outcome = first.answer()
             outcomes = outcome, other or second.answer()
             refusals = REFUSALS | ({"OSError"} if "del_pool" in actions else set())
+            if backend == "zarr" and {"replace", "delete", "rename", "apply", "map"} & {*actions}:
+                refusals |= {"FileNotFoundError"}  # A version that has gone cannot be read any more.
             assert "done" in outcomes and set(outcomes) <= {"done", *refusals}, (step, outcomes)
-            assert outcomes == ("done", "done") or not {"cleanup", "read"} & {*actions} or "delete" in actions
+            may_fail = "delete" in actions or "FileNotFoundError" in refusals
+            assert outcomes == ("done", "done") or not {"cleanup", "read"} & {*actions} or may_fail
             done = [(a, w.job.pid) for a, w, o in zip(actions, workers, outcomes, strict=True) if o == "done"]
             found = None
             if "p" in cluster:

@@ -16,7 +16,7 @@ from dosna_like._formats.zarr.stored import new_document
 from dosna_like._grid import Array
 from dosna_like._ranks import Group
 from dosna_like._system.leases import LEASE, Lease, is_alive
-from dosna_like._system.s3 import S3Blobs, Server
+from dosna_like._system.s3 import TRIAL, S3Blobs, Server
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Draft, Layout, Store, Volume
 from dosna_like_zarr._s3_volume import S3Volume
@@ -172,11 +172,16 @@ class S3Store(Store):
     def _cleanup(self, pool: str) -> list[str]:
         """A prefix that the catalog lacks was left by a kill, or by a write that came too late."""
         catalog = self._catalog(pool)
-        stored = [entry[:-1] for entry in catalog.blobs.entries() if is_version(entry[:-1])]
+        entries = catalog.blobs.entries()
+        stored = [entry[:-1] for entry in entries if is_version(entry[:-1])]
         listing = catalog.read()
         strays = set(stored) - listing.prefixes()
         removed = _abandon_dead(catalog, [*listing.drafts, *strays])
-        return [f"{catalog.blobs.url}/{prefix}" for prefix in sorted(removed)]
+        trials = [
+            entry for entry in entries if entry.startswith(TRIAL) and not is_alive(catalog.blobs, entry)
+        ]
+        catalog.blobs.delete(*trials)
+        return [f"{catalog.blobs.url}/{prefix}" for prefix in sorted(removed + trials)]
 
 
 def _deleted(pool: str, name: str) -> DatasetNotFoundError:

@@ -17,9 +17,9 @@ def _term() -> float:
     return float(os.environ.get("DOSNA_LIKE_S3_LEASE", 30))
 
 
-def is_alive(blobs: S3Blobs) -> bool:
+def is_alive(blobs: S3Blobs, key: str = LEASE) -> bool:
     """Whether a job may still be working under this prefix. The server's times are in whole seconds."""
-    found = blobs.get_with_age(LEASE)
+    found = blobs.get_with_age(key)
     return bool(found and found[0].data and found[1] <= _term())
 
 
@@ -37,13 +37,16 @@ class Lease:
         lease, first = cls(blobs), None
         while True:
             held, age = blobs.get_with_age(LEASE) or (None, 0.0)
-            if held and held.data and age <= _term() and not lease._is_ours(held.data):
+            if held and lease._is_ours(held.data):  # The reply to its swap was lost.
+                break
+            if held and held.data and age <= _term():
                 if held != (first := first or held):
                     return None
                 time.sleep(min(1, _term() / 6))
             elif blobs.swap(LEASE, held, lease._beat()):
-                lease._renewer.start()
-                return lease
+                break
+        lease._renewer.start()
+        return lease
 
     def _beat(self) -> bytes:
         return f"{self.owner} {next(self._beats)}".encode()
@@ -53,7 +56,7 @@ class Lease:
 
     def _renew(self, data: bytes) -> bool:
         while (held := self._blobs.get(LEASE)) and self._is_ours(held.data):
-            if self._blobs.swap(LEASE, held, data):
+            if held.data == data or self._blobs.swap(LEASE, held, data):
                 return True
         return False
 

@@ -14,6 +14,8 @@ from dosna_like._system.s3_client import Client, Refusal, client_for
 from dosna_like._system.threads import overlapped
 from dosna_like._system.urls import check_local, is_s3, refuse_keys
 
+TRIAL = ".trial-"
+"""What the key of an object starts with that shows whether conditional writes work."""
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{1,254}", re.ASCII)
 
 
@@ -124,7 +126,7 @@ class S3Blobs(Blobs):
         """Try them before a process's first write, since some servers accept them and write anyway."""
         if self.client.honours_conditions:
             return
-        key = f".trial-{uuid.uuid4().hex}"
+        key = TRIAL + uuid.uuid4().hex
         self.put(key, b"0")
         try:
             ignored = self._put_if(key, None, b"1") or self._put_if(key, Blob(b"", f'"{"0" * 32}"'), b"2")

@@ -14,7 +14,15 @@ from dosna_like._system.urls import refuse_keys
 
 MOST_REQUESTS = 32
 """That one process has under way."""
-_PASSING = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}
+# A bare 404 may be a reply that was cut short, or a proxy's. It does not say that the object is absent.
+_PASSING = {
+    "404",
+    "RequestTimeout",
+    "SlowDown",
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "IncompleteBody",
+}
 _WRONG_KEYS = {
     "InvalidAccessKeyId",
     "SignatureDoesNotMatch",
@@ -42,7 +50,7 @@ class Client:
 
     def __init__(self, endpoint_url: str | None, anonymous: bool) -> None:
         botocore = require("botocore", "S3", "s3")
-        from botocore import config, exceptions, session
+        from botocore import config, exceptions, handlers, session
 
         self._errors, self._room = exceptions, threading.Semaphore(MOST_REQUESTS)
         self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
@@ -62,6 +70,8 @@ class Client:
             self._client = session.Session().create_client("s3", endpoint_url=endpoint_url, config=settings)
         except exceptions.BotoCoreError as error:
             raise OSError(f"cannot set up a connection to S3: {error}") from None
+        # Asking before each body is sent would double the wait for a chunk.
+        self._client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
         self.endpoint: str = self._client.meta.endpoint_url
         refuse_keys(self.endpoint)
         self.honours_conditions = False

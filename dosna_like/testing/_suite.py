@@ -36,6 +36,8 @@ class BackendSuite:
     """Whether data outlives its cluster."""
     resumable: ClassVar[bool] = False
     """Whether the store implements `resume`."""
+    examples: ClassVar[int] = 40
+    """The sequences of calls that are compared with NumPy on one rank. Several ranks take a fifth."""
 
     @pytest.fixture
     def location(self, tmp_path: Path) -> Iterator[str]:
@@ -56,7 +58,7 @@ class BackendSuite:
         return cluster.create_pool("pool")
 
     def test_any_sequence_of_calls_matches_numpy(self, pool: dn.Pool) -> None:
-        check_against_model(pool, 40 if dn.mpi_size() == 1 else 8)
+        check_against_model(pool, max(1, self.examples // (1 if dn.mpi_size() == 1 else 5)))
 
     def test_pools_form_a_sorted_mapping(self, cluster: dn.Cluster) -> None:
         for name in ("b", "à 1.x", "a"):

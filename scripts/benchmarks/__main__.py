@@ -18,10 +18,22 @@ from benchmarks import (
     storing,
     viewing,
     windows,
+    zarr_stores,
 )
 from benchmarks.harness import OURS, Job, compete, cores, measure
 
-GROUPS = computing, expressions, windows, segmenting, resampling, viewing, storing, appending, loading
+GROUPS = (
+    computing,
+    expressions,
+    windows,
+    segmenting,
+    resampling,
+    viewing,
+    storing,
+    appending,
+    zarr_stores,
+    loading,
+)
 JOBS = {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
 

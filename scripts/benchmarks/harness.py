@@ -27,6 +27,8 @@ class Contender(NamedTuple):
     """False for what is shown beside the ratio: a limit, or another way to run us."""
     view: Callable[[Any], Any] | None = lambda result: result
     """Turns the work's result into what the job checks. None skips the check."""
+    beside: tuple[str, ...] = ()
+    """A command of scripts/testbeds that starts the server which it needs."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,16 @@ def measure(job: Job, name: str) -> Timing:
     """Run a contender in fresh processes."""
     ranks = job.contenders[name].ranks
     launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
-    command = [*launcher, sys.executable, "-m", "benchmarks", "--contender", name, job.name]
+    command = [
+        *job.contenders[name].beside,
+        *launcher,
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "--contender",
+        name,
+        job.name,
+    ]
     os.sync()
     environment = {**os.environ, "MPIEXEC_TIMEOUT": "1800"}
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment, timeout=1900).stdout

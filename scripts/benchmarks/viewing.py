@@ -5,7 +5,8 @@ import numpy as np
 import dosna_like as dn
 from benchmarks.computing import CUBE, INPUT, ours, prepared
 from benchmarks.harness import OURS, OUT, Contender, Job
-from dosna_like._formats.ome_zarr import CODEC
+
+CODEC = {"cname": "zstd", "clevel": 3, "shuffle": "shuffle"}
 
 PYRAMID = OUT / "y.ome.zarr"
 

@@ -57,12 +57,11 @@ class Encoding:
         data: Any = as_bytes(np.ascontiguousarray(tile, self.dtype))
         settings = self.settings
         if self.compressor == "blosc":
-            data = imagecodecs.blosc_encode(
-                data.data,  # Given an array, imagecodecs would take the item size from its type.
+            data = imagecodecs.blosc_encode(  # It shuffles by the size of the array's own items.
+                data.view(f"V{self.dtype.itemsize}") if self.dtype.itemsize < 256 else data,
                 settings["clevel"],
                 compressor=settings["cname"],
                 shuffle=_SHUFFLES.index(settings["shuffle"]),
-                typesize=settings.get("typesize", 1),
                 numthreads=1,
             )
         elif self.compressor == "gzip":

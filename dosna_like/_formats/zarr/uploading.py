@@ -11,19 +11,23 @@ from dosna_like._formats.zarr.documents import DOCUMENT
 from dosna_like._formats.zarr.nodes import DESCRIPTIONS
 from dosna_like._ranks import Group
 from dosna_like._system.leases import LEASE, Lease
-from dosna_like._system.s3 import S3Blobs
+from dosna_like._system.s3 import TRIAL, S3Blobs
 from dosna_like._system.threads import overlapped
 
 _STAGED = ".draft-"
 
 
+def _other_entries(target: S3Blobs) -> list[str]:
+    return [entry for entry in target.entries() if not entry.startswith((TRIAL, LEASE))]
+
+
 def check_prefix(target: S3Blobs, overwrite: bool) -> bool:
     """Whether there is an array to replace. What has a lease and no description is a dead export's."""
-    entries = [entry for entry in target.entries() if not entry.startswith(".trial-")]
+    entries = _other_entries(target)
     described = not set(DESCRIPTIONS).isdisjoint(entries)
     if described and not overwrite:
         raise AlreadyExistsError(f"{target.url} already exists; pass overwrite=True to replace it")
-    if entries and not described and LEASE not in entries:
+    if entries and not described and not target.get(LEASE) and _other_entries(target) == entries:
         raise IsADirectoryError(f"{target.url} holds other objects, so it is not replaced")
     return described
 
@@ -57,7 +61,7 @@ class Upload:
 
     def _clear(self) -> None:
         """Remove all but the lease and what this job has staged. The descriptions go first."""
-        kept = f"{self._staged}/"
+        kept = f"{self._staged}/", TRIAL
         keys = [key for key in self._target.keys() if key != LEASE and not key.startswith(kept)]  # noqa: SIM118
         self._target.delete(*(key for key in keys if key in DESCRIPTIONS))
         self._target.delete(*(key for key in keys if key not in DESCRIPTIONS))
@@ -89,5 +93,5 @@ class Upload:
                 staged = self._target.at(self._staged)
                 staged.delete(*(key for key in staged.keys() if key != LEASE))  # noqa: SIM118
             lease.release()
-            if self._target.get(DOCUMENT) or self._target.entries() == [LEASE]:
+            if self._target.get(DOCUMENT) or not _other_entries(self._target):
                 self._target.delete(LEASE)

@@ -1,0 +1,72 @@
+"""A proxy on loopback, between a client and the tests' S3 server, that fails as networks and servers do."""
+
+import contextlib
+import http.client
+import http.server
+import os
+import threading
+import time
+
+ERRORS = {"500": (500, "InternalError"), "throttle": (503, "SlowDown"), "429": (429, ""), "404": (404, "")}
+FAULTS = ["500", "throttle", "429", "drop", "lost reply", "cut", "stall"]
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path, self.headers)
+        self.close_connection = fault in ("drop", "lost reply", "cut", "stall")
+        if fault in ERRORS:
+            status, code = ERRORS[fault]
+            return self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode() * bool(code))
+        if fault in ("drop", "stall"):
+            return time.sleep(1.2 * (fault == "stall"))
+        if fault == "no conditions":  # As a server answers that writes anyway.
+            return self.answer(200, [("ETag", '"0"')], b"")
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream.request(
+            self.command, self.path, body, {n: x for n, x in self.headers.items() if n != "Expect"}
+        )
+        reply = upstream.getresponse()
+        data = reply.read()
+        upstream.close()
+        headers = [
+            each for each in reply.getheaders() if each[0] not in ("Content-Length", "Transfer-Encoding")
+        ]
+        if fault != "lost reply":
+            self.answer(reply.status, headers, data, len(data) // 2 if fault == "cut" else None)
+
+    def answer(self, status, headers, data, sent=None):
+        self.send_response_only(status)
+        for header in [*headers, ("Content-Length", len(data))]:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(data[:sent])
+
+    do_GET = do_PUT = do_DELETE = forward
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, *_):
+        """A client that gives up is no fault here."""
+
+
+@contextlib.contextmanager
+def faulty_proxy():
+    """Set its `fault` to a function of the method, the path and the headers, which names a fault or None."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+        server.url, server.fault = f"http://127.0.0.1:{server.server_port}", lambda *_: None
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
