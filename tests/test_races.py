@@ -193,10 +193,10 @@ def test_whatever_succeeds_shows_and_nothing_else(request, tmp_path, workers, ac
             found = None
             if "p" in cluster:
                 found = {name: (ds[:].tolist(), dict(ds.attrs)) for name, ds in cluster["p"].items()}
-            assert found in [after(*zip(*order, strict=True)) for order in (done, done[::-1])], (
-                step,
-                outcomes,
-            )
+            orders = [done, done[::-1]]
+            if kind == "s3" and actions[0] in ("write", "attrs"):  # It may be refused after it was read.
+                orders.append([(actions[0], 0), *done])
+            assert found in [after(*zip(*order, strict=True)) for order in orders], (step, outcomes)
         if not stopped:
             assert step > 3
             return

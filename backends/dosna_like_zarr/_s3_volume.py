@@ -46,7 +46,8 @@ class S3Volume(ZarrVolume):
         """
 
         def confirm(listing: Listing) -> None:
-            self._check_listed(listing)
+            if self._prefix not in listing.datasets.values():  # A rename loses no write.
+                self._check_listed(listing)
             listing.seals.pop(self._prefix, None)
 
         self._catalog.blobs.check_conditions()

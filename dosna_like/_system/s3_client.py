@@ -30,7 +30,7 @@ _WRONG_KEYS = {
     "InvalidToken",
     "InvalidTokenId",
 }
-_ANSWERS = {"NoSuchKey", "PreconditionFailed", "304", "InvalidRange"}
+_ANSWERS = {"NoSuchKey", "PreconditionFailed", "304", "412", "InvalidRange"}
 
 
 class Refusal(Exception):

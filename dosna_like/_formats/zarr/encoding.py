@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 
 from dosna_like._grid import Array, Shape
-from dosna_like._spans import as_bytes
+from dosna_like._spans import as_bytes, copy_rows
 
 Document = dict[str, Any]
 """The content of a `zarr.json` or a `.zarray`."""
@@ -54,7 +54,10 @@ class Encoding:
         return self.separator.join([*self.lead, *map(str, position)]) or "0"
 
     def encode(self, tile: Array) -> bytes:
-        data: Any = as_bytes(np.ascontiguousarray(tile, self.dtype))
+        if tile.dtype != self.dtype or not tile.flags.c_contiguous:
+            tile, scattered = np.empty(tile.shape, self.dtype), tile.astype(self.dtype, copy=False)
+            copy_rows(tile, scattered)
+        data: Any = as_bytes(tile)
         settings = self.settings
         if self.compressor == "blosc":
             data = imagecodecs.blosc_encode(  # It shuffles by the size of the array's own items.

@@ -166,9 +166,10 @@ class StoredArray(ZarrChunks):
         return f"{self.version} {self.blobs.origin()}"
 
     def stamp(self) -> str:
-        stamp = self.blobs.stamp()
-        self.check()
-        return f"{self.version}:{stamp}"
+        try:
+            return f"{self.version}:{self.blobs.stamp()}"
+        finally:
+            self.document()
 
 
 def _unpickled(blobs: Blobs, version: str, shape: tuple[int, ...]) -> StoredArray:
