@@ -134,3 +134,15 @@ def test_reduce_with_inputs_and_regions(pool):
         with_region=True,
     )
     assert found == [(row, (array[row : row + 2] * weights).sum()) for row in (0, 2, 4)]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 2)])
+def test_the_spread_of_blocks_that_are_taken_in_strips(pool, axis):
+    data = np.random.default_rng(0).normal(1e6, 1, (9, 300, 310))
+    data[3, ::7] = np.nan
+    x = pool.create_dataset("x", data=data, chunks=(1, -1, -1))
+    np.testing.assert_allclose(x.var(axis=axis), data.var(axis), 1e-8)
+    np.testing.assert_allclose(x.lazy[:, 1:7].std(axis=axis, ddof=1), data[:, 1:7].std(axis, ddof=1), 1e-8)
+    if axis != 2:
+        np.testing.assert_allclose(x.std(axis=axis, skipna=True), np.nanstd(data, axis), 1e-8)

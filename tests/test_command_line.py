@@ -171,7 +171,7 @@ def test_verify_and_cleanup(command):
     ("line", "status", "words"),
     [
         ("info absent.h5", 1, "there is no file absent.h5"),
-        ("info 'é scan.h5'", 1, "name one as FILE::KEY: 'entry/my data'"),
+        ("info 'é scan.h5'", 1, "give one as the key: 'entry/my data'"),
         ("info 'é scan.h5::entry/key'", 1, "did you mean 'keys'"),
         ("stats '*.tif'", 1, "no file matches the pattern '*.tif'"),
         (f"copy {SOURCE} 'é scan.h5'", 1, "already exists; pass --overwrite"),

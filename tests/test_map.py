@@ -212,3 +212,23 @@ def test_resuming_refuses_a_changed_job(pool, change):
         source.map(abs, "y", blocks=4 if change == "blocks" else None, resume=True)
     assert len(pool.cleanup()) == 1
     assert_same(source.map(abs, "y", resume=True)[:], abs(source[:]))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("boundary", ["none", "wrap", "constant"])
+def test_tiny_blocks_go_in_groups_and_keep_their_meaning(pool, monkeypatch, boundary):
+    x = pool.create_dataset("x", data=np.arange(23 * 17).reshape(23, 17), chunks=(2, 3))
+
+    def func(block, row, region):
+        assert block.flags.c_contiguous
+        result = block * 0.5 + block.sum() + row + 1000 * region[0].start + region[1].stop
+        block[...] = -1
+        return result
+
+    how = {"inputs": [np.arange(17)], "halo": [(1, 3), (2, 0)], "boundary": boundary, "with_region": True}
+    expected = x.map(func, "single", **how)[...]
+    monkeypatch.setattr("dosna_like._sources.blockwise._FEWEST_GROUPS", 4)
+    assert x.map(np.negative, dtype="i8")._slot.get().blocks(x.chunks) == (6, 17)
+    assert_same(x.map(func, "grouped", **how)[...], expected)
+    with pytest.raises(TypeError, match="return one type"):
+        x.map(lambda block: block * (1.0 if block[0, 0] == 3 else 1), "mixed")

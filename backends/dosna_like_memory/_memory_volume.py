@@ -2,7 +2,6 @@
 
 import copy
 import errno
-import mmap
 import os
 import shutil
 import uuid
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from dosna_like._grid import Array, Region, at, portion, size_text
+from dosna_like._spans import copy_rows
 from dosna_like._system.descriptor import Descriptor
-from dosna_like._system.files import map_bytes, populate
 from dosna_like._system.host import SHARED_FOLDER, host_memory
+from dosna_like._system.memory_maps import HUGE_PAGE, map_bytes, populate
 from dosna_like.storage import Layout, Ranks, Volume
 
 
@@ -59,14 +59,14 @@ class SharedVolume(MemoryVolume):
             self._array = np.ndarray(layout.shape, layout.dtype, _shared_bytes(layout.nbytes, ranks).data)
 
     def read_into(self, region: Region, out: Array) -> None:
-        out[...] = at(self._array, region)
+        copy_rows(out, at(self._array, region))
 
     def as_array(self) -> Array:
         return self._array
 
     def write(self, region: Region, data: Array) -> None:
         self._writes += 1
-        at(self._array, region)[...] = data
+        copy_rows(at(self._array, region), data.astype(self.layout.dtype, copy=False))
 
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
         self._writes += 1
@@ -116,8 +116,8 @@ def _shared_bytes(nbytes: int, ranks: Ranks) -> Array:
         except OSError as error:
             raise MemoryError(f"cannot map another dataset ({error.strerror}); delete some first") from None
         # Each rank takes the pages that it is likely to write. `posix_fallocate` would let only one work.
-        pages = portion(-(-nbytes // mmap.PAGESIZE), ranks.rank, ranks.size)
-        if not all(ranks.share(populate(mapped[pages.start * mmap.PAGESIZE : pages.stop * mmap.PAGESIZE]))):
+        pages = portion(-(-nbytes // HUGE_PAGE), ranks.rank, ranks.size)
+        if not all(ranks.share(populate(mapped[pages.start * HUGE_PAGE : pages.stop * HUGE_PAGE]))):
             ranks.first(lambda: allocate(file, nbytes))
         return mapped
 

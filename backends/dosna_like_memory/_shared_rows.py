@@ -13,7 +13,7 @@ import numpy as np
 from dosna_like._copying import altered
 from dosna_like._grid import Array, Region
 from dosna_like._system import locks
-from dosna_like._system.files import map_bytes
+from dosna_like._system.memory_maps import map_bytes
 from dosna_like.storage import Layout, Ranks
 from dosna_like_memory._memory_volume import MemoryVolume, allocate, check_room, shared_file
 

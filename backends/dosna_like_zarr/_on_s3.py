@@ -189,7 +189,9 @@ def _deleted(pool: str, name: str) -> DatasetNotFoundError:
 
 
 def _still_building(catalog: Catalog, name: str) -> AlreadyExistsError:
-    return AlreadyExistsError(f"another job is still building {catalog.blobs.url}/{name} with resume=True")
+    return AlreadyExistsError(
+        f"another job is still building {catalog.blobs.url}/{name}, so it cannot be resumed"
+    )
 
 
 def _resumable(listing: Listing, name: str) -> list[str]:

@@ -11,15 +11,6 @@ from dosna_like._ranks import group_of, launch
 from dosna_like._ranks.guard import abort
 
 _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
-_IN_SHELL_TERMS = {
-    'pass comm="self"': "set DOSNA_LIKE_COMM=self",
-    "overwrite=True": "--overwrite",
-    "resume=True": "--resume",
-    "pool.cleanup()": "'dosna-like cleanup'",
-    "give one as the key": "name one as FILE::KEY",
-    "convert it first, with copy(name, dtype=...)": "convert it with --dtype",
-    "blocks= or chunks=": "--chunks",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,16 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         if arguments.traceback:
             raise
-        _complain(_one_line(error))
+        _complain((str(error) or type(error).__name__).splitlines()[0])
         return 1
     return status
-
-
-def _one_line(error: Exception) -> str:
-    text = (str(error) or type(error).__name__).splitlines()[0]
-    for python, shell in _IN_SHELL_TERMS.items():
-        text = text.replace(python, shell)
-    return text
 
 
 def _complain(text: str) -> None:

@@ -42,4 +42,5 @@ def _prepare_table(given: Namespace) -> None:
     if len(set(map(os.path.realpath, paths))) < 3:
         raise ValueError("the source, the target and --table must be three different files")
     os.makedirs(os.path.dirname(os.path.abspath(given.table)), exist_ok=True)
+    places.check_new(given.table, os.path.lexists(given.table), given.overwrite)
     check_target(given.table, given.overwrite)

@@ -86,6 +86,7 @@ def save(
 ) -> None:
     """Collective. Draw slices side by side, on one scale. `given` has `range`, `labels` and `overwrite`."""
     group = group_of()
+    group.first(lambda: places.check_new(path, os.path.lexists(path), given.overwrite))
     with new_file(group, path, given.overwrite) as draft:
         group.first(lambda: _figure(title, panels, given.range, given.labels).savefig(draft, dpi=110))
 

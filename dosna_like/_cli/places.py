@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dosna_like import _handles
+from dosna_like._errors import AlreadyExistsError
 from dosna_like._formats import dosna
 from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._formats.zarr.catalog import Catalog
@@ -108,3 +109,8 @@ def other_files(folder: str, pool: Pool) -> list[str]:
 def dataset_path(folder: str, pool: Pool, name: str) -> str:
     inner = os.path.normpath(os.path.join(pool.name, name + getattr(pool._session.store, "suffix", "")))
     return f"{folder.rstrip('/')}/{inner}" if is_s3(folder) else os.path.normpath(os.path.join(folder, inner))
+
+
+def check_new(path: str, exists: bool, overwrite: bool) -> None:
+    if exists and not overwrite:
+        raise AlreadyExistsError(f"{path} already exists; pass --overwrite to replace it")

@@ -18,6 +18,7 @@ from dosna_like._engine.identity import state_of
 from dosna_like._formats.export import by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
+from dosna_like._formats.zarr.catalog import Catalog
 from dosna_like._formats.zarr.uploading import check_prefix
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array
@@ -26,6 +27,7 @@ from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.derived import operands, outline
 from dosna_like._sources.origins import digest
+from dosna_like._system import coherence
 from dosna_like._system.blobs import Blobs
 from dosna_like._system.files import File
 from dosna_like._system.s3 import S3Blobs
@@ -183,7 +185,9 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
     """A missing folder is made, so that a copy can begin a store or a pool."""
     path = target.url
     if isinstance(target, S3Blobs):
-        check_prefix(target, overwrite)
+        places.check_new(
+            path, check_prefix(target, True) or (_is_dataset_on_s3(path) and _is_listed(target)), overwrite
+        )
         return
     if key and places.is_hdf5(path):  # FILE::KEY looks as if it would add to the file.
         with metadata.located(File(path), "/") as (_, root, _):
@@ -191,7 +195,17 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
         if len(names) > 1 or not all(f"/{name}".endswith(f"/{key.strip('/')}") for name in names):
             raise ValueError(f"{path} holds other data, and a target is always a whole file; name a new one")
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    places.check_new(path, coherence.exists(path), overwrite)
     check_target(path, overwrite)
+
+
+def _is_listed(dataset: S3Blobs) -> bool:
+    pool = dataset.parent()
+    return bool(
+        pool
+        and (catalog := Catalog(pool)).exists()
+        and os.path.basename(dataset.url) in catalog.read().datasets
+    )
 
 
 @contextlib.contextmanager

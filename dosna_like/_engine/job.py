@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -45,7 +46,7 @@ class Job:
         if nbytes > free:
             raise MemoryError(
                 f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "
-                f"{size_text(free)} of memory; choose smaller blocks= or chunks=, a smaller halo, "
+                f"{size_text(free)} of memory; choose smaller blocks or chunks, a smaller halo, "
                 "or fewer ranks per host"
             )
         return max(1, min(self.threads, free // max(1, 2 * nbytes)))
@@ -72,9 +73,7 @@ class Job:
         """Collective. A failure on one rank makes the others stop early, and is raised on all."""
         group = self.group
         host.recycle_buffers()
-        shown = group.first(
-            lambda: total > 1 and host.at_terminal() if self.progress is None else self.progress
-        )
+        shown = group.first(lambda: total > 1 and os.isatty(2) if self.progress is None else self.progress)
         progress = Progress(group, self.call, total, shown, at_once=bool(self.progress))
         with contextlib.closing(progress), group.waiting(progress.report):
             with group.together():

@@ -13,8 +13,8 @@ from dosna_like._engine.identity import state_of
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import Collector, DraftSink, run
 from dosna_like._engine.target import Target
-from dosna_like._grid import Array, Region, Shape, Tiling, divides, region_text
-from dosna_like._sources.blockwise import Blockwise
+from dosna_like._grid import Array, Region, Shape, Tiling, divides
+from dosna_like._sources.blockwise import Blockwise, check_one_type
 from dosna_like._sources.derived import operands, outline
 from dosna_like._sources.shaping import Filled
 from dosna_like._sources.views import blocks_for
@@ -72,7 +72,7 @@ class _Drafts:
         if changed := [key for key in now if then.get(key) != now[key]]:
             raise ValueError(
                 f"cannot resume {call}: the {' and '.join(changed)} changed since the unfinished "
-                "run; start afresh by leaving out resume=True, or after pool.cleanup()"
+                "run; start afresh without resuming, or after a cleanup of the pool"
             )
         return found[0]
 
@@ -145,11 +145,7 @@ class _OneType(DraftSink):
         self._call, self._dtype = call, draft.layout.dtype
 
     def write(self, region: Region, values: Array) -> None:
-        if values.dtype.newbyteorder("=") != self._dtype.newbyteorder("="):
-            raise TypeError(
-                f"{self._call} gave {values.dtype} for block {region_text(region)}, but {self._dtype} for "
-                "another; return one type, or pass dtype="
-            )
+        check_one_type(self._call, values.dtype, self._dtype, region)
         super().write(region, values.astype(self._dtype, copy=False))
 
 

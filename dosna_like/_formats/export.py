@@ -228,9 +228,7 @@ class _Mrc(_Contiguous):
 
 def _check_image(form: str, layout: Layout, axes: range, type_fits: bool) -> None:
     if not type_fits:
-        raise TypeError(
-            f"{form} cannot hold the type {layout.dtype}; convert it first, with copy(name, dtype=...)"
-        )
+        raise TypeError(f"{form} cannot hold the type {layout.dtype}; convert it to another dtype first")
     if len(layout.shape) not in axes or not layout.nbytes:
         raise ValueError(f"{form} cannot hold an array of shape {layout.shape}; .h5, .npy and .zarr can")
 

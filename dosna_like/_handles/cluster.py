@@ -24,7 +24,8 @@ class Cluster(Mapping[str, Pool]):
             this process alone. The default is what DOSNA_LIKE_COMM names, or else MPI's world.
         threads: For each rank. The default shares a host's cores among its ranks.
         sync: Whether writes reach the disk before they return.
-        progress: Whether to show a bar for long work. By default, it is shown at a terminal.
+        progress: Whether to show a bar for long work. By default, it is shown at a terminal, which a
+            launcher hides.
         options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
             All else comes from the usual AWS variables and files.
     """

@@ -27,7 +27,7 @@ _SLURM_REMEDY = (
     "Give srun the --mpi= that the library speaks, usually --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI "
     "('srun --mpi=list' shows the choices), or select another library with MPI4PY_LIBMPI=/path/to/libmpi.so"
 )
-_APART = 'If each process should work on its own, pass comm="self"'
+_APART = 'If each process should work on its own, pass comm="self" or set DOSNA_LIKE_COMM=self'
 
 
 def setting() -> str | None:

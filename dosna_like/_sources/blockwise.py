@@ -1,6 +1,7 @@
 """Sources that call a user's function for each block."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,9 +20,11 @@ from dosna_like._grid import (
     at,
     cells,
     clip,
+    cut,
     default_chunks,
     enclosing,
     extent,
+    grow,
     padded,
     region_text,
     whole,
@@ -34,6 +37,8 @@ from dosna_like.storage import Layout, Source
 Casting: TypeAlias = Literal["open", "any", "fitting", "same_kind"]
 """How results come to the source's type. With "fitting", integers must fit, and "same_kind" also refuses
 floats for integers. With "open" they stay as they are, and the type is a guess: only storing can use that."""
+_GROUP = MIB // 2
+_FEWEST_GROUPS = 8192  # So that the ranks stay evenly loaded, and a resumed run repeats little.
 
 
 class Blocking(NamedTuple):
@@ -99,6 +104,15 @@ def called(func: Callable[..., Any], region: Region, /, *args: Any, **kwargs: An
         raise BlockError(f"block {region_text(region)}") from error
 
 
+def check_one_type(call: str, found: np.dtype[Any], other: np.dtype[Any], block: Region) -> None:
+    """For results whose type was left to the first of them."""
+    if found.newbyteorder("=") != other.newbyteorder("="):
+        raise TypeError(
+            f"{call} gave {found} for block {region_text(block)}, but {other} for another; "
+            "return one type, or pass dtype="
+        )
+
+
 class Blockwise(Derived):
     """`func(*blocks)`, with `region=` if `with_region`. Without inputs, it is `func(region)`."""
 
@@ -122,7 +136,11 @@ class Blockwise(Derived):
         self.decodes = True
 
     def blocks(self, chunks: Shape) -> Shape:
-        return self._tiling.tile
+        """Very many tiny blocks go in groups, each of which is read and written at once."""
+        tiling = self._tiling
+        itemsize = max(each.layout.dtype.itemsize for each in (self, *self.inputs))
+        size = min(len(tiling) // _FEWEST_GROUPS * math.prod(tiling.tile), _GROUP // itemsize)
+        return tiling.tile if self._changed else grow(tiling.tile, tiling.shape, size)
 
     @functools.cached_property
     def read_chunks(self) -> Shape:
@@ -159,17 +177,48 @@ class Blockwise(Derived):
         """One block goes to the sink as the function gave it, though the function may reuse that array."""
         if (found := self._tiling.locate(region)) and self._tiling[found[0]] == region:
             return [(region, self._block(region, inputs, losses))]
+        if cells(region) <= _GROUP and not self._changed and self._tiling.aligned(region):
+            return [(region, self._group(region, inputs, losses))]
         return super().parts(region, inputs, losses, chunks)
 
+    def _group(self, region: Region, inputs: Sequence[Source], losses: Losses) -> Array:
+        """Whole blocks, from one read of each input."""
+        blocking, depths = self._blocking, self._blocking.depth(region)
+        arrays, out = blocking.read(inputs, region) if inputs else [], None
+        axes = []
+        for axis, (part, (lead, _)) in enumerate(zip(region, depths, strict=True)):
+            sides = []
+            for (own,) in cut((part,), blocking.blocks[axis : axis + 1]):
+                before, after = blocking.depth((*region[:axis], own, *region[axis + 1 :]))[axis]
+                start, stop = own.start - part.start, own.stop - part.start
+                with_halo = slice(lead + start - before, lead + stop + after)
+                sides.append((own, slice(start, stop), with_halo, stop - start))
+            axes.append(sides)
+        for sides_of_block in itertools.product(*axes):
+            block, place, held, sizes = zip(*sides_of_block, strict=True)
+            values = self._result([array[held].copy() for array in arrays], block, sizes, losses)
+            out = np.empty(extent(region), values.dtype) if out is None else out
+            if values.dtype != out.dtype:
+                check_one_type(self._call, values.dtype, out.dtype, block)
+            out[place] = values
+        assert out is not None
+        return out
+
     def _block(self, region: Region, inputs: Sequence[Source], losses: Losses) -> Array:
-        block, sizes = self._block_of(region), extent(region)
-        arguments = self._blocking.read(inputs, block) if inputs else [block]
-        result = called(self._func, block, *arguments, **({"region": block} if self._with_region else {}))
-        depth = (*self._blocking.depth(block), *[(0, 0)] * len(sizes))[: len(sizes)]
-        values = self._checked(result, block, [sizes, padded(sizes, depth)])
-        return self._converted(
-            values if values.shape == sizes else at(values, core(region, depth)), block, losses
+        block = self._block_of(region)
+        return self._result(
+            self._blocking.read(inputs, block) if inputs else [], block, extent(region), losses
         )
+
+    def _result(self, arrays: list[Array], block: Region, sizes: Shape, losses: Losses) -> Array:
+        more = {"region": block} if self._with_region else {}
+        arguments: Sequence[object] = arrays if arrays else [block]
+        values = called(self._func, block, *arguments, **more)
+        if type(values) is not np.ndarray or values.shape != sizes:
+            depth = (*self._blocking.depth(block), *[(0, 0)] * len(sizes))[: len(sizes)]
+            values = self._checked(values, block, [sizes, padded(sizes, depth)])
+            values = values if values.shape == sizes else at(values, core(whole(sizes), depth))
+        return self._converted(values, block, losses)
 
     def _checked(self, result: Any, block: Region, shapes: list[Shape]) -> Array:
         if result is None:

@@ -31,12 +31,18 @@ from dosna_like._sources.statistics import MergeTree, Partial, Quantiles, Statis
 from dosna_like._sources.views import blocks_for
 from dosna_like.storage import Layout, Source
 
+_DEPTH, _MOST_CELLS = 32, 1 << 22
+
 
 def scan_blocks(source: Source, axes: Sequence[int] = ()) -> Shape:
     """Blocks for a reduction, which are long in `axes` first."""
     layout = source.layout
     order = sorted(range(len(layout.shape)), key=lambda axis: (axis not in axes, -axis))
     blocks = grow(layout.chunks, layout.shape, planning.SMALLEST // 2, order)
+    # Merging partial results costs as much as many cells do, so each should stand for many.
+    deep = min(_DEPTH * math.prod(collapsed(blocks, axes)), _MOST_CELLS)
+    if deep > math.prod(blocks):
+        blocks = grow(blocks, layout.shape, deep, sorted(axes, reverse=True))
     return blocks_for(source, blocks) if computes(source) else blocks
 
 

@@ -7,11 +7,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, Shape
+from dosna_like._grid import Array, Region, Shape, cut, grow, whole
 from dosna_like._spans import c_strides
 from dosna_like.storage import Layout
 
 _T = TypeVar("_T")
+_STRIP = 1 << 16  # Cells.
 Partial = tuple[Any, ...]
 Nodes = dict[tuple[int, int, int], _T]
 """By result, level and place on that level."""
@@ -121,7 +122,32 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
             variance = np.where(partial[0] > ddof, variance, np.nan)
         return np.asarray(np.sqrt(variance) if name == "std" else variance)
 
-    return Statistic(of_block, merge, result)
+    return Statistic(_in_strips(of_block, axes), merge, result)
+
+
+def _in_strips(
+    of_block: Callable[[Array, Region], Partial], axes: Shape
+) -> Callable[[Array, Region], Partial]:
+    """The same partial result, from parts of a block that stay in cache through several passes."""
+
+    def by_strips(block: Array, region: Region) -> Partial:
+        kept = [axis for axis in reversed(range(block.ndim)) if axis not in axes]
+        if block.size <= _STRIP or not kept:
+            return of_block(block, region)
+        unit = tuple(length if axis in axes else 1 for axis, length in enumerate(block.shape))
+        shape = [1 if axis in axes else length for axis, length in enumerate(block.shape)]
+        totals: list[Any] = []
+        for strip in cut(
+            whole(block.shape), grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
+        ):
+            found = of_block(block[strip], region)
+            totals = totals or [np.empty(shape, x.dtype) if np.ndim(x) else x for x in found]
+            for total, values in zip(totals, found, strict=True):
+                if np.ndim(values):
+                    total[strip] = values
+        return tuple(totals)
+
+    return by_strips
 
 
 def _place(largest: bool, shape: Shape, axes: Shape, skipna: bool) -> Statistic:

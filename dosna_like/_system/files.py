@@ -1,56 +1,22 @@
-"""Memory maps, open files within the process's limit, and giving a finished file its name."""
+"""Open files within the process's limit, and giving a finished file its name."""
 
 import contextlib
-import ctypes
 import errno
 import functools
 import hashlib
-import mmap
 import os
 import resource
-import sys
 import weakref
 from collections import deque
 from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
 
 from dosna_like._copying import altered
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._grid import Array
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor, Signature, libc, statx
+from dosna_like._system.memory_maps import map_bytes
 from dosna_like._system.threads import overlapped
-
-libc.mmap.restype = ctypes.c_void_p
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_POPULATE_WRITE = 23  # Since Linux 5.14.
-
-
-class _Mapping:
-    """Mapped bytes that last while an array refers to them. Unlike `mmap.mmap`, it holds no descriptor."""
-
-    def __init__(self, fd: int, size: int, writable: bool) -> None:
-        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        address = libc.mmap(None, size, access, mmap.MAP_SHARED, fd, 0)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.__array_interface__ = {"data": (address, not writable), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, libc.munmap, address, size).atexit = False
-
-
-def map_bytes(fd: int, size: int, *, writable: bool = False) -> Array:
-    return np.asarray(_Mapping(fd, size, writable))
-
-
-def populate(mapped: Array) -> bool:
-    """Allocate a mapping's pages now, where a lack of room is no SIGBUS. False if that did not work."""
-    if sys.platform != "linux":
-        return False
-    return not len(mapped) or not libc.madvise(mapped.ctypes.data, len(mapped), _POPULATE_WRITE)
-
 
 Kind: TypeAlias = Literal["foreign", "stored", "written"]
 """A user's file; a dataset, which has a version of its own; or one that ranks may write between reads."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from dosna_like._grid import MIB
 from dosna_like._system import launcher
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
-_LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun", "srun")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For control groups of version 2 and 1: the limit, the use, and the parts of that use that can be reclaimed.
 _MEMORY_FILES = (
@@ -103,19 +101,3 @@ def recycle_buffers() -> None:
     It raises its threshold for mapping to the size of the largest mapped buffer freed, up to 32 MiB.
     """
     np.empty(31 * MIB, np.uint8)
-
-
-def at_terminal() -> bool:
-    """Whether a person sees standard error, directly or through a launcher's pipe."""
-    if sys.stderr is not None and sys.stderr.isatty():
-        return True
-    pid = os.getppid()
-    with contextlib.suppress(OSError, IndexError, ValueError):
-        if not os.readlink("/proc/self/fd/2").startswith(("pipe:", "socket:")):
-            return False
-        for _ in range(2):  # The launcher is the parent, or the parent of its proxy.
-            name, parent = launcher.name_and_parent(pid)
-            if name.startswith(_LAUNCHERS):
-                return os.readlink(f"/proc/{pid}/fd/2").startswith(("/dev/pts", "/dev/tty"))
-            pid = parent
-    return False

@@ -39,7 +39,7 @@ class Workspace:
         deadline = time.monotonic() + 3  # The ranks of a job that was just killed take a moment to go.
         while not (space := cls.claim(resume_path(target))):
             if time.monotonic() > deadline:
-                raise AlreadyExistsError(f"another job is still building {target} with resume=True")
+                raise AlreadyExistsError(f"another job is still building {target}, so it cannot be resumed")
             time.sleep(0.05)
         return space
 

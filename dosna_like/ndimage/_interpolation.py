@@ -13,7 +13,7 @@ import numpy as np
 
 from dosna_like._grid import Array
 from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._kernel import _compile, _compiling
+from dosna_like.ndimage._on_demand import for_types
 from dosna_like.ndimage._vectors import inlined
 
 MODES = list(CELL_MODES)
@@ -190,28 +190,17 @@ def _find_nearest(coordinates: Array, axes: Array, mode: int, places: Array) -> 
     _locate(coordinates, len(coordinates), axes[0], mode, places, np.empty((0, 0)))
 
 
+@functools.cache
 def interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
     """`_interpolate` for a block and a result of one float type."""
-    with _compiling:
-        return _compiled_interpolation(cell)
+    own, real, integer = numba.from_dtype(cell), numba.float64, numba.int64
+    arrays = [own[::1], own[:, :, ::1], *[real[:, ::1]] * 3, numba.from_dtype(AXIS)[::1], integer[:, ::1]]
+    return for_types(_interpolate, (*arrays, *[integer] * 3, real, real[::1]))
 
 
 def nearest_offsets(coordinates: Array, axis: Array, mode: str) -> Array:
     """For evenly spaced coordinates, the offset of each one's cell, or minus infinity for `cval`."""
-    with _compiling:
-        find = _compiled_nearest()
+    reals = numba.float64[::1]
+    find = for_types(_find_nearest, (reals, numba.from_dtype(AXIS)[::1], numba.int64, reals))
     find(coordinates.copy(), axis, MODES.index(mode), offsets := np.empty(len(coordinates)))
     return offsets
-
-
-@functools.cache
-def _compiled_nearest() -> Callable[..., None]:
-    reals = numba.float64[::1]
-    return _compile(_find_nearest, reals, numba.from_dtype(AXIS)[::1], numba.int64, reals)
-
-
-@functools.cache
-def _compiled_interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
-    own, real, integer = numba.from_dtype(cell), numba.float64, numba.int64
-    arrays = [own[::1], own[:, :, ::1], *[real[:, ::1]] * 3, numba.from_dtype(AXIS)[::1], integer[:, ::1]]
-    return _compile(_interpolate, *arrays, *[integer] * 3, real, real[::1])

@@ -4,19 +4,14 @@ Data is addressed by offsets into flat arrays. All but the source's own lies in 
 """
 
 import functools
-import hashlib
-import inspect
-import threading
-import types
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding
 
 from dosna_like._grid import Array
-from dosna_like.ndimage import _vectors
+from dosna_like.ndimage._on_demand import for_types
 from dosna_like.ndimage._vectors import inlined, sum_rows
 
 SHORT_ROW = 64
@@ -24,7 +19,6 @@ SHORT_ROW = 64
 
 _STRIP = 2048  # Bytes of a row. Neighbouring results share most of their rows, which then stay in cache.
 _INTEGERS, _TABLE = numba.int64[::1], numba.int64[:, ::1]
-_compiling = threading.Lock()
 
 
 def _sum_planes(
@@ -135,43 +129,20 @@ def _run_passes(
             origin = target - outer * count * inner
 
 
+@functools.cache
 def passes(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
     """`_run_passes` for data of one type, summed in another."""
-    with _compiling:
-        return _compiled_passes(cell, weight)
+    return for_types(
+        _run_passes, (_flat(cell), _INTEGERS, _INTEGERS, _TABLE, _flat(weight), *[_INTEGERS] * 3)
+    )
 
 
+@functools.cache
 def planes(given: np.dtype[Any], cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
     """`_sum_planes` from one type to another, summed in a third."""
-    with _compiling:
-        return _compiled_planes(given, cell, weight)
-
-
-@functools.cache
-def _compiled_passes(cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
-    return _compile(_run_passes, _flat(cell), _INTEGERS, _INTEGERS, _TABLE, _flat(weight), *[_INTEGERS] * 3)
-
-
-@functools.cache
-def _compiled_planes(given: np.dtype[Any], cell: np.dtype[Any], weight: np.dtype[Any]) -> Callable[..., None]:
     data = numba.types.Array(numba.from_dtype(given), 1, "C", readonly=True, aligned=False)
-    return _compile(_sum_planes, data, _INTEGERS, _TABLE, _flat(weight), _flat(cell), *[numba.int64] * 2)
+    return for_types(_sum_planes, (data, _INTEGERS, _TABLE, _flat(weight), _flat(cell), *[numba.int64] * 2))
 
 
 def _flat(dtype: np.dtype[Any]) -> Any:
     return numba.from_dtype(dtype)[::1]
-
-
-def _compile(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-    # Numba numbers the cached variants of a function without a lock, so jobs that start together could
-    # load each other's. Under a name of its own, each variant has its own files.
-    variant, signature = types.FunctionType(function.__code__, function.__globals__), numba.void(*arguments)
-    kernel: Callable[..., None]
-    try:
-        inlined_code = inspect.getsource(_vectors)  # Numba notices changes to this file only.
-        facts = signature, binding.get_host_cpu_name(), _vectors.FEATURES, numba.__version__, inlined_code
-        variant.__qualname__ = f"{function.__name__}_{hashlib.sha256(str(facts).encode()).hexdigest()[:16]}"
-        kernel = numba.njit(signature, nogil=True, error_model="numpy", cache=True)(variant)
-    except Exception:  # No folder can be written, or a cached file is damaged.
-        kernel = numba.njit(signature, nogil=True, error_model="numpy")(variant)
-    return kernel

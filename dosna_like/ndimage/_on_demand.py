@@ -32,11 +32,16 @@ def kernel(function: _F) -> _F:
             [(x.dtype, x.ndim, x.flags.num) if isinstance(x, np.ndarray) else type(x) for x in arguments]
         )
         if key not in variants:
-            with _compiling:
-                variants[key] = _variant(function, tuple(map(numba.typeof, arguments)))
+            variants[key] = for_types(function, tuple(map(numba.typeof, arguments)))
         return variants[key](*arguments)
 
     return cast(_F, call)
+
+
+def for_types(function: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+    """The kernel for these of Numba's types."""
+    with _compiling:
+        return _variant(function, signature)
 
 
 @functools.cache
