@@ -13,7 +13,6 @@ from dosna_like._errors import NoColumnError, listing, suggestion
 from dosna_like._formats import paths
 from dosna_like._grid import Array, portion
 from dosna_like._handles import Dataset, arguments
-from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
@@ -25,7 +24,6 @@ from dosna_like._table.contents import Contents, HeldPart, Parts, block_rows
 from dosna_like._table.hdf5_tables import Opener
 from dosna_like._table.joining import Follower, Hits, by_file
 from dosna_like._table.ragged import Rows
-from dosna_like._table.windows import Windows
 
 
 class Table:
@@ -199,22 +197,6 @@ class Table:
     def _repr_html_(self) -> str:
         facts = {"rows": f"{len(self):,}", "columns": listing(self._names, 100)}
         return html_table("Table", facts | ({"files": listing(self._files, 3)} if self._files else {}))
-
-
-def patches(
-    columns: Mapping[str, Any],
-    shape: ShapeLike,
-    stride: ShapeLike | None = None,
-    *,
-    boundary: str | None = None,
-) -> Table:
-    """A table whose rows are aligned windows over the leading axes of datasets, in C order. Independent.
-
-    The column `origin` holds each window's corner. `stride` defaults to `shape`. With a `boundary`, one
-    of SciPy's modes, padded windows cover the far edges too.
-    """
-    held = as_mapping(columns)
-    return Table.__new__(Table)._begin(Windows(held, shape, stride, boundary), _context(held, None))
 
 
 def as_mapping(columns: Any) -> dict[str, Any]:
