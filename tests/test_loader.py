@@ -1,7 +1,9 @@
 """The loader. Most tests play every rank in turn, through rank= and world_size=."""
 
+import copy
 import itertools
 import json
+import pickle
 import signal
 import threading
 import traceback
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._loader.dealing import LAST, deal, step_count
+from dosna_like._loader.sharding import LAST, shard_of, step_count
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
 from support import counting_decodes, run
@@ -48,18 +50,18 @@ def test_the_sharding_rule_exhaustively(last):
     for count, size, ranks in itertools.product(range(26), range(1, 13), range(1, 9)):
         seen = []
         for step in range(step_count(count, size, last)):
-            hands = [deal(count, size, last, step, rank, ranks) for rank in range(ranks)]
-            valid = [len(hand.places) for hand in hands]
+            shards = [shard_of(count, size, last, step, rank, ranks) for rank in range(ranks)]
+            valid = [len(shard.valid) for shard in shards]
             assert valid == sorted(valid, reverse=True) and valid[0] - valid[-1] <= 1
-            for hand in hands:
-                assert len(hand.places) + hand.fillers == (
-                    -(-size // ranks) if last == "pad" else len(hand.places) or 1
+            for shard in shards:
+                assert len(shard.valid) + shard.padding == (
+                    -(-size // ranks) if last == "pad" else len(shard.valid) or 1
                 )
                 assert (
-                    hand.global_count == sum(valid) == min(size, count - step * size)
-                    and 0 <= hand.repeated < count
+                    shard.global_count == sum(valid) == min(size, count - step * size)
+                    and 0 <= shard.repeated < count
                 )
-                seen += hand.places
+                seen += shard.valid
         assert seen == list(range(count - count % size if last == "drop" else count))
 
 
@@ -311,3 +313,79 @@ def test_an_abandoned_pass_blocks_nothing(tmp_path, ending):
     """
     done = run(code + "    " + ending, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("256\n", "")
+
+
+def negated(batch):
+    return {"x": -batch["x"]}
+
+
+def attributes(batch):
+    return [batch.index.tolist(), batch.mask.tolist(), batch.seeds.tolist(), batch.global_count]
+
+
+@pytest.mark.parametrize("transform", [None, negated, lambda batch: dn.Batch(x=batch["x"])])
+def test_extras_are_keys_too_and_survive_a_rebuilt_dict(transform):
+    options = {"shuffle": True, "last": "pad", "transform": transform}
+    plain, with_extras = (dn.Loader(numbers(7), 4, extras=extras, **options) for extras in (False, True))
+    for expected, batch in zip(plain, with_extras, strict=True):
+        assert list(expected) == ["x"] and list(batch) == ["x", "index", "mask", "seeds", "global_count"]
+        assert attributes(batch) == attributes(dn.Batch(batch.items())) == attributes(expected)
+        with pytest.raises(AttributeError, match="extras=True"):
+            attributes(dn.Batch(expected.items()))
+
+
+def test_extras_never_replace_a_column():
+    columns = {"mask": np.arange(4)}
+    with pytest.raises(ValueError, match="column of that name"):
+        dn.Loader(columns, 2, extras=True)
+    with pytest.raises(ValueError, match="column of that name"):
+        list(dn.Loader(columns, 2, extras=True, transform=lambda batch: batch))
+    renamed = dn.Loader(columns, 4, extras=True, transform=lambda batch: {"label": batch["mask"]})
+    assert next(iter(renamed))["mask"].all()
+
+
+@pytest.mark.parametrize("duplicate", [dn.Batch.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_batch_keeps_its_attributes(duplicate):
+    batch = next(iter(dn.Loader(numbers(3), 4, last="pad")))
+    other = duplicate(batch)
+    del other["x"]
+    assert type(other) is dn.Batch and attributes(other) == attributes(batch) and "x" in batch
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("order", ORDERS[1:4], ids=lambda order: str(order)[:20])
+def test_a_pickled_loader_keeps_its_share_and_position(disk, order):
+    disk.create_dataset("x", data=np.arange(23), chunks=3, compression="gzip")
+    loader = dn.Loader(disk, 6, transform=negated, **order)
+    batches = iter(loader)
+    next(batches)
+    other = pickle.loads(pickle.dumps(loader))
+    assert other.state_dict() == loader.state_dict()
+    assert global_batches([other]) == global_batches([batches])
+    assert global_batches([other]) == global_batches([loader])
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_loader_that_was_pickled_on_another_rank_is_refused():
+    pickles = from_all_ranks(pickle.dumps(dn.Loader(np.arange(9), 4)))
+    with pytest.raises(ValueError, match="make one on each rank"):
+        iter(pickle.loads(pickles[dn.mpi_rank() - 1]))
+
+
+def test_an_announced_epoch_reaches_an_iterator_that_has_not_begun():
+    loader, other = (dn.Loader(numbers(12), 4, shuffle=True) for _ in range(2))
+    epochs = [global_batches([other]) for _ in range(7)]
+    early = iter(loader)
+    loader.batch_sampler.sampler.set_epoch(2)
+    assert [global_batches([early]), global_batches([loader])] == epochs[2:4]
+    early = iter(loader)
+    loader.set_epoch(6)
+    assert [global_batches([early]), global_batches([loader])] == [epochs[4], epochs[6]]
+
+
+@pytest.mark.parametrize("digests", [{}, {"rows": 1765521072}])
+def test_a_state_of_the_release_continues_in_its_order(digests):
+    loader = dn.Loader(numbers(10), 4, shuffle=True, seed=5)
+    state = {"length": 10, "batch_size": 4, "seed": 5, "order": "shuffled", "epoch": 2, "step": 1}
+    loader.load_state_dict(state | digests)
+    assert global_batches([loader]) == [[5, 4, 0, 2], [7, 8]]

@@ -1,4 +1,4 @@
-"""Batches for training, dealt over ranks."""
+"""Batches for training, sharded over ranks."""
 
 from dosna_like._loader.batch import Batch
 from dosna_like._loader.loader import Loader

@@ -1,56 +1,90 @@
 """What a training step receives."""
 
+import copy
 import functools
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dosna_like._grid import Array
-from dosna_like._loader.dealing import Hand
 from dosna_like._loader.orders import row_seeds
+from dosna_like._loader.sharding import Shard
+from dosna_like._table.ragged import as_array
+
+EXTRAS = ("index", "mask", "seeds", "global_count")
 
 
 class Batch(dict[str, Any]):
-    """This rank's rows of one step, by column. The attributes are NumPy's, wherever the columns go."""
+    """This rank's rows of one step, as a dict of columns. A `Loader` makes it.
+
+    The attributes are NumPy's, wherever the columns go. They survive copying and pickling, but not a
+    framework that rebuilds the dict from its items, as Lightning does. There, `Loader(extras=True)` gives
+    them as keys too, and the attributes of the rebuilt batch return those keys' values.
+    """
 
     index: Array
     """The entry number of each row."""
     global_count: int
     """The valid rows of this step on all ranks. Divide a sum by it for the global mean."""
-    _hand: Hand
+    _shard: Shard
     _key: tuple[int, int]
 
     @functools.cached_property
     def mask(self) -> Array:
-        """False for fillers, which repeat a real row."""
-        return np.arange(len(self.index)) < len(self._hand.places)
+        """False for the rows of padding, which repeat a real row."""
+        return np.arange(len(self.index)) < len(self._shard.valid)
 
     @functools.cached_property
     def seeds(self) -> Array:
         """An integer per row for augmentation: new in each epoch, and the same on any number of ranks."""
-        return row_seeds(*self._key, places_of(self._hand))
+        return row_seeds(*self._key, as_array(self._shard.positions()))
+
+    def copy(self) -> "Batch":
+        """Return a new batch with the same columns and attributes. The arrays are shared, as for a dict."""
+        return copy.copy(self)
+
+    if not TYPE_CHECKING:  # Type checkers would accept every misspelt attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in EXTRAS:
+                raise AttributeError(f"'Batch' object has no attribute {name!r}")
+            if not self.keys() >= {*EXTRAS}:
+                raise AttributeError(
+                    f"this batch has no {name}, because it was rebuilt from its items, as Lightning does; "
+                    f"make the Loader with extras=True, and use batch[{name!r}]"
+                )
+            return self[name]
 
 
-def places_of(hand: Hand) -> Array:
-    return np.concatenate(
-        [np.arange(hand.places.start, hand.places.stop), np.full(hand.fillers, hand.repeated)]
-    )
-
-
-def new_batch(columns: dict[str, Any], index: Array, hand: Hand, seed: int, epoch: int) -> Batch:
+def new_batch(columns: dict[str, Any], index: Array, shard: Shard, seed: int, epoch: int) -> Batch:
     batch = Batch(columns)
-    batch.index, batch.global_count, batch._hand, batch._key = index, hand.global_count, hand, (seed, epoch)
+    batch.index, batch.global_count = index, shard.global_count
+    batch._shard, batch._key = shard, (seed, epoch)
     return batch
 
 
 def transformed(batch: Batch, result: object) -> Batch:
-    """A transform's result as a batch. A plain dict gets the attributes of the batch it was made from."""
-    if isinstance(result, Batch):
-        return result
+    """A transform's result as a batch. A new dict gets the attributes of the batch it was made from."""
+    if result is batch:
+        return batch
     if not isinstance(result, dict):
         raise TypeError(
             f"transform must return the batch, or a dict of columns, but returned {type(result).__name__}"
         )
-    wrapped = Batch(result)
-    vars(wrapped).update(vars(batch))
+    wrapped, own = (result, vars(result)) if isinstance(result, Batch) else (Batch(result), {})
+    vars(wrapped).update(vars(batch) | own)
     return wrapped
+
+
+def check_room_for_extras(names: Collection[str]) -> None:
+    for name in EXTRAS:
+        if name in names:
+            raise ValueError(
+                f"extras=True adds the key {name!r}, but the batch has a column of that name; rename that"
+            )
+
+
+def add_extras(batch: Batch) -> None:
+    check_room_for_extras(batch)
+    batch.update({name: getattr(batch, name) for name in EXTRAS})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._errors import require, suggestion
-from dosna_like._loader.streams import Handover
+from dosna_like._loader.streams import StreamSync
 from dosna_like._table.ragged import Ragged, innermost, unchecked
 
 
@@ -14,7 +14,6 @@ class Placement:
     """`to` is a device for every numeric column, or a mapping of columns to devices."""
 
     def __init__(self, to: Any) -> None:
-        self._torch = require("torch", "a Loader with to=", extra=None)
         self._named = (
             {name: self._device(device) for name, device in to.items()} if isinstance(to, Mapping) else {}
         )
@@ -22,6 +21,11 @@ class Placement:
         indices = {each.index for each in (self._all, *self._named.values()) if each and each.type == "cuda"}
         self.cuda_index: int | None = indices.pop() if len(indices) == 1 else None
         """The CUDA device that the batches go to, if there is exactly one."""
+
+    @property
+    def _torch(self) -> Any:
+        """It is looked up each time, since a module cannot be pickled."""
+        return require("torch", "a Loader with to=", extra=None)
 
     def _device(self, name: Any) -> Any:
         torch = self._torch
@@ -44,26 +48,24 @@ class Placement:
                     f"to= names {name!r}, which is no column of the batch{suggestion(name, names)}"
                 )
 
-    def move(self, batch: dict[str, Any], handover: Handover) -> None:
+    def move(self, batch: dict[str, Any], sync: StreamSync) -> None:
         self.check(batch)
         for name, values in batch.items():
             flat, device = innermost(values), self._named.get(name, self._all)
             if self._torch.is_tensor(flat) or (isinstance(flat, np.ndarray) and flat.dtype.kind in "biufc"):
-                batch[name] = values if device is None else self._moved(values, device, handover)
+                batch[name] = values if device is None else self._moved(values, device, sync)
             elif name in self._named:
                 raise TypeError(
                     f"column {name!r} cannot become a tensor: it holds {getattr(flat, 'dtype', type(flat))}"
                 )
 
-    def _moved(self, values: Any, device: Any, handover: Handover) -> Any:
+    def _moved(self, values: Any, device: Any, sync: StreamSync) -> Any:
         if isinstance(values, Ragged):
-            return unchecked(
-                *(self._moved(part, device, handover) for part in (values.values, values.offsets))
-            )
+            return unchecked(*(self._moved(part, device, sync) for part in (values.values, values.offsets)))
         if isinstance(values, np.ndarray):
             if not (values.dtype.isnative and values.flags.writeable) or min(values.strides, default=0) < 0:
                 values = values.astype(values.dtype.newbyteorder("="), order="C")  # Torch cannot share these.
             values = self._torch.from_numpy(values)
         if device.type == "cuda" and values.device.type == "cpu":
-            return handover.upload(values, device)
+            return sync.upload(values, device)
         return values.to(device)

@@ -36,9 +36,9 @@ def by_chunks(chunks: Array, batch_size: int, random: np.random.RandomState) -> 
     return order
 
 
-def row_seeds(seed: int, epoch: int, places: Array) -> Array:
-    """A number below 2**32 for each place in the order. No two places of an epoch below that get the same."""
-    mixed = places.astype(np.uint32)
+def row_seeds(seed: int, epoch: int, positions: Array) -> Array:
+    """A number below 2**32 for each position in the order. Positions below that all get different ones."""
+    mixed = positions.astype(np.uint32)
     for key in np.random.SeedSequence(seed, spawn_key=[epoch, 1]).generate_state(3):
         mixed = (mixed + key) * np.uint32(0x9E3779B1)  # Each of these steps can be undone.
         mixed ^= mixed >> 15

@@ -34,7 +34,7 @@ def copy_stream(device: Any) -> Any:
     return sys.modules["torch.cuda"].Stream(device)
 
 
-class Handover:
+class StreamSync:
     """The CUDA tensors of one batch, each with an event after which it holds its values."""
 
     def __init__(self) -> None:

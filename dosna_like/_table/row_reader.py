@@ -1,0 +1,37 @@
+"""All that the loader needs of a table."""
+
+from dosna_like._engine.job import Job
+from dosna_like._grid import Array
+from dosna_like._sources.chunked import ChunkCache
+from dosna_like._table.columns import Grain
+from dosna_like._table.ragged import Rows, Values
+from dosna_like._table.table import Table
+
+
+class RowReader:
+    """Reads a table's rows by their entry numbers, from any thread."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, self._contents = table, table._contents
+        self.names, self.context = table.columns, table._context
+        self.entries: Rows = table._rows
+        """The entry number of each row of the table."""
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def read(self, entries: Rows, cache: ChunkCache) -> dict[str, Values]:
+        """Every column at these entries, as the caller's own arrays. It starts no thread."""
+        return self._contents.read(self.names, entries, 1, cache)
+
+    def grain(self) -> Grain:
+        """What it costs to read a row."""
+        return self._contents.grain(self.names)
+
+    def chunk_numbers(self) -> Array:
+        """A number for each row, which is equal for rows that share the chunks that cost most to read."""
+        return self._contents.chunk_numbers(self.names, self.entries)
+
+    def check_same(self, job: Job) -> None:
+        """Raise unless all ranks have the same data. Collective."""
+        self._contents.check_same(job, 'pass comm="self"')
