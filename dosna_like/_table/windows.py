@@ -1,108 +1,139 @@
 """Aligned windows of images or volumes, cut when they are read."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import MIB, Array, Shape, grid_shape, whole
-from dosna_like._handles import arguments
+from dosna_like._grid import MIB, Array, Shape, at, extent, grid_shape, whole
+from dosna_like._handles.slots import Slot
 from dosna_like._sources.chunked import ChunkCache, shared_cache, through
-from dosna_like._sources.halo import BOUNDARIES, read_broadcast
+from dosna_like._sources.halo import read_broadcast
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, column_slot, together
-from dosna_like._table.ragged import Rows, Values, as_array
+from dosna_like._table.contents import Contents, together
+from dosna_like._table.corners import Corners
+from dosna_like._table.ragged import Rows, Values, as_array, offsets_of
 from dosna_like.storage import Source
 
 
+class Window(NamedTuple):
+    """One column's window."""
+
+    shape: Shape
+    axes: Shape
+    """The axes of the column that it runs along. The others are taken whole."""
+    offset: Shape
+    """From the corner of the largest window."""
+
+    def along(self, lengths: Shape) -> Shape:
+        """Those of a column's lengths that belong to the windowed axes."""
+        return tuple(lengths[axis] for axis in self.axes)
+
+    def patch_shape(self, lengths: Shape) -> Shape:
+        sizes = dict(zip(self.axes, self.shape, strict=True))
+        return tuple(sizes.get(axis, length) for axis, length in enumerate(lengths))
+
+    def cut(self, source: Source, corner: Iterable[int], boundary: str | None, out: Array) -> None:
+        shape, within = source.layout.shape, True
+        region = list(whole(shape))
+        for axis, start, size in zip(self.axes, corner, self.shape, strict=True):
+            region[axis] = slice(start, start + size)
+            within &= 0 <= start <= shape[axis] - size
+        if extent(tuple(region)) != out.shape or not (within or boundary):
+            raise ValueError(f"a column has been replaced by one of shape {shape}; make its patches again")
+        if within and source.layout.dtype == out.dtype:
+            source.read_into(tuple(region), out)
+        else:
+            out[...] = _padded(source, region, boundary or "constant")
+
+
+def _padded(source: Source, region: Sequence[slice], boundary: str) -> Array:
+    """A region that may reach past the edges. One that lies wholly past an edge is read up to that edge."""
+    shape, inner, halo, wanted = source.layout.shape, [], [], []
+    for part, length in zip(region, shape, strict=True):
+        low, high = min(part.start, length - 1), max(part.stop, 1)
+        inner.append(slice(max(low, 0), min(high, length)))
+        halo.append((max(0, -low), max(0, high - length)))
+        wanted.append(slice(part.start - low, part.stop - low))
+    zero = np.zeros((), source.layout.dtype)
+    return at(read_broadcast(source, shape, tuple(inner), tuple(halo), boundary, zero), tuple(wanted))
+
+
 class Windows(Contents):
-    def __init__(self, columns: Mapping[str, Any], shape: Any, stride: Any, boundary: str | None) -> None:
-        if not columns or "origin" in columns:
-            raise ValueError("patches need at least one column, and none named 'origin'")
-        self._slots = {name: column_slot(data) for name, data in columns.items()}
-        self._window = window = arguments.as_shape(shape, least=1)
-        steps = window if stride is None else arguments.per_axis(stride, len(window), "stride")
-        self._stride = arguments.as_shape(steps, "stride", 1)
-        self._boundary = arguments.one_of(boundary, (None, *BOUNDARIES[:-1]), "boundary")
-        shapes = {name: slot.get().layout.shape for name, slot in self._slots.items()}
-        lead = next(iter(shapes.values()))[: len(window)]
-        if not window or any(len(own) < len(window) or own[: len(window)] != lead for own in shapes.values()):
-            raise ValueError(
-                f"windows of {window} need columns that agree in their first {len(window)} axes: {shapes}"
-            )
-        if boundary is None and any(size > length > 0 for size, length in zip(window, lead, strict=True)):
-            raise ValueError(f"windows of {window} do not fit into {lead}; give a boundary to pad them")
-        self._grid = tuple(map(self._count, lead, window, self._stride))
-        self.length, self.names = math.prod(self._grid), [*columns, "origin"]
+    """Each image has a slot for each column. If they are `numbered`, the column `source` tells them apart."""
+
+    def __init__(
+        self,
+        images: Sequence[Mapping[str, Slot]],
+        windows: Mapping[str, Window],
+        corners: Corners,
+        boundary: str | None,
+        numbered: bool,
+    ) -> None:
+        self._images, self._windows, self._corners, self._boundary = images, windows, corners, boundary
+        self.length, self.names = corners.count, [*windows, "origin", *["source"] * numbered]
 
     def held(self) -> dict[str, Source]:
-        how = f"the windows of {self._window}, stride {self._stride} and boundary {self._boundary} over"
-        return {f"{how} {name!r}": self._slots[name].get() for name in sorted(self._slots)}
-
-    def _count(self, length: int, size: int, step: int) -> int:
-        if self._boundary is None:
-            return max(0, (length - size) // step + 1)
-        return min(-(-max(0, length - size) // step) + 1, -(-length // step))
-
-    def _origins(self, rows: Rows) -> Array:
-        if not len(rows):
-            return np.empty((0, len(self._grid)), np.int64)
-        return np.stack(np.unravel_index(as_array(rows), self._grid), axis=1) * self._stride
+        how = f"{self._corners.identity()} and boundary {self._boundary}"
+        return {
+            f"{name!r} of image {number}, in {self._windows[name]} with {how}": image[name].get()
+            for number, image in enumerate(self._images)
+            for name in sorted(image)
+        }
 
     def read(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
     ) -> dict[str, Values]:
-        origins = self._origins(rows)
+        images, corners = self._corners.at(rows)
+        positions = {"origin": corners, "source": images}
         return {
-            name: origins
-            if name == "origin"
-            else self._cut(through(self._slots[name].get(), cache), origins, threads)
+            name: self._cut(name, images, corners, threads, cache)
+            if name in self._windows
+            else positions[name]
             for name in names
         }
 
-    def _cut(self, source: Source, origins: Array, threads: int) -> Array:
-        shape, corners = source.layout.shape, origins.tolist()
-        rest = shape[len(self._window) :]
-        out = np.empty((len(origins), *self._window, *rest), source.layout.dtype)
-        zero = np.zeros((), out.dtype)
+    def _cut(self, name: str, images: Array, corners: Array, threads: int, cache: ChunkCache) -> Array:
+        window, layout = self._windows[name], self._images[0][name].get().layout
+        out = np.empty((len(images), *window.patch_shape(layout.shape)), layout.dtype)
+        numbers, starts = images.tolist(), (corners + window.offset).tolist()
+        sources = {number: through(self._images[number][name].get(), cache) for number in set(numbers)}
 
-        def cut_one(number: int) -> None:
-            sides = list(zip(corners[number], self._window, shape, strict=False))
-            region = (
-                *(slice(start, min(start + size, length)) for start, size, length in sides),
-                *whole(rest),
-            )
-            beyond = [max(0, start + size - length) for start, size, length in sides]
-            if any(beyond):
-                halo = tuple((0, depth) for depth in beyond + [0] * len(rest))
-                out[number] = read_broadcast(source, shape, region, halo, self._boundary, zero)
-            else:
-                source.read_into(region, out[number])
+        def cut_one(row: int) -> None:
+            window.cut(sources[numbers[row]], starts[row], self._boundary, out[row])
 
         if out.size:  # Windows of one chunk go together, so that it is still in the cache.
-            order = self._chunks_at(source, origins).argsort(kind="stable").tolist()
+            order = self._chunks_at(name, images, corners).argsort(kind="stable").tolist()
             for_each(cut_one, order, threads if out.nbytes > 4 * MIB else 1)
         return out
 
-    def _chunks_at(self, source: Source, origins: Array) -> Array:
-        layout, ndim = source.layout, len(self._window)
-        positions = tuple((origins // layout.chunks[:ndim]).T)
-        return np.asarray(np.ravel_multi_index(positions, grid_shape(layout.shape, layout.chunks)[:ndim]))
+    def _chunks_at(self, name: str, images: Array, corners: Array) -> Array:
+        """The chunk in which each of a column's windows begins, numbered through the images that occur."""
+        window, (used, owners) = self._windows[name], np.unique(images, return_inverse=True)
+        layouts = [self._images[number][name].get().layout for number in used.tolist()]
+        chunks = np.array([window.along(layout.chunks) for layout in layouts])
+        grids = np.array([window.along(grid_shape(layout.shape, layout.chunks)) for layout in layouts])
+        positions = np.clip((corners + window.offset) // chunks[owners], 0, grids[owners] - 1)
+        numbers = np.zeros(len(images), np.int64)
+        for position, count in zip(positions.T, grids[owners].T, strict=True):
+            numbers = numbers * count + position
+        return np.asarray(numbers + offsets_of(grids.prod(axis=1))[owners])
 
     def _grain(self, name: str) -> Grain:
-        source, ndim = self._slots[name].get(), len(self._window)
-        shape, chunks = source.layout.shape, source.layout.chunks
-        row_bytes = math.prod(self._window + shape[ndim:]) * source.layout.dtype.itemsize
-        per_chunk: Shape = grid_shape(chunks[:ndim], self._stride)
-        return Grain(source.decodes, row_bytes, math.prod(per_chunk))
+        window, layout = self._windows[name], self._images[0][name].get().layout
+        return Grain(
+            any(image[name].get().decodes for image in self._images),
+            math.prod(window.patch_shape(layout.shape)) * layout.dtype.itemsize,
+            self._corners.per_chunk(window.along(layout.chunks)),
+        )
 
     def grain(self, names: Sequence[str]) -> Grain:
-        return together([self._grain(name) for name in names if name != "origin"])
+        return together([self._grain(name) for name in names if name in self._windows])
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        stored = [name for name in names if name != "origin"]
+        stored = [name for name in names if name in self._windows]
         if not stored or not len(rows):
             return as_array(rows)
-        return self._chunks_at(self._slots[max(stored, key=self._grain)].get(), self._origins(rows))
+        return self._chunks_at(max(stored, key=self._grain), *self._corners.at(rows))
