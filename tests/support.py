@@ -22,6 +22,10 @@ from dosna_like.testing._suite import from_all_ranks
 
 ROOT = Path(__file__).parents[1]
 MPIEXEC = os.environ.get("MPIEXEC", str(Path(sys.executable).with_name("mpiexec"))).split()
+TORCHRUN = [
+    *("-m", "torch.distributed.run", "--rdzv-backend=c10d"),
+    *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 TWO_HOSTS = {
     "MPIR_CVAR_NUM_CLIQUES": "2",
     "MPIR_CVAR_CH4_NETMOD": "ofi",

@@ -1,10 +1,11 @@
-import json
+import runpy
 
 import h5py
 import numpy as np
 import pytest
 
-from support import ROOT, run
+import dosna_like as dn
+from support import ROOT, TORCHRUN, run
 
 EXAMPLES = ROOT / "scripts/examples"
 
@@ -33,15 +34,32 @@ def test_select_events(tmp_path):
         np.testing.assert_array_equal(np.sort(file["table/classifier"]), np.sort(np.concatenate(expected)))
 
 
-def test_training_agrees_on_any_number_of_ranks_and_across_a_resume(tmp_path):
-    def train(name, ranks, *options):
-        run([EXAMPLES / "train.py", "--output", tmp_path / name, *options], ranks)
-        return np.array(json.loads((tmp_path / name / "checkpoint.json").read_text())["weights"])
+def test_training_predicts_the_same_under_mpiexec_and_torchrun_and_across_a_resume(tmp_path):
+    pytest.importorskip("torch")
+    train, env = EXAMPLES / "train.py", {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    options = ["--workers", "1", "--output", "torch"]
+    report = run([*TORCHRUN, "--nproc-per-node=2", train, *options], env=env, cwd=tmp_path).stdout
+    in_two_parts = f"""
+        import runpy
+        for options in (["--steps", "30"], ["--workers", "1"]):
+            sys.argv[1:] = [*options, "--output", "mpi"]
+            runpy.run_path({str(train)!r}, run_name="__main__")
+    """
+    assert run(in_two_parts, 2, env, cwd=tmp_path).stdout.count("epoch 1:") == 2
+    whole, resumed = (dn.open(tmp_path / name / "train/prediction.h5")[:] for name in ("torch", "mpi"))
+    np.testing.assert_array_equal(resumed, whole)
+    labels, shares = dn.open(tmp_path / "torch/train/label.h5")[1601:], whole[1601:]
+    loss, accuracy = -np.log(shares[range(399), labels]).mean(), (shares.argmax(1) == labels).mean()
+    assert f"epoch 2: validation loss {loss:.4f}, accuracy {accuracy:.4f}" in report and accuracy > 0.9
 
-    alone, unfinished = train("1", None), train("resumed", 3, "--steps", "40")
-    assert abs(unfinished - alone).max() > 0.01
-    for weights in (train("2", 2), train("3", 3), train("resumed", 2)):
-        np.testing.assert_allclose(weights, alone, atol=1e-12)
+
+def test_tiled_inference_has_no_seams(tmp_path):
+    pytest.importorskip("torch")
+    run([EXAMPLES / "tiled_inference.py", "--side", "300", "--output", tmp_path], 2)
+    example = runpy.run_path(EXAMPLES / "tiled_inference.py")
+    image = np.pad(dn.open(tmp_path / "slide/image.h5")[:], [(7, 7), (7, 7), (0, 0)], "symmetric")
+    expected = example["predict"](example["new_network"](), image)
+    np.testing.assert_allclose(dn.open(tmp_path / "slide/scores.h5")[:], expected, atol=1e-6)
 
 
 def test_acquire(tmp_path):

@@ -7,15 +7,11 @@ import pytest
 
 import dosna_like as dn
 from dosna_like.testing._examples import assert_same, values
-from support import ROOT, run, script
+from support import ROOT, TORCHRUN, run, script
 from test_tables import ragged
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-TORCHRUN = [
-    *("-m", "torch.distributed.run", "--rdzv-backend=c10d"),
-    *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-]
 COLUMNS = {
     "img": values((6, 4, 4), "f4"),
     "label": np.arange(6, dtype=">i4"),

@@ -1,12 +1,9 @@
-"""Epochs of the loader, and queries on tables."""
+"""Epochs of the loader."""
 
 import functools
-import glob
-from pathlib import Path
 
 import h5py
 import numpy as np
-from examples import select_events
 
 import dosna_like as dn
 from benchmarks.harness import OURS, Contender, Job, pool
@@ -60,13 +57,35 @@ class H5Batches:
         return {name: column[rows] for name, column in self.columns.items()}
 
 
-def by_torch(workers):
+def in_python(batch):
+    """A checksum of one line of each channel of each image, which holds the interpreter lock throughout."""
+    sums = []
+    for pixels in batch["image"][:, :, 16].reshape(-1, 96).tolist():
+        total = 0
+        for pixel in pixels:
+            total = (31 * total + pixel) % 65521
+        sums.append(total)
+    return {**batch, "checksum": np.array(sums)}
+
+
+class TransformedBatches:
+    """Torch at its best: the images are already in memory, and each batch is one gather."""
+
+    def __init__(self):
+        self.images = images()
+
+    def __getitem__(self, rows):
+        rows = np.array(rows)
+        return in_python({"image": self.images.take(rows, 0), "label": rows})
+
+
+def by_torch(workers, batches=H5Batches):
     def begin():
         from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
         sampler = BatchSampler(RandomSampler(range(ROWS)), BATCH, drop_last=False)
         options = {"num_workers": workers, "persistent_workers": workers > 0}
-        loader = DataLoader(H5Batches(), batch_size=None, sampler=sampler, **options)
+        loader = DataLoader(batches(), batch_size=None, sampler=sampler, **options)
         return lambda: epoch(loader)
 
     return Contender(begin)
@@ -80,56 +99,6 @@ def from_ram():
         return epoch({"image": data.take(rows, 0), "label": labels.take(rows)} for rows in steps)
 
     return work
-
-
-def prepare_tables():
-    for number in range(10):
-        random = np.random.default_rng(number)
-        with h5py.File(f"table{number}.h5", "w") as file:
-            for name in ("energy", "classifier", "t0", "baseline"):
-                data = random.exponential(20, 10**6).astype("f4")
-                file.create_dataset(
-                    f"hit/{name}", data=data, chunks=(1 << 16,), compression="gzip", shuffle=True
-                )
-
-
-def cut_by_hand():
-    found = []
-    for path in sorted(glob.glob("table*.h5")):
-        with h5py.File(path) as file:
-            found.append(file["hit/classifier"][:][file["hit/energy"][:] > 25])
-    return np.concatenate(found)
-
-
-def cut_by_us():
-    return dn.Table.open("table*.h5", "hit").where("energy > 25")["classifier"]
-
-
-def prepare_events():
-    for run in range(8):
-        select_events.generate(Path(), run, 500_000)
-
-
-def query_by_hand():
-    """It gives the hits in the order of the events, as ours does."""
-    found = []
-    for run in range(8):
-        with h5py.File(f"tcm{run}.lh5") as events, h5py.File(f"hit{run}.lh5") as hits:
-            keys, rows = (events[f"tcm/{name}/flattened_data"][:] for name in ("table_key", "row_in_table"))
-            passed, values = np.zeros(len(keys), bool), np.empty(len(keys), "f4")
-            for channel in select_events.DETECTORS:
-                places = np.flatnonzero(keys == channel)
-                places = places[hits[f"ch{channel}/hit/energy"][:][rows[places]] > 25]
-                passed[places], values[places] = True, hits[f"ch{channel}/hit/classifier"][:][rows[places]]
-            found.append(values[passed])
-    return np.concatenate(found)
-
-
-def query(name, work, least, prepare, by_us, by_hand):
-    contenders = {OURS: Contender(lambda: by_us), "h5py and NumPy": Contender(lambda: by_hand)}
-    return Job(
-        name, work, least, prepare, lambda found: np.testing.assert_array_equal(found, by_hand()), contenders
-    )
 
 
 def loading(name, work, least, contenders):
@@ -155,20 +124,13 @@ JOBS = [
         1 / 1.5,
         {OURS: ours("packed", shuffle="chunks"), "our sequential epoch": ours("packed")},
     ),
-    query(
-        "table",
-        "open 10 gzip files of a million rows, cut on one column, read another",
-        1.5,
-        prepare_tables,
-        cut_by_us,
-        cut_by_hand,
-    ),
-    query(
-        "events",
-        "the query of select_events.py, on 8 runs of 500,000 events",
+    loading(
+        "loader-workers",
+        "the shuffled epoch through a pure-Python transform, on 2 worker processes",
         1,
-        prepare_events,
-        lambda: select_events.select(Path())["classifier"],
-        query_by_hand,
+        {
+            OURS: ours(shuffle=True, transform=in_python, workers=2),
+            "torch from RAM, 2 workers": by_torch(2, TransformedBatches),
+        },
     ),
 ]
