@@ -18,7 +18,7 @@ from dosna_like._handles.session import Context, alone
 from dosna_like._loader import orders
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
-from dosna_like._loader.passes import SMALLEST_CACHE, Pass, Settings
+from dosna_like._loader.passes import Pass, Settings
 from dosna_like._loader.sharding import LAST, step_count
 from dosna_like._ranks import ALONE
 from dosna_like._table import Ragged, Table
@@ -154,7 +154,8 @@ class Loader:
             order = self._order(epoch)
             if self._group.size > 1:
                 self._check_same(order)
-            self._pass = Pass(settings, epoch, order, self._cache_size())
+            lanes = orders.lane_count(settings.batch_size) if self._kind == "chunks" else 0
+            self._pass = Pass(settings, epoch, order, lanes / settings.ranks)
         steps = range(first, step_count(len(order), settings.batch_size, settings.last))
         self._next = epoch + 1, 0
         self._position = (epoch, first) if steps else self._next
@@ -280,12 +281,6 @@ class Loader:
     @functools.cached_property
     def _chunks(self) -> Array:
         return self._reader.chunk_numbers()
-
-    def _cache_size(self) -> int:
-        """Room for the chunks that this rank's lanes are in, and those they come to next."""
-        settings, grain = self._settings, self._reader.grain()
-        lanes = orders.lane_count(settings.batch_size) / settings.ranks if self._kind == "chunks" else 0
-        return max(SMALLEST_CACHE, int(2.5 * (lanes + 2) * grain.rows * grain.row_bytes))
 
     def _order(self, epoch: int) -> Rows:
         if self._made is None or self._made[0] != epoch:

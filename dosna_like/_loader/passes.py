@@ -19,10 +19,11 @@ from dosna_like._loader.prefetching import prefetched
 from dosna_like._loader.sharding import shard_of
 from dosna_like._loader.streams import StreamSync, current_device, on_device
 from dosna_like._sources.chunked import ChunkCache
+from dosna_like._table.columns import Grain
 from dosna_like._table.ragged import Rows, as_array, compose, nbytes_of
 from dosna_like._table.row_reader import RowReader
 
-SMALLEST_CACHE = 256 * MIB
+_SMALLEST_CACHE = 256 * MIB
 """For decoded chunks. It fills only as far as a pass decodes."""
 _MOST_STEPS, _MOST_BYTES = 8, 8 * MIB
 """Of one read."""
@@ -51,11 +52,17 @@ class _Ready(NamedTuple):
 
 
 class Pass:
-    """`order` has the epoch's rows, as positions in the table."""
+    """`order` has the epoch's rows, as positions in the table. `lanes` are this rank's, of a chunk shuffle."""
 
-    def __init__(self, settings: Settings, epoch: int, order: Rows, cache_size: int = SMALLEST_CACHE) -> None:
+    def __init__(self, settings: Settings, epoch: int, order: Rows, lanes: float = 0) -> None:
         self._settings, self._epoch, self._order = settings, epoch, order
-        self._cache = ChunkCache(cache_size)
+        self._grain = settings.reader.grain() if len(order) else Grain(False, 0, 1)
+        consecutive = isinstance(order, range) and isinstance(settings.reader.entries, range)
+        self._reads_runs = consecutive and not self._grain.decodes
+        """Whether each step is a run of plain rows. That is read faster alone than gathered with others."""
+        # The cache has room for the chunks that the lanes are in, and for those that they come to next.
+        needed = 2.5 * (lanes + 2) * self._grain.rows * self._grain.row_bytes
+        self._cache = ChunkCache(max(_SMALLEST_CACHE, int(needed)))
         self._totals = {"rows": 0, "bytes": 0} | dict.fromkeys(("wait", "read", "transform", "transfer"), 0.0)
         self._stats_of_workers: dict[int, dict[str, float]] = {}
         self._lock = threading.Lock()
@@ -103,7 +110,7 @@ class Pass:
         if not steps:
             return
         # Long runs of steps save decoding, but the workers need several runs each to finish together.
-        longest = self._steps_per_read() if self._settings.reader.grain().decodes else 1
+        longest = self._steps_per_read() if self._grain.decodes else 1
         spans = _split(steps, max(1, min(longest, len(steps) // (8 * self._settings.workers))))
         count = min(self._settings.workers, len(spans))
 
@@ -142,7 +149,7 @@ class Pass:
     def _steps_per_read(self) -> int:
         """Neighbouring steps need the same chunks, and waking a thread costs as much as a small read."""
         settings = self._settings
-        nbytes = max(1, settings.reader.grain().row_bytes * settings.batch_size / settings.ranks)
+        nbytes = max(1, self._grain.row_bytes * settings.batch_size / settings.ranks)
         return max(1, min(_MOST_STEPS, int(_MOST_BYTES / nbytes)))
 
     def _read(self, steps: Sequence[int]) -> list[Batch]:
@@ -155,7 +162,8 @@ class Pass:
             for step in steps
         ]
         parts = [shard.positions() for shard in shards]
-        entries = compose(settings.reader.entries, compose(self._order, _joined(parts)))
+        positions = parts[0] if len(parts) == 1 else np.concatenate([as_array(part) for part in parts])
+        entries = compose(settings.reader.entries, compose(self._order, positions))
         try:
             columns, index = settings.reader.read(entries, self._cache), np.array(as_array(entries))
         finally:
@@ -170,8 +178,10 @@ class Pass:
         ]
 
     def _read_ahead(self, steps: range) -> Sequence[Batch | int]:
-        """After an error, the steps are left to be read one at a time, so that it comes at its own step."""
+        """The batches of several steps. After an error it returns the steps, so that each raises its own."""
         try:
+            if self._reads_runs:
+                return [self._read([step])[0] for step in steps]
             return self._read(steps)
         except Exception:
             return steps
@@ -212,14 +222,6 @@ class Pass:
 
 def _split(steps: range, length: int) -> list[range]:
     return [steps[start : start + length] for start in range(0, len(steps), length)]
-
-
-def _joined(parts: list[Rows]) -> Rows:
-    """Runs that follow each other stay a range, which is the fastest to read."""
-    runs = [part for part in parts if isinstance(part, range)]
-    if len(runs) == len(parts) and all(one.stop == other.start for one, other in itertools.pairwise(runs)):
-        return range(runs[0].start, runs[-1].stop)
-    return np.concatenate([as_array(part) for part in parts])
 
 
 def _raise_trim_threshold() -> None:
