@@ -68,6 +68,11 @@ def test_a_batchs_memory_is_not_reused_while_a_slow_loop_has_yet_to_read_it(name
     check({"to": "cuda"}, stream=streams(name), each=hold_up)
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_batches_from_workers():
+    check({"to": "cuda", "workers": 2}, stream=torch.cuda.Stream(), each=hold_up)
+
+
 def slowly_on_the_device(values):
     """A transform's result whose values come long after the call returns."""
     arrived = torch.from_numpy(values).cuda()

@@ -1,6 +1,7 @@
 """Hand-offs to PyTorch. Without it these are skipped."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -203,3 +204,28 @@ def test_workers_that_the_program_starts_itself(tmp_path):
         assert sorted(os.wait()[1] for _ in range(4)) == [0, 0, 0, signal.SIGKILL]
     """
     assert run(code, env={"DOSNA_LIKE_COMM": "torch"}, cwd=tmp_path).stdout == "done\n" * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_workers_return_tensors_and_draw_their_own_numbers():
+    def transform(batch):
+        image = torch.from_numpy(batch["img"])
+        return {
+            "turned": image.mT[:, ::2],
+            "half": image.bfloat16(),
+            "hits": batch["hits"],
+            "noise": torch.rand(()),
+        }
+
+    torch.ones(500, 500) @ torch.ones(500, 500)  # Torch's threads have started before the fork.
+    options = {"transform": transform, "to": "cpu", "extras": True}
+    found, expected = (list(dn.Loader(COLUMNS, 2, workers=workers, **options)) for workers in (2, 0))
+    assert len({float(batch["noise"]) for batch in found}) == 3
+    for batch, other in zip(found, expected, strict=True):
+        assert all(torch.equal(batch[name], other[name]) for name in ("turned", "half", "mask", "seeds"))
+        assert torch.equal(batch["hits"].values, other["hits"].values)
+
+
+def test_a_loader_with_a_device_pickles():
+    loader = pickle.loads(pickle.dumps(dn.Loader(COLUMNS, 6, to={"img": "cpu"})))
+    assert torch.equal(next(iter(loader))["img"], torch.from_numpy(COLUMNS["img"]))

@@ -62,7 +62,7 @@ def nothing_is_left():
 )
 def test_workers_give_what_threads_give(order, size, count, last, ranks, step):
     def transform(batch):
-        return {**batch, "turned": batch["x"].T.astype("f8")[::-1], "noise": batch.seeds % 7}
+        return {**batch, "turned": batch["x"].T[::-1], "noise": batch.seeds % 7}
 
     def epoch(**options):
         options |= {"last": last, "rank": ranks - 1, "world_size": ranks, "extras": True, **order}

@@ -52,7 +52,7 @@ class _Ready(NamedTuple):
 
 
 class Pass:
-    """`order` has the epoch's rows, as positions in the table. `lanes` are this rank's, of a chunk shuffle."""
+    """`order` has the epoch's rows, as positions in the table. This rank has `lanes` of a chunk shuffle."""
 
     def __init__(self, settings: Settings, epoch: int, order: Rows, lanes: float = 0) -> None:
         self._settings, self._epoch, self._order = settings, epoch, order
@@ -93,12 +93,12 @@ class Pass:
     def _from_threads(self, steps: range) -> Generator[_Ready, None, None]:
         settings, threads = self._settings, self._settings.prefetch
         length = self._steps_per_read() if threads and len(steps) > 1 else 1
-        if length == 1:
+        more_work = settings.transform or settings.placement
+        if length == 1 or (more_work and self._reads_runs):
             yield from prefetched(self._make, steps, threads)
             return
         _raise_trim_threshold()
         with contextlib.closing(prefetched(self._read_ahead, _split(steps, length), threads)) as reads:
-            more_work = settings.transform or settings.placement
             yield from prefetched(
                 self._make, itertools.chain.from_iterable(reads), threads if more_work else 0
             )

@@ -93,14 +93,15 @@ def stop(threads: list[PrefetchThread], timeout: float | None = None) -> None:
 
 def wait_until_idle(seconds: float) -> None:
     """Let the threads of all loaders finish their items, for up to so long."""
-    deadline = time.monotonic() + seconds
-    while any(thread.busy for thread in _others()) and time.monotonic() < deadline:
+    deadline, current = time.monotonic() + seconds, threading.current_thread()
+    if isinstance(current, PrefetchThread):  # Two transforms that start workers would wait for each other.
+        current.busy = False
+    while any(thread.busy for thread in _threads()) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-def _others() -> list[PrefetchThread]:
-    threads = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    return [thread for thread in threads if isinstance(thread, PrefetchThread)]
+def _threads() -> list[PrefetchThread]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, PrefetchThread)]
 
 
 def _note_collection(phase: str, info: object) -> None:
@@ -112,4 +113,4 @@ def _stop_all() -> None:
     """Python would freeze a thread wherever it is, and one inside h5py would keep its lock for good."""
     if _note_collection in gc.callbacks:
         gc.callbacks.remove(_note_collection)
-    stop(_others(), 10)
+    stop(_threads(), 10)

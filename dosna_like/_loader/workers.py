@@ -17,6 +17,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NoReturn
 
+import numpy as np
+
 from dosna_like._loader.prefetching import PrefetchThread, stop, wait_until_idle
 from dosna_like._system.descriptor import libc
 
@@ -216,8 +218,9 @@ class _Pickler(pickle.Pickler):
         """A tensor travels as an array where it can. Torch would copy its whole storage, several times."""
         if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
             with contextlib.suppress(TypeError, RuntimeError):
-                array = value.numpy()
-                return torch.from_numpy, (array if array.flags.forc else array.copy("K"),)
+                return torch.from_numpy, (value.numpy(),)
+        if type(value) is np.ndarray and not value.flags.forc:  # NumPy would change its byte order.
+            return value.copy().__reduce_ex__(5)
         return NotImplemented
 
 

@@ -17,7 +17,7 @@ from dosna_like._sources.halo import BOUNDARIES
 from dosna_like._table.contents import column_slot
 from dosna_like._table.corners import Corners, GivenCorners, GridCorners
 from dosna_like._table.table import Table, _context, as_mapping
-from dosna_like._table.windows import Window, Windows
+from dosna_like._table.windows import PatchWindow, Windows
 
 
 def patches(
@@ -90,7 +90,7 @@ def _by_column(value: Any, names: Sequence[str], what: str) -> dict[str, Any]:
     return {name: value.get(name) for name in names}
 
 
-def _windows(image: dict[str, Slot], shape: Any, axes: Any) -> tuple[dict[str, Window], Shape, Shape]:
+def _windows(image: dict[str, Slot], shape: Any, axes: Any) -> tuple[dict[str, PatchWindow], Shape, Shape]:
     """Each column's window, and the largest and the smallest size along each axis."""
     shapes = {}
     for name, own in _by_column(shape, list(image), "shape").items():
@@ -109,7 +109,7 @@ def _windows(image: dict[str, Slot], shape: Any, axes: Any) -> tuple[dict[str, W
                 "their sizes must differ by even numbers"
             )
         own_axes = _axes(name, chosen, len(largest), len(image[name].get().layout.shape))
-        windows[name] = Window(shapes[name], own_axes, tuple(margin // 2 for margin in margins))
+        windows[name] = PatchWindow(shapes[name], own_axes, tuple(margin // 2 for margin in margins))
     return windows, largest, smallest
 
 
@@ -122,7 +122,7 @@ def _axes(name: str, chosen: Any, count: int, ndim: int) -> Shape:
     return axes
 
 
-def _lengths(number: int, images: list[dict[str, Slot]], windows: dict[str, Window]) -> Shape:
+def _lengths(number: int, images: list[dict[str, Slot]], windows: dict[str, PatchWindow]) -> Shape:
     """An image's size along the windowed axes. Raises unless its patches are like those of the first."""
     shapes = {name: slot.get().layout.shape for name, slot in images[number].items()}
     found = {

@@ -18,7 +18,7 @@ from dosna_like._table.ragged import Rows, Values, as_array, offsets_of
 from dosna_like.storage import Source
 
 
-class Window(NamedTuple):
+class PatchWindow(NamedTuple):
     """One column's window."""
 
     shape: Shape
@@ -67,7 +67,7 @@ class Windows(Contents):
     def __init__(
         self,
         images: Sequence[Mapping[str, Slot]],
-        windows: Mapping[str, Window],
+        windows: Mapping[str, PatchWindow],
         corners: Corners,
         boundary: str | None,
         numbered: bool,
