@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import dosna_like as dn
+from support import given_on_all_ranks
 from test_tables import ragged
 
 pytestmark = pytest.mark.collective
@@ -47,6 +49,21 @@ TABLE = dn.Table(
         ("any(deep > 5)", [2]),
         ("any(sum(deep) > 10)", [2]),
         ("all(wave > 2)", [2, 3]),
+        ("max(geds.t0) > 4", [1, 2]),
+        ("min(geds.t0) < 5", [1, 3]),
+        ("isnan(max(geds.t0))", [0]),
+        ("max(e, 40) == 40 and min(n, 1) == 1", [1]),
+        ("geds.t0[0] < 5", [1, 3]),
+        ("geds.t0[-1] & 1 == 1", [1, 2]),
+        ("geds.t0[2] != 4", [0, 1, 2]),
+        ("count(geds.t0) == 0 or geds.t0[0] == 7", [0, 2]),
+        ("geds.t0[n] == 9", [1]),
+        ("sum(geds.t0[geds.t0 > 2]) == 7", [2, 3]),
+        ("sum(geds.t0[1:]) == 7", [3]),
+        ("wave[1] == 3", [1]),
+        ("deep[0][1] == 6", [2]),
+        ("sum(deep)[0] == 11", [2]),
+        ("n >> 1 & 1 == 1 and 1 << n > 4", [3]),
         ("True", [0, 1, 2, 3]),
     ],
 )
@@ -71,10 +88,16 @@ def test_cuts(cut, rows):
         ("e.__class__ == 1", "no column"),
         ("[x for x in e]", "not part of the cut language"),
         ("(lambda: ok)()", "not part of the cut language"),
-        ("wave[0] > 1", "not part of the cut language"),
+        ("wave[2] > 1", "index 2 is out of bounds for rows of 2 values"),
+        ("wave[::2] > 1", "not part of the cut language"),
+        ("wave > 1", r"wrap that part in any"),
+        ("e[0] > 1", "brackets need a ragged column"),
+        ("geds.t0[0.5] > 1", "brackets take an integer"),
+        ("any(geds.t0[deep > 1] > 1)", "masks of this depth"),
+        ("max(name) > 1", "need a ragged column"),
         ("ok) or (ok", "not one expression"),
         ("e < 9 ** 9 ** 9 ** 9", "cannot use the cut"),
-        ("e < 1 << 99999999999", "not part of the cut language"),
+        ("e < 1 << 99999999999", "beyond 128 bits"),
         ("name == 'a' * 9999999999", "not part of the cut language"),
         pytest.param("ok or " * 2000 + "ok", "the limit is 10000", id="long"),
         pytest.param("not " * 150 + "ok", "deeper than the limit of 100", id="deep"),
@@ -84,6 +107,76 @@ def test_cuts(cut, rows):
 def test_what_is_no_cut_raises_value_error(cut, words):
     with pytest.raises(ValueError, match=words):
         TABLE.where(cut)
+
+
+@pytest.mark.parametrize(
+    ("cut", "given", "rows"),
+    [
+        ("e > v", 25, [1, 3]),
+        ("name == v", "é", [1]),
+        ("n in v", {3, 1, -1}, [1, 3]),
+        ("n not in v", range(2), [2, 3]),
+        ("n in v", [], []),
+        ("name in v", ["a", "long"], [0, 3]),
+        ("any(geds.t0 in v)", np.array([7, 9], "u8"), [1, 2]),
+        ("e > v[n]", [5, 35, 0, 45], [0, 3]),
+        ("v[name] > 1", {"a": 1, "é": 2, "": 3}, [1, 2]),
+    ],
+)
+def test_variables(cut, given, rows):
+    assert TABLE.where(cut, {"v": given}).index.tolist() == rows
+
+
+@pytest.mark.parametrize(
+    ("cut", "variables", "words"),
+    [
+        ("e > n", {"n": 1}, "both a column and a variable"),
+        ("e > v", {"v": np.zeros(4)}, "with_columns"),
+        ("e > v[n]", {"v": {0: 1}}, "v has no entry for"),
+        ("e > leest", {"least": 1}, "did you mean 'least'"),
+        ("e > v", {"v": print}, "must be a number, text, or a flat collection"),
+        ("n in v", {"v": [1, "a"]}, "must be a number, text, or a flat collection"),
+        ("name == v * 9999999999", {"v": "a"}, "arithmetic on text"),
+    ],
+)
+def test_variables_that_do_not_fit(cut, variables, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        TABLE.where(cut, variables)
+
+
+def test_large_integers_stay_exact():
+    table = dn.Table(
+        {"t": ragged([[2**62 + 1], [], [2**62]]), "id": np.array([2**63 - 1, 2**63 - 2, 0], "u8")}
+    )
+    assert table.where(f"t[0] == {2**62 + 1}").index.tolist() == [0]
+    assert table.where("id in v", {"v": [-1, 2**63 - 2]}).index.tolist() == [1]
+    with pytest.raises(ValueError, match="too large for floats"):
+        table.with_columns(first="t[0]")["first"]
+
+
+def _nan_if_empty(function):
+    return lambda row: function(row) if row else np.nan
+
+
+BY_PYTHON = {
+    "min(x)": _nan_if_empty(min),
+    "max(x) * 2 + 1": _nan_if_empty(lambda row: max(row) * 2 + 1),
+    "x[-1] / 2": _nan_if_empty(lambda row: row[-1] / 2),
+    "x[1] > 0": lambda row: len(row) > 1 and row[1] > 0,
+    "x[x > 0]": lambda row: [each for each in row if each > 0],
+    "x[1:-1]": lambda row: row[1:-1],
+    "x[-2:]": lambda row: row[-2:],
+    "x - min(x)": lambda row: [each - min(row) for each in row],
+    "x[x > 0][0]": lambda row: next((each for each in row if each > 0), np.nan),
+    "count(x[x == max(x)] >> 1 != 99)": lambda row: row.count(max(row, default=0)),
+}
+
+
+@given_on_all_ranks(st.lists(st.lists(st.integers(-3, 3), max_size=4), max_size=6))
+def test_expressions_on_ragged_rows_agree_with_python(rows):
+    table = dn.Table({"x": ragged(rows)})
+    for text, function in BY_PYTHON.items():
+        np.testing.assert_equal(table.with_columns(y=text)["y"].tolist(), list(map(function, rows)), text)
 
 
 def test_a_function_as_the_cut():

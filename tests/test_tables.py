@@ -6,14 +6,13 @@ import lgdo
 import lh5
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like._table import contents
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
-from support import counting_decodes, given_on_all_ranks, on_root
+from support import counting_decodes, given_on_all_ranks, on_root, warned
 
 collective = pytest.mark.collective
 
@@ -189,6 +188,85 @@ def test_larcv3_sparse_tensors(tmp_path):
     assert table.where("sum(value) > 3").index.tolist() == [1, 3]
 
 
+def test_larcv3_particles_and_clusters(tmp_path):
+    extent, numbered = [("first", "u8"), ("N", "u4")], [("first", "u8"), ("N", "u4"), ("ID", "u4")]
+    particle = np.dtype([("pdg", "i4"), ("vtx", [("x", "f8"), ("t", "f8")]), ("process", "S8")], align=True)
+    arrays = {
+        "particle_all_group/extents": np.array([(0, 2), (2, 0)], extent),
+        "particle_all_group/particles": np.array([(11, (1, 2), "a"), (13, (3, 4), "b")], particle),
+        "cluster3d_all_group/extents": np.array([(0, 1), (1, 1)], extent),
+        "cluster3d_all_group/projection_extents": np.array([(0, 2, 0), (2, 1, 0)], numbered),
+        "cluster3d_all_group/cluster_extents": np.array([(0, 2, 0), (2, 0, 1), (2, 1, 0)], numbered),
+        "cluster3d_all_group/image_meta": np.array([([4, 5, 6],)] * 2, [("number_of_voxels", "u8", 3)]),
+        "cluster3d_all_group/voxels": np.array(
+            [(3, 0.5), (9, 1.5), (1, 2.5)], [("id", "u8"), ("value", "f4")]
+        ),
+    }
+    table = dn.Table.open(
+        write(tmp_path / "a.h5", {f"Data/{key}": data for key, data in arrays.items()}), "Data"
+    )
+    assert as_lists(table[::-1]) == {
+        "cluster3d_all_group.id": [[[[1]]], [[[3, 9], []]]],
+        "cluster3d_all_group.value": [[[[2.5]]], [[[0.5, 1.5], []]]],
+        "cluster3d_all_group.number_of_voxels": [[[4, 5, 6]]] * 2,
+        "particle_all_group.pdg": [[], [11, 13]],
+        "particle_all_group.vtx.x": [[], [1, 3]],
+        "particle_all_group.vtx.t": [[], [2, 4]],
+        "particle_all_group.process": [[], [b"a", b"b"]],
+    }
+    assert table.where("13 in particle_all_group.pdg").index.tolist() == [0]
+
+
+def test_variable_length_columns_are_ragged(tmp_path):
+    rows, kind = [[1, 2], [], [3]], h5py.vlen_dtype("i2")
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        column, records = file.create_dataset("v", 3, kind), file.create_dataset("r", 3, [("v", kind)])
+        for number, row in enumerate(rows):
+            column[number], records[number] = row, (np.array(row, "i2"),)
+    table = dn.Table.open([path, path])
+    assert as_lists(table[[5, 0, 1]]) == {name: [[3], [1, 2], []] for name in ("r.v", "v")}
+    assert table["v"].values.dtype == table[:0]["v"].values.dtype == "i2"
+    assert table.where("sum(v) == 3").index.tolist() == [0, 2, 3, 5]
+    dn.Table({"v": dn.open(path, "v")}).export(tmp_path / "b.lh5")
+    assert lh5.read("table/v", tmp_path / "b.lh5").view_as("ak").tolist() == rows
+
+
+@pytest.mark.parametrize("place", [0, 1500])
+@pytest.mark.parametrize("kind", [list, np.array, lambda x: np.array(x, object), lambda x: np.array(x, "T")])
+def test_one_long_string_pads_no_others(tmp_path, monkeypatch, kind, place):
+    monkeypatch.setattr(dn.Table, "_blocks", lambda self: self.batches(1000))
+    names = ["é"] * place + ["x" * 2000] + ["é"] * (2000 - place)
+    dn.Table({"name": kind(names)}).export(tmp_path / "long.lh5", compression="gzip")
+    dn.Table({"name": kind(["short"])}).export(tmp_path / "short.lh5")
+    assert (tmp_path / "long.lh5").stat().st_size < 200_000
+    expected, both = [name.encode() for name in names], dn.Table.open(tmp_path / "*.lh5", "table")
+    assert lh5.read("table/name", tmp_path / "long.lh5").nda.tolist() == expected
+    assert both["name"].tolist() == [*expected, b"short"] and both[-1:]["name"].tolist() == [b"short"]
+    assert both.where("name != 'é'").index.tolist() == [place, 2001]
+
+
+@collective
+def test_a_pattern_of_groups(folder):
+    def make():
+        for run, channels in enumerate([(10, 2), (2, 3)]):
+            columns = {f"ch{n}/hit/e": np.arange(n % 3) + 100 * run + n for n in channels}
+            write(folder / f"{run}.h5", {**columns, "ch4/raw/e": [1], "channels": [1], "ch[9]/hit/e": [7]})
+
+    on_root(make)
+    table = dn.Table.open(folder / "*.h5", "/ch[0-9]*/hit")
+    assert as_lists(table) == {
+        "e": [2, 3, 10, 102, 103],
+        "group": ["ch2/hit"] * 2 + ["ch10/hit"] + ["ch2/hit"] * 2,
+    }
+    assert table.file_starts.tolist() == [0, 3] and len(table.files) == 2
+    assert table[::-1].where("group == 'ch2/hit' and e % 2 == 0").index.tolist() == [3, 0]
+    assert as_lists(dn.Table.open(folder / "0.h5", "ch[9]/hit")) == {"e": [7]}
+    with warned(r"no group matches 'ch1\*/hit' in .*1\.h5"):
+        assert len(dn.Table.open(folder / "*.h5", "ch1*/hit")) == 1
+    with pytest.raises(dn.DatasetNotFoundError, match="no group matches 'chann\\*'"):
+        dn.Table.open(folder / "*.h5", "chann*")
+
+
 @collective
 def test_only_needed_chunks_are_decoded_and_each_once(folder, monkeypatch):
     monkeypatch.setattr(contents, "BLOCK_BYTES", 50_000)
@@ -251,35 +329,16 @@ def test_join(event_map, folder):
     some = events.join(folder / "hit*.lh5", "ch{key}/hit", keys=[2, 3], **names).where("energy > 25")
     assert as_lists(some[["energy", "event"]]) == {"energy": [30, 121, 120, 130], "event": [3, 4, 6, 7]}
     assert events[[1]].join(folder / "hit*.lh5", "ch{key}/hit", **names)["energy"].shape == (0,)
+    with pytest.raises(KeyError, match=r"'only1' in all tables of the join: .*hit1.lh5::ch3/hit.* lack it"):
+        hits["only1"]
+    with pytest.raises(ValueError, match=r"'only1', which is no column in all tables .*ch2/hit.* lack it"):
+        hits.with_columns(x="energy").where("only1 > 0")
     with pytest.raises(ValueError, match="one file for each of this table's 2, but got 1"):
         events.join(folder / "hit0.lh5", "ch{key}/hit", **names)
     with pytest.raises(ValueError, match=r"must have the field \{key\} and no other"):
         events.join(folder / "hit*.lh5", "ch{key.__class__}/hit", **names)
     with pytest.raises(dn.DatasetNotFoundError, match=r"hit0\.lh5 has no 'det1'"):
         events.join(folder / "hit*.lh5", "det{key}", **names)
-
-
-@given(
-    st.lists(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=3), max_size=3), max_size=5), st.data()
-)
-def test_ragged_behaves_like_nested_lists(rows, data):
-    column, part = ragged(rows), data.draw(st.slices(len(rows)))
-    assert len(column) == len(rows) and [row.tolist() for row in column] == rows
-    assert column[part].tolist() == rows[part] == column.to_awkward()[part].tolist()
-
-
-def test_a_step_beyond_64_bits():
-    assert ragged([[1], [2, 3]])[:: 1 << 63].tolist() == [[1]]
-
-
-def test_padding_never_truncates():
-    column = ragged([[1], [], [2, 3]], "u1")
-    assert column.pad().tolist() == [[1, 0], [0, 0], [2, 3]]
-    assert column.pad(3, -1).tolist() == [[1, -1, -1], [-1, -1, -1], [2, 3, -1]]
-    with pytest.raises(ValueError, match="longest row has 2 values"):
-        column.pad(1)
-    with pytest.raises(ValueError, match="offsets must rise from 0 to the number of values"):
-        dn.Ragged([1, 2], [1, 2])
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -21,7 +21,7 @@ def natural(paths: Iterable[str]) -> list[str]:
 
     Warns if decimal points or minus signs would give another order, since a name can mean either.
     """
-    ordered = _sorted(paths, _WHOLE)
+    ordered = in_natural_order(paths)
     for found, other in zip(ordered, _sorted(ordered, _SIGNED_DECIMAL), strict=True):
         if found != other:
             warn(
@@ -30,6 +30,10 @@ def natural(paths: Iterable[str]) -> list[str]:
             )
             break
     return ordered
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    return _sorted(names, _WHOLE)
 
 
 def _sorted(paths: Iterable[str], number: re.Pattern[str]) -> list[str]:

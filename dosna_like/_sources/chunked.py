@@ -7,7 +7,7 @@ import threading
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,15 @@ from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._system.threads import in_worker
 from dosna_like.storage import Layout, Source
 
-_BATCH = 256 * KIB  # Of small tiles that are decoded together.
+_BATCH = 512 * KIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
+
+
+class _Sized(Protocol):
+    nbytes: int
+
+
+_S = TypeVar("_S", bound=_Sized)
 
 
 class ChunkCache:
@@ -33,6 +40,18 @@ class ChunkCache:
         self._decoding: dict[Hashable, threading.Lock] = {}
         self._lock = threading.Lock()
         self._nbytes = 0
+        self._reserved: dict[Hashable, Any] = {}
+
+    def reserve(self, key: Hashable, wanted: _S) -> _S | None:
+        """What is kept under `key` until a reset: `wanted` at first, or None if it leaves chunks no room."""
+        with self._lock:
+            if key not in self._reserved:
+                taken = sum(each.nbytes for each in self._reserved.values() if each)
+                fits = taken + wanted.nbytes <= self.capacity * 7 // 8
+                self._reserved[key] = wanted if fits else None
+                self._nbytes += wanted.nbytes * fits
+            found: _S | None = self._reserved[key]
+        return found
 
     def find(self, key: Hashable) -> Array | None:
         try:
@@ -108,7 +127,7 @@ class ChunkedSource(Source, Cached):
         """The tile that `find` gave `place` for, at its full or its true size."""
 
     def decode_many(self, places: dict[int, Any]) -> Array:
-        """Tiles that follow each other along axis 0, and lie wholly inside the array, as one array."""
+        """Tiles that follow each other along axis 0, as one array. The last may reach beyond the end."""
         return np.concatenate([self._fill if p is None else self.decode(n, p) for n, p in places.items()])
 
     @property
@@ -137,7 +156,7 @@ class ChunkedSource(Source, Cached):
 
     def read_into(self, region: Region, out: Array) -> None:
         numbers = self._small_tiles_within(region)
-        if len(numbers) < 4:
+        if len(numbers) < (2 if in_worker.get() else 4):
             self._read_tiles(region, out)
             return
         start, stop, step = region[0].start, region[0].stop, self.tiling.tile[0]
@@ -146,7 +165,8 @@ class ChunkedSource(Source, Cached):
                 self._read_tiles((slice(low, high), *region[1:]), out[low - start : high - start])
         for first in numbers[:: self._at_once]:
             places = {n: self.find(n) for n in range(first, min(first + self._at_once, numbers.stop))}
-            out[first * step - start :][: len(places) * step] = self.decode_many(places)
+            part = out[first * step - start :][: len(places) * step]
+            part[...] = self.decode_many(places)[: len(part)]
             self.cache.count(sum(place is not None for place in places.values()))
 
     def _small_tiles_within(self, region: Region) -> range:
@@ -154,7 +174,8 @@ class ChunkedSource(Source, Cached):
         tile = self.tiling.tile
         if self._at_once < 2 or self.cache.private or extent(region)[1:] != tile[1:]:
             return range(0)
-        return range(-(-region[0].start // tile[0]), region[0].stop // tile[0])
+        ends = region[0].stop == self.layout.shape[0]
+        return range(-(-region[0].start // tile[0]), len(self.tiling) if ends else region[0].stop // tile[0])
 
     @functools.cached_property
     def _at_once(self) -> int:

@@ -1,20 +1,19 @@
 """How a column is stored, and how its rows are read. A column names its arrays; a `Part` holds them."""
 
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import h5py
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import MIB, Array, whole
 from dosna_like._indexing import read_region, take_rows
 from dosna_like._sources.chunked import ChunkCache, shared_cache, through
-from dosna_like._system.files import File
-from dosna_like._table.ragged import Rows, Values, as_array, concatenate, spanned, unchecked
+from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of, spanned, unchecked
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
@@ -23,20 +22,13 @@ _RECORDS_AT_ONCE = 64 * MIB
 
 
 class Part(ABC):
-    """Some rows of a table: those of one file, or all of those in memory or in a pool."""
+    """The arrays behind some rows of a table: those of one group in a file, or those in memory or a pool."""
 
     name: str
-    length: int
-    columns: dict[str, "Column"]
-    file: File | None = None
 
     @abstractmethod
     def source(self, key: str) -> Source:
         """One of the arrays."""
-
-    @abstractmethod
-    def held(self) -> dict[str, Source]:
-        """All that the rows depend on, each with its name for a message."""
 
     def holds_flags(self, key: str) -> bool:
         """Whether an array's integers stand for Booleans."""
@@ -81,7 +73,11 @@ class Grain(NamedTuple):
 class Column(ABC):
     key: str
     """The array that has an entry for each row."""
-    units: str = dataclasses.field(default="", kw_only=True, compare=False)
+
+    @property
+    def values_key(self) -> str | None:
+        """The array that holds this column's values and no others."""
+        return None
 
     def length(self, part: Part) -> int:
         shape = part.source(self.key).layout.shape
@@ -99,9 +95,22 @@ class Column(ABC):
 
 @dataclass(frozen=True)
 class Plain(Column):
-    def take(self, reading: Reading, rows: Rows) -> Array:
+    @property
+    def values_key(self) -> str:
+        return self.key
+
+    def take(self, reading: Reading, rows: Rows) -> Values:
         values = reading.rows_of(self.key, rows)
-        return values.astype(bool) if reading.part.holds_flags(self.key) else values
+        return values.astype(bool) if reading.part.holds_flags(self.key) else _unpacked(values)
+
+
+def _unpacked(values: Array) -> Values:
+    """h5py gives an array for each row of a variable-length type. Those become one Ragged."""
+    base = h5py.check_vlen_dtype(values.dtype)
+    if not isinstance(base, np.dtype) or values.ndim != 1:
+        return values
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    return unchecked(np.concatenate([np.empty(0, base), *values[lengths > 0]]), offsets_of(lengths))
 
 
 @dataclass(frozen=True)
@@ -123,14 +132,14 @@ class Field(Column):
         values = concatenate([self._pick(reading, records) for records in batches])
         return values if order is None else values[order.argsort()]
 
-    def _pick(self, reading: Reading, records: Array) -> Array:
+    def _pick(self, reading: Reading, records: Array) -> Values:
         for name in self.path:
             if name not in (records.dtype.names or ()):
                 raise ValueError(
                     f"{reading.part.name} has no field {'.'.join(self.path)!r} in {self.key or 'its records'}"
                 )
             records = records[name]
-        return records.copy()
+        return _unpacked(records.copy())
 
 
 @dataclass(frozen=True)
@@ -138,6 +147,10 @@ class Nested(Column):
     """Ragged rows of `values`. The array `key` holds where each row ends."""
 
     values: Column
+
+    @property
+    def values_key(self) -> str | None:
+        return self.values.values_key
 
     def take(self, reading: Reading, rows: Rows) -> Values:
         inner, offsets = reading.once(

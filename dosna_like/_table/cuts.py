@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like._errors import NoColumnError, suggestion
+from dosna_like._ranks.wire import describe
 from dosna_like._table import ragged_ufuncs
 from dosna_like._table.ragged import Ragged, Values, as_nested
+from dosna_like._table.variables import Collection, is_constant
 
 LONGEST, DEEPEST = 10_000, 100
 
@@ -37,6 +39,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitAnd: ragged_ufuncs.bitwise(operator.and_),
     ast.BitOr: ragged_ufuncs.bitwise(operator.or_),
     ast.BitXor: ragged_ufuncs.bitwise(operator.xor),
+    ast.LShift: ragged_ufuncs.shift_left,
+    ast.RShift: operator.rshift,
     ast.And: np.logical_and,
     ast.Or: np.logical_or,
     ast.Not: np.logical_not,
@@ -52,15 +56,26 @@ _FUNCTIONS: dict[str, np.ufunc] = {
         *("asin", "acos", "atan", "atan2", "floor", "ceil", "minimum", "maximum"),
         *("isnan", "isinf", "isfinite"),
     )
-} | {"round": np.rint}
+} | {"round": np.rint, "min": np.minimum, "max": np.maximum}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 
 
-class Cut:
-    """A parsed cut. `names` are the columns that it reads."""
+class Formula:
+    """A parsed expression. `names` are the columns that it reads.
 
-    def __init__(self, text: str, columns: Sequence[str], origin: str = "") -> None:
-        self._text, self._columns, self._origin = text, columns, origin
+    `role` is what messages call it, and `hint` ends the message for a name that is no column.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        columns: Sequence[str],
+        role: str,
+        hint: Callable[[str, Sequence[str]], str] = suggestion,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._text, self._columns, self._role, self._hint = text, columns, role, hint
+        self._variables = variables or {}
         self.names: list[str] = []
         if len(text) > LONGEST:
             raise self._refusal(f"it has {len(text)} characters, and the limit is {LONGEST}")
@@ -72,15 +87,24 @@ class Cut:
             raise self._refusal(getattr(error, "msg", "it nests too deeply, or is not text")) from None
         if tree.lineno == 1:
             raise self._refusal("it is not one expression")
-        self._term = self._compile(tree, 0, False)
+        self._term = self._text_constant(tree) or self._compile(tree, 0, False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self._text, self.names, self._role, suggestion, self._variables)
 
     def __call__(self, columns: Mapping[str, Values]) -> Any:
+        """A column, or one value if the expression names no column."""
+        given = {name: as_nested(columns[name]) for name in self.names}
         try:
             with np.errstate(all="ignore"):
-                result = self._term(columns)
+                return ragged_ufuncs.as_regular(ragged_ufuncs.unmasked(self._term(given)))
         except (TypeError, ValueError, ArithmeticError) as error:
             raise self._refusal(str(error)) from None
-        if isinstance(result, Ragged):
+
+    def mask(self, columns: Mapping[str, Values]) -> Any:
+        """The result, which must be true or false for each row."""
+        result = self(columns)
+        if isinstance(result, Ragged) or np.ndim(result) > 1:
             raise self._refusal(
                 "it gives several answers per row, from a ragged column; "
                 "wrap that part in any(...) or all(...)"
@@ -91,11 +115,14 @@ class Cut:
             )
         return result
 
+    def _identity(self) -> str:
+        return describe((self._text, self._variables))
+
     def _refusal(self, reason: str) -> ValueError:
-        return ValueError(f"cannot use the cut {self._text!r:.200}: {reason}")
+        return ValueError(f"cannot use the {self._role} {self._text!r:.200}: {reason}")
 
     def _compile(self, node: ast.expr, depth: int, reducing: bool) -> Term:
-        """`reducing` is true inside a call of any, all, sum or count."""
+        """`reducing` is true inside a call of any, all, sum, count, min or max."""
         if depth > DEEPEST:
             raise self._refusal(f"it nests deeper than the limit of {DEEPEST}")
 
@@ -106,7 +133,18 @@ class Cut:
             case ast.Constant(value=int() | float() as value):
                 return lambda columns: value
             case ast.Name() | ast.Attribute() if column := _dotted(node):
-                return self._column(column)
+                return self._named(column)
+            case ast.Subscript(ast.Name(name), key) if collection := self._collection(name):
+                return _applied(collection.look_up, [self._text_constant(key) or inner(key)[0]])
+            case ast.Subscript(value, ast.Slice(lower, upper, None)):
+                rows = self._compile(value, depth + 1, True)
+                edges = [inner(edge)[0] if edge else None for edge in (lower, upper)]
+                return lambda columns: ragged_ufuncs.subscript(
+                    rows(columns), slice(*(edge and edge(columns) for edge in edges))
+                )
+            case ast.Subscript(value, key):
+                rows, index = self._compile(value, depth + 1, True), inner(key)[0]
+                return lambda columns: ragged_ufuncs.subscript(rows(columns), index(columns))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return _applied(ragged_ufuncs.numeric(_OPERATORS[type(op)]), inner(left, right))
             case ast.UnaryOp(op, operand):
@@ -128,26 +166,45 @@ class Cut:
             f"{ast.get_source_segment(self._source, node)!r:.80} is not part of the cut language"
         )
 
-    def _column(self, name: str) -> Term:
+    def _named(self, name: str) -> Term:
         if name in self._columns:
+            if name in self._variables:
+                raise self._refusal(f"{name!r} is both a column and a variable; rename the variable")
             self.names += [] if name in self.names else [name]
-            return lambda columns: as_nested(columns[name])
-        if name in _CONSTANTS:
-            return lambda columns: _CONSTANTS[name]
-        raise NoColumnError(
-            f"the cut names {name!r}, which is no column{self._origin}{suggestion(name, self._columns)}"
+            return lambda columns: columns[name]
+        if self._collection(name):
+            raise self._refusal(
+                f"the variable {name!r} has several values; write 'x in {name}' or '{name}[x]', "
+                "or make it a column with with_columns"
+            )
+        if name in (constants := {**_CONSTANTS, **self._variables}):
+            return lambda columns: constants[name]
+        hint = self._hint(name, [*self._columns, *self._variables])
+        raise NoColumnError(f"the {self._role} names {name!r}, which is no column{hint}")
+
+    def _collection(self, name: str) -> Collection | None:
+        is_one = (
+            name in self._variables and name not in self._columns and not is_constant(self._variables[name])
         )
+        return Collection(name, self._variables[name]) if is_one else None
+
+    @staticmethod
+    def _text_constant(node: ast.expr) -> Term | None:
+        """Text may not stand everywhere, since arithmetic on it has no bound."""
+        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
+            return lambda columns: text
+        return None
 
     def _comparison(self, node: ast.Compare, inner: Callable[..., list[Term]]) -> Term:
         def side(each: ast.expr) -> Term:
-            if isinstance(each, ast.Constant) and isinstance(text := each.value, str | bytes):
-                return lambda columns: text
-            return inner(each)[0]
+            return self._text_constant(each) or inner(each)[0]
 
         first, right = node.ops[0], node.comparators[0]
         if isinstance(first, ast.In | ast.NotIn) and len(node.ops) == 1:
             if isinstance(right, ast.Tuple | ast.List | ast.Set):
                 found = _applied(ragged_ufuncs.is_in, [side(each) for each in (node.left, *right.elts)])
+            elif isinstance(right, ast.Name) and (collection := self._collection(right.id)):
+                found = _applied(collection.contains, [side(node.left)])
             else:
                 found = _any(
                     _applied(

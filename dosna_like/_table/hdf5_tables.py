@@ -1,116 +1,195 @@
 """Tables in HDF5 files: plain groups, compound datasets, LH5 and larcv3."""
 
-import dataclasses
-from collections.abc import Iterator
+import fnmatch
+import glob
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError
+from dosna_like._formats import paths
 from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.source import HDF5Source
-from dosna_like._grid import Array, Region
+from dosna_like._formats.hdf5.hierarchy import Hierarchy
+from dosna_like._grid import Array
 from dosna_like._system.files import File
-from dosna_like._table.columns import Column, Extents, Field, Nested, Part, Plain, Unreadable
-from dosna_like._table.contents import common_length
-from dosna_like.storage import Layout, Source
+from dosna_like._table.columns import Column, Extents, Field, Grain, Nested, Part, Plain, Reading, Unreadable
+from dosna_like._table.contents import FileBytes, common_length
+from dosna_like._table.parts import StoredColumns
+from dosna_like._table.ragged import Rows
+from dosna_like.storage import Source
 
 ENDS, VALUES = "cumulative_length", "flattened_data"
+GROUP = "group"
 
 _DEEPEST = 32
 _Groups = dict[str, frozenset[str]]
 """The members of each nested table, by key."""
+_LARCV = (
+    ("extents", "voxel_extents", "voxels"),
+    ("extents", "projection_extents", "cluster_extents", "voxels"),
+    ("extents", "particles"),
+)
+"""The datasets of sparse tensors, clusters and particles. Each points into the next."""
 
 
-class FilePart(Part):
+class _Layout(NamedTuple):
+    """What the tables with the same members share."""
+
+    columns: Mapping[str, Column]
+    names: list[str]
+    counted: str
+    """The key of an array with an entry for each row."""
+    groups: _Groups
+
+
+class FilePart(StoredColumns):
     """The table under one group. Keys count from that group."""
 
-    def __init__(self, file: File, group: str, columns: dict[str, Column], length: int) -> None:
-        self.name = file.path if group.strip("/") == "" else f"{file.path}::{group}"
-        self.columns, self.length = columns, length
-        self.file: File = file
-        self._group = group
+    file: File
+
+    def __init__(self, hierarchy: Hierarchy, group: str, layout: _Layout, length: int) -> None:
+        self._hierarchy, self.group, self._layout, self._path = hierarchy, group, layout, _path(group)
+        self.name = f"{hierarchy.file.path}::{group}" if self._path else hierarchy.file.path
+        self.file, self.columns, self.names, self.length = (
+            hierarchy.file,
+            layout.columns,
+            layout.names,
+            length,
+        )
         self._sources: dict[str, Source] = {}
-        self._flags: set[str] = set()
+        self._flags: dict[str, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FilePart, (self.file, self._group, self.columns, self.length)
+        return FilePart, (self._hierarchy, self.group, self._layout, self.length)
 
     def source(self, key: str) -> Source:
         if key not in self._sources:
-            with metadata.located(self.file, f"{self._group}/{key}") as found:
-                source = HDF5Source(*found)
-                if source.layout.dtype.kind in "iu" and _is_marked_bool(found[1]):
-                    self._flags.add(key)
-                self._sources.setdefault(key, source)
+            self._sources.setdefault(key, self._hierarchy.source(_under(self._path, key)))
         return self._sources[key]
 
-    def held(self) -> dict[str, Source]:
-        return {self.name: _Bytes(self.file)}
-
     def holds_flags(self, key: str) -> bool:
-        self.source(key)
-        return key in self._flags
+        if key not in self._flags:
+            is_whole = self.source(key).layout.dtype.kind in "iu" and not key.endswith(ENDS)
+            self._flags[key] = is_whole and any("{bool}" in text for text in self._attrs(key, "datatype"))
+        return self._flags[key]
+
+    def units(self, name: str) -> str:
+        key = self.columns[name].values_key
+        return "" if key is None else next(filter(None, reversed(list(self._attrs(key, "units")))), "")
+
+    def _attrs(self, key: str, name: str) -> Iterator[str]:
+        """An attribute of an array, and then of each ragged column of which it holds the values."""
+        path = _under(self._path, key)
+        yield self._hierarchy.text_attr(path, name)
+        while path.endswith(f"/{VALUES}"):
+            path = path.removesuffix(f"/{VALUES}")
+            yield self._hierarchy.text_attr(path, name)
+
+    def held(self) -> dict[str, Source]:
+        return {self.name: FileBytes(self.file)}
 
 
-class _Bytes(Source):
-    """A whole file as it was opened, for comparing the copies that hosts have of it."""
+@dataclass(frozen=True)
+class _GroupName(Column):
+    """The path of the group, in every row."""
 
-    def __init__(self, file: File) -> None:
-        self._file, size = file, file.marks.signature[0]
-        self.layout = Layout((size,), np.dtype(np.uint8), (size,), np.uint8(0))
+    def length(self, part: Part) -> int:
+        assert isinstance(part, FilePart)
+        return part.length
 
-    def read_into(self, region: Region, out: Array) -> None:
-        out[...] = np.frombuffer(self._file.open().read(region[0].start, len(out)), np.uint8)
+    def grain(self, part: Part) -> Grain:
+        return Grain(False, self.take(Reading(part, 1), range(0)).itemsize, 1)
 
-    def origin(self) -> str:
-        return self._file.origin
-
-    def stamp(self) -> str:
-        return str(self._file.signature())
+    def take(self, reading: Reading, rows: Rows) -> Array:
+        assert isinstance(reading.part, FilePart)
+        return np.array([reading.part.group]).repeat(len(rows))
 
 
-def _is_marked_bool(node: Any) -> bool:
-    """The values of a ragged column may leave that to the group above."""
-    if "{bool}" in metadata.text_attr(node, "datatype"):
-        return not node.name.endswith(f"/{ENDS}")
-    return node.name.endswith(f"/{VALUES}") and _is_marked_bool(node.parent)
+def _path(group: str) -> str:
+    return "".join(f"/{name}" for name in metadata.path_parts(group))
+
+
+def _under(path: str, key: str) -> str:
+    return f"{path}/{key}" if key else path
+
+
+def is_pattern(hierarchy: Hierarchy, group: str) -> bool:
+    """A name that exists is never a pattern, whatever brackets it has."""
+    if not glob.has_magic(group):
+        return False
+    try:
+        hierarchy.members(_path(group))
+    except DatasetNotFoundError:
+        return True
+    return False
+
+
+def matching_groups(hierarchy: Hierarchy, pattern: str) -> list[str]:
+    """The groups and compound datasets that match, in natural order. A `*` does not match a slash."""
+    found = [""]
+    for part in metadata.path_parts(pattern):
+        found = [
+            f"{path}/{name}"
+            for path in found
+            for name in hierarchy.members(path) or ()
+            if name == part or fnmatch.fnmatchcase(name, part)
+        ]
+    tables = (p for p in found if hierarchy.members(p) is not None or hierarchy.source(p).layout.dtype.names)
+    return [path[1:] for path in paths.in_natural_order(tables)]
 
 
 class Opener:
-    """Looks through a group only if the names in it, or in its nested tables, differ from those before."""
+    """Looks through a group only if the names in it, or in its nested tables, differ from those before.
 
-    def __init__(self) -> None:
-        self._known: dict[object, tuple[dict[str, Column], str, _Groups]] = {}
+    With `named`, each table gets the column `group`.
+    """
 
-    def open(self, file: File, group: str) -> FilePart:
-        with metadata.located(file, group) as (holder, node, _):
-            members = frozenset(node) if isinstance(node, h5py.Group) else (node.name, node.dtype.names)
-            if members in self._known and _has_groups(node, self._known[members][2]):
-                columns, key, _ = self._known[members]
-                counted = node.get(key) if key else node
-                if isinstance(counted, h5py.Dataset) and counted.shape and counted.shape[0]:
-                    return FilePart(file, group, columns, counted.shape[0])
-            groups: _Groups = {}
+    def __init__(self, named: bool = False) -> None:
+        self.named = named
+        self._known: dict[tuple[str, ...] | None, _Layout] = {}
+
+    def open(self, hierarchy: Hierarchy, group: str) -> FilePart:
+        path = _path(group)
+        members = hierarchy.members(path)
+        layout = self._known.get(members)
+        if layout and (length := _length_if_alike(hierarchy, path, layout)):
+            return FilePart(hierarchy, group, layout, length)
+        part = self._look_through(hierarchy, group)
+        if members and part.length:  # An empty file may have been written with other types.
+            self._known[members] = part._layout
+        return part
+
+    def _look_through(self, hierarchy: Hierarchy, group: str) -> FilePart:
+        groups: _Groups = {}
+        with metadata.located(hierarchy.file, group) as (holder, node, _):
             found = list(_columns(_Node(holder, node.name, "", node, groups), "", 0))
-        part = FilePart(file, group, {each.name: each.column for each in found}, 0)
-        if len(part.columns) < len(found):
+        if self.named:
+            found = [each._replace(name=f"table.{GROUP}") if each.name == GROUP else each for each in found]
+        columns = {each.name: each.column for each in found} | ({GROUP: _GroupName("")} if self.named else {})
+        lengths = {each.name: each.length for each in found if each.length is not None}
+        counted = next((columns[name].key for name in lengths), "")
+        part = FilePart(hierarchy, group, _Layout(columns, list(columns), counted, groups), 0)
+        if len(columns) < len(found) + self.named:
             raise ValueError(
                 f"in {part.name}, a nested column and one with a dot in its name have the same name"
             )
-        counted = {each.name: each.length for each in found if each.length is not None}
-        if found and not counted:
+        if found and not lengths:
             found[0].column.length(part)  # It raises, and says why no column can be read.
-        part.length = common_length(counted, part.name)
-        if part.length:  # An empty file may have been written with other types.
-            self._known[members] = part.columns, part.columns[next(iter(counted))].key, groups
+        part.length = common_length(lengths, part.name)
         return part
 
 
-def _has_groups(node: Any, groups: _Groups) -> bool:
-    inner = ((node.get(key), names) for key, names in groups.items() if key)
-    return all(isinstance(group, h5py.Group) and frozenset(group) == names for group, names in inner)
+def _length_if_alike(hierarchy: Hierarchy, path: str, layout: _Layout) -> int | None:
+    try:
+        for key, names in layout.groups.items():
+            if key and frozenset(hierarchy.members(_under(path, key)) or ()) != names:
+                return None
+        return hierarchy.length(_under(path, layout.counted))
+    except (FileNotFoundError, DatasetNotFoundError):
+        return None
 
 
 class _Node(NamedTuple):
@@ -137,7 +216,7 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
     node = at.node
     if depth > _DEEPEST:
         raise ValueError(f"the groups of {at.file.path} nest deeper than {_DEEPEST} levels, or form a loop")
-    datatype, own = metadata.text_attr(node, "datatype"), name or at.path.rpartition("/")[2]
+    own = name or at.path.rpartition("/")[2]
     if isinstance(node, h5py.Dataset):
         if node.shape and node.dtype.names:
             yield from (
@@ -145,17 +224,17 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
                 for path in _fields(node.dtype)
             )
         elif node.shape:
-            yield _Found(own, _array(at.key, node), node.shape[0])
+            yield _Found(own, Plain(at.key), node.shape[0])
     elif not isinstance(node, h5py.Group):
         return
-    elif "_encoded_" in datatype or "{encoded_" in datatype:
+    elif "_encoded_" in (datatype := metadata.text_attr(node, "datatype")) or "{encoded_" in datatype:
         yield _Found(
             own, Unreadable(at.key, f"it is encoded ({datatype}); the LEGEND packages can decode it"), None
         )
     elif _has(node, ENDS, VALUES):
         yield _Found(own, _ragged(at.key, node, depth), _length(node[ENDS]))
-    elif _has(node, "extents", "voxel_extents", "voxels"):
-        yield from _larcv(at, name)
+    elif chain := next((chain for chain in _LARCV if _has(node, *chain)), None):
+        yield from _larcv(at, name, chain)
     elif _has(node, ENDS):  # The oldest event maps: flat arrays that share their offsets.
         for member in _members(node, datatype):
             if member != ENDS:
@@ -202,24 +281,22 @@ def _fields(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
     return [(name, *rest) for name in dtype.names for rest in _fields(dtype[name])] if dtype.names else [()]
 
 
-def _array(key: str, dataset: Any) -> Column:
-    return Plain(key, units=metadata.text_attr(dataset, "units"))
-
-
 def _ragged(key: str, node: Any, depth: int) -> Column:
     if isinstance(node, h5py.Dataset):
-        return _array(key, node)
+        return Plain(key)
     if depth > _DEEPEST or not isinstance(node, h5py.Group) or not _has(node, ENDS, VALUES):
         return Unreadable(key, "it is no LH5 array")
     values = _ragged(f"{key}/{VALUES}".lstrip("/"), node.get(VALUES), depth + 1)
-    column = Nested(f"{key}/{ENDS}".lstrip("/"), values)
-    return dataclasses.replace(column, units=metadata.text_attr(node, "units") or values.units)
+    return Nested(f"{key}/{ENDS}".lstrip("/"), values)
 
 
-def _larcv(at: _Node, name: str) -> Iterator[_Found]:
-    events, length = at.child_key("extents"), _length(at.node["extents"])
-    for field in ("id", "value"):
-        voxels = Extents(at.child_key("voxel_extents"), Field(at.child_key("voxels"), (field,)))
-        yield _Found(_dotted(name, field), Extents(events, voxels), length)
-    shapes = Field(at.child_key("image_meta"), ("number_of_voxels",))
-    yield _Found(_dotted(name, "number_of_voxels"), Extents(events, shapes), length)
+def _larcv(at: _Node, name: str, chain: tuple[str, ...]) -> Iterator[_Found]:
+    *levels, records = chain
+    fields = [(levels, records, path) for path in _fields(at.node[records].dtype)]
+    if _has(at.node, "image_meta"):  # It has a row for each projection.
+        fields.append((levels[:1], "image_meta", ("number_of_voxels",)))
+    for outer, key, path in fields:
+        column: Column = Field(at.child_key(key), path)
+        for level in reversed(outer):
+            column = Extents(at.child_key(level), column)
+        yield _Found(_dotted(name, *path), column, _length(at.node["extents"]))

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError
+from dosna_like._errors import DatasetNotFoundError, listing
 from dosna_like._formats.hdf5 import metadata
+from dosna_like._formats.hdf5.hierarchy import Hierarchy
 from dosna_like._grid import Array, runs
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, Parts, block_rows
+from dosna_like._table.contents import Contents, block_rows
 from dosna_like._table.hdf5_tables import FilePart, Opener
 from dosna_like._table.ragged import (
     Ragged,
@@ -30,6 +31,7 @@ from dosna_like._table.ragged import (
     kind_of,
     offsets_of,
 )
+from dosna_like._table.stacking import Stacked
 from dosna_like.storage import Source
 
 _OWN = ("event", "key")
@@ -60,7 +62,7 @@ class _BlockHits(NamedTuple):
     """Of the parts."""
 
 
-class Follower:
+class HitFinder:
     """Finds the tables and rows that pairs point to. `wanted` keeps only some keys."""
 
     def __init__(self, files: Sequence[str], group: str, wanted: Any) -> None:
@@ -75,7 +77,7 @@ class Follower:
     def follow(self, first: int, keys: Values, rows: Values, owners: Array) -> _BlockHits:
         """For the events from number `first` on. `owners` has the position of each one's file, or of all."""
         counts, key, row = _pairs(keys, rows)
-        distinct, tables = _ranked(key, self._wanted)
+        distinct, tables = ranked(key, self._wanted)
         events = _Events(first, counts, tables < len(distinct))
         if self._wanted is not None:
             kept = np.flatnonzero(events.kept)
@@ -83,35 +85,39 @@ class Follower:
         if len(owners) == 1:
             places = owners.repeat(len(distinct))
         else:
-            used, tables = _ranked(owners[events.numbers() - first] * len(distinct) + tables)
+            used, tables = ranked(owners[events.numbers() - first] * len(distinct) + tables)
             places, distinct = used // max(1, len(distinct)), distinct[used % max(1, len(distinct))]
         parts: list[FilePart] = []
         for start, stop in runs(places):
-            with metadata.kept_open(file := File(self._files[places[start]])):
-                parts += [self._open(file, key) for key in distinct[start:stop].tolist()]
+            hierarchy = Hierarchy(File(self._files[places[start]]))
+            with metadata.kept_open(hierarchy.file):
+                parts += [self._open(hierarchy, key) for key in distinct[start:stop].tolist()]
         _check_rows(found := _BlockHits(events, tables, row, parts, distinct))
         return found
 
-    def _open(self, file: File, key: int) -> FilePart:
-        return self._opener.open(file, self._group.format(key=key))
+    def _open(self, hierarchy: Hierarchy, key: int) -> FilePart:
+        return self._opener.open(hierarchy, self._group.format(key=key))
 
     def examples(self) -> list[FilePart]:
         """Without a hit, the first file's tables can still say which columns there are."""
-        file, keys, parts = File(self._files[0]), self._wanted, []
+        hierarchy, keys, parts = Hierarchy(File(self._files[0])), self._wanted, []
         if keys is None:
             folder = self._group.partition("{")[0].rpartition("/")[0]
-            with contextlib.suppress(DatasetNotFoundError), metadata.located(file, folder) as (_, node, _):
+            with (
+                contextlib.suppress(DatasetNotFoundError),
+                metadata.located(hierarchy.file, folder) as (_, node, _),
+            ):
                 keys = np.array([int(number) for name in node for number in re.findall("[0-9]{1,18}", name)])
         for key in [] if keys is None else keys.tolist():
             with contextlib.suppress(DatasetNotFoundError):
-                parts.append(self._open(file, key))
+                parts.append(self._open(hierarchy, key))
         return parts
 
 
 class Hits(Contents):
     """The hits of one or more blocks of events, in turn."""
 
-    def __init__(self, blocks: Sequence[_BlockHits], follower: Follower) -> None:
+    def __init__(self, blocks: Sequence[_BlockHits], finder: HitFinder) -> None:
         parts = [part for block in blocks for part in block.parts]
         firsts = itertools.accumulate((len(block.parts) for block in blocks), initial=0)
         small = np.min_scalar_type(len(parts))
@@ -122,19 +128,26 @@ class Hits(Contents):
         self._keys = np.concatenate([block.keys for block in blocks])
         self._events = [block.events for block in blocks]
         self._edges = offsets_of(np.array([len(block.rows) for block in blocks]))
-        if not parts:
-            parts, self.origin = (
-                follower.examples(),
-                " (no event points to a chosen table, so there is no hit)",
-            )
-        shared = [name for name in parts[0].columns if all(name in p.columns for p in parts)] if parts else []
-        self._hits = Parts(parts, shared)
+        parts = parts or finder.examples()
+        layouts = list({id(part.columns): part.columns for part in parts}.values())
+        shared = [name for name in layouts[0] if all(name in each for each in layouts)] if parts else []
+        self._hits = Stacked(parts, shared)
         self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}
         self.length, self.names = len(self._rows), [*self._inner, *_OWN]
 
     @functools.cached_property
     def _event_numbers(self) -> Array:
         return np.concatenate([events.numbers() for events in self._events])
+
+    def hint(self, name: str, names: Sequence[str]) -> str:
+        lacking = [part.name for part in self._hits.parts if name not in part.names]
+        if 0 < len(lacking) < len(self._hits.parts):
+            return f" in all tables of the join: {listing(lacking, 5)} lack it; choose tables with keys="
+        empty = "" if self.length else " (no event points to a chosen table, so there is no hit)"
+        return empty + super().hint(name, names)
+
+    def suits_threads(self, names: Sequence[str]) -> bool:
+        return self._hits.suits_threads(self._inner_names(names))
 
     def held(self) -> dict[str, Source]:
         pairs = {"the tables of the hits": self._keys.take(self._tables), "the rows of the hits": self._rows}
@@ -180,7 +193,7 @@ def by_file(rows: Rows, starts: Array) -> list[tuple[range, Array]]:
     return [(span, np.array([n])) for n, span in enumerate(spans) if span] or [(range(0), np.array([0]))]
 
 
-def _ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
+def ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
     """The distinct integers, ascending, and each value's place among them: past the end if it is unwanted."""
     if len(values) and int(values.max()) - int(low := values.min()) < 4 * len(values):  # No need to sort.
         steps = np.subtract(values, low, dtype=np.int64, casting="unsafe")

@@ -12,8 +12,10 @@ from dosna_like._formats.hdf5.create import LIBVER
 from dosna_like._grid import KIB, Array
 from dosna_like._table.hdf5_tables import ENDS, VALUES
 from dosna_like._table.ragged import Ragged, Values, as_nested, innermost
+from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
 
 _CHUNK = 256 * KIB
+_ANY_LENGTH: np.dtype[Any] = h5py.string_dtype("ascii")
 
 
 def write(
@@ -40,12 +42,51 @@ class TableFile:
         self._root, self._compression = h5py.File(path, "w", libver=LIBVER, locking=False), compression
         self._table = self._root.require_group(group) if group.strip("/") else self._root
         self._keys: dict[str, str] = {}
+        self._text_bytes: dict[str, int] = {}
 
     def append(self, block: Mapping[str, Values]) -> None:
         self._keys = self._keys or keys_of(block)
         for name, values in block.items():
             nested = as_nested(values) if isinstance(values, Ragged) else values
-            _append(self._table, self._keys[name], nested, self._compression)
+            self._append(self._keys[name], nested)
+
+    def _append(self, key: str, values: Values) -> int:
+        """Returns the number of rows that were there before."""
+        datatype = _datatype(values)
+        if isinstance(values, Ragged):
+            self._table.require_group(key).attrs["datatype"] = datatype
+            held = self._append(f"{key}/{VALUES}", values.values)
+            return self._append(f"{key}/{ENDS}", values.offsets[1:] + held)
+        data, dataset = _stored(values), self._table.get(key)
+        held = start = 0 if dataset is None else len(dataset)
+        if data.dtype.kind in "SO":
+            dtype = self._text_type(key, data, dataset)
+            data = data.astype(dtype)
+            if dataset is not None and dataset.dtype != dtype:  # This block has longer strings.
+                data, dataset, start = (
+                    np.concatenate([dataset[...].astype(dtype), data], dtype=dtype),
+                    None,
+                    0,
+                )
+                del self._table[key]
+        if dataset is None:
+            dataset = _create(self._table, key, data, self._compression)
+            dataset.attrs["datatype"] = datatype
+        dataset.resize(start + len(data), axis=0)
+        dataset[start:] = data
+        return held
+
+    def _text_type(self, key: str, data: Array, dataset: Any) -> np.dtype[Any]:
+        """Strings have a fixed width, unless a few long ones would make the column far larger."""
+        before = np.dtype("S1") if dataset is None else dataset.dtype
+        lengths = string_lengths(data)
+        total = self._text_bytes[key] = self._text_bytes.get(key, 0) + int(lengths.sum())
+        width = max(before.itemsize, data.itemsize if data.dtype.kind == "S" else int(lengths.max(initial=0)))
+        count = data.size + (0 if dataset is None else dataset.size)
+        # A string of variable length ends at its first zero byte.
+        if before.hasobject or (padding_wastes(count, total, width) and b"\0" not in b"".join(data.flat)):
+            return _ANY_LENGTH
+        return np.dtype(f"S{width}")
 
     def set_units(self, units: Mapping[str, str]) -> None:
         for name, unit in units.items():
@@ -106,36 +147,11 @@ def _datatype(values: Values) -> str:
     return f"{shape}{{{kinds[values.dtype.kind]}}}"
 
 
-def _append(parent: Any, key: str, values: Values, compression: str | None) -> int:
-    """Returns the number of rows that were there before."""
-    datatype = _datatype(values)
-    if isinstance(values, Ragged):
-        group = parent.require_group(key)
-        group.attrs["datatype"] = datatype
-        held = _append(group, VALUES, values.values, compression)
-        return _append(group, ENDS, values.offsets[1:] + held, compression)
-    data = _stored(values)
-    if key not in parent:
-        _create(parent, key, data, compression).attrs["datatype"] = datatype
-    dataset = parent[key]
-    if data.dtype.kind == "S" and data.itemsize > dataset.dtype.itemsize:  # A later file has longer strings.
-        data = np.concatenate([dataset[...], data])
-        del parent[key]
-        return _append(parent, key, data, compression) + len(data) - len(values)
-    held = len(dataset)
-    dataset.resize(held + len(data), axis=0)
-    dataset[held:] = data
-    return held
-
-
 def _stored(values: Array) -> Array:
+    if text_kind(values):
+        return np.asarray(encoded(values))
     if values.dtype.kind == "O":
-        if not all(isinstance(each, str | bytes) for each in values.flat):
-            raise TypeError("LH5 cannot hold a column of Python objects other than strings")
-        encoded = [each.encode() if isinstance(each, str) else each for each in values.flat]
-        return np.array(encoded, bytes).reshape(values.shape)
-    if values.dtype.kind in "UT":
-        return np.strings.encode(values)
+        raise TypeError("LH5 cannot hold a column of Python objects other than strings")
     return values.view(np.uint8) if values.dtype == bool else values
 
 
@@ -143,7 +159,7 @@ def _create(parent: Any, key: str, data: Array, compression: str | None) -> Any:
     row = tuple(max(1, length) for length in data.shape[1:])
     rows = max(1, min(_CHUNK // (int(np.prod(row)) * data.itemsize), max(len(data), 1024)))
     options: dict[str, Any] = {"chunks": (rows, *row), "maxshape": (None,) * data.ndim}
-    if compression:
+    if compression and not data.dtype.hasobject:
         options |= {"compression": "gzip" if compression == "gzip" else CODECS[compression].filter}
         options |= {"shuffle": True, "fletcher32": True}
     return parent.create_dataset(key, (0, *data.shape[1:]), data.dtype, **options)

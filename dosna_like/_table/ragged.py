@@ -1,7 +1,6 @@
 """Rows of different lengths, held as flat values and offsets."""
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -11,13 +10,21 @@ from numpy.typing import ArrayLike
 from dosna_like._errors import require
 from dosna_like._grid import Array
 from dosna_like._handles import Dataset
+from dosna_like._table.padding import padded
+from dosna_like._table.text import text_kind
 
 Rows: TypeAlias = range | Array
 """Valid, non-negative row numbers: a range without a step, or int64 in any order."""
 
 
 class Ragged:
-    """Row i is `values[offsets[i]:offsets[i + 1]]`. `values` is an array, a dataset or another Ragged."""
+    """Rows of different lengths: row i is `values[offsets[i]:offsets[i + 1]]`. Every call is independent.
+
+    `values` is an array, a dataset or another Ragged. `offsets` has an integer for each row and one more,
+    and rises from 0 to `len(values)`. Both are kept as attributes, without a copy.
+
+        times = dn.Ragged([3.0, 9.0, 7.0], offsets=[0, 2, 2, 3])  # Rows [3, 9], [] and [7].
+    """
 
     __slots__ = ("offsets", "values")
 
@@ -60,49 +67,49 @@ class Ragged:
         raise TypeError("a Ragged is no regular array; use .pad(), .values or .tolist()")
 
     def tolist(self) -> list[Any]:
+        """The rows as nested lists of Python's own values."""
         values = self._held().tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
-    def pad(self, length: int | None = None, fill: Any = 0) -> Array:
-        """A regular array with rows of `length`, by default the longest. A longer row raises ValueError.
+    def pad(self, length: int | Sequence[int | None] | None = None, fill: Any = 0) -> Array:
+        """A regular array of the values' type, in which `fill` makes all rows equally long.
 
-        Nested rows are padded to the longest of their level.
+        `length` is that of the rows, or a tuple with a length for each level, outermost first. Levels
+        without a length get that of their longest row. Nothing is truncated or converted: a longer row
+        raises ValueError, and so does a `fill` that the type cannot hold. Text is filled with "" by default.
+
+            voxels.pad((3, 1000), fill=-1)  # Of shape (len(voxels), 3, 1000).
         """
-        lengths = np.asarray(self.lengths)
-        longest = int(lengths.max(initial=0))
-        length = longest if length is None else operator.index(length)
-        if length < longest:
-            raise ValueError(f"cannot pad to length {length}, as the longest row has {longest} values")
-        values = self.values.pad(None, fill) if isinstance(self.values, Ragged) else np.asarray(self.values)
-        if values.dtype.kind in "biufc":
-            dtype = values.dtype if fill == 0 else np.result_type(values.dtype, fill)
-            if dtype.kind in "iu" and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
-                dtype = np.result_type(dtype, np.min_scalar_type(fill))
-        else:
-            fill = (
-                np.zeros((), values.dtype)
-                if type(fill) is int and not fill
-                else np.asarray(fill, values.dtype.kind)
-            )
-            dtype = np.result_type(values.dtype, fill.dtype)
-        padded = np.full((len(self), length, *values.shape[1:]), fill, dtype)
-        padded[np.arange(length) < lengths[:, None]] = values
-        return padded
+        levels = [self]
+        while isinstance(levels[-1].values, Ragged):
+            levels.append(levels[-1].values)
+        return padded(
+            [np.asarray(level.offsets) for level in levels], np.asarray(levels[-1].values), length, fill
+        )
 
     def to_awkward(self) -> Any:
-        """An Awkward Array over the same memory."""
+        """An Awkward Array, which shares the memory of numbers. It needs the package awkward."""
         awkward = require("awkward", "Ragged.to_awkward", extra=None)
-        values = self._held()
-        inner = values.to_awkward() if isinstance(values, Ragged) else awkward.from_numpy(np.asarray(values))
-        return awkward.Array(
-            awkward.contents.ListOffsetArray(awkward.index.Index64(self.offsets), inner.layout)
-        )
+        return awkward.Array(awkward_layout(awkward, self))
 
     def _held(self) -> Any:
         return self.values[...] if isinstance(self.values, Dataset) else self.values
 
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows of {kind_of(self)}, {len(innermost(self))} values>"
+
+
+class Regular(Ragged):
+    """An axis of an array as a ragged level, so that one kind of operation serves both."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, values: Any, count: int, size: int) -> None:
+        self.values, self.offsets, self.size = values, np.arange(count + 1) * size, size
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return found if is_integer(index) else Regular(found.values, len(found), self.size)
 
 
 Values: TypeAlias = Array | Ragged
@@ -115,6 +122,31 @@ def unchecked(values: Any, offsets: Any) -> Ragged:
     return ragged
 
 
+def with_values(level: Ragged, values: Any) -> Ragged:
+    """Rows of the same lengths."""
+    if isinstance(level, Regular):
+        return Regular(values, len(level), level.size)
+    return unchecked(values, level.offsets)
+
+
+def copied(values: Values) -> Values:
+    return (
+        unchecked(copied(values.values), values.offsets.copy())
+        if isinstance(values, Ragged)
+        else values.copy()
+    )
+
+
+def awkward_layout(awkward: Any, values: Any) -> Any:
+    if isinstance(values, Ragged):
+        inner = awkward_layout(awkward, values.values)
+        return awkward.contents.ListOffsetArray(awkward.index.Index64(values.offsets), inner)
+    array = np.asarray(values)
+    if array.dtype.hasobject:
+        return awkward.from_iter(array.tolist(), highlevel=False)
+    return awkward.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False), highlevel=False)
+
+
 def innermost(values: Any) -> Any:
     return innermost(values.values) if isinstance(values, Ragged) else values
 
@@ -125,7 +157,7 @@ def kind_of(values: Any) -> str:
         return f"var * {kind_of(values.values)}"
     dtype = values.dtype
     if isinstance(dtype, np.dtype):
-        dtype = "bytes" if dtype.kind == "S" else dtype.newbyteorder("=")
+        dtype = text_kind(values) or dtype.newbyteorder("=")
     return "".join(f"{length} * " for length in values.shape[1:]) + str(dtype)
 
 
@@ -142,7 +174,7 @@ def as_nested(values: Values) -> Values:
     if values.ndim <= 1:
         return values
     flat = values.reshape(len(values) * values.shape[1], *values.shape[2:])
-    return unchecked(as_nested(flat), np.arange(len(values) + 1) * values.shape[1])
+    return Regular(as_nested(flat), len(values), values.shape[1])
 
 
 def offsets_of(lengths: Array) -> Array:

@@ -1,99 +1,89 @@
 """Finding the rows that pass a cut, a block at a time on all ranks and threads."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._grid import Array
 from dosna_like._sources.blockwise import called
 from dosna_like._system.threads import worker_context
-from dosna_like._table.contents import Contents
-from dosna_like._table.cuts import Cut
-from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, count_before
+from dosna_like._table.combined import Block, BlockColumns, scope_of, trial_rows
+from dosna_like._table.contents import Blocks, Contents
+from dosna_like._table.cuts import Formula
+from dosna_like._table.ragged import Rows, as_array, compose
 
-_TRIAL_ROWS = 64
-
-
-class _LazyColumns(Mapping[str, Values]):
-    """A block's columns, each read when it is first asked for."""
-
-    def __init__(self, contents: Contents, names: Sequence[str], rows: Rows) -> None:
-        self._contents, self._names, self._rows = contents, names, rows
-        self.read: dict[str, Values] = {}
-
-    def __getitem__(self, name: str) -> Values:
-        if name not in self._names:
-            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._names)}")
-        if name not in self.read:
-            self.read |= self._contents.read([name], self._rows, 1)
-        return self.read[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+_Test = Callable[[Rows, int], Array]
+"""The mask of some rows, the first of which has that position in the scan."""
 
 
-def passing(job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any) -> Array:
+def scan(job: Job, contents: Contents, names: Sequence[str], count: int, task: Callable[[int], None]) -> None:
+    """Collective. Do the task for each of so many blocks, which reads these columns."""
+    job.deal(task, range(count), job.threads if contents.suits_threads(names) else 1)
+
+
+def passing(
+    job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any, variables: Any
+) -> Array:
     """Collective. Those of the rows that pass, in their own order."""
-    order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
-    ascending = rows if order is None else as_array(rows)[order]
-    test, used = _tester(job, contents, names, ascending, cut)
-    edges = count_before(ascending, contents.block_edges(used))
-    blocks = list(itertools.starmap(range, itertools.pairwise(np.unique(edges).tolist())))
-
-    found: dict[int, Array] = {-1: np.empty(0, np.int64)}
-
-    def scan(number: int) -> None:
-        found[number] = np.flatnonzero(test(blocks[number])) + blocks[number].start
-
-    job.deal(scan, range(len(blocks)), job.threads)
-    parts = {number: part for own in job.group.share(found) for number, part in own.items()}
-    positions = np.concatenate([parts[number] for number in sorted(parts)])
-    return as_array(compose(rows, positions if order is None else np.sort(order[positions])))
-
-
-def _tester(
-    job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Any
-) -> tuple[Callable[[range], Array], list[str]]:
-    """A function from positions to their mask, and the columns that it reads."""
+    if not isinstance(variables, Mapping | None):
+        raise TypeError(f"variables must map names to values, and cannot be {type(variables).__name__}")
     if isinstance(cut, str):
-        parsed = Cut(cut, names, contents.origin)
-        parsed(contents.read(parsed.names, range(0), 1))  # Mistakes of type show before any work.
-
-        def test_text(block: range) -> Array:
-            return np.broadcast_to(parsed(contents.read(parsed.names, compose(rows, block), 1)), len(block))
-
-        return test_text, parsed.names
-    if not callable(cut):
+        test, used = _formula_test(contents, Formula(cut, names, "cut", contents.hint, variables))
+    elif not callable(cut):
         raise TypeError(
             f"a cut is a string or a function, not {type(cut).__name__}; for a mask, use table[mask]"
         )
+    elif variables:
+        raise ValueError("variables= are for a cut that is a string; a function can use Python's own")
+    else:
+        test, used = _function_test(job, contents, names, rows, cut)
+    blocks = Blocks(contents, used, rows)
+    found: dict[int, Array] = {-1: np.empty(0, np.int64)}
 
-    def test(block: range, columns: _LazyColumns | None = None) -> Array:
-        columns = _LazyColumns(contents, names, compose(rows, block)) if columns is None else columns
-        mask = np.asarray(called(cut, (slice(block.start, block.stop),), columns))
-        if mask.dtype != bool or mask.shape != (len(block),):
+    def test_block(number: int) -> None:
+        start = blocks.edges[number]
+        found[number] = np.flatnonzero(test(blocks[number], start))
+        found[number] += start
+
+    scan(job, contents, used, len(blocks), test_block)
+    parts = {number: part for own in job.group.share(found) for number, part in own.items()}
+    positions = np.concatenate([parts[number] for number in sorted(parts)])
+    return as_array(compose(rows, positions if blocks.order is None else np.sort(blocks.order[positions])))
+
+
+def _formula_test(contents: Contents, cut: Formula) -> tuple[_Test, list[str]]:
+    """The test, and the columns that it reads."""
+
+    def test(rows: Rows, start: int) -> Array:
+        return np.broadcast_to(cut.mask(contents.read(cut.names, rows, 1)), len(rows))
+
+    test(range(0), 0)  # Mistakes of type show before any work.
+    return test, cut.names
+
+
+def _function_test(
+    job: Job, contents: Contents, names: Sequence[str], rows: Rows, cut: Callable[..., Any]
+) -> tuple[_Test, list[str]]:
+    scope = scope_of(contents, names)
+
+    def test(own: Rows, start: int, columns: BlockColumns | None = None) -> Array:
+        columns = BlockColumns(scope, Block(own, 1)) if columns is None else columns
+        mask = np.asarray(called(cut, (slice(start, start + len(own)),), columns))
+        if mask.dtype != bool or mask.shape != (len(own),):
             raise ValueError(
-                f"a cut must return one bool per row; for {len(block)} rows it gave {mask.shape} {mask.dtype}"
+                f"a cut must return one bool per row; for {len(own)} rows it gave {mask.shape} {mask.dtype}"
             )
         return mask
 
     def trial() -> list[str]:
         """A few rows show which columns the function reads, and so how large a block may be."""
-        block = range(min(len(rows), _TRIAL_ROWS))
-        columns = _LazyColumns(contents, names, compose(rows, block))
-        if block:
+        some = trial_rows(rows)
+        columns = BlockColumns(scope, Block(some, 1))
+        if len(some):
             with job.naming_blocks():
-                test(block, columns)
-        return list(columns.read)
+                test(some, 0, columns)
+        return list(columns.used)
 
     return test, job.group.first(lambda: worker_context().run(trial))

@@ -2,14 +2,14 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like._engine.exporting import new_file
-from dosna_like._errors import NoColumnError, listing, suggestion
+from dosna_like._errors import NoColumnError, listing
 from dosna_like._formats import paths
 from dosna_like._grid import Array, portion
 from dosna_like._handles import Dataset, arguments
@@ -17,67 +17,126 @@ from dosna_like._handles.dataset import html_table
 from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
 from dosna_like._system.coherence import new_read
-from dosna_like._system.files import File
 from dosna_like._system.threads import in_order
-from dosna_like._table import lh5, ragged, scanning
-from dosna_like._table.contents import Contents, HeldPart, Parts, block_rows
-from dosna_like._table.hdf5_tables import Opener
-from dosna_like._table.joining import Follower, Hits, by_file
+from dosna_like._table import arrow, conversions, histograms, ragged, scanning
+from dosna_like._table.combined import Combined, Computed, Definition, scope_of, trial_rows
+from dosna_like._table.contents import Contents, Selected, block_rows, common_length
+from dosna_like._table.cuts import Formula
+from dosna_like._table.file_formats import file_writer, open_files
+from dosna_like._table.joining import HitFinder, Hits, by_file
+from dosna_like._table.parts import HeldPart
 from dosna_like._table.ragged import Rows
+from dosna_like._table.stacking import Concatenated
+from dosna_like._table.variables import comparable_form, is_constant
+
+_T = TypeVar("_T")
+_Rule = str | Callable[[Mapping[str, Any]], Any]
+
+
+class _Files(NamedTuple):
+    paths: Sequence[str]
+    starts: Array
+    """The entry number at which each file starts, and then the number of entries."""
 
 
 class Table:
-    """Columns of one length: a Pool, or a mapping of names to datasets, arrays or `Ragged`.
+    """Columns of one length, which are read only when their values are asked for.
 
-    Selecting reads nothing. `where` and `export` are collective; all else is independent.
+    `columns` is a Pool, a pandas DataFrame, an Arrow table, an Awkward record array, or a mapping of names
+    to datasets, arrays or `Ragged`. A table among the values nests: its columns are named like
+    `hit.energy`. `comm` is as for a Cluster, and defaults to the ranks of the first dataset or table.
+
+    `where`, `histogram` and `export` are collective; all else is independent.
+
+        events = dn.Table({"hit": dn.Table.open("hit*.lh5", "ch1/hit"), "weight": weights})
+        chosen = events.where("hit.energy > 25")
     """
 
-    def __init__(self, columns: Mapping[str, Any], *, comm: Any = None) -> None:
-        held = as_mapping(columns)
-        self._begin(Parts([HeldPart(held)], list(held)), _context(held, comm))
+    def __init__(self, columns: Any, *, comm: Any = None) -> None:
+        foreign = conversions.foreign_table(columns)
+        given = {} if foreign is not None else as_mapping(columns)
+        contents, tables = (
+            _contents_of(given, foreign or []),
+            [x for x in given.values() if isinstance(x, Table)],
+        )
+        files = (found for table in tables if (found := _files_of_all([table])))
+        self._begin(contents, _context(given, comm), next(files, None))
 
-    def _begin(self, contents: Contents, context: Context, files: Sequence[str] = ()) -> "Table":
-        self._contents, self._context, self._files = contents, context, files
+    def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
+        self._contents, self._context = contents, context
+        self._files = files or _Files((), np.array([0, contents.length]))
         self._names = contents.names
         self._rows: Rows = range(contents.length)
         return self
 
     @classmethod
     def open(cls, files: paths.Paths, group: str = "/", *, comm: Any = None) -> "Table":
-        """The rows of HDF5 files: a path, a glob or a list. Independent.
+        """The rows of HDF5 or Parquet files, one file after the other. Independent.
 
-        The columns are the datasets under `group`, or the fields of a compound dataset; nested ones are
-        named like `geds.energy`. LH5 and larcv3 layouts are understood.
+        `files` is a path, a glob or a list. In HDF5, the columns are the datasets under `group`, or the
+        fields of a compound dataset; nested ones are named like `geds.energy`. LH5 and larcv3 layouts are
+        understood. A pattern as `group` gives the rows of every matching group, by file and then in
+        natural order, and adds the text column `group`. `comm` is as for a Cluster.
+
+            hits = dn.Table.open("run*.lh5", "ch*/hit")
         """
-        found, opener = paths.expand(files), Opener()
-        parts = [opener.open(File(path), group) for path in found]
-        layouts = {
-            id(part.columns): part.columns for part in [part for part in parts if part.length] or parts
-        }
-        contents = Parts(parts, list(dict.fromkeys(name for columns in layouts.values() for name in columns)))
-        contents.origin = f" of {parts[0].name}"
-        return cls.__new__(cls)._begin(contents, Context(comm), found)
+        found = paths.expand(files)
+        contents, starts = open_files(found, group)
+        return cls.__new__(cls)._begin(contents, Context(comm), _Files(found, starts))
+
+    @classmethod
+    def concat(cls, tables: Iterable["Table"]) -> "Table":
+        """A lazy table with the rows of all `tables`, in turn and numbered anew. Independent.
+
+        They must have the same columns, in any order. Numbers of different types get a common one, as in
+        `np.concatenate`. The result works on the ranks of the first table.
+        """
+        given = [] if isinstance(tables, Table) else list(tables)
+        if not given or not all(isinstance(table, Table) for table in given):
+            raise (TypeError if given or isinstance(tables, Table) else ValueError)(
+                "concat needs a list of one or more tables, as in Table.concat([a, b])"
+            )
+        first = given[0]
+        for number, table in enumerate(given):
+            if odd := sorted(set(table._names) ^ set(first._names)):
+                raise ValueError(
+                    f"only one of table 0 and table {number} has {listing(odd)}; "
+                    "choose the same columns in all, with table[names]"
+                )
+        contents = Concatenated([table._renumbered() for table in given], first.columns)
+        return cls.__new__(cls)._begin(contents, first._context, _files_of_all(given))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns."""
         return list(self._names)
 
     @property
     def index(self) -> Array:
         """The entry list: the number of each row in the table first opened."""
-        return ragged.as_array(self._rows).copy()
+        return ragged.as_array(self._entries).copy()
+
+    @property
+    def _entries(self) -> Rows:
+        return self._contents.entries(self._rows)
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The units of each column that has any: its `units` attribute, in the first file that has rows."""
+        return {name: unit for name in self._names if (unit := self._contents.units(name))}
 
     @property
     def files(self) -> list[str]:
-        return list(self._files)
+        """The files that the rows come from, in order."""
+        return list(self._files.paths)
 
     @property
     def file_starts(self) -> Array:
         """The entry number at which each of `files` starts."""
-        return self._starts()[: len(self._files)].copy()
+        return self._files.starts[: len(self._files.paths)].copy()
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -92,13 +151,14 @@ class Table:
         if ragged.is_integer(key):
             return self.__getitems__([key])[0]
         if isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key):
-            for name in key:
-                if name not in self._names:
-                    raise NoColumnError(
-                        f"there is no column {name!r}{self._contents.origin}{suggestion(name, self._names)}"
-                    )
+            self._check_columns(key)
             return self._with(self._rows, list(dict.fromkeys(key)))
         return self._with(ragged.compose(self._rows, ragged.select_rows(key, len(self))), self._names)
+
+    def _check_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._names:
+                raise NoColumnError(f"there is no column {name!r}{self._contents.hint(name, self._names)}")
 
     def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
         """Several rows in one read; torch's DataLoader asks for its batches this way."""
@@ -106,48 +166,174 @@ class Table:
         return [{name: values[row] for name, values in columns.items()} for row in range(len(rows))]
 
     def read(self) -> dict[str, Any]:
-        """Every column, as an array or a `Ragged`."""
+        """A dict of every column, as an array or a `Ragged`. Independent."""
         new_read()
         return self._contents.read(self._names, self._rows, self._context.threads)
 
+    def batches(self, rows: int | None = None) -> Iterator[dict[str, Any]]:
+        """The rows in order, as dicts like that of `read`. Independent.
+
+        Each but the last has `rows` rows. By default that is a number of whole chunks, of about 16 MiB.
+
+            for batch in table.shard().batches(10_000):
+                total += batch["energy"].sum()
+        """
+        step = 8 * block_rows(self._contents.grain(self._names))
+        rows = step if rows is None else arguments.integer(rows, "rows", 1)
+        return self._batches(rows, rows * max(1, step // rows))
+
+    def _batches(self, rows: int, step: int) -> Iterator[dict[str, Any]]:
+        """Many small batches are cut from one read."""
+        for first in range(0, len(self), step):
+            block = self[first : first + step].read()
+            for start in range(0, min(step, len(self) - first), rows):
+                yield (
+                    block
+                    if rows == step
+                    else {n: ragged.copied(x[start : start + rows]) for n, x in block.items()}
+                )
+
     def shard(self) -> "Table":
-        """This rank's contiguous share of the rows."""
+        """A lazy table with this rank's contiguous share of the rows. Independent."""
         group = self._context.group_for_sharing("shard()")
         return self._with(ragged.compose(self._rows, portion(len(self), group.rank, group.size)), self._names)
 
-    def where(self, cut: str | Callable[[Mapping[str, Any]], ArrayLike]) -> "Table":
-        """The rows that pass a cut. Collective.
+    def with_columns(self, mapping: Mapping[str, Any] | None = None, /, **columns: Any) -> "Table":
+        """A lazy table with more columns, or with others under the same names. Independent.
 
-        `cut` is a string such as "energy > 25 and any(geds.t0 < 5)", or a function that takes a lazy
-        mapping of a block's columns and returns a mask.
+        Each is a string of the cut language; a function that takes a lazy mapping of a block's columns, and
+        returns a row for each of its rows; a number; an array, dataset or `Ragged` of `len(self)`; or a table
+        of that length, which nests. Each may use the columns before it. `mapping` takes names with dots.
+
+            table.with_columns(ratio="amplitude / energy", first="geds.t0[0]", dsp=other_tier)
         """
-        with self._context.collective("where()", self, cut) as job:
+        table = self
+        for name, given in {**({} if mapping is None else as_mapping(mapping)), **columns}.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a column's name must be text, not {name!r}")
+            if isinstance(given, str) or is_constant(given) or callable(given):
+                new = {name: table._defined(name, given, "expression")}
+            else:
+                added = _contents_of({name: given})
+                if added.length != len(self):
+                    raise ValueError(
+                        f"column {name!r} has {added.length} rows, but the table has {len(self)}"
+                    )
+                table, new = table._over(table._renumbered()), scope_of(added, added.names)
+            table = table._showing(scope_of(table._contents, table._names) | new)
+        return table
+
+    def _defined(self, name: str, rule: Any, role: str) -> Definition:
+        """The column that a name, an expression, a constant or a function stands for."""
+        scope = scope_of(self._contents, self._names)
+        if isinstance(rule, str):
+            if rule in scope:
+                return scope[rule]
+            return Computed(name, Formula(rule, self._names, role, self._contents.hint), scope, range(0))
+        if callable(rule):
+            return Computed(name, rule, scope, trial_rows(self._rows))
+        return Computed(name, Formula("value", [], role, variables={"value": rule}), scope, range(0))
+
+    def rename(self, mapping: Mapping[str, str]) -> "Table":
+        """A lazy table in which each column that `mapping` names has its new name. Independent.
+
+        table.rename({"cuspEmax_ctc_cal": "energy"})
+        """
+        if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
+            raise TypeError(f"rename needs a mapping of old names to new ones, not {mapping!r:.60}")
+        self._check_columns(mapping)
+        scope = scope_of(self._contents, self._names)
+        return self._showing(_distinctly((mapping.get(name, name), column) for name, column in scope.items()))
+
+    def where(self, cut: _Rule, variables: Mapping[str, Any] | None = None) -> "Table":
+        """A lazy table of the rows that pass a cut. Collective; every rank gets all of them.
+
+        `cut` is a string of the cut language, or a function that takes a lazy mapping of a block's columns
+        and returns a mask. A string may use the names in `variables`: numbers and text as they are, and
+        sequences, sets and mappings after `in` or with brackets.
+
+            table.where("energy > least and key in good and any(geds.t0 < 5)", {"least": 25, "good": [3, 5]})
+        """
+        with self._context.collective("where()", self, cut, comparable_form(variables)) as job:
             self._contents.check_same(job, 'a table with comm="self"')
-            return self._with(
-                scanning.passing(job, self._contents, self._names, self._rows, cut), self._names
-            )
+            rows = scanning.passing(job, self._contents, self._names, self._rows, cut, variables)
+            return self._with(rows, self._names)
+
+    def histogram(
+        self,
+        column: _Rule,
+        bins: ArrayLike = 10,
+        range: tuple[float, float] | None = None,
+        *,
+        weights: _Rule | None = None,
+        by: _Rule | None = None,
+    ) -> tuple[Array, ...]:
+        """`(counts, edges)`, as `np.histogram` gives them for `bins` and `range`. Collective.
+
+        `column`, `weights` and `by` are each a name, a string of the cut language, or a function as in
+        `with_columns`. Every value of a ragged column counts, with the weight and key of its row or with
+        its own. Weights are added in 64 bits. With `by`, the result is `(counts, edges, keys)`, where `keys`
+        are its distinct values, ascending, and `counts` has a row for each. Without edges or a `range`, a
+        first pass finds the extremes.
+
+            counts, edges, groups = hits.histogram("energy", 100, (0, 3000), weights="1 / live", by="group")
+        """
+        given = {histograms.VALUES: column, histograms.WEIGHTS: weights, histograms.KEYS: by}
+        with self._context.collective("histogram()", self, given, bins, range) as job:
+            self._contents.check_same(job, 'a table with comm="self"')
+            rules = {
+                name: rule for name, rule in given.items() if rule is not None or name == histograms.VALUES
+            }
+            for name, rule in rules.items():
+                if not isinstance(rule, str) and not callable(rule):
+                    raise TypeError(
+                        f"{name} must be a name, an expression or a function, not {type(rule).__name__}; "
+                        "add an array to the table with with_columns"
+                    )
+            columns = {name: self._defined(name, rule, "expression") for name, rule in rules.items()}
+            return histograms.histogram(job, Combined(self._contents, columns), self._rows, bins, range)
 
     def join(self, files: paths.Paths, group: str, *, key: str, row: str, keys: Any = None) -> "Table":
-        """The hits of these events, one row each. Independent.
+        """A lazy table of the hits of these events, one row each. Independent.
 
         The columns `key` and `row` hold the pairs: that row of `group.format(key=...)`, in the file that
         has the same position in `files` as the event's. `keys` keeps only those tables. The result has
         the columns that the tables share, `event` (the row of this table) and `key`.
+
+            hits = events.join("hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table")
         """
-        found, starts = paths.expand(files), self._starts()
+        found, starts = paths.expand(files), self._files.starts
         if len(found) != len(starts) - 1:
             raise ValueError(
                 f"join needs one file for each of this table's {len(starts) - 1}, but got {len(found)}"
             )
-        events, follower = self[[key, row]], Follower(found, group, keys)
+        events, finder = self[[key, row]], HitFinder(found, group, keys)
 
         def follow(block: tuple[range, Array]) -> Any:
             span, owners = block
             pairs = events[span.start : span.stop].read()
-            return follower.follow(span.start, pairs[key], pairs[row], owners)
+            return finder.follow(span.start, pairs[key], pairs[row], owners)
 
-        blocks = list(in_order(follow, by_file(self._rows, starts), self._context.threads))
-        return Table.__new__(Table)._begin(Hits(blocks, follower), self._context)
+        blocks = list(in_order(follow, by_file(self._entries, starts), self._context.threads))
+        return Table.__new__(Table)._begin(Hits(blocks, finder), self._context)
+
+    def to_pandas(self) -> Any:
+        """Every column, read into a DataFrame whose `attrs["units"]` has the units. Independent.
+
+        Columns with several values per row get Arrow's list types, and so need pyarrow as well as pandas.
+        """
+        return conversions.to_pandas(self.read(), self.units, len(self))
+
+    def to_arrow(self) -> Any:
+        """Every column, read into a `pyarrow.Table` whose fields have the units as metadata. Independent."""
+        return arrow.to_table(arrow.pyarrow("to_arrow"), self.read(), self.units)
+
+    def to_awkward(self) -> Any:
+        """Every column, read into an Awkward record array, with the units as parameters. Independent.
+
+        A name such as `geds.t0` becomes a field of a nested record.
+        """
+        return conversions.to_awkward(self.read(), self.units, len(self))
 
     def export(
         self,
@@ -157,25 +343,38 @@ class Table:
         compression: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write the selection as one HDF5 file in LH5 layout, whole or not at all. Collective."""
+        """Write the rows and their units as one file, whole or not at all. Collective.
+
+        A `path` that ends in `.parquet` gives Parquet, which needs pyarrow. Others give HDF5 in the LH5
+        layout, with the table under `group`. `compression` is None, "gzip", "zstd" or "lz4". An existing
+        file is replaced only with `overwrite`.
+        """
         given = self, self._names, path, group, compression, overwrite
         with self._context.collective("export()", *given) as job:
             self._contents.check_same(job, 'a table with comm="self" and a file for each rank')
-            arguments.compression_level(compression, None)
-            units = {name: self._contents.units(name) for name in self._names}
+            write = file_writer(os.fspath(path), group, compression)
             with new_file(job.group, os.fspath(path), overwrite) as draft:
-                job.group.first(lambda: lh5.write(draft, group, self._blocks(), units, compression))
+                job.group.first(
+                    lambda: write(draft, self._blocks(), dict.fromkeys(self._names, "") | self.units)
+                )
 
     def _blocks(self) -> Iterator[dict[str, Any]]:
+        """At least one."""
         step = 32 * block_rows(self._contents.grain(self._names))
-        return (self[start : start + step].read() for start in range(0, max(1, len(self)), step))
+        return self._batches(step, step) if len(self) else iter([self.read()])
 
-    def _starts(self) -> Array:
-        return (
-            self._contents.starts
-            if isinstance(self._contents, Parts)
-            else np.array([0, self._contents.length])
-        )
+    def _renumbered(self) -> Contents:
+        """Contents whose rows are exactly this table's."""
+        is_whole = isinstance(self._rows, range) and len(self) == self._contents.length
+        return self._contents if is_whole else Selected(self._contents, self._rows)
+
+    def _over(self, contents: Contents) -> "Table":
+        table = self._with(range(contents.length), self._names)
+        table._contents = contents
+        return table
+
+    def _showing(self, columns: Mapping[str, Definition]) -> "Table":
+        return self._over(Combined(self._contents, columns))._with(self._rows, list(columns))
 
     def _with(self, rows: Rows, names: list[str]) -> "Table":
         table = copy.copy(self)
@@ -183,7 +382,7 @@ class Table:
         return table
 
     def _identity(self) -> str:
-        files = f" in files {describe(np.array(self._files, str))}" if self._files else ""
+        files = f" in files {describe(np.array(self.files, str))}" if self.files else ""
         whole = len(self) == self._contents.length
         hint = (
             "" if whole else " (all ranks must select the same; shard() comes last, and a Loader needs none)"
@@ -191,12 +390,57 @@ class Table:
         return f"rows {describe(self._rows)} of {self._contents.length}{files}{hint}"
 
     def __repr__(self) -> str:
-        files = f" from {len(self._files)} file{'s' * (len(self._files) > 1)}" if self._files else ""
+        count = len(self._files.paths)
+        files = f" from {count} file{'s' * (count > 1)}" if count else ""
         return f"<Table: {len(self):,} rows{files}; columns {listing(self._names)}>"
 
     def _repr_html_(self) -> str:
         facts = {"rows": f"{len(self):,}", "columns": listing(self._names, 100)}
-        return html_table("Table", facts | ({"files": listing(self._files, 3)} if self._files else {}))
+        return html_table("Table", facts | ({"files": listing(self.files, 3)} if self.files else {}))
+
+
+def _contents_of(given: Mapping[str, Any], foreign: Sequence[conversions.Converted] = ()) -> Contents:
+    """The columns of a mapping, and those that came from another library."""
+    tables = {name: value for name, value in given.items() if isinstance(value, Table)}
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(f"a column's name must be text, not {name!r}")
+    groups = {name: list(conversions.converted(name, x)) for name, x in given.items() if name not in tables}
+    arrays = [*foreign, *(column for own in groups.values() for column in own)]
+    held = HeldPart(_distinctly(each[:2] for each in arrays), {each.name: each.units for each in arrays})
+    if not tables:
+        return held
+    lengths = dict.fromkeys(held.names[:1], held.length) | {
+        name: len(table) for name, table in tables.items()
+    }
+    held.length = common_length(lengths, held.name)
+    columns: list[tuple[str, Definition]] = []
+    for name in given:
+        if name in tables:
+            inner = scope_of(tables[name]._renumbered(), tables[name]._names)
+            columns += ((f"{name}.{own}", column) for own, column in inner.items())
+        else:
+            columns += scope_of(held, [each.name for each in groups[name]]).items()
+    return Combined(held, _distinctly(columns))
+
+
+def _distinctly(columns: Iterable[tuple[str, _T]]) -> dict[str, _T]:
+    found: dict[str, _T] = {}
+    for name, column in columns:
+        if name in found:
+            raise ValueError(f"two columns would both be named {name!r}")
+        found[name] = column
+    return found
+
+
+def _files_of_all(tables: Sequence[Table]) -> _Files | None:
+    """The files of concatenated tables, if the rows of each table follow its files in order."""
+    if not all(table.files and ragged.ascends(table._entries) for table in tables):
+        return None
+    lengths = [np.diff(ragged.count_before(table._entries, table._files.starts)) for table in tables]
+    return _Files(
+        [path for table in tables for path in table.files], ragged.offsets_of(np.concatenate(lengths))
+    )
 
 
 def as_mapping(columns: Any) -> dict[str, Any]:
@@ -209,8 +453,8 @@ def as_mapping(columns: Any) -> dict[str, Any]:
 
 
 def _context(columns: Mapping[str, Any], comm: Any) -> Context:
-    """Without `comm`, a table works on the ranks of its first dataset."""
-    first = next((data._context for data in columns.values() if isinstance(data, Dataset)), None)
+    """Without `comm`, a table works on the ranks of its first dataset or table."""
+    first = next((data._context for data in columns.values() if isinstance(data, Dataset | Table)), None)
     if first is None:
         return Context(comm)
     return first if comm is None else Context(comm, first.threads, first.progress)

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from dosna_like._engine.exporting import new_file
 from dosna_like._engine.job import Job
-from dosna_like._handles import arguments
 from dosna_like._handles.session import Context
 from dosna_like._ranks import ALONE
 from dosna_like._system import coherence
 from dosna_like._table import lh5
+from dosna_like._table.file_formats import file_writer
 from dosna_like._table.ragged import Values, kind_of
 from dosna_like._table.table import Table
 
@@ -43,7 +43,7 @@ class TableWriter:
         overwrite: bool = False,
         comm: Any = None,
     ) -> None:
-        arguments.compression_level(compression, None)
+        self._write = file_writer(os.fspath(path), group, compression)
         self._how, self._context = (os.fspath(path), group, compression, overwrite), Context(comm)
         self._part: lh5.TableFile | None = None
         self._lock = threading.Lock()
@@ -116,8 +116,7 @@ class TableWriter:
             for block in table._blocks():
                 yield {name: block[f"column{number}"] for number, name in enumerate(sorted(names))}
 
-        _, group, compression, _ = self._how
-        job.group.first(lambda: lh5.write(draft, group, blocks(), dict.fromkeys(names, ""), compression))
+        job.group.first(lambda: self._write(draft, blocks(), dict.fromkeys(names, "")))
 
 
 def _as_index(index: ArrayLike, count: int) -> Values:

@@ -1,4 +1,4 @@
-"""Follow an event map to the hits of ten detectors, cut on their energy, and load one classifier.
+"""Make a weighted spectrum for each detector, and follow an event map to the hits of ten of them.
 
 mpiexec -n 4 python select_events.py [FOLDER]
 """
@@ -11,24 +11,30 @@ import numpy as np
 
 import dosna_like as dn
 
-CHANNELS = range(1000, 1020)
-DETECTORS = CHANNELS[::2]
+CHANNELS = range(1000, 1040)
+DETECTORS = CHANNELS[:20:2]
+COLUMNS = ("energy", "classifier", "t0", "efficiency", *(f"parameter{number}" for number in range(24)))
+BINS, RANGE = 200, (0, 100)
 
 
-def generate(folder, run, events=20_000):
+def generate(folder, run, events=20_000, channels=CHANNELS, columns=COLUMNS):
     """One run in the LH5 layout: a map from events to hits, and a table of hits for each channel."""
     random, packed = np.random.default_rng(run), {"compression": "gzip", "shuffle": True}
     ends = random.integers(0, 5, events).cumsum()
-    keys, rows = random.choice(CHANNELS, ends[-1]).astype("i4"), np.empty(ends[-1], "i4")
+    keys, rows = random.choice(channels, ends[-1]).astype("i4"), np.empty(ends[-1], "i4")
     with h5py.File(folder / f"hit{run}.lh5", "w") as file:
-        for channel in CHANNELS:
+        for channel in channels:
             count = np.count_nonzero(keys == channel)
             rows[keys == channel] = np.arange(count)
             table = file.create_group(f"ch{channel}/hit")
-            table.attrs["datatype"] = "table{energy,classifier,t0}"
-            for name in ("energy", "classifier", "t0"):
-                column = table.create_dataset(name, data=random.exponential(20, count).astype("f4"), **packed)
+            table.attrs["datatype"] = f"table{{{','.join(columns)}}}"
+            for name in columns:
+                values = (
+                    random.uniform(0.5, 1, count) if name == "efficiency" else random.exponential(20, count)
+                )
+                column = table.create_dataset(name, data=values.astype("f4"), **packed)
                 column.attrs["datatype"] = "array<1>{real}"
+            table["energy"].attrs["units"] = "keV"
     with h5py.File(folder / f"tcm{run}.lh5", "w") as file:
         table = file.create_group("tcm")
         table.attrs["datatype"] = "table{table_key,row_in_table}"
@@ -39,20 +45,35 @@ def generate(folder, run, events=20_000):
                 column.create_dataset(part, data=data, **packed).attrs["datatype"] = "array<1>{real}"
 
 
-def select(folder):
+def spectra(folder):
+    """The counts, with a row for each channel, the edges of the bins, and the channels' groups."""
+    return dn.Table.open(folder / "hit*.lh5", "ch*/hit").histogram(
+        "energy", BINS, RANGE, weights="1 / efficiency", by="group"
+    )
+
+
+def hits_of_events(folder):
     events = dn.Table.open(folder / "tcm*.lh5", "tcm")
-    hits = events.join(
+    return events.join(
         folder / "hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table", keys=DETECTORS
     )
-    return hits.where("energy > 25")
+
+
+def select(folder):
+    return hits_of_events(folder).where("energy > 25")
 
 
 def main():
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "events-output")
     folder.mkdir(exist_ok=True)
-    for run in range(dn.mpi_rank(), 8, dn.mpi_size()):
+    for run in range(dn.mpi_rank(), 2, dn.mpi_size()):
         generate(folder, run)
     dn.mpi_barrier()
+
+    with dn.MpiTimer() as timer:
+        counts, edges, groups = spectra(folder)
+    dn.pprint(f"{len(groups)} spectra of {len(edges) - 1} bins took {timer.time:.2f} s", rank=0)
+    dn.Table({"group": groups, "counts": counts}).export(folder / "spectra.lh5", overwrite=True)
 
     with dn.MpiTimer() as timer:
         selected = select(folder)

@@ -1,7 +1,7 @@
 """HDF5's filter pipeline, run outside HDF5 so that it can use every core."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import imagecodecs
@@ -12,6 +12,8 @@ from dosna_like._grid import Array
 GZIP, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALEOFFSET = range(1, 7)
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 _BLOSC_SNAPPY = 3  # The one compressor of Blosc that imagecodecs may be built without.
+_BLOSC_SHUFFLED = 2, 1, 0x11  # The versions of format and compressor, and flags: shuffled, and not split.
+_LARGEST_FRAME = 1 << 29  # Blosc counts three times a block in 31 bits.
 
 NAMES = {
     GZIP: "gzip",
@@ -90,7 +92,7 @@ def decode(data: Array, filters: list[Filter], skipped: int, nbytes: int) -> Arr
         if kind == FLETCHER32:
             data = _checked(data)
         elif kind == SHUFFLE:
-            data = unshuffle(data[None], values[0])[0]
+            data = unshuffle([data], values[0])[0]
         else:
             size = nbytes + 4 * sum(each.id == FLETCHER32 for each in applied[:place])
             data = np.frombuffer(_DECOMPRESS[kind](data, np.empty(size, np.uint8), values), np.uint8)
@@ -121,32 +123,26 @@ def _shuffle(data: Array, itemsize: int) -> Array:
     return planes.reshape(-1)
 
 
-def unshuffle(chunks: Array, itemsize: int) -> Array:
-    """Undo the byte shuffle of each row."""
-    count = chunks.shape[1] // max(itemsize, 1)
-    if itemsize <= 1 or count <= 1:
-        return chunks
-    end = count * itemsize
-    planes, out = chunks[:, :end].reshape(-1, itemsize, count).swapaxes(0, 1), np.empty_like(chunks)
-    if itemsize in (2, 4):
-        _join_planes(planes, out[:, :end].view(f"<u{itemsize}"))
-    elif itemsize % 4 == 0:
-        words, word = out[:, :end].view("<u4"), np.empty((len(out), count), "<u4")
-        for place in range(itemsize // 4):
-            words[:, place :: itemsize // 4] = _join_planes(planes[4 * place : 4 * place + 4], word)
-    else:
-        for place, plane in enumerate(planes):
-            out[:, place:end:itemsize] = plane
-    out[:, end:] = chunks[:, end:]
+def unshuffle(chunks: Sequence[Array], itemsize: int) -> Array:
+    """Undo the byte shuffle of chunks of one size. The result has a row for each.
+
+    Blosc has the same shuffle in vector instructions, and undoes it for a whole frame in one call that needs
+    no interpreter. So the chunks become the blocks of a frame, which says that they are not compressed.
+    """
+    count, size = len(chunks), len(chunks[0])
+    out, items = np.empty((count, size), np.uint8), size // max(itemsize, 1)
+    if 1 < itemsize < 256 and items > 1 and count * size < _LARGEST_FRAME:
+        first, step, length = 16 + 4 * count, 4 + size, struct.pack("<I", size)
+        starts = range(first, first + count * step, step)
+        head = struct.pack(f"<4B3I{count}I", *_BLOSC_SHUFFLED, itemsize, out.size, size, starts.stop, *starts)
+        frame = length.join([head, *(np.ascontiguousarray(chunk).data for chunk in chunks)])
+        imagecodecs.blosc_decode(frame, numthreads=1, out=out.reshape(-1))
+        return out
+    end = items * itemsize
+    for row, chunk in zip(out, chunks, strict=True):
+        row[:end].reshape(items, itemsize)[...] = chunk[:end].reshape(itemsize, items).T
+        row[end:] = chunk[end:]
     return out
-
-
-def _join_planes(planes: Array, words: Array) -> Array:
-    words[...] = planes[-1]
-    for plane in planes[-2::-1]:
-        words <<= 8
-        words |= plane
-    return words
 
 
 def _claims(data: Array, start: int, form: str, out: Array) -> None:

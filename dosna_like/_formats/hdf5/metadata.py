@@ -1,10 +1,9 @@
 """Opening a file's metadata with h5py for a moment, and following its links."""
 
 import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -22,7 +21,8 @@ _MOST_LINKS = 32
 
 class _OpenFiles(threading.local):
     file: File | None = None
-    open: Callable[[], tuple[Any, Overlay]]
+    stack = contextlib.ExitStack()
+    opening: tuple[Any, Overlay] | None = None
 
 
 _kept = _OpenFiles()
@@ -50,21 +50,26 @@ def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
     """The root group, and the bytes that h5py sees."""
     with _turn(), _damage_named(file):
         if _kept.file is file:
-            yield _kept.open()
+            _kept.opening = _kept.opening or _kept.stack.enter_context(_opened(file))
+            yield _kept.opening
         else:
             with _opened(file) as found:
                 yield found
 
 
 @contextlib.contextmanager
-def kept_open(file: File) -> Iterator[None]:
+def kept_open(file: File | None) -> Iterator[None]:
     """Let this thread's lookups in the block share one opening, which is made if one of them needs it."""
+    if file is None or file is _kept.file:
+        yield
+        return
+    outer = _kept.file, _kept.stack, _kept.opening
     with contextlib.ExitStack() as stack:
-        _kept.file, _kept.open = file, functools.cache(lambda: stack.enter_context(_opened(file)))
+        _kept.file, _kept.stack, _kept.opening = file, stack, None
         try:
             yield
         finally:
-            vars(_kept).clear()
+            _kept.file, _kept.stack, _kept.opening = outer
 
 
 @contextlib.contextmanager
@@ -107,7 +112,7 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
 
     HDF5 cannot follow an external link out of a file object, nor would it name a missing file.
     """
-    parts, asked = _parts(key), f"{key!r} in {file.path}"
+    parts, asked = path_parts(key), f"{key!r} in {file.path}"
     for _ in range(_MOST_LINKS):
         with opened(file) as (root, view):
             node, link, parts = _walk(root, parts, file)
@@ -119,7 +124,7 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
                 file = File(linked_path(file.path, link.filename, asked))
             elif not target.startswith("/"):
                 target = f"{node.name}/{target}"
-            parts = _parts(target) + parts
+            parts = path_parts(target) + parts
     raise OSError(f"the links of {asked} form a loop")
 
 
@@ -133,7 +138,7 @@ def _damage_named(file: File) -> Iterator[None]:
         raise unreadable(file, error) from None
 
 
-def _parts(key: str) -> list[str]:
+def path_parts(key: str) -> list[str]:
     return [part for part in key.split("/") if part not in ("", ".")]
 
 
@@ -179,7 +184,11 @@ def read_attrs(node: Any, only: str | None = None) -> dict[str, Any]:
 
 
 def text_attr(node: Any, name: str) -> str:
-    value = node.attrs.get(name, "")
+    return as_text(node.attrs.get(name, ""))
+
+
+def as_text(value: Any) -> str:
+    """The value of an attribute that is meant as text."""
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -45,6 +45,9 @@ class Overlay(io.RawIOBase):
                 spans.append([start, start + len(data)])
         return [(start, self.get(start, stop - start)) for start, stop in spans]
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
         return self._position

@@ -145,12 +145,12 @@ class StoredChunks(ChunkedSource):
         return data.view(self.layout.dtype).reshape(self.tiling.tile)
 
     def decode_many(self, places: dict[int, Any]) -> Array:
-        """Undoing the shuffle takes several NumPy calls, so small chunks go through it together."""
+        """Small chunks are read and unshuffled together, so that threads seldom wait for the interpreter."""
         entries = places.values()
         if self.filters[0].id != codecs.SHUFFLE or not all(entry and not entry[2] for entry in entries):
             return super().decode_many(places)
         read = self._read_ahead(min(e[0] for e in entries), max(e[0] + e[1] for e in entries), len(places))
-        planes = np.stack([self._decoded(n, place, self.filters[1:], read) for n, place in places.items()])
+        planes = [self._decoded(n, place, self.filters[1:], read) for n, place in places.items()]
         data = codecs.unshuffle(planes, self.filters[0].values[0])
         return data.view(self.layout.dtype).reshape(-1, *self.tiling.tile[1:])
 

@@ -21,12 +21,16 @@ _DEEPEST = 16  # Virtual datasets behind each other.
 
 
 class HDF5Source(FileSource):
-    """Takes its first reader from a dataset that is open already. `depth` virtual datasets led to it."""
+    """The dataset at `key`, which `first` reads until the file changes. `depth` virtual ones led to it."""
 
-    def __init__(self, file: File, dataset: Any, view: Overlay, depth: int = 0) -> None:
-        self.key: str = dataset.name
-        self._depth = depth
-        super().__init__(file, _reader(file, dataset, view, depth))
+    def __init__(self, file: File, key: str, first: Source, depth: int = 0) -> None:
+        self.key, self._depth = key, depth
+        super().__init__(file, first)
+
+    @classmethod
+    def of(cls, file: File, dataset: Any, view: Overlay, depth: int = 0) -> "HDF5Source":
+        """For a dataset that h5py has open."""
+        return cls(file, dataset.name, _reader(file, dataset, view, depth), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_hdf5, (self.file, self.key)
@@ -69,7 +73,7 @@ def _reader(file: File, dataset: Any, view: Overlay, depth: int) -> Source:
 
 def _open_dataset(depth: int, path: str, key: str) -> HDF5Source:
     with metadata.located(File(path), key) as found:
-        return HDF5Source(*found, depth)
+        return HDF5Source.of(*found, depth)
 
 
 def open_hdf5(file: File, key: str | None) -> HDF5Source:
@@ -77,7 +81,7 @@ def open_hdf5(file: File, key: str | None) -> HDF5Source:
     key = key or "/"
     with metadata.located(file, key) as (holder, node, view):
         if isinstance(node, h5py.Dataset):
-            return HDF5Source(holder, node, view)
+            return HDF5Source.of(holder, node, view)
         if not isinstance(node, h5py.Group):
             raise DatasetNotFoundError(f"{key!r} in {file.path} is not a dataset")
         choices = dataset_names(node)

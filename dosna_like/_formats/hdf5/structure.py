@@ -1,7 +1,7 @@
-"""The superblock and the layout message, as the HDF5 file format specification gives them."""
+"""The superblock and object headers, as the HDF5 file format specification gives them."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import imagecodecs
@@ -15,7 +15,14 @@ SUPERBLOCK_SIZE = 48
 BTREE_1, SINGLE_CHUNK, IMPLICIT, FIXED_ARRAY, EXTENSIBLE_ARRAY, BTREE_2 = range(6)  # Kinds of chunk index.
 WRITING, SWMR_WRITING = 1, 5  # The status of a file that HDF5 has open for writing.
 
-_LAYOUT, _CONTINUATION = 8, 16  # Kinds of header message.
+# Kinds of header message.
+DATASPACE, DATATYPE, OLD_FILL, FILL, EXTERNAL_FILES, LAYOUT, FILTERS = 1, 3, 4, 5, 7, 8, 11
+ATTRIBUTE, CONTINUATION, SYMBOL_TABLE, ATTRIBUTE_INFO = 12, 16, 17, 21
+LINK_INFO, LINK = 2, 6
+SHARED = -1
+"""Stands for the kind of a message that only refers to one elsewhere."""
+
+_PREFIX_1, _PREFIX_2, _ORDERED_PREFIX_2 = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
 
 
 def sealed(body: bytes) -> bytes:
@@ -92,6 +99,7 @@ class IndexMessage(NamedTuple):
     address: int
     filters_edges: bool
     """False if chunks on the far edges are stored without their filters."""
+    tile: tuple[int, ...]
 
 
 def header_span(read: Read, address: int) -> tuple[int, int] | None:
@@ -106,37 +114,52 @@ def header_span(read: Read, address: int) -> tuple[int, int] | None:
     return first, first + int.from_bytes(prefix[start : start + width], "little")
 
 
-def _messages(read: Read, address: int) -> Iterator[tuple[int, bytes]]:
-    """The kind and body of each message. HDF5 has already verified this header, in opening the dataset."""
-    if span := header_span(read, address):
-        # Further blocks have a signature before their messages, and a checksum after them.
-        prefix, frame = struct.Struct("<BH3x" if read(address + 5, 1)[0] & 4 else "<BHx"), 4
-    else:  # Version 1.
-        span = address + 16, address + 16 + int.from_bytes(read(address + 8, 4), "little")
-        prefix, frame = struct.Struct("<HH4x"), 0
-    blocks = [span]
-    for start, stop in blocks:
-        block, position = read(start, stop - start), 0
-        while position + prefix.size <= len(block):
-            kind, size = prefix.unpack_from(block, position)
+def messages(read: Read, address: int) -> list[tuple[int, bytes]]:
+    """The kind and body of each message in an object header. Raises ValueError if that is damaged."""
+    head = read(address, 16)
+    if head[:1] == b"\1":
+        prefix, blocks = _PREFIX_1, {address + 16: int.from_bytes(head[8:12], "little")}
+        lead = frame = 0
+    elif span := header_span(read, address):  # Each block has a signature first, and a checksum last.
+        prefix, blocks = _ORDERED_PREFIX_2 if head[5] & 4 else _PREFIX_2, {address: span[1] + 4 - address}
+        lead, frame = span[0] - address, 4
+    else:
+        raise ValueError(f"there is no object header at {address}")
+    found, pending = [], list(blocks)
+    for start in pending:
+        block, position, lead = read(start, blocks[start]), lead, frame
+        end = len(block) - frame
+        while position + prefix.size <= end:
+            kind, size, flags = prefix.unpack_from(block, position)
             position += prefix.size + size
             body = block[position - size : position]
-            if kind == _CONTINUATION:
-                offset, length = struct.unpack("<QQ", body[:16])
-                blocks.append((offset + frame, offset + length - frame))
-            yield kind, body
+            if kind != CONTINUATION:
+                found.append((SHARED if flags & 2 else kind, body))
+            elif (offset := int.from_bytes(body[:8], "little")) not in blocks:
+                blocks[offset] = int.from_bytes(body[8:16], "little")
+                pending.append(offset)
+        if position > end or len(block) < blocks[start] or (frame and not is_sound(block)):
+            raise ValueError(f"the object header at {address} is damaged")
+    return found
 
 
 def index_message(read: Read, address: int) -> IndexMessage | None:
-    """The chunk index of the dataset whose header is at `address`; None for other versions than 3 to 5."""
-    body = next((body for kind, body in _messages(read, address) if kind == _LAYOUT), b"")
-    if body[:2] == b"\3\2":
-        return IndexMessage(BTREE_1, int.from_bytes(body[3:11], "little"), True)
-    if body[:2] not in (b"\4\2", b"\5\2"):
+    """The chunk index of the dataset whose header is at `address`, which HDF5 has opened."""
+    return chunk_index(dict(messages(read, address)).get(LAYOUT, b""))
+
+
+def chunk_index(layout: bytes) -> IndexMessage | None:
+    """From the body of a layout message. None if there are no chunks, or the version is not 3 to 5."""
+    if layout[:2] == b"\3\2":
+        address, *tile = struct.unpack_from(f"<Q{layout[2] - 1}I", layout, 3)
+        return IndexMessage(BTREE_1, address, True, tuple(tile))
+    if layout[:2] not in (b"\4\2", b"\5\2"):
         return None
-    flags, rank, width = body[2:5]
+    flags, rank, width = layout[2:5]
     position = 5 + rank * width
-    kind = body[position]
+    tile = [int.from_bytes(layout[at : at + width], "little") for at in range(5, position - width, width)]
+    kind = layout[position]
     parameters = {SINGLE_CHUNK: 12 if flags & 2 else 0, FIXED_ARRAY: 1, EXTENSIBLE_ARRAY: 5, BTREE_2: 6}
     position += 1 + parameters.get(kind, 0)
-    return IndexMessage(kind, int.from_bytes(body[position : position + 8], "little"), not flags & 1)
+    address = int.from_bytes(layout[position : position + 8], "little")
+    return IndexMessage(kind, address, not flags & 1, tuple(tile))

@@ -1,0 +1,234 @@
+"""Contents whose columns come from other contents, or are computed from those."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dosna_like._errors import NoColumnError, suggestion
+from dosna_like._grid import Array
+from dosna_like._ranks.wire import describe
+from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._system.threads import in_order, in_worker
+from dosna_like._table.columns import Grain
+from dosna_like._table.contents import Blocks, Contents, block_rows, held_by, together
+from dosna_like._table.cuts import Formula
+from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
+from dosna_like.storage import Source
+
+_TRIAL_ROWS = 64
+
+
+class Taken(NamedTuple):
+    """A column of other contents."""
+
+    contents: Contents
+    name: str
+
+
+class Computed:
+    """A column that a formula or a user's function makes of those in `scope`.
+
+    A function is tried on the rows `trial`, to learn what it reads and returns.
+    """
+
+    def __init__(self, name: str, rule: Callable[..., Any], scope: "Scope", trial: Rows) -> None:
+        self.name, self.rule, self._trial = name, rule, trial
+        self._scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
+
+    @functools.cached_property
+    def inputs(self) -> list["Definition"]:
+        """The columns that it is known to read."""
+        if isinstance(self.rule, Formula):
+            return list(self._scope.values())
+        columns = BlockColumns(self._scope, Block(self._trial, 1))
+        if len(self._trial):
+            self.rule(columns)
+        return [self._scope[name] for name in columns.used]
+
+    @property
+    def scope(self) -> list["Definition"]:
+        """The columns that it may read."""
+        return list(self._scope.values())
+
+    def compute(self, block: "Block") -> Values:
+        count = len(block.rows)
+        if isinstance(self.rule, Formula):
+            result = self.rule(BlockColumns(self._scope, block))
+            return result if isinstance(result, Ragged) or np.ndim(result) else np.full(count, result)
+        if not count and len(self._trial):  # A function need not expect a block without rows.
+            return self.compute(Block(self._trial, 1))[:0]
+        result = self.rule(BlockColumns(self._scope, block))
+        result = result if isinstance(result, Ragged) else np.asarray(result)
+        if getattr(result, "ndim", 1) == 0 or len(result) != count:
+            found = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
+            raise ValueError(
+                f"the function for {self.name!r} must return a row for each of {count}, not {found}"
+            )
+        return result
+
+
+Definition: TypeAlias = Taken | Computed
+Scope: TypeAlias = Mapping[str, Definition]
+
+
+def _reached(
+    wanted: Iterable[Definition], onward: Callable[[Computed], list[Definition]]
+) -> list[Definition]:
+    found = dict.fromkeys(wanted)
+    pending = list(found)
+    for column in pending:
+        new = [each for each in onward(column) if each not in found] if isinstance(column, Computed) else []
+        found |= dict.fromkeys(new)
+        pending += new
+    return list(found)
+
+
+def _stored(wanted: Iterable[Definition]) -> dict[Contents, list[str]]:
+    """The columns of each of the contents that these are made of."""
+    found: dict[Contents, list[str]] = {}
+    for column in _reached(wanted, lambda computed: computed.inputs):
+        if isinstance(column, Taken):
+            found.setdefault(column.contents, []).append(column.name)
+    return found
+
+
+class Block:
+    """Some rows, of which each column is read or computed once."""
+
+    def __init__(self, rows: Rows, threads: int, cache: ChunkCache = shared_cache) -> None:
+        self.rows, self._threads, self._cache = rows, threads, cache
+        self._values: dict[Definition, Values] = {}
+
+    def fetch(self, wanted: Iterable[Definition]) -> None:
+        """Read what these are made of, together."""
+        for contents, names in _stored(wanted).items():
+            if names := [name for name in names if Taken(contents, name) not in self._values]:
+                found = contents.read(names, self.rows, self._threads, self._cache)
+                self._values |= {Taken(contents, name): values for name, values in found.items()}
+
+    def __getitem__(self, column: Definition) -> Values:
+        if column not in self._values:
+            if isinstance(column, Taken):
+                self.fetch([column])
+            else:
+                self._values[column] = column.compute(self)
+        return self._values[column]
+
+
+class BlockColumns(Mapping[str, Values]):
+    """A block's columns, each read when it is first asked for. `used` names those."""
+
+    def __init__(self, scope: Scope, block: Block) -> None:
+        self._scope, self._block = scope, block
+        self.used: dict[str, None] = {}
+
+    def __getitem__(self, name: str) -> Values:
+        if name not in self._scope:
+            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._scope)}")
+        self.used[name] = None
+        return self._block[self._scope[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._scope
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scope)
+
+    def __len__(self) -> int:
+        return len(self._scope)
+
+
+def trial_rows(rows: Rows) -> Rows:
+    """The lowest few, which lie in few chunks."""
+    if isinstance(rows, range) or len(rows) <= _TRIAL_ROWS:
+        return rows[:_TRIAL_ROWS]
+    return np.sort(np.partition(rows, _TRIAL_ROWS)[:_TRIAL_ROWS])
+
+
+def scope_of(contents: Contents, names: Sequence[str]) -> dict[str, Definition]:
+    if isinstance(contents, Combined):
+        return {name: contents.columns[name] for name in names}
+    return {name: Taken(contents, name) for name in names}
+
+
+class Combined(Contents):
+    """Columns with the rows of `base`, under any names."""
+
+    def __init__(self, base: Contents, columns: Scope) -> None:
+        self._base: Contents = base._base if isinstance(base, Combined) else base
+        self.columns, self.length, self.names = columns, base.length, list(columns)
+
+    def _stored(self, names: Sequence[str]) -> dict[Contents, list[str]]:
+        return _stored(self.columns[name] for name in names)
+
+    def _costliest(self, names: Sequence[str]) -> tuple[Contents, list[str]]:
+        return max(self._stored(names).items(), key=lambda x: x[0].grain(x[1]), default=(self._base, []))
+
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
+        def read_block(own: Rows) -> dict[str, Values]:
+            block, found, seen = Block(own, threads, cache), {}, set()
+            block.fetch(self.columns[name] for name in names)
+            for name in names:  # A computed column may be a view of another.
+                column = self.columns[name]
+                is_own = isinstance(column, Taken) and column not in seen
+                found[name] = block[column] if is_own else copied(block[column])
+                seen.add(column)
+            return found
+
+        computes = any(isinstance(self.columns[name], Computed) for name in names)
+        if (
+            not computes
+            or in_worker.get()
+            or len(rows) <= _TRIAL_ROWS
+            or len(rows) <= block_rows(self.grain(names))
+        ):
+            return read_block(rows)
+        blocks = Blocks(self, names, rows)  # The inputs may be far larger than the results.
+        found = list(in_order(read_block, blocks, threads if self.suits_threads(names) else 1))
+        return {
+            name: blocks.in_given_order(concatenate([each.pop(name) for each in found])) for name in names
+        }
+
+    def grain(self, names: Sequence[str]) -> Grain:
+        return together([contents.grain(own) for contents, own in self._stored(names).items()])
+
+    def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
+        contents, own = self._costliest(names)
+        return contents.chunk_numbers(own, rows)
+
+    def block_edges(self, names: Sequence[str]) -> Array:
+        contents, own = self._costliest(names)
+        return contents.block_edges(own)
+
+    def suits_threads(self, names: Sequence[str]) -> bool:
+        contents, own = self._costliest(names)
+        return contents.suits_threads(own)
+
+    def entries(self, rows: Rows) -> Rows:
+        return self._base.entries(rows)
+
+    def units(self, name: str) -> str:
+        column = self.columns[name]
+        return column.contents.units(column.name) if isinstance(column, Taken) else ""
+
+    def hint(self, name: str, names: Sequence[str]) -> str:
+        return self._base.hint(name, names)
+
+    def held(self) -> dict[str, Source]:
+        ordered = dict(sorted(self.columns.items()))
+        columns = {each: n for n, each in enumerate(_reached(ordered.values(), lambda each: each.scope))}
+        sources = {each.contents: n for each, n in columns.items() if isinstance(each, Taken)}
+        facts: list[object] = [(name, columns[each]) for name, each in ordered.items()]
+        for each in columns:
+            if isinstance(each, Taken):
+                facts.append((sources[each.contents], each.name))
+            else:
+                facts.append((describe(each.rule), [columns[x] for x in each.scope]))
+        definitions = ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
+        found = held_by(list(dict.fromkeys([self._base, *sources])))
+        return found | {f"the definitions of the columns ({len(found)})": definitions}

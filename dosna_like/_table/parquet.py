@@ -1,0 +1,130 @@
+"""Parquet files, read by row groups and written a block at a time."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._errors import CorruptDataError, require
+from dosna_like._formats.hdf5.overlay import Overlay
+from dosna_like._grid import grouped
+from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._system.files import File
+from dosna_like._system.threads import in_order
+from dosna_like._table import arrow
+from dosna_like._table.columns import Grain
+from dosna_like._table.contents import Contents, FileBytes
+from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of
+from dosna_like.storage import Source
+
+ENDINGS = ".parquet", ".pq"
+_GROUP_ROWS = 1 << 17  # A reader decodes a whole row group, and gives each to one thread.
+
+
+def _packages(purpose: str) -> tuple[Any, Any]:
+    return arrow.pyarrow(purpose), require("pyarrow.parquet", purpose, extra=None)
+
+
+def is_parquet(file: File) -> bool:
+    return file.open().read(0, 4) == b"PAR1"
+
+
+def write(
+    path: str, blocks: Iterable[Mapping[str, Values]], units: Mapping[str, str], compression: str | None
+) -> None:
+    """There must be at least one block, which may have no rows."""
+    pa, parquet = _packages("writing Parquet")
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for block in blocks:
+            table = arrow.to_table(pa, block, units)
+            writer = writer or stack.enter_context(
+                parquet.ParquetWriter(path, table.schema, compression=compression or "none")
+            )
+            writer.write_table(table.cast(writer.schema), _GROUP_ROWS)
+
+
+class ParquetPart(Contents):
+    """The rows of one file. Its row groups count as chunks."""
+
+    file: File
+
+    def __init__(self, file: File) -> None:
+        self.file, self.name, self._signature = file, file.path, file.signature()
+        self._metadata = None
+        with self._opened() as (pa, reader):
+            self._metadata, self._schema = reader.metadata, reader.schema_arrow
+        found = list(arrow.leaves(pa, self._schema))
+        self._columns = {".".join(path): (path, units) for path, units in found}
+        if len(self._columns) < len(found):
+            raise ValueError(f"{file.path} has two columns of the same name")
+        self._groups = [self._metadata.row_group(n) for n in range(self._metadata.num_row_groups)]
+        self._starts = offsets_of(np.array([group.num_rows for group in self._groups], np.int64))
+        self.length, self.names = int(self._starts[-1]), list(self._columns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParquetPart, (self.file,)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        pa, parquet = _packages(f"reading {self.file.path}")
+        if self.file.signature() != self._signature:
+            raise OSError(f"{self.file.path} has changed since it was opened; open it again")
+        view = Overlay(self.file.open().read, self._signature[0])
+        try:
+            yield pa, parquet.ParquetFile(view, metadata=self._metadata, pre_buffer=False)
+        except (pa.ArrowInvalid, OSError) as error:
+            raise CorruptDataError(
+                f"{self.file.path} is damaged, or is not a Parquet file: {error}"
+            ) from None
+
+    def _decoded(self, number: int, field: str, cache: ChunkCache) -> Any:
+        def decode() -> Any:
+            with self._opened() as (_, reader):
+                return reader.read_row_group(number, [field], use_threads=False)[field].combine_chunks()
+
+        return cache.load((self, number, field), decode)
+
+    def read(
+        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
+    ) -> dict[str, Values]:
+        pa, rows = arrow.pyarrow("reading Parquet"), as_array(rows)
+        order, spans = grouped(self._starts.searchsorted(rows, "right") - 1)
+        ascending = rows if order is None else rows[order]
+        fields = dict.fromkeys(self._columns[name][0][0] for name in names)
+
+        def converted(arrays: Mapping[str, Any]) -> dict[str, Values]:
+            paths = {name: self._columns[name][0] for name in names}
+            return {
+                name: arrow.from_array(pa, f"column {name!r} of {self.name}", arrays[path[0]], path[1:])
+                for name, path in paths.items()
+            }
+
+        def read_group(span: tuple[int, int]) -> dict[str, Values]:
+            own = ascending[slice(*span)]
+            number = int(self._starts.searchsorted(own[0], "right")) - 1
+            own = own - self._starts[number]
+            return converted({field: self._decoded(number, field, cache).take(own) for field in fields})
+
+        pieces = list(in_order(read_group, spans, threads))
+        pieces = pieces or [
+            converted({field: pa.array([], self._schema.field(field).type) for field in fields})
+        ]
+        joined = {name: concatenate([piece.pop(name) for piece in pieces]) for name in names}
+        return joined if order is None else {name: values[order.argsort()] for name, values in joined.items()}
+
+    def grain(self, names: Sequence[str]) -> Grain:
+        if not self._groups:
+            return Grain(False, 0, 1)
+        group, fields = self._groups[0], tuple(f"{self._columns[name][0][0]}." for name in names)
+        chunks = (group.column(n) for n in range(group.num_columns))
+        used = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(fields))
+        nbytes = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in used)
+        return Grain(True, nbytes / max(1, group.num_rows), max(1, group.num_rows))
+
+    def units(self, name: str) -> str:
+        return self._columns[name][1]
+
+    def held(self) -> dict[str, Source]:
+        return {self.name: FileBytes(self.file)}

@@ -1,0 +1,158 @@
+"""Cuts, joins and histograms on tables."""
+
+import functools
+import glob
+from pathlib import Path
+
+import h5py
+import numpy as np
+from examples import select_events
+
+import dosna_like as dn
+from benchmarks.harness import OURS, Contender, Job
+
+BY_HAND = "h5py and NumPy"
+PACKED = {"compression": "gzip", "shuffle": True}
+
+
+def prepare_tables(chunk):
+    for number in range(10):
+        random = np.random.default_rng(number)
+        with h5py.File(f"table{number}.h5", "w") as file:
+            for name in ("energy", "classifier", "t0", "baseline"):
+                data = random.exponential(20, 10**6).astype("f4")
+                file.create_dataset(f"hit/{name}", data=data, chunks=(chunk,), **PACKED)
+
+
+def prepare_channels():
+    for number in range(10):
+        random = np.random.default_rng(number)
+        with h5py.File(f"table{number}.h5", "w") as file:
+            for channel in range(10, 30):
+                for name in select_events.COLUMNS:
+                    data = random.exponential(20, 5000).astype("f4")
+                    column = file.create_dataset(f"ch{channel}/hit/{name}", data=data, **PACKED)
+                    column.attrs["datatype"] = "array<1>{real}"
+
+
+def cut_by_hand(groups):
+    found = []
+    for path in sorted(glob.glob("table*.h5")):
+        with h5py.File(path) as file:
+            found += [file[f"{g}/classifier"][:][file[f"{g}/energy"][:] > 25] for g in groups(file)]
+    return np.concatenate(found)
+
+
+def cut_by_us(group):
+    return dn.Table.open("table*.h5", group).where("energy > 25")["classifier"]
+
+
+def prepare_events():
+    for run in range(8):
+        select_events.generate(Path(), run, 500_000, select_events.CHANNELS[:20], select_events.COLUMNS[:3])
+
+
+def query_by_hand():
+    """It gives the hits in the order of the events, as ours does."""
+    found = []
+    for run in range(8):
+        with h5py.File(f"tcm{run}.lh5") as events, h5py.File(f"hit{run}.lh5") as hits:
+            keys, rows = (events[f"tcm/{name}/flattened_data"][:] for name in ("table_key", "row_in_table"))
+            passed, values = np.zeros(len(keys), bool), np.empty(len(keys), "f4")
+            for channel in select_events.DETECTORS:
+                places = np.flatnonzero(keys == channel)
+                places = places[hits[f"ch{channel}/hit/energy"][:][rows[places]] > 25]
+                passed[places], values[places] = True, hits[f"ch{channel}/hit/classifier"][:][rows[places]]
+            found.append(values[passed])
+    return np.concatenate(found)
+
+
+def prepare_detectors():
+    for run in range(8):
+        select_events.generate(Path(), run, 100_000)
+
+
+def spectra_by_hand():
+    """It opens each file once, and only the two columns that it needs."""
+    counts = np.zeros((len(select_events.CHANNELS), select_events.BINS))
+    for path in glob.glob("hit*.lh5"):
+        with h5py.File(path) as file:
+            for row, channel in zip(counts, select_events.CHANNELS, strict=True):
+                energy, efficiency = (file[f"ch{channel}/hit/{name}"][:] for name in ("energy", "efficiency"))
+                row += np.histogram(energy, select_events.BINS, select_events.RANGE, weights=1 / efficiency)[
+                    0
+                ]
+    return counts
+
+
+def epoch_of_hits(shuffle):
+    def begin():
+        hits = select_events.hits_of_events(Path())[["energy", "classifier", "t0"]]
+        loader = dn.Loader(hits, 256, shuffle=shuffle)
+        return lambda: [(batch.index, batch["energy"]) for batch in loader]
+
+    return Contender(begin)
+
+
+def check_epoch_of_hits(seen):
+    entries, energies = map(np.concatenate, zip(*seen, strict=True))
+    np.testing.assert_array_equal(energies[entries.argsort()], select_events.hits_of_events(Path())["energy"])
+
+
+def query(name, work, least, prepare, by_us, by_hand, tolerance=0):
+    def check(found):
+        np.testing.assert_allclose(found, by_hand(), tolerance)
+
+    contenders = {OURS: Contender(lambda: by_us), BY_HAND: Contender(lambda: by_hand)}
+    return Job(name, work, least, prepare, check, contenders)
+
+
+def table(name, chunk):
+    return query(
+        name,
+        f"open 10 gzip files of a million rows in chunks of {chunk:,}, cut on one column, read another",
+        1.5,
+        functools.partial(prepare_tables, chunk),
+        lambda: cut_by_us("hit"),
+        lambda: cut_by_hand(lambda file: ["hit"]),
+    )
+
+
+JOBS = [
+    table("table-4096", 4096),
+    table("table-16384", 16384),
+    table("table", 65536),
+    query(
+        "channels",
+        "open 10 files of 20 tables of 28 gzip columns of 5,000 rows, cut on one column, read another",
+        1,
+        prepare_channels,
+        lambda: cut_by_us("ch*/hit"),
+        lambda: cut_by_hand(lambda file: [f"{channel}/hit" for channel in file]),
+    ),
+    query(
+        "events",
+        "the join and cut of select_events.py, on 8 runs of 500,000 events",
+        1,
+        prepare_events,
+        lambda: select_events.select(Path())["classifier"],
+        query_by_hand,
+    ),
+    query(
+        "spectrum",
+        "the weighted spectra of select_events.py, on 8 runs of 40 channels of 28 columns of 5,000 rows",
+        1,
+        prepare_detectors,
+        lambda: select_events.spectra(Path())[0],
+        spectra_by_hand,
+        tolerance=1e-5,  # NumPy rounds each file's sums to the weights' float32.
+    ),
+    Job(
+        "loader-join",
+        "a shuffled epoch of 3 columns of the 400,000 hits of a join of 80 tables, batches of 256",
+        1 / 5,
+        prepare_detectors,
+        check_epoch_of_hits,
+        {OURS: epoch_of_hits(True), "our sequential epoch": epoch_of_hits(False)},
+    ),
+]
