@@ -142,6 +142,11 @@ def test_origins_of_one_image_need_no_number_and_are_copied():
     assert [table.columns for table in tables] == [["x", "origin"], ["x", "origin", "source"]]
 
 
+def test_patches_keep_their_units(disk):
+    disk.create_dataset("x", data=np.arange(8)).attrs["units"] = "keV"
+    assert dn.patches(disk, 4).units == {"x": "keV"}
+
+
 def test_a_column_that_has_shrunk_is_not_padded(disk):
     tiles = dn.patches({"x": disk.create_dataset("x", data=np.arange(8))}, 4)
     disk.create_dataset("x", data=np.arange(6), overwrite=True)

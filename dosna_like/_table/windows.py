@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dosna_like._formats.hdf5.metadata import as_text
 from dosna_like._grid import MIB, Array, Shape, at, extent, grid_shape, whole
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.chunked import ChunkCache, shared_cache, through
@@ -82,6 +83,12 @@ class Windows(Contents):
             for number, image in enumerate(self._images)
             for name in sorted(image)
         }
+
+    def units(self, name: str) -> str:
+        try:
+            return as_text(self._images[0][name].get().attr("units"))
+        except KeyError:  # The column has none, or it is `origin` or `source`.
+            return ""
 
     def read(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
