@@ -1,4 +1,4 @@
-"""Chunked arrays that index like NumPy, live in plain HDF5 and are computed on by MPI ranks.
+"""Chunked arrays that index like NumPy, live in plain HDF5 or Zarr, and are computed on by MPI ranks.
 
 A call marked *collective* is made by every rank of the communicator, in the same order; all get the
 same result or the same error. Any rank or thread may make any other call at any time.

@@ -48,3 +48,8 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             assert f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    """scripts/reference writes it anew."""
+    assert run([ROOT / "scripts/reference.py"]).stdout == PAGES["reference.md"].read_text()

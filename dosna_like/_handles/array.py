@@ -43,18 +43,22 @@ class ReadableArray:
 
     @property
     def name(self) -> str:
+        """Its name in its pool. A view has that of its dataset, and a file that of its key or path."""
         return self._slot.base.name
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._slot.get().layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of cells."""
         return math.prod(self.shape)
 
     @property
@@ -64,22 +68,27 @@ class ReadableArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the cells."""
         return self._slot.get().layout.dtype
 
     @property
     def fillvalue(self) -> Any:
+        """What a cell holds until it is written."""
         return self._slot.get().layout.fillvalue
 
     @property
     def compression(self) -> str | None:
+        """ "gzip", "zstd", "lz4" or None; for a user's file, the name of whatever it has."""
         return self._slot.get().layout.compression
 
     @property
     def compression_opts(self) -> int | None:
+        """The level of the compression, or None."""
         return self._slot.get().layout.compression_opts
 
     @property
     def chunks(self) -> Shape:
+        """The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name."""
         return self._slot.get().layout.chunks
 
     chunk_size = chunks
@@ -91,6 +100,7 @@ class ReadableArray:
 
     @property
     def total_chunks(self) -> int:
+        """The number of chunks."""
         return math.prod(self.chunk_grid)
 
     @property
@@ -105,10 +115,15 @@ class ReadableArray:
         growth.refresh(self._slot)
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
-        """Yield a slice for each run of new rows, until `timeout` seconds pass without any. Independent.
+        """Yield a slice for each run of new rows. Independent.
 
-        for rows in frames.follow(timeout=60):
-            total += frames[rows].sum(axis=0)
+        Args:
+            start: The first row to yield.
+            timeout: The seconds without new rows after which it ends. By default it never does.
+
+        Example:
+            for rows in frames.follow(timeout=60):
+                total += frames[rows].sum(axis=0)
         """
         start, since = arguments.integer(start, "start", 0), time.monotonic()
         while True:
@@ -156,7 +171,12 @@ class ReadableArray:
         return (row for start in range(0, count, step) for row in self[start : start + step])
 
     def read(self, index: Any = ..., out: Array | None = None) -> Any:
-        """`ds[index]`, into `out` if that is given. Independent."""
+        """Return `ds[index]`. Independent.
+
+        Args:
+            index: Any NumPy index.
+            out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
+        """
         new_read()
         return _indexing.read(self._reading.get(), index, self._context.threads, out)
 
@@ -180,7 +200,15 @@ class ReadableArray:
         return uuid.uuid4().hex  # The values may change at any time, so no two graphs may share results.
 
     def regions(self, blocks: ShapeLike | None = None) -> list[Region]:
-        """This rank's share of the chunks, or of `blocks`, as tuples of slices. Independent."""
+        """Return this rank's share of the chunks, as a list of tuples of slices. Independent.
+
+        Args:
+            blocks: A shape to deal out in place of the chunks; -1 is a whole axis.
+
+        Example:
+            for region in ds.regions():
+                ds[region] = simulate(region)
+        """
         tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
         return [tiling[number] for number in portion(len(tiling), group.rank, group.size)]
 

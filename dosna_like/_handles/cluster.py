@@ -61,10 +61,12 @@ class Cluster(Mapping[str, Pool]):
 
     @property
     def name(self) -> str:
+        """The folder, URL or label that it was opened with."""
         return self._session.name
 
     @property
     def connected(self) -> bool:
+        """False once it has been closed."""
         return self._session.connected
 
     def __getitem__(self, name: str) -> Pool:
@@ -81,7 +83,12 @@ class Cluster(Mapping[str, Pool]):
         return True
 
     def create_pool(self, name: str, *, exist_ok: bool = False) -> Pool:
-        """A new, empty pool; with `exist_ok`, the one of that name if there is one. Collective."""
+        """Make an empty pool, and return it. Collective.
+
+        Args:
+            name: A valid file name that does not start with a dot.
+            exist_ok: Return the pool of that name if there is one, in place of raising `AlreadyExistsError`.
+        """
         with self._session.collective(f"create_pool({name!r})", exist_ok) as job:
             arguments.check_name(name, "pool")
             exists = job.group.first(lambda: name in self)

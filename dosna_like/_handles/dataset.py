@@ -46,9 +46,14 @@ _D = TypeVar("_D", bound="Dataset")
 class Dataset(ReducibleArray):
     """An array that is split into chunks. Get one from a `Pool`, `dn.open` or `dn.asdataset`.
 
-    In the calls that build one, `**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`,
-    `compression`, `compression_opts`, `geometry`, `maxshape`, `overwrite` and `resume`. Options that you
-    omit, but for `maxshape`, default to this dataset's.
+    `ds[index]` and `ds[index] = values` work as in NumPy, on any one rank. A call that builds a dataset takes
+    these options as `**output`. Those that you omit, but for `maxshape`, default to the input's.
+
+    Options:
+        pool: Where to store the result. An input that is in no pool needs it.
+        dtype, chunks, fillvalue, compression, compression_opts, geometry, maxshape: As in `create_dataset`.
+        overwrite: Replace a dataset of that name, in one step.
+        resume: Keep the finished blocks if the call fails or is killed, and use those of an earlier one.
     """
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -127,7 +132,12 @@ class Dataset(ReducibleArray):
             self._pool._session.track(self._pool._name, self.name, volume.at_length(length))
 
     def load(self, data: Any, *, root: int | None = None) -> None:
-        """Replace the contents with an array-like, which with `root` only that rank needs. Collective."""
+        """Replace the contents, wholly or not at all. Collective.
+
+        Args:
+            data: An array-like of the dataset's shape, which is converted to its type.
+            root: The one rank that holds `data`. Without it, all ranks must pass the same.
+        """
 
         def make(job: Job) -> Source:
             source = data_of(job, lambda: source_of(data, self.dtype))
@@ -140,7 +150,7 @@ class Dataset(ReducibleArray):
         self._replace("load", {}, [root], make, root)
 
     def clone(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
-        """A dataset of the same layout that holds only the fill value. Collective."""
+        """Store and return a dataset of the same layout that holds only the fill value. Collective."""
 
         def make(job: Job) -> Source:
             layout, dtype = self._slot.get().layout, output.get("dtype")
@@ -150,7 +160,13 @@ class Dataset(ReducibleArray):
         return self._stored("clone", name, output, (), make, like=self._slot)
 
     def copy(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
-        """The data and attributes under a new name, rechunked, recompressed or converted. Collective."""
+        """Store the data and attributes under a new name, and return that dataset. Collective.
+
+        With `**output`, it rechunks, recompresses, converts, or moves the data to another pool or backend.
+
+        Example:
+            sinograms = frames.copy("sinograms", chunks=(-1, 1, -1), compression="zstd")
+        """
         return self._stored("copy", name, output, (), lambda job: self._sources(job)[0], keeps_attrs=True)
 
     def map(
@@ -167,18 +183,25 @@ class Dataset(ReducibleArray):
         shape: ShapeLike | None = None,
         **output: Unpack[OutputOptions],
     ) -> "Dataset":
-        """A new dataset from `func(block, *input_blocks)`, called once per block. Collective.
+        """Make a new dataset from `func(block, *input_blocks)`, which is called once per block. Collective.
 
-        Without a name it is independent, needs `dtype=`, and returns an `Expression`, which may call `func`
-        more than once for a block.
+        Args:
+            func: It may change its block, and returns the result with or without the halo. It may run on
+                several threads at once.
+            name: Where to store the result. Without one, the call is independent, needs `dtype=`, and returns
+                an `Expression`, which may call `func` more than once for a block.
+            inputs: More datasets or arrays, of any chunking, which are broadcast against this one.
+            halo: The cells to add around each block: a depth, or for each axis a depth or (before, after).
+            boundary: How the halo goes on beyond the edges: one of SciPy's modes, or "none" to leave it out.
+            cval: The value for the boundary "constant".
+            blocks: The shape of the blocks; -1 is a whole axis. The default is that of the chunks, or with a
+                halo a multiple of it.
+            with_region: Also pass `region=`, the block's slices without the halo.
+            shape: That of the result. An axis that blocks hold whole may change its length or, at the end, be
+                dropped, and new axes may follow.
+            output: The options that `Dataset` describes. The type defaults to that of `func`'s results.
 
-        `func` may run on several threads, may change its block, and returns it with or without the halo.
-        `inputs` are broadcast against this dataset. `halo` is a depth, or one depth or (before, after) per
-        axis; beyond the edges it is padded as SciPy's mode `boundary` pads, or with "none" left out.
-        `blocks` default to the chunks. With `with_region`, `func` also gets `region=`, the block's slices
-        without the halo. `shape` is that of the result: an axis that blocks hold whole may change its length
-        or, at the end, be dropped, and new axes may follow.
-
+        Example:
             classes = rgb.map(predict, "classes", shape=(*rgb.shape[:2], 5))
         """
         call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, output)
@@ -208,9 +231,10 @@ class Dataset(ReducibleArray):
         with_region: bool = False,
         **output: Unpack[OutputOptions],
     ) -> "Dataset":
-        """`map` under this dataset's own name, which it returns. Halos see the old values. Collective.
+        """Replace this dataset by the result of `map`, whose arguments it takes, and return it. Collective.
 
-        The type stays unless `dtype=` is given, and results that it cannot hold raise.
+        Halos see the old values. The type stays unless `dtype=` is given, and results that it cannot hold
+        raise. If another job writes to the dataset meanwhile, the call raises and changes nothing.
         """
         call = MapCall(func, halo, boundary, cval, blocks, with_region, None, output)
 
@@ -227,6 +251,7 @@ class Dataset(ReducibleArray):
         After an error on any rank, nothing is written. Collective calls may be made inside. Where writes
         meet in a cell, they count in the order of the ranks and then of their calls.
 
+        Example:
             with ds.writer() as w:
                 w[rows] = predictions
                 w.add(window, tile)
@@ -267,10 +292,18 @@ class Dataset(ReducibleArray):
     ) -> None:
         """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
 
-        The ending of `path` chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr` or
-        `.ome.zarr`. The last is a pyramid of so many `levels`, each halved from the one before by a `method`
-        of `ndimage.downsample`. With `slices`, "rec/slice.tif" becomes rec/slice_0000.tif and so on.
-        Zarr may go to an `s3://` URL, with `endpoint_url` and `anonymous` as for a `Cluster`.
+        Args:
+            path: Its ending chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr`, or
+                `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
+            key: The array's name inside an HDF5, NeXus or Zarr file.
+            overwrite: Replace all that the file holds.
+            levels: The number of a pyramid's levels. By default it halves until one chunk is left.
+            method: How a level is made from the one before, as in `ndimage.downsample`.
+            slices: Write a TIFF for each index of axis 0, so "rec/a.tif" gives rec/a_0000.tif and so on.
+            endpoint_url, anonymous: For S3, as in `Cluster`.
+
+        Example:
+            labels.export("labels.ome.zarr", levels=4, method="mode")
         """
         refuse_keys(path, endpoint_url)
         given = path, key, overwrite, levels, method, slices

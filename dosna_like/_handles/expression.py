@@ -58,6 +58,7 @@ class Expression(Dataset):
     computes only what the index needs, on this rank alone. `copy(name)`, `export` and the reductions are
     collective. It reads its operands when it is computed, and is in the pool of the first that has one.
 
+    Example:
         frames = -np.log((raw.expr - dark) / (flat - dark))
         preview = frames[100]
         stored = frames.astype("f4").copy("absorption")
@@ -112,10 +113,12 @@ class Expression(Dataset):
 
     @property
     def real(self) -> "Expression":
+        """The real parts."""
         return elementwise("{}.real", Operation(np.real, "real"), [self])
 
     @property
     def imag(self) -> "Expression":
+        """The imaginary parts."""
         return elementwise("{}.imag", Operation(np.imag, "imag"), [self])
 
     @property

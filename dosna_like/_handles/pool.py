@@ -31,6 +31,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
 
     @property
     def name(self) -> str:
+        """Its name in its cluster."""
         return self._name
 
     def __getitem__(self, name: str) -> Dataset:
@@ -73,11 +74,25 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         maxshape: Sequence[int | None] | None = None,
         overwrite: bool = False,
     ) -> Dataset:
-        """A dataset that holds `data`, or else the fill value. Collective.
+        """Make a dataset that holds `data`, or else the fill value, and return it. Collective.
 
-        Each rank stores its own share of `data`; with `root`, only that rank needs to hold it. `dtype`
-        defaults to that of `data`, else float32. `compression` is "gzip", "zstd" or "lz4".
-        With `maxshape=(None, *shape[1:])`, rows can be appended.
+        Args:
+            name: A valid file name that does not start with a dot.
+            shape: The default is that of `data`.
+            dtype: The default is that of `data`, or else float32.
+            data: An array, a dataset or anything else with `shape`, `dtype` and slicing. It must be the same
+                on every rank, and each stores its own share.
+            root: The one rank that holds `data`. The others pass None.
+            chunks: One length, or one for each axis; -1 is a whole axis. The default holds about 1 MiB.
+            fillvalue: What a cell holds until it is written. The default is zero.
+            compression: "gzip", "zstd" or "lz4".
+            compression_opts: The level of the compression.
+            geometry: The names, spacing and units of the axes.
+            maxshape: With `(None, *shape[1:])`, rows can be appended.
+            overwrite: Replace a dataset of that name, in one step.
+
+        Example:
+            frames = pool.create_dataset("frames", (900, 2048, 2048), "u2", compression="zstd")
         """
         options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite, "maxshape": maxshape}
         options |= {"compression": compression, "compression_opts": compression_opts}
@@ -110,7 +125,19 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         blocks: ShapeLike | None = None,
         **output: Unpack[GenerateOptions],
     ) -> Dataset:
-        """A dataset from `func(region)`, which gets a tuple of slices and returns that part. Collective."""
+        """Make a dataset from a function of its regions, and return it. Collective.
+
+        Args:
+            name: A valid file name that does not start with a dot.
+            shape: The length of each axis.
+            dtype: The type to which the function's results are converted.
+            func: It gets a tuple of slices, and returns that part. It may run on several threads at once.
+            blocks: The shape of those parts. The default is that of the chunks.
+            output: The options that `Dataset` describes, but for `dtype`.
+
+        Example:
+            ramp = pool.generate("ramp", 10**9, "i8", lambda region: np.r_[region])
+        """
 
         def make(job: Job) -> Source:
             layout = _fresh(arguments.as_shape(shape), dtype, output.get("maxshape"))
@@ -151,7 +178,11 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             return [found for name in names for found in verify(job, name, session.store, self.name)]
 
     def cleanup(self) -> list[str]:
-        """Remove what ended jobs left behind, resumable work included, and name it. Collective."""
+        """Remove what ended jobs left behind, resumable work included. Collective.
+
+        Returns:
+            The paths or URLs of what was removed. The work of a live job is never among them.
+        """
         session = self._session
         with session.collective(f"cleanup({self.name!r})"):
             return session.writable_store().cleanup(self.name)

@@ -45,7 +45,18 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
-        """The sum: exact for integers, in double precision for floats. Collective."""
+        """Return the sum, which is exact for integers and in double precision for floats. Collective.
+
+        Args:
+            axis: One axis or several. The default is all.
+            skipna: Leave NaN out.
+            keepdims: Keep the reduced axes, with length 1.
+            name: Store the result as a dataset, of any size, and return that. Without a name, every rank gets
+                an array or a scalar, with the same bits for any number of ranks.
+            dtype: The type of the result.
+            out: It must be None, which is what NumPy's functions pass.
+            output: With a name, the options that `Dataset` describes.
+        """
         return self._statistic("sum", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
 
     def mean(
@@ -59,9 +70,10 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
-        """The mean, in double precision. Collective.
+        """Return the mean, in double precision. The arguments are those of `sum`. Collective.
 
-        `frames.mean(axis=0)` is an array, and `frames.mean(axis=0, name="flat", dtype="f4")` a dataset.
+        Example:
+            flat = frames.mean(axis=0, name="flat", dtype="f4")
         """
         return self._statistic("mean", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
 
@@ -77,7 +89,10 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
-        """The variance, in double precision and in one pass. Collective."""
+        """Return the variance, in double precision and in one pass. Collective.
+
+        The divisor is the count less `ddof`. The other arguments are those of `sum`.
+        """
         return self._statistic("var", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
 
     def std(
@@ -92,7 +107,10 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
-        """The standard deviation, in double precision and in one pass. Collective."""
+        """Return the standard deviation, in double precision and in one pass. Collective.
+
+        The divisor is the count less `ddof`. The other arguments are those of `sum`.
+        """
         return self._statistic("std", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
 
     def min(
@@ -105,7 +123,7 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[OutputOptions],
     ) -> Any:
-        """The minimum. Collective."""
+        """Return the minimum. The arguments are those of `sum`. Collective."""
         return self._statistic("min", axis, skipna, keepdims, name, dict(output, out=out))
 
     def max(
@@ -118,7 +136,7 @@ class ReducibleArray(ReadableArray):
         out: None = None,
         **output: Unpack[OutputOptions],
     ) -> Any:
-        """The maximum. Collective."""
+        """Return the maximum. The arguments are those of `sum`. Collective."""
         return self._statistic("max", axis, skipna, keepdims, name, dict(output, out=out))
 
     def percentile(
@@ -131,7 +149,11 @@ class ReducibleArray(ReadableArray):
         name: str | None = None,
         **output: Unpack[OutputOptions],
     ) -> Any:
-        """Exact percentiles, as `np.percentile` gives them, with the axes of `q` first. Collective."""
+        """Return exact percentiles, as `np.percentile` does. Collective.
+
+        `q` is a number from 0 to 100, or an array of them, whose axes come first in the result. The other
+        arguments are those of `sum`.
+        """
 
         def compute(job: Job, source: Source, axes: Shape) -> Source:
             if q is None:
@@ -149,7 +171,7 @@ class ReducibleArray(ReadableArray):
         name: str | None = None,
         **output: Unpack[OutputOptions],
     ) -> Any:
-        """The exact median, as `np.median` gives it. Collective."""
+        """Return the exact median. The arguments are those of `sum`. Collective."""
 
         def compute(job: Job, source: Source, axes: Shape) -> Source:
             return percentile.percentile(job, source, None, axes, skipna, name is not None)
@@ -159,7 +181,13 @@ class ReducibleArray(ReadableArray):
     def histogram(
         self, bins: ArrayLike = 10, range: tuple[float, float] | None = None, *, skipna: bool = False
     ) -> tuple[Array, Array]:
-        """The counts and the edges, as `np.histogram` gives them. Collective."""
+        """Return the counts and the edges, as `np.histogram` does. Collective.
+
+        Args:
+            bins: A number of bins, or their edges.
+            range: The lowest and highest edge. Without it or edges, finding them takes one more pass.
+            skipna: Leave NaN out of that range.
+        """
         with self._reducing("histogram", bins, range, skipna) as job:
             return reductions.histogram(job, self._sources(job)[0], bins, range, skipna)
 
@@ -178,9 +206,15 @@ class ReducibleArray(ReadableArray):
         inputs: Sequence[Any] = (),
         with_region: bool = False,
     ) -> Any:
-        """Fold `func(block, *input_blocks)` with `combine(a, b)`, in block order. Collective.
+        """Fold the results of `func(block, *input_blocks)` in block order, and return the total. Collective.
 
-        `inputs` and `with_region` are as in `map`.
+        Args:
+            func: It may run on several threads at once. Its results go to rank 0, so keep them small.
+            combine: It gets the total so far and the next result, and returns the new total.
+            blocks, inputs, with_region: As in `map`.
+
+        Example:
+            bright = ds.reduce(lambda block: int((block > 200).sum()), operator.add)
         """
         with self._reducing("reduce", blocks, described(inputs), with_region) as job:
             func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")

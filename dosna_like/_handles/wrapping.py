@@ -27,18 +27,21 @@ def open(
     endpoint_url: str | None = None,
     anonymous: bool = False,
 ) -> Dataset:
-    """A read-only dataset over a file where it lies. Independent.
+    """Return a read-only dataset over a file where it lies. It loads no data. Independent.
 
-    `path` is an HDF5, `.npy`, TIFF or MRC file, a Zarr or DosNa folder, or several files: a glob, a list,
-    or a folder of TIFF images. `key` names a dataset or a series; without it, that is the file's only
-    dataset or its NeXus default signal.
+    Args:
+        path: An HDF5, `.npy`, TIFF or MRC file; a Zarr or DosNa folder; an `s3://` URL of Zarr; or several
+            files, as a glob, a list or a folder of TIFF images.
+        key: The name of a dataset or a series. The default is the file's only one, or its NeXus signal.
+        comm: The ranks for its collective calls, as in `Cluster`.
+        join: "stack" gives the files a new first axis, and "rows" joins them along their own. By default,
+            single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps the
+            attributes on which its files agree, and names the others in a `DataWarning`.
+        geometry: It replaces the one that the file gives.
+        endpoint_url, anonymous: For S3, as in `Cluster`.
 
-    `join="stack"` gives the files a new first axis, and `join="rows"` joins them along their own. By
-    default, single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps
-    the attributes on which its files agree, and names the others in a `DataWarning`.
-
-    `geometry` replaces the one that the file gives. Zarr is also read from `s3://` URLs, with `endpoint_url`
-    and `anonymous` as for a `Cluster`.
+    Example:
+        scan = dn.open("scan.nxs", "entry/imaging/data")
     """
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, not {type(key).__name__}")
@@ -54,7 +57,14 @@ def open(
 def asdataset(
     array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = None, geometry: Geometry | None = None
 ) -> Dataset:
-    """A read-only dataset over anything with `shape`, `dtype` and slicing. Independent."""
+    """Return a read-only dataset over an array, without copying it. Independent.
+
+    Args:
+        array_like: Anything with `shape`, `dtype` and slicing, or anything that NumPy converts.
+        chunks: The chunks that work on it is divided by, and that its copies get.
+        comm: The ranks for its collective calls, as in `Cluster`.
+        geometry: The names, spacing and units of its axes.
+    """
     if isinstance(array_like, Dataset) and chunks is None and comm is None and geometry is None:
         return array_like
     source = source_of(array_like)

@@ -47,7 +47,24 @@ def gaussian_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """A Gaussian filter, or with `order` its derivatives."""
+    """Smooth with a Gaussian, or take its derivatives.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+
+    Args:
+        ds: A dataset, a view or an expression.
+        name: Where to store the result.
+        sigma: The standard deviation in cells: one value, or one for each of `axes`. 0 skips an axis.
+        order: The derivative along each axis; 0 only smooths.
+        mode: What lies beyond the edges: "reflect", "nearest", "mirror", "wrap", or "constant" for `cval`.
+        truncate: The kernel's radius, in multiples of `sigma`.
+        radius: The same in cells, in place of `truncate`.
+        axes: The axes to filter. The default is all.
+        output: The options that `Dataset` describes. `dtype=` stands for SciPy's `output=`.
+
+    Example:
+        smooth = ndimage.gaussian_filter(frames, "smooth", sigma=(0, 1.5, 1.5))
+    """
 
     def plan(ndim: int) -> list[AxisPass | None]:
         chosen = as_axes(axes, ndim)
@@ -72,7 +89,10 @@ def gaussian_filter1d(
     radius: int | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """A Gaussian filter along one axis."""
+    """Apply `gaussian_filter`, whose arguments it takes, along one `axis`.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         if only := gaussian(sigma, order, radius, as_axis(axis, ndim), as_mode(mode), truncate):
@@ -94,7 +114,10 @@ def uniform_filter(
     axes: Integers | None = None,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The mean over a box. A NaN affects only the boxes that hold it."""
+    """The mean over a box of `size`, which `origin` shifts. A NaN affects only the boxes that hold it.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         chosen = as_axes(axes, ndim)
@@ -118,7 +141,10 @@ def convolve1d(
     origin: int = 0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve along one axis."""
+    """Convolve along one `axis` with the 1-D `weights`, which `origin` shifts.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         return [convolution(weights, as_axis(axis, ndim), as_mode(mode), origin)]
@@ -137,7 +163,10 @@ def correlate1d(
     origin: int = 0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Correlate along one axis."""
+    """Correlate along one `axis` with the 1-D `weights`, which `origin` shifts.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         return [correlation(weights, as_axis(axis, ndim), as_mode(mode), origin)]
@@ -154,7 +183,10 @@ def sobel(
     cval: float = 0.0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """The Sobel derivative along one axis."""
+    """The Sobel derivative along one `axis`, smoothed along the others.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         along, modes = as_axis(axis, ndim), as_modes(mode, ndim)
@@ -251,7 +283,10 @@ def separable_filter(
     cval: float = 0.0,
     **output: Unpack[OutputOptions],
 ) -> Dataset:
-    """Convolve each axis in turn with its kernel, leaving out those that have None."""
+    """Convolve each axis in turn with its entry of `kernels`, and leave out those that have None.
+
+    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    """
 
     def plan(ndim: int) -> list[AxisPass]:
         if not is_sequence(kernels):

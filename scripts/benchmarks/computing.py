@@ -108,7 +108,6 @@ def beside(operation):
         "raw copy": copy_of_the_bytes(),
         "1 rank, 1 thread": ours(operation, 1, threads=1),
         "1 rank, 2 threads": ours(operation, 1, threads=2),
-        "memory backend": ours(operation, backend="memory"),
     }
 
 
@@ -136,6 +135,18 @@ def gaussian(name, work, least, prepare, sigma, dtype="f4", **more):
     return Job(name, work, least, prepare, checking_planes(by_scipy, halo), contenders | more)
 
 
+def in_memory(name, operation, func, halo):
+    contenders = {OURS: ours(operation, backend="memory"), "our hdf5 backend": ours(operation, peer=True)}
+    return Job(
+        f"memory-{name}",
+        f"that {name} on the memory backend",
+        1,
+        _volume,
+        checking_planes(func, halo),
+        contenders,
+    )
+
+
 def _by_dask_image(array):
     from dask_image.ndfilters import gaussian_filter
 
@@ -157,7 +168,7 @@ def _check_spread(result):
 CUBE, STACK = (64, 64, 64), (720, 512, 640)
 _volume = prepared((512,) * 3, "f4", CUBE, for_dask=True)
 _stack = prepared(STACK, "u2", (1, -1, -1), for_dask=True, compression="zstd")
-_small, _large = prepared((384,) * 3, "f4", CUBE), prepared((5120, 512, 512), "f4", CUBE)
+_small = prepared((384,) * 3, "f4", CUBE)
 _smooth = functools.partial(ndimage.gaussian_filter, name="y", sigma=1.5)
 _mapped = functools.partial(dn.Dataset.map, func=_affine, name="y")
 _sinograms = STACK[0], 1, STACK[2]
@@ -166,7 +177,7 @@ JOBS = [
     gaussian(
         "gaussian",
         "512³ float32 in 64³ chunks, sigma 1.5, 2 ranks",
-        6,
+        7,
         _volume,
         1.5,
         **{"dask-image on Zarr": on_dask(_by_dask_image, 256, CUBE)},
@@ -185,6 +196,8 @@ JOBS = [
             **beside(_mapped),
         },
     ),
+    in_memory("gaussian", _smooth, functools.partial(scipy.ndimage.gaussian_filter, sigma=1.5), 6),
+    in_memory("map", _mapped, _affine, 0),
     Job(
         "reslice",
         "720x512x640 uint16, zstd: chunks of a frame to chunks of a sinogram",
@@ -209,6 +222,16 @@ JOBS = [
             "Dask on Zarr": on_dask(lambda a: a.std(axis=0), (24, -1, -1)),
         },
     ),
+    Job(
+        "tiny-blocks",
+        "the map on 800³ uint8 in a million chunks of 8³",
+        None,
+        lambda: pool().create_dataset(
+            "x", data=np.broadcast_to(np.arange(800, dtype="u2").astype("u1"), (800,) * 3), chunks=8
+        ),
+        checking_planes(_affine, 0),
+        {OURS: ours(_mapped)},
+    ),
     gaussian("sigma-0.5", "384³ float32, sigma 0.5", 3, _small, 0.5),
     gaussian("sigma-8", "384³ float32, sigma 8", 3, _small, 8),
     gaussian("float64", "384³ float64, sigma 1.5", 3, prepared((384,) * 3, "f8", CUBE), 1.5, "f8"),
@@ -227,29 +250,5 @@ JOBS = [
         3,
         prepared((384,) * 3, "f4", (1, -1, -1)),
         1.5,
-    ),
-    Job(
-        "gaussian-x10",
-        "ten times the volume of gaussian",
-        None,
-        _large,
-        checking_planes(functools.partial(scipy.ndimage.gaussian_filter, sigma=1.5), 6),
-        {OURS: ours(_smooth), "raw copy": copy_of_the_bytes()},
-    ),
-    Job(
-        "map-x10",
-        "ten times the volume of map",
-        None,
-        _large,
-        checking_planes(_affine, 0),
-        {OURS: ours(_mapped)},
-    ),
-    Job(
-        "reslice-x10",
-        "ten times the frames of reslice",
-        None,
-        prepared((10 * STACK[0], *STACK[1:]), "u2", (1, -1, -1), compression="zstd"),
-        _check_sinograms,
-        {OURS: ours(functools.partial(dn.Dataset.copy, name="y", chunks=(-1, 1, -1)))},
     ),
 ]

@@ -41,6 +41,9 @@ class Job:
     """Writes the input into the current folder. Jobs with the same function share it."""
     check: Callable[[Any], None]
     contenders: dict[str, Contender] = field(default_factory=dict)
+    on_gluster: bool = False
+    cold: bool = False
+    """Whether the input leaves the page cache before each run."""
 
 
 class Timing(NamedTuple):
@@ -79,7 +82,10 @@ def compete(job: Job, name: str) -> None:
         if dn.mpi_is_root():
             shutil.rmtree(OUT, ignore_errors=True)
             OUT.mkdir()
-        watch = None if run else _HeapWatch()
+            for path in filter(Path.is_file, Path().rglob("*")) if job.cold else ():
+                with path.open() as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        watch = None if run else HeapWatch()
         with dn.MpiTimer() as timer:
             result = work()
         if watch:
@@ -95,11 +101,11 @@ def compete(job: Job, name: str) -> None:
         print(json.dumps([min(times), heap, written]))
 
 
-class _HeapWatch(threading.Thread):
+class HeapWatch(threading.Thread):
     """The kernel's own peak would count mapped files, which are only the page cache."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(daemon=True)
         self._peak, self._done = 0, False
         self.start()
 

@@ -77,7 +77,7 @@ def blosc(name: str, level: int, itemsize: int) -> Document:
 
 
 def codecs_for(compression: str | None, level: int | None, itemsize: int) -> list[Document]:
-    """Blosc's levels end at 9. Its level n is zstd's 2n - 1."""
+    """Blosc's levels end at 9. Its level n is zstd's level 2n - 1, and LZ4's acceleration 10 - n."""
     if compression is None:
         return []
     assert level is not None
@@ -85,4 +85,4 @@ def codecs_for(compression: str | None, level: int | None, itemsize: int) -> lis
         return [{"name": "gzip", "configuration": {"level": level}}, CHECKSUM]
     if compression == "zstd":
         return [blosc("zstd", min(9, (level + 1) // 2), itemsize), CHECKSUM]
-    return [blosc("lz4", 5, itemsize) if level < 3 else blosc("lz4hc", min(9, level), itemsize), CHECKSUM]
+    return [blosc("lz4", max(1, 10 - level), itemsize), CHECKSUM]

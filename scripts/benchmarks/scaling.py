@@ -1,0 +1,96 @@
+"""Each collective operation on ten times the data, in ranks whose heap the system caps."""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+
+import dosna_like as dn
+from benchmarks.computing import copy_of_the_bytes
+from benchmarks.harness import OUT, HeapWatch, pool
+from dosna_like import ndimage
+
+CAP = 768 << 20
+"""On a rank's private memory, with its libraries and its threads' stacks. The large volume has 1.1 GiB."""
+
+
+def _texture(region):
+    """Smooth blobs under a little noise, so that there are objects to find."""
+    z, y, x = (
+        np.sin(axis / step).astype("f4") for axis, step in zip(np.ogrid[region], (7, 9, 11), strict=True)
+    )
+    noise = np.random.default_rng([part.start for part in region]).integers(
+        0, 20, (z.size, y.size, x.size), "u2"
+    )
+    return 1000 + 900 * z * y * x + noise
+
+
+def _through_a_writer(x, labels, out):
+    with x.clone("y", pool=out).writer() as writer:
+        for region in x.regions()[::-1]:
+            writer.add(region, x[region])
+
+
+def _tilted(x, labels, out):
+    ndimage.affine_transform(x, "y", [[1, 0, 0], [0, 0.98, -0.17], [0, 0.17, 0.98]], order=1, pool=out)
+
+
+OPERATIONS = {
+    "raw copy": lambda x, labels, out: copy_of_the_bytes().begin()(),
+    "map": lambda x, labels, out: x.map(np.invert, "y", pool=out),
+    "gaussian": lambda x, labels, out: ndimage.gaussian_filter(x, "y", 1.5, pool=out),
+    "expression": lambda x, labels, out: (-np.log(x.expr / np.float32(2000))).copy("y", pool=out),
+    "pipeline": lambda x, labels, out: (ndimage.gaussian_filter(np.log(x.expr), sigma=1.5) > 7).copy(
+        "y", pool=out
+    ),
+    "reslice": lambda x, labels, out: x.copy("y", chunks=(-1, 1, -1), pool=out),
+    "std(axis=0)": lambda x, labels, out: x.std(axis=0),
+    "median": lambda x, labels, out: ndimage.median_filter(x, "y", 3, pool=out),
+    "maximum": lambda x, labels, out: ndimage.maximum_filter(x, "y", 7, pool=out),
+    "label": lambda x, labels, out: ndimage.label(x.expr > 1200, "y", pool=out),
+    "measure": lambda x, labels, out: ndimage.measure(labels, x),
+    "distance": lambda x, labels, out: ndimage.distance_transform_edt(x.expr < 1200, "y", pool=out),
+    "affine": _tilted,
+    "pyramid": lambda x, labels, out: x.export(OUT / "y.ome.zarr", levels=4),
+    "writer": _through_a_writer,
+    "zarr": lambda x, labels, out: x.copy("y", compression="zstd", pool=pool(OUT / "z", backend="zarr")),
+}
+
+
+def ten_times():
+    print(f"scaling: 384³ uint16 and 3840x384x384 on 2 ranks, each capped at {CAP >> 20} MiB; best of two")
+    print(
+        "| Operation | Seconds | On ten times the data | Times as long | Heap (MiB) |\n|---|---|---|---|---|"
+    )
+    for folder, length in (("small", 384), ("large", 3840)):
+        x = pool(f"{folder}/store").generate("x", (length, 384, 384), "u2", _texture, chunks=64)
+        ndimage.label(x.expr > 1200, "labels")
+    for name in OPERATIONS:
+        command = ["mpiexec", "-n", "2", sys.executable, "-m", "benchmarks.scaling", name]
+        subprocess.run(command, check=True, env=os.environ | {"MPIEXEC_TIMEOUT": "600"})
+
+
+def _timed(operation, folder):
+    os.chdir(folder)
+    inputs, times = pool(), []
+    for _ in range(2):
+        out = pool(OUT)
+        with dn.MpiTimer() as timer:
+            operation(inputs["x"], inputs["labels"], out)
+        times.append(timer.time)
+        if dn.mpi_is_root():
+            shutil.rmtree(OUT)
+        dn.mpi_barrier()
+    os.chdir("..")
+    return min(times)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+    small, watch = _timed(OPERATIONS[sys.argv[1]], "small"), HeapWatch()
+    large = _timed(OPERATIONS[sys.argv[1]], "large")
+    heap = max(dn.mpi_comm().allgather(watch.stop()))
+    dn.pprint(f"| {sys.argv[1]} | {small:.3f} | {large:.2f} | {large / small:.1f} | {heap >> 20} |", rank=0)
