@@ -7,7 +7,13 @@ import os
 import threading
 import time
 
-ERRORS = {"500": (500, "InternalError"), "throttle": (503, "SlowDown"), "429": (429, ""), "404": (404, "")}
+ERRORS = {
+    "412": (412, "PreconditionFailed"),
+    "500": (500, "InternalError"),
+    "throttle": (503, "SlowDown"),
+    "429": (429, ""),
+    "404": (404, ""),
+}
 FAULTS = ["500", "throttle", "429", "drop", "lost reply", "cut", "stall"]
 
 

@@ -367,3 +367,17 @@ def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, k
         found = [(dataset[rows], rows)]
     assert all((index % 251 == data.T).all() for data, index in found)
     assert 1 <= sum(fetched) / sum(data.nbytes for data, _ in found) < 1.5
+
+
+def test_planes_across_chunks_follow_each_write(disk):
+    """On a network file system, such reads keep their chunks."""
+    model = np.zeros((8, 8, 8), "i4")
+    x = disk.create_dataset("x", data=model, chunks=(8, 4, 8))
+    for step in range(1, 6):
+        assert (x[:, 1] == model[:, 1]).all()
+        dn.mpi_barrier()
+        model[step, 1] = step
+        if dn.mpi_rank() == step % dn.mpi_size():
+            x[step, 1] = step
+            assert (x[:, 1] == model[:, 1]).all()
+        dn.mpi_barrier()

@@ -86,10 +86,11 @@ def test_a_lasting_fault_names_the_url_and_never_reads_as_the_fill_value(bucket,
         assert pool.cleanup() == []
 
 
-def test_a_server_that_ignores_conditions_is_only_read(bucket, proxy):
+@pytest.mark.parametrize(("fault", "verb"), [("no conditions", "ignores"), ("412", "refuses")])
+def test_a_server_without_conditions_is_only_read(bucket, proxy, fault, verb):
     dn.Cluster(bucket).create_pool("p").create_dataset("x", data=DATA)
     proxy.fault = lambda method, path, headers: (
-        "no conditions" if method == "PUT" and ("If-Match" in headers or "If-None-Match" in headers) else None
+        fault if method == "PUT" and ("If-Match" in headers or "If-None-Match" in headers) else None
     )
     with dn.Cluster(bucket, endpoint_url=proxy.url) as cluster:
         x = cluster["p"]["x"]
@@ -99,7 +100,7 @@ def test_a_server_that_ignores_conditions_is_only_read(bucket, proxy):
             lambda: x.__setitem__(..., 0),
             lambda: x.export(f"{bucket}/e.zarr", endpoint_url=proxy.url),
         ):
-            with pytest.raises(OSError, match="ignores conditional writes"):
+            with pytest.raises(OSError, match=f"{verb} conditional writes"):
                 write()
         assert_same(x[...], DATA)
 
@@ -160,6 +161,8 @@ def test_mistakes_are_named_and_no_key_shows(bucket, monkeypatch, tmp_path):
             "s3://test/a.zarr",
             endpoint_url="http://testkey:x@127.0.0.1",
         )
+        refused(ValueError, "cannot hold keys", call, "S3://testkey:testsecret@test/a.zarr")
+        refused(ValueError, "cannot hold keys", call, f"{bucket}/a.zarr", endpoint_url="testkey:x@127.0.0.1")
         refused(ValueError, "which S3 does not resolve", call, f"{bucket}/../a.zarr")
     refused(ValueError, "are for s3:// URLs", x.export, tmp_path / "a.zarr", anonymous=True)
     refused(ValueError, "only .zarr and .ome.zarr", x.export, f"{bucket}/a.h5")
@@ -214,7 +217,7 @@ def test_a_live_draft_is_kept_and_a_silent_one_cannot_publish(bucket, monkeypatc
     pool = dn.Cluster(bucket).create_pool("p")
 
     def block(code):
-        return lambda region: len(run(f"pool = dn.Cluster({bucket!r})['p']\n{code}").stdout)
+        return lambda region: [len(run(f"pool = dn.Cluster({bucket!r})['p']\n{code}").stdout)]
 
     monkeypatch.setenv("DOSNA_LIKE_S3_LEASE", "3")
     rival = """
@@ -306,3 +309,47 @@ def test_the_demo(bucket, tmp_path):
         ["-m", "dosna_like", "demo", "--size", "48", "--chunks", "24", "--output", bucket], 2, cwd=tmp_path
     )
     assert "Both equal SciPy's" in done.stdout and "smooth" in dn.Cluster(f"{bucket}/store")["demo"]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_job_that_wakes_after_another_took_over_changes_nothing(bucket, resumed):
+    pool, url = dn.Cluster(bucket).create_pool("p"), f"{bucket}/p/x" if resumed else f"{bucket}/e.zarr"
+    make = "pool.generate('x', 4, 'i8', func, chunks=1, resume=True)"
+    make = make if resumed else f"dn.asdataset(np.ones(4), chunks=1).map(func, dtype='i8').export({url!r})"
+    other = f"pool, func = dn.Cluster({bucket!r})['p'], lambda _: [2]\nx = {make}\nif x: x[:] = 2"
+    turns = iter([other])
+    impatient = "from dosna_like._system import leases\nleases._term, leases.Lease._keep = lambda: -1, id\n"
+
+    def func(_):
+        for code in turns:
+            run(impatient + code)
+        return [1]
+
+    with pytest.raises(FileNotFoundError, match="another job has"):
+        eval(make, {"pool": dn.Cluster(bucket, threads=1)["p"], "func": func, "dn": dn, "np": np})
+    assert dn.open(url)[:].tolist() == [2] * 4 and pool.cleanup() == []
+
+
+def test_an_overwrite_that_fails_late_leaves_the_new_array(bucket, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    dn.asdataset(DATA).export(url := f"{bucket}/a.zarr")
+    proxy.fault = lambda method, path, headers: "500" if "x-amz-copy-source" in headers else None
+    with pytest.raises(OSError, match="the new array is whole at") as caught:
+        dn.asdataset(DATA + 1).export(url, overwrite=True, endpoint_url=proxy.url)
+    with pytest.raises(dn.AlreadyExistsError):
+        dn.asdataset(DATA).export(url)
+    dn.open(str(caught.value).split()[-1]).export(url, overwrite=True)
+    assert_same(dn.open(url)[...], DATA + 1)
+    assert blobs(url).entries() == ["c/", "zarr.json"]
+
+
+def test_pools_and_users_groups_do_not_replace_each_other(bucket, tmp_path):
+    cluster = dn.Cluster(bucket)
+    x = cluster.create_pool("p.zarr").create_dataset("x", data=DATA)
+    with pytest.raises(IsADirectoryError, match="is a pool or a dataset"):
+        x.export(f"{bucket}/p.zarr", overwrite=True)
+    zarr.create_array(tmp_path, name="a", data=DATA, zarr_format=2)
+    upload(tmp_path, f"{bucket}/mine")
+    with pytest.raises(FileExistsError, match="another program's Zarr"):
+        cluster.create_pool("mine")
+    assert_same(dn.open(f"{bucket}/mine")[...], x[...])

@@ -312,3 +312,31 @@ def test_blosc_shuffles_by_the_size_of_a_cell(tmp_path):
     )
     x.export(tmp_path / "a.ome.zarr")
     assert {blobs(url).get("c/0/0").data[3] for url in (x.url, f"{tmp_path}/a.ome.zarr/0")} == {4}
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_our_attribute_misleads_nobody(tmp_path):
+    pool = dn.Cluster(tmp_path, backend="zarr").create_pool("p")
+    x = pool.create_dataset("x.zarr", data=DATA, compression="zstd")
+    for codec in (zarr.codecs.BloscCodec(), zarr.codecs.ZstdCodec()):
+        how = {"attributes": dict(by_zarr(x.url).attrs), "compressors": codec, "overwrite": True}
+        zarr.create_array(tmp_path / "mine", data=DATA.astype("f4") / 2, **how)
+        assert_same(dn.open(tmp_path / "mine")[...], DATA.astype("f4") / 2)
+        assert not dn.open(tmp_path / "mine").attrs
+    with pytest.raises(IsADirectoryError, match="is a pool or a dataset"):
+        x.export(x.url, overwrite=True)
+    zarr.open_group(tmp_path / "p", mode="a")
+    with pytest.warns(match="not recognized"):
+        zarr.consolidate_metadata(tmp_path / "p")
+    x.apply(lambda block: block / 2, dtype="f4")
+    assert_same(dn.open(tmp_path / "p")[...], x[...])
+
+
+def test_a_users_chunk_that_is_written_again_is_read_again(tmp_path):
+    """Each of these chunks ends in a checksum of itself."""
+    for codec in (zarr.codecs.GzipCodec(), zarr.codecs.Crc32cCodec()):
+        array = zarr.create_array(tmp_path, shape=(32, 32), dtype="u1", compressors=codec, overwrite=True)
+        opened = dn.open(tmp_path)
+        for seed in range(3):
+            array[...] = data = np.random.default_rng(seed).integers(0, 256, (32, 32), "u1")
+            assert_same(opened[0, :4], data[0, :4])

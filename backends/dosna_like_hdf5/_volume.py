@@ -176,6 +176,7 @@ class HDF5Volume(FileSource, Volume):
                     self._write_plain(reader, *files, part, values, mask)
                 if self._access.sync and part is parts[-1]:
                     os.fsync(files[0].fd)
+            coherence.new_write()
 
     @functools.cached_property
     def _tiling(self) -> Tiling:

@@ -41,17 +41,19 @@ class ZarrFolderStore(FolderStore):
     def _remove(self, path: str) -> None:
         remove_array(path)
 
-    def _candidates(self, pool: str) -> set[str]:
-        """A name is missing while its dataset is replaced, but its sidecar is not."""
-        names = (
-            entry[1:].removesuffix(naming.LOCK) if _is_sidecar(entry) else entry
-            for entry in self._entries(pool)
-            if not workspace.workspace_of(entry)
-        )
-        return {name for name in names if name[:1] not in "."}
+    def _candidates(self, pool: str) -> dict[str, bool]:
+        """Names, and whether each is listed. One is not while its dataset is replaced, but its sidecar is."""
+        entries = [entry for entry in self._entries(pool) if not workspace.workspace_of(entry)]
+        names = {entry[1:].removesuffix(naming.LOCK): False for entry in entries if _is_sidecar(entry)}
+        return {
+            name: listed
+            for name, listed in (names | dict.fromkeys(entries, True)).items()
+            if name[:1] not in "."
+        }
 
     def names(self, pool: str) -> list[str]:
-        return [name for name in self._candidates(pool) if self.contains(pool, name)]
+        found = self._candidates(pool).items()
+        return [name for name, listed in found if naming.located(self._path(pool, name), listed)]
 
     def contains(self, pool: str, name: str) -> bool:
         coherence.renew_names_if_due(self._folder(pool))

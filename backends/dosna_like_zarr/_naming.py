@@ -30,16 +30,16 @@ def is_dataset(path: str) -> bool:
         return False
 
 
-def located(path: str) -> str | None:
-    """The folder of the dataset that has this name."""
-    if is_dataset(path):
+def located(path: str, listed: bool = True) -> str | None:
+    """The folder of the dataset that has this name. A client may still find one that is not `listed`."""
+    if listed and is_dataset(path):
         return path
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError):
             side = stack.enter_context(coherence.open_current(coherence.sidecar_path(path)))
             stack.enter_context(locks.locked(side, 0, shared=True))
         found = path if coherence.exists(path) else aside_path(path)
-        return found if is_dataset(found) else None
+        return found if coherence.exists(found) and is_dataset(found) else None
 
 
 @contextlib.contextmanager

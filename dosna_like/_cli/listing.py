@@ -12,6 +12,8 @@ from dosna_like._cli import places, report
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
 from dosna_like._formats.zarr import nodes
+from dosna_like._formats.zarr.catalog import is_catalog
+from dosna_like._formats.zarr.documents import DOCUMENT
 from dosna_like._grid import size_text
 from dosna_like._handles import Pool, arguments
 from dosna_like._ranks.helpers import mpi_is_root
@@ -31,7 +33,7 @@ def ls(given: Namespace) -> None:
     elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
             tree = _hdf5(given.path, node, file, {})
-    elif nodes.is_node(blobs := places.blobs_of(path, given)):
+    elif nodes.is_node(blobs := places.blobs_of(path, given)) and not is_catalog(blobs.get(DOCUMENT)):
         tree = _zarr(given.path, nodes.open_node(blobs, key))
     else:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)

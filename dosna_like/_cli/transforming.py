@@ -15,7 +15,7 @@ from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
 from dosna_like._engine.exporting import check_target
 from dosna_like._engine.identity import state_of
-from dosna_like._formats.export import by_extension
+from dosna_like._formats.export import EXTENSIONS, by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
 from dosna_like._formats.zarr.catalog import Catalog
@@ -128,7 +128,7 @@ def _anchor(target: Blobs) -> str:
 
 
 def _is_dataset_on_s3(path: str) -> bool:
-    return is_s3(path) and "." not in os.path.basename(path.rstrip("/"))
+    return is_s3(path) and not path.rstrip("/").lower().endswith(EXTENSIONS)
 
 
 def _in_a_pool(
@@ -228,6 +228,8 @@ def _scratch(target: str, resume: bool) -> Iterator[str]:
 
 
 def cleanup(given: Namespace) -> None:
+    if is_s3(given.path) and not places.holds_pools(given.path, given):
+        raise FileNotFoundError(f"there is no store or pool at {given.path}")
     with places.pools_in(given.path, given, places.backend_of(given.path)) as pools:
         removed = [path for pool in pools.values() for path in pool.cleanup()]
     text = "\n".join(f"removed {path}" for path in removed) or "nothing to remove"

@@ -29,7 +29,7 @@ from dosna_like._formats.zarr.documents import (
 from dosna_like._formats.zarr.encoding import Document
 from dosna_like._formats.zarr.filling import ChunkFiller
 from dosna_like._formats.zarr.nodes import is_zarr
-from dosna_like._formats.zarr.uploading import Upload
+from dosna_like._formats.zarr.uploading import Upload, check_not_of_a_store
 from dosna_like._geometry import Geometry, dimensions, from_dimensions, is_skewed
 from dosna_like._grid import KIB, Array, Region, Shape, clip
 from dosna_like._ranks import Group
@@ -132,6 +132,7 @@ def _export_zarr(job: Job, target: Blobs, overwrite: bool, fill: Callable[[Job, 
                 job.report_losses()
             upload.publish(as_text(document))
         return
+    job.group.first(lambda: check_not_of_a_store(target))
     with _drafting(job, target.url, overwrite) as (job, draft):
         job.group.first(lambda: os.mkdir(draft))
         document = fill(job, blobs := FolderBlobs(draft))

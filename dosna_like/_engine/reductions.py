@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from dosna_like._engine.fetching import fetching_ahead
 from dosna_like._engine.folding import fold, fold_along
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import Collector, planned, threads_for
@@ -141,19 +142,20 @@ def user_fold(
     # The inputs are planned and read as those of a map.
     graph = planned(job, Blockwise(job.call, func, sources, blocking, sources[0].layout), tiling.tile)
     threads = threads_for(job, graph, tiling.tile, Collector())
-    per_round = 8 * sum(group.share(threads))
 
     def visit(region: Region) -> Any:
         assert isinstance(graph, Derived)
         blocks = blocking.read(stand_ins(graph, region, job.losses), region)
         return called(func, region, *blocks, **({"region": region} if with_region else {}))
 
+    work, threads = fetching_ahead(visit, graph, tiling, threads)
+    per_round = 8 * sum(group.share(threads))
     total: Any = None
     with job.tracked(len(tiling)) as progress:
         for start in range(0, len(tiling), per_round):
             count = min(per_round, len(tiling) - start)
             mine = [tiling[start + number] for number in portion(count, group.rank, group.size)]
-            with contextlib.closing(in_order(visit, mine, threads)) as results:
+            with contextlib.closing(in_order(work, mine, threads)) as results:
                 everyone = group.gather(list(results))
             for number, result in enumerate((each for part in everyone for each in part), start):
                 total = called(combine, tiling[number], total, result) if number else result

@@ -5,19 +5,18 @@ Storing, exporting and reducing differ only in their sink.
 
 import math
 import operator
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
 from dosna_like._engine import planner
+from dosna_like._engine.fetching import fetching_ahead
 from dosna_like._engine.job import Job
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.blocks import plan_blocks
-from dosna_like._sources.chunked import Prefetching, shared_cache
-from dosna_like._sources.derived import Derived, Parts, computes, demands, graph, stand_ins
+from dosna_like._sources.derived import Derived, Parts, computes, stand_ins
 from dosna_like._sources.views import blocks_for
 from dosna_like.storage import Draft, Layout, Source
 
@@ -68,38 +67,15 @@ def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[i
         return
     source = planned(job, source, blocks)
 
-    def task(number: int) -> None:
-        region = tiling[number]
+    def task(region: Region) -> None:
         if isinstance(source, Derived):
             inputs = stand_ins(source, region, job.losses)
             sink.write_parts(source.parts(region, inputs, job.losses, sink.chunks))
         else:
             sink.write(region, source.peek(region))
 
-    threads = threads_for(job, source, blocks, sink)
-    cores = threading.Semaphore(threads)
-
-    def fetch_first(number: int) -> None:
-        for node, boxes, _ in demands(source, tiling[number]):
-            if node.in_flight > 1 and isinstance(node, Prefetching):
-                for box in boxes:
-                    node.prefetch(box)
-        with cores:
-            task(number)
-
-    ahead = _blocks_ahead(source, tiling[0])
-    job.deal(fetch_first if ahead else task, numbers, threads + ahead)
-
-
-def _blocks_ahead(source: Source, region: Region) -> int:
-    """How many more blocks should wait for a server while others are computed. They must fit the cache."""
-    if all(node.in_flight == 1 for node in graph(source)):
-        return 0
-    distant = [each for each in demands(source, region) if isinstance(each.node, Prefetching)]
-    nbytes = sum(each.effort() * each.node.layout.dtype.itemsize for each in distant)
-    chunks = sum(each.effort() / math.prod(each.node.layout.chunks) for each in distant)
-    wanted = max((each.node.in_flight for each in distant), default=0)
-    return min(math.ceil(wanted / max(1, chunks)), shared_cache.capacity // 4 // max(1, nbytes))
+    work, threads = fetching_ahead(task, source, tiling, threads_for(job, source, blocks, sink))
+    job.deal(lambda number: work(tiling[number]), numbers, threads)
 
 
 def threads_for(job: Job, source: Source, blocks: Shape, sink: Sink) -> int:

@@ -244,6 +244,7 @@ _FORMATS: dict[str, Format | None] = {
     ".mrc": _Mrc,
     ".zarr": None,
 }
+EXTENSIONS = tuple(_FORMATS)
 
 
 def by_extension(path: str) -> Format | None:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from dosna_like._errors import warn
-from dosna_like._system.urls import is_s3
+from dosna_like._system.urls import is_s3, refuse_keys
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
@@ -56,7 +56,7 @@ def expand(paths: Paths) -> list[str]:
     """A list keeps its order; the matches of each pattern are in natural order."""
     found = []
     for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.path.expanduser(entry)
+        refuse_keys(path := os.path.expanduser(entry))
         matches = [path] if is_single(path) else natural(glob.glob(path, recursive=True))
         if not matches:
             raise FileNotFoundError(f"no file matches the pattern {path!r}")

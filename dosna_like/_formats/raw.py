@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._sources.arrays import Tiled
-from dosna_like._spans import c_strides, copy_rows, read_box
+from dosna_like._sources.chunked import shared_cache
+from dosna_like._spans import as_bytes, c_strides, copy_rows, read_box
+from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
@@ -20,7 +22,7 @@ class RawSource(Source, Tiled):
         self.tiling = Tiling(layout.shape, tile or tuple(max(1, length) for length in layout.shape))
         self.tile_nbytes = math.prod(self.tiling.tile) * layout.dtype.itemsize
         self.end = offset + len(self.tiling) * self.tile_nbytes
-        self.fetches = file.remote
+        self.fetches, self._token = file.remote, object()
         self._mapping: Array | None = None
         self._views: tuple[Array, Array | None] | None = None
 
@@ -93,9 +95,29 @@ class RawSource(Source, Tiled):
         for number, inner, outer in self.tiling.pieces(region):
             base = self.offset + number * self.tile_nbytes
             try:
-                read_box(descriptor.read_into, base, self.tiling.tile, inner, at(out, outer))
+                if descriptor.watched and self._is_scattered(inner):
+                    at(out, outer)[...] = self._whole_tile(descriptor, base)[inner]
+                else:
+                    read_box(descriptor.read_into, base, self.tiling.tile, inner, at(out, outer))
             except CorruptDataError as error:
                 raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
+
+    def _is_scattered(self, inner: Region) -> bool:
+        """Whether a part of a tile lies in short runs, which span much of it."""
+        sizes, strides = extent(inner), c_strides(self.tiling.tile, 1)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        return self.tile_nbytes <= 4 * MIB and span > max(
+            2 * math.prod(sizes), math.prod(self.tiling.tile) // 8
+        )
+
+    def _whole_tile(self, descriptor: Descriptor, base: int) -> Array:
+        """It is kept for the reads that take its other parts, for as long as the file does not change."""
+
+        def fetch() -> Array:
+            descriptor.read_into(base, as_bytes(tile := np.empty(self.tiling.tile, self.layout.dtype)))
+            return tile
+
+        return shared_cache.load((self._token, base, descriptor.signature()), fetch)
 
 
 def _parts(region: Region, tile: Shape) -> list[tuple[Region, tuple[int | slice, ...], bool]]:

@@ -45,7 +45,7 @@ class Cluster(Mapping[str, Pool]):
         **options: Any,
     ) -> None:
         name = os.fsdecode(name)
-        refuse_keys(name, options.get("endpoint_url"))
+        refuse_keys(name, endpoint_url=options.get("endpoint_url"))
         backend = self._backend = "zarr" if backend == "hdf5" and is_s3(name) else backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)

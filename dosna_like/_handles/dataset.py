@@ -293,8 +293,8 @@ class Dataset(ReducibleArray):
         """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
 
         Args:
-            path: Its ending chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr`, or
-                `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
+            path: Its ending chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr`,
+                or `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
             key: The array's name inside an HDF5, NeXus or Zarr file.
             overwrite: Replace all that the file holds.
             levels: The number of a pyramid's levels. By default it halves until one chunk is left.
@@ -305,7 +305,7 @@ class Dataset(ReducibleArray):
         Example:
             labels.export("labels.ome.zarr", levels=4, method="mode")
         """
-        refuse_keys(path, endpoint_url)
+        refuse_keys(path, endpoint_url=endpoint_url)
         given = path, key, overwrite, levels, method, slices
         with self._context.collective(f"export({self.name!r})", self, *given) as job:
             levels = None if levels is None else arguments.integer(levels, "levels", 1)

@@ -49,6 +49,10 @@ class Blobs(ABC):
     def put(self, key: str, data: bytes) -> object:
         """Write a blob that nobody reads yet."""
 
+    def put_new(self, key: str, data: bytes) -> None:
+        """The same, for a chunk of a draft."""
+        self.put(key, data)
+
     @abstractmethod
     def keys(self) -> list[str]:
         """All, at any depth."""

@@ -25,6 +25,8 @@ class Descriptor:
     fd = -1
     remote = False
     """Whether it lies on a network file system."""
+    watched = False
+    """Whether it does, and its `signature` follows the changes of other hosts."""
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path

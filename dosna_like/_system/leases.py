@@ -55,7 +55,7 @@ class Lease:
         return data.startswith(self.owner.encode())
 
     def _renew(self, data: bytes) -> bool:
-        while (held := self._blobs.get(LEASE)) and self._is_ours(held.data):
+        while (held := self._blobs.get(LEASE)) and (self._is_ours(held.data) or held.data == data):
             if held.data == data or self._blobs.swap(LEASE, held, data):
                 return True
         return False
@@ -77,7 +77,7 @@ class Lease:
         self._ended.set()
         self._renewer.join()
 
-    def release(self) -> None:
-        """Show that the work under the prefix is unfinished, and that nobody is at it."""
+    def release(self) -> bool:
+        """Show that nobody is at work under the prefix. False if another job has taken over."""
         self.stop()
-        self._renew(b"")
+        return self._renew(b"")

@@ -1,5 +1,6 @@
 """The objects under a prefix of an S3 bucket."""
 
+import contextlib
 import email.utils
 import hashlib
 import os
@@ -43,7 +44,7 @@ class S3Blobs(Blobs):
     remote, in_flight = True, 16
 
     def __init__(self, url: str, server: Server) -> None:
-        refuse_keys(url, server.endpoint_url)
+        refuse_keys(url, endpoint_url=server.endpoint_url)
         self._bucket, *parts = url.removeprefix("s3://").rstrip("/").split("/")
         if not _BUCKET.fullmatch(self._bucket):
             raise ValueError(f"{url} does not start with a bucket's name, as s3://bucket/prefix does")
@@ -107,6 +108,10 @@ class S3Blobs(Blobs):
     def put(self, key: str, data: bytes) -> Blob:
         return Blob(data, self._request("put_object", key, Body=data)["ETag"])
 
+    def put_new(self, key: str, data: bytes) -> None:
+        """An object that is there stays, since it may have been published while this job was paused."""
+        self._put_if(key, None, data)
+
     def swap(self, key: str, old: Blob | None, data: bytes) -> Blob | None:
         """Write an object only if it is still `old`, and return it. None means that it was not.
 
@@ -130,21 +135,31 @@ class S3Blobs(Blobs):
         self.put(key, b"0")
         try:
             ignored = self._put_if(key, None, b"1") or self._put_if(key, Blob(b"", f'"{"0" * 32}"'), b"2")
+            self._put_if(key, self.get(key), b"3")
+            refused = (found := self.get(key)) is None or found.data != b"3"
         finally:
             self.delete(key)
-        if ignored:
+        if ignored or refused:
             raise OSError(
-                f"cannot write to {self.url}: the server {self.client.endpoint} ignores conditional writes "
-                "(If-Match and If-None-Match), so two jobs would lose each other's data; it can only be read"
+                f"cannot write to {self.url}: the server {self.client.endpoint} "
+                f"{'ignores' if ignored else 'refuses'} conditional writes (If-Match and If-None-Match), "
+                "without which two jobs would lose each other's data; it can only be read"
             )
         self.client.honours_conditions = True
 
     def copy(self, source: str, key: str) -> None:
-        self._request("copy_object", key, CopySource={"Bucket": self._bucket, "Key": self._full(source)})
+        try:
+            self._request("copy_object", key, CopySource={"Bucket": self._bucket, "Key": self._full(source)})
+        except Refusal:
+            raise FileNotFoundError(f"another job has removed {self.url}/{source}") from None
 
     def delete(self, *keys: str) -> None:
         """One by one, since servers disagree on the checksum of a request for many."""
-        overlapped(lambda key: self._request("delete_object", key), keys, self.in_flight)
+        overlapped(self._delete, keys, self.in_flight)
+
+    def _delete(self, key: str) -> None:
+        with contextlib.suppress(Refusal):  # Some servers mind if it has gone already.
+            self._request("delete_object", key)
 
     def _pages(self, **more: Any) -> Iterator[dict[str, Any]]:
         more |= {"Bucket": self._bucket, "Prefix": self._prefix}

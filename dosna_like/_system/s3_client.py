@@ -65,7 +65,7 @@ class Client:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        refuse_keys(endpoint_url, os.environ.get("AWS_ENDPOINT_URL"))
+        refuse_keys(endpoint_url=endpoint_url or os.environ.get("AWS_ENDPOINT_URL"))
         try:
             self._client = session.Session().create_client("s3", endpoint_url=endpoint_url, config=settings)
         except exceptions.BotoCoreError as error:
@@ -73,7 +73,7 @@ class Client:
         # Asking before each body is sent would double the wait for a chunk.
         self._client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
         self.endpoint: str = self._client.meta.endpoint_url
-        refuse_keys(self.endpoint)
+        refuse_keys(endpoint_url=self.endpoint)
         self.honours_conditions = False
 
     def request(self, url: str, operation: str, **parameters: Any) -> dict[str, Any]:

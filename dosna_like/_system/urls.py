@@ -20,7 +20,8 @@ def is_s3(path: object) -> bool:
     return isinstance(path, str) and path.startswith("s3://") and not os.path.isdir("s3:")
 
 
-def refuse_keys(*urls: object) -> None:
+def refuse_keys(*paths: object, endpoint_url: object = None) -> None:
     """Before a URL can become part of a message."""
-    if any(isinstance(url, str) and re.match(r"(s3|https?)://[^/]*(@|:.*@)", url) for url in urls):
+    urls = (path for path in paths if isinstance(path, str))
+    if "@" in str(endpoint_url) or any(re.match(r"(?i)(s3|https?)://[^/]*(@|:.*@)", url) for url in urls):
         raise ValueError("a URL cannot hold keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead")

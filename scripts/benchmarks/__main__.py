@@ -3,9 +3,13 @@
 import argparse
 import contextlib
 import itertools
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks import (
     appending,
@@ -13,8 +17,11 @@ from benchmarks import (
     expressions,
     loading,
     overheads,
+    querying,
     resampling,
+    scaling,
     segmenting,
+    shared_files,
     storing,
     viewing,
     windows,
@@ -33,13 +40,15 @@ GROUPS = (
     appending,
     zarr_stores,
     loading,
+    querying,
+    shared_files,
 )
 JOBS = {job.name: job for group in GROUPS for job in group.JOBS}
-REPORTS = {"start-up": overheads.start_up, "counts": overheads.counts}
+REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts": overheads.counts}
 
 
-def run(job: Job, rounds: int) -> float | None:
-    """Returns the fastest peer's time over ours, if the job has peers."""
+def run(job: Job, rounds: int) -> dict:
+    """Prints the job's results, and returns its row of the table."""
     print(f"{job.name}: {job.work}", flush=True)
     results = [{name: measure(job, name) for name in job.contenders} for _ in range(rounds)]
     times = {name: statistics.median(each[name].seconds for each in results) for name in job.contenders}
@@ -51,14 +60,49 @@ def run(job: Job, rounds: int) -> float | None:
             f"  {label:30}{seconds:8.3f} s {seconds / times[OURS]:6.2f}x {heap / 2**20:6.0f} MiB heap{size}"
         )
     peers = [name for name, each in job.contenders.items() if each.peer and name != OURS]
+    row = {"name": job.name, "seconds": times[OURS], "heap": max(each[OURS].heap for each in results)}
     if not peers:
-        return None
+        return row | {"copy": None}
     fastest = min(peers, key=times.get)
     ratio, ratios = times[fastest] / times[OURS], [r[fastest].seconds / r[OURS].seconds for r in results]
     spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if rounds > 1 else ""
     verdict = "at or above" if ratio >= job.least else "SHORT of"
     print(f"  ratio {ratio:.2f}{spread}, {verdict} the target of {job.least:.3g}")
-    return ratio
+    peer = f"{fastest}: {times[fastest]:.3f}"
+    return row | {"ratio": ratio, "spread": spread, "peer": peer, "copy": times.get("raw copy")}
+
+
+def run_on_gluster(names: list[str], rounds: int) -> list[dict]:
+    with tempfile.NamedTemporaryFile("r") as rows:
+        options = ["--rounds", str(rounds), "--rows", rows.name]
+        subprocess.run(
+            ["on-shared-fs", "0", sys.executable, "-m", "benchmarks", *names, *options], check=True
+        )
+        return json.load(rows)
+
+
+def table(rows: list[dict]) -> str:
+    lines = [
+        [
+            "Job",
+            "Work",
+            "Ours (s)",
+            "Fastest peer (s)",
+            "Ratio (range)",
+            "Target",
+            "Raw copy (s)",
+            "Heap (MiB)",
+        ],
+        ["---"] * 8,
+    ]
+    for row in rows:
+        job, against = JOBS[row["name"]], ["", "", ""]
+        if "ratio" in row:
+            target = f"{job.least:.3g}" + ", missed" * (row["ratio"] < job.least)
+            against = [row["peer"], f"**{row['ratio']:.2f}**{row['spread']}", target]
+        copy = f"{row['copy']:.3f}" if row["copy"] else ""
+        lines.append([job.name, job.work, f"{row['seconds']:.3f}", *against, copy, str(row["heap"] >> 20)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def chart(ratios: dict[str, float], path: str) -> None:
@@ -72,9 +116,13 @@ def chart(ratios: dict[str, float], path: str) -> None:
     )
     frame.axvline(1, color="black", linewidth=0.8)
     frame.set(
-        xscale="log", xlim=(0.4, 1.6 * max(ratios.values())), xlabel="the fastest peer's time over ours"
+        xscale="log",
+        xlim=(min(0.4, 0.6 * min(ratios.values())), 1.6 * max(ratios.values())),
+        xlabel="the fastest peer's time over ours",
     )
-    ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if tick < frame.get_xlim()[1]]
+    ticks = [
+        tick for tick in (0.2, 0.5, 1, 2, 5, 10, 20, 50) if frame.get_xlim()[0] < tick < frame.get_xlim()[1]
+    ]
     frame.set_xticks(ticks, map(str, ticks))
     frame.set_ylim(len(ratios) - 0.4, -0.6)
     frame.spines[["top", "right"]].set_visible(False)
@@ -85,10 +133,11 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"by default all: {', '.join(JOBS | REPORTS)}")
     parser.add_argument(
-        "--folder", help="where the data goes; all jobs need 11 GiB (default: the temporary folder)"
+        "--folder", help="where the data goes; all jobs need 16 GiB (default: the temporary folder)"
     )
     parser.add_argument("--chart", type=os.path.abspath, metavar="FILE.png", help="draw the ratios")
     parser.add_argument("--rounds", type=int, default=1, help="let the contenders take turns; show medians")
+    parser.add_argument("--rows", type=os.path.abspath, metavar="FILE.json", help="save the table's figures")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if unknown := set(given.jobs) - {*JOBS, *REPORTS}:
@@ -99,16 +148,22 @@ def main() -> None:
     if cores() > 2:  # The peers' ranks and threads are set for two cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print(f"On {cores()} cores; best of three after a warm-up. Entries in parentheses are not peers.\n")
-    names, ratios = given.jobs or [*JOBS, *REPORTS], {}
-    for prepare, group in itertools.groupby(names, lambda name: JOBS[name].prepare if name in JOBS else dict):
-        with tempfile.TemporaryDirectory(dir=given.folder) as folder, contextlib.chdir(folder):
+    names, rows, shared = given.jobs or [*JOBS, *REPORTS], [], os.environ.get("SHARED")
+    away = [name for name in names if name in JOBS and JOBS[name].on_gluster and not shared]
+    here = (name for name in names if name not in away)
+    for prepare, group in itertools.groupby(here, lambda name: JOBS[name].prepare if name in JOBS else dict):
+        with tempfile.TemporaryDirectory(dir=shared or given.folder) as folder, contextlib.chdir(folder):
             prepare()
             for name in group:
-                if ratio := run(JOBS[name], given.rounds) if name in JOBS else REPORTS[name]():
-                    ratios[name] = ratio
+                rows += [run(JOBS[name], given.rounds)] if name in JOBS else REPORTS[name]() or []
                 print(flush=True)
-    if given.chart and ratios:
-        chart(ratios, given.chart)
+    rows += run_on_gluster(away, given.rounds) if away else []
+    if given.rows:
+        Path(given.rows).write_text(json.dumps(rows))
+    if rows and not shared:
+        print(table(rows))
+    if given.chart:
+        chart({row["name"]: row["ratio"] for row in rows if "ratio" in row}, given.chart)
 
 
 main()

@@ -1,4 +1,4 @@
-"""Reading and filtering on a real GlusterFS, beside h5py there. Cold runs start with no page in the client."""
+"""Reading and filtering on a real GlusterFS, beside h5py there. Cold runs start with an empty cache."""
 
 import dataclasses
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from dosna_like._errors import CorruptDataError, PoolNotFoundError
-from dosna_like._formats.zarr.documents import DOCUMENT, as_text, group_document
+from dosna_like._formats.zarr.documents import DOCUMENT, as_text, group_document, has_attr
 from dosna_like._formats.zarr.stored import FORMAT, check_format
 from dosna_like._system.blobs import Blob
 from dosna_like._system.s3 import S3Blobs
@@ -29,6 +29,10 @@ _KEPT_CHANGES = 256
 def new_version(name: str) -> str:
     """A prefix that hints at the dataset's first name. No other text of a user's becomes part of a key."""
     return f"{re.sub(r'[^A-Za-z0-9-]', '_', name)[:40]}.{uuid.uuid4().hex}"
+
+
+def is_catalog(blob: Blob | None) -> bool:
+    return has_attr(blob, _ATTR)
 
 
 def is_version(prefix: str) -> bool:
@@ -65,7 +69,7 @@ class Catalog:
     def _load(self) -> tuple[Blob | None, Listing | None]:
         """The listing is None if the object is another program's."""
         blob = self._known = self.blobs.get_again(DOCUMENT, self._known)
-        if blob is None or f'"{_ATTR}"'.encode() not in blob.data:
+        if blob is None or not is_catalog(blob):
             return blob, None if blob else Listing()
         try:
             fields = json.loads(blob.data)["attributes"][_ATTR]
@@ -94,7 +98,7 @@ class Catalog:
         token, results = uuid.uuid4().hex[:12], list[_T]()
         for attempt in itertools.count():
             blob, listing = self._load()
-            if listing is None:
+            if listing is None or (blob is None and any(map(self.blobs.get, (".zarray", ".zgroup")))):
                 raise FileExistsError(f"{self.blobs.url} holds another program's Zarr data")
             if token in listing.changes:
                 break

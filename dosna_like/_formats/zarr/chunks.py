@@ -2,6 +2,7 @@
 
 import functools
 
+import google_crc32c
 import imagecodecs
 import numpy as np
 
@@ -114,9 +115,7 @@ class ZarrChunks(ChunkedSource, Prefetching):
         if cache.private or not keep:
             return super().tile(number, keep)
         now, stored = Moment.now(), self._fetch(number)
-        key = (
-            None if stored is None else (self._token, number, len(stored), imagecodecs.deflate_crc32(stored))
-        )
+        key = None if stored is None else (self._token, number, _fingerprint(stored))
         found = cache.load(key, functools.partial(self.decoded, number, stored)) if key else self._fill
         if self.blobs.remote:
             if len(self._fetched) > _REMEMBERED:
@@ -141,3 +140,8 @@ class ZarrChunks(ChunkedSource, Prefetching):
 
     def peek(self, region: Region) -> Array:
         return super().peek(region).astype(self.layout.dtype, copy=False)
+
+
+def _fingerprint(stored: bytes) -> tuple[int, int, int]:
+    """A chunk may end in either of these checksums, and that one is then the same for any content."""
+    return len(stored), imagecodecs.deflate_crc32(stored), google_crc32c.value(stored)

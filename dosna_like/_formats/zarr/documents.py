@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._formats.json_attrs import as_json
 from dosna_like._formats.zarr.encoding import Document
+from dosna_like._system.blobs import Blob
 from dosna_like.storage import Layout
 
 DOCUMENT = "zarr.json"
@@ -19,6 +20,16 @@ def as_text(document: Document) -> bytes:
     return json.dumps(document, indent=1, allow_nan=False).encode()
 
 
+def has_attr(blob: Blob | None, name: str) -> bool:
+    """Whether a `zarr.json` has an attribute. If it is too damaged to tell, it does if it mentions it."""
+    if blob is None or f'"{name}"'.encode() not in blob.data:
+        return False
+    try:
+        return name in json.loads(blob.data)["attributes"]
+    except (ValueError, TypeError, KeyError):
+        return b'"consolidated_metadata"' not in blob.data
+
+
 def group_document(attrs: Mapping[str, Any]) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": dict(attrs)}
 
@@ -26,9 +37,9 @@ def group_document(attrs: Mapping[str, Any]) -> Document:
 def array_document(
     layout: Layout, codecs: Sequence[Document], attrs: Mapping[str, Any], names: Sequence[str | None] = ()
 ) -> Document:
-    """`codecs` follow the one that turns cells into bytes. A type that Zarr lacks becomes raw bytes."""
+    """`codecs` follow the one that turns cells into bytes."""
     dtype = layout.dtype
-    kind = type_name(dtype) or {"name": "raw_bytes", "configuration": {"length_bytes": dtype.itemsize}}
+    kind = stored_type(dtype)
     endian = {"configuration": {"endian": "big" if dtype.str[0] == ">" else "little"}}
     cell = np.asarray(layout.fillvalue, dtype)
     if not isinstance(kind, str):
@@ -46,6 +57,10 @@ def array_document(
         "codecs": [{"name": "bytes"} | (endian if dtype.str[0] != "|" else {}), *codecs],
         "attributes": dict(attrs),
     } | ({"dimension_names": list(names)} if any(names) else {})
+
+
+def stored_type(dtype: np.dtype[Any]) -> str | Document:
+    return type_name(dtype) or {"name": "raw_bytes", "configuration": {"length_bytes": dtype.itemsize}}
 
 
 def type_name(dtype: np.dtype[Any]) -> str | Document | None:

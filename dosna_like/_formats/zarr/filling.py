@@ -33,7 +33,7 @@ class ChunkFiller:
             if extent(inner) != layout.chunks:
                 tile, inside = np.full(layout.chunks, layout.fillvalue, layout.dtype), tile
                 tile[inner] = inside
-            put = chunks.blobs.put if chunks.in_flight == 1 else self._send
+            put = chunks.blobs.put_new if chunks.in_flight == 1 else self._send
             put(chunks.key(number), chunks.encoding.encode(tile))
 
     def _send(self, key: str, stored: bytes) -> None:
@@ -41,9 +41,9 @@ class ChunkFiller:
         self._room.acquire()
         with self._lock:
             self._senders = self._senders or ThreadPoolExecutor(self.chunks.in_flight, "dosna_like")
-            self._senders.submit(self.chunks.blobs.put, key, stored).add_done_callback(self._sent)
+            self._senders.submit(self.chunks.blobs.put_new, key, stored).add_done_callback(self._sent)
 
-    def _sent(self, request: Future[object]) -> None:
+    def _sent(self, request: Future[None]) -> None:
         if not request.cancelled() and (error := request.exception()):
             self._failures.append(error)
         self._room.release()

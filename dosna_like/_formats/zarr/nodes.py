@@ -43,7 +43,13 @@ def open_node(root: Blobs, key: str | None) -> Any:
     return found
 
 
-def find_array(root: Blobs, key: str | None) -> Any:
+def find_array(root: Blobs, key: str | None) -> tuple[Any, str]:
+    """The array and its path. Its own description counts, since a consolidated copy may be stale."""
+    array = _search(root, key)
+    return open_node(own, None) if array.path and is_node(own := root.at(array.path)) else array, array.path
+
+
+def _search(root: Blobs, key: str | None) -> Any:
     path, zarr, node = root.url, require("zarr", f"reading {root.url}"), open_node(root, None)
     if isinstance(node, zarr.Array):
         if key is not None:

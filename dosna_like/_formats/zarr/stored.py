@@ -61,7 +61,7 @@ def with_attrs(document: Document, changes: Mapping[str, Any]) -> Document:
 
 def is_stored(blob: Blob | None) -> bool:
     """Whether a `zarr.json` is that of a dataset of a store, however damaged."""
-    return blob is not None and f'"{NOTE}"'.encode() in blob.data
+    return documents.has_attr(blob, NOTE)
 
 
 def check_format(url: str, number: object) -> None:
@@ -82,8 +82,8 @@ def _layout(url: str, document: Document) -> Layout:
         tuple(document["chunk_grid"]["configuration"]["chunk_shape"]),
     )
     check_chunk_size(url, chunks, dtype.itemsize)
-    if dtype.hasobject:
-        raise TypeError("its type holds Python objects")
+    if dtype.hasobject or documents.stored_type(dtype) != document["data_type"]:
+        raise TypeError(f"its data_type is not the {dtype} that its attribute {NOTE} names")
     if not isinstance(document["data_type"], str):
         fill = np.frombuffer(base64.b64decode(plain).ljust(dtype.itemsize, b"\0"), dtype)[0]
     else:

@@ -1,5 +1,6 @@
 """Users' Zarr arrays, of version 2 and 3. The `zarr` package parses them, and decodes what we do not."""
 
+import contextlib
 import json
 import posixpath
 from collections.abc import Iterator
@@ -15,13 +16,13 @@ from dosna_like._formats.zarr.catalog import Catalog
 from dosna_like._formats.zarr.chunks import ZarrChunks
 from dosna_like._formats.zarr.documents import DOCUMENT
 from dosna_like._formats.zarr.encoding import Encoding, encoding_of
-from dosna_like._formats.zarr.stored import StoredArray, is_stored
+from dosna_like._formats.zarr.stored import NOTE, StoredArray, is_stored
 from dosna_like._geometry import Dimension, Geometry, check_fits, from_dimensions
 from dosna_like._grid import Array, Region, Tiling
 from dosna_like._sources.chunked import ChunkedSource
 from dosna_like._sources.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._sources.locating import Located, stored_geometry
-from dosna_like._system.blobs import Blobs
+from dosna_like._system.blobs import Blob, Blobs
 from dosna_like._system.coherence import Moment
 from dosna_like._system.files import Folder
 from dosna_like._system.s3 import S3Blobs
@@ -31,11 +32,18 @@ from dosna_like.storage import Source
 def open_zarr(root: Blobs, key: str | None) -> Source:
     """Without a key, a group must hold exactly one array, or a pyramid, whose finest level is meant."""
     blob = root.get(DOCUMENT)
-    if key is None and is_stored(blob):
-        return StoredArray(root, blob)
+    if key is None and (ours := _of_a_store(root, blob)):
+        return ours
     if isinstance(root, S3Blobs) and (found := _in_a_pool(root, key, described=blob is not None)):
         return StoredArray(found)
     return _opened(UsersArray(root, key))
+
+
+def _of_a_store(blobs: Blobs, blob: Blob | None) -> Source | None:
+    """Our attribute proves nothing by itself, since people copy attributes to arrays of their own."""
+    with contextlib.suppress(CorruptDataError):
+        return StoredArray(blobs, blob) if is_stored(blob) else None
+    return None
 
 
 def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> S3Blobs | None:
@@ -61,8 +69,8 @@ class UsersArray:
         self._root, self._key, self.url = root, key, root.url
         self._folder = None if isinstance(root, S3Blobs) else folder or Folder(root.url)
         self._check_folder()
-        self.array = array = nodes.find_array(root, key)
-        self.blobs = root.at(array.path)
+        array, path = nodes.find_array(root, key)
+        self.array, self.blobs = array, root.at(path)
         self._name = ".zarray" if array.metadata.zarr_format == 2 else DOCUMENT
         check_chunk_size(self.url, array.chunks, array.dtype.itemsize)
         chunks = [max(1, n) for n in array.chunks]
@@ -77,10 +85,10 @@ class UsersArray:
         if self._folder:
             self._folder.check()
 
-    def _description(self) -> bytes:
-        if not (blob := self.blobs.get(self._name)):
-            raise FileNotFoundError(f"{self.url} has been replaced or deleted since it was opened")
-        return blob.data
+    def _description(self) -> bytes | None:
+        """None from the start if only a group's consolidated metadata describes the array."""
+        blob = self.blobs.get(self._name)
+        return blob.data if blob else None
 
     def _encoding(self) -> Encoding | None:
         dtype = self.array.dtype
@@ -91,7 +99,9 @@ class UsersArray:
         self._check_folder()
         self._checked = Moment.now()
         if (text := self._description()) != self._text:
-            before, self.array = self.array, nodes.find_array(self._root, self._key)
+            if text is None:
+                raise FileNotFoundError(f"{self.url} has been replaced or deleted since it was opened")
+            before, self.array = self.array, nodes.find_array(self._root, self._key)[0]
             try:
                 check_only_grown(self.url, self.layout, self.array.shape, self.array.dtype)
                 if self._encoding() != self.encoding or repr(self.array.fill_value) != repr(
@@ -113,7 +123,11 @@ class UsersArray:
         """Those of the groups above the array, each with the array's path in it."""
         group = self.blobs.parent()
         while group and nodes.is_node(group):
-            if pyramid := ome_zarr.pyramid_in(nodes.open_node(group, None).attrs):
+            try:
+                pyramid = ome_zarr.pyramid_in(nodes.open_node(group, None).attrs)
+            except CorruptDataError:  # It says nothing of this array.
+                return
+            if pyramid:
                 yield pyramid, posixpath.relpath(self.blobs.url, group.url)
             group = group.parent()
 
@@ -140,7 +154,7 @@ class _OfAUser(ChunkedSource, Located):
 
     def attrs(self) -> dict[str, Any]:
         self.opened.check_if_due()
-        return dict(self.opened.array.attrs)
+        return {name: value for name, value in self.opened.array.attrs.items() if name != NOTE}
 
     def current_length(self) -> int:
         self.opened.check()

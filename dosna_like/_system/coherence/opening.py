@@ -28,7 +28,11 @@ class Remote(Descriptor):
 
     def close(self, _close: Callable[[int], None] = os.close) -> None:
         vars(self).pop("_direct", None)
-        super().close(_close)
+        try:
+            super().close(_close)
+        except OSError as error:  # A file that another host has removed has nothing left to lose.
+            if error.errno not in GONE:
+                raise
 
     def status(self) -> os.stat_result:
         """As the server has it. `fsync` renews the client's idea of it, and `statx` the kernel's."""

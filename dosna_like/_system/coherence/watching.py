@@ -65,7 +65,7 @@ class Watched(Remote):
     It asks the server once in each collective call and once a second; if `eager`, also once in each read.
     """
 
-    eager = False
+    watched, eager = True, False
     _counter: Remote | None = None
     _known: _Known | None = None
 
