@@ -76,12 +76,12 @@ def channels(path, version="earliest", count=12):
     return path
 
 
-@pytest.mark.parametrize("version", ["earliest", "latest"])
-def test_h5py_sees_only_the_first_table(tmp_path, monkeypatch, version):
+@pytest.mark.parametrize("version", ["earliest", "v110", "latest"])
+def test_h5py_opens_only_the_first_dataset_of_a_kind(tmp_path, monkeypatch, version):
     path, opened, begin = channels(tmp_path / "a.h5", version), [], h5py.Dataset.__init__
     monkeypatch.setattr(h5py.Dataset, "__init__", lambda *x, **y: opened.append(1) or begin(*x, **y))
     table = dn.Table.open([path, path], "ch*").where("not c1")
-    assert table["c2"].tolist() == [0] * 24 and len(opened) <= 11
+    assert table["c2"].tolist() == [0] * 24 and len(opened) <= 1
 
 
 @pytest.mark.parametrize("version", ["earliest", "latest"])

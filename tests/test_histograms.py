@@ -14,6 +14,12 @@ from test_tables import ragged, write
 collective = pytest.mark.collective
 BINS = st.sampled_from(
     [(1, None), (7, None), (10, (0, 1)), (30, (-0.3, 2.7)), (4, (1, 1)), ([0, 0.1, 0.1, 1, 3], None)]
+    + [
+        (np.linspace(0, 3, 31), None),
+        ([0, 1, 2], None),
+        ([-np.inf, 1, np.inf], None),
+        ([0, 1.1, 1.9, 3], None),
+    ]
 )
 KEYS = st.sampled_from([[-1, 3], [5, 10**12], [True, False], ["b", "aa", ""], [b"x", b"y"], [0.5, -2.0]])
 
@@ -41,6 +47,12 @@ def test_histograms_are_numpys(monkeypatch, case):
     expected = [np.histogram(x[k == key], bins, limits, weights=w[k == key])[0] for key in found]
     np.testing.assert_allclose(counts, np.reshape(expected, (len(found), len(edges) - 1)), atol=1e-12)
     assert counts.dtype == w.dtype
+
+
+@collective
+def test_values_that_are_not_finite_are_in_no_bin():
+    table = dn.Table({"x": [np.nan, np.inf, -np.inf, 1e308, 0, 1], "w": [np.nan, np.inf, 1, 1, 2, 3]})
+    assert table.histogram("x", 2, (0, 1), weights="w")[0].tolist() == [2, 3]
 
 
 @collective
@@ -91,3 +103,6 @@ def test_the_spectra_of_select_events(tmp_path):
                 weights = (1 / file[group]["efficiency"][:]).astype(float)
                 row += np.histogram(file[group]["energy"], 200, (0, 100), weights=weights)[0]
     np.testing.assert_allclose(spectra["counts"], expected)
+    hits = dn.Table.open(tmp_path / "hit*.lh5", "ch100[01]/hit")[["energy", "group"]]
+    table = dn.Table.concat([hits[::3], dn.Table(hits[1::3].read()), hits[2::3]])
+    assert_same(table.histogram("energy", by="group")[0], hits.histogram("energy", by="group")[0])

@@ -1,5 +1,7 @@
 """Gathering whole rows, as tables and the loader do."""
 
+import itertools
+
 import numpy as np
 
 from dosna_like._grid import MIB, Array, grouped, whole
@@ -10,6 +12,8 @@ from dosna_like._system.threads import for_each
 from dosna_like.storage import Source
 
 _STRETCH = MIB // 2
+_Span = tuple[int, int, int, int]
+"""Where the rows of one chunk start and stop among all, and the first and last row to read for them."""
 
 
 def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
@@ -30,11 +34,11 @@ def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
 
 def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None:
     layout, pinned, step = source.layout, source.pinned(), source.layout.chunks[0]
-    order, spans = grouped(rows // step)
-    rows, rest = rows if order is None else rows[order], whole(layout.shape[1:])
+    order, rows, spans = _by_chunk(rows, step, layout.shape[0])
+    rest = whole(layout.shape[1:])
     # A read that takes little from each chunk is likely one of many, so its chunks go through the cache.
     dense = 32 * len(rows) >= len(spans) * step
-    stretches = _stretches(rows, spans, step, _STRETCH // layout.chunk_nbytes if dense else 1)
+    stretches = _stretches(spans, step, _STRETCH // layout.chunk_nbytes if dense else 1)
 
     def take(stretch: list[int]) -> None:
         start, stop, low, high = stretch
@@ -55,12 +59,30 @@ def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None
             take(stretch)
 
 
-def _stretches(rows: Array, spans: list[tuple[int, int]], step: int, most: int) -> list[list[int]]:
-    """Join the spans of up to `most` neighbouring chunks. Each gets its lowest and highest row too."""
-    starts = [start for start, _ in spans]
-    lows, highs = (extreme.reduceat(rows, starts).tolist() for extreme in (np.minimum, np.maximum))
+def _by_chunk(rows: Array, step: int, length: int) -> tuple[Array | None, Array, list[_Span]]:
+    """The order that groups the rows by chunk, unless they are grouped; the rows in it; and their spans."""
+    first, last = rows.item(0) // step, rows.item(-1) // step
+    if not 0 <= last - first < len(rows) or (rows[1:] < rows[:-1]).any():
+        order, runs = grouped(rows // step)
+        rows, starts = rows if order is None else rows[order], [start for start, _ in runs]
+        lows, highs = (extreme.reduceat(rows, starts).tolist() for extreme in (np.minimum, np.maximum))
+        return order, rows, [(*run, low, high) for run, low, high in zip(runs, lows, highs, strict=True)]
+    spans, edges = [], rows.searchsorted(np.arange(first * step, (last + 2) * step, step)).tolist()
+    for start, stop in itertools.pairwise(edges):
+        if start < stop:
+            low, high = rows.item(start), rows.item(stop - 1)
+            # Rows that run through a chunk use it up, so it counts as a whole and needs no cache.
+            begin = low - low % step
+            end = min(begin + step, length)
+            is_used_up = 8 * (high - low) > 7 * (end - begin)
+            spans.append((start, stop, begin, end - 1) if is_used_up else (start, stop, low, high))
+    return None, rows, spans
+
+
+def _stretches(spans: list[_Span], step: int, most: int) -> list[list[int]]:
+    """Join the spans of up to `most` neighbouring chunks."""
     joined: list[list[int]] = []
-    for (start, stop), low, high in zip(spans, lows, highs, strict=True):
+    for start, stop, low, high in spans:
         last = joined[-1] if joined else None
         if last and low // step == last[3] // step + 1 and low // step - last[2] // step < most:
             last[1], last[3] = stop, high

@@ -156,7 +156,7 @@ class ChunkedSource(Source, Cached):
 
     def read_into(self, region: Region, out: Array) -> None:
         numbers = self._small_tiles_within(region)
-        if len(numbers) < (2 if in_worker.get() else 4):
+        if len(numbers) < 2:
             self._read_tiles(region, out)
             return
         start, stop, step = region[0].start, region[0].stop, self.tiling.tile[0]

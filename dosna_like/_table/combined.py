@@ -194,6 +194,10 @@ class Combined(Contents):
             name: blocks.in_given_order(concatenate([each.pop(name) for each in found])) for name in names
         }
 
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        column = self.columns[name]
+        return column.contents.runs(column.name, rows) if isinstance(column, Taken) else None
+
     def grain(self, names: Sequence[str]) -> Grain:
         return together([contents.grain(own) for contents, own in self._stored(names).items()])
 

@@ -40,6 +40,10 @@ class Contents(ABC):
         """Fill `out` if the column is stored in its type and row shape. Returns whether it is."""
         return False
 
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        """A column as values and how often each is repeated, if that is known without reading it."""
+        return None
+
     @abstractmethod
     def grain(self, names: Sequence[str]) -> Grain:
         """The columns taken together."""
@@ -88,6 +92,9 @@ class Selected(Contents):
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
     ) -> dict[str, Values]:
         return self._inner.read(names, compose(self._rows, rows), threads, cache)
+
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        return self._inner.runs(name, compose(self._rows, rows))
 
     def grain(self, names: Sequence[str]) -> Grain:
         return self._inner.grain(names)

@@ -76,6 +76,10 @@ class FilePart(StoredColumns):
             self._flags[key] = is_whole and any("{bool}" in text for text in self._attrs(key, "datatype"))
         return self._flags[key]
 
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        is_constant = isinstance(self.columns.get(name), _GroupName)
+        return (np.array([self.group]), np.array([len(rows)])) if is_constant else None
+
     def units(self, name: str) -> str:
         key = self.columns[name].values_key
         return "" if key is None else next(filter(None, reversed(list(self._attrs(key, "units")))), "")
@@ -165,7 +169,7 @@ class Opener:
     def _look_through(self, hierarchy: Hierarchy, group: str) -> FilePart:
         groups: _Groups = {}
         with metadata.located(hierarchy.file, group) as (holder, node, _):
-            found = list(_columns(_Node(holder, node.name, "", node, groups), "", 0))
+            found = list(_columns(_Node(_of(holder, hierarchy), node.name, "", node, groups), "", 0))
         if self.named:
             found = [each._replace(name=f"table.{GROUP}") if each.name == GROUP else each for each in found]
         columns = {each.name: each.column for each in found} | ({GROUP: _GroupName("")} if self.named else {})
@@ -192,10 +196,15 @@ def _length_if_alike(hierarchy: Hierarchy, path: str, layout: _Layout) -> int | 
         return None
 
 
+def _of(file: File, known: Hierarchy) -> Hierarchy:
+    """A link may have led to another file."""
+    return known if file is known.file else Hierarchy(file)
+
+
 class _Node(NamedTuple):
-    file: File
+    hierarchy: Hierarchy
     path: str
-    """In `file`."""
+    """In that hierarchy."""
     key: str
     """From the table's group."""
     node: Any
@@ -215,7 +224,9 @@ class _Found(NamedTuple):
 def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
     node = at.node
     if depth > _DEEPEST:
-        raise ValueError(f"the groups of {at.file.path} nest deeper than {_DEEPEST} levels, or form a loop")
+        raise ValueError(
+            f"the groups of {at.hierarchy.file.path} nest deeper than {_DEEPEST} levels, or form a loop"
+        )
     own = name or at.path.rpartition("/")[2]
     if isinstance(node, h5py.Dataset):
         if node.shape and node.dtype.names:
@@ -247,13 +258,18 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
 
 
 def _member(at: _Node, member: str, name: str, depth: int) -> Iterator[_Found]:
-    path, key = f"{at.path}/{member}", at.child_key(member)
+    path, key = _path(f"{at.path}/{member}"), at.child_key(member)
+    if (length := at.hierarchy.simple_length(path)) is not None:
+        yield _Found(name, Plain(key), length)
+        return
     if at.node.id.links.get_info(member.encode()).type == h5py.h5l.TYPE_HARD:
-        yield from _columns(_Node(at.file, path, key, at.node[member], at.groups), name, depth)
+        yield from _columns(_Node(at.hierarchy, path, key, at.node[member], at.groups), name, depth)
         return
     try:
-        with metadata.located(at.file, path) as (holder, node, _):
-            yield from _columns(_Node(holder, node.name, key, node, at.groups), name, depth)
+        with metadata.located(at.hierarchy.file, path) as (holder, node, _):
+            yield from _columns(
+                _Node(_of(holder, at.hierarchy), node.name, key, node, at.groups), name, depth
+            )
     except (FileNotFoundError, DatasetNotFoundError):  # Using the column will name what is missing.
         yield _Found(name, Plain(key), None)
 

@@ -15,6 +15,7 @@ from dosna_like._table.contents import Blocks, Contents
 from dosna_like._table.joining import ranked
 from dosna_like._table.ragged import Ragged, Rows, Values, as_nested, innermost, kind_of, unchecked
 from dosna_like._table.scanning import scan
+from dosna_like._table.text import text_kind
 
 _T = TypeVar("_T")
 
@@ -29,6 +30,42 @@ class _Counts(NamedTuple):
     """A row for each key."""
 
 
+class _Bins:
+    """Numbers each value's bin from 1. What lies outside gets 0 or `len(edges)`."""
+
+    def __init__(self, edges: Array) -> None:
+        self.edges = edges
+        with np.errstate(all="ignore"):
+            self._scale = (len(edges) - 1) / (np.float64(edges[-1]) - np.float64(edges[0]))
+            errors = np.abs(self._positions(edges) - np.arange(1, len(edges) + 1))
+        self._doubt = errors.max() + 1e-9
+        """How far from an edge, in bins, a position may be on its wrong side."""
+
+    def _positions(self, values: Array) -> Array:
+        positions: Array = np.subtract(values, self.edges[0], dtype=np.float64, casting="unsafe")
+        positions *= self._scale
+        positions += 1
+        return positions
+
+    def _searched(self, values: Array) -> Array:
+        numbers = self.edges.searchsorted(values, "right")
+        numbers[values == self.edges[-1]] = len(self.edges) - 1
+        return numbers
+
+    def __call__(self, values: Array) -> Array:
+        """With even bins, only the values beside an edge need a search."""
+        if not self._doubt < 0.25:
+            return self._searched(values)
+        with np.errstate(all="ignore"):
+            positions = self._positions(values)
+            np.clip(positions, 0.5, len(self.edges) + 0.5, out=positions)
+            numbers = positions.astype(np.intp)
+            positions -= numbers
+        unsure = np.flatnonzero(~((positions > self._doubt) & (positions < 1 - self._doubt)))  # And NaN.
+        numbers[unsure] = self._searched(values[unsure])
+        return numbers
+
+
 def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
     """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
     if isinstance(bins, str):
@@ -40,11 +77,10 @@ def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) 
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
     _check_room(1, int(bins) if isinstance(bins, int | np.integer) else np.size(bins))
-    is_uniform = np.ndim(bins) == 0
-    if limits is None and is_uniform:
+    if limits is None and np.ndim(bins) == 0:
         limits = _extremes(job, contents, rows)
     edges = np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)
-    count = functools.partial(_counted, edges, ((0, 1) if limits is None else limits) if is_uniform else None)
+    count = functools.partial(_counted, contents, _Bins(edges))
     keys, counts = _fold(job, contents, contents.names, rows, count, _merged)
     return (counts, edges, keys) if KEYS in empty else (counts[0], edges)
 
@@ -54,13 +90,13 @@ def _fold(
     contents: Contents,
     names: list[str],
     rows: Rows,
-    of_block: Callable[[dict[str, Values]], _T],
+    of_block: Callable[[Rows], _T],
     merge: Callable[[_T, _T], _T],
 ) -> _T:
     """Collective. Results are merged in a fixed tree, so rounding does not depend on the ranks."""
     blocks = Blocks(contents, names, rows)
     if not blocks:
-        return of_block(contents.read(names, range(0), 1))
+        return of_block(range(0))
     tree = MergeTree(len(blocks), merge)
 
     def combine(own: Nodes[_T], other: Nodes[_T]) -> Nodes[_T]:
@@ -69,13 +105,7 @@ def _fold(
             tree.add(*place, value)
         return own
 
-    scan(
-        job,
-        contents,
-        names,
-        len(blocks),
-        lambda n: tree.add(0, 0, n, of_block(contents.read(names, blocks[n], 1))),
-    )
+    scan(job, contents, names, len(blocks), lambda number: tree.add(0, 0, number, of_block(blocks[number])))
     (result,) = job.group.fold(tree.nodes, combine).values()
     return result
 
@@ -89,81 +119,59 @@ def _extremes(job: Job, contents: Contents, rows: Rows) -> tuple[Any, Any] | Non
     def both(values: Array) -> Array:
         return np.array([values.min(), values.max()]) if len(values) else values
 
-    found = _fold(
-        job, contents, [VALUES], rows, lambda x: both(_numbers(x[VALUES])), lambda *x: both(np.concatenate(x))
-    )
+    def of_block(own: Rows) -> Array:
+        return both(_numbers(contents.read([VALUES], own, 1)[VALUES]))
+
+    found = _fold(job, contents, [VALUES], rows, of_block, lambda a, b: both(np.concatenate([a, b])))
     if not np.isfinite(found).all():
         raise ValueError(f"the column's range, [{found[0]}, {found[1]}], is not finite; pass range=")
     return (found[0], found[1]) if len(found) else None
 
 
-def _counted(edges: Array, limits: Any, columns: dict[str, Values]) -> _Counts:
-    keys, given = np.zeros(1), {name: as_nested(column) for name, column in columns.items()}
-    if KEYS in given:
-        keys, codes = _distinct(innermost(given[KEYS]))
-        given[KEYS] = _with_innermost(given[KEYS], codes)
+def _counted(contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
+    runs = contents.runs(KEYS, rows) if KEYS in contents.names else None
+    names = [name for name in contents.names if name != KEYS or not runs]
+    keys, given = np.zeros(1), {name: as_nested(own) for name, own in contents.read(names, rows, 1).items()}
+    if runs:
+        keys, numbers = np.unique(runs[0], return_inverse=True)
+        given[KEYS] = numbers.repeat(runs[1])
+    elif KEYS in given:
+        keys, given[KEYS] = _distinct(given[KEYS])
     flat: dict[str, Array] = {}
-    ragged_ufuncs.apply(lambda *arrays: flat.update(zip(given, arrays, strict=True)), list(given.values()))
-    size = len(edges) + 1  # With a bin on each side for what lies outside.
+    try:
+        ragged_ufuncs.apply(lambda *arrays: flat.update(zip(given, arrays, strict=True)), [*given.values()])
+    except ValueError as error:
+        raise ValueError(f"cannot make a histogram of this column, weights and keys: {error}") from None
+    size = len(bins.edges) + 1  # With a bin on each side for what lies outside.
     _check_room(len(keys), size)
-    places = _bin_numbers(_numbers(flat[VALUES]), edges, limits)
+    places = bins(_numbers(flat[VALUES]))
     if KEYS in flat:
-        places += flat[KEYS] * size
-    if WEIGHTS in flat:
-        weights = flat[WEIGHTS]
-        wide = {"b": "i8", "i": "i8", "u": "u8"}.get(weights.dtype.kind) or np.result_type(
-            weights, np.float64
-        )
-        counts = np.zeros(len(keys) * size, wide)
-        with np.errstate(all="ignore"):
-            np.add.at(counts, places, weights.astype(wide, copy=False))
-    else:
-        counts = np.bincount(places, minlength=len(keys) * size)
+        places += flat[KEYS] * np.intp(size)
+    counts = _added(places, flat.get(WEIGHTS), len(keys) * size)
     return _Counts(keys, np.ascontiguousarray(counts.reshape(-1, size)[:, 1:-1]))
 
 
-def _with_innermost(column: Values, values: Array) -> Values:
-    return (
-        unchecked(_with_innermost(column.values, values), column.offsets)
-        if isinstance(column, Ragged)
-        else values
-    )
+def _added(places: Array, weights: Array | None, size: int) -> Array:
+    if weights is None:
+        return np.bincount(places, minlength=size)
+    wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(weights.dtype.kind)
+    sums = np.zeros(size, wide or np.result_type(weights, np.float64))
+    with np.errstate(all="ignore"):
+        np.add.at(sums, places, weights.astype(sums.dtype, copy=False))
+    return sums
 
 
-def _bin_numbers(values: Array, edges: Array, limits: Any) -> Array:
-    """0 below the first bin, and `len(edges)` above the last. Even bins have `limits`, and need no search."""
-    count = len(edges) - 1
-    if limits is None:
-        places = edges.searchsorted(values, "right")
-        places[values == edges[-1]] = count
-        return places
-    low, high = limits if limits[0] != limits[1] else (limits[0] - 0.5, limits[1] + 0.5)
-    inside = (values >= low) & (values <= high)
-    own = np.where(inside, values.astype(edges.dtype, copy=False), edges[0])
-    places = ((own - np.float64(edges[0])) * (count / (np.float64(edges[-1]) - edges[0]))).astype(np.intp)
-    np.minimum(places, count - 1, out=places)
-    places -= own < edges.take(places)  # Rounding may have put a value next to its bin.
-    places += own >= np.append(edges[1:-1], edges.dtype.type(np.inf)).take(places)
-    places += 1
-    places *= inside
-    return np.asarray(places)
-
-
-def _distinct(keys: Array) -> tuple[Array, Array]:
-    """The distinct keys, ascending, and the place of each key among them."""
-    if keys.dtype.kind in "iu" and len(keys):
-        distinct, places = ranked(keys)
-        return distinct, places.astype(np.intp)
-    if keys.dtype.kind not in "SU" or not len(keys):
+def _distinct(keys: Values) -> tuple[Array, Values]:
+    if isinstance(keys, Ragged):
+        distinct, places = _distinct(keys.values)
+        return distinct, unchecked(places, keys.offsets)
+    if keys.dtype.kind in "iu":
+        return ranked(keys)
+    if not text_kind(keys):
         return np.unique(keys, return_inverse=True)
-    # Sorting text is slow, and names of groups come in long runs.
-    letters = np.ascontiguousarray(keys).view("u4" if keys.dtype.kind == "U" else "u1")
-    width = len(letters) // len(keys)
-    changed = np.zeros(len(keys), bool)
-    changed[0] = changed[np.flatnonzero(letters[width:] != letters[:-width]) // width + 1] = True
-    starts = np.flatnonzero(changed)
-    distinct, places = np.unique(keys[starts], return_inverse=True)
-    return distinct, places.repeat(np.diff(starts, append=len(keys)))
+    strings = keys.tolist()  # Hashing text is far quicker than sorting it.
+    numbers = {key: number for number, key in enumerate(sorted(set(strings)))}
+    return np.array(list(numbers), keys.dtype), np.fromiter(map(numbers.__getitem__, strings), np.intp)
 
 
 def _merged(a: _Counts, b: _Counts) -> _Counts:

@@ -150,13 +150,17 @@ class Stacked(Contents):
     def _read_ascending(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache
     ) -> dict[str, Values]:
+        return self._read_groups(names, len(rows), None, self._by_part(rows), threads, cache)
+
+    def _by_part(self, rows: Rows) -> list[_Group]:
+        """For ascending rows."""
         edges, groups = count_before(rows, self.starts), []
         for number in np.flatnonzero(edges[1:] > edges[:-1]).tolist():
             place, first = slice(edges.item(number), edges.item(number + 1)), self.starts.item(number)
             own = rows[place]
             own = range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
             groups.append(_Group(self.parts[number], own, place))
-        return self._read_groups(names, len(rows), None, groups, threads, cache)
+        return groups
 
     def _read_groups(
         self,
@@ -200,6 +204,14 @@ class Stacked(Contents):
             joined = found[0] if is_final else concatenate([*found, models[name]])
             results[name] = joined if order is None else joined[order.argsort()]
         return {name: results[name] for name in names}
+
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        groups = self._by_part(rows) if ascends(rows) else []
+        found = [own for group in groups if (own := group.part.runs(name, group.rows))]
+        if not found or len(found) < len(groups):
+            return None
+        values, counts = map(np.concatenate, zip(*found, strict=True))
+        return values, counts
 
     def grain(self, names: Sequence[str]) -> Grain:
         return together([self._model(name).part.grain([name]) for name in names])

@@ -12,7 +12,7 @@ from dosna_like._grid import Shape
 
 _ATTRIBUTE = struct.Struct("<BBHHH")  # Version, flags, and the sizes of the name, the type and the space.
 _HEAP_OBJECT = struct.Struct("<H6xQ")  # Index, size.
-_STRING, _VARIABLE_LENGTH = 3, 9  # Classes of datatype.
+_STRING, _COMPOUND, _VARIABLE_LENGTH = 3, 6, 9  # Classes of datatype.
 _SPACE_PADDED = 2
 
 
@@ -28,6 +28,13 @@ class ObjectHeader:
     def is_group(self) -> bool:
         return structure.SYMBOL_TABLE in self.messages or structure.LINK_INFO in self.messages
 
+    @property
+    def has_fields(self) -> bool:
+        return self.messages[structure.DATATYPE][0] & 15 == _COMPOUND
+
+    def all_of(self, kind: int) -> list[bytes]:
+        return [body for own, body in self._all if own == kind]
+
     def shapes(self) -> tuple[Shape, Shape]:
         """A dataset's shape, and its largest shape."""
         space = self.messages[structure.DATASPACE]
@@ -41,7 +48,7 @@ class ObjectHeader:
     def text_attr(self, name: str, heap_object: Callable[[int, int], bytes]) -> str:
         """An attribute that is one string, or "" if there is none. `heap_object` finds the longer ones."""
         wanted = name.encode() + b"\0"
-        for body in (body for kind, body in self._all if kind == structure.ATTRIBUTE):
+        for body in self.all_of(structure.ATTRIBUTE):
             version, flags, *sizes = _ATTRIBUTE.unpack_from(body)
             start = {1: 8, 2: 8, 3: 9}[version]
             if body[start : start + sizes[0]] == wanted:

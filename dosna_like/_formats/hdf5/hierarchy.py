@@ -12,14 +12,15 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import h5py
-import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.foreign import ForeignRawSource
-from dosna_like._formats.hdf5 import btrees, metadata, structure
-from dosna_like._formats.hdf5.btrees import Links
+from dosna_like._formats.hdf5 import metadata, structure
+from dosna_like._formats.hdf5.chunk_lists import KnownChunks
 from dosna_like._formats.hdf5.codecs import Filter
+from dosna_like._formats.hdf5.fixed_array import IndexDamage
 from dosna_like._formats.hdf5.headers import ObjectHeader, global_heap
+from dosna_like._formats.hdf5.links import Links, links_of
 from dosna_like._formats.hdf5.reader import StoredChunks
 from dosna_like._formats.hdf5.source import HDF5Source
 from dosna_like._formats.hdf5.structure import UNDEFINED, IndexMessage, Superblock
@@ -29,10 +30,10 @@ from dosna_like._system import coherence
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
-_LEFT_TO_H5PY = ValueError, LookupError, OverflowError, struct.error, CorruptDataError
+_LEFT_TO_H5PY = ValueError, LookupError, OverflowError, struct.error, CorruptDataError, IndexDamage
 _CONTIGUOUS = b"\3\1", b"\4\1", b"\5\1"  # The version and class that start a layout message.
 _INTERPRETED = structure.DATATYPE, structure.OLD_FILL, structure.FILL, structure.FILTERS
-_MOST_CHUNKS = 4096  # Listing more takes a noticeable time, so it is left to a reader that waits for a need.
+_READ_AHEAD = 1024  # Bytes. What belongs to one object mostly lies together.
 _MOST_KINDS = 1024
 
 
@@ -40,6 +41,8 @@ class _Storage(NamedTuple):
     kind: Hashable
     """Equal for datasets that are read in the same way."""
     shape: Shape
+    is_fixed: bool
+    """Whether no axis but the first can grow."""
     chunks: IndexMessage | None
     address: int
     size: int = 0
@@ -55,6 +58,7 @@ class Hierarchy:
 
     def __init__(self, file: File) -> None:
         self.file, self._signature = file, file.signature()
+        self._window = 0, b""
         self._links: dict[str, Links] = {}
         self._headers: dict[str, ObjectHeader] = {}
         self._heaps: dict[int, dict[int, bytes]] = {}
@@ -77,6 +81,13 @@ class Hierarchy:
             return self._current(path).shapes()[0][0]
         with metadata.located(self.file, path) as (_, node, _):
             return node.shape[0] if getattr(node, "shape", None) else None
+
+    def simple_length(self, path: str) -> int | None:
+        """The number of rows, if the object is quickly seen to be a dataset without fields."""
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            header = self._current(path)
+            return None if header.has_fields else header.shapes()[0][0]
+        return None
 
     def text_attr(self, path: str, name: str) -> str:
         """An attribute as text, which is empty if there is none."""
@@ -106,10 +117,14 @@ class Hierarchy:
         return self.file.signature() == self._signature
 
     def _read(self, offset: int, count: int) -> bytes:
-        size = self._signature[0]
-        if offset >= size:
+        start, held = self._window
+        if start <= offset <= start + len(held) - count:
+            return held[offset - start : offset - start + count]
+        if (left := self._signature[0] - offset) <= 0:
             raise ValueError(f"the address {offset} lies outside the file")
-        return self.file.open().read(offset, min(count, size - offset))
+        held = self.file.open().read(offset, min(max(count, _READ_AHEAD), left))
+        self._window = offset, held
+        return held[:count]
 
     def _root_address(self) -> int:
         """Only in a file that has no writer, no user block and no sidecar, and has addresses of 8 bytes."""
@@ -138,23 +153,24 @@ class Hierarchy:
 
     def _links_of(self, path: str) -> Links:
         if path not in self._links:
-            messages = self._header(path).messages
-            if structure.LINK_INFO in messages:
+            header = self._header(path)
+            try:
+                self._links[path] = links_of(self._read, header)
+            except _LEFT_TO_H5PY:
+                if structure.LINK_INFO not in header.messages:
+                    raise
                 self._links[path] = self._links_by_h5py(path)
-            else:
-                self._links[path] = btrees.symbol_table(self._read, messages[structure.SYMBOL_TABLE])
         return self._links[path]
 
     def _links_by_h5py(self, path: str) -> Links:
-        found: dict[bytes, int] = {}
+        found: list[tuple[bytes, int]] = []
 
         def note(name: bytes, link: Any) -> None:
-            found[name] = link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED
+            found.append((name, link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED))
 
         with metadata.opened(self.file) as (root, _):
             root.id.links.iterate(note, info=True, obj_name=f"{path}/".encode())
-        places = {name.decode(): place for place, name in enumerate(found)}
-        return Links(places, np.array(list(found.values()), np.uint64))
+        return Links.of(found)
 
     def _heap_object(self, address: int, index: int) -> bytes:
         if address not in self._heaps:
@@ -173,50 +189,15 @@ class Hierarchy:
                 raise ValueError("the dataset's size contradicts its shape")
             return ForeignRawSource(self.file, storage.address, layout)
         check_chunk_size(name, storage.chunks.tile, layout.dtype.itemsize)
-        reader = KnownChunks(self.file, layout, storage.chunks.tile, filters)
-        if len(reader.tiling) > _MOST_CHUNKS:
-            raise ValueError("the dataset has many chunks")
-        reader.note(self._chunk_entries(path, storage.chunks))
-        return reader
-
-    def _chunk_entries(self, path: str, index: IndexMessage) -> list[tuple[int, ...]]:
-        if index.kind == structure.BTREE_1:
-            return btrees.chunk_entries(self._read, index.address, len(index.tile))
-        if not hasattr(h5py.h5d.DatasetID, "chunk_iter"):
-            raise ValueError("this HDF5 cannot list chunks")
-        found: list[Any] = []
-        with metadata.opened(self.file) as (root, _):
-            h5py.h5d.open(root.id, path.encode()).chunk_iter(found.append)
-        return [(size, skipped, *corner, address) for corner, skipped, address, size in found]
+        return KnownChunks(self.file, layout, filters, self._read, storage.chunks, storage.is_fixed)
 
 
 def _storage(header: ObjectHeader) -> _Storage:
     messages, (shape, largest) = header.messages, header.shapes()
-    layout = messages[structure.LAYOUT]
+    layout, is_fixed = messages[structure.LAYOUT], shape[1:] == largest[1:]
     kind = (*map(messages.get, _INTERPRETED), shape[1:], largest[1:], largest[0] == UNDEFINED, layout[:2])
     if index := structure.chunk_index(layout):
-        return _Storage((*kind, index.kind, index.filters_edges), shape, index, index.address)
+        return _Storage((*kind, index.kind, index.filters_edges), shape, is_fixed, index, index.address)
     if layout[:2] not in _CONTIGUOUS or structure.EXTERNAL_FILES in messages:
         raise ValueError("the dataset's values lie in its header, or in other files")
-    return _Storage(kind, shape, None, *struct.unpack_from("<QQ", layout, 2))
-
-
-class KnownChunks(StoredChunks):
-    """Chunks that have all been listed."""
-
-    def note(self, entries: list[tuple[int, ...]]) -> None:
-        """Each entry has a size, a mask of skipped filters, the coordinates of a corner, and an address."""
-        self._entries: dict[int, tuple[int, int, int]] = {}
-        axes = list(zip(self.tiling.tile, self.tiling.grid, strict=True))
-        for size, skipped, *corner, address in entries:
-            number = 0
-            for start, (step, count) in zip(corner, axes):  # noqa: B905 (a hot path)
-                if start % step or start >= step * count:
-                    raise ValueError("a chunk lies off the grid")
-                number = number * count + start // step
-            self._entries[number] = address, size, skipped
-        if len(self._entries) < len(entries):
-            raise ValueError("a chunk is listed twice")
-
-    def find(self, number: int) -> tuple[int, int, int] | None:
-        return self._entries.get(number)
+    return _Storage(kind, shape, is_fixed, None, *struct.unpack_from("<QQ", layout, 2))

@@ -34,6 +34,14 @@ def is_sound(block: bytes) -> bool:
     return len(block) > 4 and sealed(block[:-4]) == block
 
 
+def read_sound(read: Read, address: int, size: int, prefix: bytes) -> bytes:
+    """A structure with its checksum. Raises ValueError if either that or its first bytes are wrong."""
+    block = read(address, size)
+    if len(block) < size or not block.startswith(prefix) or not is_sound(block):
+        raise ValueError(f"the structure at {address} is damaged")
+    return block
+
+
 def find_superblock(read: Read, size: int) -> int | None:
     """It follows a user block of 0, 512, 1024, ... bytes."""
     offset = 0
@@ -100,6 +108,8 @@ class IndexMessage(NamedTuple):
     filters_edges: bool
     """False if chunks on the far edges are stored without their filters."""
     tile: tuple[int, ...]
+    single: tuple[int, int] = 0, 0
+    """The size of a filtered single chunk, and its mask of skipped filters."""
 
 
 def header_span(read: Read, address: int) -> tuple[int, int] | None:
@@ -160,6 +170,7 @@ def chunk_index(layout: bytes) -> IndexMessage | None:
     tile = [int.from_bytes(layout[at : at + width], "little") for at in range(5, position - width, width)]
     kind = layout[position]
     parameters = {SINGLE_CHUNK: 12 if flags & 2 else 0, FIXED_ARRAY: 1, EXTENSIBLE_ARRAY: 5, BTREE_2: 6}
+    single = struct.unpack_from("<QI", layout, position + 1) if kind == SINGLE_CHUNK and flags & 2 else (0, 0)
     position += 1 + parameters.get(kind, 0)
     address = int.from_bytes(layout[position : position + 8], "little")
-    return IndexMessage(kind, address, not flags & 1, tuple(tile))
+    return IndexMessage(kind, address, not flags & 1, tuple(tile), single)
