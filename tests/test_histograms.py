@@ -12,15 +12,9 @@ from support import ROOT, counting_decodes, given_on_all_ranks, on_root, run
 from test_tables import ragged, write
 
 collective = pytest.mark.collective
-BINS = st.sampled_from(
-    [(1, None), (7, None), (10, (0, 1)), (30, (-0.3, 2.7)), (4, (1, 1)), ([0, 0.1, 0.1, 1, 3], None)]
-    + [
-        (np.linspace(0, 3, 31), None),
-        ([0, 1, 2], None),
-        ([-np.inf, 1, np.inf], None),
-        ([0, 1.1, 1.9, 3], None),
-    ]
-)
+EDGES = [[0, 0.1, 0.1, 1, 3], np.linspace(0, 3, 31), [0, 1, 2], [-np.inf, 1, np.inf], [0, 1.1, 1.9, 3]]
+RANGES = [(1, None), (7, None), (10, (0, 1)), (30, (-0.3, 2.7)), (4, (1, 1))]
+BINS = st.sampled_from([*RANGES, *((edges, None) for edges in EDGES)])
 KEYS = st.sampled_from([[-1, 3], [5, 10**12], [True, False], ["b", "aa", ""], [b"x", b"y"], [0.5, -2.0]])
 
 
