@@ -120,6 +120,8 @@ def test_what_is_no_cut_raises_value_error(cut, words):
         ("name in v", ["a", "long"], [0, 3]),
         ("any(geds.t0 in v)", np.array([7, 9], "u8"), [1, 2]),
         ("e > v[n]", [5, 35, 0, 45], [0, 3]),
+        ("v[geds.t0[0]] > 1", {1: 0.5, 7: 1.5, 2: 2.5}, [2, 3]),
+        ("e > v", np.array(25), [1, 3]),
         ("v[name] > 1", {"a": 1, "é": 2, "": 3}, [1, 2]),
     ],
 )

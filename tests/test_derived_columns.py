@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like._table import contents
-from dosna_like.testing._examples import assert_same
+from dosna_like.testing._examples import assert_same, seeds
 from support import counting_decodes, given_on_all_ranks, on_root
 from test_tables import as_lists, legend, ragged, write  # noqa: F401 (a fixture)
 
@@ -69,6 +69,14 @@ def test_a_function_sees_only_the_rows_of_its_table():
     assert table.with_columns(y=lambda rows: [row[0] for row in rows["x"]])["y"].tolist() == [4, 6]
 
 
+def test_mappings_nest_and_functions_may_use_awkward():
+    pytest.importorskip("awkward")
+    table = dn.Table({"a": {"x": ragged([[1, 2], []])}}).with_columns(
+        y=lambda rows: rows["a.x"].to_awkward() * 2
+    )
+    assert as_lists(table) == {"a.x": [[1, 2], []], "y": [[2, 4], []]}
+
+
 def test_new_columns_that_do_not_fit():
     table = dn.Table({"a": [1, 2, 3]})
     with pytest.raises(ValueError, match="column 'b' has 3 rows, but the table has 2"):
@@ -125,12 +133,13 @@ def test_rename():
 
 
 @collective
-@given_on_all_ranks(st.tuples(st.lists(ROWS, min_size=1, max_size=3), st.randoms()), 0.5)
+@given_on_all_ranks(st.tuples(st.lists(ROWS, min_size=1, max_size=3), seeds), 0.5)
 def test_concat_of_any_rows(legend, case):  # noqa: F811
-    (table, lists), (selections, random) = legend, case
-    joined = dn.Table.concat(table[rows][random.sample(table.columns, 6)] for rows in selections)
+    (table, lists), (selections, seed) = legend, case
+    random = np.random.default_rng(seed)
+    joined = dn.Table.concat(table[rows][random.permutation(table.columns).tolist()] for rows in selections)
     entries = np.concatenate(list(map(chosen, selections)))
-    places = np.array(random.sample(range(len(entries)), len(entries)), int)
+    places = random.permutation(len(entries))
     assert as_lists(joined[places]) == {
         name: [own[n] for n in entries[places]] for name, own in lists.items()
     }

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
+from dosna_like._sources.chunked import ChunkCache
+from dosna_like._table.hdf5_tables import FilePart
 from dosna_like.testing._examples import assert_same, seeds, values
 from support import counting_decodes
 from test_hdf5_backend import damage
@@ -111,3 +113,30 @@ def test_a_pair_that_points_outside_its_table(runs, row):
     events = dn.Table({"key": [0, 1], "row": [0, row]})
     with pytest.raises(IndexError, match=rf"event 1 points to row {row} of .*ch1, which has 5 rows"):
         events.join(runs[0] / "hit0.lh5", "ch{key}", key="key", row="row")
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "chunks"])
+def test_a_loader_over_many_tables(tmp_path, monkeypatch, shuffle):
+    """It visits each table a few times if their rows fit into its cache, and is right if they do not."""
+    random, visits = np.random.default_rng(0), []
+    with h5py.File(path := tmp_path / "hit.lh5", "w") as file:
+        for key in range(6):
+            ends = random.integers(0, 3, 40).cumsum()
+            columns = {
+                "e": random.random((40, 2)),
+                "name": random.choice([b"a", b"b" * (key + 1)], 40),
+                "r/cumulative_length": ends,
+                "r/flattened_data": random.random(ends[-1]),
+            }
+            for name, data in columns.items():
+                file.create_dataset(f"ch{key}/{name}", data=data, chunks=(20, *data.shape[1:]), compression=1)
+    pairs = dn.Table({"key": random.integers(0, 6, 600), "row": random.integers(0, 40, 600)})
+    hits = pairs.join(path, "ch{key}", key="key", row="row")
+    expected, cache, read = hits.read(), ChunkCache(4000), FilePart.read
+    monkeypatch.setattr(FilePart, "read", lambda *arguments: visits.append(1) or read(*arguments))
+    for batch in dn.Loader(hits, 8, shuffle=shuffle):
+        assert all(batch[name].tolist() == column[batch.index].tolist() for name, column in expected.items())
+    assert len(visits) <= 24
+    for rows in np.split(random.permutation(600), 20):
+        found = hits._contents.read(hits.columns, rows, 1, cache)
+        assert all(found[name].tolist() == column[rows].tolist() for name, column in expected.items())

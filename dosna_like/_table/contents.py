@@ -1,5 +1,6 @@
 """What a table selects from: named columns of one length."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, c
 from dosna_like.storage import Layout, Source
 
 BLOCK_BYTES = 2 * MIB
+_LARGEST_BLOCK = 128 * MIB
 
 
 class Contents(ABC):
@@ -104,7 +106,7 @@ class Selected(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         if not ascends(self._rows):  # Each block may need every chunk, so there are few.
-            return np.append(np.arange(0, self.length, 16 * block_rows(self.grain(names))), self.length)
+            return np.append(np.arange(0, self.length, block_rows(self.grain(names), 16)), self.length)
         return np.unique(count_before(self._rows, self._inner.block_edges(names)))
 
     def suits_threads(self, names: Sequence[str]) -> bool:
@@ -162,6 +164,11 @@ class FileBytes(Source):
         return str(self._file.signature())
 
 
+def subdivided(edges: Array, step: int) -> Array:
+    """Edges of blocks, with more between them so that none is longer than `step`."""
+    return np.concatenate([*(np.arange(*span, step) for span in itertools.pairwise(edges)), edges[-1:]])
+
+
 def held_by(several: Sequence[Contents]) -> dict[str, Source]:
     """What all of them depend on. Labels that they share are told apart."""
     found: dict[str, Source] = {}
@@ -170,8 +177,11 @@ def held_by(several: Sequence[Contents]) -> dict[str, Source]:
     return found
 
 
-def block_rows(grain: Grain) -> int:
-    return grain.rows * max(1, int(BLOCK_BYTES / max(8, grain.row_bytes)) // grain.rows)
+def block_rows(grain: Grain, blocks: int = 1) -> int:
+    """The rows of so many blocks: whole chunks, unless wide columns beside them take too much memory."""
+    row_bytes = max(8, grain.row_bytes)
+    chunks = max(1, int(blocks * BLOCK_BYTES / row_bytes) // grain.rows)
+    return max(1, min(chunks * grain.rows, int(_LARGEST_BLOCK / row_bytes)))
 
 
 def together(grains: Sequence[Grain]) -> Grain:

@@ -18,7 +18,7 @@ from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, block_rows
+from dosna_like._table.contents import Contents, block_rows, subdivided
 from dosna_like._table.hdf5_tables import FilePart, Opener
 from dosna_like._table.ragged import (
     Ragged,
@@ -173,9 +173,7 @@ class Hits(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """Each block cuts through a chunk of every table, so they are long, and end where a file does."""
-        step = 8 * block_rows(self.grain(names))
-        edges = [np.arange(start, stop, step) for start, stop in itertools.pairwise(self._edges)]
-        return np.concatenate([*edges, self._edges[-1:]])
+        return subdivided(self._edges, block_rows(self.grain(names), 8))
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         entries = self._hits.starts[self._tables[as_index(rows)]] + self._rows[as_index(rows)]

@@ -55,13 +55,10 @@ def _apply_flat(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     if not masks:
         return function(*operands)
     lacking = functools.reduce(np.logical_or, masks)
-    result = np.array(function(*(np.ma.filled(each, 0) if np.ndim(each) else each for each in operands)))
-    if result.dtype.kind in "iu":
-        return np.ma.MaskedArray(result, lacking)
-    if lacking.any():
-        result[lacking] = function(
-            *(_with_nan(each[lacking]) if np.ndim(each) else each for each in operands)
-        )
+    found = function(*(np.asarray(each)[~lacking] if np.ndim(each) else each for each in operands))
+    result = _scattered(found, ~lacking)
+    if result.dtype.kind in "bf" and lacking.any():
+        result[lacking] = function(*(_with_nan(x[lacking]) if np.ndim(x) else x for x in operands))
     return result
 
 

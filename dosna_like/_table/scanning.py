@@ -9,7 +9,7 @@ from dosna_like._engine.job import Job
 from dosna_like._grid import Array
 from dosna_like._sources.blockwise import called
 from dosna_like._system.threads import worker_context
-from dosna_like._table.combined import Block, BlockColumns, scope_of, trial_rows
+from dosna_like._table.computed import Block, BlockColumns, scope_of, trial_rows
 from dosna_like._table.contents import Blocks, Contents
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Rows, as_array, compose

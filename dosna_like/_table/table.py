@@ -19,7 +19,7 @@ from dosna_like._ranks.wire import describe
 from dosna_like._system.coherence import new_read
 from dosna_like._system.threads import in_order
 from dosna_like._table import arrow, conversions, histograms, ragged, scanning
-from dosna_like._table.combined import Combined, Computed, Definition, scope_of, trial_rows
+from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
 from dosna_like._table.contents import Contents, Selected, block_rows, common_length
 from dosna_like._table.cuts import Formula
 from dosna_like._table.file_formats import file_writer, open_files
@@ -178,7 +178,7 @@ class Table:
             for batch in table.shard().batches(10_000):
                 total += batch["energy"].sum()
         """
-        step = 8 * block_rows(self._contents.grain(self._names))
+        step = block_rows(self._contents.grain(self._names), 8)
         rows = step if rows is None else arguments.integer(rows, "rows", 1)
         return self._batches(rows, rows * max(1, step // rows))
 
@@ -360,7 +360,7 @@ class Table:
 
     def _blocks(self) -> Iterator[dict[str, Any]]:
         """At least one."""
-        step = 32 * block_rows(self._contents.grain(self._names))
+        step = block_rows(self._contents.grain(self._names), 32)
         return self._batches(step, step) if len(self) else iter([self.read()])
 
     def _renumbered(self) -> Contents:
@@ -401,7 +401,8 @@ class Table:
 
 def _contents_of(given: Mapping[str, Any], foreign: Sequence[conversions.Converted] = ()) -> Contents:
     """The columns of a mapping, and those that came from another library."""
-    tables = {name: value for name, value in given.items() if isinstance(value, Table)}
+    nested = {name: value for name, value in given.items() if isinstance(value, Table | Mapping)}
+    tables = {name: value if isinstance(value, Table) else Table(value) for name, value in nested.items()}
     for name in given:
         if not isinstance(name, str):
             raise TypeError(f"a column's name must be text, not {name!r}")

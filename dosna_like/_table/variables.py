@@ -41,9 +41,12 @@ class Collection:
 
     def look_up(self, wanted: Any) -> Any:
         places, found = _search(self._keys, wanted)
-        if not found.all():
-            raise ValueError(f"{self._name} has no entry for {np.asarray(wanted)[~found].tolist()[0]!r}")
-        return self._values[places]
+        if found.all():
+            return self._values[places]
+        absent = np.asarray(wanted)[~found]
+        if self._values.dtype.kind == absent.dtype.kind == "f" and np.isnan(absent).all():
+            return np.where(found, self._values[places], np.nan)  # A row lacks the key itself.
+        raise ValueError(f"{self._name} has no entry for {absent.tolist()[0]!r}")
 
 
 def _search(keys: Array, wanted: Any) -> tuple[Array, Array]:
@@ -61,6 +64,8 @@ def _search(keys: Array, wanted: Any) -> tuple[Array, Array]:
 
 
 def is_constant(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and value.dtype != object
     return isinstance(value, int | float | complex | str | bytes | np.generic)
 
 

@@ -13,7 +13,8 @@ from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order, in_worker
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Blocks, Contents, block_rows, held_by, together
+from dosna_like._table.contents import Blocks, Contents, block_rows, held_by, subdivided, together
+from dosna_like._table.conversions import converted
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
 from dosna_like.storage import Source
@@ -61,11 +62,14 @@ class Computed:
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
         result = self.rule(BlockColumns(self._scope, block))
-        result = result if isinstance(result, Ragged) else np.asarray(result)
+        found = list(converted(self.name, result))
+        if len(found) != 1 or found[0].name != self.name:
+            raise TypeError(f"the function for {self.name!r} must return one column, not a table or records")
+        result = found[0].values if isinstance(found[0].values, Ragged) else np.asarray(found[0].values)
         if getattr(result, "ndim", 1) == 0 or len(result) != count:
-            found = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
+            given = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
             raise ValueError(
-                f"the function for {self.name!r} must return a row for each of {count}, not {found}"
+                f"the function for {self.name!r} must return a row for each of {count}, not {given}"
             )
         return result
 
@@ -207,7 +211,8 @@ class Combined(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         contents, own = self._costliest(names)
-        return contents.block_edges(own)
+        edges = contents.block_edges(own)
+        return edges if len(self._stored(names)) < 2 else subdivided(edges, block_rows(self.grain(names), 8))
 
     def suits_threads(self, names: Sequence[str]) -> bool:
         contents, own = self._costliest(names)
