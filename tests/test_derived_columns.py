@@ -157,6 +157,9 @@ def test_concat_finds_a_common_type_or_names_the_column(legend):  # noqa: F811
             dn.Table.concat([small, small.with_columns(x=odd)])["x"]
     with pytest.raises(ValueError, match="one or more tables"):
         dn.Table.concat([])
+    for _ in range(400):
+        joined = dn.Table.concat([joined, small])
+    assert joined["x"].sum() == 804
     twice = dn.Table.concat([legend[0], legend[0][2:]])
     assert twice.files == 2 * legend[0].files and twice.file_starts.tolist() == [0, 4, 11, 16, 18, 25]
 

@@ -128,7 +128,7 @@ def test_an_encoded_column_raises_only_when_read(tmp_path):
     samples = lgdo.ArrayOfEncodedEqualSizedArrays(encoded, 50, attrs={"codec": "radware_sigcompress"})
     lh5.write(lgdo.Table({"wave": samples, "id": lgdo.Array(np.arange(3))}), "raw", tmp_path / "a.lh5")
     table = dn.Table.open(tmp_path / "a.lh5", "raw")
-    assert table.where("id > 0")["id"].tolist() == [1, 2]
+    assert table.where("id > 0")["id"].tolist() == [1, 2] and table.units == {}
     with pytest.raises(ValueError, match=r"cannot read 'wave' of .*a\.lh5.*encoded"):
         table["wave"]
 

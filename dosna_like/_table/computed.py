@@ -9,11 +9,18 @@ import numpy as np
 from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._grid import Array
 from dosna_like._ranks.wire import describe
-from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order, in_worker
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Blocks, Contents, block_rows, held_by, subdivided, together
+from dosna_like._table.contents import (
+    Blocks,
+    Contents,
+    block_rows,
+    held_by,
+    subdivided,
+    text_source,
+    together,
+)
 from dosna_like._table.conversions import converted
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
@@ -238,6 +245,5 @@ class Combined(Contents):
                 facts.append((sources[each.contents], each.name))
             else:
                 facts.append((describe(each.rule), [columns[x] for x in each.scope]))
-        definitions = ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
         found = held_by(list(dict.fromkeys([self._base, *sources])))
-        return found | {f"the definitions of the columns ({len(found)})": definitions}
+        return found | {f"the definitions of the columns ({len(found)})": text_source(facts)}

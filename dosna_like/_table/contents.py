@@ -164,6 +164,11 @@ class FileBytes(Source):
         return str(self._file.signature())
 
 
+def text_source(facts: object) -> Source:
+    """Facts that ranks must agree on, in the form that `held` gives."""
+    return ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
+
+
 def subdivided(edges: Array, step: int) -> Array:
     """Edges of blocks, with more between them so that none is longer than `step`."""
     return np.concatenate([*(np.arange(*span, step) for span in itertools.pairwise(edges)), edges[-1:]])

@@ -105,7 +105,9 @@ class _GroupName(Column):
         return part.length
 
     def grain(self, part: Part) -> Grain:
-        return Grain(False, self.take(Reading(part, 1), range(0)).itemsize, 1)
+        return Grain(
+            False, self.take(Reading(part, 1), range(0)).itemsize, max(1, min(self.length(part), 1 << 16))
+        )
 
     def take(self, reading: Reading, rows: Rows) -> Array:
         assert isinstance(reading.part, FilePart)

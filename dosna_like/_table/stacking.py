@@ -12,7 +12,7 @@ from dosna_like._grid import KIB, Array, grouped
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, block_rows, held_by, together
+from dosna_like._table.contents import Contents, block_rows, held_by, text_source, together
 from dosna_like._table.ragged import (
     Ragged,
     Rows,
@@ -59,7 +59,10 @@ class Stacked(Contents):
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
-        return held_by(list({part.file or part: part for part in self.parts}.values()))
+        found = held_by(list({part.file: part for part in self.parts}.values()))
+        if len(found) < len(self.parts):
+            found["the groups"] = text_source([part.name for part in self.parts])
+        return found
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return f" of {self.parts[0].name}{super().hint(name, names)}"
@@ -70,20 +73,20 @@ class Stacked(Contents):
         return self._models[name]
 
     def _find_model(self, name: str) -> _Model:
+        return _model_in(self._holder(name), name)
+
+    def _holder(self, name: str) -> Contents:
         """The first part that has rows sets the type. An empty file may have been written with another."""
         holders = (part for part in self.parts if name in part.names)
         first = next(holders)
-        return _model_in(
-            first if first.length else next((part for part in holders if part.length), first), name
-        )
+        return first if first.length else next((part for part in holders if part.length), first)
 
-    def _checked(self, name: str, part: Contents, found: Values) -> Values:
+    def _check(self, name: str, part: Contents, found: Values) -> None:
         model = self._model(name)
         if not self._fits(found, model):
             raise ValueError(
                 f"column {name!r} is {kind_of(found)} in {part.name}, but {model.kind} in {model.part.name}"
             )
-        return found
 
     def _fits(self, found: Values, model: _Model) -> bool:
         if _form(found) != _form(model.empty):
@@ -115,14 +118,9 @@ class Stacked(Contents):
             return kept.take(entries)
         order, spans = grouped(owners)
         rows = rows if order is None else rows.take(order)
-        groups = [
-            _Group(
-                self.parts[owners[start if order is None else order[start]]],
-                rows[start:stop],
-                slice(start, stop),
-            )
-            for start, stop in spans
-        ]
+        parts = (self.parts[owners[start if order is None else order[start]]] for start, _ in spans)
+        places = itertools.starmap(slice, spans)
+        groups = [_Group(part, rows[place], place) for part, place in zip(parts, places, strict=True)]
         return self._read_groups(names, len(rows), order, groups, threads, cache)
 
     def _row_cache(self, names: Sequence[str], cache: ChunkCache) -> RowCache | None:
@@ -191,12 +189,11 @@ class Stacked(Contents):
                 if not (name in direct and part.read_into(name, own, direct[name][place], threads, cache))
             ]
             for name, values in part.read(left, own, threads, cache).items() if left else ():
+                self._check(name, part, values)
                 if name in results:
-                    results[name][place if order is None else order[place]] = self._checked(
-                        name, part, values
-                    )
+                    results[name][place if order is None else order[place]] = values
                 else:
-                    pieces[name][number] = self._checked(name, part, values)
+                    pieces[name][number] = values
 
         _visit([group.part for group in groups], read_group, threads)
         for name, found in pieces.items():
@@ -240,11 +237,16 @@ class Stacked(Contents):
         return np.unique([*edges, self.length])
 
     def units(self, name: str) -> str:
-        return self._model(name).part.units(name)
+        return self._holder(name).units(name)
 
 
 class Concatenated(Stacked):
     """Tables joined by rows. Numbers of different types get a common one, as in `np.concatenate`."""
+
+    def __init__(self, tables: Sequence[Contents], names: list[str]) -> None:
+        """A table that grows in a loop would otherwise nest too deeply."""
+        flat = (table.parts if isinstance(table, Concatenated) else [table] for table in tables)
+        super().__init__(list(itertools.chain.from_iterable(flat)), names)
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return self.parts[0].hint(name, names)
@@ -309,9 +311,8 @@ def _visit(parts: Sequence[Contents], task: Callable[[int], None], threads: int)
 
     files = [list(run) for _, run in itertools.groupby(range(len(parts)), lambda n: parts[n].file)]
     if threads > 1 and len(parts) >= 2 * threads:
-        for_each(
-            visit_file, files if len(files) >= 2 * threads else [[n] for n in range(len(parts))], threads
-        )
+        runs = files if len(files) >= 2 * threads else [[number] for number in range(len(parts))]
+        for_each(visit_file, runs, threads)
     else:
         for numbers in files:
             visit_file(numbers)

@@ -53,14 +53,12 @@ class Table:
     """
 
     def __init__(self, columns: Any, *, comm: Any = None) -> None:
-        foreign = conversions.foreign_table(columns)
-        given = {} if foreign is not None else as_mapping(columns)
-        contents, tables = (
-            _contents_of(given, foreign or []),
-            [x for x in given.values() if isinstance(x, Table)],
-        )
-        files = (found for table in tables if (found := _files_of_all([table])))
-        self._begin(contents, _context(given, comm), next(files, None))
+        if (foreign := conversions.foreign_table(columns)) is not None:
+            self._begin(_held(foreign), Context(comm))
+            return
+        given = _named(columns)
+        files = (_files_of_all([table]) for table in given.values() if isinstance(table, Table))
+        self._begin(_contents_of(given), _context(given, comm), next(filter(None, files), None))
 
     def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
         self._contents, self._context = contents, context
@@ -91,11 +89,11 @@ class Table:
         They must have the same columns, in any order. Numbers of different types get a common one, as in
         `np.concatenate`. The result works on the ranks of the first table.
         """
-        given = [] if isinstance(tables, Table) else list(tables)
-        if not given or not all(isinstance(table, Table) for table in given):
-            raise (TypeError if given or isinstance(tables, Table) else ValueError)(
-                "concat needs a list of one or more tables, as in Table.concat([a, b])"
-            )
+        given: list[Any] = [None] if isinstance(tables, Table) else list(tables)
+        if not all(isinstance(table, Table) for table in given):
+            raise TypeError("concat needs a list of tables, as in Table.concat([a, b])")
+        if not given:
+            raise ValueError("concat needs one or more tables")
         first = given[0]
         for number, table in enumerate(given):
             if odd := sorted(set(table._names) ^ set(first._names)):
@@ -186,12 +184,11 @@ class Table:
         """Many small batches are cut from one read."""
         for first in range(0, len(self), step):
             block = self[first : first + step].read()
+            if rows == step:
+                yield block
+                continue
             for start in range(0, min(step, len(self) - first), rows):
-                yield (
-                    block
-                    if rows == step
-                    else {n: ragged.copied(x[start : start + rows]) for n, x in block.items()}
-                )
+                yield {name: ragged.copied(values[start : start + rows]) for name, values in block.items()}
 
     def shard(self) -> "Table":
         """A lazy table with this rank's contiguous share of the rows. Independent."""
@@ -208,11 +205,9 @@ class Table:
             table.with_columns(ratio="amplitude / energy", first="geds.t0[0]", dsp=other_tier)
         """
         table = self
-        for name, given in {**({} if mapping is None else as_mapping(mapping)), **columns}.items():
-            if not isinstance(name, str):
-                raise TypeError(f"a column's name must be text, not {name!r}")
+        for name, given in (_named({} if mapping is None else mapping) | _named(columns)).items():
             if isinstance(given, str) or is_constant(given) or callable(given):
-                new = {name: table._defined(name, given, "expression")}
+                new = {name: table._defined(name, given)}
             else:
                 added = _contents_of({name: given})
                 if added.length != len(self):
@@ -223,21 +218,25 @@ class Table:
             table = table._showing(scope_of(table._contents, table._names) | new)
         return table
 
-    def _defined(self, name: str, rule: Any, role: str) -> Definition:
+    def _defined(self, name: str, rule: Any) -> Definition:
         """The column that a name, an expression, a constant or a function stands for."""
         scope = scope_of(self._contents, self._names)
         if isinstance(rule, str):
             if rule in scope:
                 return scope[rule]
-            return Computed(name, Formula(rule, self._names, role, self._contents.hint), scope, range(0))
+            return Computed(
+                name, Formula(rule, self._names, "expression", self._contents.hint), scope, range(0)
+            )
         if callable(rule):
             return Computed(name, rule, scope, trial_rows(self._rows))
-        return Computed(name, Formula("value", [], role, variables={"value": rule}), scope, range(0))
+        return Computed(name, Formula("value", [], "constant", variables={"value": rule}), scope, range(0))
 
     def rename(self, mapping: Mapping[str, str]) -> "Table":
         """A lazy table in which each column that `mapping` names has its new name. Independent.
 
-        table.rename({"cuspEmax_ctc_cal": "energy"})
+        Names may be swapped, but two columns cannot end up with the same one.
+
+            table.rename({"cuspEmax_ctc_cal": "energy"})
         """
         if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
             raise TypeError(f"rename needs a mapping of old names to new ones, not {mapping!r:.60}")
@@ -290,7 +289,7 @@ class Table:
                         f"{name} must be a name, an expression or a function, not {type(rule).__name__}; "
                         "add an array to the table with with_columns"
                     )
-            columns = {name: self._defined(name, rule, "expression") for name, rule in rules.items()}
+            columns = {name: self._defined(name, rule) for name, rule in rules.items()}
             return histograms.histogram(job, Combined(self._contents, columns), self._rows, bins, range)
 
     def join(self, files: paths.Paths, group: str, *, key: str, row: str, keys: Any = None) -> "Table":
@@ -399,16 +398,24 @@ class Table:
         return html_table("Table", facts | ({"files": listing(self.files, 3)} if self.files else {}))
 
 
-def _contents_of(given: Mapping[str, Any], foreign: Sequence[conversions.Converted] = ()) -> Contents:
-    """The columns of a mapping, and those that came from another library."""
-    nested = {name: value for name, value in given.items() if isinstance(value, Table | Mapping)}
-    tables = {name: value if isinstance(value, Table) else Table(value) for name, value in nested.items()}
+def _named(columns: Any) -> dict[str, Any]:
+    """A user's mapping of columns, with the mappings in it as tables."""
+    given = as_mapping(columns)
     for name in given:
         if not isinstance(name, str):
             raise TypeError(f"a column's name must be text, not {name!r}")
+    return {name: Table(value) if isinstance(value, Mapping) else value for name, value in given.items()}
+
+
+def _held(columns: Sequence[conversions.Converted]) -> HeldPart:
+    values = _distinctly((column.name, column.values) for column in columns)
+    return HeldPart(values, {column.name: column.units for column in columns})
+
+
+def _contents_of(given: Mapping[str, Any]) -> Contents:
+    tables = {name: value for name, value in given.items() if isinstance(value, Table)}
     groups = {name: list(conversions.converted(name, x)) for name, x in given.items() if name not in tables}
-    arrays = [*foreign, *(column for own in groups.values() for column in own)]
-    held = HeldPart(_distinctly(each[:2] for each in arrays), {each.name: each.units for each in arrays})
+    held = _held([column for own in groups.values() for column in own])
     if not tables:
         return held
     lengths = dict.fromkeys(held.names[:1], held.length) | {

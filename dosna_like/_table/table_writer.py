@@ -24,7 +24,9 @@ _INDEX = "index"
 
 
 class TableWriter:
-    """An HDF5 file in LH5 layout, from batches of rows that any rank appends. Its `with` is collective.
+    """A file with one table, from batches of rows that any rank appends. Its `with` is collective.
+
+    `path`, `group`, `compression` and `overwrite` are as for `Table.export`, and `comm` is as for a Cluster.
 
     The file appears whole when the block ends, or not at all after an error on any rank. Its rows are in
     the order of the ranks and then of their calls, or ascend by `index`.
@@ -62,7 +64,11 @@ class TableWriter:
         self._block.__exit__(kind, error, trace)
 
     def append(self, columns: Mapping[str, Any], index: ArrayLike | None = None) -> None:
-        """Add rows. All batches have the same flat, ragged and text columns and types. Independent."""
+        """Add rows. Independent.
+
+        `columns` is anything that `Table` takes, and must have the same names and types in all batches.
+        `index` has an integer for each row, by which the file is sorted; give it for all batches or none.
+        """
         batch = Table(columns, comm=ALONE)
         values = {name: lh5.stored_form(column) for name, column in sorted(batch.read().items())}
         own = {f"column{number}": column for number, column in enumerate(values.values())}
