@@ -1,6 +1,5 @@
 """Contents whose columns come from other contents, or are computed from those."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,16 +44,17 @@ class Computed:
     def __init__(self, name: str, rule: Callable[..., Any], scope: "Scope", trial: Rows) -> None:
         self.name, self.rule, self._trial = name, rule, trial
         self._scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
+        self._inputs = self.scope if isinstance(rule, Formula) else None
 
-    @functools.cached_property
+    @property
     def inputs(self) -> list["Definition"]:
         """The columns that it is known to read."""
-        if isinstance(self.rule, Formula):
-            return list(self._scope.values())
-        columns = BlockColumns(self._scope, Block(self._trial, 1))
-        if len(self._trial):
-            self.rule(columns)
-        return [self._scope[name] for name in columns.used]
+        if self._inputs is None:
+            columns = BlockColumns(self._scope, Block(self._trial, 1))
+            if len(self._trial):
+                self.rule(columns)
+            self._inputs = [self._scope[name] for name in columns.used]
+        return self._inputs
 
     @property
     def scope(self) -> list["Definition"]:
