@@ -140,3 +140,13 @@ def test_a_loader_over_many_tables(tmp_path, monkeypatch, shuffle):
     for rows in np.split(random.permutation(600), 20):
         found = hits._contents.read(hits.columns, rows, 1, cache)
         assert all(found[name].tolist() == column[rows].tolist() for name, column in expected.items())
+
+
+@pytest.mark.parametrize("itemsize", [1, 2, 3, 16, 255, 256, 700])
+@pytest.mark.parametrize("rows", [1, 5, 1029, 16385])
+def test_shuffled_items_of_any_size(tmp_path, itemsize, rows):
+    data = np.frombuffer(np.random.default_rng(0).bytes(3 * rows * itemsize), f"V{itemsize}")
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=data, chunks=(rows,), shuffle=True)
+    assert dn.open(tmp_path / "x.h5")[:].tobytes() == data.tobytes()
+    assert dn.open(tmp_path / "x.h5")[-1:].tobytes() == data[-1:].tobytes()

@@ -134,9 +134,11 @@ class ChunkedSource(Source, Cached):
     def decode(self, number: int, place: Any) -> Array:
         """The tile that `find` gave `place` for, at its full or its true size."""
 
-    def decode_many(self, places: dict[int, Any]) -> Array:
-        """Tiles that follow each other along axis 0, as one array. The last may reach beyond the end."""
-        return np.concatenate([self._fill if p is None else self.decode(n, p) for n, p in places.items()])
+    def decode_many(self, places: dict[int, Any], out: Array) -> None:
+        """Tiles that follow each other along axis 0, into a contiguous array with room for full-size ones."""
+        for room, (number, place) in zip(out.reshape(-1, *self.tiling.tile), places.items(), strict=True):
+            tile = self._fill if place is None else self.decode(number, place)
+            room[: len(tile)] = tile
 
     @property
     def _fill(self) -> Array:
@@ -174,7 +176,11 @@ class ChunkedSource(Source, Cached):
         for first in numbers[:: self._at_once]:
             places = {n: self.find(n) for n in range(first, min(first + self._at_once, numbers.stop))}
             part = out[first * step - start :][: len(places) * step]
-            part[...] = self.decode_many(places)[: len(part)]
+            if len(part) == len(places) * step and part.flags.c_contiguous:
+                self.decode_many(places, part)
+            else:
+                self.decode_many(places, full := np.empty((len(places) * step, *part.shape[1:]), part.dtype))
+                part[...] = full[: len(part)]
             self.cache.count(sum(place is not None for place in places.values()))
 
     def _small_tiles_within(self, region: Region) -> range:

@@ -1,19 +1,19 @@
 """HDF5's filter pipeline, run outside HDF5 so that it can use every core."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._grid import KIB, Array
 
 GZIP, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALEOFFSET = range(1, 7)
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 _BLOSC_SNAPPY = 3  # The one compressor of Blosc that imagecodecs may be built without.
 _BLOSC_SHUFFLED = 2, 1, 0x11  # The versions of format and compressor, and flags: shuffled, and not split.
-_LARGEST_FRAME = 1 << 29  # Blosc counts three times a block in 31 bits.
+_LARGEST_BLOCK = 256 * KIB  # Blosc allocates three times a block, and fresh pages are slow.
 
 NAMES = {
     GZIP: "gzip",
@@ -84,21 +84,33 @@ def _is_known(stage: Filter) -> bool:
     return stage.id in (FLETCHER32, GZIP, ZSTD, LZF, LZ4)
 
 
-def decode(data: Array, filters: list[Filter], skipped: int, nbytes: int) -> Array:
-    """Undo the filters not masked by `skipped`. Raises ValueError or RuntimeError on damage."""
+def decode(data: Array, filters: list[Filter], skipped: int, out: Array) -> None:
+    """Undo the filters not masked by `skipped`, into flat bytes. Damage raises ValueError or RuntimeError."""
     applied = [each for place, each in enumerate(filters) if not skipped >> place & 1] if skipped else filters
-    for place in reversed(range(len(applied))):
+    if applied and applied[0] == (SHUFFLE, (1,)):
+        applied = applied[1:]
+    if applied and applied[0].id == SHUFFLE:
+        shuffled = Shuffled(1, len(out), applied[0].values[0])
+        decode(data, applied[1:], 0, shuffled.chunks[0])
+        shuffled.undo(out)
+        return
+    room = None
+    for place in range(len(applied) - 1, -1, -1):
         kind, values = applied[place]
         if kind == FLETCHER32:
             data = _checked(data)
         elif kind == SHUFFLE:
-            data = unshuffle([data], values[0])[0]
+            shuffled = Shuffled(1, len(data), values[0])
+            shuffled.chunks[0] = data
+            data = shuffled.undo(np.empty_like(data))
         else:
-            size = nbytes + 4 * sum(each.id == FLETCHER32 for each in applied[:place])
-            data = np.frombuffer(_DECOMPRESS[kind](data, np.empty(size, np.uint8), values), np.uint8)
-    if len(data) != nbytes:
-        raise ValueError(f"it decodes to {len(data)} bytes instead of {nbytes}")
-    return data
+            checksums = place and sum(each.id == FLETCHER32 for each in applied[:place])
+            room = np.empty(len(out) + 4 * checksums, np.uint8) if place else out
+            data = room[: len(_DECOMPRESS[kind](data, room, values))]
+    if len(data) != len(out):
+        raise ValueError(f"it decodes to {len(data)} bytes instead of {len(out)}")
+    if room is not out:
+        out[...] = data
 
 
 def _checked(data: Array) -> Array:
@@ -123,26 +135,50 @@ def _shuffle(data: Array, itemsize: int) -> Array:
     return planes.reshape(-1)
 
 
-def unshuffle(chunks: Sequence[Array], itemsize: int) -> Array:
-    """Undo the byte shuffle of chunks of one size. The result has a row for each.
+class Shuffled:
+    """Room for chunks of one size whose bytes are shuffled: a row of `chunks` for each.
 
     Blosc has the same shuffle in vector instructions, and undoes it for a whole frame in one call that needs
-    no interpreter. So the chunks become the blocks of a frame, which says that they are not compressed.
+    no interpreter. So the chunks are the blocks of a frame, which says that they are not compressed.
     """
-    count, size = len(chunks), len(chunks[0])
-    out, items = np.empty((count, size), np.uint8), size // max(itemsize, 1)
-    if 1 < itemsize < 256 and items > 1 and count * size < _LARGEST_FRAME:
-        first, step, length = 16 + 4 * count, 4 + size, struct.pack("<I", size)
-        starts = range(first, first + count * step, step)
-        head = struct.pack(f"<4B3I{count}I", *_BLOSC_SHUFFLED, itemsize, out.size, size, starts.stop, *starts)
-        frame = length.join([head, *(np.ascontiguousarray(chunk).data for chunk in chunks)])
-        imagecodecs.blosc_decode(frame, numthreads=1, out=out.reshape(-1))
+
+    def __init__(self, count: int, size: int, itemsize: int) -> None:
+        self._itemsize, first, step = itemsize, 16 + 4 * count, 4 + size
+        self._frame = np.empty(first + count * step, np.uint8)
+        self.chunks = self._frame[first:].reshape(count, step)[:, 4:]
+        self._suits_blosc = 1 < itemsize < 256 and 2 * itemsize <= size <= _LARGEST_BLOCK
+        if self._suits_blosc:
+            starts, memory = range(first, len(self._frame), step), self._frame.data
+            sizes = count * size, size, starts.stop
+            struct.pack_into(f"<4B3I{count}I", memory, 0, *_BLOSC_SHUFFLED, itemsize, *sizes, *starts)
+            for start in starts:
+                struct.pack_into("<I", memory, start, size)
+
+    def undo(self, out: Array) -> Array:
+        """Fill and return `out`, which is flat bytes."""
+        if self._suits_blosc:
+            imagecodecs.blosc_decode(self._frame, numthreads=1, out=out)
+            return out
+        itemsize = max(1, self._itemsize)
+        items = self.chunks.shape[1] // itemsize
+        end = items * itemsize
+        for row, chunk in zip(out.reshape(self.chunks.shape), self.chunks, strict=True):
+            _interleave(chunk[:end].reshape(itemsize, items), row[:end])
+            row[end:] = chunk[end:]
         return out
-    end = items * itemsize
-    for row, chunk in zip(out, chunks, strict=True):
-        row[:end].reshape(items, itemsize)[...] = chunk[:end].reshape(itemsize, items).T
-        row[end:] = chunk[end:]
-    return out
+
+
+def _interleave(planes: Array, out: Array) -> None:
+    """Unshuffle a chunk that is no block for Blosc. A large one goes through it in parts."""
+    itemsize, items = planes.shape
+    if not 1 < itemsize < 256 or items < 2:
+        out.reshape(items, itemsize)[...] = planes.T
+        return
+    for start in range(0, items, step := _LARGEST_BLOCK // itemsize):
+        part = planes[:, start : start + step]
+        shuffled = Shuffled(1, part.size, itemsize)
+        shuffled.chunks.reshape(part.shape)[...] = part
+        shuffled.undo(out[start * itemsize :][: part.size])
 
 
 def _claims(data: Array, start: int, form: str, out: Array) -> None:

@@ -21,10 +21,11 @@ from dosna_like._formats.raw import RawSource
 from dosna_like._grid import Array, Region, Shape, Tiling, at, extent
 from dosna_like._sources.chunked import ChunkCache, ChunkedSource
 from dosna_like._sources.layouts import check_chunk_size, found_layout
-from dosna_like._spans import read_box
+from dosna_like._spans import as_bytes, read_box
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
+_ReadStored = Callable[[int, int], bytes | memoryview]
 _LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
 
 
@@ -141,28 +142,37 @@ class StoredChunks(ChunkedSource):
         )
 
     def decode(self, number: int, place: Any) -> Array:
-        data = self._decoded(number, place, self.filters, self.file.open().read)
-        return data.view(self.layout.dtype).reshape(self.tiling.tile)
+        tile = np.empty(self.tiling.tile, self.layout.dtype)
+        self._decode_into(number, place, self.filters, self.file.open().read, as_bytes(tile))
+        return tile
 
-    def decode_many(self, places: dict[int, Any]) -> Array:
+    def decode_many(self, places: dict[int, Any], out: Array) -> None:
         """Small chunks are read and unshuffled together, so that threads seldom wait for the interpreter."""
         entries = places.values()
-        if self.filters[0].id != codecs.SHUFFLE or not all(entry and not entry[2] for entry in entries):
-            return super().decode_many(places)
+        if not all(entry and not entry[2] for entry in entries):
+            super().decode_many(places, out)
+            return
         read = self._read_ahead(min(e[0] for e in entries), max(e[0] + e[1] for e in entries), len(places))
-        planes = [self._decoded(n, place, self.filters[1:], read) for n, place in places.items()]
-        data = codecs.unshuffle(planes, self.filters[0].values[0])
-        return data.view(self.layout.dtype).reshape(-1, *self.tiling.tile[1:])
+        filters, rooms, shuffled = self.filters, as_bytes(out).reshape(len(places), -1), None
+        if filters[0].id == codecs.SHUFFLE and filters[0].values[0] > 1:
+            shuffled = codecs.Shuffled(len(places), self._nbytes, filters[0].values[0])
+            filters, rooms = filters[1:], shuffled.chunks
+        for (number, place), room in zip(places.items(), rooms, strict=True):
+            self._decode_into(number, place, filters, read, room)
+        if shuffled:
+            shuffled.undo(as_bytes(out))
 
-    def _read_ahead(self, start: int, stop: int, count: int) -> structure.Read:
+    def _read_ahead(self, start: int, stop: int, count: int) -> _ReadStored:
         """Chunks that lie close together are read in one call."""
         read = self.file.open().read
         if stop - start > 2 * count * self._nbytes or stop >= 1 << 62:
             return read
-        held = read(start, stop - start)
+        held = memoryview(read(start, stop - start))
         return lambda offset, size: held[offset - start : offset - start + size]
 
-    def _decoded(self, number: int, place: Any, filters: list[Filter], read: structure.Read) -> Array:
+    def _decode_into(
+        self, number: int, place: Any, filters: list[Filter], read: _ReadStored, out: Array
+    ) -> None:
         address, size, skipped = place[:3]
         size = size or self._nbytes
         # No filter grows its input 32 times or shrinks it 50,000 times; this check bounds both buffers.
@@ -174,7 +184,7 @@ class StoredChunks(ChunkedSource):
         if len(stored) < size:
             raise self.damaged(number, "the file is truncated")
         try:
-            return codecs.decode(np.frombuffer(stored, np.uint8), filters, skipped, self._nbytes)
+            codecs.decode(np.frombuffer(stored, np.uint8), filters, skipped, out)
         except (ValueError, RuntimeError) as error:
             raise self.damaged(number, error) from None
 
@@ -239,10 +249,11 @@ class IndexedChunks(StoredChunks):
             entry = self._entry_in(view, number)
             return super().decode(number, entry) if entry else self._fill
 
-    def decode_many(self, places: dict[int, Any]) -> Array:
-        with contextlib.suppress(CorruptDataError):
-            return super().decode_many(places)
-        return ChunkedSource.decode_many(self, places)
+    def decode_many(self, places: dict[int, Any], out: Array) -> None:
+        try:
+            super().decode_many(places, out)
+        except CorruptDataError:
+            ChunkedSource.decode_many(self, places, out)
 
     def _entry_in(self, settled: Overlay, number: int) -> Entry | None:
         try:
