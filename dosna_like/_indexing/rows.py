@@ -11,7 +11,7 @@ from dosna_like._spans import as_bytes
 from dosna_like._system.threads import overlapped
 from dosna_like.storage import Source
 
-_STRETCH = MIB // 2
+_STRETCH = MIB
 _Span = tuple[int, int, int, int]
 """Where the rows of one chunk start and stop among all, and the first and last row to read for them."""
 

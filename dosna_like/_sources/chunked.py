@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from dosna_like._copying import altered
-from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._system.threads import in_worker
 from dosna_like.storage import Layout, Source
 
-_BATCH = 512 * KIB  # Of small tiles that are decoded together.
+_BATCH = MIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
 
 

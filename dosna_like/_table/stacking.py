@@ -34,10 +34,17 @@ _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
 
 
 class _Group(NamedTuple):
+    """The rows of one part, at `place` among all the grouped rows. Their numbers count from `first`."""
+
     part: Contents
-    rows: Rows
     place: slice
-    """Of those rows among all the grouped rows."""
+    numbers: Rows
+    first: int = 0
+
+    @property
+    def rows(self) -> Rows:
+        own, first = self.numbers[self.place], self.first
+        return range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
 
 
 class _Model(NamedTuple):
@@ -120,7 +127,7 @@ class Stacked(Contents):
         rows = rows if order is None else rows.take(order)
         parts = (self.parts[owners[start if order is None else order[start]]] for start, _ in spans)
         places = itertools.starmap(slice, spans)
-        groups = [_Group(part, rows[place], place) for part, place in zip(parts, places, strict=True)]
+        groups = [_Group(part, place, rows) for part, place in zip(parts, places, strict=True)]
         return self._read_groups(names, len(rows), order, groups, threads, cache)
 
     def _row_cache(self, names: Sequence[str], cache: ChunkCache) -> RowCache | None:
@@ -152,13 +159,11 @@ class Stacked(Contents):
 
     def _by_part(self, rows: Rows) -> list[_Group]:
         """For ascending rows."""
-        edges, groups = count_before(rows, self.starts), []
-        for number in np.flatnonzero(edges[1:] > edges[:-1]).tolist():
-            place, first = slice(edges.item(number), edges.item(number + 1)), self.starts.item(number)
-            own = rows[place]
-            own = range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
-            groups.append(_Group(self.parts[number], own, place))
-        return groups
+        edges = count_before(rows, self.starts)
+        return [
+            _Group(self.parts[n], slice(edges.item(n), edges.item(n + 1)), rows, self.starts.item(n))
+            for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()
+        ]
 
     def _read_groups(
         self,
@@ -180,8 +185,8 @@ class Stacked(Contents):
         threads = threads if threads > 1 and count > 1000 and self.suits_threads(names) else 1
 
         def read_group(number: int) -> None:
-            part, own, place = groups[number]
-            _having(part, names)
+            group = groups[number]
+            part, own, place = _having(group.part, names), group.rows, group.place
             direct = results if order is None else {}
             left = [
                 name

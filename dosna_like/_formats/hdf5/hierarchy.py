@@ -69,7 +69,9 @@ class Hierarchy:
         return Hierarchy, (self.file,)
 
     def members(self, path: str) -> tuple[str, ...] | None:
-        """The names in a group, or None if the object is no group."""
+        """The names in a group when it was first asked for, or None if the object is no group."""
+        if path in self._links:
+            return tuple(self._links[path].places)
         with contextlib.suppress(*_LEFT_TO_H5PY):
             return tuple(self._links_of(path).places) if self._current(path).is_group else None
         with metadata.located(self.file, path) as (_, node, _):
@@ -99,7 +101,7 @@ class Hierarchy:
     def source(self, path: str) -> HDF5Source:
         storage = None
         with contextlib.suppress(*_LEFT_TO_H5PY):
-            storage = _storage(self._current(path))
+            storage = _storage(self._header(path))  # Whether the file has changed is asked afterwards.
             source = HDF5Source(self.file, path, self._reader(path, storage, *_models[storage.kind]))
             if self._is_unchanged():
                 return source
