@@ -29,7 +29,7 @@ from dosna_like._table.ragged import (
 from dosna_like._table.row_cache import RowCache
 from dosna_like.storage import Source
 
-_SMALL_PART = 256 * KIB  # Finding a smaller one takes longer than decoding it, and holds the interpreter.
+_SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in waiting for the interpreter.
 _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
 
 
