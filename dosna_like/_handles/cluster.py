@@ -24,7 +24,8 @@ class Cluster(Mapping[str, Pool]):
             this process alone. The default is what DOSNA_LIKE_COMM names, or else MPI's world.
         threads: For each rank. The default shares a host's cores among its ranks.
         sync: Whether writes reach the disk before they return.
-        progress: Whether to show a bar for long work. By default, it is shown at a terminal.
+        progress: Whether to show a bar for long work. By default, it is shown at a terminal, which a
+            launcher hides.
         options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
             All else comes from the usual AWS variables and files.
     """
@@ -60,10 +61,12 @@ class Cluster(Mapping[str, Pool]):
 
     @property
     def name(self) -> str:
+        """The folder, URL or label that it was opened with."""
         return self._session.name
 
     @property
     def connected(self) -> bool:
+        """False once it has been closed."""
         return self._session.connected
 
     def __getitem__(self, name: str) -> Pool:
@@ -80,7 +83,12 @@ class Cluster(Mapping[str, Pool]):
         return True
 
     def create_pool(self, name: str, *, exist_ok: bool = False) -> Pool:
-        """A new, empty pool; with `exist_ok`, the one of that name if there is one. Collective."""
+        """Make an empty pool, and return it. Collective.
+
+        Args:
+            name: A valid file name that does not start with a dot.
+            exist_ok: Return the pool of that name if there is one, in place of raising `AlreadyExistsError`.
+        """
         with self._session.collective(f"create_pool({name!r})", exist_ok) as job:
             arguments.check_name(name, "pool")
             exists = job.group.first(lambda: name in self)
