@@ -63,11 +63,8 @@ class TableFile:
             dtype = self._text_type(key, data, dataset)
             data = data.astype(dtype)
             if dataset is not None and dataset.dtype != dtype:  # This block has longer strings.
-                data, dataset, start = (
-                    np.concatenate([dataset[...].astype(dtype), data], dtype=dtype),
-                    None,
-                    0,
-                )
+                data = np.concatenate([dataset[...].astype(dtype), data], dtype=dtype)
+                dataset, start = None, 0
                 del self._table[key]
         if dataset is None:
             dataset = _create(self._table, key, data, self._compression)
