@@ -35,7 +35,7 @@ _LARCV = (
 """The datasets of sparse tensors, clusters and particles. Each points into the next."""
 
 
-class _Layout(NamedTuple):
+class _Schema(NamedTuple):
     """What the tables with the same members share."""
 
     columns: Mapping[str, Column]
@@ -50,20 +50,20 @@ class FilePart(StoredColumns):
 
     file: File
 
-    def __init__(self, hierarchy: Hierarchy, group: str, layout: _Layout, length: int) -> None:
-        self._hierarchy, self.group, self._layout, self._path = hierarchy, group, layout, _path(group)
+    def __init__(self, hierarchy: Hierarchy, group: str, schema: _Schema, length: int) -> None:
+        self._hierarchy, self.group, self._schema, self._path = hierarchy, group, schema, _path(group)
         self.name = f"{hierarchy.file.path}::{group}" if self._path else hierarchy.file.path
         self.file, self.columns, self.names, self.length = (
             hierarchy.file,
-            layout.columns,
-            layout.names,
+            schema.columns,
+            schema.names,
             length,
         )
         self._sources: dict[str, Source] = {}
         self._flags: dict[str, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FilePart, (self._hierarchy, self.group, self._layout, self.length)
+        return FilePart, (self._hierarchy, self.group, self._schema, self.length)
 
     def source(self, key: str) -> Source:
         if key not in self._sources:
@@ -155,17 +155,17 @@ class Opener:
 
     def __init__(self, named: bool = False) -> None:
         self.named = named
-        self._known: dict[tuple[str, ...] | None, _Layout] = {}
+        self._known: dict[tuple[str, ...] | None, _Schema] = {}
 
     def open(self, hierarchy: Hierarchy, group: str) -> FilePart:
         path = _path(group)
         members = hierarchy.members(path)
-        layout = self._known.get(members)
-        if layout and (length := _length_if_alike(hierarchy, path, layout)):
-            return FilePart(hierarchy, group, layout, length)
+        schema = self._known.get(members)
+        if schema and (length := _length_if_alike(hierarchy, path, schema)):
+            return FilePart(hierarchy, group, schema, length)
         part = self._look_through(hierarchy, group)
         if members and part.length:  # An empty file may have been written with other types.
-            self._known[members] = part._layout
+            self._known[members] = part._schema
         return part
 
     def _look_through(self, hierarchy: Hierarchy, group: str) -> FilePart:
@@ -177,7 +177,7 @@ class Opener:
         columns = {each.name: each.column for each in found} | ({GROUP: _GroupName("")} if self.named else {})
         lengths = {each.name: each.length for each in found if each.length is not None}
         counted = next((columns[name].key for name in lengths), "")
-        part = FilePart(hierarchy, group, _Layout(columns, list(columns), counted, groups), 0)
+        part = FilePart(hierarchy, group, _Schema(columns, list(columns), counted, groups), 0)
         if len(columns) < len(found) + self.named:
             raise ValueError(
                 f"in {part.name}, a nested column and one with a dot in its name have the same name"
@@ -188,12 +188,12 @@ class Opener:
         return part
 
 
-def _length_if_alike(hierarchy: Hierarchy, path: str, layout: _Layout) -> int | None:
+def _length_if_alike(hierarchy: Hierarchy, path: str, schema: _Schema) -> int | None:
     try:
-        for key, names in layout.groups.items():
+        for key, names in schema.groups.items():
             if key and frozenset(hierarchy.members(_under(path, key)) or ()) != names:
                 return None
-        return hierarchy.length(_under(path, layout.counted))
+        return hierarchy.length(_under(path, schema.counted))
     except (FileNotFoundError, DatasetNotFoundError):
         return None
 

@@ -33,7 +33,7 @@ _SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in wa
 _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
 
 
-class _Group(NamedTuple):
+class _PartRows(NamedTuple):
     """The rows of one part, at `place` among all the grouped rows. Their numbers count from `first`."""
 
     part: Contents
@@ -47,7 +47,7 @@ class _Group(NamedTuple):
         return range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
 
 
-class _Model(NamedTuple):
+class _ColumnModel(NamedTuple):
     """The type of a column."""
 
     part: Contents
@@ -62,7 +62,7 @@ class Stacked(Contents):
         self.parts, self.names = parts, names
         self.starts = offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
-        self._models: dict[str, _Model] = {}
+        self._models: dict[str, _ColumnModel] = {}
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
@@ -74,12 +74,12 @@ class Stacked(Contents):
     def hint(self, name: str, names: Sequence[str]) -> str:
         return f" of {self.parts[0].name}{super().hint(name, names)}"
 
-    def _model(self, name: str) -> _Model:
+    def _model(self, name: str) -> _ColumnModel:
         if name not in self._models:
             self._models[name] = self._find_model(name)
         return self._models[name]
 
-    def _find_model(self, name: str) -> _Model:
+    def _find_model(self, name: str) -> _ColumnModel:
         return _model_in(self._holder(name), name)
 
     def _holder(self, name: str) -> Contents:
@@ -95,7 +95,7 @@ class Stacked(Contents):
                 f"column {name!r} is {kind_of(found)} in {part.name}, but {model.kind} in {model.part.name}"
             )
 
-    def _fits(self, found: Values, model: _Model) -> bool:
+    def _fits(self, found: Values, model: _ColumnModel) -> bool:
         if _form(found) != _form(model.empty):
             return False
         own, wanted = innermost(found), innermost(model.empty)
@@ -127,7 +127,7 @@ class Stacked(Contents):
         rows = rows if order is None else rows.take(order)
         parts = (self.parts[owners[start if order is None else order[start]]] for start, _ in spans)
         places = itertools.starmap(slice, spans)
-        groups = [_Group(part, place, rows) for part, place in zip(parts, places, strict=True)]
+        groups = [_PartRows(part, place, rows) for part, place in zip(parts, places, strict=True)]
         return self._read_groups(names, len(rows), order, groups, threads, cache)
 
     def _row_cache(self, names: Sequence[str], cache: ChunkCache) -> RowCache | None:
@@ -157,11 +157,11 @@ class Stacked(Contents):
     ) -> dict[str, Values]:
         return self._read_groups(names, len(rows), None, self._by_part(rows), threads, cache)
 
-    def _by_part(self, rows: Rows) -> list[_Group]:
+    def _by_part(self, rows: Rows) -> list[_PartRows]:
         """For ascending rows."""
         edges = count_before(rows, self.starts)
         return [
-            _Group(self.parts[n], slice(edges.item(n), edges.item(n + 1)), rows, self.starts.item(n))
+            _PartRows(self.parts[n], slice(edges.item(n), edges.item(n + 1)), rows, self.starts.item(n))
             for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()
         ]
 
@@ -170,7 +170,7 @@ class Stacked(Contents):
         names: Sequence[str],
         count: int,
         order: Array | None,
-        groups: list[_Group],
+        groups: list[_PartRows],
         threads: int,
         cache: ChunkCache,
     ) -> dict[str, Values]:
@@ -259,7 +259,7 @@ class Concatenated(Stacked):
     def held(self) -> dict[str, Source]:
         return held_by(self.parts)
 
-    def _find_model(self, name: str) -> _Model:
+    def _find_model(self, name: str) -> _ColumnModel:
         numbered = [(n, part) for n, part in enumerate(self.parts) if part.length] or [(0, self.parts[0])]
         models = {number: _model_in(part, name) for number, part in numbered}
         first, model = next(iter(models.items()))
@@ -269,9 +269,11 @@ class Concatenated(Stacked):
                     f"column {name!r} is {other.kind} in table {number}, but {model.kind} in table {first}"
                 )
         empty = concatenate([each.empty for each in models.values()])
-        return _Model(model.part, empty, model.kind if innermost(empty).dtype.hasobject else kind_of(empty))
+        return _ColumnModel(
+            model.part, empty, model.kind if innermost(empty).dtype.hasobject else kind_of(empty)
+        )
 
-    def _fits(self, found: Values, model: _Model) -> bool:
+    def _fits(self, found: Values, model: _ColumnModel) -> bool:
         if _are_numbers_alike(found, model.empty):
             return np.can_cast(innermost(found).dtype, innermost(model.empty).dtype)
         return super()._fits(found, model)
@@ -330,12 +332,12 @@ def _having(part: Contents, names: Sequence[str]) -> Contents:
     return part
 
 
-def _model_in(part: Contents, name: str) -> _Model:
+def _model_in(part: Contents, name: str) -> _ColumnModel:
     """Objects show their kind of text only in a row."""
     empty = sample = part.read([name], range(0), 1)[name]
     if innermost(empty).dtype == object:
         sample = part.read([name], range(min(part.length, 64)), 1)[name]
-    return _Model(part, empty, kind_of(sample))
+    return _ColumnModel(part, empty, kind_of(sample))
 
 
 def _form(values: Values) -> tuple[int | None, ...]:
