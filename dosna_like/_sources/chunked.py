@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from dosna_like._copying import altered
-from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like._system.threads import in_worker
 from dosna_like.storage import Layout, Source
 
-_BATCH = 512 * KIB  # Of small tiles that are decoded together.
+_BATCH = MIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
 
 
@@ -134,9 +134,11 @@ class ChunkedSource(Source, Cached):
     def decode(self, number: int, place: Any) -> Array:
         """The tile that `find` gave `place` for, at its full or its true size."""
 
-    def decode_many(self, places: dict[int, Any]) -> Array:
-        """Tiles that follow each other along axis 0, as one array. The last may reach beyond the end."""
-        return np.concatenate([self._fill if p is None else self.decode(n, p) for n, p in places.items()])
+    def decode_many(self, places: dict[int, Any], out: Array) -> None:
+        """Tiles that follow each other along axis 0, into a contiguous array with room for full-size ones."""
+        for room, (number, place) in zip(out.reshape(-1, *self.tiling.tile), places.items(), strict=True):
+            tile = self._fill if place is None else self.decode(number, place)
+            room[: len(tile)] = tile
 
     @property
     def _fill(self) -> Array:
@@ -164,7 +166,7 @@ class ChunkedSource(Source, Cached):
 
     def read_into(self, region: Region, out: Array) -> None:
         numbers = self._small_tiles_within(region)
-        if len(numbers) < (2 if in_worker.get() else 4):
+        if len(numbers) < 2:
             self._read_tiles(region, out)
             return
         start, stop, step = region[0].start, region[0].stop, self.tiling.tile[0]
@@ -174,7 +176,11 @@ class ChunkedSource(Source, Cached):
         for first in numbers[:: self._at_once]:
             places = {n: self.find(n) for n in range(first, min(first + self._at_once, numbers.stop))}
             part = out[first * step - start :][: len(places) * step]
-            part[...] = self.decode_many(places)[: len(part)]
+            if len(part) == len(places) * step and part.flags.c_contiguous:
+                self.decode_many(places, part)
+            else:
+                self.decode_many(places, full := np.empty((len(places) * step, *part.shape[1:]), part.dtype))
+                part[...] = full[: len(part)]
             self.cache.count(sum(place is not None for place in places.values()))
 
     def _small_tiles_within(self, region: Region) -> range:

@@ -35,7 +35,7 @@ _LARCV = (
 """The datasets of sparse tensors, clusters and particles. Each points into the next."""
 
 
-class _Layout(NamedTuple):
+class _Schema(NamedTuple):
     """What the tables with the same members share."""
 
     columns: Mapping[str, Column]
@@ -50,20 +50,20 @@ class FilePart(StoredColumns):
 
     file: File
 
-    def __init__(self, hierarchy: Hierarchy, group: str, layout: _Layout, length: int) -> None:
-        self._hierarchy, self.group, self._layout, self._path = hierarchy, group, layout, _path(group)
+    def __init__(self, hierarchy: Hierarchy, group: str, schema: _Schema, length: int) -> None:
+        self._hierarchy, self.group, self._schema, self._path = hierarchy, group, schema, _path(group)
         self.name = f"{hierarchy.file.path}::{group}" if self._path else hierarchy.file.path
         self.file, self.columns, self.names, self.length = (
             hierarchy.file,
-            layout.columns,
-            layout.names,
+            schema.columns,
+            schema.names,
             length,
         )
         self._sources: dict[str, Source] = {}
         self._flags: dict[str, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FilePart, (self._hierarchy, self.group, self._layout, self.length)
+        return FilePart, (self._hierarchy, self.group, self._schema, self.length)
 
     def source(self, key: str) -> Source:
         if key not in self._sources:
@@ -75,6 +75,10 @@ class FilePart(StoredColumns):
             is_whole = self.source(key).layout.dtype.kind in "iu" and not key.endswith(ENDS)
             self._flags[key] = is_whole and any("{bool}" in text for text in self._attrs(key, "datatype"))
         return self._flags[key]
+
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        is_constant = isinstance(self.columns.get(name), _GroupName)
+        return (np.array([self.group]), np.array([len(rows)])) if is_constant else None
 
     def units(self, name: str) -> str:
         key = self.columns[name].values_key
@@ -101,7 +105,9 @@ class _GroupName(Column):
         return part.length
 
     def grain(self, part: Part) -> Grain:
-        return Grain(False, self.take(Reading(part, 1), range(0)).itemsize, 1)
+        return Grain(
+            False, self.take(Reading(part, 1), range(0)).itemsize, max(1, min(self.length(part), 1 << 16))
+        )
 
     def take(self, reading: Reading, rows: Rows) -> Array:
         assert isinstance(reading.part, FilePart)
@@ -149,29 +155,29 @@ class Opener:
 
     def __init__(self, named: bool = False) -> None:
         self.named = named
-        self._known: dict[tuple[str, ...] | None, _Layout] = {}
+        self._known: dict[tuple[str, ...] | None, _Schema] = {}
 
     def open(self, hierarchy: Hierarchy, group: str) -> FilePart:
         path = _path(group)
         members = hierarchy.members(path)
-        layout = self._known.get(members)
-        if layout and (length := _length_if_alike(hierarchy, path, layout)):
-            return FilePart(hierarchy, group, layout, length)
+        schema = self._known.get(members)
+        if schema and (length := _length_if_alike(hierarchy, path, schema)):
+            return FilePart(hierarchy, group, schema, length)
         part = self._look_through(hierarchy, group)
         if members and part.length:  # An empty file may have been written with other types.
-            self._known[members] = part._layout
+            self._known[members] = part._schema
         return part
 
     def _look_through(self, hierarchy: Hierarchy, group: str) -> FilePart:
         groups: _Groups = {}
         with metadata.located(hierarchy.file, group) as (holder, node, _):
-            found = list(_columns(_Node(holder, node.name, "", node, groups), "", 0))
+            found = list(_columns(_Node(_of(holder, hierarchy), node.name, "", node, groups), "", 0))
         if self.named:
             found = [each._replace(name=f"table.{GROUP}") if each.name == GROUP else each for each in found]
         columns = {each.name: each.column for each in found} | ({GROUP: _GroupName("")} if self.named else {})
         lengths = {each.name: each.length for each in found if each.length is not None}
         counted = next((columns[name].key for name in lengths), "")
-        part = FilePart(hierarchy, group, _Layout(columns, list(columns), counted, groups), 0)
+        part = FilePart(hierarchy, group, _Schema(columns, list(columns), counted, groups), 0)
         if len(columns) < len(found) + self.named:
             raise ValueError(
                 f"in {part.name}, a nested column and one with a dot in its name have the same name"
@@ -182,20 +188,25 @@ class Opener:
         return part
 
 
-def _length_if_alike(hierarchy: Hierarchy, path: str, layout: _Layout) -> int | None:
+def _length_if_alike(hierarchy: Hierarchy, path: str, schema: _Schema) -> int | None:
     try:
-        for key, names in layout.groups.items():
+        for key, names in schema.groups.items():
             if key and frozenset(hierarchy.members(_under(path, key)) or ()) != names:
                 return None
-        return hierarchy.length(_under(path, layout.counted))
+        return hierarchy.length(_under(path, schema.counted))
     except (FileNotFoundError, DatasetNotFoundError):
         return None
 
 
+def _of(file: File, known: Hierarchy) -> Hierarchy:
+    """A link may have led to another file."""
+    return known if file is known.file else Hierarchy(file)
+
+
 class _Node(NamedTuple):
-    file: File
+    hierarchy: Hierarchy
     path: str
-    """In `file`."""
+    """In that hierarchy."""
     key: str
     """From the table's group."""
     node: Any
@@ -215,7 +226,9 @@ class _Found(NamedTuple):
 def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
     node = at.node
     if depth > _DEEPEST:
-        raise ValueError(f"the groups of {at.file.path} nest deeper than {_DEEPEST} levels, or form a loop")
+        raise ValueError(
+            f"the groups of {at.hierarchy.file.path} nest deeper than {_DEEPEST} levels, or form a loop"
+        )
     own = name or at.path.rpartition("/")[2]
     if isinstance(node, h5py.Dataset):
         if node.shape and node.dtype.names:
@@ -247,13 +260,18 @@ def _columns(at: _Node, name: str, depth: int) -> Iterator[_Found]:
 
 
 def _member(at: _Node, member: str, name: str, depth: int) -> Iterator[_Found]:
-    path, key = f"{at.path}/{member}", at.child_key(member)
+    path, key = _path(f"{at.path}/{member}"), at.child_key(member)
+    if (length := at.hierarchy.simple_length(path)) is not None:
+        yield _Found(name, Plain(key), length)
+        return
     if at.node.id.links.get_info(member.encode()).type == h5py.h5l.TYPE_HARD:
-        yield from _columns(_Node(at.file, path, key, at.node[member], at.groups), name, depth)
+        yield from _columns(_Node(at.hierarchy, path, key, at.node[member], at.groups), name, depth)
         return
     try:
-        with metadata.located(at.file, path) as (holder, node, _):
-            yield from _columns(_Node(holder, node.name, key, node, at.groups), name, depth)
+        with metadata.located(at.hierarchy.file, path) as (holder, node, _):
+            yield from _columns(
+                _Node(_of(holder, at.hierarchy), node.name, key, node, at.groups), name, depth
+            )
     except (FileNotFoundError, DatasetNotFoundError):  # Using the column will name what is missing.
         yield _Found(name, Plain(key), None)
 

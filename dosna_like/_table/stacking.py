@@ -12,7 +12,7 @@ from dosna_like._grid import KIB, Array, grouped
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, block_rows, held_by, together
+from dosna_like._table.contents import Contents, block_rows, held_by, text_source, together
 from dosna_like._table.ragged import (
     Ragged,
     Rows,
@@ -29,18 +29,25 @@ from dosna_like._table.ragged import (
 from dosna_like._table.row_cache import RowCache
 from dosna_like.storage import Source
 
-_SMALL_PART = 256 * KIB  # Finding a smaller one takes longer than decoding it, and holds the interpreter.
+_SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in waiting for the interpreter.
 _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
 
 
-class _Group(NamedTuple):
+class _PartRows(NamedTuple):
+    """The rows of one part, at `place` among all the grouped rows. Their numbers count from `first`."""
+
     part: Contents
-    rows: Rows
     place: slice
-    """Of those rows among all the grouped rows."""
+    numbers: Rows
+    first: int = 0
+
+    @property
+    def rows(self) -> Rows:
+        own, first = self.numbers[self.place], self.first
+        return range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
 
 
-class _Model(NamedTuple):
+class _ColumnModel(NamedTuple):
     """The type of a column."""
 
     part: Contents
@@ -55,37 +62,40 @@ class Stacked(Contents):
         self.parts, self.names = parts, names
         self.starts = offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
-        self._models: dict[str, _Model] = {}
+        self._models: dict[str, _ColumnModel] = {}
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
-        return held_by(list({part.file or part: part for part in self.parts}.values()))
+        found = held_by(list({part.file: part for part in self.parts}.values()))
+        if len(found) < len(self.parts):
+            found["the groups"] = text_source([part.name for part in self.parts])
+        return found
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return f" of {self.parts[0].name}{super().hint(name, names)}"
 
-    def _model(self, name: str) -> _Model:
+    def _model(self, name: str) -> _ColumnModel:
         if name not in self._models:
             self._models[name] = self._find_model(name)
         return self._models[name]
 
-    def _find_model(self, name: str) -> _Model:
+    def _find_model(self, name: str) -> _ColumnModel:
+        return _model_in(self._holder(name), name)
+
+    def _holder(self, name: str) -> Contents:
         """The first part that has rows sets the type. An empty file may have been written with another."""
         holders = (part for part in self.parts if name in part.names)
         first = next(holders)
-        return _model_in(
-            first if first.length else next((part for part in holders if part.length), first), name
-        )
+        return first if first.length else next((part for part in holders if part.length), first)
 
-    def _checked(self, name: str, part: Contents, found: Values) -> Values:
+    def _check(self, name: str, part: Contents, found: Values) -> None:
         model = self._model(name)
         if not self._fits(found, model):
             raise ValueError(
                 f"column {name!r} is {kind_of(found)} in {part.name}, but {model.kind} in {model.part.name}"
             )
-        return found
 
-    def _fits(self, found: Values, model: _Model) -> bool:
+    def _fits(self, found: Values, model: _ColumnModel) -> bool:
         if _form(found) != _form(model.empty):
             return False
         own, wanted = innermost(found), innermost(model.empty)
@@ -115,14 +125,9 @@ class Stacked(Contents):
             return kept.take(entries)
         order, spans = grouped(owners)
         rows = rows if order is None else rows.take(order)
-        groups = [
-            _Group(
-                self.parts[owners[start if order is None else order[start]]],
-                rows[start:stop],
-                slice(start, stop),
-            )
-            for start, stop in spans
-        ]
+        parts = (self.parts[owners[start if order is None else order[start]]] for start, _ in spans)
+        places = itertools.starmap(slice, spans)
+        groups = [_PartRows(part, place, rows) for part, place in zip(parts, places, strict=True)]
         return self._read_groups(names, len(rows), order, groups, threads, cache)
 
     def _row_cache(self, names: Sequence[str], cache: ChunkCache) -> RowCache | None:
@@ -150,20 +155,22 @@ class Stacked(Contents):
     def _read_ascending(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache
     ) -> dict[str, Values]:
-        edges, groups = count_before(rows, self.starts), []
-        for number in np.flatnonzero(edges[1:] > edges[:-1]).tolist():
-            place, first = slice(edges.item(number), edges.item(number + 1)), self.starts.item(number)
-            own = rows[place]
-            own = range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
-            groups.append(_Group(self.parts[number], own, place))
-        return self._read_groups(names, len(rows), None, groups, threads, cache)
+        return self._read_groups(names, len(rows), None, self._by_part(rows), threads, cache)
+
+    def _by_part(self, rows: Rows) -> list[_PartRows]:
+        """For ascending rows."""
+        edges = count_before(rows, self.starts)
+        return [
+            _PartRows(self.parts[n], slice(edges.item(n), edges.item(n + 1)), rows, self.starts.item(n))
+            for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()
+        ]
 
     def _read_groups(
         self,
         names: Sequence[str],
         count: int,
         order: Array | None,
-        groups: list[_Group],
+        groups: list[_PartRows],
         threads: int,
         cache: ChunkCache,
     ) -> dict[str, Values]:
@@ -178,8 +185,8 @@ class Stacked(Contents):
         threads = threads if threads > 1 and count > 1000 and self.suits_threads(names) else 1
 
         def read_group(number: int) -> None:
-            part, own, place = groups[number]
-            _having(part, names)
+            group = groups[number]
+            part, own, place = _having(group.part, names), group.rows, group.place
             direct = results if order is None else {}
             left = [
                 name
@@ -187,12 +194,11 @@ class Stacked(Contents):
                 if not (name in direct and part.read_into(name, own, direct[name][place], threads, cache))
             ]
             for name, values in part.read(left, own, threads, cache).items() if left else ():
+                self._check(name, part, values)
                 if name in results:
-                    results[name][place if order is None else order[place]] = self._checked(
-                        name, part, values
-                    )
+                    results[name][place if order is None else order[place]] = values
                 else:
-                    pieces[name][number] = self._checked(name, part, values)
+                    pieces[name][number] = values
 
         _visit([group.part for group in groups], read_group, threads)
         for name, found in pieces.items():
@@ -200,6 +206,14 @@ class Stacked(Contents):
             joined = found[0] if is_final else concatenate([*found, models[name]])
             results[name] = joined if order is None else joined[order.argsort()]
         return {name: results[name] for name in names}
+
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        groups = self._by_part(rows) if ascends(rows) else []
+        found = [own for group in groups if (own := group.part.runs(name, group.rows))]
+        if not found or len(found) < len(groups):
+            return None
+        values, counts = map(np.concatenate, zip(*found, strict=True))
+        return values, counts
 
     def grain(self, names: Sequence[str]) -> Grain:
         return together([self._model(name).part.grain([name]) for name in names])
@@ -228,11 +242,16 @@ class Stacked(Contents):
         return np.unique([*edges, self.length])
 
     def units(self, name: str) -> str:
-        return self._model(name).part.units(name)
+        return self._holder(name).units(name)
 
 
 class Concatenated(Stacked):
     """Tables joined by rows. Numbers of different types get a common one, as in `np.concatenate`."""
+
+    def __init__(self, tables: Sequence[Contents], names: list[str]) -> None:
+        """A table that grows in a loop would otherwise nest too deeply."""
+        flat = (table.parts if isinstance(table, Concatenated) else [table] for table in tables)
+        super().__init__(list(itertools.chain.from_iterable(flat)), names)
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return self.parts[0].hint(name, names)
@@ -240,7 +259,7 @@ class Concatenated(Stacked):
     def held(self) -> dict[str, Source]:
         return held_by(self.parts)
 
-    def _find_model(self, name: str) -> _Model:
+    def _find_model(self, name: str) -> _ColumnModel:
         numbered = [(n, part) for n, part in enumerate(self.parts) if part.length] or [(0, self.parts[0])]
         models = {number: _model_in(part, name) for number, part in numbered}
         first, model = next(iter(models.items()))
@@ -250,9 +269,11 @@ class Concatenated(Stacked):
                     f"column {name!r} is {other.kind} in table {number}, but {model.kind} in table {first}"
                 )
         empty = concatenate([each.empty for each in models.values()])
-        return _Model(model.part, empty, model.kind if innermost(empty).dtype.hasobject else kind_of(empty))
+        return _ColumnModel(
+            model.part, empty, model.kind if innermost(empty).dtype.hasobject else kind_of(empty)
+        )
 
-    def _fits(self, found: Values, model: _Model) -> bool:
+    def _fits(self, found: Values, model: _ColumnModel) -> bool:
         if _are_numbers_alike(found, model.empty):
             return np.can_cast(innermost(found).dtype, innermost(model.empty).dtype)
         return super()._fits(found, model)
@@ -297,9 +318,8 @@ def _visit(parts: Sequence[Contents], task: Callable[[int], None], threads: int)
 
     files = [list(run) for _, run in itertools.groupby(range(len(parts)), lambda n: parts[n].file)]
     if threads > 1 and len(parts) >= 2 * threads:
-        for_each(
-            visit_file, files if len(files) >= 2 * threads else [[n] for n in range(len(parts))], threads
-        )
+        runs = files if len(files) >= 2 * threads else [[number] for number in range(len(parts))]
+        for_each(visit_file, runs, threads)
     else:
         for numbers in files:
             visit_file(numbers)
@@ -312,12 +332,12 @@ def _having(part: Contents, names: Sequence[str]) -> Contents:
     return part
 
 
-def _model_in(part: Contents, name: str) -> _Model:
+def _model_in(part: Contents, name: str) -> _ColumnModel:
     """Objects show their kind of text only in a row."""
     empty = sample = part.read([name], range(0), 1)[name]
     if innermost(empty).dtype == object:
         sample = part.read([name], range(min(part.length, 64)), 1)[name]
-    return _Model(part, empty, kind_of(sample))
+    return _ColumnModel(part, empty, kind_of(sample))
 
 
 def _form(values: Values) -> tuple[int | None, ...]:

@@ -1,6 +1,5 @@
 """Contents whose columns come from other contents, or are computed from those."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,11 +8,19 @@ import numpy as np
 from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._grid import Array
 from dosna_like._ranks.wire import describe
-from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order, in_worker
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Blocks, Contents, block_rows, held_by, together
+from dosna_like._table.contents import (
+    Blocks,
+    Contents,
+    block_rows,
+    held_by,
+    subdivided,
+    text_source,
+    together,
+)
+from dosna_like._table.conversions import converted
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
 from dosna_like.storage import Source
@@ -37,16 +44,17 @@ class Computed:
     def __init__(self, name: str, rule: Callable[..., Any], scope: "Scope", trial: Rows) -> None:
         self.name, self.rule, self._trial = name, rule, trial
         self._scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
+        self._inputs = self.scope if isinstance(rule, Formula) else None
 
-    @functools.cached_property
+    @property
     def inputs(self) -> list["Definition"]:
         """The columns that it is known to read."""
-        if isinstance(self.rule, Formula):
-            return list(self._scope.values())
-        columns = BlockColumns(self._scope, Block(self._trial, 1))
-        if len(self._trial):
-            self.rule(columns)
-        return [self._scope[name] for name in columns.used]
+        if self._inputs is None:
+            columns = BlockColumns(self._scope, Block(self._trial, 1))
+            if len(self._trial):
+                self.rule(columns)
+            self._inputs = [self._scope[name] for name in columns.used]
+        return self._inputs
 
     @property
     def scope(self) -> list["Definition"]:
@@ -61,11 +69,14 @@ class Computed:
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
         result = self.rule(BlockColumns(self._scope, block))
-        result = result if isinstance(result, Ragged) else np.asarray(result)
+        found = list(converted(self.name, result))
+        if len(found) != 1 or found[0].name != self.name:
+            raise TypeError(f"the function for {self.name!r} must return one column, not a table or records")
+        result = found[0].values if isinstance(found[0].values, Ragged) else np.asarray(found[0].values)
         if getattr(result, "ndim", 1) == 0 or len(result) != count:
-            found = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
+            given = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
             raise ValueError(
-                f"the function for {self.name!r} must return a row for each of {count}, not {found}"
+                f"the function for {self.name!r} must return a row for each of {count}, not {given}"
             )
         return result
 
@@ -194,6 +205,10 @@ class Combined(Contents):
             name: blocks.in_given_order(concatenate([each.pop(name) for each in found])) for name in names
         }
 
+    def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
+        column = self.columns[name]
+        return column.contents.runs(column.name, rows) if isinstance(column, Taken) else None
+
     def grain(self, names: Sequence[str]) -> Grain:
         return together([contents.grain(own) for contents, own in self._stored(names).items()])
 
@@ -203,7 +218,8 @@ class Combined(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         contents, own = self._costliest(names)
-        return contents.block_edges(own)
+        edges = contents.block_edges(own)
+        return edges if len(self._stored(names)) < 2 else subdivided(edges, block_rows(self.grain(names), 8))
 
     def suits_threads(self, names: Sequence[str]) -> bool:
         contents, own = self._costliest(names)
@@ -229,6 +245,5 @@ class Combined(Contents):
                 facts.append((sources[each.contents], each.name))
             else:
                 facts.append((describe(each.rule), [columns[x] for x in each.scope]))
-        definitions = ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
         found = held_by(list(dict.fromkeys([self._base, *sources])))
-        return found | {f"the definitions of the columns ({len(found)})": definitions}
+        return found | {f"the definitions of the columns ({len(found)})": text_source(facts)}
