@@ -201,3 +201,9 @@ def test_such_tables_pickle_and_feed_loaders(legend, shuffle):  # noqa: F811
         assert {name: own.tolist() for name, own in batch.items()} == {
             name: [own[n] for n in batch.index] for name, own in expected.items()
         }
+
+
+def test_batches_keep_the_entry_numbers_of_a_selection_with_new_arrays():
+    table = dn.Table({"a": np.arange(9)})[[7, 2, 2]].with_columns(b=[1, 2, 3])
+    (batch,) = dn.Loader(table, 3)
+    assert batch.index.tolist() == table.index.tolist() == [7, 2, 2]

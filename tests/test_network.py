@@ -381,3 +381,12 @@ def test_planes_across_chunks_follow_each_write(disk):
             x[step, 1] = step
             assert (x[:, 1] == model[:, 1]).all()
         dn.mpi_barrier()
+
+
+@pytest.mark.parametrize("comm", [None, "self"])
+def test_long_rows_that_lie_far_apart(disk, folder, comm):
+    data = np.arange(300 * 400, dtype="i4").reshape(300, 400)
+    disk.create_dataset("x", data=data, chunks=(7, -1))
+    with dn.Cluster(folder / "store", mode="r", comm=comm) as cluster:
+        for batch in dn.Loader(cluster["pool"], 6, shuffle=True, prefetch=0):
+            assert_same(batch["x"], data[batch.index])

@@ -227,7 +227,7 @@ except dn.AlreadyExistsError:
     print(end="refused" + "".join(pool.cleanup()))
 """
     assert pool.generate("x", 1, "i4", block(rival), resume=True)[0] == len("refused")
-    with pytest.raises(FileNotFoundError, match="another job has removed the unfinished work"):
+    with pytest.raises(FileNotFoundError, match="has been replaced or deleted"):
         pool.generate("y", 1, "i4", block("os.environ['DOSNA_LIKE_S3_LEASE'] = '-1'; pool.cleanup()"))
     assert list(pool) == ["x"]
 

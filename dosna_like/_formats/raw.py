@@ -5,16 +5,20 @@ import math
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._indexing.rows import RowTaking
 from dosna_like._sources.arrays import Tiled
-from dosna_like._sources.chunked import shared_cache
+from dosna_like._sources.chunked import Cached, ChunkCache, shared_cache
 from dosna_like._spans import as_bytes, c_strides, copy_rows, read_box
+from dosna_like._system import host
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import File
 from dosna_like.storage import Layout, Source
 
+_STRETCH = 4 * MIB
 
-class RawSource(Source, Tiled):
+
+class RawSource(Source, Tiled, Cached, RowTaking):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
@@ -89,6 +93,32 @@ class RawSource(Source, Tiled):
                     copy_rows(out[places].reshape(part.shape), part)  # Splitting axes never copies.
                 else:
                     out[places] = woven[key]
+
+    def through(self, cache: ChunkCache) -> Source:
+        return super().through(cache) if self.file.remote else self
+
+    def take_rows(self, rows: Array, out: Array) -> bool:
+        """Long rows that lie far apart, with a positioned read for each."""
+        size = out[0].nbytes
+        if self.tiling.tile[1:] != self.layout.shape[1:] or size < KIB or np.ptp(rows) < 2 * len(rows):
+            return False
+        descriptor, offsets = self.file.open(), self.offset + rows.astype(np.int64) * size
+        if self.cache.reads_all and descriptor.watched:
+            self._fetch_around(descriptor, offsets)
+        descriptor.read_each(offsets.tolist(), as_bytes(out).reshape(len(out), size))
+        return True
+
+    def _fetch_around(self, descriptor: Descriptor, offsets: Array) -> None:
+        """Bring the stretches that hold some rows into the client's cache, in one request each."""
+
+        def unfetched() -> Array:
+            return np.full(self.end // _STRETCH + 1, self.layout.nbytes < host.rank_memory() // 2)
+
+        missing, stretches = self.cache.kept(self._token, unfetched), offsets // _STRETCH
+        for start in np.unique(stretches[missing[stretches]]).tolist():
+            if missing[start]:
+                missing[start] = False
+                descriptor.read(start * _STRETCH, min(_STRETCH, self.end - start * _STRETCH))
 
     def _read_unmapped(self, region: Region, out: Array) -> None:
         descriptor = self.file.open()

@@ -1,6 +1,7 @@
 """Gathering whole rows, as tables and the loader do."""
 
 import itertools
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -16,6 +17,14 @@ _Span = tuple[int, int, int, int]
 """Where the rows of one chunk start and stop among all, and the first and last row to read for them."""
 
 
+class RowTaking(ABC):
+    """A capability of sources that are not in memory, but can read scattered rows faster than as regions."""
+
+    @abstractmethod
+    def take_rows(self, rows: Array, out: Array) -> bool:
+        """False, with nothing read, if these rows do not suit it."""
+
+
 def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
     """Gather valid, non-negative rows into a contiguous array. Each chunk is visited once."""
     if not out.size:
@@ -27,7 +36,7 @@ def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
         array.take(rows, 0, out, "clip")  # Only the default mode goes through a buffer.
     elif source.decodes and layout.chunks[1:] == layout.shape[1:]:
         _take_decoded(source, rows, out, threads)
-    else:
+    elif not (isinstance(reader := source.pinned(), RowTaking) and reader.take_rows(rows, out)):
         ranges = {axis: range(length) for axis, length in enumerate(layout.shape) if axis}
         gather(source, Selection(out.shape, ranges, {0: rows}), out, threads)
 

@@ -63,6 +63,7 @@ class Pass:
         # The cache has room for the chunks that the lanes are in, and for those that they come to next.
         needed = 2.5 * (lanes + 2) * self._grain.rows * self._grain.row_bytes
         self._cache = ChunkCache(max(_SMALLEST_CACHE, int(needed)))
+        self._cache.reads_all = settings.ranks == 1 and 2 * len(order) > settings.reader.entry_count
         self._totals = {"rows": 0, "bytes": 0} | dict.fromkeys(("wait", "read", "transform", "transfer"), 0.0)
         self._stats_of_workers: dict[int, dict[str, float]] = {}
         self._lock = threading.Lock()
@@ -165,7 +166,7 @@ class Pass:
         positions = parts[0] if len(parts) == 1 else np.concatenate([as_array(part) for part in parts])
         entries = compose(settings.reader.entries, compose(self._order, positions))
         try:
-            columns, index = settings.reader.read(entries, self._cache), np.array(as_array(entries))
+            columns, index = settings.reader.read(entries, self._cache), settings.reader.index(entries)
         finally:
             self._spent("read", started)
         key = settings.seed, self._epoch

@@ -21,7 +21,8 @@ _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
 
 
 class _Sized(Protocol):
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
 
 _S = TypeVar("_S", bound=_Sized)
@@ -33,6 +34,8 @@ class ChunkCache:
     def __init__(self, capacity: int, *, private: bool = True) -> None:
         self.capacity, self.private = capacity, private
         self.decoded = 0
+        self.reads_all = False
+        """True if its user will read most of every source, and no other host takes a share."""
         self.reset()
 
     def reset(self) -> None:
@@ -46,11 +49,18 @@ class ChunkCache:
         """What is kept under `key` until a reset: `wanted` at first, or None if it leaves chunks no room."""
         with self._lock:
             if key not in self._reserved:
-                taken = sum(each.nbytes for each in self._reserved.values() if each)
+                taken = sum(each.nbytes for each in self._reserved.values() if each is not None)
                 fits = taken + wanted.nbytes <= self.capacity * 7 // 8
                 self._reserved[key] = wanted if fits else None
                 self._nbytes += wanted.nbytes * fits
             found: _S | None = self._reserved[key]
+        return found
+
+    def kept(self, key: Hashable, make: Callable[[], _S]) -> _S:
+        """Something small, which is made once and stays until a reset."""
+        with self._lock:
+            found: _S = self._reserved[key] if key in self._reserved else make()
+            self._reserved[key] = found
         return found
 
     def find(self, key: Hashable) -> Array | None:

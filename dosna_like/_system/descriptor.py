@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 from dosna_like._errors import CorruptDataError
@@ -81,6 +81,11 @@ class Descriptor:
             if not count:
                 raise self.truncated(offset + len(buffer))
             done += count
+
+    def read_each(self, offsets: Sequence[int], rows: Array) -> None:
+        """Fill each row of bytes from its own offset."""
+        for offset, row in zip(offsets, rows, strict=True):
+            self.read_into(offset, row)
 
     def truncated(self, end: int) -> CorruptDataError:
         return CorruptDataError(f"{self.path} is truncated: it ends before byte {end}")

@@ -1,10 +1,12 @@
 """All that the loader needs of a table."""
 
+import numpy as np
+
 from dosna_like._engine.job import Job
 from dosna_like._grid import Array
 from dosna_like._sources.chunked import ChunkCache
 from dosna_like._table.columns import Grain
-from dosna_like._table.ragged import Rows, Values
+from dosna_like._table.ragged import Rows, Values, as_array
 from dosna_like._table.table import Table
 
 
@@ -16,6 +18,8 @@ class RowReader:
         self.names, self.context = table.columns, table._context
         self.entries: Rows = table._rows
         """The entry number of each row of the table."""
+        self.entry_count = self._contents.length
+        """The rows that the table was selected from."""
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -23,6 +27,10 @@ class RowReader:
     def read(self, entries: Rows, cache: ChunkCache) -> dict[str, Values]:
         """Every column at these entries, as the caller's own arrays. It starts no thread."""
         return self._contents.read(self.names, entries, 1, cache)
+
+    def index(self, entries: Rows) -> Array:
+        """What `Table.index` gives for these. It differs once a selection has been given new arrays."""
+        return np.array(as_array(self._contents.entries(entries)))
 
     def grain(self) -> Grain:
         """What it costs to read a row."""

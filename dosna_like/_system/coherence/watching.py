@@ -8,8 +8,10 @@ import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dosna_like._grid import Array
@@ -97,6 +99,15 @@ class Watched(Remote):
             (Descriptor if self._is_cached(offset + len(buffer)) else Remote).read_into(self, offset, buffer)
         except OSError as error:
             raise self.named(error) if error.errno else error from None
+
+    def read_each(self, offsets: Sequence[int], rows: Array) -> None:
+        """The checks of a read cost more than its call, so they are made once."""
+        with contextlib.suppress(OSError):  # The other way names the cause.
+            if self._is_cached(max(offsets) + rows.shape[1]):
+                calls = map(os.preadv, itertools.repeat(self.fd), zip(rows), offsets)
+                if sum(calls) == rows.size:
+                    return
+        super().read_each(offsets, rows)
 
     def read_uncached(self, offset: int, count: int) -> Array:
         found = super().read_uncached(offset, count)
