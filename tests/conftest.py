@@ -42,9 +42,9 @@ def pytest_collection_modifyitems(items):
             if item.get_closest_marker("collective") and not item.get_closest_marker("mpi"):
                 item.add_marker(pytest.mark.mpi)
         items[:] = [item for item in items if item.get_closest_marker("mpi")]
-        if share := os.environ.get("TEST_SHARE"):
-            part, count = map(int, share.split("/"))
-            items[:] = items[part - 1 :: count]
+    if share := os.environ.get("TEST_SHARE"):
+        part, count = map(int, share.split("/"))
+        items[:] = items[part - 1 :: count]
 
 
 def pytest_runtest_logreport(report):

@@ -7,8 +7,10 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+import scipy.ndimage
 
 import dosna_like as dn
+from dosna_like import ndimage
 from dosna_like._grid import MIB
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -275,3 +277,19 @@ def test_rename(pool, compression):
     assert list(pool) == ["other"] and other[:].tolist() == [5, 6, 3] and dict(other.attrs) == {"unit": "mm"}
     old.apply(np.negative)
     assert other[0] == -5 and pool.cleanup() == []
+
+
+@pytest.mark.collective
+def test_large_chunks_with_short_rows(pool):
+    """The memory backend keeps each of these in one piece."""
+    model = np.random.default_rng(0).random((60, 62, 120), "f4")
+    x = pool.create_dataset("x", data=model, chunks=(32, 32, 64))
+    for index in (np.s_[5:40, 30:33], np.s_[::3, [1, 40], 7], model > 0.999):
+        model[index] = -1
+        if dn.mpi_is_root():
+            x[index] = -1
+    dn.mpi_barrier()
+    for index in (..., np.s_[31:33, 4, 60:70], np.s_[59, 61, 119], np.s_[[3, 50], ::7]):
+        np.testing.assert_array_equal(x[index], model[index])
+    smooth = ndimage.gaussian_filter(x, "y", 1)
+    np.testing.assert_allclose(smooth[...], scipy.ndimage.gaussian_filter(model, 1), atol=1e-6)

@@ -9,7 +9,7 @@ from dosna_like._errors import AlreadyExistsError, PoolNotFoundError
 from dosna_like._grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
 from dosna_like_memory._hosts import Hosts
-from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume
+from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume, TiledVolume
 from dosna_like_memory._shared_rows import SharedRows
 
 
@@ -67,7 +67,7 @@ class MemoryStore(Store):
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
-        kind = SharedRows if layout.growing else SharedVolume
+        kind = SharedRows if layout.growing else TiledVolume if TiledVolume.suits(layout) else SharedVolume
         volume = self._hosts.allocate(layout) if self._hosts else kind(layout, self.ranks)
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)

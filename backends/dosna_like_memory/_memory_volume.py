@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import os
 import shutil
 import uuid
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, at, portion, size_text
+from dosna_like._grid import KIB, Array, Region, Shape, Tiling, at, portion, size_text
+from dosna_like._sources.arrays import Tiled
 from dosna_like._spans import copy_rows
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.host import SHARED_FOLDER, host_memory
@@ -52,11 +54,7 @@ class SharedVolume(MemoryVolume):
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout)
-        ranks.first(lambda: check_room(layout.nbytes, shared=ranks.size > 1))
-        if ranks.size == 1 or not layout.nbytes:
-            self._array = np.zeros(layout.shape, layout.dtype)
-        else:
-            self._array = np.ndarray(layout.shape, layout.dtype, _shared_bytes(layout.nbytes, ranks).data)
+        self._array = _zeros(layout.shape, layout.dtype, ranks)
 
     def read_into(self, region: Region, out: Array) -> None:
         copy_rows(out, at(self._array, region))
@@ -71,6 +69,52 @@ class SharedVolume(MemoryVolume):
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
         self._writes += 1
         np.copyto(at(self._array, region), data, where=mask)
+
+
+class TiledVolume(MemoryVolume, Tiled):
+    """Each chunk in one piece. In a plain array, its short rows would each wait for memory."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout)
+        self._tiling = Tiling(layout.shape, layout.chunks)
+        self._tiles = _zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks)
+
+    @staticmethod
+    def suits(layout: Layout) -> bool:
+        """Large chunks with short rows, which waste little on the edges."""
+        if layout.chunk_nbytes < 128 * KIB or layout.chunks[1:] == layout.shape[1:]:
+            return False
+        nbytes = len(Tiling(layout.shape, layout.chunks)) * layout.chunk_nbytes
+        return layout.chunks[-1] * layout.dtype.itemsize <= KIB and nbytes < 1.25 * layout.nbytes
+
+    def as_tiles(self) -> tuple[Array, Shape]:
+        return self._tiles, self.layout.chunks
+
+    def peek(self, region: Region) -> Array:
+        found = self._tiling.locate(region)
+        return at(self._tiles[found[0]], found[1]) if found else super().peek(region)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        for number, inner, outer in self._tiling.pieces(region):
+            copy_rows(out[outer], self._tiles[number][inner])
+
+    def write(self, region: Region, data: Array) -> None:
+        self._writes += 1
+        for number, inner, outer in self._tiling.pieces(region):
+            copy_rows(self._tiles[number][inner], data[outer].astype(self.layout.dtype, copy=False))
+
+    def write_where(self, region: Region, data: Array, mask: Array) -> None:
+        self._writes += 1
+        np.copyto(self.peek(region), data, where=mask)
+
+
+def _zeros(shape: Shape, dtype: np.dtype[Any], ranks: Ranks) -> Array:
+    """Collective. An array that every rank maps."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    ranks.first(lambda: check_room(nbytes, shared=ranks.size > 1))
+    if ranks.size == 1 or not nbytes:
+        return np.zeros(shape, dtype)
+    return np.ndarray(shape, dtype, _shared_bytes(nbytes, ranks).data)
 
 
 def check_room(nbytes: int, *, shared: bool) -> None:

@@ -118,7 +118,7 @@ class RawSource(Source, Tiled, Cached, RowTaking):
         for start in np.unique(stretches[missing[stretches]]).tolist():
             if missing[start]:
                 missing[start] = False
-                descriptor.read(start * _STRETCH, min(_STRETCH, self.end - start * _STRETCH))
+                descriptor.fetch(start * _STRETCH, _STRETCH)
 
     def _read_unmapped(self, region: Region, out: Array) -> None:
         descriptor = self.file.open()

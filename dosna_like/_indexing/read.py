@@ -59,10 +59,14 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
     return out
 
 
-def split(source: Source, region: Region) -> list[Region]:
-    """Whole-chunk parts of a region, each worth a thread's while."""
-    layout = source.layout
-    cells = (_DECODING_TASK if source.decodes else _TASK) // layout.dtype.itemsize
+def split(source: Source, region: Region, threads: int = 1) -> list[Region]:
+    """Whole-chunk parts of a region, each worth a thread's while.
+
+    Where there are plenty, they are larger, so that threads do not write to the same lines of memory.
+    """
+    layout, itemsize = source.layout, source.layout.dtype.itemsize
+    share = math.prod(extent(region)) * itemsize // (16 * threads)
+    cells = (min(max(share, _DECODING_TASK), _TASK) if source.decodes else _TASK) // itemsize
     return list(cut(region, grow(layout.chunks, layout.shape, cells)))
 
 
@@ -76,7 +80,9 @@ def thread_count(source: Source, nbytes: int, threads: int) -> int:
 
 
 def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
-    if (threads := thread_count(source, out.nbytes, threads)) > 1 and len(parts := split(source, region)) > 1:
+    if (threads := thread_count(source, out.nbytes, threads)) > 1 and len(
+        parts := split(source, region, threads)
+    ) > 1:
         overlapped(lambda part: source.read_into(part, out[relative(part, region)]), parts, threads)
     else:
         source.read_into(region, out)

@@ -87,6 +87,9 @@ class Descriptor:
         for offset, row in zip(offsets, rows, strict=True):
             self.read_into(offset, row)
 
+    def fetch(self, offset: int, count: int) -> None:
+        """Bring bytes from the server into this host's cache."""
+
     def truncated(self, end: int) -> CorruptDataError:
         return CorruptDataError(f"{self.path} is truncated: it ends before byte {end}")
 

@@ -102,8 +102,9 @@ class S3Blobs(Blobs):
             reply = self._request("get_object", key)
         except Refusal:
             return None
-        now = email.utils.parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
-        return Blob(reply["Body"], reply["ETag"]), (now - reply["LastModified"]).total_seconds()
+        headers = reply["ResponseMetadata"]["HTTPHeaders"]
+        now, then = (email.utils.parsedate_to_datetime(headers[name]) for name in ("date", "last-modified"))
+        return Blob(reply["Body"], reply["ETag"]), (now - then).total_seconds()
 
     def put(self, key: str, data: bytes) -> Blob:
         return Blob(data, self._request("put_object", key, Body=data)["ETag"])

@@ -52,6 +52,8 @@ class Client:
         botocore = require("botocore", "S3", "s3")
         from botocore import config, exceptions, handlers, session
 
+        from dosna_like._system.s3_direct import DirectRequests
+
         self._errors, self._room = exceptions, threading.Semaphore(MOST_REQUESTS)
         self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
         seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
@@ -62,12 +64,15 @@ class Client:
             retries={"total_max_attempts": 1},  # Its own retries leave out a reply that is cut short.
             max_pool_connections=MOST_REQUESTS,
             parameter_validation=False,
+            user_agent="dosna_like",  # Its own is put together anew for each request.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
         refuse_keys(endpoint_url=endpoint_url or os.environ.get("AWS_ENDPOINT_URL"))
         try:
-            self._client = session.Session().create_client("s3", endpoint_url=endpoint_url, config=settings)
+            found = session.Session()
+            self._client = found.create_client("s3", endpoint_url=endpoint_url, config=settings)
+            self._direct = DirectRequests(self._client, None if anonymous else found.get_credentials())
         except exceptions.BotoCoreError as error:
             raise OSError(f"cannot set up a connection to S3: {error}") from None
         # Asking before each body is sent would double the wait for a chunk.
@@ -82,10 +87,7 @@ class Client:
         for attempt in itertools.count(1):
             try:
                 with self._room:
-                    reply: dict[str, Any] = getattr(self._client, operation)(**parameters)
-                    if "Body" in reply:
-                        reply["Body"] = reply["Body"].read()
-                    return reply
+                    return self._attempt(operation, parameters, first=attempt == 1)
             except errors.ClientError as error:
                 code = error.response["Error"].get("Code", "")
                 status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
@@ -107,6 +109,15 @@ class Client:
                 break
             pause(attempt)
         raise OSError(errno.EIO, f"{self.endpoint} failed {attempt} times on {url}; the last was: {reason}")
+
+    def _attempt(self, operation: str, parameters: dict[str, Any], first: bool) -> dict[str, Any]:
+        reply = self._direct.send(operation, parameters) if first else None
+        if isinstance(reply, str):
+            raise Refusal(reply)
+        if reply is None:
+            reply = getattr(self._client, operation)(**parameters)
+            reply |= {"Body": reply["Body"].read()} if "Body" in reply else {}
+        return dict(reply)
 
     def _refused(self, url: str, code: str, status: int) -> OSError:
         """The server's own text is left out, since it may quote the keys."""

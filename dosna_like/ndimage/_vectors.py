@@ -16,7 +16,7 @@ from dosna_like._grid import Array
 
 FEATURES: str = binding.get_host_cpu_features().flatten()
 TOGETHER = 4  # Results that share the loads of their rows.
-_NARROW = 32  # Bytes.
+_NARROW, _AHEAD = 32, 1024  # Bytes.
 
 
 def inlined(function: Callable[..., None]) -> Callable[..., None]:
@@ -44,6 +44,8 @@ def _summing(results: int, nbytes: int) -> Any:
         def add(step: Any, which: range) -> None:
             row = builder.load(builder.gep(rows, [builder.add(first, step)]))
             values = builder.load(pointer(data, builder.add(row, shift), given), align=1)
+            if not signature.args[1].mutable:  # It is the source's own memory, and not yet in cache.
+                _prefetch(builder, builder.gep(data, [builder.add(row, shift)]), lanes * given.bitwidth // 8)
             values = _converted(builder, values, given, weight, vector(weight))
             for result in which:
                 factor = builder.load(builder.gep(weights, [builder.sub(step, number(result))]))
@@ -71,6 +73,17 @@ def _summing(results: int, nbytes: int) -> Any:
         return numba.void(work, data, rows, weights, *[numba.int64] * 5), generate
 
     return intrinsic(typed)
+
+
+def _prefetch(builder: Any, place: Any, nbytes: int) -> None:
+    """Ask for what a later vector of this row needs. The processor cannot follow so many rows by itself."""
+    byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for line in range(_AHEAD, _AHEAD + nbytes, 64):
+        builder.call(
+            prefetch, [builder.gep(builder.bitcast(place, byte), [word(line)]), word(0), word(2), word(1)]
+        )
 
 
 def _converted(builder: Any, values: Any, old: Any, new: Any, vector: Any) -> Any:

@@ -13,7 +13,7 @@ import dosna_like as dn
 from benchmarks.harness import OURS, OUT, Contender, Job
 from benchmarks.storing import CHUNKS, SHAPE, volume
 
-BLOSC = {"cname": "zstd", "clevel": 2, "shuffle": "shuffle", "typesize": 2, "blocksize": 0}
+BLOSC = {"cname": "zstd", "clevel": 2, "shuffle": "shuffle", "typesize": 2, "blocksize": 1 << 19}
 
 
 def ours(place, data):

@@ -8,11 +8,12 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.zarr.encoding import Encoding, Sharding, without_checksum
-from dosna_like._grid import Array, Region, Shape, at
+from dosna_like._grid import Array, Region, Shape, at, extent
 from dosna_like._sources.chunked import ChunkedSource, Prefetching
+from dosna_like._spans import copy_rows
 from dosna_like._system.blobs import Blobs
 from dosna_like._system.coherence import Moment
-from dosna_like._system.threads import overlapped
+from dosna_like._system.threads import in_worker, overlapped
 from dosna_like.storage import Layout
 
 _REMEMBERED = 4096
@@ -127,16 +128,20 @@ class ZarrChunks(ChunkedSource, Prefetching):
         overlapped(self.tile, self.tiling.numbers(region).tolist(), self.in_flight)
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self.in_flight == 1:
-            self._read_tiles(region, out)
-            return
-        keep = not self.tiling.aligned(region)
+        pieces = self.tiling.pieces(region)
+        # A chunk that a long read uses up would only push useful ones out of the cache.
+        streaming = len(pieces) > 1 or in_worker.get()
 
         def copy(piece: tuple[int, Region, Region]) -> None:
             number, inner, outer = piece
-            at(out, outer)[...] = self.tile(number, keep)[inner]
+            keep = not (streaming and extent(inner) == extent(self.tiling[number]))
+            copy_rows(at(out, outer), at(self.tile(number, keep), inner).astype(out.dtype, copy=False))
 
-        overlapped(copy, self.tiling.pieces(region), self.in_flight)
+        if self.in_flight > 1:
+            overlapped(copy, pieces, self.in_flight)
+        else:
+            for piece in pieces:
+                copy(piece)
 
     def peek(self, region: Region) -> Array:
         return super().peek(region).astype(self.layout.dtype, copy=False)

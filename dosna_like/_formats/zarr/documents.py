@@ -13,6 +13,7 @@ from dosna_like._system.blobs import Blob
 from dosna_like.storage import Layout
 
 DOCUMENT = "zarr.json"
+_ZSTD_BLOCK = 1 << 19  # Blosc sets zstd up anew for each block, and its own choice is smaller.
 CHECKSUM = {"name": "crc32c"}
 
 
@@ -85,9 +86,15 @@ def portable_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return portable
 
 
-def blosc(name: str, level: int, itemsize: int) -> Document:
+def blosc(name: str, level: int, itemsize: int, blocksize: int = 0) -> Document:
     typesize = itemsize if itemsize < 256 else 1
-    settings = {"cname": name, "clevel": level, "shuffle": "shuffle", "typesize": typesize, "blocksize": 0}
+    settings = {
+        "cname": name,
+        "clevel": level,
+        "shuffle": "shuffle",
+        "typesize": typesize,
+        "blocksize": blocksize,
+    }
     return {"name": "blosc", "configuration": settings}
 
 
@@ -99,5 +106,5 @@ def codecs_for(compression: str | None, level: int | None, itemsize: int) -> lis
     if compression == "gzip":
         return [{"name": "gzip", "configuration": {"level": level}}, CHECKSUM]
     if compression == "zstd":
-        return [blosc("zstd", min(9, (level + 1) // 2), itemsize), CHECKSUM]
+        return [blosc("zstd", min(9, (level + 1) // 2), itemsize, _ZSTD_BLOCK), CHECKSUM]
     return [blosc("lz4", max(1, 10 - level), itemsize), CHECKSUM]

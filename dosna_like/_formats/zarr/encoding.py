@@ -65,6 +65,7 @@ class Encoding:
                 settings["clevel"],
                 compressor=settings["cname"],
                 shuffle=_SHUFFLES.index(settings["shuffle"]),
+                blocksize=settings.get("blocksize", 0),
                 numthreads=1,
             )
         elif self.compressor == "gzip":

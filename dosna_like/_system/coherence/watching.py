@@ -109,6 +109,12 @@ class Watched(Remote):
                     return
         super().read_each(offsets, rows)
 
+    def fetch(self, offset: int, count: int) -> None:
+        """Advice to read ahead covers only 128 KiB a call, so the bytes are sent to nowhere."""
+        with contextlib.suppress(OSError), Descriptor(os.devnull, os.O_WRONLY) as nowhere:
+            if self._is_cached(offset):
+                os.sendfile(nowhere.fd, self.fd, offset, count)
+
     def read_uncached(self, offset: int, count: int) -> Array:
         found = super().read_uncached(offset, count)
         if len(found) < count and (before := self._known):  # The file may have grown since we last asked.
