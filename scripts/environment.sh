@@ -1,5 +1,6 @@
 # Sourced by the scripts beside it. `prepare EXTRAS` makes the virtual environment on first use, and enters it.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+unset PYTHONDONTWRITEBYTECODE # Each of the many jobs that tests start would compile the package anew.
 venv=${DOSNA_LIKE_VENV:-$root/.venv}
 
 prepare() {

@@ -59,14 +59,14 @@ def test_no_address_starts_two_chunks(disk, folder):
 
 def test_a_chunk_that_moves_while_it_is_read(disk, monkeypatch):
     x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
-    decoded, moves = StoredChunks._decoded, []
+    decoded, moves = StoredChunks._decode_into, []
 
     def late(*given):
         if moves:
             shuffle_places(x, moves.pop())
         return decoded(*given)
 
-    monkeypatch.setattr(StoredChunks, "_decoded", late)
+    monkeypatch.setattr(StoredChunks, "_decode_into", late)
     for index in [..., 0, 3, np.s_[1:3]] * 5:
         x[...] = ROWS
         moves.append(30)
@@ -102,8 +102,8 @@ def test_another_job_reads_while_chunks_take_each_others_room(disk, folder):
     reader = start(
         script("""
             from dosna_like._formats.hdf5.reader import StoredChunks
-            pool, decoded = dn.Cluster("store", mode="r")["pool"], StoredChunks._decoded
-            StoredChunks._decoded = lambda *given: time.sleep(0.001) or decoded(*given)
+            pool, decoded = dn.Cluster("store", mode="r")["pool"], StoredChunks._decode_into
+            StoredChunks._decode_into = lambda *given: time.sleep(0.001) or decoded(*given)
             print(flush=True)
             for _ in range(int(os.environ.get("TEST_EXAMPLES", 30))):
                 assert (pool["x"][...] % 10 == np.arange(1, 7)[:, None]).all() and not pool.verify()

@@ -159,7 +159,7 @@ def test_mistakes_are_named(pool, func, options, error, words):
 def test_blocks_that_cannot_fit_are_refused_before_any_work(disk):
     huge = dn.asdataset(np.broadcast_to(np.float32(0), (1 << 18, 1 << 18)))
     with pytest.raises(
-        MemoryError, match=r"GiB for each block of \(262144, 262144\).* choose smaller blocks="
+        MemoryError, match=r"GiB for each block of \(262144, 262144\).* choose smaller blocks"
     ):
         huge.map(pytest.fail, "x", blocks=-1, pool=disk)
     assert not list(disk) and disk.cleanup() == []

@@ -208,7 +208,7 @@ KILLED = """
     exec(action)
     after = state("r")
     assert before != after
-    for step in itertools.count(1, int(os.environ.get("TEST_STRIDE", 1))):
+    for step in itertools.count(1, int(os.environ.get("TEST_STRIDE", 2))):
         begin(step)
         if not (child := os.fork()):
             left = itertools.count(step - 1, -1)

@@ -54,7 +54,7 @@ def arranged(layout: Layout, index: Any, value: Any) -> tuple[Selection, Array]:
 
 def _write_region(volume: Volume, region: Region, data: Array, threads: int) -> None:
     if (threads := thread_count(volume, data.nbytes, threads)) > 1 and len(
-        parts := split(volume, region)
+        parts := split(volume, region, threads)
     ) > 1:
         overlapped(lambda part: volume.write(part, data[relative(part, region)]), parts, threads)
     else:
