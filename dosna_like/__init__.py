@@ -4,6 +4,10 @@ A call marked *collective* is made by every rank of the communicator, in the sam
 same result or the same error. Any rank or thread may make any other call at any time.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+from dosna_like import storage as storage
 from dosna_like._errors import (
     AlreadyExistsError,
     CollectiveError,
@@ -15,8 +19,6 @@ from dosna_like._errors import (
     ReadOnlyError,
 )
 from dosna_like._geometry import Geometry
-from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, open
-from dosna_like._loader import Batch, Loader
 from dosna_like._ranks.guard import guard_job as _guard_job
 from dosna_like._ranks.helpers import (
     MpiTimer,
@@ -28,7 +30,30 @@ from dosna_like._ranks.helpers import (
     mpi_size,
     pprint,
 )
-from dosna_like._table import Ragged, Table, TableWriter, patches
+
+_LOADED_WHEN_USED = {
+    "_handles": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "open"),
+    "_loader": ("Batch", "Loader"),
+    "_table": ("Ragged", "Table", "TableWriter", "patches"),
+}
+
+if TYPE_CHECKING:
+    from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, open
+    from dosna_like._loader import Batch, Loader
+    from dosna_like._table import Ragged, Table, TableWriter, patches
+else:
+
+    def __getattr__(name):
+        for layer, names in _LOADED_WHEN_USED.items():
+            if name in names:
+                return globals().setdefault(
+                    name, getattr(importlib.import_module(f"{__name__}.{layer}"), name)
+                )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "1.0.0"
 

@@ -157,12 +157,12 @@ def test_mistakes_are_named(pool, func, options, error, words):
 
 
 def test_blocks_that_cannot_fit_are_refused_before_any_work(disk):
-    huge = dn.asdataset(np.broadcast_to(np.float32(0), (1 << 18, 1 << 18)))
+    huge = disk.create_dataset("huge", (1 << 18, 1 << 18), chunks=1 << 13, compression="lz4")
     with pytest.raises(
         MemoryError, match=r"GiB for each block of \(262144, 262144\).* choose smaller blocks"
     ):
-        huge.map(pytest.fail, "x", blocks=-1, pool=disk)
-    assert not list(disk) and disk.cleanup() == []
+        huge.map(pytest.fail, "x", blocks=-1)
+    assert list(disk) == ["huge"] and disk.cleanup() == []
 
 
 def test_a_dataset_without_a_pool_needs_one(pool):

@@ -97,7 +97,8 @@ def test_importing_and_help_load_nothing_heavy():
         try:
             main(["--help"])
         finally:
-            print(sorted(sys.modules.keys() & {"matplotlib", "mpi4py", "numba", "scipy", "torch"}))
+            heavy = "awkward botocore hdf5plugin matplotlib mpi4py mrcfile numba pandas pyarrow scipy"
+            print(sorted(sys.modules.keys() & {*heavy.split(), "tifffile", "torch", "zarr"}))
     """
     assert run(code).stdout.endswith("\n[]\n")
 

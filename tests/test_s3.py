@@ -331,7 +331,7 @@ def test_a_job_that_wakes_after_another_took_over_changes_nothing(bucket, resume
 
 
 def test_an_overwrite_that_fails_late_leaves_the_new_array(bucket, proxy, monkeypatch):
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
     dn.asdataset(DATA).export(url := f"{bucket}/a.zarr")
     proxy.fault = lambda method, path, headers: "500" if "x-amz-copy-source" in headers else None
     with pytest.raises(OSError, match="the new array is whole at") as caught:

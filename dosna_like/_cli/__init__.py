@@ -1,10 +1,11 @@
 """The `dosna-like` command, alone or under a launcher."""
 
 import os
+import pkgutil
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 
-from dosna_like._cli import doctor
 from dosna_like._cli.parser import parse
 from dosna_like._errors import Error
 from dosna_like._ranks import group_of, launch
@@ -16,12 +17,13 @@ _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, Imp
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = parse(argv)
+    run: Callable[[Namespace], int | None] = pkgutil.resolve_name(f"{__name__}.{arguments.run}")
     try:
         if arguments.command == "doctor":  # It must still work where MPI does not.
-            return doctor.run(arguments)
+            return run(arguments) or 0
         # A mistake that only one rank meets is then raised on all, and reported once.
         with group_of().collective(f"dosna-like {arguments.command}"):
-            status: int = arguments.run(arguments) or 0
+            status = run(arguments) or 0
             sys.stdout.flush()
     except BrokenPipeError:  # A reader such as `head` has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

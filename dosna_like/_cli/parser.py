@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dosna_like import __version__
-from dosna_like._cli import demo, doctor, filter_kinds, inspecting, labelling, listing, pictures, transforming
+from dosna_like._cli import filter_kinds
 from dosna_like._compression import LEVELS
 from dosna_like._ranks import launch
 from dosna_like._sources.halo import BOUNDARIES
@@ -93,7 +93,10 @@ _EXAMPLES = {
 }
 
 
-def _command(commands: Any, name: str, run: Any, summary: str, *examples: str) -> argparse.ArgumentParser:
+def _command(
+    commands: Any, name: str, run: str | None, summary: str, *examples: str
+) -> argparse.ArgumentParser:
+    """`run` names a function of this package, whose module is loaded only if the command is given."""
     epilog = "\n  ".join(["examples:", *examples])
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
@@ -137,20 +140,20 @@ def _add_transform(parser: argparse.ArgumentParser) -> None:
 def _add_inspecting(commands: Any) -> None:
     summary = "show a store, a pool, an HDF5 file or a Zarr group as a tree"
     parser = _command(
-        commands, "ls", listing.ls, summary, "dosna-like ls store", "dosna-like ls a.nxs::entry"
+        commands, "ls", "listing.ls", summary, "dosna-like ls store", "dosna-like ls a.nxs::entry"
     )
     parser.add_argument("path", nargs="?", default=".", help="a folder, FILE or FILE::GROUP (default: .)")
     parser.add_argument("--depth", type=int, metavar="N", help="show only so many levels")
     _add_json(parser)
 
     summary = "describe one dataset, with its axes and attributes"
-    parser = _command(commands, "info", inspecting.info, summary, "dosna-like info 'frames/*.tif'")
+    parser = _command(commands, "info", "inspecting.info", summary, "dosna-like info 'frames/*.tif'")
     parser.add_argument("source", help=_SOURCE)
     _add_json(parser)
 
     summary = "compute the minimum, maximum, mean and standard deviation"
     example = "dosna-like stats store/scan/raw.h5 --percentiles 1,50,99"
-    parser = _command(commands, "stats", inspecting.stats, summary, example)
+    parser = _command(commands, "stats", "inspecting.stats", summary, example)
     parser.add_argument("source", help=_SOURCE)
     parser.add_argument("--percentiles", type=_numbers, default=(), metavar="Q,...", help="exact ones to add")
     parser.add_argument("--skipna", action="store_true", help="ignore NaN")
@@ -159,7 +162,7 @@ def _add_inspecting(commands: Any) -> None:
 
     summary = "save a picture of a slice, or of three orthogonal ones"
     examples = "dosna-like show map.mrc map.png", "dosna-like show raw.h5 sino.png --axis 1 --index 200"
-    parser = _command(commands, "show", pictures.show, summary, *examples)
+    parser = _command(commands, "show", "pictures.show", summary, *examples)
     parser.add_argument("source", help=_SOURCE)
     parser.add_argument("picture", nargs="?", help="a .png file (default: named after the source, here)")
     parser.add_argument("--axis", type=int, help="show one slice, across this axis")
@@ -180,7 +183,7 @@ def _add_transforming(commands: Any) -> None:
         "dosna-like copy store/scan/smooth.h5 smooth.mrc",
     )
     summary = "import, export, rechunk or recompress, by extension"
-    _add_transform(parser := _command(commands, "copy", transforming.copy, summary, *examples))
+    _add_transform(parser := _command(commands, "copy", "transforming.copy", summary, *examples))
     group = parser.add_argument_group("changes, in this order")
     group.add_argument("--index", type=_index, help="a crop as in NumPy, such as 10:200,...,::2")
     group.add_argument(
@@ -203,7 +206,7 @@ def _add_transforming(commands: Any) -> None:
         example = " ".join(
             [f"dosna-like filter {kind} raw.h5 out.h5", *(_EXAMPLES.get(name, "") for name in options)]
         )
-        parser = _command(kinds, kind, transforming.filtered, summary, " ".join(example.split()))
+        parser = _command(kinds, kind, "transforming.filtered", summary, " ".join(example.split()))
         parser.set_defaults(function=function)
         _add_transform(parser)
         for name in options:
@@ -212,7 +215,7 @@ def _add_transforming(commands: Any) -> None:
 
 def _add_label(commands: Any) -> None:
     example = "mpiexec -n 4 dosna-like label smooth.h5 labels.h5 --threshold 0.5 --table objects.h5"
-    parser = _command(commands, "label", labelling.label, "number the objects above a threshold", example)
+    parser = _command(commands, "label", "labelling.label", "number the objects above a threshold", example)
     _add_transform(parser)
     parser.add_argument("--threshold", type=float, required=True, metavar="T", help="objects lie above it")
     parser.add_argument("--table", metavar="FILE", help="an HDF5 file for their sizes, places and values")
@@ -220,23 +223,23 @@ def _add_label(commands: Any) -> None:
 
 def _add_upkeep(commands: Any) -> None:
     summary = "read every chunk, and report those that are damaged"
-    parser = _command(commands, "verify", inspecting.verify, summary, "dosna-like verify store")
+    parser = _command(commands, "verify", "inspecting.verify", summary, "dosna-like verify store")
     parser.add_argument("path", help="a store, a pool or one dataset")
     _add_progress(parser)
     _add_json(parser)
 
     summary = "remove what ended jobs left behind, resumable work included"
-    parser = _command(commands, "cleanup", transforming.cleanup, summary, "dosna-like cleanup store")
+    parser = _command(commands, "cleanup", "transforming.cleanup", summary, "dosna-like cleanup store")
     parser.add_argument("path", help="a store, a pool, or a folder that was written to")
     _add_json(parser)
 
     summary = "check MPI, its launcher, threads, shared memory and file locks"
-    parser = _command(commands, "doctor", doctor.run, summary, "mpiexec -n 4 dosna-like doctor /scratch")
+    parser = _command(commands, "doctor", "doctor.run", summary, "mpiexec -n 4 dosna-like doctor /scratch")
     parser.add_argument("folder", nargs="?", default=".", help="where stores will be kept (default: .)")
     _add_json(parser)
 
     summary = "smooth a volume, check it against SciPy, and save a picture"
-    parser = _command(commands, "demo", demo.run, summary, "mpiexec -n 2 dosna-like demo --size 384")
+    parser = _command(commands, "demo", "demo.run", summary, "mpiexec -n 2 dosna-like demo --size 384")
     parser.add_argument("source", nargs="?", help="FILE[::KEY] (default: a generated, noisy phantom)")
     parser.add_argument("--size", type=_lengths, metavar="SHAPE", help="of the phantom (default: 256)")
     parser.add_argument("--chunks", type=_lengths, default=64, metavar="SHAPE", help="(default: 64)")

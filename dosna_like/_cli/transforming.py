@@ -80,7 +80,10 @@ def _within(limits: Any, block: Array) -> Array:
 
 
 def filtered(given: Namespace) -> None:
-    function, settings = given.function, {name: getattr(given, name) for name in _SETTINGS if name in given}
+    function, settings = (
+        getattr(ndimage, given.function),
+        {name: getattr(given, name) for name in _SETTINGS if name in given},
+    )
     transform(
         given,
         lambda source, name, **output: function(source, name, **settings, **output),

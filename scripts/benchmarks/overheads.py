@@ -39,6 +39,7 @@ def start_up():
     for label, arguments in [
         ("import numpy, h5py", ("-c", "import numpy, h5py")),
         ("import dosna_like", ("-c", "import dosna_like")),
+        ("the same, and its first use", ("-c", "from dosna_like import Cluster")),
         ("dosna-like --help", ("-m", "dosna_like", "--help")),
         ("filter gaussian on 64³, first run", filtering),
         ("filter gaussian on 64³, later runs", filtering),
