@@ -44,12 +44,9 @@ class ZarrFolderStore(FolderStore):
     def _candidates(self, pool: str) -> dict[str, bool]:
         """Names, and whether each is listed. One is not while its dataset is replaced, but its sidecar is."""
         entries = [entry for entry in self._entries(pool) if not workspace.workspace_of(entry)]
-        names = {entry[1:].removesuffix(naming.LOCK): False for entry in entries if _is_sidecar(entry)}
-        return {
-            name: listed
-            for name, listed in (names | dict.fromkeys(entries, True)).items()
-            if name[:1] not in "."
-        }
+        locked = {entry[1:].removesuffix(naming.LOCK) for entry in entries if _is_sidecar(entry)}
+        listed = {entry for entry in entries if entry[0] != "."}
+        return {name: name in listed for name in listed | locked if name and name[0] != "."}
 
     def names(self, pool: str) -> list[str]:
         found = self._candidates(pool).items()
@@ -142,19 +139,23 @@ class ZarrFolderStore(FolderStore):
 
     def _cleanup(self, pool: str) -> list[str]:
         removed = workspace.sweep(self._folder(pool))
-        for name in sorted(self._candidates(pool)):
-            path = self._path(pool, name)
-            if naming.located(path) or (
-                not coherence.exists(path) and coherence.exists(coherence.sidecar_path(path))
-            ):
-                aside = [naming.aside_path(path)] * coherence.exists(naming.aside_path(path))
-                with naming.renaming(path):
-                    entries = coherence.listdir(path) if coherence.exists(path) else []
-                    parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
-                    for part in parts:
-                        os.unlink(part)
-                removed += aside + parts + [coherence.sidecar_path(path)] * (not entries)
+        for name, listed in sorted(self._candidates(pool).items()):
+            if not listed or naming.located(self._path(pool, name)):
+                removed += _tidied(self._path(pool, name))
         return removed
+
+
+def _tidied(path: str) -> list[str]:
+    """Remove what killed writers left of one dataset, and name it. Taking its locks does most of that."""
+    hidden = [
+        each for each in (naming.aside_path(path), coherence.sidecar_path(path)) if coherence.exists(each)
+    ]
+    with naming.renaming(path):
+        entries = coherence.listdir(path) if coherence.exists(path) else []
+        parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
+        for part in parts:
+            os.unlink(part)
+    return [each for each in hidden if not coherence.exists(each)] + parts
 
 
 def _is_sidecar(entry: str) -> bool:

@@ -41,8 +41,7 @@ def run(given: Namespace) -> int:
     if is_s3(store):  # The picture stays here.
         given.output, given.backend = "demo-output", "zarr" if given.backend == "hdf5" else given.backend
     group_of().first(lambda: os.makedirs(check_local(given.output), exist_ok=True))
-    options = {"backend": given.backend, "threads": given.threads, "progress": given.progress}
-    with Cluster(store, **options, **places.server_options(store, given)) as cluster:
+    with places.cluster_at(store, given, backend=given.backend) as cluster:
         pool = cluster.create_pool("demo", exist_ok=True)
         with MpiTimer() as loading:
             volume = _load(pool, source, given)

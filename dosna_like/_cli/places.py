@@ -68,6 +68,12 @@ def holds_pools(path: str, given: Namespace) -> bool:
     return not extensions & {".tif", ".tiff"} or bool(extensions & {"", ".h5"})
 
 
+def cluster_at(place: str, given: Namespace, **options: Any) -> Cluster:
+    """Collective."""
+    options |= server_options(place, given)
+    return Cluster(place, threads=given.threads, progress=given.progress, **options)
+
+
 @contextlib.contextmanager
 def pools_in(
     folder: str, given: Namespace, backend: str = "hdf5", **options: Any
@@ -75,8 +81,7 @@ def pools_in(
     """Collective. A folder as a pool, and its subfolders as more, so that a store and a pool both work."""
     if not is_s3(folder) and not os.path.isdir(folder):
         raise FileNotFoundError(f"there is no folder {folder}")
-    options |= {"threads": given.threads, "progress": given.progress, **server_options(folder, given)}
-    with Cluster(folder, backend=backend, **options) as cluster:
+    with cluster_at(folder, given, backend=backend, **options) as cluster:
         names = [ITSELF, *cluster]
         if isinstance(root := blobs_of(folder, given), S3Blobs):
             names = names if Catalog(root).exists() else names[1:]

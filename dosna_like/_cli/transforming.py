@@ -22,7 +22,7 @@ from dosna_like._formats.zarr.catalog import Catalog
 from dosna_like._formats.zarr.uploading import check_prefix
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array
-from dosna_like._handles import Cluster, Dataset, Pool, arguments
+from dosna_like._handles import Dataset, Pool, arguments
 from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.derived import operands, outline
@@ -80,10 +80,8 @@ def _within(limits: Any, block: Array) -> Array:
 
 
 def filtered(given: Namespace) -> None:
-    function, settings = (
-        getattr(ndimage, given.function),
-        {name: getattr(given, name) for name in _SETTINGS if name in given},
-    )
+    function = getattr(ndimage, given.function)
+    settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
     transform(
         given,
         lambda source, name, **output: function(source, name, **settings, **output),
@@ -109,9 +107,8 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
             source = (operation or Dataset.copy)(source, found[1], **output)
         else:
             if operation or output:
-                pools = stack.enter_context(
-                    places.pools_in(stack.enter_context(_scratch(anchor, given.resume)), given)
-                )
+                scratch = stack.enter_context(_scratch(anchor, given.resume))
+                pools = stack.enter_context(places.pools_in(scratch, given))
                 output |= {"pool": pools[places.ITSELF], "overwrite": True}
                 source = (operation or Dataset.copy)(source, "result", **output)
             source.export(path, key or "data", **how)
@@ -145,12 +142,7 @@ def _in_a_pool(
                 f"a target on S3 ends in .zarr, or is s3://bucket/store/pool/name, unlike {target.url}"
             )
         store, pool = os.path.split(folder)
-        options = {
-            "threads": given.threads,
-            "progress": given.progress,
-            **places.server_options(store, given),
-        }
-        return stack.enter_context(Cluster(store, **options)).create_pool(pool, exist_ok=True), name
+        return stack.enter_context(places.cluster_at(store, given)).create_pool(pool, exist_ok=True), name
     if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
         return stack.enter_context(places.pools_in(folder, given))[places.ITSELF], name[:-3]
     return None
