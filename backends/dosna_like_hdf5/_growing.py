@@ -166,14 +166,14 @@ class GrowingVolume(HDF5Volume):
         old, capacity, _ = header.extent
         if self.decodes or old + len(rows) > capacity:
             return False
-        ((start, data),) = header.changes(header.extent._replace(rows=old + len(rows)))
+        longer, start, data = header.with_rows(old + len(rows))
         if not _write_in_place(chunks, file, (slice(old, old + len(rows)), *whole(rows.shape[1:])), rows):
             return False
         if file.remote or self._access.sync or start + len(data) > mmap.PAGESIZE or not side.size():
             redo.commit(side, file, [(0, edit.block.raw), (start, data)], self._access.sync)
         else:
             file.write(start, data)
-            self._note(header.changed([(start, data)]))  # This spares the next append a search.
+            self._note(longer)  # This spares the next append a search.
         return True
 
     def _commit(self, edit: _Edit, rows: Array, length: int, reserve: bool = False) -> None:
@@ -218,20 +218,21 @@ class GrowingVolume(HDF5Volume):
 
 def _write_in_place(chunks: IndexedChunks, file: Descriptor, region: Region, data: Array) -> bool:
     """Into uncompressed chunks. False, with nothing written, if one has no place in the file yet."""
+    if data.shape == chunks.tiling.tile and data.flags.c_contiguous and (one := chunks.tiling.locate(region)):
+        if entry := chunks.find(one[0]):
+            file.write(entry[0], as_bytes(data))
+        return bool(entry)
     pieces = [(chunks.find(number), inner, outer) for number, inner, outer in chunks.tiling.pieces(region)]
     if not all(entry for entry, _, _ in pieces):
         return False
     for entry, inner, outer in pieces:
         assert entry
-        if (part := data[outer]).shape == chunks.tiling.tile and part.flags.c_contiguous:
-            file.write(entry[0], as_bytes(part))
-        else:
-            write_box(file.write, entry[0], chunks.tiling.tile, inner, part, file.read_into, 1 << 14)
+        write_box(file.write, entry[0], chunks.tiling.tile, inner, data[outer], file.read_into)
     return True
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:
-    return dataclasses.replace(layout, shape=(rows, *layout.shape[1:]))
+    return altered(layout, shape=(rows, *layout.shape[1:]))
 
 
 def _count(layout: Layout, rows: int) -> int:

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import json
+import math
 import mmap
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -279,7 +280,9 @@ class HDF5Volume(FileSource, Volume):
                     file.write(place.address, chunk)
             file.write(start, *appended)
         if reserved:
-            start, size = end + -end % mmap.PAGESIZE, self.layout.chunk_nbytes
+            size = self.layout.chunk_nbytes
+            # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
+            start = end + -end % max(mmap.PAGESIZE, math.gcd(size, 2 * MIB))
             entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
             file.resize(end := start + len(reserved) * size)
             if not file.remote:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -228,9 +228,9 @@ def _remove(blobs: S3Blobs) -> None:
     blobs.delete(*blobs.keys())
 
 
-def _abandon_dead(catalog: Catalog, prefixes: Iterable[str]) -> list[str]:
+def _abandon_dead(catalog: Catalog, prefixes: list[str]) -> list[str]:
     """Remove those of some drafts that no live job holds. One that is resumed meanwhile has a new owner."""
-    drafts = catalog.read().drafts
+    drafts = catalog.read().drafts if prefixes else {}
     dead = {each: drafts.get(each) for each in prefixes if not is_alive(catalog.blobs.at(each))}
 
     def abandon(listing: Listing) -> list[str]:
@@ -249,6 +249,8 @@ class _S3Draft(ZarrDraft):
     def __init__(self, catalog: Catalog, name: str, prefix: str, group: Group, lease: Lease | None) -> None:
         super().__init__(catalog.blobs.at(prefix), group)
         self._catalog, self._name, self._prefix, self._lease = catalog, name, prefix, lease
+        self._outdated: list[str] = []
+        """The resumable drafts of its name that there were when it was published."""
 
     def written(self) -> Array:
         return np.array(self._group.first(lambda: self._numbers(self._array.blobs.keys())), np.int64)
@@ -283,6 +285,7 @@ class _S3Draft(ZarrDraft):
             if seal is not None and listing.seals.get(listing.datasets.get(self._name, "")) != seal:
                 raise _Unsealed
             del listing.drafts[self._prefix]
+            self._outdated = _resumable(listing, self._name)
             _give_name(self._catalog, listing, self._name, self._prefix, overwrite)
 
         _change_and_sweep(self._catalog, publish)
@@ -295,7 +298,7 @@ class _S3Draft(ZarrDraft):
             self._lease.stop()
             with contextlib.suppress(OSError, PoolNotFoundError):
                 volume.blobs.delete(LEASE)
-                _abandon_dead(self._catalog, _resumable(self._catalog.read(), self._name))
+                _abandon_dead(self._catalog, self._outdated)
         return volume
 
     def discard(self) -> None:

@@ -90,9 +90,10 @@ class ZarrDraft(Draft):
     prefilled = True
 
     def __init__(self, blobs: Blobs, group: Group) -> None:
-        self._array, self._group = StoredArray(blobs), group
+        blob = blobs.get(DOCUMENT)
+        self._array, self._group = StoredArray(blobs, blob), group
         self.layout = self._array.layout
-        self._filler = ChunkFiller(blobs, self.layout, self._array.document())
+        self._filler = ChunkFiller(blobs, self.layout, self._array.document_in(blob))
 
     def write(self, region: Region, data: Array) -> None:
         self._filler.write(region, data)

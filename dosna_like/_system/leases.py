@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 
+from dosna_like._system.blobs import Blob
 from dosna_like._system.s3 import S3Blobs
 
 LEASE = ".lease"
@@ -34,17 +35,17 @@ class Lease:
     @classmethod
     def take(cls, blobs: S3Blobs) -> "Lease | None":
         """None if a live job has it. That of a job which was just killed must first run out."""
-        lease, first = cls(blobs), None
-        while True:
-            held, age = blobs.get_with_age(LEASE) or (None, 0.0)
-            if held and lease._is_ours(held.data):  # The reply to its swap was lost.
-                break
+        lease, age = cls(blobs), 0.0
+        held: Blob | None = None  # Most prefixes are new, so it tries before it looks.
+        first = held
+        while not (held and lease._is_ours(held.data)):  # The reply to its swap may have been lost.
             if held and held.data and age <= _term():
                 if held != (first := first or held):
                     return None
                 time.sleep(min(1, _term() / 6))
             elif blobs.swap(LEASE, held, lease._beat()):
                 break
+            held, age = blobs.get_with_age(LEASE) or (None, 0.0)
         lease._renewer.start()
         return lease
 

@@ -41,7 +41,7 @@ def blobs_at(path: str, server: Server) -> Blobs:
 class S3Blobs(Blobs):
     """It holds no keys, so it can be shown and pickled. Each process finds them for itself."""
 
-    remote, in_flight = True, 16
+    remote, in_flight = True, 24
 
     def __init__(self, url: str, server: Server) -> None:
         refuse_keys(url, endpoint_url=server.endpoint_url)

@@ -51,10 +51,17 @@ class Client:
     def __init__(self, endpoint_url: str | None, anonymous: bool) -> None:
         botocore = require("botocore", "S3", "s3")
         from botocore import config, exceptions, handlers, session
+        from urllib3.exceptions import SSLError  # Within a reply's body, botocore lets it pass.
 
         from dosna_like._system.s3_direct import DirectRequests
 
         self._errors, self._room = exceptions, threading.Semaphore(MOST_REQUESTS)
+        self._cut = (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+            SSLError,
+        )
         self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
         seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
         settings = config.Config(
@@ -96,7 +103,7 @@ class Client:
                 if code not in _PASSING and status not in (408, 429) and (status < 500 or status == 501):
                     raise self._refused(url, code, status) from None
                 reason = f"status {status}, {code}"
-            except (errors.ConnectionError, errors.HTTPClientError, errors.IncompleteReadError) as error:
+            except self._cut as error:
                 reason = type(error).__name__
             except errors.NoCredentialsError:
                 raise PermissionError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
+from botocore.response import StreamingBody
 
 _METHODS = {"get_object": "GET", "put_object": "PUT"}
 _HEADERS = {"Range": "Range", "IfMatch": "If-Match", "IfNoneMatch": "If-None-Match"}
@@ -27,26 +28,19 @@ class DirectRequests:
             return None
         headers = {header: parameters[name] for name, header in _HEADERS.items() if name in parameters}
         url = root + urllib.parse.quote(parameters["Key"], safe="/~")
-        request = AWSRequest(_METHODS[operation], url, headers, parameters.get("Body"))
+        request = AWSRequest(_METHODS[operation], url, headers, parameters.get("Body"), stream_output=True)
         if self._credentials:
             keys = self._credentials.get_frozen_credentials()
             S3SigV4Auth(keys, "s3", self._client.meta.region_name).add_auth(request)
         reply = self._client._endpoint.http_session.send(request.prepare())
         status, found = reply.status_code, reply.headers
-        if (
-            status in (200, 206)
-            and "ETag" in found
-            and found.get("Content-Length") == str(len(reply.content))
-        ):
+        body = StreamingBody(reply.raw, None).read()  # In one piece, as threads would queue after each part.
+        if status in (200, 206) and "ETag" in found and found.get("Content-Length") == str(len(body)):
             part = {"ContentRange": found["Content-Range"]} if status == 206 else {}
-            return {
-                "Body": reply.content,
-                "ETag": found["ETag"],
-                "ResponseMetadata": {"HTTPHeaders": found},
-            } | part
+            return {"Body": body, "ETag": found["ETag"], "ResponseMetadata": {"HTTPHeaders": found}} | part
         if status in (301, 307, 400, 403):
             self._roots[bucket] = ""
-        if status == 404 and b"<Code>NoSuchKey</Code>" in reply.content:
+        if status == 404 and b"<Code>NoSuchKey</Code>" in body:
             return "NoSuchKey"
         return str(status) if status in (304, 412) else None
 

@@ -1,9 +1,9 @@
 """The parts of a dataset's header that change as it grows: its length, its room, and its index's address."""
 
 import struct
-from collections.abc import Iterable
 from typing import NamedTuple
 
+from dosna_like._copying import altered
 from dosna_like._formats.hdf5.structure import FIXED_ARRAY, Read, header_span, is_sound, sealed
 
 _DATASPACE, _LAYOUT, _CONTINUATION = 1, 8, 16  # Kinds of header message.
@@ -55,9 +55,13 @@ class DatasetHeader:
     def is_current(self, read: Read) -> bool:
         return all(read(start, len(block)) == block for start, block in self._blocks.items())
 
-    def changed(self, changes: Iterable[tuple[int, bytes]]) -> "DatasetHeader":
-        """The header once these of its `changes` are made."""
-        return DatasetHeader(self._blocks | dict(changes), self._places)
+    def with_rows(self, rows: int) -> "tuple[DatasetHeader, int, bytes]":
+        """The header at another length, and the offset and bytes of the one block that differs."""
+        start, offset = self._places[0]
+        old = self._blocks[start]
+        block = sealed(old[:offset] + _NUMBER.pack(rows) + old[offset + _NUMBER.size : -4])
+        extent = Extent(rows, *self.extent[1:])
+        return altered(self, _blocks=self._blocks | {start: block}, extent=extent), start, block
 
     def changes(self, extent: Extent) -> list[tuple[int, bytes]]:
         """The (offset, bytes) that give it another extent. The length comes last."""

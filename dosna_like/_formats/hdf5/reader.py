@@ -279,7 +279,7 @@ class IndexedChunks(StoredChunks):
         if entry.address + entry.size >= 1 << 62:
             raise self.damaged(number, "the index points outside the file")
         # We never reuse an address, but h5py does. The chunk's last bytes, its checksum, tell that apart.
-        return *entry, read(max(0, entry.address + entry.size - 4), 4)
+        return *entry, read(max(0, entry.address + entry.size - 4), 4) if self.filters else b""
 
 
 class ListedChunks(StoredChunks):

@@ -19,6 +19,7 @@ from dosna_like._formats.zarr.stored import FORMAT, check_format
 from dosna_like._system.blobs import Blob
 from dosna_like._system.s3 import S3Blobs
 from dosna_like._system.s3_client import pause
+from dosna_like._system.threads import in_order
 
 _T = TypeVar("_T")
 _ATTR = "dosna_like_pool"
@@ -98,7 +99,7 @@ class Catalog:
         token, results = uuid.uuid4().hex[:12], list[_T]()
         for attempt in itertools.count():
             blob, listing = self._load()
-            if listing is None or (blob is None and any(map(self.blobs.get, (".zarray", ".zgroup")))):
+            if listing is None or (blob is None and any(in_order(self.blobs.get, (".zarray", ".zgroup"), 2))):
                 raise FileExistsError(f"{self.blobs.url} holds another program's Zarr data")
             if token in listing.changes:
                 break
