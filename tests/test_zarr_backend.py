@@ -230,6 +230,7 @@ KILLED = """
 """
 ACTIONS = {
     "create": "pool.create_dataset('z', data=A, chunks=1)",
+    "replace": "pool.create_dataset('x', data=-A, chunks=1, overwrite=True)",
     "apply": "x.apply(lambda block: block + 1)",
     "resume": "x.map(np.negative, 'y', overwrite=True, resume=True, dtype='i8')",
     "write": "x[2:, 1] = -1",

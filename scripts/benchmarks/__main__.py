@@ -50,21 +50,27 @@ REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts
 def run(job: Job, rounds: int) -> dict:
     """Prints the job's results, and returns its row of the table."""
     print(f"{job.name}: {job.work}", flush=True)
-    results = [{name: measure(job, name) for name in job.contenders} for _ in range(rounds)]
-    times = {name: statistics.median(each[name].seconds for each in results) for name in job.contenders}
+    peers = [name for name, each in job.contenders.items() if each.peer and name != OURS]
+    results = {name: [measure(job, name)] for name in job.contenders}
+    close = [
+        name for name in peers if all(results[name][0].seconds < 2 * results[n][0].seconds for n in peers)
+    ]
+    for name in [OURS, *close] * (rounds - 1):
+        results[name].append(measure(job, name))
+    times = {name: statistics.median(each.seconds for each in found) for name, found in results.items()}
     for name, seconds in times.items():
         label = name if job.contenders[name].peer or name == OURS else f"({name})"
-        heap, written = max(each[name].heap for each in results), results[0][name].written
+        heap, written = max(each.heap for each in results[name]), results[name][0].written
         size = f"{written / 2**20:8.1f} MiB written" if written else ""
         print(
             f"  {label:30}{seconds:8.3f} s {seconds / times[OURS]:6.2f}x {heap / 2**20:6.0f} MiB heap{size}"
         )
-    peers = [name for name, each in job.contenders.items() if each.peer and name != OURS]
-    row = {"name": job.name, "seconds": times[OURS], "heap": max(each[OURS].heap for each in results)}
+    row = {"name": job.name, "seconds": times[OURS], "heap": max(each.heap for each in results[OURS])}
     if not peers:
         return row | {"copy": None}
-    fastest = min(peers, key=times.get)
-    ratio, ratios = times[fastest] / times[OURS], [r[fastest].seconds / r[OURS].seconds for r in results]
+    fastest = min(close, key=times.get)
+    ratio = times[fastest] / times[OURS]
+    ratios = [peer.seconds / own.seconds for peer, own in zip(results[fastest], results[OURS], strict=True)]
     spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if rounds > 1 else ""
     verdict = "at or above" if ratio >= job.least else "SHORT of"
     print(f"  ratio {ratio:.2f}{spread}, {verdict} the target of {job.least:.3g}")
@@ -136,7 +142,9 @@ def main() -> None:
         "--folder", help="where the data goes; all jobs need 16 GiB (default: the temporary folder)"
     )
     parser.add_argument("--chart", type=os.path.abspath, metavar="FILE.png", help="draw the ratios")
-    parser.add_argument("--rounds", type=int, default=1, help="let the contenders take turns; show medians")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="take turns with the fastest peers; show medians"
+    )
     parser.add_argument("--rows", type=os.path.abspath, metavar="FILE.json", help="save the table's figures")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     given = parser.parse_args()
