@@ -369,9 +369,10 @@ def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, k
     assert 1 <= sum(fetched) / sum(data.nbytes for data, _ in found) < 1.5
 
 
-def test_planes_across_chunks_follow_each_write(disk):
-    """On a network file system, such reads keep their chunks."""
-    model = np.zeros((8, 8, 8), "i4")
+@pytest.mark.parametrize("width", [8, 8 * 40])
+def test_planes_across_chunks_follow_each_write(disk, width):
+    """On a network file system, such reads keep their chunks, and fetch many of them on threads."""
+    model = values((8, 8, width), "i4").copy()
     x = disk.create_dataset("x", data=model, chunks=(8, 4, 8))
     for step in range(1, 6):
         assert (x[:, 1] == model[:, 1]).all()

@@ -1,11 +1,13 @@
 """Uncompressed arrays in a file: contiguous, or as full-size tiles that follow each other in C order."""
 
+import functools
 import math
+from typing import TypeAlias
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent
+from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent, whole
 from dosna_like._indexing.rows import RowTaking
 from dosna_like._sources.arrays import Tiled
 from dosna_like._sources.chunked import Cached, ChunkCache, shared_cache
@@ -13,9 +15,13 @@ from dosna_like._spans import as_bytes, c_strides, copy_rows, read_box
 from dosna_like._system import host
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import File
+from dosna_like._system.threads import for_each
 from dosna_like.storage import Layout, Source
 
+_Piece: TypeAlias = tuple[int, Region, Region]
 _STRETCH = 4 * MIB
+_IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
+_PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
 
 
 class RawSource(Source, Tiled, Cached, RowTaking):
@@ -121,33 +127,50 @@ class RawSource(Source, Tiled, Cached, RowTaking):
                 descriptor.fetch(start * _STRETCH, _STRETCH)
 
     def _read_unmapped(self, region: Region, out: Array) -> None:
-        descriptor = self.file.open()
-        for number, inner, outer in self.tiling.pieces(region):
+        descriptor, scattered = self.file.open(), []
+        keeps_tiles = descriptor.watched and self.tile_nbytes <= 4 * MIB
+        for piece in self.tiling.pieces(region):
+            number, inner, outer = piece
+            if keeps_tiles and _is_scattered(extent(inner), self.tiling.tile):
+                scattered.append(piece)
+            else:
+                self._read_part(descriptor, number, inner, at(out, outer))
+        if scattered:
+            self._read_through_cache(descriptor, scattered, out)
+
+    def _read_part(self, descriptor: Descriptor, number: int, inner: Region, out: Array) -> None:
+        try:
             base = self.offset + number * self.tile_nbytes
-            try:
-                if descriptor.watched and self._is_scattered(inner):
-                    at(out, outer)[...] = self._whole_tile(descriptor, base)[inner]
-                else:
-                    read_box(descriptor.read_into, base, self.tiling.tile, inner, at(out, outer))
-            except CorruptDataError as error:
-                raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
+            read_box(descriptor.read_into, base, self.tiling.tile, inner, out)
+        except CorruptDataError as error:
+            raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
 
-    def _is_scattered(self, inner: Region) -> bool:
-        """Whether a part of a tile lies in short runs, which span much of it."""
-        sizes, strides = extent(inner), c_strides(self.tiling.tile, 1)
-        span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        return self.tile_nbytes <= 4 * MIB and span > max(
-            2 * math.prod(sizes), math.prod(self.tiling.tile) // 8
-        )
+    def _read_through_cache(self, descriptor: Descriptor, pieces: list[_Piece], out: Array) -> None:
+        """Whole tiles are kept for the reads that take their other parts, until the file changes."""
+        state, shape, missing = descriptor.signature(), self.tiling.tile, []
 
-    def _whole_tile(self, descriptor: Descriptor, base: int) -> Array:
-        """It is kept for the reads that take its other parts, for as long as the file does not change."""
-
-        def fetch() -> Array:
-            descriptor.read_into(base, as_bytes(tile := np.empty(self.tiling.tile, self.layout.dtype)))
+        def fetch(number: int) -> Array:
+            self._read_part(descriptor, number, whole(shape), tile := np.empty(shape, self.layout.dtype))
             return tile
 
-        return shared_cache.load((self._token, base, descriptor.signature()), fetch)
+        def load(piece: _Piece) -> None:
+            number, inner, outer = piece
+            out[outer] = shared_cache.load((self._token, number, state), lambda: fetch(number))[inner]
+
+        for number, inner, outer in pieces:
+            if (found := shared_cache.find((self._token, number, state))) is None:
+                missing.append((number, inner, outer))
+            else:
+                out[outer] = found[inner]
+        if missing:
+            for_each(load, missing, min(_IN_FLIGHT, len(missing) // _PER_THREAD))
+
+
+@functools.lru_cache(4096)
+def _is_scattered(sizes: Shape, tile: Shape) -> bool:
+    """Whether a part of a tile lies in short runs, which span much of it."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, c_strides(tile, 1), strict=True))
+    return span > max(2 * math.prod(sizes), math.prod(tile) // 8)
 
 
 def _parts(region: Region, tile: Shape) -> list[tuple[Region, tuple[int | slice, ...], bool]]:
