@@ -12,6 +12,8 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Region: TypeAlias = tuple[slice, ...]
 """One slice per axis, with explicit bounds and no step."""
+Overlap: TypeAlias = tuple[int, Region, Region]
+"""A tile's number, and what it shares with a region: within the tile, and within the region."""
 Halo: TypeAlias = tuple[tuple[int, int], ...]
 """Cells before and after a block, per axis."""
 
@@ -133,9 +135,9 @@ class Tiling:
             inner.append(slice(start, stop))
         return number, tuple(inner)
 
-    def pieces(self, region: Region) -> list[tuple[int, Region, Region]]:
-        """For each tile that `region` touches: its number, and the overlap within tile and region."""
-        found: list[tuple[int, Region, Region]] = [(0, (), ())]
+    def pieces(self, region: Region) -> list[Overlap]:
+        """One for each tile that `region` touches."""
+        found: list[Overlap] = [(0, (), ())]
         for part, step, count in zip(region, self.tile, self.grid, strict=True):
             along = []
             for position in range(part.start // step, -(-part.stop // step)):

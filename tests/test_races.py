@@ -198,7 +198,8 @@ def test_whatever_succeeds_shows_and_nothing_else(request, tmp_path, workers, ac
                 orders.append([(actions[0], 0), *done])
             assert found in [after(*zip(*order, strict=True)) for order in orders], (step, outcomes)
         if not stopped:
-            assert step > 2
+            # On S3, cleaning a tidy pool takes only two requests.
+            assert step > (2 if (kind, actions[0]) == ("s3", "cleanup") else 3)
             print((step - 1) // stride, "races")
             return
     pytest.fail("the action never ended")

@@ -11,7 +11,7 @@ from dosna_like._formats.zarr.documents import DOCUMENT, as_text
 from dosna_like._formats.zarr.encoding import Document
 from dosna_like._formats.zarr.filling import ChunkFiller
 from dosna_like._formats.zarr.stored import StoredArray, with_attrs
-from dosna_like._grid import Array, Region, at, extent
+from dosna_like._grid import Array, Overlap, Region, at, extent
 from dosna_like._ranks import Group
 from dosna_like._system.blobs import Blob, Blobs
 from dosna_like._system.threads import overlapped
@@ -50,8 +50,8 @@ class ZarrVolume(StoredArray, Volume):
         if pieces := self.tiling.pieces(region):
             self._changing(range(pieces[0][0], pieces[-1][0] + 1), lambda: self._store(pieces, data, mask))
 
-    def _store(self, pieces: list[tuple[int, Region, Region]], data: Array, mask: Array | None) -> None:
-        def store(piece: tuple[int, Region, Region]) -> None:
+    def _store(self, pieces: list[Overlap], data: Array, mask: Array | None) -> None:
+        def store(piece: Overlap) -> None:
             number, inner, outer = piece
 
             def merged(old: Blob | None) -> bytes:

@@ -2,12 +2,11 @@
 
 import functools
 import math
-from typing import TypeAlias
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import KIB, MIB, Array, Region, Shape, Tiling, at, extent, whole
+from dosna_like._grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
 from dosna_like._indexing.rows import RowTaking
 from dosna_like._sources.arrays import Tiled
 from dosna_like._sources.chunked import Cached, ChunkCache, shared_cache
@@ -18,7 +17,6 @@ from dosna_like._system.files import File
 from dosna_like._system.threads import for_each
 from dosna_like.storage import Layout, Source
 
-_Piece: TypeAlias = tuple[int, Region, Region]
 _STRETCH = 4 * MIB
 _IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
 _PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
@@ -145,7 +143,7 @@ class RawSource(Source, Tiled, Cached, RowTaking):
         except CorruptDataError as error:
             raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
 
-    def _read_through_cache(self, descriptor: Descriptor, pieces: list[_Piece], out: Array) -> None:
+    def _read_through_cache(self, descriptor: Descriptor, pieces: list[Overlap], out: Array) -> None:
         """Whole tiles are kept for the reads that take their other parts, until the file changes."""
         state, shape, missing = descriptor.signature(), self.tiling.tile, []
 
@@ -153,7 +151,7 @@ class RawSource(Source, Tiled, Cached, RowTaking):
             self._read_part(descriptor, number, whole(shape), tile := np.empty(shape, self.layout.dtype))
             return tile
 
-        def load(piece: _Piece) -> None:
+        def load(piece: Overlap) -> None:
             number, inner, outer = piece
             out[outer] = shared_cache.load((self._token, number, state), lambda: fetch(number))[inner]
 

@@ -35,9 +35,8 @@ class Lease:
     @classmethod
     def take(cls, blobs: S3Blobs) -> "Lease | None":
         """None if a live job has it. That of a job which was just killed must first run out."""
-        lease, age = cls(blobs), 0.0
+        lease, first, age = cls(blobs), None, 0.0
         held: Blob | None = None  # Most prefixes are new, so it tries before it looks.
-        first = held
         while not (held and lease._is_ours(held.data)):  # The reply to its swap may have been lost.
             if held and held.data and age <= _term():
                 if held != (first := first or held):

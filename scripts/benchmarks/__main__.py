@@ -52,9 +52,8 @@ def run(job: Job, rounds: int) -> dict:
     print(f"{job.name}: {job.work}", flush=True)
     peers = [name for name, each in job.contenders.items() if each.peer and name != OURS]
     results = {name: [measure(job, name)] for name in job.contenders}
-    close = [
-        name for name in peers if all(results[name][0].seconds < 2 * results[n][0].seconds for n in peers)
-    ]
+    best = min((results[name][0].seconds for name in peers), default=0)
+    close = [name for name in peers if results[name][0].seconds < 2 * best]
     for name in [OURS, *close] * (rounds - 1):
         results[name].append(measure(job, name))
     times = {name: statistics.median(each.seconds for each in found) for name, found in results.items()}

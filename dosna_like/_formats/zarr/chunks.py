@@ -8,7 +8,7 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.zarr.encoding import Encoding, Sharding, without_checksum
-from dosna_like._grid import Array, Region, Shape, at, extent
+from dosna_like._grid import Array, Overlap, Region, Shape, at, extent
 from dosna_like._sources.chunked import ChunkedSource, Prefetching
 from dosna_like._spans import copy_rows
 from dosna_like._system.blobs import Blobs
@@ -132,7 +132,7 @@ class ZarrChunks(ChunkedSource, Prefetching):
         # A chunk that a long read uses up would only push useful ones out of the cache.
         streaming = len(pieces) > 1 or in_worker.get()
 
-        def copy(piece: tuple[int, Region, Region]) -> None:
+        def copy(piece: Overlap) -> None:
             number, inner, outer = piece
             keep = not (streaming and extent(inner) == extent(self.tiling[number]))
             copy_rows(at(out, outer), at(self.tile(number, keep), inner).astype(out.dtype, copy=False))
