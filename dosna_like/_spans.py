@@ -14,6 +14,7 @@ Transfer: TypeAlias = Callable[[int, Array], None]
 
 _CHEAP_GAP = 16 * KIB  # Moving this much in vain costs about as much as one more call.
 _LONGEST = 16 * MIB
+_MANY_ROWS = 128  # Fewer do not repay two views.
 
 
 def as_bytes(array: Array) -> Array:
@@ -23,8 +24,9 @@ def as_bytes(array: Array) -> Array:
 
 def copy_rows(target: Array, source: Array) -> None:
     """`target[...] = source`, for one shape and plain type. Short rows move faster as single elements."""
-    row = target.shape[-1] * target.itemsize if target.nbytes > 64 * KIB else 0
-    if 0 < row <= KIB and target.strides[-1] == source.strides[-1] == target.itemsize:
+    row = target.shape[-1] * target.itemsize if target.size > _MANY_ROWS else 0
+    many = 0 < row <= KIB and target.nbytes >= _MANY_ROWS * row
+    if many and target.strides[-1] == source.strides[-1] == target.itemsize and target.dtype == source.dtype:
         target, source = target.view(f"V{row}"), source.view(f"V{row}")
     target[...] = source
 

@@ -127,6 +127,19 @@ def test_selections_large_enough_for_threads(pool, compression):
     assert_same(dataset[...], array)
 
 
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("dtype", ["?", ">i2", "c16", "S3", [("a", "u1"), ("b", "f4")]], ids=str)
+def test_boxes_of_many_short_rows(pool, folder, monkeypatch, dtype, remote):
+    monkeypatch.setattr(mounts, "_served", (f"{folder.resolve()}/",) * remote)
+    array, random = values((70, 75, 30), dtype), np.random.default_rng(0)
+    dataset = pool.create_dataset("x", data=array, chunks=(32, 32, 12))
+    for _ in range(40):
+        box = tuple(slice(*sorted(random.integers(length + 1, size=2).tolist())) for length in array.shape)
+        assert_same(dataset[box], array[box])
+        out = np.zeros_like(array, order=random.choice(["C", "F"]))[box]
+        assert_same(dataset.read(box, out), array[box])
+
+
 def test_a_bad_out_is_refused():
     dataset = dn.asdataset(np.arange(4.0))
     with pytest.raises(ValueError, match=r"out has shape \(3,\), but the selection has shape \(4,\)"):

@@ -92,11 +92,8 @@ class RawSource(Source, Tiled, Cached, RowTaking):
         else:
             woven = views[0]
             for places, key, whole_tiles in _parts(region, self.tiling.tile):
-                if whole_tiles:
-                    part = woven[key]
-                    copy_rows(out[places].reshape(part.shape), part)  # Splitting axes never copies.
-                else:
-                    out[places] = woven[key]
+                part = woven[key]  # Splitting the result's axes to match never copies.
+                copy_rows(out[places].reshape(part.shape) if whole_tiles else out[places], part)
 
     def through(self, cache: ChunkCache) -> Source:
         return super().through(cache) if self.file.remote else self
@@ -153,13 +150,14 @@ class RawSource(Source, Tiled, Cached, RowTaking):
 
         def load(piece: Overlap) -> None:
             number, inner, outer = piece
-            out[outer] = shared_cache.load((self._token, number, state), lambda: fetch(number))[inner]
+            tile = shared_cache.load((self._token, number, state), lambda: fetch(number))
+            copy_rows(out[outer], tile[inner])
 
         for number, inner, outer in pieces:
             if (found := shared_cache.find((self._token, number, state))) is None:
                 missing.append((number, inner, outer))
             else:
-                out[outer] = found[inner]
+                copy_rows(out[outer], found[inner])
         if missing:
             for_each(load, missing, min(_IN_FLIGHT, len(missing) // _PER_THREAD))
 
