@@ -1,5 +1,6 @@
 """Each collective operation on ten times the data, in ranks whose heap the system caps."""
 
+import contextlib
 import os
 import resource
 import shutil
@@ -15,6 +16,7 @@ from dosna_like import ndimage
 
 CAP = 768 << 20
 """On a rank's private memory, with its libraries and its threads' stacks. The large volume has 1.1 GiB."""
+LENGTHS = {"small": 384, "large": 3840}
 
 
 def _texture(region):
@@ -61,11 +63,11 @@ OPERATIONS = {
 
 
 def ten_times():
-    print(f"scaling: 384³ uint16 and 3840x384x384 on 2 ranks, each capped at {CAP >> 20} MiB; best of two")
+    print(f"scaling: 384³ uint16 and 3840x384x384 on 2 ranks, each capped at {CAP >> 20} MiB; best of three")
     print(
         "| Operation | Seconds | On ten times the data | Times as long | Heap (MiB) |\n|---|---|---|---|---|"
     )
-    for folder, length in (("small", 384), ("large", 3840)):
+    for folder, length in LENGTHS.items():
         x = pool(f"{folder}/store").generate("x", (length, 384, 384), "u2", _texture, chunks=64)
         ndimage.label(x.expr > 1200, "labels")
     for name in OPERATIONS:
@@ -74,23 +76,25 @@ def ten_times():
 
 
 def _timed(operation, folder):
-    os.chdir(folder)
-    inputs, times = pool(), []
-    for _ in range(2):
-        out = pool(OUT)
+    with contextlib.chdir(folder):
+        inputs, out = pool(), pool(OUT)
         with dn.MpiTimer() as timer:
             operation(inputs["x"], inputs["labels"], out)
-        times.append(timer.time)
         if dn.mpi_is_root():
             shutil.rmtree(OUT)
         dn.mpi_barrier()
-    os.chdir("..")
-    return min(times)
+    return timer.time
+
+
+def _report(name):
+    """Watching the heap costs time, so it has a run of its own. The sizes take turns, since speeds drift."""
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+    watch = HeapWatch()
+    _timed(OPERATIONS[name], "large")
+    heap = max(dn.mpi_comm().allgather(watch.stop()))
+    small, large = np.min([[_timed(OPERATIONS[name], size) for size in LENGTHS] for _ in range(3)], axis=0)
+    dn.pprint(f"| {name} | {small:.3f} | {large:.2f} | {large / small:.1f} | {heap >> 20} |", rank=0)
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
-    small, watch = _timed(OPERATIONS[sys.argv[1]], "small"), HeapWatch()
-    large = _timed(OPERATIONS[sys.argv[1]], "large")
-    heap = max(dn.mpi_comm().allgather(watch.stop()))
-    dn.pprint(f"| {sys.argv[1]} | {small:.3f} | {large:.2f} | {large / small:.1f} | {heap >> 20} |", rank=0)
+    _report(sys.argv[1])
