@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import os
+import ssl
 import threading
 import time
 
@@ -27,7 +28,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path, self.headers)
-        self.close_connection = fault in ("drop", "lost reply", "cut", "stall")
+        self.close_connection = fault in ("drop", "lost reply", "cut", "garble", "stall")
         if fault in ERRORS:
             status, code = ERRORS[fault]
             return self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode() * bool(code))
@@ -46,7 +47,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             each for each in reply.getheaders() if each[0] not in ("Content-Length", "Transfer-Encoding")
         ]
         if fault != "lost reply":
-            self.answer(reply.status, headers, data, len(data) // 2 if fault == "cut" else None)
+            self.answer(reply.status, headers, data, len(data) // 2 if fault in ("cut", "garble") else None)
+        if fault == "garble":  # Past the encryption, so that the client finds a broken record.
+            os.write(self.connection.fileno(), bytes(64))
 
     def answer(self, status, headers, data, sent=None):
         self.send_response_only(status)
@@ -66,11 +69,19 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def faulty_proxy():
-    """Set its `fault` to a function of the method, the path and the headers, which names a fault or None."""
+def faulty_proxy(certificate=None):
+    """Set its `fault` to a function of the method, the path and the headers, which names a fault or None.
+
+    With a file that holds a certificate and its key, it speaks HTTPS.
+    """
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-        server.url, server.fault = f"http://127.0.0.1:{server.server_port}", lambda *_: None
+        server.url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
+        server.fault = lambda *_: None
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

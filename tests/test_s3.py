@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shlex
+import subprocess
 import threading
 import time
 
@@ -84,6 +85,24 @@ def test_a_lasting_fault_names_the_url_and_never_reads_as_the_fill_value(bucket,
         proxy.fault = lambda *_: None
         assert_same(x[...], DATA)
         assert pool.cleanup() == []
+
+
+def test_https(bucket, tmp_path, monkeypatch):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out trusted -subj /CN=test -addext"
+    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+    (tmp_path / "both").write_text((tmp_path / "key").read_text() + (tmp_path / "trusted").read_text())
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+    with faulty_proxy(tmp_path / "both") as proxy:
+        with pytest.raises(OSError, match=r"cannot trust .*signed certificate\).*AWS_CA_BUNDLE"):
+            dn.Cluster(bucket, endpoint_url=proxy.url)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "trusted"))
+        with dn.Cluster(bucket, endpoint_url=proxy.url) as cluster:
+            x, faults = cluster.create_pool("p").create_dataset("x", data=DATA, chunks=4), ["garble"] * 5
+            proxy.fault = lambda method, path, headers: faults.pop() if faults and "c/1/1" in path else None
+            with pytest.raises(OSError, match=f"3 times on {x.url}/c/1/1.*SSLError"):
+                x[...]
+            assert_same(x[...], DATA)
+            assert not faults
 
 
 @pytest.mark.parametrize(("fault", "verb"), [("no conditions", "ignores"), ("412", "refuses")])

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import threading
 import time
 from typing import Any
@@ -104,6 +105,11 @@ class Client:
                     raise self._refused(url, code, status) from None
                 reason = f"status {status}, {code}"
             except self._cut as error:
+                if doubt := re.search(r"certificate verify failed[^(]*", str(error)):
+                    raise OSError(
+                        f"cannot trust {self.endpoint} for {url} ({doubt[0].rstrip('. ')}); "
+                        "if the site has its own authority, set AWS_CA_BUNDLE to the file of its certificate"
+                    ) from None
                 reason = type(error).__name__
             except errors.NoCredentialsError:
                 raise PermissionError(
