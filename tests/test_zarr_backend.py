@@ -23,6 +23,17 @@ collective = pytest.mark.collective
 DATA = values((6, 5), "i4")
 
 
+@pytest.mark.parametrize(("made", "opened"), [("zarr", "hdf5"), ("hdf5", "zarr")])
+def test_a_dataset_of_the_other_backend_is_pointed_to(folder, made, opened):
+    pool = dn.Cluster(folder, backend=made).create_pool("p")
+    pool.create_dataset("x", data=DATA)
+    with pytest.raises(dn.DatasetNotFoundError, match=f"backend='{made}'"):
+        dn.Cluster(folder, backend=opened)["p"]["x"]
+    zarr.create_array(folder / "p/y", data=DATA)
+    with pytest.raises(dn.DatasetNotFoundError, match=r"p/y; dn\.open"):
+        dn.Cluster(folder, backend="zarr")["p"]["y"]
+
+
 @pytest.fixture(params=["folder", "s3"])
 def place(request, folder):
     return request.getfixturevalue("bucket") if request.param == "s3" else str(folder / "store")

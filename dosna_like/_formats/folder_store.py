@@ -25,12 +25,15 @@ from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Store
 
 PLAN = "plan.json"
+_FORMS = {"hdf5": (".h5", []), "zarr": ("", ["zarr.json"])}
+"""For each backend, the suffix of a dataset's entry, and the file within that shows what it is."""
 
 
 class FolderStore(Store):
     """`name` is the folder, which every rank must see."""
 
     whole_chunks = grows = True
+    suffix = ""
     ranks: Group
 
     def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool) -> None:
@@ -49,6 +52,15 @@ class FolderStore(Store):
     @abstractmethod
     def _belongs(self, folder: str, entry: str) -> bool:
         """Whether an entry of a pool's folder is a dataset, or is kept for one."""
+
+    def other_form(self, pool: str, name: str) -> str:
+        """The end of a "not found" message, if the pool's folder holds that name in another form."""
+        for backend, (suffix, inner) in _FORMS.items():
+            path = os.path.join(self._folder(pool), name + suffix)
+            if os.path.isfile(os.path.join(path, *inner)):
+                way = "" if suffix == self.suffix else f"a cluster with backend={backend!r} or "
+                return f", though there is {path}; {way}dn.open may read it"
+        return ""
 
     def _make_root(self) -> None:
         if not coherence.exists(self._root):

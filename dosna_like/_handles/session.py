@@ -18,6 +18,8 @@ from dosna_like._errors import (
     ReadOnlyError,
     suggestion,
 )
+from dosna_like._formats.folder_store import FolderStore
+from dosna_like._handles.arguments import is_name
 from dosna_like._handles.growth import agree_on_lengths
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
@@ -165,8 +167,11 @@ class PoolBase:
             raise self._missing(name)
 
     def _missing(self, name: object) -> DatasetNotFoundError:
-        names = sorted(self._session.store.names(self._name))
-        return DatasetNotFoundError(f"pool {self._name!r} has no dataset {name!r}{suggestion(name, names)}")
+        store = self._session.store
+        hint = suggestion(name, sorted(store.names(self._name)))
+        if isinstance(store, FolderStore) and is_name(name):
+            hint = store.other_form(self._name, str(name)) or hint
+        return DatasetNotFoundError(f"pool {self._name!r} has no dataset {name!r}{hint}")
 
     def _taken(self, name: str) -> AlreadyExistsError:
         return AlreadyExistsError(

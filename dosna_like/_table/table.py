@@ -455,7 +455,7 @@ def as_mapping(columns: Any) -> dict[str, Any]:
     if not isinstance(columns, Mapping):
         raise TypeError(
             f"columns must be a Pool or a mapping of names, not {type(columns).__name__}; "
-            "for files, use Table.open"
+            'pass an array as {"name": array}, and files to Table.open'
         )
     return dict(columns)
 
