@@ -197,6 +197,7 @@ def test_kept_views_never_change(pool, prefetch):
     assert views[-1].shape == (1, 3)
 
 
+@pytest.mark.parametrize("pool", ["hdf5", "memory"], indirect=True)  # Zarr's chunks are read whole.
 def test_uncompressed_rows_go_straight_into_the_batch(pool):
     array = values((2000, 3, 32, 32), "u1")
     batches = iter(dn.Loader(pool.create_dataset("x", data=array), 256, shuffle=True, prefetch=0))

@@ -121,6 +121,7 @@ def test_an_operand_that_occurs_twice_is_read_once():
 
 
 @pytest.mark.collective
+@pytest.mark.parametrize("pool", ["hdf5", "memory"], indirect=True)  # An input that decodes is copied too.
 def test_deep_halos_go_through_scratch_and_shallow_ones_do_not(pool, small_budgets, copies):
     array = np.random.default_rng(0).random((130, 130))
     lazy = pool.create_dataset("x", data=array, chunks=6).expr
@@ -150,6 +151,25 @@ def test_reductions_and_exports_plan_as_stores_do(folder, small_budgets, monkeyp
         assert result.sum() == pytest.approx(-array.cumsum(0).sum())
     assert (sum(from_all_ranks(len(calls))) == 40) == (sink != "no room")
     assert set(os.listdir(folder)) <= {"e.npy"}
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("pool", ["zarr"], indirect=True)
+@pytest.mark.parametrize("scratch_decodes", [False, True])
+def test_a_copy_in_scratch_is_never_copied_again(pool, small_budgets, monkeypatch, scratch_decodes):
+    array, made, copied = values((40, 40, 4), "f8"), [], runner._copied
+
+    def once(job, node):
+        assert not made
+        made.append(copied(job, node))
+        return made[0]
+
+    monkeypatch.setattr(runner, "_copied", once)
+    if scratch_decodes:
+        monkeypatch.setattr(type(pool._session.store), "scratch", dn.storage.Store.scratch)
+    frames = pool.create_dataset("x", data=array, chunks=(1, -1, -1))
+    assert_same(frames.copy("y", chunks=(-1, 1, -1))[...], array)
+    assert made[0].decodes == scratch_decodes and list(pool) == ["x", "y"] and pool.cleanup() == []
 
 
 @pytest.mark.collective

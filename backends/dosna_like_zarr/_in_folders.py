@@ -18,6 +18,8 @@ from dosna_like._system.blobs import FolderBlobs
 from dosna_like._system.files import sync_path, sync_tree
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
+from dosna_like_hdf5._draft import HDF5Draft
+from dosna_like_hdf5._volume import Access
 from dosna_like_zarr import _naming as naming
 from dosna_like_zarr._folder_volume import PART, FolderVolume, remove_array
 from dosna_like_zarr._zarr_volume import ZarrDraft
@@ -120,6 +122,10 @@ class ZarrFolderStore(FolderStore):
         except BaseException:
             space.leave()
             raise
+
+    def scratch(self, pool: str, layout: Layout) -> Draft:
+        """It is read back in other blocks, and HDF5 gives a part of a chunk without reading the whole."""
+        return HDF5Draft.begin(self._path(pool, "scratch"), layout, {}, None, Access(self.ranks, "written"))
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         path = self._path(pool, name)

@@ -90,8 +90,7 @@ def planned(job: Job, source: Source, blocks: Shape) -> Source:
     if key not in job.scratch.plans:
         graph, passed = source, list[Source]()
         while node := planner.wasteful(graph, blocks, passed):
-            if (copy := _copied(job, node)) is node:
-                passed.append(node)
+            passed.append(copy := _copied(job, node))  # A store may decode even its scratch.
             graph = planner.replaced(graph, node, copy)
         job.scratch.plans[key] = source, graph
     return job.scratch.plans[key][1]
