@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 import time
+import types
 from pathlib import Path
 
 import h5py
@@ -64,6 +65,15 @@ def test_a_slow_collective_write(disk, folder, compression):
     assert disk.verify() == []
     with h5py.File(folder / "store/pool/x.h5") as file:
         assert_same(file["data"][...], expected)
+
+
+def test_zarr_chunks_in_new_folders_are_not_waited_for(folder, monkeypatch):
+    pauses, data = [], values((40, 3, 4), "u2")
+    clock = types.SimpleNamespace(sleep=lambda seconds: pauses.append(time.sleep(seconds)))
+    monkeypatch.setattr(opening, "time", clock)
+    dn.asdataset(data, chunks=(1, -1, -1)).export(folder / "x.zarr")
+    assert len(pauses) < 10
+    assert_same(dn.open(folder / "x.zarr")[...], data)
 
 
 def test_unequal_shares_leave_no_holes(disk, folder):

@@ -114,6 +114,8 @@ class FolderBlobs(Blobs):
 
     def put(self, key: str, data: bytes) -> None:
         path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        if self.remote and not os.path.isdir(os.path.dirname(path)):  # An open would be retried for a while.
+            self.make_folder(os.path.dirname(key))
         try:
             file = coherence.open_current(path, flags)
         except FileNotFoundError:
