@@ -10,6 +10,7 @@ import pytest
 
 import dosna_like as dn
 from dosna_like._formats.hdf5.library import LibrarySource
+from dosna_like._system.descriptor import Descriptor
 from dosna_like.testing._examples import assert_same
 from generators.hdf5_files import leave_edges_unfiltered
 from support import finish, run, script, start
@@ -137,6 +138,28 @@ def test_following_a_writer_in_swmr_mode(path, compression):
     assert dn.open(path)[:, 0].tolist() == list(range(600))
     print(file=writer.stdin, flush=True)
     assert finish(writer).returncode == 0
+
+
+def test_reads_that_meet_the_writes_of_a_swmr_writer_are_repeated(path, monkeypatch):
+    """In turn, each read of the metadata gets a wrong byte once."""
+    read, countdown = Descriptor.read, 0
+
+    def torn(file, offset, count):
+        nonlocal countdown
+        data = read(file, offset, count)
+        countdown -= (is_metadata := data[:4] in (b"OHDR", b"EAHD", b"EAIB") and len(data) > 40)
+        return data[:30] + bytes([data[30] ^ 1]) + data[31:] if is_metadata and not countdown else data
+
+    with h5py.File(path, "w", libver="latest") as file:
+        file.create_dataset("data", data=ROWS, maxshape=(None, ROWS.shape[1]), chunks=(5, ROWS.shape[1]))
+        file.swmr_mode = True
+        monkeypatch.setattr(Descriptor, "read", torn)
+        for turn in range(1, 100):
+            countdown = turn
+            assert_same(dn.open(path, "data")[...], ROWS)
+            if countdown > 0:
+                break
+    assert 4 < turn < 99
 
 
 def rewrite(data):

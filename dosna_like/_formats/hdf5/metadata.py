@@ -87,6 +87,8 @@ def _opened(file: File) -> Iterator[tuple[Any, Overlay]]:
 def _make_presentable(view: Overlay) -> None:
     """Let HDF5 open a file that is open for writing elsewhere, or truncated but with good chunks left."""
     start = structure.find_superblock(view.get, view.size) or 0
+    if structure.status(view.get, view.size) == structure.SWMR_WRITING:
+        view.steady()
     if released := structure.without_writer(view.get(start, structure.SUPERBLOCK_SIZE)):
         view.put(start, released)
         view.size = 1 << 61

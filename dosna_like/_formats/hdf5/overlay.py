@@ -8,6 +8,8 @@ from typing import Any
 
 from dosna_like._formats.hdf5.structure import Read
 
+_REPEATS = 20  # A chunk that is being filled may differ each time.
+
 
 class Overlay(io.RawIOBase):
     """Reads as the bytes underneath, with the writes so far on top and zeros past the end."""
@@ -30,6 +32,20 @@ class Overlay(io.RawIOBase):
             if low < high:
                 data = data[: low - offset] + written[low - start : high - start] + data[high - offset :]
         return data
+
+    def steady(self) -> None:
+        """Read everything until it comes twice alike, since a read that meets a write can get half of it."""
+        read = self._read
+
+        def repeated(offset: int, count: int) -> bytes:
+            data = read(offset, count)
+            for _ in range(_REPEATS):
+                before, data = data, read(offset, count)
+                if data == before:
+                    break
+            return data
+
+        self._read = repeated
 
     def put(self, offset: int, data: bytes) -> None:
         self._writes.append((offset, data))
