@@ -5,10 +5,9 @@ the end of the file, the entries of the index, and last the length. A full index
 the size. Uncompressed chunks get their places ahead of time, so most appends only change the length.
 """
 
-import contextlib
 import dataclasses
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -133,7 +132,9 @@ class GrowingVolume(HDF5Volume):
             coherence.count_change(side)
 
     def append_rows(self, rows: Array) -> int:
-        with self._extending() as edit:
+        self._check_lockable()
+        with self._editing(None) as files:
+            edit = self._edit_of(*files)
             old = edit.header.extent.rows
             if len(rows) and not self._appended_in_place(edit, rows):
                 self._commit(edit, rows, old + len(rows), reserve=not self.decodes)
@@ -142,7 +143,9 @@ class GrowingVolume(HDF5Volume):
     def resize_rows(self, length: int) -> None:
         def resize() -> None:
             layout = self.layout
-            with self._extending() as edit:
+            self._check_lockable()
+            with self._editing(None) as files:
+                edit = self._edit_of(*files)
                 old = edit.header.extent.rows
                 # What a killed append or an earlier length has left in the last chunk must not show.
                 shape = (max(0, min(-old % layout.chunks[0], length - old)), *layout.shape[1:])
@@ -150,15 +153,12 @@ class GrowingVolume(HDF5Volume):
 
         self._access.group.first(resize)
 
-    @contextlib.contextmanager
-    def _extending(self) -> Iterator[_Edit]:
-        self._check_lockable()
-        with self._editing(None) as (file, side):
-            file.renew(side)
-            block = self._superblock(file, side)
-            self.file.open().renew()
-            header, chunks = self._current()
-            yield _Edit(file, side, block, header, self._as_writer(chunks, file))
+    def _edit_of(self, file: Descriptor, side: Descriptor) -> _Edit:
+        file.renew(side)
+        block = self._superblock(file, side)
+        self.file.open().renew()
+        header, chunks = self._current()
+        return _Edit(file, side, block, header, self._as_writer(chunks, file))
 
     def _appended_in_place(self, edit: _Edit, rows: Array) -> bool:
         """Into reserved chunks. One small write, which a kill cannot tear, then makes the rows visible."""

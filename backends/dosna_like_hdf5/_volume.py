@@ -314,25 +314,23 @@ class HDF5Volume(FileSource, Volume):
     @contextlib.contextmanager
     def _editing(self, chunks: range | None) -> Iterator[tuple[Descriptor, Descriptor]]:
         """The file and its sidecar, with these chunks locked, or else all. The name stays meanwhile."""
-        path = self.file.real_path
-        locked = sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path)
-        with contextlib.ExitStack() as stack:
-            try:
-                side = stack.enter_context(locked)
+        path, file = self.file.real_path, None
+        try:
+            with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path) as side:
                 if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
                     self._check_named()
-                file = stack.enter_context(self._opened(os.O_RDWR))
-            except OSError as error:
-                if error.errno in coherence.GONE:
-                    self.check_current()
-                if error.errno not in (errno.EACCES, errno.EPERM):
-                    raise
+                with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
+                    if marked and chunks:
+                        with locks.locked(side, 0):
+                            file.renew(side)
+                            self._superblock(file, side)
+                    yield file, side
+        except OSError as error:
+            if file is None and error.errno in coherence.GONE:
+                self.check_current()
+            if file is None and error.errno in (errno.EACCES, errno.EPERM):
                 raise ReadOnlyError(f"cannot write {self.file.path}: {error.strerror}") from None
-            if stack.enter_context(kept_from_hdf5(file)) and chunks:
-                with locks.locked(side, 0):
-                    file.renew(side)
-                    self._superblock(file, side)
-            yield file, side
+            raise
 
     def _opened(self, flags: int) -> Descriptor:
         """The file that has the name now, if it is this version."""
