@@ -129,7 +129,7 @@ def test_selections_large_enough_for_threads(pool, compression):
 
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("dtype", ["?", ">i2", "c16", "S3", [("a", "u1"), ("b", "f4")]], ids=str)
-def test_boxes_of_many_short_rows(pool, folder, monkeypatch, dtype, remote):
+def test_boxes_of_many_short_rows_and_single_cells(pool, folder, monkeypatch, dtype, remote):
     monkeypatch.setattr(mounts, "_served", (f"{folder.resolve()}/",) * remote)
     array, random = values((70, 75, 30), dtype), np.random.default_rng(0)
     dataset = pool.create_dataset("x", data=array, chunks=(32, 32, 12))
@@ -138,6 +138,8 @@ def test_boxes_of_many_short_rows(pool, folder, monkeypatch, dtype, remote):
         assert_same(dataset[box], array[box])
         out = np.zeros_like(array, order=random.choice(["C", "F"]))[box]
         assert_same(dataset.read(box, out), array[box])
+        cell = tuple(random.integers(array.shape).tolist())
+        assert_same(dataset[cell], array[cell])
 
 
 def test_a_bad_out_is_refused():

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
+from dosna_like._indexing.read import CellTaking
 from dosna_like._indexing.rows import RowTaking
 from dosna_like._sources.arrays import Tiled
 from dosna_like._sources.chunked import Cached, ChunkCache, shared_cache
@@ -22,7 +24,7 @@ _IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
 _PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
 
 
-class RawSource(Source, Tiled, Cached, RowTaking):
+class RawSource(Source, Tiled, Cached, CellTaking, RowTaking):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
@@ -82,6 +84,17 @@ class RawSource(Source, Tiled, Cached, RowTaking):
         out = np.empty(extent(region), self.layout.dtype)
         self.read_into(region, out)
         return out
+
+    def take_cell(self, index: Shape) -> Any:
+        """A positioned read costs less than the first touch of a mapped page."""
+        if self.file.remote:
+            return None
+        number, cell, dtype = 0, 0, self.layout.dtype
+        for place, step, count in zip(index, self.tiling.tile, self.tiling.grid):  # noqa: B905 (a hot path)
+            number, cell = number * count + place // step, cell * step + place % step
+        size = dtype.itemsize
+        data = self.file.open().read(self.offset + number * self.tile_nbytes + cell * size, size)
+        return np.frombuffer(data, dtype)[0] if 0 < size == len(data) else None
 
     def read_into(self, region: Region, out: Array) -> None:
         views = self._mapped()

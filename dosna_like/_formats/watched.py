@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from dosna_like._copying import altered
 from dosna_like._geometry import Geometry
-from dosna_like._grid import Array, Region
+from dosna_like._grid import Array, Region, Shape
+from dosna_like._indexing.read import CellTaking, read_cell
 from dosna_like._sources.chunked import Cached, ChunkCache
 from dosna_like._sources.layouts import check_only_grown
 from dosna_like._sources.locating import Located, unchecked_geometry
@@ -15,7 +16,7 @@ from dosna_like._system.files import File
 from dosna_like.storage import Source
 
 
-class FileSource(Source, Cached, Located):
+class FileSource(Source, Cached, CellTaking, Located):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
     def __init__(self, file: File, first: Source | None = None) -> None:
@@ -59,6 +60,9 @@ class FileSource(Source, Cached, Located):
 
     def peek(self, region: Region) -> Array:
         return self.reader().peek(region)
+
+    def take_cell(self, index: Shape) -> Any:
+        return read_cell(self.reader(), index)
 
     def pinned(self) -> Source:
         return self.reader().pinned()

@@ -17,6 +17,18 @@ _DECODING_TASK = 256 * KIB
 _CALL = 4 * KIB  # A client fetches at least a page.
 
 
+class CellTaking:
+    """A capability of sources that find one cell faster than a region."""
+
+    def take_cell(self, index: Shape) -> Any:
+        """None if that is not so now."""
+
+
+def read_cell(source: Source, index: Shape) -> Any:
+    found = source.take_cell(index) if isinstance(source, CellTaking) else None
+    return source.peek(tuple([slice(n, n + 1) for n in index])).flat[0] if found is None else found
+
+
 def read(source: Source, index: Any, threads: int, out: Array | None = None) -> Any:
     """What `array[index]` would give, as a new array or in `out`."""
     layout = source.layout
@@ -26,13 +38,12 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
         and len(index) == len(layout.shape) > 0
         and not layout.dtype.names
     ):
-        cell = []  # Loops over single elements are common, and each microsecond shows.
+        # Loops over single elements are common, and each microsecond shows.
         for entry, length in zip(index, layout.shape):  # noqa: B905 (a hot path)
             if type(entry) is not int or not 0 <= entry < length:
                 break
-            cell.append(slice(entry, entry + 1))
         else:
-            return source.peek(tuple(cell)).flat[0]
+            return read_cell(source, index)
     if out is None and (box := simple_box(index, layout.shape)):
         region, sizes, shape = box
         if not shape and not layout.dtype.names:  # A record would be a view.
