@@ -151,8 +151,10 @@ class File:
 
     @classmethod
     def _forget(cls, reference: weakref.ref["File"]) -> None:
-        with contextlib.suppress(ValueError, IndexError, RuntimeError):  # Another thread got there first.
+        try:  # noqa: SIM105 (`contextlib` may be gone at exit)
             cls._recent.remove(reference)
+        except (ValueError, IndexError, RuntimeError):  # Another thread got there first.
+            pass
 
     def moved_to(self, path: str) -> None:
         self.path, self.real_path = path, os.path.realpath(path)
