@@ -1,6 +1,5 @@
 """Open files within the process's limit, and giving a finished file its name."""
 
-import contextlib
 import errno
 import functools
 import hashlib
