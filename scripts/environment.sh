@@ -12,7 +12,7 @@ prepare() {
             "${PYTHON:-python3}" -m venv "$venv"
         fi
         echo "Installing dosna_like[$1] into $venv; the first time takes a few minutes." >&2
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$root[$1]" >&2
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --editable "$root[$1]" >&2
         cp "$root/setup.cfg" "$stamp"
     fi
     export PATH="$venv/bin:$PATH"

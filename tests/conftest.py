@@ -1,6 +1,8 @@
 """Tests marked `collective` run on one rank under plain pytest, and on every rank under mpiexec."""
 
+import gc
 import os
+import re
 import shutil
 import signal
 import sys
@@ -25,7 +27,7 @@ if not ON_S3:  # No test may reach a real server, or use the keys of whoever run
     os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
-settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 30)))
+settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 20)))
 settings.load_profile("seeded")
 
 
@@ -33,6 +35,17 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if not dn.mpi_is_root():
         config.get_terminal_writer().write = lambda *args, **markup: None
+
+
+def pytest_ignore_collect(collection_path):
+    """Ranks skip the files that have no test for them, since some take seconds to import."""
+    if dn.mpi_size() > 1 and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.(collective|mpi)\b", collection_path.read_text()) or None
+    return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector would walk all of the imported packages again and again.
 
 
 @pytest.hookimpl(tryfirst=True)

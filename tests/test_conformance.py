@@ -1,6 +1,5 @@
-import os
-
 import pytest
+from hypothesis import settings
 
 from dosna_like.testing import BackendSuite
 
@@ -8,15 +7,15 @@ pytestmark = pytest.mark.collective
 
 
 class TestHDF5(BackendSuite):
-    backend, resumable = "hdf5", True
+    backend, resumable, examples = "hdf5", True, settings.default.max_examples
 
 
 class TestMemory(BackendSuite):
-    backend, resumable, persistent = "memory", True, False
+    backend, resumable, persistent, examples = "memory", True, False, TestHDF5.examples
 
 
 class TestZarr(BackendSuite):
-    backend, resumable, examples = "zarr", True, int(os.environ.get("TEST_EXAMPLES", 30)) // 2
+    backend, resumable, examples = "zarr", True, TestHDF5.examples // 2
 
 
 class TestS3(TestZarr):

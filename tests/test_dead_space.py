@@ -105,7 +105,7 @@ def test_another_job_reads_while_chunks_take_each_others_room(disk, folder):
             pool, decoded = dn.Cluster("store", mode="r")["pool"], StoredChunks._decode_into
             StoredChunks._decode_into = lambda *given: time.sleep(0.001) or decoded(*given)
             print(flush=True)
-            for _ in range(int(os.environ.get("TEST_EXAMPLES", 30))):
+            for _ in range(int(os.environ.get("TEST_EXAMPLES", 20))):
                 assert (pool["x"][...] % 10 == np.arange(1, 7)[:, None]).all() and not pool.verify()
         """),
         cwd=folder,

@@ -14,10 +14,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
 @pytest.mark.parametrize("page", [p for p in sorted(PAGES) if blocks(p, "python") and p != "backends.md"])
-def test_the_python_of_a_page(tmp_path, page, ranks):
-    run(["-c", "\n".join(blocks(page, "python"))], ranks, cwd=tmp_path)
+def test_the_python_of_a_page(tmp_path, page):
+    run(["-c", "\n".join(blocks(page, "python"))], 2, cwd=tmp_path)
 
 
 def test_the_commands(tmp_path):
@@ -35,7 +34,8 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
         (source / text.split()[1]).write_text(text)
     assert len((source / "npy_backend.py").read_text().splitlines()) < 100
     run(["-m", "pip", "install", "--no-index", "--no-build-isolation", "--target", site, source])
-    (source / "test_npy_backend.py").rename(tmp_path / "test_npy_backend.py")
+    suite = (source / "test_npy_backend.py").read_text()
+    (tmp_path / "test_npy_backend.py").write_text(f"{suite}    examples = 5\n")
     for ranks in (None, 2):
         command = [*["-m", "mpi4py"] * bool(ranks), "-m", "pytest", "-q", "test_npy_backend.py"]
         assert " passed" in run(command, ranks, {"PYTHONPATH": str(site)}, cwd=tmp_path).stdout

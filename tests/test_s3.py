@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import zarr
+from hypothesis import settings
 
 import dosna_like as dn
 from dosna_like import ndimage
@@ -290,7 +291,7 @@ def test_exports_appear_whole_and_replace_only_zarr(bucket):
         dn.open(url).export(f"{bucket}/c.zarr", overwrite=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_EXAMPLES", 30))))
+@pytest.mark.parametrize("seed", range(settings.default.max_examples))
 def test_users_arrays_read_as_in_zarr(bucket, tmp_path, seed):
     from generators.other_files import zarr_array
 
