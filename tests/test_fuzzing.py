@@ -11,6 +11,8 @@ import dosna_like as dn
 from dosna_like._formats.hdf5.structure import sealed
 from dosna_like._grid import MIB
 
+MUTATIONS = 5 * settings.default.max_examples
+
 
 def structures(raw, count):
     """The (start, stop) of the index's header, and of its first block of entries, each with its checksum."""
@@ -29,7 +31,7 @@ def test_a_mutated_index(disk, folder, count, resealed):
     disk.create_dataset("x", data=array, chunks=4, compression="zstd")
     original, refused = path.read_bytes(), 0
     tracemalloc.start()
-    for _ in range(5 * settings.default.max_examples):
+    for _ in range(MUTATIONS):
         raw, spans = bytearray(original), structures(original, count)
         start, stop = spans[random.integers(len(spans))]
         for place in random.integers(start, min(stop - 4, start + 90), random.integers(1, 4)):
@@ -47,4 +49,4 @@ def test_a_mutated_index(disk, folder, count, resealed):
         assert path.stat().st_size < 2 * len(original)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert refused > 5 * settings.default.max_examples // 3 and peak < 32 * MIB
+    assert refused > MUTATIONS // 3 and peak < 32 * MIB
