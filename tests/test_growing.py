@@ -188,26 +188,32 @@ def test_following_an_swmr_writer(tmp_path):
 
 APPENDER = """
     x, me = dn.Cluster("store", comm="self")["p"]["x"], int(sys.argv[1])
-    for line in sys.stdin:  # A child for each line, which the test kills.
+    for line in sys.stdin:  # A child for each line, which is killed soon after its first append.
+        progress, report = os.pipe()
         if not (child := os.fork()):
             log = os.open(f"log{me}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for value in range(int(line), int(line) + 1000):
                 count = 1 + value % 4
                 os.write(log, b"%d %d %d\\n" % (x.append(np.full((count, 700), value)), count, value))
+                os.write(report, b".")
             os._exit(0)
+        os.close(report)
+        os.read(progress, 1)
         time.sleep(float(sys.argv[2]) * (0.2 + int(line) * 0.618 % 1))
         os.kill(child, 9)
         os.wait()
+        os.close(progress)
 """
 FOLLOWER = """
     x = dn.Cluster("store", mode="r", comm="self")["p"]["x"]
     seen = []
-    while not os.path.exists("done"):
+    print(flush=True)
+    while not (seen and os.path.exists("done")):
         for rows in x.follow(len(seen), timeout=0.05):
             found = x[rows]
             assert (found == found[:, :1]).all() and found.all(), rows
             seen += found[:, 0].tolist()
-    assert x[: len(seen), 0].tolist() == seen and seen
+    assert x[: len(seen), 0].tolist() == seen
 """
 
 
@@ -218,15 +224,16 @@ def test_kills_among_appenders_and_followers_lose_nothing(folder, compression):
         cluster.create_pool("p").create_dataset(
             "x", (0, 700), "i8", maxshape=(None, 700), chunks=(3, 400), compression=compression
         )
-    pause = "0.3" if "SHARED" in os.environ else "0.03"
+    kills, pause = int(os.environ.get("TEST_KILLS", 40)), 0.3 if "SHARED" in os.environ else 0.03
     followers = [start(script(FOLLOWER), cwd=folder, client=n) for n in range(2)]
     appenders = [
         start([*script(APPENDER), n, pause], cwd=folder, client=n, stdin=subprocess.PIPE) for n in range(4)
     ]
-    for kill in range(int(os.environ.get("TEST_KILLS", 40))):
+    for job in followers:
+        assert job.stdout.readline(), finish(job).stderr
+    for kill in range(kills):
         print(1 + 1001 * kill, file=appenders[kill % 4].stdin, flush=True)
     assert [finish(job, 900).stderr for job in appenders] == [""] * 4
-    time.sleep(0.3)
     (folder / "done").touch()
     assert [finish(job).stderr for job in followers] == [""] * 2
     with dn.Cluster(folder / "store") as cluster:
@@ -234,9 +241,9 @@ def test_kills_among_appenders_and_followers_lose_nothing(folder, compression):
     promised = [
         map(int, line.split()) for log in folder.glob("log?") for line in log.read_text().splitlines()
     ]
-    assert promised and all(
-        (rows[first : first + count] == value).sum() == 700 * count for first, count, value in promised
-    )
+    assert len(promised) >= kills
+    for first, count, value in promised:
+        assert_same(rows[first : first + count], np.full((count, 700), value))
     assert (rows == rows[:, :1]).all() and rows.all()
     assert_same(dn.open(folder / "store/p/x.h5")[...], rows)
 
