@@ -251,17 +251,26 @@ def test_kills_among_writers_readers_and_changes_of_attributes(tmp_path, logs, s
     assert_holds(tmp_path, ["x"], written(), attrs, [written(undone=number)])  # That job was the last to die.
 
 
-# The input is read through `Slow`, which notes the planes that it gives, and stops the job at plane 40.
+# The input is read through `Slow`, which notes the planes that it gives. At plane 40 it waits until the twenty
+# blocks before it are in the journals, and then stops the job.
 RESUMABLE = """
+    from pathlib import Path
     from dosna_like import ndimage
+    from dosna_like._engine import stealing
+    from dosna_like._formats.hdf5.journal import Journal
     from dosna_like._sources import blocks, stencil
     blocks.SMALLEST = 1
     stencil.halo_blocks = lambda shape, chunks, *_: chunks
-    data, stop = np.arange(48 * 6.0).reshape(48, 6), sys.argv[1]
+    data, (stop, compression, kept) = np.arange(48 * 6.0).reshape(48, 6), sys.argv[1:]
+    if stop:  # The rank that waits must hold none of the blocks that it waits for.
+        stealing._WORTH_GIVING = np.inf
+    log, add = open(kept, "ab", 0), Journal.add
+    Journal.add = lambda self, records: add(self, records) or log.write(records["number"].astype("u1"))
 
     def note(region):
         if stop and region[0].start == 40:
-            time.sleep(0.5)
+            while not set(range(20)) <= set(Path(kept).read_bytes()):
+                time.sleep(0.005)
             if stop == "raise":
                 raise RuntimeError("stopped")
             os.kill(os.getpid(), int(stop))
@@ -279,7 +288,7 @@ RESUMABLE = """
     pool = dn.Cluster("store", threads=1).create_pool("p", exist_ok=True)
     x = pool["x"] if "x" in pool else pool.create_dataset("x", data=data, chunks=(2, 6))
     slow = dn.asdataset(Slow(), chunks=(2, 6))
-    how = dict(resume=True, compression=sys.argv[2] or None)
+    how = dict(resume=True, compression=compression or None)
     result = {operation}
     np.testing.assert_array_equal(result[...], {factor} * data, strict=True)
 """
@@ -295,20 +304,17 @@ RESUMED = {
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(RESUMED)), ids=list(RESUMED))
-def test_resuming_on_another_number_of_ranks(tmp_path, number, name):
+def test_resuming_on_another_number_of_ranks(tmp_path, logs, number, name):
     code = script(RESUMABLE.format(operation=RESUMED[name], factor=1 if name == "copy" else 2))
     stop = ["9", "15", "raise"][number % 3]
     compression, (before, after) = "zstd" * (number % 2), [(2, 3), (3, None), (None, 2)][number // 2 % 3]
-    first = run([*code, stop, compression], before, ok=False, cwd=tmp_path)
+    run([*code, stop, compression, logs / "kept"], before, ok=False, cwd=tmp_path)
     with dn.Cluster(tmp_path / "store") as cluster:
         assert list(cluster["p"]) == ["x"]
         np.testing.assert_array_equal(cluster["p"]["x"][...], np.arange(48 * 6.0).reshape(48, 6))
-    second = run([*code, "", compression], after, cwd=tmp_path)
-    done, rest = (
-        {int(line) for line in job.stdout.splitlines() if line.isdigit()} for job in (first, second)
-    )
+    resumed = run([*code, "", compression, logs / "kept"], after, cwd=tmp_path)
     samples = {0, 24, 46}  # Resuming compares these chunks of an input that has no version.
-    assert len(done) >= 12 and rest - samples == set(range(0, 48, 2)) - done - samples
+    assert set(map(int, resumed.stdout.split())) - samples == {40, 42, 44}
     sidecars = {".x.h5.lock", ".y.h5.lock"} if "SHARED" in os.environ else set()  # Remote datasets keep them.
     assert {path.name for path in tmp_path.glob("store/p/.*")} <= sidecars
 

@@ -143,6 +143,8 @@ def test_writers_lose_nothing_beside_readers_that_keep_the_cache_full(disk, fold
                 )
 
     (thread := threading.Thread(target=read)).start()
+    while thread.is_alive() and not seen:
+        time.sleep(0.001)
     for cell in range(RANK, len(dataset), SIZE):
         dataset[cell] = 1
     done.set()

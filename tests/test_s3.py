@@ -125,17 +125,17 @@ def test_a_server_without_conditions_is_only_read(bucket, proxy, fault, verb):
         assert_same(x[...], DATA)
 
 
-def test_many_requests_are_under_way_whatever_the_threads(bucket, proxy):
-    lock, now, most, running = threading.Lock(), [0], [], []
+def test_many_requests_are_under_way_whatever_the_threads(bucket, proxy, monkeypatch):
+    monkeypatch.delenv("DOSNA_LIKE_S3_TIMEOUT")  # A request that is sent again would count twice.
+    many, held, running = threading.Event(), [], []
 
     def slow(method, path, headers):
         if "/c/" in path:
-            with lock:
-                now[0] += 1
-                most.append(now[0])
-            time.sleep(0.1)
-            with lock:
-                now[0] -= 1
+            held.append(path)
+            if len(held) >= 8:
+                many.set()
+            many.wait(2)
+            held.remove(path)
 
     def alone(block):
         running.append(block)
@@ -155,9 +155,9 @@ def test_many_requests_are_under_way_whatever_the_threads(bucket, proxy):
             lambda: pool["x"].reduce(alone, lambda a, b: a),
             lambda: list(dn.Loader(pool["x"], 16, shuffle=True)),
         ):
-            most.clear()
+            many.clear()
             call()
-            assert max(most) >= 8
+            assert many.is_set()
 
 
 def test_mistakes_are_named_and_no_key_shows(bucket, monkeypatch, tmp_path):

@@ -264,10 +264,14 @@ def test_a_kill_before_any_step_leaves_the_old_or_the_new(place, action):
 
 def test_a_killed_job_resumes_on_other_ranks(place, tmp_path):
     code = f"""
+        from dosna_like._system.s3 import Server, blobs_at
         pool = dn.Cluster({place!r}, backend="zarr", threads=1).create_pool("p", exist_ok=True)
+        def stored():
+            return sum(key.rpartition("/c/")[2].isdigit() for key in blobs_at({place!r}, Server()).keys())
         def block(region):
             if dn.mpi_size() == 2 and region[0].start == 16:
-                time.sleep(0.5)
+                while stored() < 12:  # So some are the other rank's.
+                    time.sleep(0.01)
                 os.kill(os.getpid(), 9)
             print(region[0].start, file=open(f"log{{dn.mpi_size()}}", "a"), flush=True)
             return np.arange(40)[region]
@@ -276,7 +280,7 @@ def test_a_killed_job_resumes_on_other_ranks(place, tmp_path):
     """
     for ranks in (2, 3):
         run(code, ranks, {"DOSNA_LIKE_S3_LEASE": "2"}, cwd=tmp_path, ok=ranks == 3)
-    assert 0 < len((tmp_path / "log3").read_text().split()) < 12
+    assert 0 < len((tmp_path / "log3").read_text().split()) <= 8
 
 
 def test_the_command_line_knows_a_store_in_a_folder(tmp_path, capsys):
