@@ -26,6 +26,7 @@ if not ON_S3:  # No test may reach a real server, or use the keys of whoever run
     os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_EC2_METADATA_DISABLED="true")
     os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin in each job that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
 settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 20)))
 settings.load_profile("seeded")
