@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import tarfile
 import threading
-import time
 
 import h5py
 import numpy as np

@@ -251,8 +251,8 @@ def test_kills_among_writers_readers_and_changes_of_attributes(tmp_path, logs, s
     assert_holds(tmp_path, ["x"], written(), attrs, [written(undone=number)])  # That job was the last to die.
 
 
-# The input is read through `Slow`, which notes the planes that it gives. At plane 40 it waits until the twenty
-# blocks before it are in the journals, and then stops the job.
+# The input is read through `Slow`, which notes the planes that it gives. At plane 40 it waits until the
+# twenty blocks before it are in the journals, and then stops the job.
 RESUMABLE = """
     from pathlib import Path
     from dosna_like import ndimage
