@@ -2,10 +2,13 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 unset PYTHONDONTWRITEBYTECODE # Each of the many jobs that tests start would compile the package anew.
 venv=${DOSNA_LIKE_VENV:-$root/.venv}
+# scripts/test-programs runs these, and scripts/test the rest.
+program_tests=(tests/test_{command_line,docs,examples,failing_jobs,kills,launchers,object_programs,package,torch}.py)
 
 prepare() {
-    local stamp="$venv/installed-${1//,/-}"
-    if ! cmp -s "$root/setup.cfg" "$stamp"; then
+    local extra
+    for extra in ${1//,/ }; do
+        cmp -s "$root/setup.cfg" "$venv/installed-$extra" && continue
         if [ ! -x "$venv/bin/pip" ]; then
             "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
                 { echo "dosna_like needs Python 3.11 or newer; name one with PYTHON=..." >&2; exit 1; }
@@ -13,8 +16,8 @@ prepare() {
         fi
         echo "Installing dosna_like[$1] into $venv; the first time takes a few minutes." >&2
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --editable "$root[$1]" >&2
-        cp "$root/setup.cfg" "$stamp"
-    fi
+        for extra in ${1//,/ }; do cp "$root/setup.cfg" "$venv/installed-$extra"; done
+    done
     export PATH="$venv/bin:$PATH"
 }
 

@@ -7,6 +7,7 @@ from random import Random
 import h5py
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import dosna_like as dn
 from dosna_like._formats.hdf5.reader import StoredChunks
@@ -100,12 +101,12 @@ def test_a_forked_child_leaves_the_room_to_its_parent(disk):
 def test_another_job_reads_while_chunks_take_each_others_room(disk, folder):
     x = disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4")
     reader = start(
-        script("""
+        script(f"""
             from dosna_like._formats.hdf5.reader import StoredChunks
             pool, decoded = dn.Cluster("store", mode="r")["pool"], StoredChunks._decode_into
             StoredChunks._decode_into = lambda *given: time.sleep(0.001) or decoded(*given)
             print(flush=True)
-            for _ in range(int(os.environ.get("TEST_EXAMPLES", 20))):
+            for _ in range({settings.default.max_examples}):
                 assert (pool["x"][...] % 10 == np.arange(1, 7)[:, None]).all() and not pool.verify()
         """),
         cwd=folder,

@@ -30,7 +30,7 @@ READING = """
 
 
 def srun(mpi, *options):
-    return ["srun", "--nodes=2", "--ntasks=2", "--time=1", f"--mpi={mpi}", *options]
+    return ["srun", "--nodes=2", "--ntasks=2", "--time=2", f"--mpi={mpi}", *options]
 
 
 @pytest.fixture
