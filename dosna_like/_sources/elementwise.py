@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._geometry import Dimension, agreed
-from dosna_like._grid import Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
+from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache
 from dosna_like._sources.derived import Derived, Need, computes
@@ -17,6 +17,7 @@ from dosna_like._sources.origins import digest
 from dosna_like.storage import Layout, Source
 
 _STRIP = 1 << 16  # Cells. Fewer would leave threads waiting for the interpreter between NumPy's loops.
+_BUFFERS = 4 * MIB  # Strips are up to four times as long, and faster, if all their buffers fit in this.
 MOST_OPERANDS = 4096
 
 
@@ -98,7 +99,9 @@ class Elementwise(Derived):
         out = self._room(region, out)
         result = out if out.ndim else out[None]
         arrays = [np.broadcast_to(inputs[n].peek(part), result.shape) for n, part in self.needs(region)]
-        strips = Tiling(result.shape, grow((1,) * result.ndim, result.shape, _STRIP))
+        fitting = _BUFFERS // max(1, sum(dtype.itemsize for dtype in types))
+        length = min(max(fitting, _STRIP), 4 * _STRIP)
+        strips = Tiling(result.shape, grow((1,) * result.ndim, result.shape, length))
         buffers = [np.empty(math.prod(strips.tile), dtype) for dtype in types[:-1]]
         for strip in strips:
             last = at(result, strip)
