@@ -18,6 +18,7 @@ from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.blocks import plan_blocks
 from dosna_like._sources.derived import Derived, Parts, computes, stand_ins
 from dosna_like._sources.views import blocks_for
+from dosna_like._system import spare_memory
 from dosna_like.storage import Draft, Layout, Source
 
 
@@ -75,7 +76,8 @@ def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[i
             sink.write(region, source.peek(region))
 
     work, threads = fetching_ahead(task, source, tiling, threads_for(job, source, blocks, sink))
-    job.deal(lambda number: work(tiling[number]), numbers, threads)
+    with spare_memory.reused():
+        job.deal(lambda number: work(tiling[number]), numbers, threads)
 
 
 def threads_for(job: Job, source: Source, blocks: Shape, sink: Sink) -> int:

@@ -11,6 +11,7 @@ from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, 
 from dosna_like._sources.derived import Parts, placed
 from dosna_like._sources.losses import Losses
 from dosna_like._sources.stencil import Stencil
+from dosna_like._system import spare_memory
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
 from dosna_like.storage import Layout, Source
 
@@ -84,7 +85,7 @@ class Separable(Stencil):
 def _workspace(cell: np.dtype[Any], **sizes: int) -> tuple[Array, dict[str, int]]:
     """A buffer, and the offsets of parts of these sizes. Each starts a cache line."""
     *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-    raw = np.empty(total + 16, cell)
+    raw = spare_memory.empty(total + 16, cell)
     return raw[-raw.ctypes.data % 64 // raw.itemsize :], dict(zip(sizes, places, strict=True))
 
 
