@@ -233,7 +233,8 @@ def test_kills_among_appenders_and_followers_lose_nothing(folder, compression):
     for kill in range(kills):
         print(1 + 1001 * kill, file=appenders[kill % 4].stdin, flush=True)
     assert [finish(job, 900).stderr for job in appenders] == [""] * 4
-    (folder / "done").touch()
+    (folder / "draft").touch()
+    (folder / "draft").rename(folder / "done")  # GlusterFS may refuse to create a name that is being polled.
     assert [finish(job).stderr for job in followers] == [""] * 2
     with dn.Cluster(folder / "store") as cluster:
         rows = cluster["p"]["x"][...]

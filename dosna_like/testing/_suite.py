@@ -178,7 +178,8 @@ class BackendSuite:
         dataset = pool.create_dataset("x", data=data, chunks=8)
         if dn.mpi_is_root():
             assert_same(dataset[...], data)
-            signal.touch()
+            (draft := signal.with_name("draft")).touch()
+            draft.rename(signal)  # GlusterFS may refuse to create a name that another host is looking up.
         deadline = time.monotonic() + 60
         while not signal.exists():
             assert time.monotonic() < deadline, "rank 0 still waits for its data"
