@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -403,3 +404,40 @@ def test_long_rows_that_lie_far_apart(disk, folder, comm):
     with dn.Cluster(folder / "store", mode="r", comm=comm) as cluster:
         for batch in dn.Loader(cluster["pool"], 6, shuffle=True, prefetch=0):
             assert_same(batch["x"], data[batch.index])
+
+
+@several
+@pytest.mark.parametrize("exist_ok", [False, True])
+def test_jobs_that_race_to_make_a_store_and_a_pool(folder, exist_ok):
+    for number in range(int(os.environ.get("TEST_RACES", 20))):
+        own_barrier()
+        with dn.Cluster(folder / str(number) / "store", comm="self") as cluster:
+            own_barrier()
+            won = False
+            with contextlib.suppress(dn.AlreadyExistsError):
+                won = cluster.create_pool("p", exist_ok=exist_ok).name == "p"
+            assert sum(from_all_ranks(won)) == (SIZE if exist_ok else 1)
+            assert list(cluster) == ["p"]
+
+
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+def test_a_folder_is_made_though_the_server_undoes_the_first_try(folder, monkeypatch, backend):
+    """GlusterFS does so in a few of a thousand races, which is too seldom to wait for."""
+    mkdir, undone = os.mkdir, set()
+
+    def undoing(path, *args):
+        private = any(part.startswith((".draft-", ".resume-")) for part in Path(path).parts[-2:])
+        if not private and path not in undone:
+            undone.add(path)
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        mkdir(path, *args)
+
+    monkeypatch.setattr(os, "mkdir", undoing)
+    data = values((4, 4, 4), "i4").copy()
+    with dn.Cluster(folder / "new/store", backend=backend) as cluster:
+        x = cluster.create_pool("p").create_dataset("x", data.shape, data.dtype, chunks=2)
+        x[RANK::SIZE] = data[RANK::SIZE]
+        dn.mpi_barrier()
+        x.export(folder / "out/x.zarr")
+    assert_same(dn.open(folder / "out/x.zarr")[...], data)
+    assert RANK or str(folder / "new/store/p") in undone

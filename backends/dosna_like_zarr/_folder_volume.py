@@ -70,7 +70,7 @@ class FolderVolume(ZarrVolume):
             self.blobs.put(name, data)
             if self._sync:
                 sync_path(part)
-            if self.blobs.remote or not os.path.isdir(os.path.dirname(path)):
+            if not coherence.is_folder(os.path.dirname(path)):
                 self.blobs.make_folder(folder)
                 coherence.renew_names(os.path.dirname(path))
             os.replace(part, path)

@@ -14,6 +14,7 @@ from dosna_like._grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._ranks import ALONE, group_of
 from dosna_like._ranks.helpers import MpiTimer
+from dosna_like._system import coherence
 from dosna_like._system.urls import check_local, is_s3
 
 _TOLERANCE = 1e-5  # Of the largest value; float32 rounding stays far below it.
@@ -40,7 +41,7 @@ def run(given: Namespace) -> int:
     store = os.path.join(given.output, "store")
     if is_s3(store):  # The picture stays here.
         given.output, given.backend = "demo-output", "zarr" if given.backend == "hdf5" else given.backend
-    group_of().first(lambda: os.makedirs(check_local(given.output), exist_ok=True))
+    group_of().first(lambda: coherence.make_folders(check_local(given.output)))
     with places.cluster_at(store, given, backend=given.backend) as cluster:
         pool = cluster.create_pool("demo", exist_ok=True)
         with MpiTimer() as loading:

@@ -11,6 +11,7 @@ from dosna_like._cli.transforming import transform
 from dosna_like._engine.exporting import check_target
 from dosna_like._handles import Dataset
 from dosna_like._ranks import group_of
+from dosna_like._system import coherence
 from dosna_like._system.urls import check_local
 
 
@@ -41,6 +42,6 @@ def _prepare_table(given: Namespace) -> None:
     paths = (places.split_key(each)[0] for each in (given.source, given.target, given.table))
     if len(set(map(os.path.realpath, paths))) < 3:
         raise ValueError("the source, the target and --table must be three different files")
-    os.makedirs(os.path.dirname(os.path.abspath(given.table)), exist_ok=True)
+    coherence.make_folders(os.path.dirname(os.path.abspath(given.table)))
     places.check_new(given.table, os.path.lexists(given.table), given.overwrite)
     check_target(given.table, given.overwrite)

@@ -189,7 +189,7 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
             names = dataset_names(root)
         if len(names) > 1 or not all(f"/{name}".endswith(f"/{key.strip('/')}") for name in names):
             raise ValueError(f"{path} holds other data, and a target is always a whole file; name a new one")
-    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    coherence.make_folders(os.path.dirname(os.path.abspath(path)))
     places.check_new(path, coherence.exists(path), overwrite)
     check_target(path, overwrite)
 

@@ -41,7 +41,7 @@ class FolderStore(Store):
         self._root = os.path.abspath(check_local(name))
         if os.path.exists(self._root) and not os.path.isdir(self._root):
             raise NotADirectoryError(f"{name} is a file, but a store is a folder; dn.open reads single files")
-        ranks.first(lambda: None if readonly else self._make_root())
+        ranks.first(lambda: None if readonly else coherence.make_folders(self._root))
         coherence.renew_names(self._root)
         if not os.path.isdir(self._root):
             where = f" on rank {ranks.rank}; all ranks must see the same folder" if ranks.rank else ""
@@ -61,12 +61,6 @@ class FolderStore(Store):
                 way = "" if suffix == self.suffix else f"a cluster with backend={backend!r} or "
                 return f", though there is {path}; {way}dn.open may read it"
         return ""
-
-    def _make_root(self) -> None:
-        if not coherence.exists(self._root):
-            with contextlib.suppress(OSError):  # This host may remember a folder that another has removed.
-                os.mkdir(self._root)
-        os.makedirs(self._root, exist_ok=True)
 
     def _locks_exclude(self) -> bool:
         """Collective. They are tried in the first folder that takes a new file, if any does."""
@@ -90,10 +84,8 @@ class FolderStore(Store):
 
     def create_pool(self, pool: str) -> None:
         def create() -> None:
-            try:
-                os.mkdir(self._folder(pool))
-            except FileExistsError:
-                raise AlreadyExistsError(f"{self._folder(pool)} already exists") from None
+            if not coherence.make_folder(self._folder(pool)):
+                raise AlreadyExistsError(f"{self._folder(pool)} already exists")
             if self.sync:
                 sync_path(self._root)
 

@@ -1,9 +1,6 @@
 """Named runs of bytes that are read and written whole: the files under a folder, or a bucket's objects."""
 
-import contextlib
-import errno
 import os
-import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
@@ -127,18 +124,7 @@ class FolderBlobs(Blobs):
 
     def make_folder(self, key: str) -> None:
         """Other hosts may be making it too. The top folder must exist, so that none comes back to life."""
-        path = self.url
-        for part in filter(None, key.split("/")):
-            parent, path = path, f"{path}/{part}"
-            for attempt in range(_TRIES):
-                with contextlib.suppress(FileExistsError, *[FileNotFoundError] * self.remote):
-                    os.mkdir(path)
-                if os.path.isdir(path):
-                    break
-                if not coherence.exists(parent) or not self.remote or attempt == _TRIES - 1:
-                    raise FileNotFoundError(errno.ENOENT, "cannot make the folder", path)
-                time.sleep(0.01 * attempt)
-                coherence.renew_names(parent)
+        coherence.make_folders(f"{self.url}/{key}", below=self.url)
 
     def keys(self) -> list[str]:
         found = (os.path.join(folder, name) for folder, _, names in os.walk(self.url) for name in names)

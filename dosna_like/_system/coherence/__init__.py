@@ -6,11 +6,13 @@ renews its names, and `fsync` a file's length. On a local file system, all of th
 
 - `mounts` tells the two apart.
 - `names` looks names up afresh.
+- `folders` makes folders that other hosts may be making too.
 - `opening` gives descriptors that see what other hosts have flushed, for writers under a lock.
 - `watching` gives readers one that keeps the client's cache until the file changes.
 - `joint` lets all ranks fill a new file with no lock.
 """
 
+from dosna_like._system.coherence.folders import is_folder, make_folder, make_folders
 from dosna_like._system.coherence.joint import JointFile
 from dosna_like._system.coherence.mounts import PAGE, agree_on_remote, file_system, is_remote
 from dosna_like._system.coherence.names import GONE, exists, listdir, renew_names, renew_names_if_due
@@ -29,8 +31,11 @@ __all__ = [
     "exists",
     "file_system",
     "flush_path",
+    "is_folder",
     "is_remote",
     "listdir",
+    "make_folder",
+    "make_folders",
     "new_call",
     "new_read",
     "new_write",
