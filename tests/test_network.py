@@ -441,3 +441,11 @@ def test_a_folder_is_made_though_the_server_undoes_the_first_try(folder, monkeyp
         x.export(folder / "out/x.zarr")
     assert_same(dn.open(folder / "out/x.zarr")[...], data)
     assert RANK or str(folder / "new/store/p") in undone
+
+
+def test_a_store_opens_though_its_parent_does_not_list_it(disk, folder, monkeypatch):
+    """As on a share that ignores case, when the path is spelt in another."""
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: [name for name in listdir(path) if name != "store"])
+    with dn.Cluster(folder / "store") as cluster:
+        assert list(cluster) == ["pool"]

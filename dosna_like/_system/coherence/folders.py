@@ -32,7 +32,7 @@ def make_folder(path: str) -> bool:
         try:
             os.mkdir(path)
         except OSError as error:
-            if exists(path):
+            if exists(path) or is_folder(path):  # A share that ignores case may list another spelling.
                 return False
             if error.errno in GONE and not (is_remote(parent) and exists(parent)):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
