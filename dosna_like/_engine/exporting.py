@@ -240,8 +240,7 @@ def new_file(group: Group, path: str, overwrite: bool, members: str | None = Non
 
 def _begin(path: str, overwrite: bool, members: str | None) -> Workspace:
     folder = os.path.dirname(path)
-    if not coherence.exists(folder):
-        coherence.make_folders(folder)
+    coherence.make_folders(folder)
     check_target(path, overwrite, members)
     with contextlib.suppress(OSError):
         workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed export.
