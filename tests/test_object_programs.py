@@ -65,6 +65,15 @@ def test_the_command_refuses_before_it_writes(label, tmp_path, options, words):
     assert sorted(os.listdir()) == ["in.npy", "old.h5"]
 
 
+@pytest.mark.parametrize("blocker", ["in.npy", "link"])
+@pytest.mark.parametrize("line", ["out.h5 --table {}/table.h5", "{}/out.h5"])
+def test_what_is_no_folder_is_refused_before_the_labelling(label, tmp_path, line, blocker):
+    os.symlink("nowhere", "link")
+    printed = label(f"{line.format(blocker)} --threshold 1", 1)
+    assert f"Not a directory: '{tmp_path / blocker}'" in printed and "found" not in printed
+    assert sorted(os.listdir()) == ["in.npy", "link"]
+
+
 def check_pores(folder, ranks, *source):
     run([ROOT / "scripts/examples/pores.py", *source, "--output", folder], ranks)
     smooth, labels, pores = (

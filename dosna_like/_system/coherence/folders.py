@@ -55,3 +55,5 @@ def make_folders(path: str, below: str = "/") -> None:
     except FileNotFoundError:  # The parent only seemed to be there.
         make_folders(parent, below)
         make_folder(path)
+    if not os.path.isdir(path) and os.path.lexists(path):  # A file or a broken link has the name.
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
