@@ -10,7 +10,7 @@ from dosna_like._formats.hdf5.create import create_skeleton
 from dosna_like._formats.hdf5.writer import ChunkWriter
 from dosna_like._grid import Array, Region
 from dosna_like._system import coherence
-from dosna_like._system.files import move_into_place, sync_path
+from dosna_like._system.publishing import move_into_place, sync_path
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._editing import renaming

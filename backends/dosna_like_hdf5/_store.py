@@ -15,7 +15,8 @@ from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.create import VERSION_ATTR
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, workspace
-from dosna_like._system.files import File, sync_path
+from dosna_like._system.files import File
+from dosna_like._system.publishing import sync_path
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._editing import finish_killed_change, renaming

@@ -16,7 +16,7 @@ from dosna_like._grid import Array, whole
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, sidecar
 from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.files import sync_path
+from dosna_like._system.publishing import sync_path
 from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
 
 PART = ".part-"

@@ -15,7 +15,7 @@ from dosna_like._formats.zarr.stored import new_document
 from dosna_like._grid import Array
 from dosna_like._system import coherence, workspace
 from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.files import sync_path, sync_tree
+from dosna_like._system.publishing import sync_path, sync_tree
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft

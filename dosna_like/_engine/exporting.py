@@ -37,7 +37,7 @@ from dosna_like._sources.blocks import LARGEST
 from dosna_like._sources.views import aligned_blocks, rearranged
 from dosna_like._system import coherence, workspace
 from dosna_like._system.blobs import Blobs, FolderBlobs
-from dosna_like._system.files import move_into_place, swap_into_place, sync_tree
+from dosna_like._system.publishing import move_into_place, swap_into_place, sync_tree
 from dosna_like._system.s3 import S3Blobs
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Layout, Source

@@ -19,7 +19,7 @@ from dosna_like._errors import (
 )
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, locks, probing, workspace
-from dosna_like._system.files import sync_path
+from dosna_like._system.publishing import sync_path
 from dosna_like._system.urls import check_local
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Store

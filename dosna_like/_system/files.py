@@ -1,6 +1,5 @@
-"""Open files within the process's limit, and giving a finished file its name."""
+"""Files and folders that are read for a long time, within the process's limit of open files."""
 
-import errno
 import functools
 import hashlib
 import os
@@ -10,12 +9,10 @@ from collections import deque
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dosna_like._copying import altered
-from dosna_like._errors import AlreadyExistsError
 from dosna_like._grid import Array
 from dosna_like._system import coherence
-from dosna_like._system.descriptor import Descriptor, Signature, libc, statx
+from dosna_like._system.descriptor import Descriptor, Signature, statx
 from dosna_like._system.memory_maps import map_bytes
-from dosna_like._system.threads import overlapped
 
 Kind: TypeAlias = Literal["foreign", "stored", "written"]
 """A user's file; a dataset, which has a version of its own; or one that ranks may write between reads."""
@@ -183,43 +180,3 @@ class File:
             return map_bytes(descriptor.fd, status.st_size)
         except OSError:  # The address space is limited; positioned reads still work.
             return None
-
-
-def sync_path(path: str) -> None:
-    with Descriptor(path) as descriptor:
-        os.fsync(descriptor.fd)
-
-
-def sync_tree(path: str) -> None:
-    """A file, or a folder with all in it. The file system commits together what is synced at once."""
-    inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in (*names, ".")]
-    overlapped(sync_path, inside or [path], 16)
-
-
-def swap_into_place(draft: str, path: str) -> None:
-    """Let two folders trade names: in one step where the system can, and else in three."""
-    exchange, here = getattr(libc, "renameat2", None), -100  # AT_FDCWD; the flag 2 is RENAME_EXCHANGE.
-    if exchange is None or exchange(here, os.fsencode(draft), here, os.fsencode(path), 2):
-        aside = f"{path}.replaced-{os.getpid()}"  # In plain sight, should a kill come between the steps.
-        os.rename(path, aside)
-        os.rename(draft, path)
-        os.rename(aside, draft)
-
-
-def move_into_place(draft: str, path: str, overwrite: bool) -> None:
-    """Give a finished file its name in one step. Without `overwrite`, of two contenders only one wins."""
-    taken = AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
-    if not overwrite:
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            raise taken from None
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                raise
-            if coherence.exists(path):  # There are no hard links here, so this is the best check.
-                raise taken from None
-        else:
-            os.unlink(draft)
-            return
-    os.replace(draft, path)
