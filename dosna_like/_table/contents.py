@@ -16,6 +16,7 @@ from dosna_like._handles.dataset import slot_of
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._spans import read_box
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
 from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, count_before
@@ -155,7 +156,7 @@ class FileBytes(Source):
         self.layout = Layout((size,), np.dtype(np.uint8), (size,), np.uint8(0))
 
     def read_into(self, region: Region, out: Array) -> None:
-        out[...] = np.frombuffer(self._file.open().read(region[0].start, len(out)), np.uint8)
+        read_box(self._file.open().read_into, 0, self.layout.shape, region, out)
 
     def origin(self) -> str:
         return self._file.origin

@@ -1,7 +1,8 @@
 """Writing a table in the LH5 layout, which the LEGEND packages read."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import h5py
 import numpy as np
@@ -10,6 +11,8 @@ from dosna_like._errors import require
 from dosna_like._formats.hdf5.codecs import CODECS
 from dosna_like._formats.hdf5.create import LIBVER
 from dosna_like._grid import KIB, Array
+from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like._table.draft_file import DraftFile
 from dosna_like._table.hdf5_tables import ENDS, VALUES
 from dosna_like._table.ragged import Ragged, Values, as_nested, innermost
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
@@ -27,28 +30,43 @@ def write(
 ) -> None:
     """`units` names every column. There must be at least one block, which may have no rows."""
     keys_of(units)
-    with TableFile(path, group, compression) as file:
+    with table_file(path, group, compression) as file:
         for block in blocks:
             file.append({name: block[name] for name in units})
         file.set_units(units)
 
 
-class TableFile:
-    """A new file with one table. It is complete when its `with` block ends without an error."""
+@contextlib.contextmanager
+def table_file(path: str, group: str, compression: str | None) -> Iterator["TableFile"]:
+    """A new file with one table. It is complete when the block ends without an error."""
+    if compression not in (None, "gzip"):
+        require("hdf5plugin", f"writing a table with {compression}")
+    with DraftFile(path) as draft:
+        root = h5py.File(draft, "w", libver=LIBVER)
+        try:
+            yield (file := TableFile(draft, root, group, compression))
+            file.label()
+        finally:
+            with deferred_interrupt():
+                root.close()
 
-    def __init__(self, path: str, group: str, compression: str | None) -> None:
-        if compression not in (None, "gzip"):
-            require("hdf5plugin", f"writing a table with {compression}")
-        self._root, self._compression = h5py.File(path, "w", libver=LIBVER, locking=False), compression
-        self._table = self._root.require_group(group) if group.strip("/") else self._root
+
+class TableFile:
+    """The table in an open file."""
+
+    def __init__(self, draft: DraftFile, root: Any, group: str, compression: str | None) -> None:
+        self._draft, self._root, self._compression = draft, root, compression
+        self._table = root.require_group(group) if group.strip("/") else root
         self._keys: dict[str, str] = {}
         self._text_bytes: dict[str, int] = {}
 
     def append(self, block: Mapping[str, Values]) -> None:
+        """After an error, the columns may differ in length."""
         self._keys = self._keys or keys_of(block)
-        for name, values in block.items():
-            nested = as_nested(values) if isinstance(values, Ragged) else values
-            self._append(self._keys[name], nested)
+        with deferred_interrupt():
+            for name, values in block.items():
+                self._append(self._keys[name], as_nested(values) if isinstance(values, Ragged) else values)
+                self._draft.check()
 
     def _append(self, key: str, values: Values) -> int:
         """Returns the number of rows that were there before."""
@@ -86,19 +104,16 @@ class TableFile:
         return np.dtype(f"S{width}")
 
     def set_units(self, units: Mapping[str, str]) -> None:
-        for name, unit in units.items():
-            if unit:
-                self._table[self._keys[name]].attrs["units"] = unit
+        with deferred_interrupt():
+            for name, unit in units.items():
+                if unit:
+                    self._table[self._keys[name]].attrs["units"] = unit
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        with self._root as root:
-            table = self._table
-            if kind is None:
-                _label(table, list(self._keys.values()))
-            while kind is None and table != root:
+    def label(self) -> None:
+        """Give the table, and each group around it, the attribute that lists its members."""
+        with deferred_interrupt():
+            _label(table := self._table, list(self._keys.values()))
+            while table != self._root:
                 table, member = table.parent, table.name.rpartition("/")[2]
                 table.attrs["datatype"] = f"struct{{{member}}}"
 

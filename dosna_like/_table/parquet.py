@@ -15,6 +15,7 @@ from dosna_like._system.threads import in_order
 from dosna_like._table import arrow
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, FileBytes
+from dosna_like._table.draft_file import DraftFile
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of
 from dosna_like.storage import Source
 
@@ -35,14 +36,15 @@ def write(
 ) -> None:
     """There must be at least one block, which may have no rows."""
     pa, parquet = _packages("writing Parquet")
-    with contextlib.ExitStack() as stack:
+    with DraftFile(path) as draft, contextlib.ExitStack() as stack:
         writer = None
         for block in blocks:
             table = arrow.to_table(pa, block, units)
             writer = writer or stack.enter_context(
-                parquet.ParquetWriter(path, table.schema, compression=compression or "none")
+                parquet.ParquetWriter(draft, table.schema, compression=compression or "none")
             )
             writer.write_table(table.cast(writer.schema), _GROUP_ROWS)
+            draft.check()
 
 
 class ParquetPart(Contents):
@@ -69,7 +71,9 @@ class ParquetPart(Contents):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         pa, parquet = _packages(f"reading {self.file.path}")
-        if self.file.signature() != self._signature:
+        if (signature := self.file.signature())[0] < self._signature[0]:
+            raise self.file.open().truncated(self._signature[0])
+        if signature != self._signature:
             raise OSError(f"{self.file.path} has changed since it was opened; open it again")
         view = Overlay(self.file.open().read, self._signature[0])
         try:
@@ -78,6 +82,8 @@ class ParquetPart(Contents):
             raise CorruptDataError(
                 f"{self.file.path} is damaged, or is not a Parquet file: {error}"
             ) from None
+        if view.short_reads:  # Their zeros can pass for values.
+            raise self.file.open().truncated(self._signature[0])
 
     def _decoded(self, number: int, field: str, cache: ChunkCache) -> Any:
         def decode() -> Any:

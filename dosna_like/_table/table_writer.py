@@ -1,6 +1,7 @@
 """Tables that all ranks write, in batches."""
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -28,8 +29,9 @@ class TableWriter:
 
     `path`, `group`, `compression` and `overwrite` are as for `Table.export`, and `comm` is as for a Cluster.
 
-    The file appears whole when the block ends, or not at all after an error on any rank. Its rows are in
-    the order of the ranks and then of their calls, or ascend by `index`.
+    The file appears whole when the block ends, or not at all after an error on any rank. That includes a
+    batch that could not be written, even if its error was caught. The rows are in the order of the ranks
+    and then of their calls, or ascend by `index`.
 
         with dn.TableWriter("scores.h5") as writer:
             for batch in loader:
@@ -48,7 +50,8 @@ class TableWriter:
         self._write = file_writer(os.fspath(path), group, compression)
         self._how, self._context = (os.fspath(path), group, compression, overwrite), Context(comm)
         self._part: lh5.TableFile | None = None
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._failure: BaseException | None = None
         self._names: list[str] = []
         self._kinds: Any = None
         self._empty: dict[str, Values] = {}
@@ -69,6 +72,11 @@ class TableWriter:
         `columns` is anything that `Table` takes, and must have the same names and types in all batches.
         `index` has an integer for each row, by which the file is sorted; give it for all batches or none.
         """
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"a forked worker cannot append to {self._how[0]}; return the rows to the process that "
+                "entered the TableWriter's with block, and append them there"
+            )
         batch = Table(columns, comm=ALONE)
         values = {name: lh5.stored_form(column) for name, column in sorted(batch.read().items())}
         own = {f"column{number}": column for number, column in enumerate(values.values())}
@@ -78,31 +86,47 @@ class TableWriter:
         with self._lock:
             if self._part is None:
                 raise ValueError("a TableWriter takes rows only within its with block")
+            self._check_whole()
             if not self._names:
                 self._names = list(lh5.keys_of(batch.columns))
             if len(batch):  # An empty list has no type of its own.
                 self._kinds = self._kinds or kinds
                 _check_alike(self._kinds, kinds, "an earlier batch", "this one")
-                self._part.append(own)
+                try:
+                    self._part.append(own)
+                except BaseException as error:
+                    self._failure = error
+                    if isinstance(error, OSError) and error.errno:
+                        error.filename = self._how[0]
+                    raise
             else:
                 self._empty = values
+
+    def _check_whole(self) -> None:
+        """A batch that failed halfway has left some of its columns behind."""
+        if (failure := self._failure) is not None:
+            number, cause = getattr(failure, "errno", None), getattr(failure, "strerror", repr(failure))
+            text = f"{self._how[0]} is not written, since an earlier batch failed: {cause}; write it again"
+            raise OSError(number or errno.EIO, text) from failure
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         """Each rank fills a file of its own, and rank 0 then joins those."""
         path, _, _, overwrite = self._how
         self._names, self._kinds, self._empty = [], None, {}
+        self._pid, self._failure = os.getpid(), None
         with (
             self._context.collective("TableWriter()", *self._how) as job,
             new_file(job.group, path, overwrite) as draft,
         ):
             own = f"{draft}.part{job.group.rank}"
-            with job.group.around_users_code(), lh5.TableFile(own, "table", None) as self._part:
+            with job.group.around_users_code(), lh5.table_file(own, "table", None) as self._part:
                 try:
                     yield
                 finally:
                     with self._lock:
                         self._part = None
+                self._check_whole()
             coherence.flush_path(own)
             self._join(job, draft, job.group.share((own, self._kinds, self._names, self._empty)))
 
