@@ -187,3 +187,68 @@ def test_a_function_as_the_cut():
         TABLE.where(lambda c: c["nam"] > 1)
     with pytest.raises(ValueError, match="one bool per row"):
         TABLE.where(lambda c: c["e"])
+
+
+SMALL = {"wf": np.array([[999, 1100]], "u2"), "baseline": np.array([1000], "u2"), "ok": np.array([True])}
+SMALL |= {
+    "n": np.array([200], "u1"),
+    "m": np.array([-128], "i1"),
+    "hits": dn.Ragged(np.array([3, 9], ">u4"), [0, 2]),
+}
+SMALL |= {"t": np.array([2**63 + 5], "u8"), "ts": dn.Ragged(np.array([2**63, 1], ">u8"), [0, 2])}
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "dtype"),
+    [
+        ("max(wf - baseline)", 100, "i8"),
+        ("min(wf - baseline)", -1, "i8"),
+        ("abs(wf[0] - baseline)", 1, "i8"),
+        ("sum(wf) - 3000", -901, "i8"),
+        ("sum(hits - n)", -388, "i8"),
+        ("(hits - 10)[0]", -7, "f8"),
+        ("hits[0] - hits[1]", -6, "f8"),
+        ("n + n", 400, "i8"),
+        ("n * 300 // -7", -8572, "i8"),
+        ("n ** 4 + 2 ** (n // 5)", 200**4 + 2**40, "i8"),
+        ("-n", -200, "i8"),
+        ("abs(m)", 128, "i8"),
+        ("n << 8", 51200, "i8"),
+        ("1 << n // 5", 2**40, "i8"),
+        ("m >> 1", -64, "i8"),
+        ("~n", -201, "i8"),
+        ("~n & 0xFF", 55, "i8"),
+        ("n & ~8 | 0x100", 448, "i8"),
+        ("min(n, -1) + max(n, 300)", 299, "i8"),
+        ("ok + ok + (n > 1) - 4 * ok", -1, "i8"),
+        ("~ok | ok * ok", True, "?"),
+        ("sqrt(n)", 200**0.5, "f8"),
+        ("wf[0]", 999, "u2"),
+        ("t - n + 1", 2**63 - 194, "u8"),
+        ("t + m", 2**63 - 123, "u8"),
+        ("t - (n + n) + -1", 2**63 - 396, "u8"),
+        ("t & ~1", 2**63 + 4, "u8"),
+        ("t >> (n - 138)", 2, "u8"),
+        ("t / m", -(2.0**56), "f8"),
+        ("sum(ts)", 2**63 + 1, "u8"),
+    ],
+)
+def test_integer_arithmetic_has_64_bits(text, value, dtype):
+    table = dn.Table(SMALL)
+    found = table.with_columns(y=text)["y"]
+    assert (found.tolist(), found.dtype) == ([value], dtype)
+    assert len(table.where(f"({text}) == v", {"v": value})) == 1
+
+
+def test_histograms_and_variables_compute_in_64_bits_too():
+    table = dn.Table(SMALL)
+    assert table.histogram("wf - baseline", [-5, 0, 200], weights="-n")[0].tolist() == [-200, -200]
+    for value in (np.uint8(201), np.uint64(201), np.array(201, "u2")):
+        assert len(table.where("n - v == -1", {"v": value})) == 1
+        assert len(table.where("n - v[0] == -1", {"v": np.array([value])})) == 1
+
+
+@pytest.mark.parametrize("cut", ["t * m < 0", "t % -3 == 0", "t // 2**62 + m < 0", "m - t < 0"])
+def test_uint64_with_a_negative_number_is_refused_where_it_would_wrap(cut):
+    with pytest.raises(ValueError, match="a column is uint64, but meets a negative number"):
+        dn.Table(SMALL).where(cut)

@@ -36,7 +36,7 @@ def test_every_kind_of_new_column_on_any_rows(legend, rows):  # noqa: F811
     )
     assert more.columns == ["energy", "wave", "geds.t0", "a.b", "twice", "place", "late", "one", "tier.ok"]
     found = more[::-1].read()
-    assert_same(found["a.b"][::-1], 2 * table["wave"])
+    assert_same(found["a.b"][::-1], 2 * table["wave"].astype("i8"))
     assert_same(found["twice"][::-1], 2.0 * entries + 2)
     assert_same(found["one"], np.full(len(entries), 1.5))
     assert found["late"][::-1].tolist() == [[n] * (n % 3) * (n > 4) for n in entries.tolist()]

@@ -12,7 +12,7 @@ import numpy as np
 
 from dosna_like._errors import NoColumnError, suggestion
 from dosna_like._ranks.wire import describe
-from dosna_like._table import ragged_ufuncs
+from dosna_like._table import arithmetic, ragged_ufuncs
 from dosna_like._table.ragged import Ragged, Values, as_nested
 from dosna_like._table.variables import Collection, is_constant
 
@@ -35,18 +35,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: ragged_ufuncs.power,
-    ast.BitAnd: ragged_ufuncs.bitwise(operator.and_),
-    ast.BitOr: ragged_ufuncs.bitwise(operator.or_),
-    ast.BitXor: ragged_ufuncs.bitwise(operator.xor),
-    ast.LShift: ragged_ufuncs.shift_left,
+    ast.Pow: arithmetic.power,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: arithmetic.shift_left,
     ast.RShift: operator.rshift,
     ast.And: np.logical_and,
     ast.Or: np.logical_or,
     ast.Not: np.logical_not,
-    ast.Invert: np.invert,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
+    ast.Invert: arithmetic.in_64_bits(np.invert),
+    ast.USub: arithmetic.in_64_bits(operator.neg),
+    ast.UAdd: arithmetic.in_64_bits(operator.pos),
 }
 _FUNCTIONS: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -146,7 +146,7 @@ class Formula:
                 rows, index = self._compile(value, depth + 1, True), inner(key)[0]
                 return lambda columns: ragged_ufuncs.subscript(rows(columns), index(columns))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _applied(ragged_ufuncs.numeric(_OPERATORS[type(op)]), inner(left, right))
+                return _applied(arithmetic.binary(_OPERATORS[type(op)]), inner(left, right))
             case ast.UnaryOp(op, operand):
                 return _applied(_OPERATORS[type(op)], inner(operand))
             case ast.BoolOp(op, values):
@@ -159,7 +159,7 @@ class Formula:
             case ast.Call(ast.Name(name), given, []) if (
                 name in _FUNCTIONS and len(given) == _FUNCTIONS[name].nin
             ):
-                return _applied(_FUNCTIONS[name], inner(*given))
+                return _applied(arithmetic.in_64_bits(_FUNCTIONS[name]), inner(*given))
             case ast.Call(ast.Name(name)) if name not in (known := [*ragged_ufuncs.REDUCTIONS, *_FUNCTIONS]):
                 raise self._refusal(f"there is no function {name!r}{suggestion(name, known)}")
         raise self._refusal(

@@ -116,7 +116,8 @@ def _total(name: str, rows: Ragged, inner: Array) -> Any:
     if name != "sum":
         found = (np.minimum if name == "min" else np.maximum).reduceat(inner, starts)
         return found if isinstance(rows, Regular) and rows.size else _scattered(found, filled)
-    wide = {"i": np.int64, "u": np.uint64}.get(inner.dtype.kind, np.result_type(inner, np.float64))
+    wide = np.result_type(inner, np.int64 if inner.dtype.kind in "iu" else np.float64)
+    wide = np.dtype(np.uint64) if inner.dtype.kind == "u" and inner.itemsize == 8 else wide
     sums = np.zeros(len(rows), wide)
     sums[filled] = np.add.reduceat(inner, starts, dtype=sums.dtype)
     return sums
@@ -193,34 +194,3 @@ def chain(comparisons: Sequence[Binary], *operands: Any) -> Any:
 def is_in(value: Any, *members: Any) -> Any:
     matches = (chain([operator.eq], value, member) for member in members)
     return functools.reduce(np.logical_or, matches, np.zeros(np.shape(value), bool))
-
-
-def numeric(function: Binary) -> Binary:
-    def checked(a: Any, b: Any) -> Any:
-        if text_kind(a) or text_kind(b):
-            raise ValueError("it does arithmetic on text")
-        return function(a, b)
-
-    return checked
-
-
-def power(base: Any, exponent: Any) -> Any:
-    """Python's integers have no bound, so a large power of constants is taken in floats."""
-    if isinstance(base, int) and isinstance(exponent, int) and base.bit_length() * exponent > 128:
-        base = float(base)
-    return base**exponent
-
-
-def shift_left(value: Any, count: Any) -> Any:
-    if isinstance(value, int) and isinstance(count, int) and value.bit_length() + count > 128:
-        raise ValueError("it shifts a constant beyond 128 bits")
-    return value << count
-
-
-def bitwise(function: Binary) -> Binary:
-    def checked(a: Any, b: Any) -> Any:
-        if (np.asarray(a).dtype == bool) != (np.asarray(b).dtype == bool):
-            raise ValueError("& and | bind more tightly than comparisons; write (a > 1) & ok, or use 'and'")
-        return function(a, b)
-
-    return checked

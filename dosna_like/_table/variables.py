@@ -23,6 +23,8 @@ class Collection:
             self._values = self._array(list(given) if isinstance(given, Set | range) else given)
             self._members = np.sort(self._values)
             self._keys = np.arange(0 if isinstance(given, Set) else len(self._values))
+        if self._values.dtype == np.uint64 and self._values.max(initial=0) < 1 << 63:
+            self._values = self._values.astype(np.int64)  # Only a column makes arithmetic unsigned.
 
     def _array(self, values: Any) -> Array:
         array = np.asarray(values)
