@@ -1,5 +1,6 @@
 """Contents whose columns come from other contents, or are computed from those."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,6 +27,7 @@ from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
 from dosna_like.storage import Source
 
 _TRIAL_ROWS = 64
+_MOST_NESTED = 16  # Columns that are being computed within each other.
 
 
 class Taken(NamedTuple):
@@ -33,6 +35,10 @@ class Taken(NamedTuple):
 
     contents: Contents
     name: str
+
+    @property
+    def depth(self) -> int:
+        return self.contents.depth
 
 
 class Computed:
@@ -45,16 +51,25 @@ class Computed:
         self.name, self.rule, self._trial = name, rule, trial
         self._scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
         self._inputs = self.scope if isinstance(rule, Formula) else None
+        before = [each for each in self._scope.values() if isinstance(each, Computed)]
+        self.level: int = 1 + max((each.level for each in before), default=0)
+        """It is higher than that of any column in its scope."""
+        self.depth: int = max((each.depth for each in self._scope.values()), default=0)
+        """That of the deepest contents that it may read."""
 
     @property
     def inputs(self) -> list["Definition"]:
         """The columns that it is known to read."""
-        if self._inputs is None:
-            columns = BlockColumns(self._scope, Block(self._trial, 1))
-            if len(self._trial):
-                self.rule(columns)
+        if self._inputs is None and len(self._trial):
+            self._call(Block(self._trial, 1))
+        return self._inputs or []
+
+    def _call(self, block: "Block") -> Any:
+        """Within the trial of a later column, the function has its own trial too."""
+        result = self.rule(columns := BlockColumns(self._scope, block))
+        if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
             self._inputs = [self._scope[name] for name in columns.used]
-        return self._inputs
+        return result
 
     @property
     def scope(self) -> list["Definition"]:
@@ -68,7 +83,7 @@ class Computed:
             return result if isinstance(result, Ragged) or np.ndim(result) else np.full(count, result)
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
-        result = self.rule(BlockColumns(self._scope, block))
+        result = self._call(block)
         found = list(converted(self.name, result))
         if len(found) != 1 or found[0].name != self.name:
             raise TypeError(f"the function for {self.name!r} must return one column, not a table or records")
@@ -97,13 +112,24 @@ def _reached(
     return list(found)
 
 
-def _stored(wanted: Iterable[Definition]) -> dict[Contents, list[str]]:
-    """The columns of each of the contents that these are made of."""
+def _made_of(wanted: Iterable[Definition]) -> list[Definition]:
+    return _reached(wanted, lambda computed: computed.inputs)
+
+
+def _stored(columns: Iterable[Definition]) -> dict[Contents, list[str]]:
+    """The names of those columns that are not computed, by their contents."""
     found: dict[Contents, list[str]] = {}
-    for column in _reached(wanted, lambda computed: computed.inputs):
+    for column in columns:
         if isinstance(column, Taken):
             found.setdefault(column.contents, []).append(column.name)
     return found
+
+
+class _TooDeep(BaseException):
+    """Leaves the computing of some columns, users' functions included, to begin with one that they need."""
+
+    def __init__(self, column: Computed) -> None:
+        self.column = column
 
 
 class Block:
@@ -112,21 +138,56 @@ class Block:
     def __init__(self, rows: Rows, threads: int, cache: ChunkCache = shared_cache) -> None:
         self.rows, self._threads, self._cache = rows, threads, cache
         self._values: dict[Definition, Values] = {}
+        self._uses = Counter[Definition]()
+        """How often each column is still needed, if `fetch` has found that out."""
+        self._nested = 0
 
-    def fetch(self, wanted: Iterable[Definition]) -> None:
-        """Read what these are made of, together."""
-        for contents, names in _stored(wanted).items():
-            if names := [name for name in names if Taken(contents, name) not in self._values]:
-                found = contents.read(names, self.rows, self._threads, self._cache)
-                self._values |= {Taken(contents, name): values for name, values in found.items()}
+    def fetch(self, wanted: Sequence[Definition]) -> None:
+        """Read what these are made of, together. The steps in between are dropped once they are used."""
+        columns = _made_of(wanted)
+        self._uses.update(
+            [*wanted, *(x for each in columns if isinstance(each, Computed) for x in each.inputs)]
+        )
+        self._read(columns)
+
+    def _read(self, columns: Iterable[Definition]) -> None:
+        for contents, names in _stored(each for each in columns if each not in self._values).items():
+            found = contents.read(names, self.rows, self._threads, self._cache)
+            self._values |= {Taken(contents, name): values for name, values in found.items()}
 
     def __getitem__(self, column: Definition) -> Values:
         if column not in self._values:
             if isinstance(column, Taken):
-                self.fetch([column])
+                self._read([column])
+            elif self._nested >= _MOST_NESTED:
+                raise _TooDeep(column)
+            elif self._nested:
+                self._compute(column)
             else:
-                self._values[column] = column.compute(self)
+                self._compute_chain(column)
         return self._values[column]
+
+    def _compute_chain(self, last: Computed) -> None:
+        """Only a call shows what a function needs, and a long chain of calls would exhaust the stack."""
+        pending = [last]
+        while pending:
+            try:
+                self._compute(pending[-1])
+            except _TooDeep as deeper:
+                pending.append(deeper.column)
+            else:
+                pending.pop()
+
+    def _compute(self, column: Computed) -> None:
+        self._nested += 1
+        try:
+            self._values[column] = column.compute(self)
+        finally:
+            self._nested -= 1
+        for each in column.inputs if self._uses[column] > 0 else ():
+            self._uses[each] -= 1
+            if not self._uses[each] and isinstance(each, Computed):
+                self._values.pop(each, None)
 
 
 class BlockColumns(Mapping[str, Values]):
@@ -171,9 +232,16 @@ class Combined(Contents):
     def __init__(self, base: Contents, columns: Scope) -> None:
         self._base: Contents = base._base if isinstance(base, Combined) else base
         self.columns, self.length, self.names = columns, base.length, list(columns)
+        self.depth = 1 + max([self._base.depth, *(each.depth for each in columns.values())])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each column is pickled after those in its scope, so that a long chain needs no deep stack."""
+        reached = _reached(self.columns.values(), lambda each: each.scope)
+        chain = sorted((each for each in reached if isinstance(each, Computed)), key=lambda each: each.level)
+        return {"_in_order": [self._base, *_stored(reached), *chain]} | vars(self)
 
     def _stored(self, names: Sequence[str]) -> dict[Contents, list[str]]:
-        return _stored(self.columns[name] for name in names)
+        return _stored(_made_of(self.columns[name] for name in names))
 
     def _costliest(self, names: Sequence[str]) -> tuple[Contents, list[str]]:
         return max(self._stored(names).items(), key=lambda x: x[0].grain(x[1]), default=(self._base, []))
@@ -183,7 +251,7 @@ class Combined(Contents):
     ) -> dict[str, Values]:
         def read_block(own: Rows) -> dict[str, Values]:
             block, found, seen = Block(own, threads, cache), {}, set()
-            block.fetch(self.columns[name] for name in names)
+            block.fetch([self.columns[name] for name in names])
             for name in names:  # A computed column may be a view of another.
                 column = self.columns[name]
                 is_own = isinstance(column, Taken) and column not in seen

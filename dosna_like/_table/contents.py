@@ -32,6 +32,8 @@ class Contents(ABC):
     name = "the table"
     file: File | None = None
     """The file that holds all rows, if one does."""
+    depth = 0
+    """How many contents a read passes through, apart from selections."""
 
     @abstractmethod
     def read(
@@ -88,8 +90,9 @@ class Selected(Contents):
     """Some rows of other contents, numbered anew."""
 
     def __init__(self, inner: Contents, rows: Rows) -> None:
-        self._inner, self._rows = inner, rows
-        self.length, self.names = len(rows), inner.names
+        self._inner: Contents = inner._inner if isinstance(inner, Selected) else inner
+        self._rows: Rows = compose(inner._rows, rows) if isinstance(inner, Selected) else rows
+        self.length, self.names, self.depth = len(rows), inner.names, inner.depth
 
     def read(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache

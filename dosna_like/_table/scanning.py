@@ -69,7 +69,9 @@ def _function_test(
     scope = scope_of(contents, names)
 
     def test(own: Rows, start: int, columns: BlockColumns | None = None) -> Array:
-        columns = BlockColumns(scope, Block(own, 1)) if columns is None else columns
+        if columns is None:
+            columns = BlockColumns(scope, block := Block(own, 1))
+            block.fetch([scope[name] for name in used])
         mask = np.asarray(called(cut, (slice(start, start + len(own)),), columns))
         if mask.dtype != bool or mask.shape != (len(own),):
             raise ValueError(
@@ -86,4 +88,5 @@ def _function_test(
                 test(some, 0, columns)
         return list(columns.used)
 
-    return test, job.group.first(lambda: worker_context().run(trial))
+    used = job.group.first(lambda: worker_context().run(trial))
+    return test, used

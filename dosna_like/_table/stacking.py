@@ -252,6 +252,7 @@ class Concatenated(Stacked):
         """A table that grows in a loop would otherwise nest too deeply."""
         flat = (table.parts if isinstance(table, Concatenated) else [table] for table in tables)
         super().__init__(list(itertools.chain.from_iterable(flat)), names)
+        self.depth = 1 + max(part.depth for part in self.parts)
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return self.parts[0].hint(name, names)

@@ -31,6 +31,7 @@ from dosna_like._table.variables import comparable_form, is_constant
 
 _T = TypeVar("_T")
 _Rule = str | Callable[[Mapping[str, Any]], Any]
+_DEEPEST = 64  # Each level takes about ten frames of Python's stack.
 
 
 class _Files(NamedTuple):
@@ -61,7 +62,7 @@ class Table:
         self._begin(_contents_of(given), _context(given, comm), next(filter(None, files), None))
 
     def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
-        self._contents, self._context = contents, context
+        self._contents, self._context = _readable(contents), context
         self._files = files or _Files((), np.array([0, contents.length]))
         self._names = contents.names
         self._rows: Rows = range(contents.length)
@@ -369,7 +370,7 @@ class Table:
 
     def _over(self, contents: Contents) -> "Table":
         table = self._with(range(contents.length), self._names)
-        table._contents = contents
+        table._contents = _readable(contents)
         return table
 
     def _showing(self, columns: Mapping[str, Definition]) -> "Table":
@@ -396,6 +397,15 @@ class Table:
     def _repr_html_(self) -> str:
         facts = {"rows": f"{len(self):,}", "columns": listing(self._names, 100)}
         return html_table("Table", facts | ({"files": listing(self.files, 3)} if self.files else {}))
+
+
+def _readable(contents: Contents) -> Contents:
+    if contents.depth > _DEEPEST:
+        raise ValueError(
+            f"the table would be built on more than {_DEEPEST} levels of other tables, which is the limit; "
+            "concatenate all parts in one call, or go on from dn.Table(table.read()) or from an export"
+        )
+    return contents
 
 
 def _named(columns: Any) -> dict[str, Any]:
