@@ -1,5 +1,6 @@
 """The affine transforms against SciPy on the whole array."""
 
+import inspect
 import itertools
 import math
 import pickle
@@ -18,6 +19,7 @@ from dosna_like._engine import planner
 from dosna_like._grid import extent
 from dosna_like._sources import blocks
 from dosna_like._sources.chunked import shared_cache
+from dosna_like.ndimage import _transforms
 from support import counting_decodes, given_on_all_ranks, warned
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]
@@ -99,9 +101,25 @@ def by_scipy(array, name, given, dtype):
     return real + 1j * imaginary
 
 
+def rounded_across_an_edge(shape, name, given):
+    """The cells of the result whose coordinates rounding alone has put outside."""
+    plan = {"zoom": _transforms.zooming, "shift": _transforms.shifting, "rotate": _transforms.rotating}
+    plan = plan.get(name, _transforms.general)
+    given = {"offset": 0, "output_shape": None, "grid_mode": False, "axes": (1, 0), "reshape": True} | given
+    transform = plan(shape, **{key: given[key] for key in list(inspect.signature(plan).parameters)[1:]})
+    indices, found = np.indices(transform.shape), np.zeros(transform.shape, bool)
+    for row, origin, length in zip(transform.matrix, transform.origin, shape, strict=True):
+        at = sum((x * (i + lead) for x, i, lead in zip(row, indices, transform.lead, strict=True)), origin)
+        beyond = np.maximum(-at, at - (length - 1))
+        found |= (beyond > 0) & (beyond < 1e-11)
+    return found
+
+
 def assert_like_scipy(found, array, name, given, dtype):
     expected, order = by_scipy(array, name, given, dtype), given["order"]
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype.newbyteorder("="))
+    if given["mode"] in ("constant", "wrap"):  # There SciPy is wrong, and another test has the values.
+        expected = np.where(rounded_across_an_edge(array.shape, name, given), found, expected)
     # In these modes, SciPy's spline misses the data on a short axis.
     shortest = min([length for length in array.shape if length > 1], default=99)
     error = 1e-9 + 2000 * 0.27 ** (2 * shortest) * (order == 3 and given["mode"] in MODES[4:6])
@@ -287,3 +305,28 @@ def test_results_at_the_limits_of_their_types(disk):
 def test_refusals(name, given, error, words):
     with pytest.raises(error, match=words):
         getattr(ndimage, name)(dn.asdataset(np.zeros((4, 4))), **given)
+
+
+@pytest.mark.parametrize("order", [0, 1, 3])
+@pytest.mark.parametrize("mode", ["constant", "wrap"])
+def test_rounding_takes_no_sample_across_the_edge(order, mode):
+    options = dict(order=order, mode=mode)
+    np.testing.assert_allclose(ndimage.zoom(dn.asdataset(np.ones((32, 48))), zoom=0.5, **options)[...], 1)
+    for old, new in itertools.product(range(26, 34), range(12, 29, 2)):
+        zoomed = ndimage.zoom(dn.asdataset(np.arange(1.0, old + 1)), zoom=new / old, **options)
+        np.testing.assert_allclose([zoomed[0], zoomed[-1], zoomed[...][-1]], [1, old, old])
+    array = noise((9, 9), "f8")
+    ds, cos = dn.asdataset(array), math.cos(math.pi / 2)
+    for found, expected in [
+        (
+            ndimage.affine_transform(ds, matrix=[[cos, 1], [-1, cos]], offset=(0, 8), **options),
+            np.rot90(array),
+        ),
+        (ndimage.rotate(ds, angle=math.degrees(11 * math.pi / 2), **options), np.rot90(array, 3)),
+        (ndimage.shift(ds, shift=0.1 + 0.2 - 0.3, **options), array),
+    ]:
+        np.testing.assert_allclose(found[...], expected, atol=1e-9)
+    line = ndimage.affine_transform(ds.lazy[0, :4], matrix=[0.1], offset=0.1, output_shape=(30,), **options)
+    assert line[-1] == pytest.approx(array[0, 3])
+    beyond = ndimage.shift(ds, shift=(1e-9, 0), **options)[0]
+    np.testing.assert_allclose(beyond, array[-1] * (mode == "wrap"), atol=1e-5)

@@ -24,6 +24,8 @@ Runs: TypeAlias = list[list[range]]
 """The cells of a block, along each axis of the input."""
 
 _FARTHEST = 1e15  # Beyond it, coordinates are too coarse to tell cells apart.
+_ROUNDING = 4 * np.finfo(float).eps  # Of a coordinate, relative to its terms.
+_MOST_SLACK = 1e-3  # Cells.
 _SHORT_ROW = 16
 _ROW_COST = 64  # Starting a row takes about as long as this many cells.
 
@@ -48,8 +50,11 @@ class Affine(Piecewise):
         self.offset: Array = transform.matrix @ transform.lead + transform.origin
         self._transform, self._order, self._mode, self._cval = transform, order, mode, cval
         shape, filtered = layout.shape, order == 3 and prefilter and all(source.layout.shape)
-        if not (abs(self.matrix) @ np.array(shape, float) + abs(self.offset) < _FARTHEST).all():
+        farthest = abs(self.matrix) @ np.array(shape, float) + abs(self.offset)
+        if not (farthest < _FARTHEST).all():
             raise ValueError(f"the transform gives coordinates beyond {_FARTHEST:g}, which is the limit")
+        # These modes jump at the ends of an axis, so rounding must not take a coordinate across.
+        self._slacks = np.minimum(_ROUNDING * farthest, _MOST_SLACK) * (mode in ("constant", "wrap"))
         if filtered:
             source = _splines.coefficients(source, transform.axes, mode, cval)
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
@@ -152,6 +157,8 @@ class Affine(Piecewise):
         ends = [np.sort(term) for term in self._terms([np.array([p.start, p.stop - 1]) for p in piece])]
         paddings = np.array(self._paddings)[:, None]
         bounds = functools.reduce(np.add, ends, self._transform.origin[:, None]) + paddings
+        nearest = np.clip(bounds, 0, np.array(self._lengths)[:, None] - 1)
+        bounds = np.where(abs(bounds - nearest) <= self._slacks[:, None], nearest, bounds)
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
         return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
@@ -176,7 +183,7 @@ class Affine(Piecewise):
         axes = np.empty(len(runs), AXIS)
         for axis, ((first, *more), order) in enumerate(zip(runs, self._orders, strict=True)):
             own, last_place = (
-                (self._lengths[axis], self._paddings[axis], order),
+                (self._lengths[axis], self._paddings[axis], self._slacks[axis], order),
                 sum(map(len, runs[axis])) - 1 - order,
             )
             second = (more[0].start, more[0].start - first.stop) if more else (math.inf, 0)

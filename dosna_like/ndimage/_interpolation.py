@@ -26,6 +26,7 @@ AXIS = np.dtype(
     [
         ("length", "f8"),
         ("padding", "f8"),  # It is added to each coordinate.
+        ("slack", "f8"),  # A coordinate that lies no further beyond an end counts as that end.
         ("order", "i8"),
         ("stride", "f8"),  # Of the block, in cells.
         ("last_place", "f8"),  # The last in the block that has room for all taps.
@@ -67,9 +68,13 @@ def _locate(coordinates: Array, count: int, axis: Any, mode: int, places: Array,
     """Find the offset of each first tap, or minus infinity where the result is `cval`, and the weights."""
     first, second, gap, last_place, stride = axis.first, axis.second, axis.gap, axis.last_place, axis.stride
     half, back, end = 0.5 if axis.order == 0 else 0.0, axis.order // 2, axis.length - 1
-    ends = coordinates[0], coordinates[count - 1]
-    if mode >= _MIRROR and (min(ends) < 0 or max(ends) > end):
-        _fold(coordinates, count, axis.length, mode)
+    ends, slack = (coordinates[0], coordinates[count - 1]), axis.slack
+    if min(ends) < 0 or max(ends) > end:
+        for x in range(count):
+            nearest = min(max(coordinates[x], 0.0), end)
+            coordinates[x] = nearest if abs(coordinates[x] - nearest) <= slack else coordinates[x]
+        if mode >= _MIRROR:
+            _fold(coordinates, count, axis.length, mode)
     for x in range(count):
         cell = np.floor(coordinates[x] + half) - back
         place = min(max(cell - first - (gap if cell >= second else 0.0), 0.0), last_place)
