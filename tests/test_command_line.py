@@ -297,3 +297,26 @@ def test_further_filters(command, line, function, arguments):
     np.save("a.npy", array := ARRAY % 23)
     command(f"filter {line} a.npy b.npy")
     assert_same(np.load("b.npy"), getattr(scipy.ndimage, function)(array, **arguments))
+
+
+def test_control_characters_are_shown_escaped(command, recwarn):
+    odd, shown = "a\x1b[2J\n\r\x9b\u202eé", r"a\x1b[2J\n\r\x9b\u202eé"
+    geometry = dn.Geometry([odd, "x"], scale=(1, 2), units=odd)
+    dn.asdataset(ARRAY[0], geometry=geometry).export(f"{odd}.h5", odd)
+    with h5py.File(f"{odd}.h5", "r+") as file:
+        file[odd].attrs.update({odd: odd, "bytes": np.bytes_(odd.encode()), "list": [odd], "units": odd})
+        file["link"] = h5py.SoftLink(f"/{odd}{odd}")
+    source, dataset = shlex.quote(f"{odd}.h5::{odd}"), dn.open(f"{odd}.h5", odd)
+    table = dn.Table({odd: dataset})
+    for text, count, lines in [
+        (command(f"ls {shlex.quote(odd)}.h5"), 4, 3),
+        (command(f"info {source}"), 8, 12),
+        (command(f"show {source} {shlex.quote(odd)}.png"), 1, 1),
+        (command(f"label {source} l.h5 --threshold 9 --table {shlex.quote(odd)}.lh5"), 1, 3),
+        (repr(table), 1, 1),
+        (repr(dataset.geometry), 3, 1),
+        (repr(dataset.attrs), 4, 1),
+    ]:
+        assert text.replace("\n", "").isprintable(), text
+        assert (text.count(shown), len(text.splitlines())) == (count, lines), text
+    assert not [each for each in recwarn if "Glyph" in str(each.message)]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._cli import places, report
+from dosna_like._cli.escaping import escaped
 from dosna_like._engine.verifying import Damage, damaged_chunks
 from dosna_like._errors import listing
 from dosna_like._geometry import Dimension, dimensions
@@ -37,7 +38,8 @@ def info(given: Namespace) -> None:
         "compression": (dataset.compression or "none") + level,
     }
     facts |= {f"axis {number}": _axis_text(axis) for number, axis in enumerate(dimensions(geometry, 0))}
-    report.say(report.fields(facts | {f"@{name}": _brief(value) for name, value in attrs.items()}))
+    facts |= {f"@{name}": _brief(value) for name, value in attrs.items()}
+    report.say(report.columns([(escaped(name), escaped(str(value))) for name, value in facts.items()]))
 
 
 def _axis_text(axis: Dimension) -> str:
@@ -48,7 +50,8 @@ def _axis_text(axis: Dimension) -> str:
 
 
 def _brief(value: Any) -> str:
-    text = " ".join((value.decode(errors="replace") if isinstance(value, bytes) else str(value)).split())
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    text = value if isinstance(value, str) else " ".join(str(value).split())  # An array may take many lines.
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
@@ -97,5 +100,5 @@ def verify(given: Namespace) -> int:
         total = f"{count} dataset{'s' * (count > 1)} read, {outcome}"
         if skipped:
             total += f"\nNot read, as they are not of the store; name each to check it: {listing(skipped)}"
-        report.say("\n".join([*(each.message for each in found), total]))
+        report.say("\n".join([*(escaped(each.message) for each in found), total]))
     return 1 if found else 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from dosna_like import ndimage
 from dosna_like._cli import places, report
+from dosna_like._cli.escaping import escaped
 from dosna_like._cli.transforming import transform
 from dosna_like._engine.exporting import check_target
 from dosna_like._handles import Dataset
@@ -28,7 +29,7 @@ def label(given: Namespace) -> None:
         report.say(f"found {count:,} object{'s' * (count != 1)} above {given.threshold:g}")
         if given.table:
             ndimage.measure(labels, source).export(given.table, overwrite=given.overwrite)
-            report.say(f"wrote {given.table}")
+            report.say(f"wrote {escaped(given.table)}")
         return labels
 
     pyramid = os.path.normpath(given.target).lower().endswith(".ome.zarr")

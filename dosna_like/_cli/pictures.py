@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from dosna_like._cli import places, report
+from dosna_like._cli.escaping import escaped
 from dosna_like._engine.exporting import new_file
 from dosna_like._errors import require
 from dosna_like._geometry import dimensions
@@ -39,7 +40,7 @@ def show(given: Namespace) -> None:
     ]
     title = f"{given.source[-70:]}   {report.summary(dataset)}"
     save(path, title, {_label(fixed, dataset.ndim): (dataset, fixed) for fixed in views}, given)
-    report.say(f"wrote {path}")
+    report.say(f"wrote {escaped(path)}")
 
 
 def _samples_axis(dataset: Dataset) -> int | None:
@@ -96,7 +97,7 @@ def _figure(
 ) -> Any:
     size = 4.2 * len(panels) + 1.4, 4.7
     figure = require("matplotlib.figure", "drawing a picture").Figure(size, layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(escaped(title), parse_math=False)
     planes = [_sampled(*panel) for panel in panels.values()]
     first = next(iter(panels.values()))[0]
     labels = _look_like_labels(planes) if labels is None and not limits else labels
@@ -106,7 +107,7 @@ def _figure(
         shown = [axis for axis in range(dataset.ndim) if axis not in fixed and axis != _samples_axis(dataset)]
         axes = [_drawn_axis(dataset, axis) for axis in shown]
         frame.set_title(label)
-        frame.set_xlabel(axes[-1].label, parse_math=False)
+        frame.set_xlabel(escaped(axes[-1].label), parse_math=False)
         if plane.ndim == 1:
             step = math.ceil(dataset.shape[shown[0]] / _MOST_PIXELS) * axes[0].scale
             frame.plot(axes[0].edges[0] + axes[0].scale / 2 + np.arange(len(plane)) * step, plane)
@@ -122,7 +123,7 @@ def _figure(
         else:
             image = frame.imshow(plane.astype(float), cmap="gray", vmin=low, vmax=high, **how)
             image.set_cmap(image.get_cmap().with_extremes(bad="tab:red"))
-        frame.set_ylabel(axes[0].label, parse_math=False)
+        frame.set_ylabel(escaped(axes[0].label), parse_math=False)
         frame.locator_params(integer=not any(axis.unit for axis in axes), nbins=6)
     if image:
         figure.colorbar(image, ax=frames, shrink=0.8)
