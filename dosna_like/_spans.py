@@ -12,7 +12,7 @@ from dosna_like._grid import KIB, MIB, Array, Region, Shape, extent
 Transfer: TypeAlias = Callable[[int, Array], None]
 """Moves a buffer of bytes from or to a byte offset."""
 
-_CHEAP_GAP = 16 * KIB  # Moving this much in vain costs about as much as one more call.
+CHEAP_GAP = 16 * KIB  # Moving this much in vain costs about as much as one more call.
 _LONGEST = 16 * MIB
 _MANY_ROWS = 128  # Fewer do not repay two views.
 
@@ -59,7 +59,7 @@ def _spans(shape: Shape, region: Region, data: Array, gap: int) -> Iterator[tupl
 
 def read_box(get: Transfer, base: int, shape: Shape, region: Region, out: Array) -> None:
     """Read a region of the array that starts at byte `base`."""
-    for offset, length, strides, part in _spans(shape, region, out, _CHEAP_GAP):
+    for offset, length, strides, part in _spans(shape, region, out, CHEAP_GAP):
         if length == part.nbytes and part.flags.c_contiguous:
             get(base + offset, as_bytes(part))
         else:
@@ -75,7 +75,7 @@ def write_box(
     region: Region,
     data: Array,
     get: Transfer | None = None,
-    gap: int = _CHEAP_GAP,
+    gap: int = CHEAP_GAP,
 ) -> None:
     """Write a region. With `get`, short gaps are read and written back, so the caller must hold a lock."""
     for offset, length, strides, part in _spans(shape, region, data, gap if get else 0):

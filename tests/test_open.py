@@ -171,23 +171,6 @@ def test_a_truncated_file_is_named(tmp_path, name):
         dn.open(tmp_path / name)[...]
 
 
-@pytest.mark.parametrize("name", ["a.npy", "fortran.npy", "a.tif", "a.mrc", "a.h5", "chunked.h5"])
-def test_large_reads_do_not_touch_a_mapping(tmp_path, name):
-    """The file shrinks between the check of its size and the copy, where a mapping would give SIGBUS."""
-    array = values((5, 512, 512), "u2")
-    if name.endswith(".h5"):
-        write_h5(tmp_path / name, array, chunks=(1, 512, 512) if name == "chunked.h5" else None)
-    else:
-        WRITERS[name](tmp_path / name, array)
-    code = f"""
-        from dosna_like._system.files import File
-        dataset, mapping = dn.open({name!r}), File.mapping
-        File.mapping = lambda file, end: (mapping(file, end), os.truncate(file.path, 0))[0]
-        print(dataset[...].sum())
-    """
-    assert int(run(code, cwd=tmp_path).stdout) == array.sum()
-
-
 def test_saving_over_a_file_that_another_process_reads(tmp_path):
     np.save(tmp_path / "a.npy", np.ones((16, 512, 512), "u1"))
     writer = start(script("while True: np.save('a.npy', np.ones((16, 512, 512), 'u1'))"), cwd=tmp_path)

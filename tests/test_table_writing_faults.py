@@ -98,7 +98,8 @@ def test_a_small_file_system_that_is_really_full(tmp_path):
         sys.path.insert(0, {str(ROOT / "tests")!r})
         from test_table_writing_faults import BATCH, FORMATS, RANK, refused
         for name, compression in FORMATS:
-            path, options = pathlib.Path({str(tmp_path)!r}, name), dict(compression=compression, overwrite=True)
+            path = pathlib.Path({str(tmp_path)!r}, name)
+            options = dict(compression=compression, overwrite=True)
             with refused(path):
                 dn.Table({{"x": np.random.default_rng(0).random(400_000)}}).export(path, **options)
             with refused(path), dn.TableWriter(path, **options) as writer:

@@ -1,39 +1,56 @@
 """NumPy's `.npy` files."""
 
 import dataclasses
+import io
+from typing import Any
 
 import numpy as np
 
 from dosna_like._errors import CorruptDataError
 from dosna_like._formats.foreign import ForeignRawSource
-from dosna_like._grid import Array, Region
-from dosna_like._sources.layouts import found_layout
+from dosna_like._grid import KIB, Array, Region, Shape
+from dosna_like._sources.layouts import check_stored, found_layout
 from dosna_like._system.files import File
 from dosna_like.storage import Source
 
 MAGIC = b"\x93NUMPY"
+_LONGEST_HEADER = 32 * KIB  # More than NumPy parses.
 
 
 def parse(file: File) -> Source:
-    try:  # NumPy has no public reader for the newest headers, but mapping the file reads no data.
-        with np.errstate(over="raise"):
-            array = np.load(file.path, mmap_mode="r", allow_pickle=False)
+    try:
+        shape, is_fortran, dtype, offset = _header(file)
     except OSError:
         raise
-    except Exception as error:  # Its parser of headers raises whatever Python's own does.
-        if "Python objects" in str(error):
-            raise TypeError(f"{file.path} holds pickled Python objects, which are never loaded") from None
+    except Exception as error:  # NumPy's parser of headers raises whatever Python's own does.
         if "max_header_size" in str(error):
             raise ValueError(
                 f"{file.path} has a longer header than NumPy parses by default; if you trust the file, pass "
                 "np.load(path, mmap_mode='r', max_header_size=...) to dn.asdataset"
             ) from None
         raise CorruptDataError(f"{file.path} is truncated, or its header is damaged: {error}") from None
-    if array.flags.c_contiguous:
-        return ForeignRawSource(file, array.offset, found_layout(file.path, array.shape, array.dtype))
-    return _FortranOrder(
-        ForeignRawSource(file, array.offset, found_layout(file.path, array.shape[::-1], array.dtype))
-    )
+    if dtype.hasobject:
+        raise TypeError(f"{file.path} holds pickled Python objects, which are never loaded")
+    is_fortran = is_fortran and all(shape) and sum(length > 1 for length in shape) > 1
+    layout = found_layout(file.path, (shape[::-1] if is_fortran else shape) + dtype.shape, dtype.base)
+    check_stored(file.path, offset + layout.nbytes, file.open().size())
+    source = ForeignRawSource(file, offset, layout)
+    return _FortranOrder(source) if is_fortran else source
+
+
+def _header(file: File) -> tuple[Shape, bool, np.dtype[Any], int]:
+    """NumPy's three fields, and where the values start. `np.load` would map the whole file."""
+    stream = io.BytesIO(file.open().read(0, _LONGEST_HEADER))
+    version = np.lib.format.read_magic(stream)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"NumPy has no format of version {version}")
+    size = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
+    if len(text := stream.read(size)) < size and stream.tell() < _LONGEST_HEADER:
+        raise ValueError("the file ends within the header")
+    # Version 3 has no public reader, but differs only in that its names are in UTF-8.
+    text = text.decode().encode("ascii", "backslashreplace") if version == (3, 0) else text
+    header = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    return (*np.lib.format.read_array_header_2_0(header), stream.tell())
 
 
 class _FortranOrder(Source):

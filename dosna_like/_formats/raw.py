@@ -33,16 +33,15 @@ class RawSource(Source, Tiled, Cached, CellTaking, RowTaking):
         self.tile_nbytes = math.prod(self.tiling.tile) * layout.dtype.itemsize
         self.end = offset + len(self.tiling) * self.tile_nbytes
         self.fetches, self._token = file.remote, object()
-        self._mapping: Array | None = None
-        self._views: tuple[Array, Array | None] | None = None
 
     def _mapped(self) -> tuple[Array, Array | None] | None:
         """The file woven as (grid 0, tile 0, grid 1, ...), and as a plain array if it is one."""
-        mapping = self.file.mapping(self.end)
-        if mapping is self._mapping:
-            return self._views
-        views = None if mapping is None or not self.layout.nbytes else self._view(mapping)
-        self._views, self._mapping = views, mapping
+        mapping, kept = self.file.mapping(self.end), self.file.views
+        if mapping is None:
+            return None
+        if not kept or kept[0] is not mapping or kept[1] is not self._token:
+            kept = self.file.views = mapping, self._token, self._view(mapping) if self.layout.nbytes else None
+        views: tuple[Array, Array | None] | None = kept[2]
         return views
 
     def _view(self, mapping: Array) -> tuple[Array, Array | None]:

@@ -1,6 +1,7 @@
 """Reading a selection into the caller's own array, on threads when it is large."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,14 @@ class CellTaking:
 
     def take_cell(self, index: Shape) -> Any:
         """None if that is not so now."""
+
+
+class Gathering(ABC):
+    """A capability of sources that are not in memory, but can read a selection faster than as regions."""
+
+    @abstractmethod
+    def gather(self, selection: Selection, out: Array) -> bool:
+        """Fill an arranged result. False if the selection does not suit it."""
 
 
 def read_cell(source: Source, index: Shape) -> Any:
@@ -135,6 +144,12 @@ def gather(
         spans = (span if span.step > 0 else span[::-1] for span in selection.ranges.values())
         key = (*(selection.points.values() or [None]), *(slice(s.start, s.stop, s.step) for s in spans))
         out[...] = points_first(array, selection)[key]
+        return
+    if (
+        not source.decodes
+        and isinstance(reader := source.pinned(), Gathering)
+        and reader.gather(selection, out)
+    ):
         return
 
     def copy(batch: list[Piece]) -> None:

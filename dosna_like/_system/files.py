@@ -12,7 +12,7 @@ from dosna_like._copying import altered
 from dosna_like._grid import Array
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor, Signature, statx
-from dosna_like._system.memory_maps import map_bytes
+from dosna_like._system.memory_maps import map_bytes, mapped_bytes
 
 Kind: TypeAlias = Literal["foreign", "stored", "written"]
 """A user's file; a dataset, which has a version of its own; or one that ranks may write between reads."""
@@ -98,6 +98,8 @@ class File:
         self.kind, self._marks = kind, marks
         self._descriptor: Descriptor | None = None
         self._mapped: tuple[Descriptor, Array | None] | None = None
+        self.views: tuple[Any, ...] = ()
+        """What a reader has made of the mapping. It is kept here, so that it goes with the descriptor."""
         self.remote = self.open().remote
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +117,7 @@ class File:
                 min(limit // (4 + 2 * descriptor.remote), 4096) if limit > 0 else 4096
             ):
                 if oldest := self._recent.popleft()():
-                    oldest._descriptor = oldest._mapped = None
+                    oldest._descriptor, oldest._mapped, oldest.views = None, None, ()
         return descriptor
 
     def _reopen(self) -> Descriptor:
@@ -162,9 +164,14 @@ class File:
         return (self._descriptor or self.open()).signature()
 
     def mapping(self, end: int) -> Array | None:
-        """The file's bytes, if the first `end` of them exist and can be touched without risk of SIGBUS."""
+        """The file's bytes, if the first `end` of them exist and can be touched without risk of SIGBUS.
+
+        A user's file has none, since its owner may truncate it at any moment.
+        """
+        if self.remote or self.kind == "foreign":
+            return None
         descriptor, mapped = self._descriptor or self.open(), self._mapped
-        if self.remote or os.lseek(descriptor.fd, 0, os.SEEK_END) < end:
+        if os.lseek(descriptor.fd, 0, os.SEEK_END) < end:
             return None
         if mapped is None or mapped[0] is not descriptor or (mapped[1] is not None and len(mapped[1]) < end):
             mapped = self._mapped = descriptor, self._map(descriptor)
@@ -176,7 +183,10 @@ class File:
         in_memory = coherence.file_system(os.path.dirname(self.real_path)) == "tmpfs"
         if in_memory and status.st_blocks * 512 < status.st_size:
             return None
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit > 0 and mapped_bytes() + status.st_size > limit // 4:  # The rest is for computing.
+            return None
         try:
             return map_bytes(descriptor.fd, status.st_size)
-        except OSError:  # The address space is limited; positioned reads still work.
+        except OSError:  # Positioned reads still work.
             return None

@@ -19,16 +19,25 @@ _POPULATE_WRITE, _COLLAPSE = 23, 25  # Since Linux 5.14 and 6.1.
 _FIXED = 0x10
 HUGE_PAGE = 2 * MIB
 
+_sizes: dict[int, int] = {}
+"""Of each mapping, by its address."""
+
 
 class _Mapping:
     """Mapped bytes that last while an array refers to them. Unlike `mmap.mmap`, it holds no descriptor."""
 
     def __init__(self, fd: int, size: int, writable: bool) -> None:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        room = size + HUGE_PAGE  # Huge pages need a mapping that starts on one.
-        reserved = _mapped(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, libc.munmap, reserved, room).atexit = False
-        address = _mapped(reserved + -reserved % HUGE_PAGE, size, access, mmap.MAP_SHARED | _FIXED, fd)
+        if size < HUGE_PAGE:
+            start = address = _mapped(None, room := size, access, mmap.MAP_SHARED, fd)
+        else:  # Huge pages need a mapping that starts on one.
+            room = size + HUGE_PAGE
+            start = _mapped(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+            address = start + -start % HUGE_PAGE
+        _sizes[start] = room
+        weakref.finalize(self, _unmap, start).atexit = False
+        if size >= HUGE_PAGE:
+            _mapped(address, size, access, mmap.MAP_SHARED | _FIXED, fd)
         self.__array_interface__ = {"data": (address, not writable), "shape": (size,), "typestr": "|u1"}
 
 
@@ -37,6 +46,15 @@ def _mapped(address: int | None, size: int, access: int, flags: int, fd: int) ->
     if found == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return found
+
+
+def _unmap(address: int) -> None:
+    libc.munmap(address, _sizes.pop(address))
+
+
+def mapped_bytes() -> int:
+    """The address space that the mappings of `map_bytes` take."""
+    return sum(_sizes.copy().values())
 
 
 def map_bytes(fd: int, size: int, *, writable: bool = False) -> Array:

@@ -13,7 +13,9 @@ from dosna_like._errors import CorruptDataError
 from dosna_like._grid import MIB, Array, whole
 from dosna_like._indexing import read_region, take_rows
 from dosna_like._sources.chunked import ChunkCache, shared_cache, through
+from dosna_like._spans import CHEAP_GAP
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of, spanned, unchecked
+from dosna_like._table.row_cache import kept_whole
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
@@ -49,14 +51,19 @@ class Reading:
         return result
 
     def rows_of(self, key: str, rows: Rows, out: Array | None = None) -> Array:
-        source = through(self.part.source(key), self._cache)
+        source, cache = self.part.source(key), self._cache
         shape = source.layout.shape
         if out is None:
             out = np.empty((len(rows), *shape[1:]), source.layout.dtype)
-        if not isinstance(rows, range):
-            take_rows(source, rows, out, self.threads)
-        elif out.size:
-            read_region(source, (slice(rows.start, rows.stop), *whole(shape[1:])), out, self.threads)
+        if not out.size:
+            return out
+        if isinstance(rows, range):
+            region = slice(rows.start, rows.stop), *whole(shape[1:])
+            read_region(through(source, cache), region, out, self.threads)
+        else:
+            is_short = cache.private and not source.decodes and out.nbytes < len(rows) * CHEAP_GAP
+            view = kept_whole if is_short and np.ptp(rows) > 2 * len(rows) else through
+            take_rows(view(source, cache), rows, out, self.threads)
         return out
 
 

@@ -1,4 +1,4 @@
-"""The rows of many parts that a pass has decoded, in one array for each column."""
+"""The rows that a loader's pass keeps in memory, in one array for each column."""
 
 import threading
 from collections.abc import Mapping
@@ -6,8 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._formats.watched import FileSource
+from dosna_like._grid import Array, whole
+from dosna_like._indexing.read import Gathering
+from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.chunked import ChunkCache, through
 from dosna_like._table.ragged import Ragged, Values, as_array, spanned, unchecked
+from dosna_like.storage import Source
+
+
+def kept_whole(source: Source, cache: ChunkCache) -> Source:
+    """A user's uncompressed file as an array, if a pass has room: each short run would cost a system call."""
+    if not cache.private or not isinstance(source, FileSource) or source.decodes:
+        return through(source, cache)
+    file, reader = source.file, source.reader()
+    suits = file.kind == "foreign" and not file.remote and isinstance(reader, Gathering)
+    kept = cache.reserve(reader, _Whole(reader)) if suits else None
+    return kept.source() if kept else through(source, cache)
+
+
+class _Whole:
+    def __init__(self, reader: Source) -> None:
+        self._reader, self.nbytes, self._lock = reader, reader.layout.nbytes, threading.Lock()
+
+    def source(self) -> Source:
+        with self._lock:
+            if not isinstance(reader := self._reader, ArraySource):
+                self._reader = ArraySource(reader.peek(whole(reader.layout.shape)))
+        return self._reader
 
 
 class RowCache:

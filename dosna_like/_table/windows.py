@@ -9,13 +9,14 @@ import numpy as np
 from dosna_like._formats.hdf5.metadata import as_text
 from dosna_like._grid import MIB, Array, Shape, at, extent, grid_shape, whole
 from dosna_like._handles.slots import Slot
-from dosna_like._sources.chunked import ChunkCache, shared_cache, through
+from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._sources.halo import read_broadcast
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, together
 from dosna_like._table.corners import Corners
 from dosna_like._table.ragged import Rows, Values, as_array, offsets_of
+from dosna_like._table.row_cache import kept_whole
 from dosna_like.storage import Source
 
 
@@ -106,7 +107,7 @@ class Windows(Contents):
         window, layout = self._windows[name], self._images[0][name].get().layout
         out = np.empty((len(images), *window.patch_shape(layout.shape)), layout.dtype)
         numbers, starts = images.tolist(), (corners + window.offset).tolist()
-        sources = {number: through(self._images[number][name].get(), cache) for number in set(numbers)}
+        sources = {number: kept_whole(self._images[number][name].get(), cache) for number in set(numbers)}
 
         def cut_one(row: int) -> None:
             window.cut(sources[numbers[row]], starts[row], self._boundary, out[row])

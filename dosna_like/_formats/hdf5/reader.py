@@ -11,7 +11,7 @@ import numpy as np
 
 from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError
-from dosna_like._formats.foreign import suits_pread
+from dosna_like._formats.foreign import ForeignTiles
 from dosna_like._formats.hdf5 import codecs, held, metadata, redo, structure
 from dosna_like._formats.hdf5.codecs import Filter
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
@@ -122,7 +122,7 @@ def _index_message(dataset: Any, view: Overlay) -> tuple[int, structure.IndexMes
     )
 
 
-class StoredChunks(ChunkedSource):
+class StoredChunks(ChunkedSource, ForeignTiles):
     """Chunks that we read and decode ourselves. `find` gives an `Entry`, or a tuple that starts with one."""
 
     def __init__(self, file: File, layout: Layout, tile: Shape, filters: list[Filter]) -> None:
@@ -188,26 +188,31 @@ class StoredChunks(ChunkedSource):
         except (ValueError, RuntimeError) as error:
             raise self.damaged(number, error) from None
 
+    def address(self, number: int) -> int | None:
+        entry: Any = self.find(number)
+        if entry and entry[0] >= 1 << 62:
+            raise self.damaged(number, "the index points outside the file")
+        return entry[0] if entry else None
+
     def tile(self, number: int, keep: bool = True) -> Array:
-        if not self.filters and (entry := self.find(number)):
-            address = entry[0]  # type: ignore[index]
-            if (mapping := self.file.mapping(address + self._nbytes)) is not None:
-                return np.ndarray(self.tiling.tile, self.layout.dtype, mapping.data, address)
+        address = None if self.filters else self.address(number)
+        if address is not None and (mapping := self.file.mapping(address + self._nbytes)) is not None:
+            return np.ndarray(self.tiling.tile, self.layout.dtype, mapping.data, address)
         return super().tile(number, keep and bool(self.filters))
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self.filters or (
-            not suits_pread(region, self.tiling.tile, out) and self.file.mapping(0) is not None
-        ):
+        if self.by_position:
+            self.read_tiles(region, out)
+            return
+        if self.filters or self.file.mapping(0) is not None:
             super().read_into(region, out)
             return
         descriptor = self.file.open()
         for number, inner, outer in self.tiling.pieces(region):
-            entry: Any = self.find(number)
-            if entry is None:
+            if (address := self.address(number)) is None:
                 at(out, outer)[...] = self.layout.fillvalue
             else:
-                read_box(descriptor.read_into, entry[0], self.tiling.tile, inner, at(out, outer))
+                read_box(descriptor.read_into, address, self.tiling.tile, inner, at(out, outer))
 
     def peek(self, region: Region) -> Array:
         if self.filters or self.file.mapping(0) is not None:

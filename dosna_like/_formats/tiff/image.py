@@ -8,6 +8,8 @@ from dosna_like._formats.tiff.pages import pages_reader
 from dosna_like._formats.tiff.series import Catalogue
 from dosna_like._geometry import Geometry, check_fits
 from dosna_like._grid import Array, Region
+from dosna_like._indexing.plan import Selection
+from dosna_like._indexing.read import Gathering
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.layouts import found_layout
 from dosna_like._sources.locating import Located, stored_geometry
@@ -18,7 +20,7 @@ from dosna_like.storage import Source
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-class TiffSource(Source, Cached, Located):
+class TiffSource(Source, Cached, Gathering, Located):
     """One series, in native byte order. `key` is its number or name.
 
     Only a key, on a file of an OME set that is opened `alone` and not in a join, reaches into other files.
@@ -43,8 +45,14 @@ class TiffSource(Source, Cached, Located):
     def read_into(self, region: Region, out: Array) -> None:
         read_converted(through(self.reader, self.cache), region, out)
 
-    def as_array(self) -> Array | None:
-        return self.reader.as_array() if self.reader.layout.dtype.isnative else None
+    def gather(self, selection: Selection, out: Array) -> bool:
+        if not isinstance(reader := self.reader, Gathering):
+            return False
+        if (
+            done := reader.gather(selection, out.view(reader.layout.dtype))
+        ) and not reader.layout.dtype.isnative:
+            out.byteswap(inplace=True)
+        return done
 
     def attrs(self) -> dict[str, Any]:
         with contextlib.suppress(ValueError, TypeError, LookupError, SyntaxError):  # `geometry` warns of it.
