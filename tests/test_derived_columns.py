@@ -69,6 +69,31 @@ def test_a_function_sees_only_the_rows_of_its_table():
     assert table.with_columns(y=lambda rows: [row[0] for row in rows["x"]])["y"].tolist() == [4, 6]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows: rows["x"] > rows["x"].mean(),
+        lambda rows: rows["x"].cumsum() > 900,
+        lambda rows: rows["x"] / rows["x"].sum(),
+        lambda rows: dn.Ragged(rows["r"].values - rows["r"].values.min(), rows["r"].offsets),
+    ],
+)
+def test_a_function_whose_rows_depend_on_each_other_is_refused(function):
+    table = dn.Table({"x": np.arange(100.0), "r": dn.Ragged(np.arange(100), np.arange(101))})
+    with pytest.raises(
+        ValueError, match="function for 'y' gives a row another result when other rows change"
+    ):
+        table.with_columns(y=function)["y"]
+    with pytest.raises(ValueError, match="cut gives a row another result"):
+        table.where(lambda rows: rows["x"] > np.median(rows["x"]))
+
+
+def test_a_function_may_draw_random_numbers():
+    table, random = dn.Table({"x": np.arange(1000)}), np.random.default_rng(0)
+    for _ in range(30):
+        assert 0 < len(table.where(lambda rows: random.random(len(rows["x"])) < 0.02)) < 60
+
+
 def test_mappings_nest_and_functions_may_use_awkward():
     pytest.importorskip("awkward")
     table = dn.Table({"a": {"x": ragged([[1, 2], []])}}).with_columns(

@@ -1,5 +1,6 @@
 """Contents whose columns come from other contents, or are computed from those."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +25,7 @@ from dosna_like._table.contents import (
 from dosna_like._table.conversions import converted
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
+from dosna_like._table.row_by_row import check_row_by_row
 from dosna_like.storage import Source
 
 _TRIAL_ROWS = 64
@@ -61,15 +63,8 @@ class Computed:
     def inputs(self) -> list["Definition"]:
         """The columns that it is known to read."""
         if self._inputs is None and len(self._trial):
-            self._call(Block(self._trial, 1))
+            self.compute(Block(self._trial, 1))
         return self._inputs or []
-
-    def _call(self, block: "Block") -> Any:
-        """Within the trial of a later column, the function has its own trial too."""
-        result = self.rule(columns := BlockColumns(self._scope, block))
-        if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
-            self._inputs = [self._scope[name] for name in columns.used]
-        return result
 
     @property
     def scope(self) -> list["Definition"]:
@@ -83,8 +78,16 @@ class Computed:
             return result if isinstance(result, Ragged) or np.ndim(result) else np.full(count, result)
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
-        result = self._call(block)
-        found = list(converted(self.name, result))
+        result = self._call(count, columns := BlockColumns(self._scope, block))
+        # Within the trial of a later column, the function has its own trial too.
+        if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
+            inputs, call = [self._scope[name] for name in columns.used], functools.partial(self._call, count)
+            check_row_by_row(f"the function for {self.name!r}", call, columns, result)
+            self._inputs = inputs
+        return result
+
+    def _call(self, count: int, columns: Mapping[str, Values]) -> Values:
+        found = list(converted(self.name, self.rule(columns)))
         if len(found) != 1 or found[0].name != self.name:
             raise TypeError(f"the function for {self.name!r} must return one column, not a table or records")
         result = found[0].values if isinstance(found[0].values, Ragged) else np.asarray(found[0].values)

@@ -13,6 +13,7 @@ from dosna_like._table.computed import Block, BlockColumns, scope_of, trial_rows
 from dosna_like._table.contents import Blocks, Contents
 from dosna_like._table.cuts import Formula
 from dosna_like._table.ragged import Rows, as_array, compose
+from dosna_like._table.row_by_row import check_row_by_row
 
 _Test = Callable[[Rows, int], Array]
 """The mask of some rows, the first of which has that position in the scan."""
@@ -83,10 +84,12 @@ def _function_test(
         """A few rows show which columns the function reads, and so how large a block may be."""
         some = trial_rows(rows)
         columns = BlockColumns(scope, Block(some, 1))
-        if len(some):
-            with job.naming_blocks():
-                test(some, 0, columns)
-        return list(columns.used)
+        if not len(some):
+            return []
+        with job.naming_blocks():
+            mask, names = test(some, 0, columns), list(columns.used)
+        check_row_by_row("the cut", lambda given: np.asarray(cut(given)), columns, mask)
+        return names
 
     used = job.group.first(lambda: worker_context().run(trial))
     return test, used
