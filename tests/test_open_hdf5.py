@@ -189,6 +189,16 @@ def test_beside_an_unflushed_handle_of_this_process(path, disk, folder, libver, 
     assert_same(dataset[...], expected)
 
 
+@versions
+@pytest.mark.parametrize("chunks", [None, (1, 1000)])
+def test_uncompressed_values_that_this_process_has_yet_to_flush(path, libver, chunks):
+    before = dn.open(write(path, ROWS, {"libver": libver}, chunks=chunks))
+    with h5py.File(path, "r+") as file:
+        (data := file["data"])[3, 5] = -7
+        assert before[3, 5] == (during := dn.open(path))[3, 5] == data[3, 5] == -7
+    assert before[3, 5] == during[3, 5] == -7
+
+
 def refuses(dataset):
     with pytest.raises(OSError, match=r"another process has .* open for writing") as caught:
         dataset[2]

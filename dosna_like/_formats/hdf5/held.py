@@ -1,7 +1,8 @@
-"""Compressed data in a file that HDF5 holds open for writing, other than in SWMR mode.
+"""Data in a file that HDF5 holds open for writing, other than in SWMR mode.
 
 HDF5 moves a chunk whose size changes, and gives its old place to another. Until the writer flushes, the
-index in the file can therefore lead to a sound chunk that belongs elsewhere.
+index in the file can therefore lead to a sound chunk that belongs elsewhere. Uncompressed
+values stay in place, but the newest may still be in the writer's cache.
 """
 
 import contextlib
@@ -26,17 +27,28 @@ os.register_at_fork(after_in_child=_forked.set)
 
 def is_held(file: File) -> bool:
     """Whether a writer has the file open. Warns if the file is marked so, but no writer can be found."""
-    descriptor = file.open()
-    if structure.status(descriptor.read, descriptor.size()) != structure.WRITING:
+    if not _is_marked(file):
         return False
-    with _own_handle(file) as root:
-        if root is not None or _is_locked(file):
-            return True
+    if is_held_here(file) or _is_locked(file):
+        return True
     warn(
         f"{file.path} is marked as open for writing: its writer was killed, or takes no locks. "
         "Compressed chunks that it rewrote after its last flush can read as other chunks."
     )
     return False
+
+
+def is_held_here(file: File) -> bool:
+    """Whether this process has the file open for writing."""
+    if not _is_marked(file):
+        return False
+    with _own_handle(file) as root:
+        return root is not None
+
+
+def _is_marked(file: File) -> bool:
+    descriptor = file.open()
+    return structure.status(descriptor.read, descriptor.size()) == structure.WRITING
 
 
 def _is_locked(file: File) -> bool:
@@ -60,14 +72,14 @@ def _own_handle(file: File) -> Iterator[Any]:
 
 
 class HeldSource(LibrarySource):
-    """Reads through the writer's own handle if that is in this process, and refuses otherwise."""
+    """Reads through the writer's handle if that is in this process, and else refuses compressed data."""
 
     def read_into(self, region: Region, out: Array) -> None:
         with _own_handle(self.file) as root:
             if root is not None:
                 self.copy_out(root[self.key], region, out)
                 return
-        if is_held(self.file):
+        if self.decodes and is_held(self.file):
             raise OSError(
                 f"another process has {self.file.path} open for writing, so its compressed data cannot be "
                 "read safely; close the file there, or write it in SWMR mode"

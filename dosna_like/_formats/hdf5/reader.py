@@ -36,7 +36,7 @@ def dataset_reader(file: File, dataset: Any, view: Overlay, raw: type[RawSource]
     """
     filters = filters_of(dataset)
     layout = dataset_layout(f"{file.path}::{dataset.name}", dataset, filters)
-    if filters and held.is_held(file):
+    if held.is_held(file) if filters else file.kind == "foreign" and held.is_held_here(file):
         return held.HeldSource(file, dataset, layout)
     reader = None
     if layout.nbytes and _is_plain(dataset, layout):
