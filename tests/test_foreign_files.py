@@ -35,6 +35,11 @@ def hdf5(libver="earliest", holes=False, **options):
     return write
 
 
+def unlike_pages(path, array):
+    for number, page in enumerate(array):
+        tifffile.imwrite(path, page, append=True, rowsperstrip=3 + number % 2)
+
+
 def stored(chunks):
     def write(path, array):
         with dn.Cluster(path.parent / "store") as cluster:
@@ -51,6 +56,7 @@ WRITERS = {
     "a.tif": tifffile.imwrite,
     "swapped.tif": lambda path, array: tifffile.imwrite(path, array, byteorder=">"),
     "tiles.tif": lambda path, array: tifffile.imwrite(path, array, tile=(16, 16), metadata=None),
+    "pages.tif": unlike_pages,
     "a.h5": hdf5(),
     "rows.h5": hdf5(chunks=(2, 40, 50), maxshape=(None, 40, 50)),
     "holes.h5": hdf5(holes=True, chunks=(1, 40, 25)),

@@ -152,8 +152,9 @@ class WholePages(ChunkedSource):
         key, handle = page.keyframe, page.parent.filehandle
         if not any(page.dataoffsets):
             return np.full(key.shape, key.nodata, key.dtype)
-        if _version(handle.path) != self._versions[handle.path]:
-            raise OSError(f"{handle.path} has changed since it was opened; open it again")
+        if (now := _version(handle.path)) != (before := self._versions[handle.path]):
+            kind = CorruptDataError if now[1] < before[1] else OSError
+            raise kind(f"{handle.path} has changed since it was opened; open it again")
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         check_stored(
             handle.path, page.dataoffsets[0] + key.nbytes if key.is_contiguous else max(ends), handle.size
