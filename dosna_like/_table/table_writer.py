@@ -29,9 +29,8 @@ class TableWriter:
 
     `path`, `group`, `compression` and `overwrite` are as for `Table.export`, and `comm` is as for a Cluster.
 
-    The file appears whole when the block ends, or not at all after an error on any rank. That includes a
-    batch that could not be written, even if its error was caught. The rows are in the order of the ranks
-    and then of their calls, or ascend by `index`.
+    The file appears whole when the block ends, or not at all after an error on any rank. Its rows are in
+    the order of the ranks and then of their calls, or ascend by `index`.
 
         with dn.TableWriter("scores.h5") as writer:
             for batch in loader:
