@@ -66,6 +66,11 @@ def warn(text: str) -> None:
     warnings.warn(text, DataWarning, stacklevel=1 + sum(1 for _ in ours))
 
 
+def escaped(text: str) -> str:
+    """With escapes for the characters that a terminal would act on."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def listing(names: Iterable[object], limit: int = 12) -> str:
     """The first few names, for a message."""
     shown = [repr(name) for name in names]

@@ -17,6 +17,9 @@ Overlap: TypeAlias = tuple[int, Region, Region]
 Halo: TypeAlias = tuple[tuple[int, int], ...]
 """Cells before and after a block, per axis."""
 
+Mask: TypeAlias = Array | list[str] | None
+"""The part of some values that counts: the cells that are true, the fields of these names, or all."""
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -70,6 +73,14 @@ def within_broadcast(region: Region, shape: Shape) -> Region:
 def at(array: Array, region: Region) -> Array:
     """A view of a region. (Plain indexing would turn a 0-d array into a scalar.)"""
     return array[region] if region else array
+
+
+def copy_masked(out: Array, values: Array, mask: Mask) -> None:
+    if isinstance(mask, list):
+        for name in mask:
+            out[name] = values[name]
+    else:
+        np.copyto(out, values, where=True if mask is None else mask)
 
 
 def relative(region: Region, outer: Region) -> Region:

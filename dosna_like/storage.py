@@ -148,6 +148,15 @@ class Volume(Source):
                         tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner]
                     )
 
+    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
+        """Like `write`, for some fields of a structured type.
+
+        This rewrites whole records. Override it if ranks may write other fields at the same time.
+        """
+        records = self.peek(region).copy()
+        records[list(names)] = data[list(names)]
+        self.write(region, records)
+
     def append_rows(self, rows: Array) -> int:
         """Add rows after the last, whoever wrote that, and return the first one's number.
 
@@ -156,14 +165,30 @@ class Volume(Source):
         raise NotImplementedError
 
     def resize_rows(self, length: int) -> None:
-        """Collective. New rows hold the fill value, whatever they held before the dataset last shrank."""
+        """Collective. New rows hold the fill value, whatever they held before the dataset last shrank.
+
+        A store that several jobs share calls `check_resize` while it keeps appenders out.
+        """
         raise NotImplementedError
+
+    def check_resize(self, length: int) -> None:
+        """Raise if this length would drop rows that were appended after those that this volume shows."""
+        seen, present = self.layout.shape[0], self.current_length()
+        if max(seen, length) < present:
+            raise ValueError(
+                f"resize({length}) would drop rows that were appended since this handle saw {seen}: there "
+                f"are {present} now; call refresh(), and choose the length again"
+            )
 
     def check_current(self) -> None:
         """Raise if another job has replaced or deleted this dataset."""
 
-    def check_stored(self, region: Region) -> None:
-        """Raise `CorruptDataError` for damage to these chunks that reading them does not show."""
+    def check_stored(self, region: Region) -> int | None:
+        """Raise `CorruptDataError` for damage to these chunks that reading them does not show.
+
+        It may return how many of them hold data that it has no checksum for.
+        """
+        return None
 
 
 class Draft(ABC):
@@ -222,7 +247,8 @@ class Store(ABC):
     keeps_scratch: bool = True
     """False if its place is too slow or costly for scratch, which then goes to a folder."""
 
-    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
+        """`sync` is as in `Cluster`: every write, those of collective calls and `flush`, or none."""
         self.name, self.ranks, self.readonly, self.sync = name, ranks, readonly, sync
 
     @abstractmethod
@@ -279,6 +305,9 @@ class Store(ABC):
     def cleanup(self, pool: str) -> list[str]:
         """Collective. Remove the drafts of jobs that have ended, and name what went."""
         return []
+
+    def flush(self) -> None:  # noqa: B027 (optional)
+        """Make this process's writes in place outlast a power cut. Each collective call begins with it."""
 
     def close(self, together: bool) -> None:  # noqa: B027 (optional)
         """Release resources. Collective only if `together`; otherwise an exception is on its way out."""

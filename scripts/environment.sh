@@ -29,5 +29,13 @@ prepare_s3() {
         return 77
     fi
     command -v minio >/dev/null || micromamba create --yes --quiet --prefix "$venv/minio" -c conda-forge minio-server >&2
-    command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2; } >/dev/null
+    command -v ip >/dev/null || install_packages iproute2
+}
+
+# Installs those of Debian's packages that are missing.
+install_packages() {
+    if [ "$(dpkg-query --show --showformat '${db:Status-Status}\n' "$@" 2>&1 | sort -u)" != installed ]; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+    fi
 }

@@ -313,6 +313,8 @@ def test_control_characters_are_shown_escaped(command, recwarn):
         (command(f"info {source}"), 8, 12),
         (command(f"show {source} {shlex.quote(odd)}.png"), 1, 1),
         (command(f"label {source} l.h5 --threshold 9 --table {shlex.quote(odd)}.lh5"), 1, 3),
+        (command(f"copy {source} {shlex.quote(odd)}.nxs"), 1, 1),
+        (command(f"info {shlex.quote(odd)}.npy", 1), 1, 1),
         (repr(table), 1, 1),
         (repr(dataset.geometry), 3, 1),
         (repr(dataset.attrs), 4, 1),

@@ -7,11 +7,14 @@ from random import Random
 import h5py
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import dosna_like as dn
+from dosna_like._formats.hdf5.fixed_array import Entry
 from dosna_like._formats.hdf5.reader import StoredChunks
 from dosna_like.testing._examples import assert_same
+from dosna_like_hdf5._space import Space
 from support import finish, script, start
 
 ROWS = np.arange(1, 7).repeat(99).reshape(6, 99)
@@ -116,3 +119,80 @@ def test_another_job_reads_while_chunks_take_each_others_room(disk, folder):
     while reader.poll() is None:
         shuffle_places(x, 1)
     assert finish(reader).stderr == ""
+
+
+def assert_little_is_dead(x, folder):
+    copy = x.copy("copy", maxshape=x.maxshape)
+    size, live = ((folder / f"store/pool/{each.name}.h5").stat().st_size for each in (x, copy))
+    assert size < 3 * live + 8192 and x._pool.verify() == []
+
+
+@pytest.mark.parametrize("chunks", [(1000, 25), (300, 25), (1000, 9)])
+@pytest.mark.parametrize("how", ["in turn", "reopening"])
+def test_appenders_take_over_each_others_room(folder, how, chunks):
+    def opened():
+        return dn.Cluster(folder / "store", sync=False).create_pool("pool", exist_ok=True)
+
+    data = np.random.default_rng(0).random((1000 if chunks[0] == 300 else 400, 25), "f4")
+    x = opened().create_dataset("x", (0, 25), maxshape=(None, 25), chunks=chunks, compression="gzip")
+    handles = [x, opened()["x"]]
+    for number, row in enumerate(data):
+        (handles[number % 2] if how == "in turn" else opened()["x"]).append(row)
+        if number % 50 == 0:
+            x.attrs["rows"] = number
+    assert_little_is_dead(x, folder)
+    assert_same(x[...], data)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("refilled", [False, True])
+def test_shrinking_leaves_its_room_to_later_rows(disk, folder, compression, refilled):
+    data = np.random.default_rng(0).random((2000, 25), "f4")
+    x = disk.create_dataset("x", data=data, maxshape=(None, 25), chunks=(7, 25), compression=compression)
+    for step in range(50):
+        x.resize(300 if refilled else 1999 - step)
+        if refilled:
+            x.append(data[300:])
+    assert_same(x[...], data[: len(x)])
+    assert_little_is_dead(x, folder)
+
+
+@pytest.mark.collective
+def test_ranks_that_take_turns_in_one_chunk(disk, folder):
+    data = np.random.default_rng(0).random((120, 250), "f4")
+    x = disk.create_dataset("x", data.shape, chunks=-1, compression="gzip")
+    for row in range(len(data)):
+        if row % dn.mpi_size() == dn.mpi_rank():
+            x[row] = data[row]
+        dn.mpi_barrier()
+    assert_same(x[...], data)
+    assert_little_is_dead(x, folder)
+
+
+def test_the_places_of_a_later_state_are_not_used_in_a_restored_file(disk, folder):
+    x, path = (
+        disk.create_dataset("x", data=ROWS, chunks=(1, 99), compression="lz4"),
+        folder / "store/pool/x.h5",
+    )
+    backup = path.read_bytes()
+    shuffle_places(x, 30)
+    path.write_bytes(backup)
+    disk["x"][5] = 16
+    assert_same(disk["x"][...] % 10, ROWS)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 300), st.booleans()), min_size=50, max_size=300))
+def test_places_never_overlap_and_no_address_comes_twice(writes):
+    space, end, live, starts = Space(), 1000, {}, set()
+    for number, size, complete in writes:
+        old = live.get(number)
+        if size > 20:
+            address, end = space.take(size, old, complete, end, True)
+            assert address not in starts and 1000 <= address <= end - size
+            assert all(address + size <= at or at + length <= address for at, length, _ in live.values())
+            starts.add(address)
+            live[number] = Entry(address, size)
+        else:
+            live.pop(number, None)
+        space.free([old] if old else [])
+        space = Space(space.kept())

@@ -279,3 +279,22 @@ def test_ranks_must_build_the_same_expression(pool):
             e.copy("y")
         with pytest.raises((ValueError, dn.CollectiveError), match=r"different inputs|same collective calls"):
             x.map(np.add, "y", inputs=[e.lazy[:8]])
+
+
+@pytest.mark.parametrize("use", [operator.add, lambda e, a: np.concatenate([e, a]).reshape(2, 3).sum(0)])
+def test_an_expression_keeps_the_values_that_an_array_had(use):
+    e, buffer = dn.asdataset(np.zeros(3)).expr, np.empty(3)
+    live, lazy = e + dn.asdataset(buffer), []
+    for value in (1, 2, 3):
+        buffer[:] = value
+        e = dn.asdataset(use(e, buffer)).expr
+        lazy.append(e.map(lambda _, other: other, inputs=[buffer], dtype="f8"))
+    buffer[:] = 9
+    assert [each[0] for each in (e, live, *lazy)] == [6, 9, 1, 2, 3]
+
+
+def test_an_operand_that_is_broadcast_or_a_file_is_not_loaded(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(3))
+    e = dn.asdataset(np.zeros(3)).expr
+    assert (e + np.broadcast_to(np.arange(3.0), (10**12, 3)))[-1].tolist() == [0, 1, 2]
+    assert (e + np.load(tmp_path / "a.npy", mmap_mode="r"))._slot.get().inputs[1].origin()

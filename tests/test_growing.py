@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._formats.hdf5 import redo
 from dosna_like.testing._examples import assert_same, values
-from support import ROOT, finish, given_on_all_ranks, on_root, run, script, start
+from support import ROOT, finish, given_on_all_ranks, on_root, run, script, start, warned
 
 collective = pytest.mark.collective
 plain_and_compressed = pytest.mark.parametrize("compression", [None, "zstd"])
@@ -264,7 +265,7 @@ def test_the_first_release_refuses_only_what_grows(tmp_path):
     tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "old", filter="data")  # noqa: SIM115
     with dn.Cluster(tmp_path / "store") as cluster:
         pool = cluster.create_pool("p")
-        pool.create_dataset("grows", data=[1], maxshape=(None,))
+        pool.create_dataset("grows", data=[1], maxshape=(None,), compression="gzip")
         x = pool.create_dataset(
             "x", data=np.arange(99), chunks=9, compression="zstd", geometry=dn.Geometry("x")
         )
@@ -289,3 +290,112 @@ def test_a_reader_that_holds_an_index_which_has_moved_reads_right(disk):
     for row in (0, 1, 2):
         x[row] = 3 + row
     assert earlier.peek((slice(0, 1), slice(0, 99)))[0, 0] in (1, 3)
+
+
+@pytest.fixture(params=["hdf5", "zarr"])
+def two_jobs(request, folder):
+    """One pool, as two jobs have it."""
+    with dn.Cluster(folder, backend=request.param) as one, dn.Cluster(folder, backend=request.param) as other:
+        yield one.create_pool("p"), other["p"]
+
+
+@pytest.mark.parametrize("length", [2, 3, 4])
+def test_resize_does_not_drop_rows_that_it_has_not_seen(two_jobs, length):
+    x = two_jobs[0].create_dataset("x", data=[1, 2, 3], maxshape=(None,))
+    two_jobs[1]["x"].append([4, 5, 6, 7, 8])
+    with pytest.raises(ValueError, match=r"appended since this handle saw 3: there are 8 now; call refresh"):
+        x.resize(length)
+    volume = x._slot.get()
+    two_jobs[1]["x"].append(9)
+    with pytest.raises(ValueError, match="there are 9 now"):  # As if it had come after the first look.
+        volume.resize_rows(length)
+    x.resize(10)
+    assert x[:].tolist() == [*range(1, 10), 0]
+
+
+@collective
+def test_resize_drops_rows_that_some_rank_has_seen(pool):
+    x = pool.create_dataset("x", data=[1], maxshape=(None,))
+    x.append([2, 3])
+    x.resize(2)
+    assert x[:].tolist() == [1, 2] and dict(x.attrs) == dict(x.copy("y").attrs) == {}
+
+
+def shrunk_and_grown(x):
+    x.resize(1)
+    x.append([1] * 5)
+
+
+def through_a_writer(x):
+    with x.writer() as writer:
+        writer[0] = 5
+
+
+@pytest.mark.parametrize(
+    "change", [shrunk_and_grown, through_a_writer, lambda x: x.apply(np.negative), lambda x: x.delete()]
+)
+def test_following_raises_where_it_would_wait_in_vain_or_skip_rows(two_jobs, change):
+    x = two_jobs[0].create_dataset("x", data=[1, 1, 1], maxshape=(None,))
+    rows = x.follow(timeout=20)
+    assert next(rows) == slice(0, 3)
+    change(two_jobs[1]["x"])
+    with pytest.raises(OSError, match=r"has shrunk below the 3 rows|replaced or deleted"):
+        next(rows)
+
+
+def test_following_goes_on_where_no_row_that_it_has_seen_is_lost(two_jobs):
+    x = two_jobs[0].create_dataset("x", data=[1, 1, 1], maxshape=(None,))
+    rows, other = x.follow(timeout=0), two_jobs[1]["x"]
+    assert next(rows) == slice(0, 3)
+    other.resize(9)
+    other.resize(4)
+    assert next(rows) == slice(3, 4)
+    x.apply(np.negative).append(7)
+    assert list(rows) == [slice(4, 5)]
+
+
+def test_following_a_file_that_is_replaced(tmp_path):
+    dn.asdataset(np.ones(3)).export(tmp_path / "a.npy")
+    rows = dn.open(tmp_path / "a.npy").follow(3, timeout=20)
+    dn.asdataset(np.ones(5)).export(tmp_path / "a.npy", overwrite=True)
+    with pytest.raises(FileNotFoundError, match="follow it from row 3"):
+        next(rows)
+
+
+@plain_and_compressed
+@pytest.mark.parametrize("applied", range(5))
+def test_a_reader_that_comes_after_a_kill_within_append(disk, folder, monkeypatch, compression, applied):
+    x = disk.create_dataset("x", data=[1, 2, 3, 4], chunks=2, maxshape=(None,), compression=compression)
+
+    def stop(sidecar, file, patches, sync):
+        for patch in patches[:applied]:
+            file.write(patch.offset, patch.new)
+        raise SystemExit
+
+    monkeypatch.setattr(redo, "_apply", stop)
+    with pytest.raises(SystemExit):
+        x.append([5, 6])
+    for found in (dn.Cluster(folder / "store", mode="r")["pool"]["x"], dn.open(folder / "store/pool/x.h5")):
+        assert found[:].tolist() in ([1, 2, 3, 4], [1, 2, 3, 4, 5, 6])
+
+
+@collective
+@pytest.mark.parametrize(
+    ("dtype", "rows", "words"),
+    [("u1", np.array([300]), "wrapped"), ("S2", np.array([b"long"]), "cut"), ("S2", [b"long"], "cut")],
+)
+def test_appends_and_writers_warn_of_what_they_lose(pool, dtype, rows, words):
+    x = pool.create_dataset("x", 1, dtype, maxshape=(None,))
+    with warned(words):
+        x.append(rows)
+    with x.writer() as writer, warned(words):
+        writer[:1] = rows
+    assert set(x[:].tolist()) == set(np.array(rows).astype(dtype).tolist())
+
+
+@collective
+def test_a_result_that_replaces_its_own_input_still_grows(pool):
+    x = pool.create_dataset("x", data=[1, 2], chunks=8, maxshape=(None,))
+    assert x.copy("x", overwrite=True).maxshape == (x.expr * 2).copy("x", overwrite=True).maxshape == (None,)
+    assert x.chunks == (8,) and x.append(3) >= 2
+    assert x.copy("y").maxshape == x.copy("x", overwrite=True, maxshape=None).maxshape == x.shape

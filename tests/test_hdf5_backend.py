@@ -247,6 +247,7 @@ def test_sync_reaches_the_disk_before_the_index_turns(folder, monkeypatch):
     events, apply = [], redo._apply
     with dn.Cluster(folder, sync=True) as cluster:
         dataset = cluster.create_pool("p").create_dataset("x", 4, compression="gzip")
+        dataset[1] = 1
         monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.readlink(f"/proc/self/fd/{fd}")[-4:]))
         monkeypatch.setattr(redo, "_apply", lambda *args: (events.append("patch"), apply(*args)))
         dataset[0] = 1
@@ -272,8 +273,8 @@ def test_two_jobs_on_one_store(disk, folder, compression):
 def test_a_newer_format_is_refused(disk, path):
     disk.create_dataset("x", 3)
     with h5py.File(path, "r+") as file:
-        file.attrs["dosna_like_format"] = 3
-    with pytest.raises(OSError, match=r"format version 3, but this release reads up to version 2; upgrade"):
+        file.attrs["dosna_like_format"] = 4
+    with pytest.raises(OSError, match=r"format version 4, but this release reads up to version 3; upgrade"):
         disk["x"]
 
 

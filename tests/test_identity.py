@@ -117,7 +117,7 @@ def interrupted(source, pool, **how):
             raise RuntimeError("stop")
         return block
 
-    options = {"pool": pool, "chunks": (1, 6000), "blocks": (1, 6000), "with_region": True, "resume": True}
+    options = {"pool": pool, "chunks": (1, 6000), "blocks": (1, 6000), "with_region": True, "resume": "trust"}
     with pytest.raises(dn.CollectiveError):
         source.map(fails_late, "y", **options, **how)
     return lambda source, **how: source.map(lambda block, *others, region: block, "y", **options, **how)

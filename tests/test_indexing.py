@@ -1,5 +1,7 @@
 """Reads and writes give NumPy's result, shape and error, on every kind of source."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -149,3 +151,23 @@ def test_a_bad_out_is_refused():
     with pytest.raises(TypeError, match="float64 data into an array of int32"):
         dataset.read(out=np.empty(4, "i4"))
     assert dataset.read(np.s_[1:], np.empty(3, "f4")).tolist() == [1, 2, 3]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("options", [{}, {"compression": "lz4"}, {"maxshape": (None, 5)}])
+def test_ranks_and_threads_assign_different_fields_at_once(pool, options):
+    if "maxshape" in options and not pool._session.store.grows:
+        pytest.skip("the store does not grow")
+    names = [[f"{letter}{rank}" for letter in "ab"] for rank in range(dn.mpi_size())]
+    dtype = np.dtype([(name, "i2", (2,) * ("b" in name)) for own in names for name in own])
+    x = pool.create_dataset("x", (6, 5), dtype, chunks=(4, 3), **options)
+
+    def assign(name):
+        for value in range(1, 11):
+            x[name] = value
+            assert (x[name] == value).all()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(assign, names[dn.mpi_rank()]))
+    dn.mpi_barrier()
+    assert (x[...].view("i2") == 10).all()

@@ -288,7 +288,7 @@ RESUMABLE = """
     pool = dn.Cluster("store", threads=1).create_pool("p", exist_ok=True)
     x = pool["x"] if "x" in pool else pool.create_dataset("x", data=data, chunks=(2, 6))
     slow = dn.asdataset(Slow(), chunks=(2, 6))
-    how = dict(resume=True, compression=compression or None)
+    how = dict(resume="trust", compression=compression or None)
     result = {operation}
     np.testing.assert_array_equal(result[...], {factor} * data, strict=True)
 """
@@ -327,7 +327,7 @@ def test_resuming_recomputes_a_kept_block_that_is_damaged(disk, folder):
             done.append(region[0].start + 0 // (region[0].start - failing))
             return np.full(1000, region[0].start + 1.5)
 
-        return disk.generate("x", 8000, "f8", block, chunks=1000, resume=True)
+        return disk.generate("x", 8000, "f8", block, chunks=1000, resume="trust")
 
     with pytest.raises(dn.CollectiveError):
         generate(7000)

@@ -111,3 +111,17 @@ def test_the_command_line_makes_no_folder_for_a_url(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(3))
     done = run(["-m", "dosna_like", "copy", "a.npy", "s3://bb/x.h5"], ok=False, cwd=tmp_path)
     assert "is a URL" in done.stderr and os.listdir(tmp_path) == ["a.npy"]
+
+
+def test_the_index_of_many_compressed_chunks_takes_little_memory(tmp_path):
+    """TEST_CHUNK_BITS=27 writes an index of 2 GiB."""
+    code = """
+        import tracemalloc
+        pool = dn.Cluster("store", sync=False).create_pool("p")
+        tracemalloc.start()
+        count = 2 ** int(os.environ.get("TEST_CHUNK_BITS", 22))
+        x = pool.create_dataset("x", count, "u1", chunks=1, compression="zstd")
+        x[-1] = 7
+        assert x[-2:].tolist() == [0, 7] and tracemalloc.get_traced_memory()[1] < 20e6
+    """
+    run(code, prefix=("sh", "-c", 'ulimit -v 3145728 && exec "$@"', "-"), cwd=tmp_path)

@@ -302,7 +302,7 @@ def test_resuming_keeps_blocks_that_share_pages(disk, compression):
             return data[region]
 
         return disk.generate(
-            "x", data.shape, "f4", block, chunks=(1, -1), compression=compression, resume=True
+            "x", data.shape, "f4", block, chunks=(1, -1), compression=compression, resume="trust"
         )
 
     for failing in ({10, 15}, {15}):  # Another thread may reach block 15 before the first job has stopped.
@@ -326,13 +326,34 @@ def test_writes_in_place_are_refused_where_locks_stay_on_their_host(folder, monk
     assert findings(folder)["file locks"] == "problem"
 
 
+def test_a_job_on_its_own_is_refused_by_the_options_of_its_mount(folder, monkeypatch):
+    monkeypatch.setattr(mounts, "_mount", lambda path: ("nfs", "rw,vers=3,nolock"))
+    with dn.Cluster(folder / str(RANK), comm="self") as cluster:
+        dataset = cluster.create_pool("p").create_dataset("x", data=range(8), maxshape=(None,))
+        for write in (lambda: dataset.__setitem__(0, 9), lambda: dataset.append(9)):
+            with pytest.raises(dn.ReadOnlyError, match="'nolock'"):
+                write()
+    assert findings(folder)["file locks"] == "problem"
+
+
+@several
+def test_writes_in_place_are_refused_where_new_names_stay_hidden(folder, monkeypatch):
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: [name for name in listdir(path) if name != "name"])
+    with dn.Cluster(folder / "store", backend="zarr") as cluster:
+        dataset = cluster.create_pool("p").create_dataset("x", data=range(8), chunks=2)
+        with pytest.raises(dn.ReadOnlyError, match=r"hides the names.*lookupcache"):
+            dataset[RANK] = 9
+    assert findings(folder)["file names"] == "problem"
+
+
 def findings(folder):
     with group_of().collective("doctor"):
         return {each.check: each.status for each in doctor._files(group_of(), str(folder))}
 
 
 def test_doctor_approves_only_what_it_saw(folder, monkeypatch):
-    assert findings(folder) == {"file system": "note", "file locks": "note"}  # All ranks have one host name.
+    assert findings(folder) == dict.fromkeys(["file system", "file names", "file locks"], "note")
     monkeypatch.setattr(doctor.socket, "gethostname", lambda: f"host{RANK}")
     assert set(findings(folder).values()) == {"ok" if SIZE > 1 else "note"}
     monkeypatch.setattr(opening.Remote, "read", lambda file, offset, count: bytes(count))

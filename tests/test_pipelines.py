@@ -196,8 +196,8 @@ def test_an_expression_resumes(disk, small_budgets):
         (e * 2).copy("y", resume=True)
     stop.clear()
     with pytest.raises(ValueError, match="the arguments changed"):
-        (e * 3).copy("y", resume=True)
-    assert_same((e * 2).copy("y", resume=True)[...], np.arange(0, 80.0, 2))
+        (e * 3).copy("y", resume="trust")
+    assert_same((e * 2).copy("y", resume="trust")[...], np.arange(0, 80.0, 2))
     assert sorted(start for own in from_all_ranks(seen) for start in own) == list(range(0, 40, 2))
 
 
@@ -230,7 +230,7 @@ def test_calls_without_a_name_say_what_is_wrong():
     with warned("do not fit uint8"):
         ndimage.maximum_filter(x, size=2, dtype="u1")[...]
     with pytest.raises(MemoryError, match="store it with"):
-        x.map(np.sqrt, dtype="f4", halo=10**13, boundary="constant")[0]
+        x.map(np.sqrt, dtype="f4", halo=10**13, boundary="constant", axes=())[0]
 
 
 def test_a_function_may_reuse_its_buffer():

@@ -223,7 +223,7 @@ def test_listings_of_more_than_a_page(bucket):
             done.append(1 // (region[0].start != failing))
             return np.arange(region[0].start, region[0].stop)
 
-        return pool.generate("x", 1050, "i2", block, chunks=1, blocks=10, resume=True)
+        return pool.generate("x", 1050, "i2", block, chunks=1, blocks=10, resume="trust")
 
     with pytest.raises(dn.CollectiveError):
         run(1040)
@@ -291,6 +291,31 @@ def test_exports_appear_whole_and_replace_only_zarr(bucket):
         dn.open(url).export(f"{bucket}/c.zarr", overwrite=True)
 
 
+def test_a_kill_while_an_export_is_replaced_leaves_the_old_or_the_new(bucket):
+    code = f"""
+        import itertools
+        from dosna_like._system.s3 import S3Blobs
+
+        url, seen = {bucket!r} + "/a.zarr", set()
+        for stop in itertools.count():
+            dn.asdataset(np.ones(4), chunks=2).export(url, overwrite=True)
+            if not (child := os.fork()):
+                count = itertools.count()
+                def dying(call):
+                    return lambda *given: os._exit(9) if next(count) == stop else call(*given)
+                for name in ("put", "copy", "delete"):
+                    setattr(S3Blobs, name, dying(getattr(S3Blobs, name)))
+                dn.asdataset(np.full(6, 2), chunks=2).export(url, overwrite=True)
+                os._exit(0)
+            killed = os.waitpid(child, 0)[1]
+            seen.add(tuple(dn.open(url)[...].tolist()))
+            if not killed:
+                break
+        assert seen == {{(1,) * 4, (2,) * 6}} and stop > 8
+    """
+    run(code, env={"DOSNA_LIKE_S3_LEASE": "1"})
+
+
 @pytest.mark.parametrize("seed", range(settings.default.max_examples))
 def test_users_arrays_read_as_in_zarr(bucket, tmp_path, seed):
     from generators.other_files import zarr_array
@@ -334,7 +359,7 @@ def test_the_demo(bucket, tmp_path):
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_job_that_wakes_after_another_took_over_changes_nothing(bucket, resumed):
     pool, url = dn.Cluster(bucket).create_pool("p"), f"{bucket}/p/x" if resumed else f"{bucket}/e.zarr"
-    make = "pool.generate('x', 4, 'i8', func, chunks=1, resume=True)"
+    make = "pool.generate('x', 4, 'i8', func, chunks=1, resume='trust')"
     make = make if resumed else f"dn.asdataset(np.ones(4), chunks=1).map(func, dtype='i8').export({url!r})"
     other = f"pool, func = dn.Cluster({bucket!r})['p'], lambda _: [2]\nx = {make}\nif x: x[:] = 2"
     turns = iter([other])

@@ -293,3 +293,9 @@ def test_large_chunks_with_short_rows(pool):
         np.testing.assert_array_equal(x[index], model[index])
     smooth = ndimage.gaussian_filter(x, "y", 1)
     np.testing.assert_allclose(smooth[...], scipy.ndimage.gaussian_filter(model, 1), atol=1e-6)
+
+
+def test_a_name_cannot_steer_the_terminal(pool):
+    x = pool.create_dataset("a\x1b[2J\nb", data=[1])
+    for shown in map(repr, (x, x.expr + 1, x.lazy[:1], pool)):
+        assert shown.isprintable() and r"a\x1b[2J\nb" in shown

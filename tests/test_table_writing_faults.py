@@ -127,6 +127,9 @@ def test_a_forked_child_cannot_append(tmp_path):
                     workers.apply(append, [2])
                 except RuntimeError as error:
                     print(error)
+            if not (child := os.fork()):
+                append(4)  # Its error passes through the end of the block.
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
             append(3)
     """
     assert "a forked worker cannot append to t.h5" in run(code, cwd=tmp_path).stdout

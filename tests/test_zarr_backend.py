@@ -314,9 +314,9 @@ def test_a_store_of_format_1(request, tmp_path, kind):
             assert_same(x[...], np.array([[0, 1, 2], [3, 4, 5], [9, 9, 9]], ">i2"))
             assert x.geometry.names == ("y", "x") and x.attrs["size"] == np.float32(0.1)
         document = json.loads(blobs(x.url).get("zarr.json").data)
-        document["attributes"]["dosna_like_store"]["format"] = 2
+        document["attributes"]["dosna_like_store"]["format"] = 3
         blobs(x.url).put("zarr.json", json.dumps(document).encode())
-        with pytest.raises(OSError, match=r"format version 2.*upgrade"):
+        with pytest.raises(OSError, match=r"format version 3.*upgrade"):
             cluster["pool"]["zstd"]
 
 

@@ -108,12 +108,14 @@ def _at_rest(path: str, sync: bool) -> Iterator[Descriptor | None]:
 
 
 @contextlib.contextmanager
-def renaming(path: str) -> Iterator[Descriptor | None]:
+def renaming(path: str, sync: bool) -> Iterator[Descriptor | None]:
     """Keep other jobs from a name while it is given to a new file, or taken away. Gives its sidecar.
 
     A remote dataset has a sidecar from the start, since readers watch it. A local one gets it when needed.
     """
-    with _at_rest(path, sync=False) as side:
+    with _at_rest(path, sync) as side:
+        if sync and side and side.size():  # A power cut must not bring back a record for another file.
+            side.sync()
         done = False
         try:
             yield side

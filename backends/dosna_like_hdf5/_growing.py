@@ -14,34 +14,53 @@ import numpy as np
 
 from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError
-from dosna_like._formats.hdf5 import create, metadata, redo
+from dosna_like._formats.folder_store import check_in_place
+from dosna_like._formats.hdf5 import metadata, redo
 from dosna_like._formats.hdf5.extent import DatasetHeader, Extent
-from dosna_like._formats.hdf5.fixed_array import FixedArray
+from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray
+from dosna_like._formats.hdf5.overlay import Overlay
 from dosna_like._formats.hdf5.reader import IndexedChunks, filters_of, header_address
-from dosna_like._formats.hdf5.structure import Superblock
+from dosna_like._formats.hdf5.structure import UNDEFINED, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, encode_chunks
-from dosna_like._grid import Array, Region, Tiling, whole
+from dosna_like._grid import Array, Mask, Region, Shape, Tiling, whole
 from dosna_like._spans import as_bytes, write_box
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import Kind
 from dosna_like.storage import Layout, Source
-from dosna_like_hdf5._volume import Access, HDF5Volume
+from dosna_like_hdf5._space import handed_on
+from dosna_like_hdf5._volume import Access, HDF5Volume, merged
 
 
 def open_volume(path: str, access: Access = Access(), version: str | None = None) -> HDF5Volume:  # noqa: B008
     """A file of version 2 that another tool has given another kind of index opens as one that is fixed."""
     volume = HDF5Volume(path, access, version)
-    if volume.format_version == create.GROWING_VERSION:
+    if volume.grows:
         with metadata.located(volume.file, "data") as (_, dataset, view):
             address = header_address(dataset)
             if dataset.maxshape[1:] == dataset.shape[1:] and DatasetHeader.read(view.get, address):
-                layout = dataclasses.replace(
-                    volume.layout, shape=dataset.shape, chunks=dataset.chunks, growing=True
-                )
-                chunks = IndexedChunks(volume.file, layout, dataset.chunks, filters_of(dataset), 0)
+                # After a kill, h5py is shown an append that reads of the file itself do not see yet.
+                header = DatasetHeader.read(volume.file.open().read, address)
+                shape = (header.extent.rows if header else dataset.shape[0], *dataset.shape[1:])
+                layout = dataclasses.replace(volume.layout, shape=shape, chunks=dataset.chunks, growing=True)
+                chunks = _GrowingChunks(volume.file, layout, dataset.chunks, filters_of(dataset), 0)
+                chunks.header = address
                 return GrowingVolume(volume, chunks, address)
     return volume
+
+
+class _GrowingChunks(IndexedChunks):
+    header = 0
+    """The address of the dataset's header."""
+
+    def _entry_in(self, settled: Overlay, number: int) -> Entry | None:
+        """The index may have moved during the read, and the dataset may have shrunk."""
+        if not (header := DatasetHeader.read(settled.get, self.header)):
+            return super()._entry_in(settled, number)
+        rows, _, address = header.extent
+        if number >= _count(self.layout, rows):
+            raise _shrunk(self.file.path, self.layout, rows)
+        return IndexedChunks._entry_in(self.over(_with_rows(self.layout, rows), address), settled, number)
 
 
 class _Edit(NamedTuple):
@@ -91,10 +110,7 @@ class GrowingVolume(HDF5Volume):
     def reader(self) -> IndexedChunks:
         header, chunks = self._current()
         if header.extent.rows < self.layout.shape[0]:
-            raise OSError(
-                f"{self.file.path} has shrunk from {self.layout.shape[0]} rows to {header.extent.rows}; "
-                "call refresh() on the dataset"
-            )
+            raise _shrunk(self.file.path, self.layout, header.extent.rows)
         return chunks
 
     def current_length(self) -> int:
@@ -111,7 +127,7 @@ class GrowingVolume(HDF5Volume):
 
     def _locked_for(self, chunks: range) -> range | None:
         """Its uncompressed chunks may share a page with any others."""
-        return None if self.file.remote and not self.decodes else chunks
+        return None if self._is_shared and not self.decodes else chunks
 
     def _writable_reader(self, file: Descriptor) -> IndexedChunks:
         self.file.open().renew()
@@ -124,34 +140,67 @@ class GrowingVolume(HDF5Volume):
         side: Descriptor,
         region: Region,
         data: Array,
-        mask: Array | None,
+        mask: Mask,
     ) -> None:
-        if self.decodes or mask is not None or not _write_in_place(reader, file, region, data):
+        if not self.decodes and mask is not None:
+            data, mask = merged(reader, region, region, data, mask), None
+        if self.decodes or not _write_in_place(reader, file, region, data):
             super()._write_encoded(reader, file, side, region, data, mask)
         elif file.remote:
             coherence.count_change(side)
 
     def append_rows(self, rows: Array) -> int:
-        self._check_lockable()
+        check_in_place(self.file.path, self._access.unsafe)
         with self._editing(None) as files:
             edit = self._edit_of(*files)
             old = edit.header.extent.rows
+            self._clear_checksums_of(edit, old, old + len(rows))
             if len(rows) and not self._appended_in_place(edit, rows):
                 self._commit(edit, rows, old + len(rows), reserve=not self.decodes)
         return old
 
     def resize_rows(self, length: int) -> None:
+        """What a killed append or an earlier length has left beyond the last row must not show."""
+
         def resize() -> None:
             layout = self.layout
-            self._check_lockable()
+            check_in_place(self.file.path, self._access.unsafe)
             with self._editing(None) as files:
                 edit = self._edit_of(*files)
-                old = edit.header.extent.rows
-                # What a killed append or an earlier length has left in the last chunk must not show.
-                shape = (max(0, min(-old % layout.chunks[0], length - old)), *layout.shape[1:])
-                self._commit(edit, np.broadcast_to(np.asarray(layout.fillvalue, layout.dtype), shape), length)
+                self.check_resize(length)
+                old, step = edit.header.extent.rows, layout.chunks[0]
+                if length > old:
+                    self._clear_checksums_of(edit, old, length)
+                    self._blank(edit, _count(layout, old), _count(layout, length))
+                shape = (max(0, min(-old % step, length - old)), *layout.shape[1:])
+                self._commit(self._edit_of(*files), _filled(layout, shape), length)
+                if length < old:
+                    self._blank(self._edit_of(*files), _count(layout, length), 0)
 
         self._access.group.first(resize)
+
+    def _clear_checksums_of(self, edit: _Edit, start: int, stop: int) -> None:
+        first = _count(self.layout, start - start % self.layout.chunks[0]) if self._checksums.chunks else 0
+        if first < self._checksums.chunks:
+            numbers = np.arange(first, min(_count(self.layout, stop), self._checksums.chunks))
+            self._checksums.clear(edit.file, numbers, self._access.durable)
+
+    def _blank(self, edit: _Edit, first: int, stop: int) -> None:
+        """From `first` on, compressed chunks give up their places, and others up to `stop` are filled."""
+        file, side, block, _, chunks = edit
+        index = self._index_of(chunks, file)
+        numbers = [number for number in index.stored_from(file.read, first) if self.decodes or number < stop]
+        entries = [entry for number in numbers if (entry := self._entry(index, file, number))]
+        if entries and self.decodes:
+            with handed_on(file, side) as space:
+                self._commit_entries(
+                    index, file, side, block.raw, dict.fromkeys(numbers, Entry(UNDEFINED, 0))
+                )
+                space.free(entries)
+        elif entries:
+            fill = as_bytes(np.ascontiguousarray(_filled(self.layout, self.layout.chunks)))
+            for entry in entries:
+                file.write(entry.address, fill)
 
     def _edit_of(self, file: Descriptor, side: Descriptor) -> _Edit:
         file.renew(side)
@@ -169,10 +218,13 @@ class GrowingVolume(HDF5Volume):
         longer, start, data = header.with_rows(old + len(rows))
         if not _write_in_place(chunks, file, (slice(old, old + len(rows)), *whole(rows.shape[1:])), rows):
             return False
-        if file.remote or self._access.sync or start + len(data) > mmap.PAGESIZE or not side.size():
-            redo.commit(side, file, [(0, edit.block.raw), (start, data)], self._access.sync)
+        if file.remote or start + len(data) > mmap.PAGESIZE or not side.size():
+            redo.commit(side, file, [(0, edit.block.raw), (start, data)], self._access.durable)
         else:
+            if self._access.durable:  # The length may cover only rows that are on the disk.
+                file.sync()
             file.write(start, data)
+            self._written(file)
             self._note(longer)  # This spares the next append a search.
         return True
 
@@ -181,11 +233,10 @@ class GrowingVolume(HDF5Volume):
         (file, side, block, header, chunks), layout = edit, self.layout
         old, capacity, _ = header.extent
         extent, index = header.extent._replace(rows=length), self._index_of(chunks, file)
-        end, step, used = max(block.end, file.size()), layout.chunks[0], _count(layout, min(old, length))
-        stale = not reserve and used < _count(layout, capacity) and chunks.find(used) is not None
-        if length > capacity or stale or length < old:
-            capacity = capacity if length <= capacity else 2 * -(-length // step) * step
-            file.write(end, moved := index.copied(file.read, end, _count(layout, capacity), used))
+        end, step = max(block.end, file.size()), layout.chunks[0]
+        if length > capacity:
+            capacity, kept = 2 * -(-length // step) * step, _count(layout, capacity)
+            file.write(end, moved := index.copied(file.read, end, _count(layout, capacity), kept))
             extent, index = Extent(length, capacity, end), FixedArray(file.read, end, 0)
             end += len(moved)
         parts = self._new_chunks(chunks, file, old, rows)
@@ -195,9 +246,10 @@ class GrowingVolume(HDF5Volume):
         ahead = range(
             _count(layout, length), _count(layout, min(capacity, length + max(length // 4, 16 * step)))
         )
+        reserved = [number for number in ahead if reserve and not self._entry(index, file, number)]
         unfinished = range(_count(layout, length - length % step), _count(layout, length))
         changes = header.changes(extent)
-        self._put(index, file, side, block, end, stored, unfinished, changes, ahead if reserve else ())
+        self._put(index, file, side, block, end, stored, unfinished, changes, reserved)
 
     def _new_chunks(
         self, chunks: IndexedChunks, file: Descriptor, first: int, rows: Array
@@ -229,6 +281,14 @@ def _write_in_place(chunks: IndexedChunks, file: Descriptor, region: Region, dat
         assert entry
         write_box(file.write, entry[0], chunks.tiling.tile, inner, data[outer], file.read_into)
     return True
+
+
+def _filled(layout: Layout, shape: Shape) -> Array:
+    return np.broadcast_to(np.asarray(layout.fillvalue, layout.dtype), shape)
+
+
+def _shrunk(path: str, layout: Layout, rows: int) -> OSError:
+    return OSError(f"{path} has shrunk from {layout.shape[0]} rows to {rows}; call refresh() on the dataset")
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:

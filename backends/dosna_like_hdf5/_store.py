@@ -16,7 +16,7 @@ from dosna_like._formats.hdf5.create import VERSION_ATTR
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, workspace
 from dosna_like._system.files import File
-from dosna_like._system.publishing import sync_path
+from dosna_like._system.syncing import sync_path
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._editing import finish_killed_change, renaming
@@ -31,9 +31,9 @@ class HDF5Store(FolderStore):
 
     suffix = SUFFIX
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool) -> None:
+    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._access = Access(ranks, "stored" if readonly else "written", sync, self._lockable, {})
+        self._access = Access(ranks, "stored" if readonly else "written", sync, self.unsafe, self.unflushed)
 
     def _belongs(self, folder: str, entry: str) -> bool:
         return _is_sidecar(entry) or bool(_is_ours(folder, entry))
@@ -51,9 +51,10 @@ class HDF5Store(FolderStore):
         return _is_ours(self._folder(pool), name + SUFFIX) is not False
 
     def open(self, pool: str, name: str) -> Volume:
+        self._use(pool)
         coherence.renew_names_if_due(self._folder(pool))
         if not self.readonly:
-            finish_killed_change(self._path(pool, name), self.sync)
+            finish_killed_change(self._path(pool, name), self._access.durable)
         with deletion_named(pool, name):
             return open_volume(self._path(pool, name), self._access)
 
@@ -62,9 +63,10 @@ class HDF5Store(FolderStore):
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def remove() -> None:
-            with deletion_named(pool, name), renaming(self._path(pool, name)):
+            with deletion_named(pool, name), renaming(self._path(pool, name), self._access.durable):
                 check()
                 os.unlink(self._path(pool, name))
+            self.sync_names(self._folder(pool))
 
         self.ranks.first(remove)
 
@@ -77,19 +79,25 @@ class HDF5Store(FolderStore):
         if os.path.realpath(source) == os.path.realpath(target):
             raise ValueError(f"{old!r} and {new!r} are links to one file, so neither can replace the other")
         first, second = sorted([source, target], key=os.path.realpath)  # Two renames cannot block each other.
-        with deletion_named(pool, old), renaming(first) as one, renaming(second) as other:
+        durable = self._access.durable
+        with deletion_named(pool, old), renaming(first, durable) as one, renaming(second, durable) as other:
             if not overwrite and coherence.exists(target):
                 raise AlreadyExistsError(f"{target} already exists; pass overwrite=True to replace it")
             if one and other and one.remote:  # Other hosts may have cached it before its last change.
                 coherence.continue_count(*((one, other) if first == source else (other, one)))
+            if durable:  # Other jobs that have written to it will look for it under its old name.
+                sync_path(source)
             os.replace(source, target)
-        if self.sync:
-            sync_path(self._folder(pool))
+        self.sync_names(self._folder(pool))
 
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
+        self._use(pool)
         return HDF5Draft.begin(self._path(pool, name), layout, attrs, plan, self._access)
+
+    def scratch(self, pool: str, layout: Layout) -> Draft:
+        return HDF5Draft.scratch(self._folder(pool), layout, self.ranks)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         return HDF5Draft.resume(self._path(pool, name), self._access)
@@ -103,7 +111,7 @@ class HDF5Store(FolderStore):
         paths = [os.path.join(folder, entry) for entry in self._entries(pool)]
         for path in paths:
             if _is_ours(folder, os.path.basename(path)) is not False:
-                finish_killed_change(path, self.sync)
+                finish_killed_change(path, self._access.durable)
         in_use = set(map(coherence.sidecar_path, paths))
         orphans = [path for path in paths if _is_sidecar(os.path.basename(path)) and path not in in_use]
         return removed + [path for path in orphans if remove_if_orphan(path)]

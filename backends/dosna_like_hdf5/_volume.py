@@ -17,26 +17,40 @@ import numpy as np
 from dosna_like._compression import LEVELS
 from dosna_like._copying import altered
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.folder_store import without_locks
+from dosna_like._formats.folder_store import check_in_place
 from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo
+from dosna_like._formats.hdf5.checksums import Checksums, checksum
 from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like._formats.hdf5.held import HeldSource
-from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader
+from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader, header_address
 from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
 from dosna_like._formats.raw import RawSource
 from dosna_like._formats.watched import FileSource
 from dosna_like._geometry import Geometry
-from dosna_like._grid import KIB, MIB, Array, Region, Tiling, at, enclosing, extent, relative
+from dosna_like._grid import (
+    KIB,
+    MIB,
+    Array,
+    Mask,
+    Region,
+    Tiling,
+    at,
+    copy_masked,
+    enclosing,
+    extent,
+    relative,
+)
 from dosna_like._ranks import ALONE, Group
 from dosna_like._sources.locating import stored_geometry
 from dosna_like._spans import write_box
 from dosna_like._system import coherence, locks, sidecar
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import File, Kind
+from dosna_like._system.syncing import Unflushed, sync_if_present
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
-from dosna_like_hdf5._space import Place, Space
+from dosna_like_hdf5._space import Space, handed_on
 
 _Reader: TypeAlias = RawSource | IndexedChunks
 _R = TypeVar("_R", bound=_Reader)
@@ -48,11 +62,15 @@ class Access(NamedTuple):
 
     group: Group = ALONE
     kind: Kind = "stored"
-    sync: bool = False
-    lockable: bool = True
-    """False if the ranks have found that the file system's locks do not exclude each other."""
-    spaces: dict[object, Space] | None = None
-    """The room that the cluster has freed in each file, for all its handles of that file."""
+    sync: bool | None = False
+    unsafe: str = ""
+    """Why the mount cannot make writes in place safe, if so."""
+    unflushed: Unflushed = Unflushed()
+
+    @property
+    def durable(self) -> bool:
+        """Whether a power cut must damage nothing."""
+        return self.sync is not False
 
 
 class HDF5Volume(FileSource, Volume):
@@ -62,7 +80,7 @@ class HDF5Volume(FileSource, Volume):
         self._access, self._version = access, version
         self._head = b""
         self._writer: Source | None = None
-        self.format_version = 0
+        self.grows, self._checksums = False, Checksums()
         super().__init__(File(path, access.kind))
         self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
@@ -88,23 +106,29 @@ class HDF5Volume(FileSource, Volume):
             reader.layout = _as_requested(
                 reader.layout, dataset, metadata.text_attr(root, create.LAYOUT_ATTR)
             )
-            head = view.get(0, min(4096, reader.offset) if isinstance(reader, RawSource) else 4096)
+            self._checksums = Checksums.at(
+                view.get, root.attrs.get(create.CHECKSUMS_ATTR), str(self._version)
+            )
+            data = reader.offset if isinstance(reader, RawSource) else 4096
+            head = view.get(0, min(4096, data, self._checksums.start or data))
             head = head[SUPERBLOCK_SIZE:].partition(b"FADB")[0].rstrip(b"\0")
-            self._head = head if len(root) == 1 and str(self._version).encode() in head else b""
+            covered = header_address(dataset) < SUPERBLOCK_SIZE + len(head) and len(root) == 1
+            self._head = head if covered and str(self._version).encode() in head else b""
         return reader
 
     def _check_version(self, root: Any) -> None:
         number, version = root.attrs.get(create.VERSION_ATTR), metadata.text_attr(root, create.ID_ATTR)
         if not isinstance(number, np.integer) or number < 1:
             raise CorruptDataError(f"{self.file.path} has no valid format version; dn.open may still read it")
-        if number > create.GROWING_VERSION:
+        if number > create.CHECKED_VERSION:
             raise OSError(
                 f"{self.file.path} has format version {number}, but this release reads up to version "
-                f"{create.GROWING_VERSION}; upgrade dosna_like"
+                f"{create.CHECKED_VERSION}; upgrade dosna_like"
             )
         if self._version not in (None, version):
             raise OSError(f"{self.file.path} has been replaced since this handle was made; open it again")
-        self._version, self.format_version = version, int(number)
+        self._version = version
+        self.grows = bool(number == create.GROWING_VERSION or root.attrs.get(create.GROWING_ATTR))
 
     def attrs(self) -> dict[str, Any]:
         self.reader()
@@ -137,8 +161,10 @@ class HDF5Volume(FileSource, Volume):
         if self.file.remote and not coherence.exists(self.file.path):
             raise DatasetNotFoundError(f"{self.file.path} has been deleted, so it cannot be written")
 
-    def check_stored(self, region: Region) -> None:
+    def check_stored(self, region: Region) -> int:
         reader = self.reader()
+        if not self.decodes:
+            return self._check_plain(reader, region)
         for number in reader.tiling.numbers(region).tolist() if isinstance(reader, IndexedChunks) else ():
             assert isinstance(reader, IndexedChunks)
             entry = reader.find(number)
@@ -146,6 +172,28 @@ class HDF5Volume(FileSource, Volume):
             if found not in (None, number) and reader.find(number) == entry:
                 other = reader.tiling.position(found) if found < len(reader.tiling) else "of another dataset"
                 raise reader.damaged(number, f"chunk {other} lies in its place")
+        return 0
+
+    def _check_plain(self, reader: Source, region: Region) -> int:
+        """A writer clears a checksum before it changes the chunk, so a mismatch gets a second look."""
+        file, numbers, size = self.file.open(), self._tiling.numbers(region), self.layout.chunk_nbytes
+        sums, checked = self._checksums.read(file.read, numbers), 0
+        for number, expected in zip(numbers[sums != 0].tolist(), sums[sums != 0].tolist(), strict=True):
+            if isinstance(reader, RawSource):
+                address = reader.offset + number * size
+            elif isinstance(reader, IndexedChunks) and (entry := reader.find(number)):
+                address = entry[0]
+            else:
+                continue
+            checked += 1
+            if checksum(file.read(address, size)) != expected:
+                file.renew()
+                if self._checksums.any_within(file.read, range(number, number + 1)):
+                    raise CorruptDataError(
+                        f"chunk {self._tiling.position(number)} of {self.file.path} fails its checksum: it "
+                        "is damaged, or another program has changed it"
+                    )
+        return len(numbers) - checked
 
     def write(self, region: Region, data: Array) -> None:
         self._write(region, data, None)
@@ -153,40 +201,68 @@ class HDF5Volume(FileSource, Volume):
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
         self._write(region, data, mask)
 
-    def _check_lockable(self) -> None:
-        if not self._access.lockable:
-            raise without_locks(self.file.path)
+    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
+        self._write(region, data, list(names))
 
     def _locked_for(self, chunks: range) -> range | None:
         """The chunks to lock for a write to these, or None for all."""
         return chunks
 
-    def _write(self, region: Region, data: Array, mask: Array | None) -> None:
-        self._check_lockable()
+    def _write(self, region: Region, data: Array, mask: Mask) -> None:
+        check_in_place(self.file.path, self._access.unsafe)
         layout, tiling = self.layout, self._tiling
+        coherence.notice_clients(self._store)
         # The lock on uncompressed chunks also covers those that share a page with the last of them.
-        margin = -(-coherence.PAGE // layout.chunk_nbytes) * (self.file.remote and not self.decodes)
+        margin = -(-coherence.PAGE // layout.chunk_nbytes) * (self._is_shared and not self.decodes)
         parts = list(batches(layout, tiling, region))
         for part in parts:
             pieces, values = tiling.pieces(part), at(data, relative(part, region))
-            with self._editing(self._locked_for(range(pieces[0][0], pieces[-1][0] + 1 + margin))) as files:
+            chunks = range(pieces[0][0], pieces[-1][0] + 1)
+            if part is parts[0]:
+                self._clear_checksums(region, chunks if len(parts) == 1 else range(chunks.start, len(tiling)))
+            with self._editing(self._locked_for(range(chunks.start, chunks.stop + margin))) as files:
                 reader = self._writable_reader(files[0])
+                files[0].write_behind = self._access.durable
                 if isinstance(reader, IndexedChunks):
                     self._write_encoded(reader, *files, part, values, mask)
                 else:
                     self._write_plain(reader, *files, part, values, mask)
-                if self._access.sync and part is parts[-1]:
-                    os.fsync(files[0].fd)
+                if part is parts[-1] and not self.decodes:
+                    self._written(files[0])
             coherence.new_write()
+
+    def _clear_checksums(self, region: Region, within: range) -> None:
+        """They are only ever cleared, so a look without a lock can find too many, but never too few."""
+        read = self.file.open().read
+        if self._checksums.any_within(read, within):
+            numbers = self._tiling.numbers(region)
+            if self._checksums.read(read, numbers).any():
+                with self._editing(None) as (file, side):
+                    file.renew(side)
+                    self._superblock(file, side)
+                    self._writable_reader(file)
+                    self._checksums.clear(file, numbers, self._access.durable)
+                    coherence.count_change(side)
+
+    def _written(self, file: Descriptor) -> None:
+        """After a change that needs no order on the disk. A server has it there already."""
+        if self._access.sync:
+            file.sync()
+        elif self._access.durable and not file.remote:
+            self._access.unflushed.add(file.path, functools.partial(sync_if_present, file.path))
 
     @functools.cached_property
     def _tiling(self) -> Tiling:
         return Tiling(self.layout.shape, self.layout.chunks)
 
-    @functools.cached_property
-    def _space(self) -> Space:
-        marks, spaces = self.file.marks, {} if self._access.spaces is None else self._access.spaces
-        return spaces.setdefault((self._version, marks.inode, marks.born), Space(self.layout.chunk_nbytes))
+    @property
+    def _store(self) -> str:
+        return self.file.real_path.rsplit("/", 2)[0]
+
+    @property
+    def _is_shared(self) -> bool:
+        """A client may have come since the file was opened on the server."""
+        return self.file.remote or coherence.is_remote(self.file.real_path.rpartition("/")[0])
 
     def _write_plain(
         self,
@@ -195,11 +271,11 @@ class HDF5Volume(FileSource, Volume):
         side: Descriptor,
         region: Region,
         data: Array,
-        mask: Array | None,
+        mask: Mask,
     ) -> None:
         tiling = reader.tiling
         if mask is not None:
-            data = _merged(reader, region, region, data, mask)
+            data = merged(reader, region, region, data, mask)
         if tiling.aligned(region):
             write_plain(file, reader.offset, tiling.numbers(region), as_chunks(self.layout, data))
         else:
@@ -218,7 +294,7 @@ class HDF5Volume(FileSource, Volume):
         side: Descriptor,
         region: Region,
         data: Array,
-        mask: Array | None,
+        mask: Mask,
     ) -> None:
         """A chunk's bytes are never overwritten: a new copy is stored, and then the index turns to it."""
         tiling, unfinished = reader.tiling, set()
@@ -228,7 +304,7 @@ class HDF5Volume(FileSource, Volume):
                 for number, inner, _ in tiling.pieces(region)
                 if tuple(part.stop for part in inner) != extent(tiling[number])
             }
-            data = _merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
+            data = merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
         numbers = tiling.numbers(region)
         stored = encode_chunks(self.layout, numbers, as_chunks(self.layout, data))
         with contextlib.nullcontext() if sidecar.holds_all(self.file.real_path) else locks.locked(side, 0):
@@ -260,41 +336,69 @@ class HDF5Volume(FileSource, Volume):
         Writes have not yet reached the last cell of the chunks that are `unfinished`. The uncompressed chunks
         that are `reserved` get places too, with nothing written to them.
         """
+        with handed_on(file, side) as space:
+            entries, replaced, end = self._stored(index, file, space, end, chunks, unfinished)
+            if reserved:
+                size = self.layout.chunk_nbytes
+                # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
+                start = end + -end % max(mmap.PAGESIZE, math.gcd(size, 2 * MIB))
+                entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
+                file.resize(end := start + len(reserved) * size)
+                if not file.remote:
+                    with contextlib.suppress(OSError, AttributeError):  # It only makes the writes faster.
+                        os.posix_fallocate(file.fd, start, end - start)
+            self._commit_entries(index, file, side, block.ending_at(end), entries, then)
+            space.free(replaced if self.decodes else [])
+
+    def _stored(
+        self,
+        index: FixedArray,
+        file: Descriptor,
+        space: Space,
+        end: int,
+        chunks: Iterable[tuple[Array, list[Any]]],
+        unfinished: Container[int],
+    ) -> tuple[dict[int, Entry], list[Entry], int]:
+        """Gives the entries of the chunks, those that they replace, and the file's new end."""
         entries: dict[int, Entry] = {}
         replaced: list[Entry] = []
-        self._space.begin(index.block)
         for numbers, stored in chunks:
             olds = [self._entry(index, file, number) for number in numbers.tolist()]  # Damage shows first.
             replaced += filter(None, olds)
             reuse = not file.remote or len(stored) <= _FEW_WRITES
             start, appended = end, []
             for number, old, chunk in zip(numbers.tolist(), olds, stored, strict=True):
-                place = Place(len(chunk), end)
+                address, before, end = end, end, end + len(chunk)
                 if self.decodes:
-                    place = self._space.take(len(chunk), old, number not in unfinished, end, reuse)
-                entries[number] = Entry(place.address, len(chunk))
-                if place.address == end:
-                    appended += [chunk, bytes(place.room - len(chunk))]
-                    end += place.room
-                else:
-                    file.write(place.address, chunk)
+                    address, end = space.take(len(chunk), old, number not in unfinished, before, reuse)
+                elif old:
+                    address, end = old.address, before
+                entries[number] = Entry(address, len(chunk))
+                if address == before:
+                    appended += [chunk, bytes(end - before - len(chunk))]
+                    continue
+                file.write(address, chunk)
+                if end > before:
+                    file.write(start, *appended)
+                    file.resize(end)
+                    start, appended = end, []
             file.write(start, *appended)
-        if reserved:
-            size = self.layout.chunk_nbytes
-            # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
-            start = end + -end % max(mmap.PAGESIZE, math.gcd(size, 2 * MIB))
-            entries |= {number: Entry(start + n * size, size) for n, number in enumerate(reserved)}
-            file.resize(end := start + len(reserved) * size)
-            if not file.remote:
-                with contextlib.suppress(OSError, AttributeError):  # It only makes the writes faster.
-                    os.posix_fallocate(file.fd, start, end - start)
+        return entries, replaced, end
+
+    def _commit_entries(
+        self,
+        index: FixedArray,
+        file: Descriptor,
+        side: Descriptor,
+        superblock: bytes,
+        entries: Mapping[int, Entry],
+        then: Sequence[tuple[int, bytes]] = (),
+    ) -> None:
         try:
             changes = list(index.changes(file.read, entries))
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {file.path}: {error}") from None
-        redo.commit(side, file, [(0, block.ending_at(end)), *changes, *then], self._access.sync)
-        for old in replaced if self.decodes else ():
-            self._space.free(old)
+        redo.commit(side, file, [(0, superblock), *changes, *then], self._access.durable)
 
     def _entry(self, index: FixedArray, file: Descriptor, number: int) -> Entry | None:
         try:
@@ -307,7 +411,8 @@ class HDF5Volume(FileSource, Volume):
         def update() -> None:
             with self._editing(None) as (file, side):
                 self._superblock(file, side)
-                change_attrs(file, side, changes, self._access.sync)
+                with handed_on(file, side):
+                    change_attrs(file, side, changes, self._access.durable)
 
         self._access.group.first(update)
 
@@ -315,6 +420,8 @@ class HDF5Volume(FileSource, Volume):
     def _editing(self, chunks: range | None) -> Iterator[tuple[Descriptor, Descriptor]]:
         """The file and its sidecar, with these chunks locked, or else all. The name stays meanwhile."""
         path, file = self.file.real_path, None
+        if not chunks:
+            coherence.notice_clients(self._store)
         try:
             with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path) as side:
                 if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
@@ -348,7 +455,7 @@ class HDF5Volume(FileSource, Volume):
 
     def _superblock(self, file: Descriptor, side: Descriptor) -> Superblock:
         """With a killed writer's change completed. The caller holds the lock for metadata."""
-        redo.replay(side, file, self._access.sync)
+        redo.replay(side, file, self._access.durable)
         block = Superblock.read(file.read)
         if not block.recognised:
             raise self._restructured()
@@ -413,9 +520,9 @@ def _has_our_structure(reader: RawSource | IndexedChunks, layout: Layout, file: 
     return complete and [each.id for each in reader.filters] == [each.id for each in ours]
 
 
-def _merged(reader: Source, outer: Region, region: Region, data: Array, mask: Array | None) -> Array:
+def merged(reader: Source, outer: Region, region: Region, data: Array, mask: Mask) -> Array:
     """The stored values of `outer`, with the new ones on top."""
-    merged = np.empty(extent(outer), data.dtype)
-    reader.read_into(outer, merged)
-    np.copyto(at(merged, relative(region, outer)), data, where=True if mask is None else mask)
-    return merged
+    values = np.empty(extent(outer), data.dtype)
+    reader.read_into(outer, values)
+    copy_masked(at(values, relative(region, outer)), data, mask)
+    return values

@@ -1,17 +1,20 @@
 """Datasets spread over several hosts: each rank owns a run of chunks, reached by one-sided MPI."""
 
+import dataclasses
 import functools
 import os
 import socket
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 
+from dosna_like._copying import altered
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._grid import MIB, Array, Region, Tiling, at
 from dosna_like._ranks.guard import before_finalize
 from dosna_like._ranks.launch import library_name, load_mpi
-from dosna_like._spans import read_box, write_box
+from dosna_like._spans import as_bytes, read_box, write_box
 from dosna_like._system.host import SHARED_FOLDER
 from dosna_like.storage import Layout, Ranks
 from dosna_like_memory._memory_volume import MemoryVolume, check_room
@@ -175,6 +178,20 @@ class WindowVolume(MemoryVolume):
                     self._window.Flush(owner)
                     in_flight.clear()
             self._window.Sync()
+
+    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
+        """A field is a run of bytes in each record, so records are taken for a last axis of bytes."""
+        layout, fields = self.layout, self.layout.dtype.fields
+        assert fields
+        size, grid = layout.dtype.itemsize, self._tiling
+        bytewise = dataclasses.replace(layout, dtype=np.dtype("u1"), chunks=(*layout.chunks, size))
+        volume = altered(self, layout=bytewise, _tiling=Tiling((*grid.shape, size), bytewise.chunks))
+        records = as_bytes(np.ascontiguousarray(data)).reshape(*data.shape, size)
+        for dtype, offset, *_ in (fields[name] for name in names):
+            if dtype.itemsize:
+                part = slice(offset, offset + dtype.itemsize)
+                volume.write((*region, part), records[..., part])
+        self._writes += 1
 
     def free(self) -> None:
         with self._lock:

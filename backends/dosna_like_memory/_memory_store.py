@@ -16,7 +16,7 @@ from dosna_like_memory._shared_rows import SharedRows
 class MemoryStore(Store):
     """`name` is only a label: each cluster has a store of its own. Nothing is compressed."""
 
-    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool) -> None:
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._pools: dict[str, dict[str, MemoryVolume]] = {}
         self.suspended: dict[tuple[str, str], MemoryDraft] = {}

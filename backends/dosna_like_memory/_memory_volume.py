@@ -6,12 +6,24 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import KIB, Array, Region, Shape, Tiling, at, portion, size_text
+from dosna_like._grid import (
+    KIB,
+    Array,
+    Region,
+    Shape,
+    Tiling,
+    at,
+    copy_masked,
+    cut,
+    portion,
+    relative,
+    size_text,
+)
 from dosna_like._sources.arrays import Tiled
 from dosna_like._spans import copy_rows
 from dosna_like._system.descriptor import Descriptor
@@ -41,6 +53,12 @@ class MemoryVolume(Volume):
         self._attrs.update(changes)  # In place, since a volume at another length shares them.
         for name in [name for name, value in changes.items() if value is None]:
             del self._attrs[name]
+
+    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
+        """Each chunk is addressable memory."""
+        self._writes += 1
+        for part in cut(region, self.layout.chunks):
+            copy_masked(self.peek(part), at(data, relative(part, region)), list(names))
 
     def stamp(self) -> str | None:
         return f"{self._version}:{self._writes}"

@@ -74,6 +74,7 @@ class SharedRows(MemoryVolume):
     def resize_rows(self, length: int) -> None:
         def resize() -> None:
             with self._alone():
+                self.check_resize(length)
                 self._make_room(length)[self.current_length() :] = self.layout.fillvalue
                 self._set_length(length)
 

@@ -15,7 +15,7 @@ def open_store(
     ranks: Group,
     *,
     readonly: bool,
-    sync: bool,
+    sync: bool | None,
     endpoint_url: str | None = None,
     anonymous: bool = False,
 ) -> Store:

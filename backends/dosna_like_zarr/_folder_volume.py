@@ -4,31 +4,37 @@ import contextlib
 import errno
 import os
 import shutil
-import uuid
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from dosna_like._errors import DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.folder_store import without_locks
+from dosna_like._formats.folder_store import FolderStore, check_in_place
 from dosna_like._formats.zarr.documents import DOCUMENT
-from dosna_like._grid import Array, whole
-from dosna_like._ranks import Group
+from dosna_like._formats.zarr.encoding import Document
+from dosna_like._formats.zarr.stored import NOTE, with_note, written_in
+from dosna_like._grid import Array, Tiling, whole
 from dosna_like._system import coherence, sidecar
 from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.publishing import sync_path
+from dosna_like._system.syncing import IN_FLIGHT, sync_if_present
+from dosna_like._system.threads import overlapped
 from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
-
-PART = ".part-"
-"""What the name of a file starts with until it is whole."""
 
 
 class FolderVolume(ZarrVolume):
     blobs: FolderBlobs
 
-    def __init__(self, path: str, group: Group, eager: bool, sync: bool, lockable: bool) -> None:
-        super().__init__(FolderBlobs(path, eager), group, eager)
-        self._path, self._real_path, self._sync, self._lockable = path, os.path.realpath(path), sync, lockable
+    def __init__(self, path: str, store: FolderStore) -> None:
+        super().__init__(
+            FolderBlobs(path, not store.readonly), store.ranks, not store.readonly, store.unflushed
+        )
+        self._path, self._real_path = path, os.path.realpath(path)
+        self._sync, self._unsafe = store.sync, store.unsafe
+        self._unsynced: set[str] = set()
+        """The folders whose names have changed."""
+        self._syncing = threading.Lock()
 
     def moved_to(self, path: str) -> "FolderVolume":
         self.blobs = FolderBlobs(path, self.eager)
@@ -45,8 +51,7 @@ class FolderVolume(ZarrVolume):
             raise self._replaced() from None
 
     def _changing(self, chunks: range | None, change: Callable[[], None]) -> None:
-        if not self._lockable:
-            raise without_locks(self._path)
+        check_in_place(self._path, self._unsafe)
         path = self._real_path
         try:
             with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path):
@@ -63,57 +68,88 @@ class FolderVolume(ZarrVolume):
         finally:
             coherence.new_write()
 
+    @property
+    def _writes_in_flight(self) -> int:
+        return 1 if self._sync is False else IN_FLIGHT
+
     def _replace(self, key: str, data: bytes) -> None:
-        name, folder = PART + uuid.uuid4().hex, os.path.dirname(key)
-        part, path = os.path.join(self._path, name), os.path.join(self._path, key)
-        try:
-            self.blobs.put(name, data)
-            if self._sync:
-                sync_path(part)
-            if not coherence.is_folder(os.path.dirname(path)):
-                self.blobs.make_folder(folder)
-                coherence.renew_names(os.path.dirname(path))
-            os.replace(part, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(part)
-            raise
-        while self._sync and path != self._path:
-            sync_path(path := os.path.dirname(path))
+        """The description may speak only of chunks whose names are on the disk."""
+        if key == DOCUMENT:
+            self._sync_names()
+        self.blobs.replace(key, data, self._sync is not False)
+        while key and self._sync is not False:
+            self._unsynced.add(os.path.join(self._path, key := os.path.dirname(key)))
+
+    def _sync_names(self) -> None:
+        with self._syncing:
+            folders = list(self._unsynced)
+            self._unsynced.difference_update(folders)
+            overlapped(sync_if_present, folders, IN_FLIGHT)
+
+    def _flush_later(self) -> None:
+        if self._sync:
+            self._sync_names()
+        super()._flush_later()
+
+    def flush(self) -> None:
+        super().flush()
+        self._sync_names()
+
+    def update_attrs(self, changes: Mapping[str, Any]) -> None:
+        super().update_attrs(changes)
+        self._sync_names()
 
     def _edit(self, key: str, edit: Edit) -> None:
         self._replace(key, edit(self.blobs.get(key)))
 
     def append_rows(self, rows: Array) -> int:
         """The chunks come first. No reader looks beyond the length, which comes last."""
-        first = 0
+        first, step = 0, self.layout.chunks[0]
 
         def append() -> None:
             nonlocal first
             first = self.current_length()
             if len(rows):
                 self._store_rows(first, rows)
-                self._set_length(first + len(rows))
+                self._set_length(
+                    first + len(rows),
+                    range(self._count(first - first % step), self._count(first + len(rows))),
+                )
 
         self._changing(None, append)
+        self._flush_later()
         return first
 
     def resize_rows(self, length: int) -> None:
         def resize() -> None:
+            self.check_resize(length)
             old = self.current_length()
             if length < old:
                 self._set_length(length)
+                self._sync_names()
             self._clear_from(min(old, length))
             self._set_length(length)
+            self._sync_names()
 
         self._group.first(lambda: self._changing(None, resize))
+
+    def _count(self, rows: int) -> int:
+        return len(Tiling((rows, *self.layout.shape[1:]), self.layout.chunks))
 
     def _store_rows(self, first: int, rows: Array) -> None:
         region = (slice(first, first + len(rows)), *whole(rows.shape[1:]))
         self._store(self.tiling.pieces(region), rows, None)
 
-    def _set_length(self, length: int) -> None:
-        self._describe(lambda document: document | {"shape": [length, *self.layout.shape[1:]]})
+    def _set_length(self, length: int, new: range = range(0)) -> None:
+        """`new` are the chunks that have been written for it."""
+
+        def resized(document: Document) -> Document:
+            written = written_in(document).below(self._count(length)).joined([new])
+            shrinks = document["attributes"][NOTE].get("shrinks", 0) + (length < document["shape"][0])
+            document = with_note(document, written=str(written), shrinks=shrinks)
+            return document | {"shape": [length, *self.layout.shape[1:]]}
+
+        self._describe(resized)
 
     def _clear_from(self, row: int) -> None:
         """What a killed append or an earlier length has left must not show."""
@@ -124,6 +160,7 @@ class FolderVolume(ZarrVolume):
         for name in coherence.listdir(top) if coherence.exists(top) else ():
             if name.isdecimal() and int(name) * step >= row:
                 (shutil.rmtree if len(layout.shape) > 1 else os.unlink)(os.path.join(top, name))
+                self._unsynced.update([top] * (self._sync is not False))
 
 
 def remove_array(path: str) -> None:

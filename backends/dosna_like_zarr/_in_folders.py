@@ -9,19 +9,18 @@ import numpy as np
 
 from dosna_like._errors import CorruptDataError, DatasetNotFoundError
 from dosna_like._formats import folder_store
-from dosna_like._formats.folder_store import FolderStore, deletion_named
+from dosna_like._formats.folder_store import ZARR_MARK, FolderStore, deletion_named
 from dosna_like._formats.zarr.documents import DOCUMENT, as_text
 from dosna_like._formats.zarr.stored import new_document
 from dosna_like._grid import Array
 from dosna_like._system import coherence, workspace
-from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.publishing import sync_path, sync_tree
+from dosna_like._system.blobs import PART, FolderBlobs
+from dosna_like._system.syncing import sync_tree
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft
-from dosna_like_hdf5._volume import Access
 from dosna_like_zarr import _naming as naming
-from dosna_like_zarr._folder_volume import PART, FolderVolume, remove_array
+from dosna_like_zarr._folder_volume import FolderVolume, remove_array
 from dosna_like_zarr._zarr_volume import ZarrDraft
 
 _DATA = "data"
@@ -40,8 +39,14 @@ class ZarrFolderStore(FolderStore):
     def _belongs(self, folder: str, entry: str) -> bool:
         return _is_sidecar(entry) or naming.is_dataset(os.path.join(folder, entry))
 
-    def _remove(self, path: str) -> None:
+    def _remove(self, path: str, space: Workspace) -> None:
         remove_array(path)
+
+    def create_pool(self, pool: str) -> None:
+        """The mark tells a cluster that names no backend, even while there is no dataset."""
+        super().create_pool(pool)
+        with contextlib.suppress(PermissionError):
+            self.ranks.first(lambda: FolderBlobs(self._root).put(ZARR_MARK, b""))
 
     def _candidates(self, pool: str) -> dict[str, bool]:
         """Names, and whether each is listed. One is not while its dataset is replaced, but its sidecar is."""
@@ -59,6 +64,7 @@ class ZarrFolderStore(FolderStore):
         return len(os.fsencode(name)) <= _LONGEST_NAME and naming.located(self._path(pool, name)) is not None
 
     def open(self, pool: str, name: str) -> Volume:
+        self._use(pool)
         coherence.renew_names_if_due(self._folder(pool))
         path = self._path(pool, name)
         while found := naming.located(path):
@@ -66,11 +72,8 @@ class ZarrFolderStore(FolderStore):
                 with naming.renaming(path):  # It completes what a killed job has left.
                     continue
             with contextlib.suppress(FileNotFoundError):  # Another job is replacing it this instant.
-                return self.volume(found)
+                return FolderVolume(found, self)
         raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted")
-
-    def volume(self, path: str) -> FolderVolume:
-        return FolderVolume(path, self.ranks, not self.readonly, self.sync, self._lockable)
 
     def delete(self, pool: str, name: str) -> None:
         self.delete_if(pool, name, lambda: None)
@@ -80,6 +83,7 @@ class ZarrFolderStore(FolderStore):
             with deletion_named(pool, name), naming.renaming(self._path(pool, name)) as take_away:
                 check()
                 take_away(self._path(pool, name))
+                self.sync_names(self._folder(pool))
 
         self.ranks.first(remove)
         coherence.renew_names(self._folder(pool))
@@ -94,8 +98,7 @@ class ZarrFolderStore(FolderStore):
                 )
             with deletion_named(pool, old), naming.renaming(source, target):
                 naming.move(source, target, overwrite)
-            if self.sync:
-                sync_path(self._folder(pool))
+                self.sync_names(self._folder(pool))
 
         self.ranks.first(rename)
         coherence.renew_names(self._folder(pool))
@@ -109,8 +112,9 @@ class ZarrFolderStore(FolderStore):
             assert space
             FolderBlobs(space.path).put(f"{_DATA}/{DOCUMENT}", text)
             if plan is not None:
-                folder_store.write_plan(space, {"plan": plan})
+                folder_store.write_plan(space, {"plan": plan}, self.sync is not False)
 
+        self._use(pool)
         space = Workspace.shared(
             self.ranks, lambda: folder_store.fresh_space(path, resumable=plan is not None)
         )
@@ -125,7 +129,7 @@ class ZarrFolderStore(FolderStore):
 
     def scratch(self, pool: str, layout: Layout) -> Draft:
         """It is read back in other blocks, and HDF5 gives a part of a chunk without reading the whole."""
-        return HDF5Draft.begin(self._path(pool, "scratch"), layout, {}, None, Access(self.ranks, "written"))
+        return HDF5Draft.scratch(self._folder(pool), layout, self.ranks)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         path = self._path(pool, name)
@@ -173,8 +177,12 @@ class _FolderDraft(ZarrDraft):
 
     def __init__(self, store: ZarrFolderStore, path: str, space: Workspace) -> None:
         coherence.renew_names(space.path)
-        super().__init__(FolderBlobs(space.file(_DATA)), store.ranks)
-        self._store, self._path, self._space = store, path, space
+        self._store, self._path, self._space, self._durable = store, path, space, store.sync is not False
+        self._blobs = FolderBlobs(space.file(_DATA), write_behind=self._durable)
+        super().__init__(self._blobs, store.ranks)
+
+    def _describe(self, text: bytes) -> None:
+        self._blobs.replace(DOCUMENT, text, self._durable)
 
     def written(self) -> Array:
         """A kill or a power cut may have left a file short, so each is read."""
@@ -187,7 +195,7 @@ class _FolderDraft(ZarrDraft):
 
         numbers = group.first(lambda: self._numbers(array.blobs.keys()))
         shares = group.share(list(filter(is_whole, numbers[group.rank :: group.size])))
-        return np.array([number for share in shares for number in share], np.int64)
+        return self._note(np.array([number for share in shares for number in share], np.int64))
 
     def publish(self, overwrite: bool) -> Volume:
         return self._publish(overwrite, lambda: None)
@@ -196,7 +204,7 @@ class _FolderDraft(ZarrDraft):
         return self._publish(True, check)
 
     def _publish(self, overwrite: bool, check: Callable[[], None]) -> Volume:
-        volume = self._store.volume(self._space.file(_DATA))  # Its name may soon go to another job's.
+        volume = FolderVolume(self._space.file(_DATA), self._store)  # Its name may soon go to another job's.
         self._group.share(None)
         self._group.first(lambda: self._move(overwrite, check))
         coherence.renew_names(os.path.dirname(self._path))
@@ -204,16 +212,14 @@ class _FolderDraft(ZarrDraft):
         return volume.moved_to(self._path)
 
     def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
-        data, sync = self._space.file(_DATA), self._store.sync
-        # Old data must not give way to new data that a power cut could still lose. A client has synced it.
-        if (sync or (overwrite and os.path.exists(self._path))) and not self._array.blobs.remote:
+        data = self._space.file(_DATA)
+        if self._durable and not self._blobs.remote:  # A client has synced each file.
             sync_tree(data)
         with folder_store.pool_named(self._path), naming.renaming(self._path):
             check()
             self._space.check_held()
             naming.move(data, self._path, overwrite)
-        if sync:
-            sync_path(os.path.dirname(self._path))
+            self._store.sync_names(os.path.dirname(self._path))  # Only then may the old folder go.
         folder_store.remove_superseded(self._path, self._space)
 
     def discard(self) -> None:

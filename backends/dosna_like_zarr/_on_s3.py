@@ -17,6 +17,7 @@ from dosna_like._grid import Array
 from dosna_like._ranks import Group
 from dosna_like._system.leases import LEASE, Lease, is_alive
 from dosna_like._system.s3 import TRIAL, S3Blobs, Server
+from dosna_like._system.syncing import Unflushed
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Draft, Layout, Store, Volume
 from dosna_like_zarr._s3_volume import S3Volume
@@ -27,16 +28,20 @@ class S3Store(Store):
     whole_chunks, keeps_scratch = True, False
     ranks: Group
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool, server: Server) -> None:
+    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None, server: Server) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._root = S3Blobs(name, server)
         self._catalogs: dict[str, Catalog] = {}
+        self._unflushed = Unflushed()
         if not ranks.first(self._root.entries) and readonly:
             raise FileNotFoundError(f"there is no store at {self._root.url}")
 
     def _catalog(self, pool: str) -> Catalog:
         """The command line calls the store's own prefix "."."""
         return self._catalogs.setdefault(pool, Catalog(self._root if pool == "." else self._root.at(pool)))
+
+    def flush(self) -> None:
+        self._unflushed.flush()
 
     def pools(self) -> list[str]:
         names = [entry[:-1] for entry in self._root.entries() if entry[-1] == "/" and entry[0] != "."]
@@ -81,7 +86,7 @@ class S3Store(Store):
         catalog = self._catalog(pool)
         while prefix := catalog.read().datasets.get(name):
             try:
-                return S3Volume(catalog, name, prefix, self.ranks, not self.readonly)
+                return S3Volume(catalog, name, prefix, self.ranks, not self.readonly, self._unflushed)
             except FileNotFoundError:  # Another job may have replaced it since.
                 if catalog.read().datasets.get(name) == prefix:
                     raise
@@ -159,7 +164,7 @@ class S3Store(Store):
                         raise _still_building(catalog, name)
                     enter(lease)
                 self.ranks.share(None)
-                return _S3Draft(catalog, name, prefix, self.ranks, lease)
+                return _S3Draft(catalog, name, prefix, self.ranks, lease, self._unflushed)
         except BaseException:
             with contextlib.suppress(OSError):
                 if lease:
@@ -246,14 +251,27 @@ def _abandon_dead(catalog: Catalog, prefixes: list[str]) -> list[str]:
 
 
 class _S3Draft(ZarrDraft):
-    def __init__(self, catalog: Catalog, name: str, prefix: str, group: Group, lease: Lease | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        name: str,
+        prefix: str,
+        group: Group,
+        lease: Lease | None,
+        unflushed: Unflushed,
+    ) -> None:
         super().__init__(catalog.blobs.at(prefix), group)
+        self._unflushed = unflushed
         self._catalog, self._name, self._prefix, self._lease = catalog, name, prefix, lease
         self._outdated: list[str] = []
         """The resumable drafts of its name that there were when it was published."""
 
     def written(self) -> Array:
-        return np.array(self._group.first(lambda: self._numbers(self._array.blobs.keys())), np.int64)
+        numbers = self._group.first(lambda: self._numbers(self._array.blobs.keys()))
+        return self._note(np.array(numbers, np.int64))
+
+    def _describe(self, text: bytes) -> None:
+        self._array.blobs.put(DOCUMENT, text)
 
     def _is_ours(self, listing: Listing) -> bool:
         return bool(self._lease and listing.drafts.get(self._prefix, {}).get("owner") == self._lease.owner)
@@ -291,7 +309,7 @@ class _S3Draft(ZarrDraft):
         _change_and_sweep(self._catalog, publish)
 
     def _published(self, publish: Callable[[], None]) -> Volume:
-        volume = S3Volume(self._catalog, self._name, self._prefix, self._group, True)
+        volume = S3Volume(self._catalog, self._name, self._prefix, self._group, True, self._unflushed)
         self._group.share(None)
         self._group.first(publish)
         if self._lease:

@@ -1,24 +1,27 @@
 """A dataset on S3. A part of a chunk is written by compare-and-swap, again and again until it holds."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError
 from dosna_like._formats.zarr.catalog import Catalog, Listing
 from dosna_like._formats.zarr.documents import DOCUMENT
+from dosna_like._formats.zarr.encoding import Document
 from dosna_like._ranks import Group
 from dosna_like._system import coherence
 from dosna_like._system.s3 import S3Blobs
 from dosna_like._system.s3_client import pause
+from dosna_like._system.syncing import Unflushed
 from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
 
 
 class S3Volume(ZarrVolume):
     blobs: S3Blobs
 
-    def __init__(self, catalog: Catalog, name: str, prefix: str, group: Group, eager: bool) -> None:
-        super().__init__(catalog.blobs.at(prefix), group, eager)
+    def __init__(
+        self, catalog: Catalog, name: str, prefix: str, group: Group, eager: bool, unflushed: Unflushed
+    ) -> None:
+        super().__init__(catalog.blobs.at(prefix), group, eager, unflushed)
         self._catalog, self._name, self._prefix = catalog, name, prefix
 
     def _check_listed(self, listing: Listing) -> None:
@@ -60,12 +63,12 @@ class S3Volume(ZarrVolume):
         finally:
             coherence.new_write()
 
-    def update_attrs(self, changes: Mapping[str, Any]) -> None:
+    def _changing_description(self, edit: Callable[[Document], Document]) -> None:
         try:
-            super().update_attrs(changes)
+            super()._changing_description(edit)
         except (DatasetNotFoundError, ReadOnlyError):
             # MinIO lets the swap bring back the description of a version that has just been removed.
-            if not self._group.rank and self._prefix not in self._catalog.read().prefixes():
+            if self._prefix not in self._catalog.read().prefixes():
                 self.blobs.delete(DOCUMENT)
             raise
 

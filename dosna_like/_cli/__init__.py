@@ -3,11 +3,12 @@
 import os
 import pkgutil
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from dosna_like._cli.parser import parse
-from dosna_like._errors import Error
+from dosna_like._errors import Error, escaped
 from dosna_like._ranks import group_of, launch
 from dosna_like._ranks.guard import abort
 
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = parse(argv)
     run: Callable[[Namespace], int | None] = pkgutil.resolve_name(f"{__name__}.{arguments.run}")
+    plain = warnings.formatwarning
+    warnings.formatwarning = lambda message, *rest: plain(escaped(str(message)), *rest)
     try:
         if arguments.command == "doctor":  # It must still work where MPI does not.
             return run(arguments) or 0
@@ -35,12 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         if arguments.traceback:
             raise
-        _complain((str(error) or type(error).__name__).splitlines()[0])
+        _complain(str(error) or type(error).__name__)
         return 1
+    finally:
+        warnings.formatwarning = plain
     return status
 
 
 def _complain(text: str) -> None:
     mpi = launch.running_mpi()
     if launch.declared_rank() == 0 and not (mpi and mpi.COMM_WORLD.rank):
-        print(f"dosna-like: {text}", file=sys.stderr)
+        print(f"dosna-like: {escaped(text)}", file=sys.stderr)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dosna_like import ndimage
 from dosna_like._cli import pictures, places, report
+from dosna_like._errors import escaped
 from dosna_like._grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._ranks import ALONE, group_of
@@ -47,7 +48,8 @@ def run(given: Namespace) -> int:
         with MpiTimer() as loading:
             volume = _load(pool, source, given)
         report.say(
-            f"{given.source or 'A noisy phantom'}: {report.summary(volume)}, {size_text(volume.nbytes)}, "
+            f"{escaped(given.source or 'A noisy phantom')}: {report.summary(volume)}, "
+            f"{size_text(volume.nbytes)}, "
             f"in chunks of {report.shape_text(volume.chunks)}; loaded in {loading.time:.2f} s\n"
             f"Backend {given.backend}; ranks {group_of().size}; threads per rank {volume._context.threads}\n"
         )
@@ -129,4 +131,4 @@ def _draw(volume: Dataset, smooth: Dataset, given: Namespace) -> None:
     except ImportError as error:
         report.say(f"No picture: {error}")
     else:
-        report.say(f"The picture is {path}")
+        report.say(f"The picture is {escaped(path)}")

@@ -83,7 +83,9 @@ def _files(group: Group, folder: str) -> list[Finding]:
     try:
         with group.together():
             stale, reads = probing.stale_reads(folder, group)
-            excluded = probing.locks_exclude(folder, group)
+            missed, looks = probing.stale_names(folder, group)
+            local = any(group.share(coherence.keeps_locks_local(folder)))
+            excluded = not local and probing.locks_exclude(folder, group)
             lost, counts = probing.lost_counts(folder, group) if excluded else (0, 0)
     except OSError as error:
         return [
@@ -98,9 +100,13 @@ def _files(group: Group, folder: str) -> list[Finding]:
     locking = status, f"{counts} of {counts} counts under a lock were kept, {scope}"
     if stale:
         files = "problem", f"{stale} of {reads} reads in {place} were wrong; do not write there"
+    names = status, f"{looks} of {looks} looks for a name found what was there, {scope}"
+    if missed:
+        remedy = f"writes in place are refused; {probing.NAME_REMEDY}"
+        names = "problem", f"{missed} of {looks} looks for a name in {place} were out of date, so {remedy}"
     if lost:
         locking = "problem", f"{lost} of {counts} counts under a lock were lost; do not write in place"
     elif not excluded:
         remedy = f"only collective writes are safe. To write in place, {probing.LOCK_REMEDY}"
-        locking = "problem", f"they do not exclude other ranks in {place}, so {remedy}"
-    return [Finding("file system", *files), Finding("file locks", *locking)]
+        locking = "problem", f"they do not exclude other hosts in {place}, so {remedy}"
+    return [Finding("file system", *files), Finding("file names", *names), Finding("file locks", *locking)]

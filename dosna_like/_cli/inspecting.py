@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from dosna_like._cli import places, report
-from dosna_like._cli.escaping import escaped
 from dosna_like._engine.verifying import Damage, damaged_chunks
-from dosna_like._errors import listing
+from dosna_like._errors import escaped, listing
 from dosna_like._geometry import Dimension, dimensions
 from dosna_like._grid import size_text
 from dosna_like._sources.locating import visible
@@ -39,7 +38,7 @@ def info(given: Namespace) -> None:
     }
     facts |= {f"axis {number}": _axis_text(axis) for number, axis in enumerate(dimensions(geometry, 0))}
     facts |= {f"@{name}": _brief(value) for name, value in attrs.items()}
-    report.say(report.columns([(escaped(name), escaped(str(value))) for name, value in facts.items()]))
+    report.say(report.fields(facts))
 
 
 def _axis_text(axis: Dimension) -> str:
@@ -74,6 +73,7 @@ def stats(given: Namespace) -> None:
 def verify(given: Namespace) -> int:
     found: list[Damage] = []
     skipped: list[str] = []
+    unchecked = 0
     if places.holds_pools(given.path, given):
         with places.pools_in(given.path, given, places.backend_of(given.path), mode="r") as pools:
             count = sum(map(len, pools.values()))
@@ -81,8 +81,11 @@ def verify(given: Namespace) -> int:
                 raise ValueError(f"{given.path} holds no dataset of a store; name a store, a pool or a file")
             for pool in pools.values():
                 skipped += places.other_files(given.path, pool)
-                for each in pool.verify():
-                    found.append(each._replace(dataset=places.dataset_path(given.path, pool, each.dataset)))
+                for damage, more in pool._verdicts():
+                    found += [
+                        x._replace(dataset=places.dataset_path(given.path, pool, x.dataset)) for x in damage
+                    ]
+                    unchecked += more
     else:
         dataset, count = places.open_dataset(given.path, given), 1
         folder, name = os.path.split(os.path.abspath(given.path))
@@ -91,13 +94,17 @@ def verify(given: Namespace) -> int:
                 pool = stack.enter_context(places.pools_in(folder, given, mode="r"))[places.ITSELF]
                 dataset = pool.get(name.removesuffix(".h5"), dataset)
             with dataset._context.collective(f"verify({name!r})") as job:
-                found = damaged_chunks(job, given.path, dataset._slot.get())
+                found, unchecked = damaged_chunks(job, given.path, dataset._slot.get())
     if given.json:
-        damage = [each._asdict() for each in found]
-        report.say(report.json_text({"datasets": count, "damage": damage, "skipped": skipped}))
+        facts = {"datasets": count, "damage": [each._asdict() for each in found], "unchecked": unchecked}
+        report.say(report.json_text(facts | {"skipped": skipped}))
     else:
         outcome = f"{len({each.dataset for each in found})} damaged" if found else "no damage found"
         total = f"{count} dataset{'s' * (count > 1)} read, {outcome}"
+        if unchecked:
+            total += (
+                f"\n{unchecked:,} chunk{'s' * (unchecked > 1)} could not be checked, for lack of a checksum"
+            )
         if skipped:
             total += f"\nNot read, as they are not of the store; name each to check it: {listing(skipped)}"
         report.say("\n".join([*(escaped(each.message) for each in found), total]))

@@ -7,9 +7,9 @@ from typing import Any
 
 from dosna_like import ndimage
 from dosna_like._cli import places, report
-from dosna_like._cli.escaping import escaped
 from dosna_like._cli.transforming import transform
 from dosna_like._engine.exporting import check_target
+from dosna_like._errors import escaped
 from dosna_like._handles import Dataset
 from dosna_like._ranks import group_of
 from dosna_like._system import coherence

@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 
 from dosna_like._cli import places, report
-from dosna_like._cli.escaping import escaped
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
 from dosna_like._formats.zarr import nodes
@@ -40,8 +39,7 @@ def ls(given: Namespace) -> None:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
         tree = tree if given.depth is None else _pruned(tree, arguments.integer(given.depth, "--depth", 0))
-        rows = ([escaped(cell) for cell in row] for row in _rows(tree, "", ""))
-        report.say(report.json_text(tree) if given.json else report.columns(list(rows)))
+        report.say(report.json_text(tree) if given.json else report.columns(list(_rows(tree, "", ""))))
 
 
 def _pruned(node: Node, depth: int) -> Node:

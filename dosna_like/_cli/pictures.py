@@ -11,9 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from dosna_like._cli import places, report
-from dosna_like._cli.escaping import escaped
 from dosna_like._engine.exporting import new_file
-from dosna_like._errors import require
+from dosna_like._errors import escaped, require
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array, Shape
 from dosna_like._handles import Dataset

@@ -1,8 +1,6 @@
 """From the paths that users type to datasets and pools."""
 
 import contextlib
-import glob
-import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator
@@ -11,13 +9,13 @@ from typing import Any
 from dosna_like import _handles
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._formats import dosna
+from dosna_like._formats.folder_store import backend_at
 from dosna_like._formats.hdf5.structure import find_superblock
 from dosna_like._formats.zarr.catalog import Catalog
 from dosna_like._formats.zarr.nodes import is_node, is_zarr
-from dosna_like._formats.zarr.stored import is_stored
 from dosna_like._handles import Cluster, Dataset, Pool, arguments
 from dosna_like._handles.session import Context
-from dosna_like._system.blobs import Blobs, FolderBlobs
+from dosna_like._system.blobs import Blobs
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.s3 import S3Blobs, Server, blobs_at
 from dosna_like._system.urls import is_s3
@@ -91,15 +89,7 @@ def pools_in(
 
 
 def backend_of(folder: str) -> str:
-    """That of a store or a pool, by the first datasets in it."""
-    patterns = (os.path.join(glob.escape(folder), pattern) for pattern in ("*/zarr.json", "*/*/zarr.json"))
-    found = (path for pattern in patterns for path in itertools.islice(glob.iglob(pattern), 16))
-    ours = (
-        is_stored(FolderBlobs(os.path.dirname(path)).get("zarr.json"))
-        for path in found
-        if os.path.isfile(path)
-    )
-    return "zarr" if is_s3(folder) or any(ours) else "hdf5"
+    return "zarr" if is_s3(folder) else backend_at(folder)
 
 
 def other_files(folder: str, pool: Pool) -> list[str]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dosna_like._errors import escaped
 from dosna_like._formats.json_attrs import as_json
 from dosna_like._handles import Dataset
 from dosna_like._ranks.helpers import pprint
@@ -22,6 +23,7 @@ def json_text(value: Any) -> str:
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """Aligned text. The last cell of a row sets no width."""
+    rows = [list(map(escaped, row)) for row in rows]
     count = max(map(len, rows), default=0)
     widths = [max((len(row[n]) for row in rows if n < len(row) - 1), default=0) for n in range(count)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -15,6 +15,7 @@ from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
 from dosna_like._engine.exporting import check_target
 from dosna_like._engine.identity import state_of
+from dosna_like._errors import escaped
 from dosna_like._formats.export import EXTENSIONS, by_extension
 from dosna_like._formats.hdf5 import metadata
 from dosna_like._formats.hdf5.source import dataset_names
@@ -31,6 +32,7 @@ from dosna_like._system import coherence
 from dosna_like._system.blobs import Blobs
 from dosna_like._system.files import File
 from dosna_like._system.s3 import S3Blobs
+from dosna_like._system.syncing import make_folders
 from dosna_like._system.urls import is_s3
 from dosna_like._system.workspace import Workspace
 
@@ -97,7 +99,7 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
     output, anchor = _output_options(given, path), _anchor(target)
     receipt = Receipt(target, anchor, _job(given, source, output, key)) if given.resume else None
     if receipt and group_of().first(receipt.holds):
-        report.say(f"{given.target} is done already: this command made it, from the same input")
+        report.say(f"{escaped(given.target)} is done already: this command made it, from the same input")
         return
     group_of().first(lambda: _prepare(target, key, given.overwrite))
     how = {"overwrite": given.overwrite, "levels": given.levels, "method": method, **server}
@@ -108,14 +110,16 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
         else:
             if operation or output:
                 scratch = stack.enter_context(_scratch(anchor, given.resume))
-                pools = stack.enter_context(places.pools_in(scratch, given))
+                pools = stack.enter_context(
+                    places.pools_in(scratch, given, sync=None if given.resume else False)
+                )
                 output |= {"pool": pools[places.ITSELF], "overwrite": True}
                 source = (operation or Dataset.copy)(source, "result", **output)
             source.export(path, key or "data", **how)
         made = report.summary(source)
     if receipt:
         group_of().first(receipt.write)
-    report.say(f"wrote {given.target}: {made}, in {time.perf_counter() - started:.1f} s")
+    report.say(f"wrote {escaped(given.target)}: {made}, in {time.perf_counter() - started:.1f} s")
 
 
 def _anchor(target: Blobs) -> str:
@@ -189,7 +193,7 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
             names = dataset_names(root)
         if len(names) > 1 or not all(f"/{name}".endswith(f"/{key.strip('/')}") for name in names):
             raise ValueError(f"{path} holds other data, and a target is always a whole file; name a new one")
-    coherence.make_folders(os.path.dirname(os.path.abspath(path)))
+    make_folders(os.path.dirname(os.path.abspath(path)), sync=True)
     places.check_new(path, coherence.exists(path), overwrite)
     check_target(path, overwrite)
 
@@ -227,5 +231,5 @@ def cleanup(given: Namespace) -> None:
         raise FileNotFoundError(f"there is no store or pool at {given.path}")
     with places.pools_in(given.path, given, places.backend_of(given.path)) as pools:
         removed = [path for pool in pools.values() for path in pool.cleanup()]
-    text = "\n".join(f"removed {path}" for path in removed) or "nothing to remove"
+    text = "\n".join(f"removed {escaped(path)}" for path in removed) or "nothing to remove"
     report.say(report.json_text({"removed": removed}) if given.json else text)

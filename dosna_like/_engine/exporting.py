@@ -37,8 +37,9 @@ from dosna_like._sources.blocks import LARGEST
 from dosna_like._sources.views import aligned_blocks, rearranged
 from dosna_like._system import coherence, workspace
 from dosna_like._system.blobs import Blobs, FolderBlobs
-from dosna_like._system.publishing import move_into_place, swap_into_place, sync_tree
+from dosna_like._system.publishing import end_killed_swaps, move_into_place, swap_into_place
 from dosna_like._system.s3 import S3Blobs
+from dosna_like._system.syncing import make_folders, sync_path, sync_tree
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Layout, Source
 
@@ -59,6 +60,7 @@ def export(
     levels: int | None = None,
     method: str = "mean",
     slices: bool = False,
+    sync: bool = True,
 ) -> None:
     """Collective. The ending of the target's name chooses the format."""
     path = target.url
@@ -78,6 +80,7 @@ def export(
             job,
             target,
             overwrite,
+            sync,
             lambda job, to: write_pyramid(job, source, axes, to, attrs, levels, method),
         )
         return
@@ -95,9 +98,9 @@ def export(
         growing=False,
         chunks=clip(source.layout.chunks, source.layout.shape),
     )
-    header = formats.Header(layout, key, attrs, geometry)
+    header = formats.Header(layout, key, attrs, geometry, sync)
     if kind is None:
-        _export_zarr(job, target, overwrite, lambda job, to: _write_array(job, source, header, to))
+        _export_zarr(job, target, overwrite, sync, lambda job, to: _write_array(job, source, header, to))
         return
     unit, members = _long_runs(layout) if formats.is_contiguous(kind) else layout.chunks, None
     if slices:
@@ -112,7 +115,7 @@ def export(
         if os.path.realpath(os.path.expanduser(path)) == os.getcwd():
             raise ValueError(f"slices need a folder of their own, as in 'slices/{name}'")
     with (
-        _drafting(job, path, overwrite, members) as (job, draft),
+        _drafting(job, path, overwrite, sync, members) as (job, draft),
         contextlib.closing(kind(draft, header, job.group)) as writer,
         job.group.together(),
     ):
@@ -120,7 +123,9 @@ def export(
         writer.finish()
 
 
-def _export_zarr(job: Job, target: Blobs, overwrite: bool, fill: Callable[[Job, Blobs], Document]) -> None:
+def _export_zarr(
+    job: Job, target: Blobs, overwrite: bool, sync: bool, fill: Callable[[Job, Blobs], Document]
+) -> None:
     """`fill` writes all but the top `zarr.json`, and returns that. No reader finds the rest without it."""
     if isinstance(target, S3Blobs):
         with (
@@ -133,9 +138,9 @@ def _export_zarr(job: Job, target: Blobs, overwrite: bool, fill: Callable[[Job, 
             upload.publish(as_text(document))
         return
     job.group.first(lambda: check_not_of_a_store(target))
-    with _drafting(job, target.url, overwrite) as (job, draft):
+    with _drafting(job, target.url, overwrite, sync) as (job, draft):
         job.group.first(lambda: os.mkdir(draft))
-        document = fill(job, blobs := FolderBlobs(draft))
+        document = fill(job, blobs := FolderBlobs(draft, write_behind=sync))
         job.group.first(lambda: blobs.put(DOCUMENT, as_text(document)))
 
 
@@ -170,10 +175,12 @@ def _write_array(job: Job, source: Source, header: formats.Header, blobs: Blobs)
 
 
 @contextlib.contextmanager
-def _drafting(job: Job, path: str, overwrite: bool, members: str | None = None) -> Iterator[tuple[Job, str]]:
+def _drafting(
+    job: Job, path: str, overwrite: bool, sync: bool, members: str | None = None
+) -> Iterator[tuple[Job, str]]:
     """The job, with scratch beside the output, and the output's hidden path."""
     with (
-        new_file(job.group, path, overwrite, members) as draft,
+        new_file(job.group, path, overwrite, members, sync) as draft,
         job.with_scratch(Scratch(folder=os.path.dirname(draft))) as job,
     ):
         yield job, draft
@@ -215,13 +222,15 @@ def _long_runs(layout: Layout) -> Shape:
 
 
 @contextlib.contextmanager
-def new_file(group: Group, path: str, overwrite: bool, members: str | None = None) -> Iterator[str]:
+def new_file(
+    group: Group, path: str, overwrite: bool, members: str | None = None, sync: bool = True
+) -> Iterator[str]:
     """Collective. A hidden path to write to, which becomes `path` if all ranks succeed.
 
     With `members`, it is a folder, which replaces only one whose names all match that pattern.
     """
     path = os.path.abspath(os.path.expanduser(path))
-    space = Workspace.shared(group, lambda: _begin(path, overwrite, members))
+    space = Workspace.shared(group, lambda: _begin(path, overwrite, members, sync))
     assert space
     try:
         draft = space.file("output" + os.path.splitext(path)[1].lower())
@@ -232,25 +241,29 @@ def new_file(group: Group, path: str, overwrite: bool, members: str | None = Non
                 if error.errno in _NO_ROOM and os.path.dirname(path) not in str(error):
                     error.filename = path
                 raise
-        group.first(lambda: _publish(space, draft, path, overwrite, members))
+        group.first(lambda: _publish(space, draft, path, overwrite, members, sync))
         coherence.renew_names(os.path.dirname(path))
     finally:
         space.leave()
 
 
-def _begin(path: str, overwrite: bool, members: str | None) -> Workspace:
+def _begin(path: str, overwrite: bool, members: str | None, sync: bool) -> Workspace:
     folder = os.path.dirname(path)
-    coherence.make_folders(folder)
+    make_folders(folder, sync)
+    workspace.sweep_drafts(folder)
+    end_killed_swaps(path)
     check_target(path, overwrite, members)
-    with contextlib.suppress(OSError):
-        workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed export.
     return Workspace.create(folder)
 
 
 def check_target(path: str, overwrite: bool, members: str | None = None) -> None:
     if not coherence.exists(path):
         return
-    names = os.listdir(path) if os.path.isdir(path) else None
+    names = (
+        [name for name in os.listdir(path) if not coherence.is_unlinked(name)]
+        if os.path.isdir(path)
+        else None
+    )
     if members and (names is None or not all(re.fullmatch(members, name) for name in names)):
         raise IsADirectoryError(f"{path} holds other data than these slices, so it is not replaced")
     if not overwrite and not (members and not names):
@@ -259,12 +272,20 @@ def check_target(path: str, overwrite: bool, members: str | None = None) -> None
         raise IsADirectoryError(f"{path} is a folder that holds other files, so it is not replaced")
 
 
-def _publish(space: Workspace, draft: str, path: str, overwrite: bool, members: str | None) -> None:
+def _publish(
+    space: Workspace, draft: str, path: str, overwrite: bool, members: str | None, sync: bool
+) -> None:
+    if sync:
+        sync_tree(draft)
     space.check_held()
+    _move(draft, path, overwrite, members)
+    if sync:
+        sync_path(os.path.dirname(path))
+
+
+def _move(draft: str, path: str, overwrite: bool, members: str | None) -> None:
     check_target(path, overwrite, members)
     replacing = overwrite and coherence.exists(path)
-    if replacing:  # Old data must not give way to new data that a power cut could still lose.
-        sync_tree(draft)
     if not os.path.isdir(draft):
         coherence.flush_path(draft)
         move_into_place(draft, path, overwrite)
@@ -274,4 +295,4 @@ def _publish(space: Workspace, draft: str, path: str, overwrite: bool, members: 
     except OSError as error:  # Another job has made it since the check.
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or replacing:
             raise
-        _publish(space, draft, path, overwrite, members)
+        _move(draft, path, overwrite, members)

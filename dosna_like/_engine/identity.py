@@ -87,7 +87,7 @@ def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
         stamp = origin and numbers and source.stamp()
         found = _memory(origin, stamp, tiles.tile, numbers) if stamp else []
         if not found:
-            found += list(in_order(lambda n: _crc(source.peek(tiles[n])), numbers, job.threads))
+            found += list(in_order(lambda n: values_crc(source.peek(tiles[n])), numbers, job.threads))
     sums: dict[object, list[int]] = {}
     for each, part in zip(teams, job.group.share(found), strict=True):
         sums.setdefault(each, []).extend(part)
@@ -101,14 +101,14 @@ def _memory(*key: object) -> list[int]:
     return []
 
 
-def _crc(array: Array, total: int = 0) -> int:
+def values_crc(array: Array, total: int = 0) -> int:
     """Of the values alone: the padding of structured types and long doubles is arbitrary."""
     if array.dtype.names:
-        return functools.reduce(lambda total, name: _crc(array[name], total), array.dtype.names, total)
+        return functools.reduce(lambda total, name: values_crc(array[name], total), array.dtype.names, total)
     if array.dtype.kind in "OT":
         array = np.frombuffer(ascii(array.tolist()).encode(), np.uint8)
     elif array.dtype.char == "G":
-        return _crc(array.imag, _crc(array.real, total))
+        return values_crc(array.imag, values_crc(array.real, total))
     elif array.dtype.char == "g":
         with np.errstate(invalid="ignore"):
             fraction, exponent = np.frexp(array)

@@ -56,8 +56,7 @@ class Scratch:
             folder = os.environ.get("DOSNA_LIKE_SCRATCH") or self._folder or tempfile.gettempdir()
             if shutil.disk_usage(folder).free < 2 * nbytes:
                 return None
-            with contextlib.suppress(OSError):
-                workspace.sweep(folder, ".draft-")  # Nothing else tidies up after a killed job.
+            workspace.sweep_drafts(folder)
             space = Workspace.create(folder)
             os.chmod(space.path, 0o700)
             return space

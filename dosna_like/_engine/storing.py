@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._engine import runner
+from dosna_like._engine.fingerprint import fingerprint, functions_of
 from dosna_like._engine.identity import state_of
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import Collector, DraftSink, run
@@ -69,10 +70,17 @@ class _Drafts:
         self._resumable = found[0]
         self._drafts.append(found[0])
         then, now = json.loads(found[1]), json.loads(plan)
-        if changed := [key for key in now if then.get(key) != now[key]]:
+        changed = [key for key in now if then.get(key) != now[key]]
+        if others := [key for key in changed if key != "function"]:
             raise ValueError(
-                f"cannot resume {call}: the {' and '.join(changed)} changed since the unfinished "
+                f"cannot resume {call}: the {' and '.join(others)} changed since the unfinished "
                 "run; start afresh without resuming, or after a cleanup of the pool"
+            )
+        if changed and self._target.resume != "trust":
+            raise ValueError(
+                f"cannot resume {call}: the function changed since the unfinished run, in its code or in "
+                "values that it uses; start afresh without resuming, or keep the finished blocks even so "
+                "with resume='trust'"
             )
         return found[0]
 
@@ -164,7 +172,7 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
 
 def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
     """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
-    layout = source.layout
+    layout, functions = source.layout, functions_of(source)
     facts = {
         "operation": job.call,
         "input": [state_of(job, each) for each in operands(source)],
@@ -175,5 +183,8 @@ def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
         "fill value": repr(layout.fillvalue if target.fillvalue is None else target.fillvalue),
         "compression": (target.compression, target.compression_opts),
         "arguments": outline(source),
+        "function": job.group.first(lambda: fingerprint(functions)) if functions else None,
+        "attributes": job.group.first(lambda: fingerprint(target.attrs)) if target.attrs else None,
+        "maxshape": target.growing or None,
     }
     return json.dumps(facts)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Target:
     compression_opts: int | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     overwrite: bool = False
-    resume: bool = False
+    resume: bool | Literal["trust"] = False
     check: Callable[[], None] | None = None
     """For a result that is derived from the version that it replaces: it raises if that has changed."""
     growing: bool = False

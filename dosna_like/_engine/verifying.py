@@ -18,7 +18,13 @@ class Damage(NamedTuple):
     message: str
 
 
-def verify(job: Job, name: str, store: Store, pool: str) -> list[Damage]:
+class Verdict(NamedTuple):
+    damage: list[Damage]
+    unchecked: int = 0
+    """The number of chunks that were read, but have no checksum."""
+
+
+def verify(job: Job, name: str, store: Store, pool: str) -> Verdict:
     """Collective."""
     source, failure = None, None
     try:
@@ -28,23 +34,25 @@ def verify(job: Job, name: str, store: Store, pool: str) -> list[Damage]:
     except OSError as error:
         failure = str(error)
     if failures := [text for text in job.group.share(failure) if text is not None]:
-        return [Damage(name, None, text) for text in failures if text][:1]
+        return Verdict([Damage(name, None, text) for text in failures if text][:1])
     assert source
     return damaged_chunks(dataclasses.replace(job, call=f"verify({name!r})"), name, source)
 
 
-def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
+def damaged_chunks(job: Job, name: str, source: Source) -> Verdict:
     """Collective."""
     layout = source.layout
     chunks = Tiling(layout.shape, layout.chunks)
     blocks = Tiling(layout.shape, grow(layout.chunks, layout.shape, SMALLEST // layout.dtype.itemsize))
     nothing_kept = ChunkCache(0)  # A chunk that was good when it was cached proves nothing.
 
+    unchecked: list[int] = []
+
     def failure(region: Region) -> str | None:
         try:
             read_block(through(source, nothing_kept), region)
-            if isinstance(source, Volume):
-                source.check_stored(region)
+            count = source.check_stored(region) if isinstance(source, Volume) else None
+            unchecked.append(len(chunks.numbers(region)) * (not source.decodes) if count is None else count)
         except CorruptDataError as error:
             return str(error)
         return None
@@ -58,4 +66,5 @@ def damaged_chunks(job: Job, name: str, source: Source) -> list[Damage]:
         )
 
     job.deal(check, range(len(blocks)), job.threads)
-    return sorted(damage for part in job.group.share(found) for damage in part)
+    parts, counts = zip(*job.group.share((found, sum(unchecked))), strict=True)
+    return Verdict(sorted(damage for part in parts for damage in part), sum(counts))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import io
 import json
 import os
 import struct
@@ -25,6 +26,7 @@ from dosna_like._ranks import Group
 from dosna_like._sources.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._spans import write_box
 from dosna_like._system import coherence
+from dosna_like._system.blobs import FolderBlobs
 from dosna_like.storage import Layout
 
 Attrs = Mapping[str, Any]
@@ -49,6 +51,8 @@ class Header(NamedTuple):
     key: str
     attrs: Attrs
     geometry: Geometry | None
+    sync: bool
+    """Whether the file will be synced."""
 
     def all_attrs(self) -> Attrs:
         """For a format that has no place of its own for all of a geometry."""
@@ -60,9 +64,8 @@ def _hdf5(path: str, header: Header, group: Group, **more: Any) -> Writer:
     layout, key, attrs = header.layout, header.key, header.all_attrs()
     if not isinstance(key, str) or "\0" in key or key.rpartition("/")[2] in ("", "."):
         raise ValueError(f"key={key!r} cannot name an HDF5 dataset")
-    return ChunkWriter(
-        path, layout, group.first(lambda: create_skeleton(path, layout, attrs, key, **more)), group
-    )
+    skeleton = group.first(lambda: create_skeleton(path, layout, attrs, key, **more))
+    return ChunkWriter(path, layout, skeleton, group, header.sync)
 
 
 def _nexus(path: str, header: Header, group: Group) -> Writer:
@@ -99,9 +102,9 @@ def _laid_out(path: str, begin: Callable[[], int], group: Group) -> int:
 class _Contiguous:
     """A C-order array behind a header. `begin` writes that header, and returns its length."""
 
-    def __init__(self, path: str, layout: Layout, begin: Callable[[], int], group: Group) -> None:
+    def __init__(self, path: str, layout: Layout, begin: Callable[[], int], group: Group, sync: bool) -> None:
         self._offset = _laid_out(path, begin, group)
-        self._layout, self._file = layout, coherence.JointFile(path, group)
+        self._layout, self._file = layout, coherence.JointFile(path, group, sync)
 
     def write(self, region: Region, data: Array) -> None:
         data = data.astype(self._layout.dtype, copy=False)
@@ -120,7 +123,7 @@ def _npy(path: str, header: Header, group: Group) -> Writer:
     def begin() -> int:
         return int(np.lib.format.open_memmap(path, "w+", layout.dtype, layout.shape).offset)
 
-    return _Contiguous(path, layout, begin, group)
+    return _Contiguous(path, layout, begin, group, header.sync)
 
 
 def _for_tiff(layout: Layout, axes: range) -> Layout:
@@ -138,7 +141,7 @@ def _tiff(path: str, header: Header, group: Group, ome: bool = False) -> Writer:
             tifffile.imwrite(path, shape=layout.shape, dtype=layout.dtype, returnoffset=True, **options)[0]
         )
 
-    return _Contiguous(path, layout, begin, group)
+    return _Contiguous(path, layout, begin, group, header.sync)
 
 
 def ome_tiff(path: str, header: Header, group: Group) -> Writer:
@@ -152,20 +155,20 @@ class TiffSlices:
         self._tifffile, self._group = require("tifffile", "writing TIFF"), group
         layout, (stem, extension) = _for_tiff(header.layout, range(3, 32)), os.path.splitext(header.key)
         digits = max(4, len(str(layout.shape[0] - 1)))
-        self._paths = [os.path.join(path, f"{stem}_{n:0{digits}}{extension}") for n in range(layout.shape[0])]
+        self._names = [f"{stem}_{n:0{digits}}{extension}" for n in range(layout.shape[0])]
         self._layout = dataclasses.replace(layout, shape=layout.shape[1:], chunks=layout.shape[1:])
         geometry = from_dimensions(dimensions(header.geometry, len(layout.shape))[1:])
         attrs = adjusted(header.attrs, stale_among(header.attrs, POSITION | ORDER | COUNTS), None)
         self._options = write_options(self._layout, attrs, geometry, ome=False)
         group.first(lambda: os.mkdir(path))
+        self._files = FolderBlobs(path, write_behind=header.sync)
 
     def write(self, region: Region, data: Array) -> None:
         for number, plane in enumerate(data, region[0].start):
             options = copy.deepcopy(self._options)  # tifffile changes the metadata.
-            self._tifffile.imwrite(
-                self._paths[number], plane.astype(self._layout.dtype, copy=False), **options
-            )
-            coherence.flush_path(self._paths[number])
+            content = io.BytesIO()  # NumPy's own writing of a file hides the cause of a failure.
+            self._tifffile.imwrite(content, plane.astype(self._layout.dtype, copy=False), **options)
+            self._files.put(self._names[number], content.getvalue())
 
     def finish(self) -> None:
         self._group.share(None)
@@ -178,7 +181,7 @@ class _Mrc(_Contiguous):
     """It takes the statistics for the header as the blocks pass."""
 
     def __init__(self, path: str, header: Header, group: Group) -> None:
-        mrcfile, (layout, _, attrs, geometry) = require("mrcfile", "writing MRC"), header
+        mrcfile, (layout, _, attrs, geometry, sync) = require("mrcfile", "writing MRC"), header
         modes = {
             "b1": 0,
             "i1": 0,
@@ -203,7 +206,7 @@ class _Mrc(_Contiguous):
                 return int(file.header.nbytes)
 
         super().__init__(
-            path, dataclasses.replace(layout, dtype=mrcfile.utils.dtype_from_mode(mode)), begin, group
+            path, dataclasses.replace(layout, dtype=mrcfile.utils.dtype_from_mode(mode)), begin, group, sync
         )
         self._group, self._blocks = group, list[tuple[float, ...]]()
 

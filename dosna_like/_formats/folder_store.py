@@ -2,9 +2,9 @@
 
 import contextlib
 import errno
+import glob
 import json
 import os
-import shutil
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,14 +17,20 @@ from dosna_like._errors import (
     ReadOnlyError,
     listing,
 )
+from dosna_like._formats.hdf5.create import VERSION_ATTR
+from dosna_like._formats.zarr.documents import DOCUMENT
+from dosna_like._formats.zarr.stored import NOTE
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, locks, probing, workspace
-from dosna_like._system.publishing import sync_path
+from dosna_like._system.blobs import FolderBlobs
+from dosna_like._system.descriptor import Descriptor
+from dosna_like._system.syncing import Unflushed, make_folders, sync_path, sync_tree
 from dosna_like._system.urls import check_local
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Store
 
 PLAN = "plan.json"
+ZARR_MARK = ".zarr-backend"
 _FORMS = {"hdf5": (".h5", []), "zarr": ("", ["zarr.json"])}
 """For each backend, the suffix of a dataset's entry, and the file within that shows what it is."""
 
@@ -36,22 +42,40 @@ class FolderStore(Store):
     suffix = ""
     ranks: Group
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool) -> None:
+    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._root = os.path.abspath(check_local(name))
         if os.path.exists(self._root) and not os.path.isdir(self._root):
             raise NotADirectoryError(f"{name} is a file, but a store is a folder; dn.open reads single files")
-        ranks.first(lambda: None if readonly else coherence.make_folders(self._root))
+        self.unflushed, self._announced = Unflushed(), False
+        ranks.first(lambda: None if readonly else make_folders(self._root, sync is not False))
         coherence.renew_names(self._root)
         if not os.path.isdir(self._root):
             where = f" on rank {ranks.rank}; all ranks must see the same folder" if ranks.rank else ""
             raise FileNotFoundError(f"there is no store at {self._root}{where}")
+        for folder in (self._root, os.path.dirname(self._root)):  # The command line opens pools as stores.
+            coherence.notice_clients(folder)
         remote = coherence.agree_on_remote(self._root, ranks.share)
-        self._lockable = readonly or not remote or ranks.size == 1 or self._locks_exclude()
+        self.unsafe = self._tried() if remote and not readonly else ""
+        """Why the mount cannot make writes in place safe, if so."""
 
     @abstractmethod
     def _belongs(self, folder: str, entry: str) -> bool:
         """Whether an entry of a pool's folder is a dataset, or is kept for one."""
+
+    def flush(self) -> None:
+        self.unflushed.flush()
+
+    def sync_names(self, folder: str) -> None:
+        if self.sync is not False:
+            sync_path(folder)
+
+    def _use(self, pool: str) -> None:
+        """Before a dataset is opened or begun. A folder that only stands in for a pool is left unmarked."""
+        if pool != "." and not self._announced:
+            coherence.announce_client(self._root)
+            self._announced = True
+        coherence.notice_clients(self._root)
 
     def other_form(self, pool: str, name: str) -> str:
         """The end of a "not found" message, if the pool's folder holds that name in another form."""
@@ -62,12 +86,17 @@ class FolderStore(Store):
                 return f", though there is {path}; {way}dn.open may read it"
         return ""
 
-    def _locks_exclude(self) -> bool:
-        """Collective. They are tried in the first folder that takes a new file, if any does."""
-        for pool in self.ranks.first(lambda: [".", *self.pools()[:8]]):
-            with contextlib.suppress(OSError), self.ranks.together():
-                return probing.locks_exclude(self._folder(pool), self.ranks)
-        return True
+    def _tried(self) -> str:
+        """Collective. Several ranks try the first folder that takes a new file, if any does."""
+        ranks, no_locks = self.ranks, f"its locks do not exclude other hosts; {probing.LOCK_REMEDY}"
+        if any(ranks.share(coherence.keeps_locks_local(self._root))):
+            return no_locks
+        for pool in ranks.first(lambda: [".", *self.pools()[:8]]) if ranks.size > 1 else ():
+            with contextlib.suppress(OSError), ranks.together():
+                if probing.stale_names(self._folder(pool), ranks)[0]:
+                    return f"it hides the names that other hosts change; {probing.NAME_REMEDY}"
+                return "" if probing.locks_exclude(self._folder(pool), ranks) else no_locks
+        return ""
 
     def _folder(self, pool: str) -> str:
         return os.path.normpath(os.path.join(self._root, pool))
@@ -86,8 +115,7 @@ class FolderStore(Store):
         def create() -> None:
             if not coherence.make_folder(self._folder(pool)):
                 raise AlreadyExistsError(f"{self._folder(pool)} already exists")
-            if self.sync:
-                sync_path(self._root)
+            self.sync_names(self._root)
 
         self.ranks.first(create)
         coherence.renew_names(self._root)
@@ -99,6 +127,7 @@ class FolderStore(Store):
         """The folder leaves in one step, so that neither a kill nor another job meets half a pool."""
         folder = self._folder(pool)
         self._check_deletable(pool, folder)
+        workspace.sweep_drafts(self._root)  # What NFS kept of earlier pools, for files that were open.
         space = Workspace.create(self._root)
         try:
             os.rename(folder, aside := space.file("pool"))
@@ -115,27 +144,47 @@ class FolderStore(Store):
             os.rename(space.file("pool"), folder)
             space.remove()
             raise
+        self.sync_names(self._root)
         for entry in coherence.listdir(aside):
-            self._remove(os.path.join(aside, entry))
+            self._remove(os.path.join(aside, entry), space)
         space.remove()
 
-    def _remove(self, path: str) -> None:
-        """An entry of a pool that has left the store."""
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+    def _remove(self, path: str, space: Workspace) -> None:
+        """An entry of a pool that has left the store for this workspace."""
+        space.unlink(path)
 
     def _check_deletable(self, pool: str, folder: str) -> None:
         try:
             files = [entry for entry in coherence.listdir(folder) if not workspace.workspace_of(entry)]
         except FileNotFoundError:
             raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
-        foreign = [entry for entry in files if not self._belongs(folder, entry)]
+        foreign = [
+            entry for entry in files if not coherence.is_unlinked(entry) and not self._belongs(folder, entry)
+        ]
         if foreign := [entry for entry in foreign if coherence.exists(os.path.join(folder, entry))]:
             reason = f"pool {pool!r} was not deleted, as it holds files that are not its datasets"
             raise OSError(errno.ENOTEMPTY, f"{reason}: {listing(sorted(foreign))}")
-        workspace.sweep(folder)
-        if any(map(workspace.workspace_of, coherence.listdir(folder))):
+        if not all(list(map(workspace.remove_if_dead, workspace.found_in(folder)))):
             raise OSError(errno.EBUSY, f"pool {pool!r} was not deleted, as another job is writing to it")
+
+
+def backend_at(folder: str) -> str:
+    """That of a store or a pool. One that holds both kinds of dataset, or neither, is "hdf5"."""
+
+    def paths(name: str) -> Iterator[str]:
+        for pattern in (name, f"*/{name}"):
+            yield from filter(os.path.isfile, glob.iglob(os.path.join(glob.escape(folder), pattern)))
+
+    def holds(path: str, mark: str, length: int) -> bool:
+        with contextlib.suppress(OSError), Descriptor(path) as file:
+            return mark.encode() in file.read(0, length)
+        return False
+
+    coherence.renew_names(folder)
+    if any(holds(path, VERSION_ATTR, 4096) for path in paths("*.h5")):
+        return "hdf5"
+    arrays = (holds(path, f'"{NOTE}"', 1 << 24) for path in paths(f"*/{DOCUMENT}"))
+    return "zarr" if os.path.exists(os.path.join(folder, ZARR_MARK)) or any(arrays) else "hdf5"
 
 
 @contextlib.contextmanager
@@ -175,8 +224,8 @@ def fresh_space(path: str, *, resumable: bool) -> Workspace:
         if not resumable:
             return Workspace.create(os.path.dirname(path))
         space = Workspace.resumable(path)
-        shutil.rmtree(space.path, ignore_errors=True)
-        os.mkdir(space.path)
+        space.empty()
+        coherence.make_folder(space.path)
         return space
 
 
@@ -191,11 +240,19 @@ def left_space(path: str, data: str) -> Workspace | None:
     return None
 
 
-def write_plan(space: Workspace, note: dict[str, Any]) -> None:
+def write_plan(space: Workspace, note: dict[str, Any], sync: bool) -> None:
     """Last, and in one step: it marks the draft as fit to resume."""
-    Path(space.file("new")).write_text(json.dumps(note))
-    coherence.flush_path(space.file("new"))
-    os.replace(space.file("new"), space.file(PLAN))
+    if sync:
+        sync_tree(space.path)
+    FolderBlobs(space.path).replace(PLAN, json.dumps(note).encode(), sync)
+
+
+def drop_plan(space: Workspace, sync: bool) -> None:
+    """Before the draft gets its name, which makes it live data."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(space.file(PLAN))
+        if sync:
+            sync_path(space.path)
 
 
 def read_plan(space: Workspace) -> Any:
@@ -210,9 +267,9 @@ def remove_superseded(path: str, own: Workspace) -> None:
             workspace.remove_if_dead(superseded)
 
 
-def without_locks(path: str) -> ReadOnlyError:
-    return ReadOnlyError(
-        f"cannot write to {path} in place: the locks of its file system do not exclude other hosts, so "
-        f"writes would be lost; {probing.LOCK_REMEDY}, or use collective calls such as load(), apply() and "
-        "generate(), which need none"
-    )
+def check_in_place(path: str, unsafe: str) -> None:
+    if unsafe:
+        raise ReadOnlyError(
+            f"cannot write to {path} in place, since its file system would lose writes: {unsafe}, or use "
+            "collective calls such as load(), apply() and generate(), which are safe there"
+        )

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from dosna_like._errors import warn
+from dosna_like._system.publishing import set_aside
 from dosna_like._system.urls import is_s3, refuse_keys
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -57,10 +58,15 @@ def expand(paths: Paths) -> list[str]:
     found = []
     for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
         refuse_keys(path := os.path.expanduser(entry))
-        matches = [path] if is_single(path) else natural(glob.glob(path, recursive=True))
+        matches = [_or_set_aside(path)] if is_single(path) else natural(glob.glob(path, recursive=True))
         if not matches:
             raise FileNotFoundError(f"no file matches the pattern {path!r}")
         found += matches
     if not found:
         raise ValueError("the list of files is empty")
     return found
+
+
+def _or_set_aside(path: str) -> str:
+    """An export's old folder stands in for it, while it is replaced or after a kill during that."""
+    return path if is_s3(path) or os.path.lexists(path) else next(iter(set_aside(path)), path)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from dosna_like._compression import LEVELS
 from dosna_like._errors import listing
@@ -91,6 +92,12 @@ def as_tile(tile: Any, shape: Shape, what: str) -> Shape:
     if any(step < -1 or (step == 0 and length) for step, length in zip(steps, shape, strict=True)):
         raise ValueError(f"{what}={tile!r} must have positive lengths, or -1 for a whole axis")
     return clip([length if step == -1 else step for step, length in zip(steps, shape, strict=True)], shape)
+
+
+def as_axes(axes: Any, ndim: int) -> Shape:
+    """Distinct and ascending."""
+    given = [integer(axis, f"each of axes={axes!r}") for axis in (axes if is_sequence(axes) else [axes])]
+    return tuple(sorted(normalize_axis_tuple(given, ndim, "axes")))
 
 
 def as_halo(halo: Any, ndim: int, boundary: str) -> Halo:

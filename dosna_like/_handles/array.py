@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -117,6 +116,8 @@ class ReadableArray:
     def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
         """Yield a slice for each run of new rows. Independent.
 
+        It raises `OSError` if another job replaces or deletes the dataset, or if rows that it has passed go.
+
         Args:
             start: The first row to yield.
             timeout: The seconds without new rows after which it ends. By default it never does.
@@ -125,16 +126,8 @@ class ReadableArray:
             for rows in frames.follow(timeout=60):
                 total += frames[rows].sum(axis=0)
         """
-        start, since = arguments.integer(start, "start", 0), time.monotonic()
-        while True:
-            self.refresh()
-            if (stop := len(self)) > start:
-                yield slice(start, stop)
-                start, since = stop, time.monotonic()
-            elif timeout is not None and time.monotonic() - since >= timeout:
-                return
-            else:
-                time.sleep(min(0.05, 0.001 + (time.monotonic() - since) / 10))
+        len(self)  # It raises for a dataset without rows.
+        return growth.follow(self._slot, arguments.integer(start, "start", 0), timeout)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -1,5 +1,6 @@
 """Clusters: a store, and the ranks that are connected to it."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from types import TracebackType
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 from dosna_like._engine.backends import store_type
 from dosna_like._errors import AlreadyExistsError
+from dosna_like._formats.folder_store import backend_at
 from dosna_like._handles import arguments
 from dosna_like._handles.pool import Pool
 from dosna_like._handles.session import Session
@@ -19,11 +21,14 @@ class Cluster(Mapping[str, Pool]):
     Args:
         name: A folder for the backends "hdf5" and "zarr", or a label for "memory". A URL such as
             "s3://bucket/prefix" implies "zarr".
+        backend: The default is that of an existing store, and else "hdf5".
         mode: "a" to read and write, or "r" only to read.
         comm: An mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for
             this process alone. The default is what DOSNA_LIKE_COMM names, or else MPI's world.
         threads: For each rank. The default shares a host's cores among its ranks.
-        sync: Whether writes reach the disk before they return.
+        sync: By default, all that was written before a collective call, `flush` or `close` returns outlasts
+            a power cut, and a cut damages nothing. With True, so does every write once it returns. False
+            never waits for the disk, which suits scratch work.
         progress: Whether to show a bar for long work. By default, it is shown at a terminal, which a
             launcher hides.
         options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
@@ -36,17 +41,17 @@ class Cluster(Mapping[str, Pool]):
         self,
         name: str | os.PathLike[str],
         *,
-        backend: str = "hdf5",
+        backend: str | None = None,
         mode: str = "a",
         comm: Any = None,
         threads: int | None = None,
-        sync: bool = False,
+        sync: bool | None = None,
         progress: bool | None = None,
         **options: Any,
     ) -> None:
         name = os.fsdecode(name)
         refuse_keys(name, endpoint_url=options.get("endpoint_url"))
-        backend = self._backend = "zarr" if backend == "hdf5" and is_s3(name) else backend
+        backend = "zarr" if backend in (None, "hdf5") and is_s3(name) else backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)
         if mode == "r":
@@ -55,8 +60,10 @@ class Cluster(Mapping[str, Pool]):
             readonly = arguments.one_of(mode, "ar", "mode") == "r"
             if not name:
                 raise ValueError("a cluster's name cannot be empty; for the current folder, pass '.'")
+            self._backend = job.group.first(lambda: backend_at(name)) if backend is None else backend
+            sync = None if sync is None else bool(sync)
             self._session.connect(
-                store_type(backend)(name, job.group, readonly=readonly, sync=sync, **options)
+                store_type(self._backend)(name, job.group, readonly=readonly, sync=sync, **options)
             )
 
     @property
@@ -115,6 +122,13 @@ class Cluster(Mapping[str, Pool]):
             store.delete_pool(name)
             self._session.forget(name)
 
+    def flush(self) -> None:
+        """Make this rank's writes in place and appends outlast a power cut. Independent.
+
+        Every collective call on the cluster does so too, and so does the end of the program.
+        """
+        self._session.store.flush()
+
     def close(self) -> None:
         """Disconnect, which frees a memory store. Closing again does nothing. Collective."""
         if self.connected:
@@ -130,6 +144,8 @@ class Cluster(Mapping[str, Pool]):
         if error is None:
             self.close()
         elif self.connected:  # The other ranks may never come, and waiting would hide the error.
+            with contextlib.suppress(OSError):
+                self.flush()
             self._session.close(together=False)
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from dosna_like._engine import exporting
 from dosna_like._engine.identity import check_same
 from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_size
-from dosna_like._errors import ReadOnlyError
+from dosna_like._errors import ReadOnlyError, escaped
 from dosna_like._formats.export import attrs_keeper
 from dosna_like._geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._grid import size_text
@@ -31,7 +31,7 @@ from dosna_like._sources import locating, views
 from dosna_like._sources.arrays import wrap_array
 from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.downsampling import METHODS
-from dosna_like._sources.losses import from_python
+from dosna_like._sources.losses import converted_with_warning, from_python
 from dosna_like._sources.shaping import Filled
 from dosna_like._system.s3 import Server, blobs_at
 from dosna_like._system.urls import refuse_keys
@@ -54,6 +54,7 @@ class Dataset(ReducibleArray):
         dtype, chunks, fillvalue, compression, compression_opts, geometry, maxshape: As in `create_dataset`.
         overwrite: Replace a dataset of that name, in one step.
         resume: Keep the finished blocks if the call fails or is killed, and use those of an earlier one.
+            It refuses if the inputs, arguments or functions have changed; "trust" lets the functions change.
     """
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -114,7 +115,7 @@ class Dataset(ReducibleArray):
         Any rank, thread or job may append at any time. The rows stay together, and show only once written.
         """
         volume, rest = self._growing(), self.shape[1:]
-        data = np.asarray(rows, self.dtype)
+        data = converted_with_warning(rows, self.dtype, f"append({self.name!r})")
         data = data[None] if data.shape == rest else data
         if data.shape[1:] != rest or not data.ndim:
             raise ValueError(f"cannot append shape {np.shape(rows)} to {self.name!r}, whose rows are {rest}")
@@ -123,11 +124,19 @@ class Dataset(ReducibleArray):
         return first
 
     def resize(self, length: int) -> None:
-        """Change the number of rows. New ones hold the fill value. It needs `maxshape`. Collective."""
-        with self._context.collective(f"resize({self.name!r})", self, length):
+        """Change the number of rows. New ones hold the fill value. It needs `maxshape`. Collective.
+
+        It refuses to drop rows that were appended since the ranks last saw the length.
+        """
+        seen = self.shape[:1]  # The call begins by showing the present length.
+        with self._context.collective(f"resize({self.name!r})", self, length) as job:
             volume, length = self._growing(), arguments.integer(length, "length", 0)
             check_size(dataclasses.replace(volume.layout, shape=(length, *self.shape[1:])))
-            volume.resize_rows(length)
+            shown = volume.at_length(*max(job.group.share(seen)))
+            job.group.first(lambda: shown.check_resize(length))
+            shown.resize_rows(length)
+            if length < volume.layout.shape[0]:
+                growth.note_shrink(job.group, volume, length)
             assert self._pool
             self._pool._session.track(self._pool._name, self.name, volume.at_length(length))
 
@@ -181,6 +190,7 @@ class Dataset(ReducibleArray):
         blocks: ShapeLike | None = None,
         with_region: bool = False,
         shape: ShapeLike | None = None,
+        axes: ShapeLike | None = None,
         **output: Unpack[OutputOptions],
     ) -> "Dataset":
         """Make a new dataset from `func(block, *input_blocks)`, which is called once per block. Collective.
@@ -195,16 +205,18 @@ class Dataset(ReducibleArray):
             boundary: How the halo goes on beyond the edges: one of SciPy's modes, or "none" to leave it out.
             cval: The value for the boundary "constant".
             blocks: The shape of the blocks; -1 is a whole axis. The default is that of the chunks, or with a
-                halo a multiple of it.
+                halo larger. It never cuts an axis that the chunks hold whole, even after lazy steps.
             with_region: Also pass `region=`, the block's slices without the halo.
             shape: That of the result. An axis that blocks hold whole may change its length or, at the end, be
-                dropped, and new axes may follow.
+                dropped, and new axes may follow. With `axes`, those may change in length and in number.
+            axes: Those that `func` needs whole. It treats each index of the others on its own, apart from its
+                halo, so they may be cut anywhere.
             output: The options that `Dataset` describes. The type defaults to that of `func`'s results.
 
         Example:
             classes = rgb.map(predict, "classes", shape=(*rgb.shape[:2], 5))
         """
-        call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, output)
+        call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, axes, output)
         if name is not None:
             given = described(inputs), *call[1:-1]
             return self._stored(
@@ -229,6 +241,7 @@ class Dataset(ReducibleArray):
         cval: Any = 0,
         blocks: ShapeLike | None = None,
         with_region: bool = False,
+        axes: ShapeLike | None = None,
         **output: Unpack[OutputOptions],
     ) -> "Dataset":
         """Replace this dataset by the result of `map`, whose arguments it takes, and return it. Collective.
@@ -236,7 +249,7 @@ class Dataset(ReducibleArray):
         Halos see the old values. The type stays unless `dtype=` is given, and results that it cannot hold
         raise. If another job writes to the dataset meanwhile, the call raises and changes nothing.
         """
-        call = MapCall(func, halo, boundary, cval, blocks, with_region, None, output)
+        call = MapCall(func, halo, boundary, cval, blocks, with_region, None, axes, output)
 
         def make(job: Job) -> Source:
             return call.source(job.call, self._sources(job, inputs), keep_type=True)
@@ -287,6 +300,7 @@ class Dataset(ReducibleArray):
         levels: int | None = None,
         method: str = "mean",
         slices: bool = False,
+        sync: bool | None = None,
         endpoint_url: str | None = None,
         anonymous: bool = False,
     ) -> None:
@@ -300,13 +314,14 @@ class Dataset(ReducibleArray):
             levels: The number of a pyramid's levels. By default it halves until one chunk is left.
             method: How a level is made from the one before, as in `ndimage.downsample`.
             slices: Write a TIFF for each index of axis 0, so "rec/a.tif" gives rec/a_0000.tif and so on.
+            sync: By default the file is on the disk when the call returns. False does not wait for that.
             endpoint_url, anonymous: For S3, as in `Cluster`.
 
         Example:
             labels.export("labels.ome.zarr", levels=4, method="mode")
         """
         refuse_keys(path, endpoint_url=endpoint_url)
-        given = path, key, overwrite, levels, method, slices
+        given = path, key, overwrite, levels, method, slices, sync
         with self._context.collective(f"export({self.name!r})", self, *given) as job:
             levels = None if levels is None else arguments.integer(levels, "levels", 1)
             arguments.one_of(method, METHODS, "method")
@@ -326,6 +341,7 @@ class Dataset(ReducibleArray):
                 levels=levels,
                 method=method,
                 slices=slices,
+                sync=sync is None or bool(sync),
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -347,8 +363,8 @@ class Dataset(ReducibleArray):
         try:
             facts = ", ".join(f"{name} {value}" for name, value in self._facts().items())
         except (KeyError, ValueError) as error:
-            return f"<{self._title()}: {error}>"
-        return f"<{self._title()}: {facts}, {size_text(self.nbytes)}>"
+            return escaped(f"<{self._title()}: {error}>")
+        return escaped(f"<{self._title()}: {facts}, {size_text(self.nbytes)}>")
 
     def _repr_html_(self) -> str:
         try:

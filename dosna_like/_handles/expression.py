@@ -12,12 +12,13 @@ from numpy.typing import DTypeLike
 from dosna_like._errors import ReadOnlyError
 from dosna_like._grid import Array, Shape
 from dosna_like._handles import arguments
-from dosna_like._handles.dataset import Dataset, slot_of
+from dosna_like._handles.dataset import Dataset, slot_of, source_of
 from dosna_like._handles.reducing import Axis
 from dosna_like._handles.session import Context, PoolBase
 from dosna_like._handles.slots import DerivedSlot, Slot
 from dosna_like._handles.writing import OutputOptions
 from dosna_like._ranks.wire import describe
+from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.elementwise import Elementwise, Operation
 from dosna_like._sources.shaping import reshaped
 from dosna_like._sources.views import for_reading
@@ -56,7 +57,8 @@ class Expression(Dataset):
 
     Operators, ufuncs and NumPy's functions of shape give new expressions, and read nothing. Indexing one
     computes only what the index needs, on this rank alone. `copy(name)`, `export` and the reductions are
-    collective. It reads its operands when it is computed, and is in the pool of the first that has one.
+    collective. It reads its datasets when it is computed, and is in the pool of the first that has one. Of
+    a NumPy array it keeps a copy, unless that is passed as `dn.asdataset(array)`.
 
     Example:
         frames = -np.log((raw.expr - dark) / (flat - dark))
@@ -224,11 +226,22 @@ def _made(
 ) -> Expression:
     datasets = [each for each in arrays if isinstance(each, Dataset)]
     owner = next((each for each in datasets if each._pool is not None), datasets[0])
-    slot = DerivedSlot([slot_of(each) for each in arrays], derive, owner._slot)
+    slot = DerivedSlot([slot_of(_as_it_is(each)) for each in arrays], derive, owner._slot)
     texts = map(_text_of, shown)
     return Expression(
         slot, owner._context, owner._pool, form.format(*(texts if form[0] in "({-+~" else map(_bare, texts)))
     )
+
+
+def _as_it_is(operand: Any) -> Any:
+    """A copy of an array that its owner may change. A file that is mapped for reading stays where it is."""
+    if isinstance(operand, Dataset | np.ma.MaskedArray) or not isinstance(source_of(operand), ArraySource):
+        return operand
+    if isinstance(operand, np.memmap) and operand.mode == "r":
+        return operand
+    array = np.asarray(operand)
+    distinct = array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+    return np.broadcast_to(distinct.copy(), array.shape)
 
 
 def elementwise(form: str, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> Expression:

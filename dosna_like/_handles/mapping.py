@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dosna_like._engine.target import check_dtype
-from dosna_like._grid import MIB, Halo, Shape, clip, grow
+from dosna_like._grid import MIB, Halo, Shape, clip, grow, padded, size_text
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.writing import Options, chosen_chunks
 from dosna_like._sources.blocks import LARGEST, halo_blocks
-from dosna_like._sources.blockwise import Blocking, Blockwise, Casting, changed_axes
+from dosna_like._sources.blockwise import Blocking, Blockwise, Casting, followed_axes
+from dosna_like._sources.derived import whole_axes
 from dosna_like._sources.halo import BOUNDARIES
+from dosna_like._system import host
 from dosna_like.storage import Layout, Source
 
 
@@ -26,6 +28,7 @@ class MapCall(NamedTuple):
     blocks: ShapeLike | None
     with_region: bool
     shape: ShapeLike | None
+    axes: ShapeLike | None
     output: Options
 
     def source(self, call: str, sources: Sequence[Source], keep_type: bool = False) -> Blockwise:
@@ -33,27 +36,48 @@ class MapCall(NamedTuple):
         shape = like.shape if self.shape is None else arguments.as_shape(self.shape)
         boundary = arguments.one_of(self.boundary, BOUNDARIES, "boundary")
         halo = arguments.as_halo(self.halo, len(like.shape), boundary)
-        if self.blocks is not None:
-            blocks = arguments.as_tile(self.blocks, like.shape, "blocks")
+        axes = None if self.axes is None else arguments.as_axes(self.axes, len(like.shape))
+        follows = followed_axes(like.shape, shape, axes)
+        if self.blocks is None:
+            whole = {
+                *(whole_axes(sources[0]) if axes is None else axes),
+                *set(range(len(like.shape))) - {*follows},
+            }
+            chunks = chosen_chunks(self.output, shape, ()) if shape == like.shape else ()
+            blocks = default_blocks(call, like, whole, halo, chunks)
         else:
-            blocks = self._default_blocks(like, shape, halo)
+            blocks = arguments.as_tile(self.blocks, like.shape, "blocks")
+            for axis in (axis for axis in axes or () if blocks[axis] < like.shape[axis]):
+                raise ValueError(f"blocks={self.blocks} cuts axis {axis}, which axes={self.axes} needs whole")
         blocking = Blocking.of(sources, blocks, halo, boundary, self.cval)
-        layout = blocking.layout(like, shape, like.dtype if asked is None else check_dtype(np.dtype(asked)))
+        dtype = like.dtype if asked is None else check_dtype(np.dtype(asked))
+        layout = blocking.layout(like, shape, dtype, follows)
         layout = dataclasses.replace(layout, chunks=chosen_chunks(self.output, shape, layout.chunks))
         casting: Casting = "fitting" if asked is not None else "same_kind" if keep_type else "open"
         func = arguments.function(self.func, "func")
-        return Blockwise(call, func, sources, blocking, layout, casting, self.with_region)
+        return Blockwise(call, func, sources, blocking, layout, casting, self.with_region, follows)
 
-    def _default_blocks(self, like: Layout, shape: Shape, halo: Halo) -> Shape:
-        """The chunks, but whole along axes that change, and large enough to carry the halo."""
-        blocks, itemsize = like.chunks, like.dtype.itemsize
-        if changed := changed_axes(like.shape, shape):
-            blocks = clip([n if a in changed else blocks[a] for a, n in enumerate(like.shape)], like.shape)
-            if math.prod(blocks) * itemsize > LARGEST:
-                least = [n if axis in changed else 1 for axis, n in enumerate(blocks)]
-                blocks = grow(tuple(least), blocks, 8 * MIB // itemsize)
-        if not any(map(any, halo)):
-            return blocks
-        unit = chosen_chunks(self.output, shape, blocks) if shape == like.shape else blocks
-        found = halo_blocks(like.shape, unit, itemsize, halo)
-        return tuple(blocks[axis] if axis in changed else length for axis, length in enumerate(found))
+
+def default_blocks(call: str, like: Layout, whole: Set[int], halo: Halo, output_chunks: Shape = ()) -> Shape:
+    """The chunks, but with these axes whole, and large enough to carry the halo."""
+    shape = like.shape
+
+    def with_whole(tile: Shape, lengths: Shape = shape) -> Shape:
+        return clip([lengths[axis] if axis in whole else n for axis, n in enumerate(tile)], shape)
+
+    blocks, ones = with_whole(like.chunks), (1,) * len(shape)
+    if blocks != like.chunks and math.prod(blocks) * like.dtype.itemsize > LARGEST:
+        blocks = grow(with_whole(ones), blocks, 8 * MIB // like.dtype.itemsize)
+    if any(map(any, halo)):  # The whole axes count as one large cell.
+        cell = math.prod(n for a, n in enumerate(padded(clip(shape, shape), halo)) if a in whole)
+        depths = tuple((0, 0) if axis in whole else depth for axis, depth in enumerate(halo))
+        unit = with_whole(output_chunks or blocks, ones)
+        blocks = with_whole(halo_blocks(with_whole(shape, ones), unit, cell * like.dtype.itemsize, depths))
+    nbytes = math.prod(padded(blocks, halo)) * like.dtype.itemsize
+    if whole and nbytes > LARGEST and 2 * nbytes > (free := host.rank_memory()):
+        raise MemoryError(
+            f"{call} keeps the axes {tuple(sorted(whole))} of {shape} whole, so a block takes "
+            f"{size_text(nbytes)}, and its result as much; this rank has {size_text(free)} of memory. "
+            "Pass blocks= or a smaller halo, or in a map name in axes= only the axes that must be whole"
+        )
+    return blocks

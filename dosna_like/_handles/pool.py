@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_dtype
-from dosna_like._engine.verifying import Damage, verify
+from dosna_like._engine.verifying import Damage, Verdict, verify
 from dosna_like._geometry import Geometry
 from dosna_like._grid import Region, Shape, default_chunks
 from dosna_like._handles import arguments
@@ -169,13 +169,17 @@ class Pool(PoolBase, Mapping[str, Dataset]):
     def verify(self) -> list[Damage]:
         """Read every chunk, and return a (dataset, chunk, message) for each that is damaged. Collective.
 
-        `chunk` is a position in the chunk grid, or None for a dataset that cannot be opened. Only
-        compressed chunks have checksums; of the others, this finds those that are cut off.
+        `chunk` is a position in the chunk grid, or None for a dataset that cannot be opened.
+        An uncompressed chunk in HDF5 has a checksum from a collective write until it is written in place.
+        Without one, this finds only that it is cut off.
         """
+        return [damage for verdict in self._verdicts() for damage in verdict.damage]
+
+    def _verdicts(self) -> list[Verdict]:
         session = self._session
         with session.collective(f"verify({self.name!r})") as job:
             names = job.group.first(lambda: list(self))
-            return [found for name in names for found in verify(job, name, session.store, self.name)]
+            return [verify(job, name, session.store, self.name) for name in names]
 
     def cleanup(self) -> list[str]:
         """Remove what ended jobs left behind, resumable work included. Collective.

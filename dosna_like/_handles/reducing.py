@@ -15,10 +15,12 @@ from dosna_like._grid import Array, Shape
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.array import ReadableArray
+from dosna_like._handles.mapping import default_blocks
 from dosna_like._handles.writing import Options, OutputOptions, ResultOptions, check_unnamed
 from dosna_like._indexing import read
 from dosna_like._sources.blocks import no_halo
 from dosna_like._sources.blockwise import Blocking
+from dosna_like._sources.derived import whole_axes
 from dosna_like._sources.locating import geometry_of
 from dosna_like._sources.views import Relocated, rearranged
 from dosna_like.storage import Source
@@ -219,7 +221,13 @@ class ReducibleArray(ReadableArray):
         with self._reducing("reduce", blocks, described(inputs), with_region) as job:
             func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
             sources = self._sources(job, inputs)
-            blocking = Blocking.of(sources, self._blocks(blocks), no_halo(self.shape), "none", None)
+            halo, like = no_halo(self.shape), sources[0].layout
+            tile = (
+                default_blocks(job.call, like, whole_axes(sources[0]), halo)
+                if blocks is None
+                else self._blocks(blocks)
+            )
+            blocking = Blocking.of(sources, tile, halo, "none", None)
             return reductions.user_fold(job, sources, func, combine, blocking, with_region)
 
     def _statistic(

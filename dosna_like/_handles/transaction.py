@@ -11,6 +11,7 @@ import numpy as np
 from dosna_like._engine.job import Job
 from dosna_like._grid import MIB, Tiling, grow
 from dosna_like._indexing import arranged
+from dosna_like._sources.losses import converted_with_warning
 from dosna_like._sources.patched import Patched, Write
 from dosna_like.storage import Layout, Source
 
@@ -47,7 +48,8 @@ class DatasetWriter:
         self._hold(True, index, values)
 
     def _hold(self, adds: bool, index: Any, values: Any) -> None:
-        selection, data = arranged(self._layout, index, values)
+        converted = converted_with_warning(values, self._layout.dtype, "a writer")
+        selection, data = arranged(self._layout, index, converted if hasattr(values, "shape") else values)
         points = {axis: np.array(found) for axis, found in selection.points.items()}
         patch = Write(adds, selection._replace(points=points), np.array(data))
         with self._lock:

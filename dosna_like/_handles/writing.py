@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -43,7 +43,7 @@ class LayoutOptions(TypedDict, total=False):
 class GenerateOptions(LayoutOptions, total=False):
     pool: PoolBase | None
     overwrite: bool
-    resume: bool
+    resume: bool | Literal["trust"]
 
 
 class ResultOptions(GenerateOptions, total=False):
@@ -90,6 +90,7 @@ def write(
         if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
             raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
         source = make(job := dataclasses.replace(job, only_rank=root))
+        own = replaces.get() if replaces else None
         if exists and not check:  # A result that replaces one of its own inputs needs the same care.
             key = session.name_for(pool._name, name)
             own = next((each for each in graph(source) if name_of(each) == key), None)
@@ -104,11 +105,9 @@ def write(
             geometry = attributes.carried_geometry(job, described)
         attrs = attributes.carried(job, described) if keeps_attrs else {}
         shape = source.layout.shape
-        growing = (
-            asks_to_grow(options["maxshape"], shape)
-            if "maxshape" in options
-            else bool(replaces and replaces.grows)
-        )
+        growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
+        if "maxshape" in options:
+            growing = asks_to_grow(options["maxshape"], shape)
         if growing and not session.store.grows:
             raise NotImplementedError(
                 f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
@@ -167,10 +166,16 @@ def _target(
         arguments.compression_level(compression, level),
         attrs,
         bool(options.get("overwrite")),
-        bool(options.get("resume")),
+        _resume(options.get("resume")),
         check,
         growing,
     )
+
+
+def _resume(value: object) -> bool | Literal["trust"]:
+    if isinstance(value, str) and value != "trust":
+        raise ValueError(f"resume must be True, False or 'trust', not {value!r}")
+    return "trust" if isinstance(value, str) else bool(value)
 
 
 def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:

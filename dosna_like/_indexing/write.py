@@ -94,6 +94,6 @@ def _write_fields(volume: Volume, names: Any, value: Any) -> None:
     data = _convert(value, Selection(layout.shape + model.shape[1:], {}, {}), model.dtype)
     new_read()
     for region in split(volume, whole(layout.shape)):
-        records = volume.peek(region).copy()
+        records = np.zeros(extent(region), layout.dtype)
         records[names] = at(data, region)
-        volume.write(region, records)
+        volume.write_fields(region, records, [names] if isinstance(names, str) else names)

@@ -127,12 +127,12 @@ def wrap_array(array: Any) -> Source:
     """A source over an array-like, or over anything that NumPy converts."""
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
-    if not isinstance(array, np.ndarray | np.generic) and _is_sliceable(array):
+    if not isinstance(array, np.ndarray | np.generic) and is_sliceable(array):
         return SlicedSource(array)
     return ArraySource(np.asarray(array))
 
 
-def _is_sliceable(array: Any) -> bool:
+def is_sliceable(array: Any) -> bool:
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")) or hasattr(array, "iloc"):
         return False
     try:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +37,8 @@ from dosna_like.storage import Layout, Source
 Casting: TypeAlias = Literal["open", "any", "fitting", "same_kind"]
 """How results come to the source's type. With "fitting", integers must fit, and "same_kind" also refuses
 floats for integers. With "open" they stay as they are, and the type is a guess: only storing can use that."""
+Follows: TypeAlias = tuple[int | None, ...]
+"""For each axis of a result, the axis of the input that it is; None if it is new, or has another length."""
 _GROUP = MIB // 2
 _FEWEST_GROUPS = 8192  # So that the ranks stay evenly loaded, and a resumed run repeats little.
 
@@ -73,27 +75,40 @@ class Blocking(NamedTuple):
             for source, cval in zip(sources, self.cvals, strict=True)
         ]
 
-    def layout(self, like: Layout, shape: Shape, dtype: np.dtype[Any]) -> Layout:
-        """Of a result. Raises unless each axis that differs from the input's is whole in every block."""
-        if shape == self.shape:
+    def layout(self, like: Layout, shape: Shape, dtype: np.dtype[Any], follows: Follows) -> Layout:
+        """Of a result. Raises unless each axis that it changes or drops is whole in every block."""
+        if follows == tuple(range(len(self.shape))):
             return derived_layout(like, shape, dtype, like.chunks)
-        for axis in changed_axes(self.shape, shape):
+        for axis in sorted(set(range(len(self.shape))) - set(follows)):
             if self.blocks[axis] < self.shape[axis] or any(self.halo[axis]):
                 raise ValueError(
                     f"shape={shape} changes or drops axis {axis} of {self.shape}, so each block must hold "
                     "all of that axis, with no halo; pass -1 for it in blocks=, and 0 in halo="
                 )
-        blocks = self.result_blocks(shape)
+        blocks = self.result_blocks(shape, follows)
         fits = math.prod(blocks) * dtype.itemsize <= 16 * MIB
         return derived_layout(like, shape, dtype, blocks if fits else default_chunks(blocks, dtype.itemsize))
 
-    def result_blocks(self, shape: Shape) -> Shape:
-        same = [self.blocks[a] if self.shape[a : a + 1] == (n,) else n for a, n in enumerate(shape)]
-        return clip(same, shape)
+    def result_blocks(self, shape: Shape, follows: Follows) -> Shape:
+        return clip([n if a is None else self.blocks[a] for a, n in zip(follows, shape, strict=True)], shape)
 
 
-def changed_axes(old: Shape, new: Shape) -> list[int]:
-    return [axis for axis, length in enumerate(old) if new[axis : axis + 1] != (length,)]
+def followed_axes(old: Shape, new: Shape, axes: Sequence[int] | None = None) -> Follows:
+    """With `axes`, which ascend, only those may change, also in number. Else axes correspond by position."""
+    places: list[int | None] = [*range(len(old)), *[None] * (len(new) - len(old))][: len(new)]
+    if axes and len(new) != len(old):
+        count, others = len(axes) + len(new) - len(old), [a for a in range(len(old)) if a not in axes]
+        if count > 0 and axes[-1] - axes[0] >= len(axes):
+            raise ValueError(
+                f"shape={new} changes the number of axes={tuple(axes)}, so they must be neighbours"
+            )
+        places = [*others[: axes[0]], *[None] * count, *others[axes[0] :]][: len(new)]
+    follows = tuple(a if a is not None and old[a] == n else None for a, n in zip(places, new, strict=True))
+    if axes is not None and (lost := sorted(set(range(len(old))) - {*axes, *follows})):
+        raise ValueError(
+            f"shape={new} changes or drops axis {lost[0]} of {old}, which is not among axes={tuple(axes)}"
+        )
+    return follows
 
 
 def called(func: Callable[..., Any], region: Region, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,12 +142,15 @@ class Blockwise(Derived):
         layout: Layout,
         casting: Casting = "any",
         with_region: bool = False,
+        follows: Follows | None = None,
     ) -> None:
         super().__init__(inputs, layout)
         self._call, self._func, self._blocking = call, func, blocking
         self.casting, self._with_region = casting, with_region
-        self._tiling = Tiling(layout.shape, blocking.result_blocks(layout.shape))
-        self._changed = changed_axes(blocking.shape, layout.shape)
+        unchanged = tuple(range(len(blocking.shape)))
+        self._follows = unchanged if follows is None else follows
+        self._changed = self._follows != unchanged
+        self._tiling = Tiling(layout.shape, blocking.result_blocks(layout.shape, self._follows))
         self.decodes = True
 
     def blocks(self, chunks: Shape) -> Shape:
@@ -157,8 +175,8 @@ class Blockwise(Derived):
 
     def _block_of(self, region: Region) -> Region:
         """The part of the inputs from which whole blocks of the result come."""
-        everything = whole(self._blocking.shape)
-        return tuple(part if axis in self._changed else region[axis] for axis, part in enumerate(everything))
+        parts = dict(zip(self._follows, region, strict=True))
+        return tuple(parts.get(axis, part) for axis, part in enumerate(whole(self._blocking.shape)))
 
     def needs(self, region: Region) -> Iterator[Need]:
         shape, _, halo, boundary, _ = self._blocking
@@ -215,7 +233,8 @@ class Blockwise(Derived):
         arguments: Sequence[object] = arrays if arrays else [block]
         values = called(self._func, block, *arguments, **more)
         if type(values) is not np.ndarray or values.shape != sizes:
-            depth = (*self._blocking.depth(block), *[(0, 0)] * len(sizes))[: len(sizes)]
+            around = self._blocking.depth(block)
+            depth = tuple((0, 0) if axis is None else around[axis] for axis in self._follows)
             values = self._checked(values, block, [sizes, padded(sizes, depth)])
             values = values if values.shape == sizes else at(values, core(whole(sizes), depth))
         return self._converted(values, block, losses)
@@ -256,8 +275,14 @@ class Blockwise(Derived):
         return losses.converted(values, dtype)
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
-        own = [Dimension() if axis in self._changed else each for axis, each in enumerate(inputs[0])]
-        return [*own, *[Dimension()] * len(self.layout.shape)][: len(self.layout.shape)]
+        return [Dimension() if axis is None else inputs[0][axis] for axis in self._follows]
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        whole = inputs[0] if inputs else set()
+        return {place for place, axis in enumerate(self._follows) if axis is None or axis in whole}
+
+    def functions(self) -> Sequence[Callable[..., Any]]:
+        return [self._func]
 
     def settings(self) -> object:
-        return self._blocking, self.layout.shape, self._with_region, self.casting == "open"
+        return self._blocking, self.layout.shape, self._follows, self._with_region, self.casting == "open"

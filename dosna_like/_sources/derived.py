@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -34,6 +34,7 @@ from dosna_like._grid import (
     size_text,
 )
 from dosna_like._sources import blocks as planning
+from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import Cached, through
 from dosna_like._sources.losses import Losses, fill_in
 from dosna_like._sources.origins import digest, origin_of
@@ -98,6 +99,21 @@ class Derived(Source, Cached):
         """Its axes, from those of its inputs. By default, cells stay where they are if the shape does."""
         same = self.inputs[0].layout.shape == self.layout.shape
         return list(inputs[0]) if same else [Dimension()] * len(self.layout.shape)
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        """Its axes that stand for the given ones of its inputs. By default, the last axes correspond.
+
+        The chunks of an array in memory were not the user's choice, so they count only if all are such.
+        """
+        pairs = list(zip(self.inputs, inputs, strict=True))
+        pairs = [pair for pair in pairs if not isinstance(pair[0], ArraySource)] or pairs
+        ndim = len(self.layout.shape)
+        found = {axis + ndim - len(source.layout.shape) for source, axes in pairs for axis in axes}
+        return found & set(range(ndim))
+
+    def functions(self) -> Sequence[Callable[..., Any]]:
+        """Those of the user's that the values depend on. `settings` cannot show them."""
+        return ()
 
     def effort(self, region: Region) -> int:
         """The cells that are computed for a region."""
@@ -219,6 +235,16 @@ def operands(source: Source) -> list[Source]:
     steps = [node for node in graph(source) if isinstance(node, Derived) and node.computes]
     used = [each for step in steps for each in step.inputs] if steps else [source]
     return list({id(each): each for each in used if not computes(each)}.values())
+
+
+def whole_axes(source: Source) -> Set[int]:
+    """Those longer than 1 that its chunks hold whole, or that those of the arrays under it do."""
+    found: dict[int, Set[int]] = {}
+    for node in reversed(graph(source)):
+        shape, chunks = node.layout.shape, node.layout.chunks
+        kept = node.keeps_whole([found[id(x)] for x in node.inputs]) if isinstance(node, Derived) else set()
+        found[id(node)] = {a for a, n in enumerate(shape) if n > 1 and (a in kept or chunks[a] >= n)}
+    return found[id(source)]
 
 
 def outline(source: Source) -> str:

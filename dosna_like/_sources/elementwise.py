@@ -129,6 +129,11 @@ class Elementwise(Derived):
             )
         return found
 
+    def functions(self) -> Sequence[Callable[..., Any]]:
+        """Numba makes ufuncs of users' functions."""
+        found = (each.operation.func for each in self._program.instructions)
+        return [func for func in found if hasattr(func, "__wrapped__") and hasattr(func, "nin")]
+
     def settings(self) -> object:
         instructions, constants, _ = self._program
         return digest(([(op.text, *places) for op, *places in instructions], constants, self.layout.shape))

@@ -17,6 +17,8 @@ ORDER = frozenset({"axes", "_ARRAY_DIMENSIONS", "DIMENSION_LABELS"})
 COUNTS = frozenset({"images", "channels", "slices", "frames"})
 """Attributes that formats use for parts of a geometry. The counts are ImageJ's."""
 EVERY_PART = SPACING | POSITION | ORDER | COUNTS
+SHRINKS_ATTR = "dosna_like_shrinks"
+"""Like the geometry, it is kept among a dataset's attributes, and users do not see it there."""
 _UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, SyntaxError, RuntimeError)
 
 
@@ -69,7 +71,7 @@ def stored_geometry(source: Source) -> Geometry | None:
 
 
 def visible(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attrs.items() if name != GEOMETRY_ATTR}
+    return {name: value for name, value in attrs.items() if name not in (GEOMETRY_ATTR, SHRINKS_ATTR)}
 
 
 def along_xyz(geometry: Geometry) -> list[Dimension]:

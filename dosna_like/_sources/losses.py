@@ -112,6 +112,18 @@ def from_python(data: Any, dtype: DTypeLike | None) -> Array:
     return given if Losses().converted(given, converted.dtype).tobytes() == converted.tobytes() else converted
 
 
+def converted_with_warning(data: Any, dtype: np.dtype[Any], call: str) -> Array:
+    """For an independent call. The warning comes before anything is written."""
+    if type(data) is np.ndarray and data.dtype == dtype:
+        return data
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
+    losses = Losses()
+    values = losses.converted(np.asarray(data) if hasattr(data, "shape") else from_python(data, dtype), dtype)
+    losses.warn(call)
+    return values
+
+
 def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """A structured type whose fields hold Python's floats and bytes as they are."""
     if dtype.names:

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from dosna_like._geometry import Dimension, joined
 from dosna_like._grid import Array, Halo, Region, Shape, at, cells, clip, extent, grow, relative, whole
-from dosna_like._sources.derived import Derived, Need, derived_layout
+from dosna_like._sources.derived import Derived, Need, derived_layout, graph
 from dosna_like._sources.halo import source_index
 from dosna_like._sources.locating import EVERY_PART
 from dosna_like._sources.losses import Losses
@@ -121,6 +121,12 @@ class Reshaped(Transparent):
                 found[after] = inputs[0][before]
         return found
 
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        old, new = self.inputs[0].layout.shape, range(len(self.layout.shape))
+        cut = {axis for axis, length in enumerate(old) if length > 1} - inputs[0]
+        groups = (new[after] for before, after in self._groups if cut.isdisjoint(range(len(old))[before]))
+        return set(itertools.chain.from_iterable(groups))
+
     def settings(self) -> object:
         return self.layout.shape
 
@@ -218,6 +224,15 @@ class Concatenation(Derived):
         """A part without a geometry, such as padding, continues that of the others."""
         parts = zip(self._starts, inputs, strict=False)
         return joined([(start, own) for start, own in parts if any(map(any, own))], self.axis)
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        """Those of the longest part. Separate arrays that are joined by rows stay separate."""
+        longest = max(range(len(inputs)), key=lambda number: self.inputs[number].layout.shape[self.axis])
+        arrays = [
+            sum(not isinstance(node, Derived) for node in graph(each))
+            for each in (self, self.inputs[longest])
+        ]
+        return inputs[longest] if self.axis or arrays[0] == arrays[1] else inputs[longest] - {0}
 
     def share_of(self, position: int) -> float:
         return self.inputs[position].layout.shape[self.axis] / max(1, self._starts[-1])

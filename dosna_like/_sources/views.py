@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -94,6 +94,15 @@ class View(Transparent):
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         return [Dimension() if a is None else inputs[0][a].picked(self.picks[a]) for a in self.axes]
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        """Once frames are turned, they may be meant, or else the planes that now lie in their place."""
+        kept = {place: axis for place, axis in enumerate(self.axes) if axis is not None}
+        moved = {place for place, axis in kept.items() if axis in inputs[0]}
+        in_place = {
+            place for place, axis in zip(kept, sorted(kept.values()), strict=True) if axis in inputs[0]
+        }
+        return moved | in_place if len(moved) > 1 else moved
 
     def stale(self) -> frozenset[str]:
         shape, kept = self.inputs[0].layout.shape, [axis for axis in self.axes if axis is not None]
@@ -212,6 +221,9 @@ class Cast(Transparent):
 
     def blocks(self, chunks: Shape) -> Shape:
         return blocks_for(self.inputs[0], chunks)
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        return inputs[0] if self.layout.chunks == self.inputs[0].layout.chunks else set()
 
     def settings(self) -> object:
         return None

@@ -1,6 +1,8 @@
 """Named runs of bytes that are read and written whole: the files under a folder, or a bucket's objects."""
 
+import contextlib
 import os
+import uuid
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
@@ -8,6 +10,8 @@ from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.files import Folder
 
+PART = ".part-"
+"""What the name of a file starts with until it is whole."""
 _TRIES = 30
 
 
@@ -60,10 +64,13 @@ class Blobs(ABC):
 
 
 class FolderBlobs(Blobs):
-    """With `eager`, other hosts may replace files between any two reads."""
+    """With `eager`, other hosts may replace files between any two reads.
 
-    def __init__(self, path: str, eager: bool = False) -> None:
-        self.url, self._eager = os.path.abspath(path), eager
+    With `write_behind`, the files will be synced, so the disk starts on each as it is written.
+    """
+
+    def __init__(self, path: str, eager: bool = False, write_behind: bool = False) -> None:
+        self.url, self._eager, self.write_behind = os.path.abspath(path), eager, write_behind
         self.remote = coherence.is_remote(self.url)
         self._listed: dict[str, coherence.Moment] = {}
 
@@ -71,7 +78,7 @@ class FolderBlobs(Blobs):
         return FolderBlobs, (self.url, self._eager)
 
     def at(self, key: str) -> Self:
-        return type(self)(os.path.join(self.url, key), self._eager)
+        return type(self)(os.path.join(self.url, key), self._eager, self.write_behind)
 
     def parent(self) -> "FolderBlobs | None":
         return None if self.url == "/" else FolderBlobs(os.path.dirname(self.url))
@@ -109,7 +116,7 @@ class FolderBlobs(Blobs):
             self._listed[folder] = now
         return coherence.open_current(path)
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes, sync: bool = False) -> None:
         path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         if self.remote and not os.path.isdir(os.path.dirname(path)):  # An open would be retried for a while.
             self.make_folder(os.path.dirname(key))
@@ -120,7 +127,23 @@ class FolderBlobs(Blobs):
             file = coherence.open_current(path, flags)
         with file:
             file.write(0, data)
-            file.flush()
+            (file.sync if sync else file.flush)()
+            if self.write_behind:
+                file.start_sync()
+
+    def replace(self, key: str, data: bytes, sync: bool) -> None:
+        """In one step. With `sync`, a power cut leaves the old content or the new."""
+        name, path = PART + uuid.uuid4().hex, f"{self.url}/{key}"
+        try:
+            self.put(name, data, sync)
+            if not coherence.is_folder(os.path.dirname(path)):
+                self.make_folder(os.path.dirname(key))
+                coherence.renew_names(os.path.dirname(path))
+            os.replace(f"{self.url}/{name}", path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self.url}/{name}")
+            raise
 
     def make_folder(self, key: str) -> None:
         """Other hosts may be making it too. The top folder must exist, so that none comes back to life."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 from dosna_like._errors import CorruptDataError
-from dosna_like._grid import Array
+from dosna_like._grid import MIB, Array
 
 Signature: TypeAlias = tuple[int, int, int]
 """A file's length, its time of change, and its count of changes where it has one."""
@@ -16,6 +16,7 @@ Signature: TypeAlias = tuple[int, int, int]
 _MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
 _EMPTY_PATH, _FORCE_SYNC, _BASIC, _BIRTH = 0x1000, 0x2000, 0x7FF, 0x800  # Of statx.
 
+_START_WRITING = 2  # Of sync_file_range.
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -27,6 +28,9 @@ class Descriptor:
     """Whether it lies on a network file system."""
     watched = False
     """Whether it does, and its `signature` follows the changes of other hosts."""
+    write_behind = False
+    """Whether the disk starts on what is written, so that a later `sync` has little to wait for."""
+    _unstarted = 0
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path
@@ -49,6 +53,9 @@ class Descriptor:
     def size(self) -> int:
         return os.lseek(self.fd, 0, os.SEEK_END)
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self.fd)
+
     def signature(self) -> Signature:
         """What changes when the file does."""
         status = os.fstat(self.fd)
@@ -64,8 +71,27 @@ class Descriptor:
     def renew(self, *neighbours: "Descriptor") -> None:
         """Show what other hosts have flushed to this file, and to others in its folder."""
 
+    def drop_cache(self) -> None:
+        if sys.platform == "linux":
+            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
     def flush(self) -> None:
         """Hand what was written here to the other hosts."""
+
+    def sync(self) -> None:
+        """Wait until what was written to this file is on the disk. A full disk may show only here."""
+        try:
+            os.fsync(self.fd)
+        except OSError as error:
+            raise self.named(error) from None
+
+    def start_sync(self) -> None:
+        self._unstarted = 0
+        if sys.platform == "linux":
+            libc.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+
+    def follow_name(self) -> None:
+        """Hold the file by its present name, so that the one by which it was opened can go."""
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes: fewer only at the end of the file."""
@@ -100,12 +126,15 @@ class Descriptor:
             while views:
                 count = os.pwritev(self.fd, views[:_MOST_BUFFERS], offset)
                 offset += count
+                self._unstarted += count
                 while views and count >= len(views[0]):
                     count -= len(views.pop(0))
                 if count:
                     views[0] = views[0][count:]
         except OSError as error:
             raise self.named(error) from None
+        if self.write_behind and self._unstarted >= MIB:
+            self.start_sync()
 
     def resize(self, size: int) -> None:
         try:

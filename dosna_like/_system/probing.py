@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dosna_like._system import coherence, locks
+from dosna_like._system.blobs import FolderBlobs
 from dosna_like._system.workspace import Workspace
 
 if TYPE_CHECKING:
     from dosna_like._ranks import Group
 
 LOCK_REMEDY = "mount it with locks between hosts (on Lustre 'flock'; on NFS no 'nolock' or 'local_lock')"
+NAME_REMEDY = "mount it so that it caches no names (on NFS 'lookupcache=none')"
 _ROUNDS = 5
 
 
@@ -94,6 +96,29 @@ def stale_reads(folder: str, group: "Group") -> tuple[int, int]:
                 group.share(None)
                 coherence.new_read()
                 right.append(reader.read(0, len(expected)) == expected)
+        return sum(group.share(right.count(False))), len(right) * group.size
+
+
+def stale_names(folder: str, group: "Group") -> tuple[int, int]:
+    """Collective. Some ranks in turn make a file, replace it and remove it, while all look for it.
+
+    Returns how many of those looks were wrong, and of how many.
+    """
+    right = []
+    with _trial_file(folder, group) as path:
+        blobs = FolderBlobs(os.path.dirname(path), eager=True)
+        right.append(blobs.get("name") is None)
+        for writer in sorted({0, group.size - 1}):
+            for content in (b"made", b"replaced", None):
+                group.share(None)
+                if group.rank == writer:
+                    blobs.replace("name", content, False) if content else os.unlink(f"{blobs.url}/name")
+                group.share(None)
+                coherence.new_read()
+                found = blobs.get("name")
+                right.append(
+                    (found and found.data, coherence.exists(f"{blobs.url}/name")) == (content, bool(content))
+                )
         return sum(group.share(right.count(False))), len(right) * group.size
 
 

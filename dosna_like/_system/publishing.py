@@ -1,41 +1,58 @@
-"""Putting a finished file on the disk, and giving it its name."""
+"""Giving a finished file or folder its name."""
 
+import contextlib
 import errno
+import glob
 import os
+import shutil
 
 from dosna_like._errors import AlreadyExistsError
 from dosna_like._system import coherence
-from dosna_like._system.descriptor import Descriptor, libc
-from dosna_like._system.threads import overlapped
+from dosna_like._system.descriptor import libc
 
-
-def sync_path(path: str) -> None:
-    with Descriptor(path) as descriptor:
-        os.fsync(descriptor.fd)
-
-
-def sync_tree(path: str) -> None:
-    """A file, or a folder with all in it. The file system commits together what is synced at once."""
-    inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in (*names, ".")]
-    overlapped(sync_path, inside or [path], 16)
+_REPLACED = ".replaced-"
 
 
 def swap_into_place(draft: str, path: str) -> None:
-    """Let two folders trade names: in one step where the system can, and else in three."""
+    """Let a workspace's folder trade names with another: in one step where the system can, else in three.
+
+    Between those, the old folder lies in plain sight, where `set_aside` finds it.
+    """
     exchange, here = getattr(libc, "renameat2", None), -100  # AT_FDCWD; the flag 2 is RENAME_EXCHANGE.
     if exchange is None or exchange(here, os.fsencode(draft), here, os.fsencode(path), 2):
-        aside = f"{path}.replaced-{os.getpid()}"  # In plain sight, should a kill come between the steps.
+        aside = path + _REPLACED + os.path.dirname(draft).rpartition("-")[2]
         os.rename(path, aside)
-        os.rename(draft, path)
+        try:
+            os.rename(draft, path)
+        except OSError:
+            os.rename(aside, path)
+            raise
         os.rename(aside, draft)
 
 
+def set_aside(path: str) -> list[str]:
+    """The old folders of this name, from jobs that are within `swap_into_place` or were killed there."""
+    coherence.renew_names(os.path.dirname(os.path.abspath(path)))
+    return sorted(glob.glob(glob.escape(os.path.normpath(path) + _REPLACED) + "[0-9a-f]" * 32))
+
+
+def end_killed_swaps(path: str) -> None:
+    """After the workspaces of dead jobs have been swept."""
+    for aside in set_aside(path):
+        if not coherence.exists(os.path.join(os.path.dirname(path), f".draft-{aside[-32:]}.lock")):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(aside) if coherence.exists(path) else os.rename(aside, path)
+
+
 def move_into_place(draft: str, path: str, overwrite: bool) -> None:
-    """Give a finished file its name in one step. Without `overwrite`, of two contenders only one wins."""
+    """Give a finished file its name in one step. Without `overwrite`, of two contenders only one wins.
+
+    The draft's name may stay, and goes with its workspace.
+    """
     taken = AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
     if not overwrite:
         try:
-            os.link(draft, path)
+            return os.link(draft, path)
         except FileExistsError:
             raise taken from None
         except OSError as error:
@@ -43,7 +60,4 @@ def move_into_place(draft: str, path: str, overwrite: bool) -> None:
                 raise
             if coherence.exists(path):  # There are no hard links here, so this is the best check.
                 raise taken from None
-        else:
-            os.unlink(draft)
-            return
     os.replace(draft, path)

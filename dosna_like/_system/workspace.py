@@ -17,7 +17,7 @@ from dosna_like._system.descriptor import Descriptor
 if TYPE_CHECKING:
     from dosna_like._ranks import Group
 
-_NAME = re.compile(r"(\.(?:draft|resume)-[0-9a-f]{32})(?:\.lock)?")
+_NAME = re.compile(r"(\.(?:draft|resume)-[0-9a-f]{32})(?:\.lock|\.unlinked)?")
 
 
 class Workspace:
@@ -25,6 +25,7 @@ class Workspace:
 
     def __init__(self, path: str, lock: Descriptor, owned: bool = True) -> None:
         self.path, self._lock, self._owned = path, lock, owned
+        self._pid = os.getpid()
 
     @classmethod
     def create(cls, parent: str) -> "Workspace":
@@ -88,12 +89,31 @@ class Workspace:
 
     def leave(self) -> None:
         """Remove it if this process claimed it, and else let go of it."""
-        (self.remove if self._owned else self.release)()
+        if os.getpid() == self._pid:  # A forked child that unwinds leaves the work to its parent.
+            (self.remove if self._owned else self.release)()
+
+    def empty(self) -> None:
+        with contextlib.suppress(OSError):
+            for entry in coherence.listdir(self.path):
+                if os.path.isdir(path := self.file(entry)) and not os.path.islink(path):
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    self.unlink(path)
+
+    def unlink(self, path: str) -> None:
+        """NFS keeps an open file in its folder, which then cannot go. So the file leaves the folder first."""
+        with contextlib.suppress(OSError):
+            if self._lock.remote:
+                os.rename(path, path := f"{self.path}.unlinked")
+            os.unlink(path)
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        self.empty()
         with contextlib.suppress(OSError):
-            os.unlink(self._lock.path)
+            os.rmdir(self.path)
+        for path in (f"{self.path}.unlinked", self._lock.path):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         self.release()
 
 
@@ -115,8 +135,18 @@ def remove_if_dead(path: str) -> bool:
     return space is not None
 
 
+def found_in(parent: str, prefix: str = ".") -> list[str]:
+    names = sorted({name for entry in coherence.listdir(parent) if (name := workspace_of(entry))})
+    return [os.path.join(parent, name) for name in names if name.startswith(prefix)]
+
+
 def sweep(parent: str, prefix: str = ".") -> list[str]:
     """Remove the workspaces that no live job holds, and return their paths."""
-    names = sorted({name for entry in coherence.listdir(parent) if (name := workspace_of(entry))})
-    paths = (os.path.join(parent, name) for name in names if name.startswith(prefix))
-    return [path for path in paths if remove_if_dead(path)]
+    return list(filter(remove_if_dead, found_in(parent, prefix)))
+
+
+def sweep_drafts(parent: str) -> None:
+    """Unasked, where nothing else tidies up after a killed job. Without locks, a live job would seem dead."""
+    if not coherence.keeps_locks_local(parent):
+        with contextlib.suppress(OSError):
+            sweep(parent, ".draft-")

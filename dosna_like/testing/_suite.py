@@ -232,7 +232,7 @@ class BackendSuite:
                 done.append(region[0].start)
                 return np.arange(region[0].start, region[0].stop)
 
-            return pool.generate("x", 39, "i8", block, chunks=2, compression=compression, resume=True)
+            return pool.generate("x", 39, "i8", block, chunks=2, compression=compression, resume="trust")
 
         with pytest.raises(dn.CollectiveError):
             run(30)

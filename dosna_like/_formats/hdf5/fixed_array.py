@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dosna_like._formats.hdf5.structure import UNDEFINED, Read, is_sound, sealed
-from dosna_like._grid import Array
+from dosna_like._grid import Array, runs
 
 _HEADER_SIZE, _PREFIX_SIZE = 28, 14
 _KEPT_PAGES = 256
@@ -100,21 +100,39 @@ class FixedArray:
             yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
             yield offset + len(body), new[-4:]
 
-    def build(self, numbers: Array, addresses: Array, sizes: Array) -> bytes:
-        """The whole data block, to be written at `self.block`, holding just these chunks."""
-        table = np.zeros((self.count, self.width), np.uint8)
-        table[:, :8] = 0xFF
-        table[numbers, :8] = addresses.astype("<u8").view(np.uint8).reshape(-1, 8)
-        if self.width > 8:
-            table[numbers, 8:-4] = sizes.astype("<u8").view(np.uint8).reshape(-1, 8)[:, : self.width - 12]
-        return self._block_of(table)
+    def emptied(self) -> Iterator[tuple[int, bytes]]:
+        """The (offset, bytes) of a data block without a chunk, a few pages at a time."""
+        if self.pages > 1:
+            yield self.block, sealed(self._prefix + np.packbits(np.ones(self.pages, bool)).tobytes())
+        full = self._page(self._table(self.per_page))
+        for page in range(0, self.pages - 1, _KEPT_PAGES):
+            yield self._page_span(page)[0], full * min(_KEPT_PAGES, self.pages - 1 - page)
+        yield self._page_span(self.pages - 1)[0], self._page(self._table(self._entries_in(self.pages - 1)))
+
+    def filled(self, numbers: Array, addresses: Array, sizes: Array) -> Iterator[tuple[int, bytes]]:
+        """The (offset, bytes) of the pages that hold these chunks and no others. The numbers ascend."""
+        for start, stop in runs(numbers // self.per_page):
+            page, slots = int(numbers[start]) // self.per_page, numbers[start:stop] % self.per_page
+            table = self._table(self._entries_in(page))
+            table[slots, :8] = addresses[start:stop].astype("<u8").view(np.uint8).reshape(-1, 8)
+            if self.width > 8:
+                lengths = sizes[start:stop].astype("<u8").view(np.uint8).reshape(-1, 8)
+                table[slots, 8:-4] = lengths[:, : self.width - 12]
+            yield self._page_span(page)[0], self._page(table)
+
+    def stored_from(self, read: Read, first: int) -> Iterator[int]:
+        """The numbers of the chunks that have a place, from this one on."""
+        for page in range(first // self.per_page, self.pages):
+            if found := self._read_page(read, page):
+                addresses = np.ndarray(self._entries_in(page), "<u8", found, self._lead, (self.width,))
+                numbers = page * self.per_page + np.flatnonzero(addresses != UNDEFINED)
+                yield from numbers[numbers >= first].tolist()
 
     def copied(self, read: Read, address: int, count: int, kept: int) -> bytes:
         """A whole index of `count` entries, to be written at `address`, with the first `kept` of these."""
         fields = self._prefix[5], self.width, self.per_page.bit_length() - 1, count, address + _HEADER_SIZE
         header = sealed(b"FAHD\0" + struct.pack("<BBBQQ", *fields))
-        table = np.zeros((count, self.width), np.uint8)
-        table[:, :8] = 0xFF
+        table = self._table(count)
         for first in range(0, kept, self.per_page):
             if page := self._read_page(read, first // self.per_page):
                 entries = np.frombuffer(page[self._lead : -4], np.uint8).reshape(-1, self.width)[
@@ -132,9 +150,20 @@ class FixedArray:
         )
         return b"".join(map(sealed, [self._prefix + bitmap, *pages]))
 
+    def _table(self, count: int) -> Array:
+        """The entries of chunks that were never written."""
+        table = np.zeros((count, self.width), np.uint8)
+        table[:, :8] = 0xFF
+        return table
+
+    def _page(self, table: Array) -> bytes:
+        return sealed(self._prefix[: self._lead] + table.tobytes())
+
+    def _entries_in(self, page: int) -> int:
+        return int(min(self.per_page, self.count - page * self.per_page))
+
     def _page_span(self, page: int) -> tuple[int, int]:
-        entries = min(self.per_page, self.count - page * self.per_page)
-        return self._first + page * self._page_size, self._lead + entries * self.width + 4
+        return self._first + page * self._page_size, self._lead + self._entries_in(page) * self.width + 4
 
     def _bitmap(self, read: Read) -> Array:
         head = self._read_sound(read, self.block, _PREFIX_SIZE + self._bitmap_size + 4, self._prefix)

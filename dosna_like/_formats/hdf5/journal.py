@@ -2,17 +2,17 @@
 
 import os
 import threading
-import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
+from dosna_like._formats.hdf5.checksums import checksum
 from dosna_like._grid import Array, portion
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 
 RECORD = np.dtype([("number", "<i8"), ("address", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
-"""Where a chunk went. The checksum is a CRC-32 of the stored bytes, and is taken only for a journal."""
+"""Where a chunk went. The checksum is a CRC-32 of the stored bytes, or zero if nothing needs it."""
 JOURNAL = "journal-"
 
 
@@ -47,7 +47,7 @@ def confirmed(file: Descriptor, records: Array) -> Array:
     """Journals are only hints: a chunk counts if its bytes are really there."""
     size = file.size()
     good = [
-        0 < length <= size - address <= size and zlib.crc32(file.read(address, length)) == checksum
-        for _, address, length, checksum in records.tolist()
+        0 < length <= size - address <= size and checksum(file.read(address, length)) == expected
+        for _, address, length, expected in records.tolist()
     ]
     return records.compress(good)

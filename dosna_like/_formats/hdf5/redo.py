@@ -1,4 +1,4 @@
-"""Changing a live file so that a kill at any moment leaves it repairable.
+"""Changing a live file so that a kill at any moment leaves it repairable, and with `sync` a power cut too.
 
 The change is first recorded in the sidecar, then applied, then cleared. One of chunks has the superblock
 and then, for each page of the index, its entries and its checksum. One of attributes ends with the
@@ -13,15 +13,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Read, Superblock, sealed
+from dosna_like._formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock, sealed
 from dosna_like._system import coherence
 from dosna_like._system.descriptor import Descriptor
 from dosna_like._system.sidecar import await_early_readers, read_locked
+from dosna_like._system.syncing import sync_path
 
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
 _PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
 _MAGIC = b"DNREDO01"
 _MARK = b"\3"  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
+_SHOWING = (SIGNATURE, b"OHDR", b"OCHK")  # A superblock or a header shows readers the rest, so it waits.
 
 
 class Patch(NamedTuple):
@@ -110,12 +112,27 @@ def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, b
     body = b"".join(_PATCH.pack(patch.offset, len(patch.new)) + patch.old + patch.new for patch in patches)
     await_early_readers(sidecar, file)
     coherence.count_change(sidecar)  # Before the change too, in case of a kill.
-    if sync:
-        os.fsync(file.fd)
-    sidecar.write(0, _HEAD.pack(_MAGIC, len(body), zlib.crc32(body)) + body)
-    if sync:
-        os.fsync(sidecar.fd)
-    _apply(sidecar, file, patches, sync)
+    is_new = sync and not sidecar.size()
+    if sync:  # An index may point only to bytes that are on the disk.
+        file.sync()
+    try:
+        sidecar.write(0, _HEAD.pack(_MAGIC, len(body), zlib.crc32(body)) + body)
+        if sync:
+            sidecar.sync()
+        if is_new:
+            sync_path(os.path.dirname(sidecar.path))
+        _apply(sidecar, file, patches, sync)
+    except OSError:  # A change that has failed, as on a full disk, must not happen later.
+        with contextlib.suppress(OSError):
+            _undo(sidecar, file, patches, sync)
+        raise
+
+
+def _undo(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
+    for patch in patches:
+        if file.read(patch.offset, len(patch.old)) != patch.old:
+            file.write(patch.offset, patch.old)
+    _apply(sidecar, file, [], sync)
 
 
 def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
@@ -123,8 +140,10 @@ def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bo
         block = patches[-1].old
         file.write(0, sealed(block[:11] + _MARK + block[12 : SUPERBLOCK_SIZE - 4]))
     for patch in patches:
+        if sync and patch is patches[-1] and patch.new.startswith(_SHOWING):
+            file.sync()
         file.write(patch.offset, patch.new)
     if sync:
-        os.fsync(file.fd)
+        file.sync()
     sidecar.write(0, bytes(len(_MAGIC)))
     coherence.count_change(sidecar)

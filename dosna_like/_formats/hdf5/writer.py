@@ -4,14 +4,14 @@ import itertools
 import os
 import threading
 import uuid
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dosna_like._formats.hdf5 import codecs, placing
-from dosna_like._formats.hdf5.create import is_indexed
+from dosna_like._formats.hdf5.checksums import checksum
+from dosna_like._formats.hdf5.create import Skeleton, is_indexed
 from dosna_like._formats.hdf5.fixed_array import FixedArray
 from dosna_like._formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed, dealt_records
 from dosna_like._formats.hdf5.structure import Superblock
@@ -93,12 +93,15 @@ class ChunkWriter:
     """
 
     def __init__(
-        self, path: str, layout: Layout, address: int, group: Group, journaled: bool = False
+        self, path: str, layout: Layout, skeleton: Skeleton, group: Group, sync: bool, journaled: bool = False
     ) -> None:
-        self._layout, self._address, self._group = layout, address, group
+        self._layout, (self._address, self._checksums), self._group = layout, skeleton, group
+        self._checked = journaled or bool(self._checksums.chunks)
         self._tiling, self._folder = Tiling(layout.shape, layout.chunks), os.path.dirname(path)
         token = uuid.uuid4().hex
-        self._joint = coherence.JointFile(path, group, self._beside(_SCRAPS + token) if journaled else None)
+        self._joint = coherence.JointFile(
+            path, group, sync, self._beside(_SCRAPS + token) if journaled else None
+        )
         self.file = self._appended_to = self._joint.file
         if self.file.remote and group.rank and is_indexed(layout):
             self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
@@ -124,12 +127,14 @@ class ChunkWriter:
                 written.append(self._append(numbers, encode_chunks(layout, numbers, chunks)))
                 continue
             write_plain(self._joint, self._address, numbers, chunks)
-            if self._journal:
+            if self._checked:
                 written.append(
                     self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks))
                 )
-        if encoded:
-            self._records[self._appended_to.path].extend(written)
+        self._note(written)
+
+    def _note(self, written: list[Array]) -> None:
+        self._records[self._appended_to.path].extend(written)
         if self._journal:
             self._journal.add(np.concatenate(written))
 
@@ -145,8 +150,8 @@ class ChunkWriter:
         stored = [as_chunks(layout, data)[0] for _, data in chunks]
         for start, stop in stretches(numbers):
             self._joint.write(int(addresses[start]), *stored[start:stop])
-        if self._journal:
-            self._journal.add(self._describe(numbers, addresses, stored))
+        if self._checked:
+            self._note([self._describe(numbers, addresses, stored)])
 
     def _append(self, numbers: Array, stored: list[bytes]) -> Array:
         ends = list(itertools.accumulate(map(len, stored), initial=0))
@@ -157,8 +162,8 @@ class ChunkWriter:
     def _describe(self, numbers: Array, addresses: Array, stored: list[bytes]) -> Array:
         records = np.zeros(len(numbers), RECORD)
         records["number"], records["address"], records["size"] = numbers, addresses, list(map(len, stored))
-        if self._journal:
-            records["checksum"] = list(map(zlib.crc32, stored))
+        if self._checked:
+            records["checksum"] = list(map(checksum, stored))
         return records
 
     def _reserve(self, size: int) -> int:
@@ -189,17 +194,19 @@ class ChunkWriter:
 
     def finish(self) -> None:
         """Collective. Complete the file."""
-        if not is_indexed(self._layout):
-            self._joint.settle()
-            return
         group, records = self._group, {path: _joined(found) for path, found in self._records.items()}
-        self._appended_to.flush()
-        in_parts = sum(int(found["size"].sum()) for path, found in records.items() if path != self.file.path)
-        ends, sizes = zip(*group.share((self._free, in_parts)), strict=True)
-        if any(sizes):
-            self._move_parts(records, ends[0] + sum(sizes[: group.rank]), ends[0] + sum(sizes))
+        if is_indexed(self._layout):
+            self._appended_to.flush()
+            in_parts = sum(int(own["size"].sum()) for path, own in records.items() if path != self.file.path)
+            ends, sizes = zip(*group.share((self._free, in_parts)), strict=True)
+            if any(sizes):
+                self._move_parts(records, ends[0] + sum(sizes[: group.rank]), ends[0] + sum(sizes))
+        else:
+            self._joint.settle()
+            if not self._checksums.chunks:
+                return
         everyone = group.gather(_joined(list(records.values())))
-        group.first(lambda: self._write_index(_joined(everyone)))
+        group.first(lambda: self._complete(_joined(everyone)))
         self.file.renew()
 
     def _move_parts(self, records: dict[str, Array], address: int, end: int) -> None:
@@ -224,13 +231,18 @@ class ChunkWriter:
             found["address"], address = places, address + int(found["size"].sum())
         self._joint.settle()
 
-    def _write_index(self, records: Array) -> None:
-        index = FixedArray(self.file.read, self._address, len(self._tiling))
-        block = Superblock.read(self.file.read)
-        end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
-        self.file.write(index.block, index.build(records["number"], records["address"], records["size"]))
-        self.file.write(0, block.ending_at(end))
-        self.file.resize(end)
+    def _complete(self, records: Array) -> None:
+        """Jobs that resumed each other may both have written a chunk."""
+        records = records[np.unique(records["number"], return_index=True)[1]]
+        self._checksums.write(self.file, records["number"], records["checksum"])
+        if is_indexed(self._layout):
+            index = FixedArray(self.file.read, self._address, len(self._tiling))
+            block = Superblock.read(self.file.read)
+            end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
+            for offset, page in index.filled(records["number"], records["address"], records["size"]):
+                self.file.write(offset, page)
+            self.file.write(0, block.ending_at(end))
+            self.file.resize(end)
         self.file.flush()
 
     def close(self) -> None:

@@ -15,13 +15,14 @@ from typing import TypeVar
 
 from dosna_like._errors import CorruptDataError, PoolNotFoundError
 from dosna_like._formats.zarr.documents import DOCUMENT, as_text, group_document, has_attr
-from dosna_like._formats.zarr.stored import FORMAT, check_format
+from dosna_like._formats.zarr.stored import check_format
 from dosna_like._system.blobs import Blob
 from dosna_like._system.s3 import S3Blobs
 from dosna_like._system.s3_client import pause
 from dosna_like._system.threads import in_order
 
 _T = TypeVar("_T")
+_FORMAT = 1
 _ATTR = "dosna_like_pool"
 _VERSION = re.compile(r"[\w-]{1,40}\.[0-9a-f]{32}", re.ASCII)
 _KEPT_CHANGES = 256
@@ -74,7 +75,7 @@ class Catalog:
             return blob, None if blob else Listing()
         try:
             fields = json.loads(blob.data)["attributes"][_ATTR]
-            check_format(self.blobs.url, fields.pop("format"))
+            check_format(self.blobs.url, fields.pop("format"), _FORMAT)
             listing = Listing(**fields)
             if not all(map(is_version, listing.prefixes())):
                 raise ValueError("it names a prefix that is not of the pool")
@@ -108,7 +109,7 @@ class Catalog:
             if dataclasses.asdict(listing) == before:
                 break
             listing.changes = [*listing.changes, token][-_KEPT_CHANGES:]
-            text = as_text(group_document({_ATTR: {"format": FORMAT, **vars(listing)}}))
+            text = as_text(group_document({_ATTR: {"format": _FORMAT, **vars(listing)}}))
             if self.blobs.swap(DOCUMENT, blob, text):
                 break
             pause(min(attempt, 6))

@@ -101,7 +101,7 @@ def blosc(name: str, level: int, itemsize: int, blocksize: int = 0) -> Document:
 def codecs_for(compression: str | None, level: int | None, itemsize: int) -> list[Document]:
     """Blosc's levels end at 9. Its level n is zstd's level 2n - 1, and LZ4's acceleration 10 - n."""
     if compression is None:
-        return []
+        return [CHECKSUM]
     assert level is not None
     if compression == "gzip":
         return [{"name": "gzip", "configuration": {"level": level}}, CHECKSUM]

@@ -70,8 +70,7 @@ class Encoding:
             )
         elif self.compressor == "gzip":
             data = imagecodecs.gzip_encode(data, settings["level"])
-        stored = bytes(data)
-        return stored + struct.pack("<I", google_crc32c.value(stored)) if self.checked else stored
+        return b"".join([data, struct.pack("<I", google_crc32c.value(data)) if self.checked else b""])
 
     def decode(self, stored: bytes) -> Array:
         """Raises ValueError or RuntimeError on damage."""

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import json
 import uuid
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from dosna_like._formats.zarr import documents
 from dosna_like._formats.zarr.chunks import ZarrChunks
 from dosna_like._formats.zarr.documents import DOCUMENT
 from dosna_like._formats.zarr.encoding import Document, encoding_of
+from dosna_like._formats.zarr.ranges import Ranges
 from dosna_like._formats.zarr.typed_attrs import exact_form, exact_value, type_as_json, type_from_json
 from dosna_like._geometry import GEOMETRY_ATTR, from_text
 from dosna_like._grid import Tiling
@@ -23,12 +25,14 @@ from dosna_like._sources.layouts import check_chunk_size, found_layout
 from dosna_like._system.blobs import Blob, Blobs
 from dosna_like.storage import Layout
 
-FORMAT = 1
+FORMAT = 2
+"""From version 2 on, an array says which of its chunks have been written."""
 NOTE = "dosna_like_store"
 """The name of our attribute."""
 
 
 def new_document(layout: Layout, attrs: Mapping[str, Any]) -> Document:
+    """That of an array with every chunk written."""
     note = {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
@@ -36,6 +40,8 @@ def new_document(layout: Layout, attrs: Mapping[str, Any]) -> Document:
         "compression": [layout.compression, layout.compression_opts],
         "growing": layout.growing,
         "forms": {},
+        "written": str(Ranges().joined([range(len(Tiling(layout.shape, layout.chunks)))])),
+        "shrinks": 0,
     }
     codecs = documents.codecs_for(layout.compression, layout.compression_opts, layout.dtype.itemsize)
     return with_attrs(documents.array_document(layout, codecs, {NOTE: note}), attrs)
@@ -59,17 +65,31 @@ def with_attrs(document: Document, changes: Mapping[str, Any]) -> Document:
     return document | {"attributes": kept | {NOTE: attrs[NOTE] | {"forms": forms}}}
 
 
+def with_note(document: Document, **changes: object) -> Document:
+    """An array of version 1 has none of these fields, and stays as it is."""
+    attrs = document["attributes"]
+    kept = {name: value for name, value in changes.items() if name in attrs[NOTE]}
+    return document | {"attributes": attrs | {NOTE: attrs[NOTE] | kept}}
+
+
+def written_in(document: Document) -> Ranges:
+    return _parsed(document["attributes"][NOTE].get("written", ""))
+
+
+_parsed = functools.lru_cache(16)(Ranges.parse)
+
+
 def is_stored(blob: Blob | None) -> bool:
     """Whether a `zarr.json` is that of a dataset of a store, however damaged."""
     return documents.has_attr(blob, NOTE)
 
 
-def check_format(url: str, number: object) -> None:
+def check_format(url: str, number: object, latest: int = FORMAT) -> None:
     if not isinstance(number, int) or number < 1:
         raise CorruptDataError(f"{url} has no valid format version")
-    if number > FORMAT:
+    if number > latest:
         raise OSError(
-            f"{url} has format version {number}, but this release reads up to version {FORMAT}; "
+            f"{url} has format version {number}, but this release reads up to version {latest}; "
             "upgrade dosna_like"
         )
 
@@ -125,7 +145,9 @@ class StoredArray(ZarrChunks):
         try:
             document = json.loads(blob.data) if blob else {}
             version = document["attributes"][NOTE]["id"] if is_stored(blob) else None
-        except (ValueError, TypeError, KeyError) as error:
+            if version and document["attributes"][NOTE].get("format") == FORMAT:
+                written_in(document)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._unreadable(error) from None
         if not blob or version is None or self.version not in (None, version):
             raise FileNotFoundError(
@@ -143,6 +165,22 @@ class StoredArray(ZarrChunks):
             raise OSError(
                 f"{self.blobs.url} has shrunk or changed from {own} to {shape}; call refresh() on it"
             )
+
+    def _fetch(self, number: int) -> bytes | None:
+        """Another job may have written the chunk, and recorded that, since it was found absent."""
+        stored = super()._fetch(number)
+        if stored is None and self.was_written(number) and (stored := super()._fetch(number)) is None:
+            self.check_never_written(number)
+        return stored
+
+    def was_written(self, number: int) -> bool:
+        """As far as the description that was last read says."""
+        return written_in(self._latest[1]).has(number)
+
+    def check_never_written(self, number: int) -> None:
+        """For a chunk that is absent."""
+        if self.was_written(number):
+            raise self.damaged(number, f"it was written, but {self.key(number)} has since been deleted")
 
     def attrs(self) -> dict[str, Any]:
         attrs = json.loads(json.dumps(self.document()["attributes"]))  # The caller may change its lists.

@@ -37,6 +37,11 @@ def _drafts(target: S3Blobs, entries: list[str], whole: bool) -> list[S3Blobs]:
     return [draft for draft in drafts if bool(draft.get(DOCUMENT)) == whole]
 
 
+def whole_draft(target: S3Blobs) -> S3Blobs | None:
+    """The array, for as long as a job replaces it or after one was killed in that."""
+    return next(iter(_drafts(target, target.entries(), whole=True)), None)
+
+
 def check_prefix(target: S3Blobs, overwrite: bool) -> bool:
     """Whether there is an array to replace. What has a lease and no description is a dead export's."""
     check_not_of_a_store(target)

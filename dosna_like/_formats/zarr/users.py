@@ -17,6 +17,7 @@ from dosna_like._formats.zarr.chunks import ZarrChunks
 from dosna_like._formats.zarr.documents import DOCUMENT
 from dosna_like._formats.zarr.encoding import Encoding, encoding_of
 from dosna_like._formats.zarr.stored import NOTE, StoredArray, is_stored
+from dosna_like._formats.zarr.uploading import whole_draft
 from dosna_like._geometry import Dimension, Geometry, check_fits, from_dimensions
 from dosna_like._grid import Array, Region, Tiling
 from dosna_like._sources.chunked import ChunkedSource
@@ -36,7 +37,14 @@ def open_zarr(root: Blobs, key: str | None) -> Source:
         return ours
     if isinstance(root, S3Blobs) and (found := _in_a_pool(root, key, described=blob is not None)):
         return StoredArray(found)
-    return _opened(UsersArray(root, key))
+    try:
+        return _opened(UsersArray(root, key))
+    except FileNotFoundError:
+        if blob or not isinstance(root, S3Blobs):
+            raise
+        with contextlib.suppress(PermissionError):
+            root = whole_draft(root) or root
+    return _opened(UsersArray(root, key))  # The job that was replacing it may have finished.
 
 
 def _of_a_store(blobs: Blobs, blob: Blob | None) -> Source | None:

@@ -2,7 +2,8 @@
 
 Of a file system that is not local we assume only that each client caches data, lengths and names, and
 writes back whole pages; that what a client wrote is on the server after `fsync`; and that listing a folder
-renews its names, and `fsync` a file's length. On a local file system, all of this costs nothing.
+past the cache renews its names, and `fsync` a file's length.
+On a local file system, all of this costs nothing.
 
 - `mounts` tells the two apart.
 - `names` looks names up afresh.
@@ -14,8 +15,23 @@ renews its names, and `fsync` a file's length. On a local file system, all of th
 
 from dosna_like._system.coherence.folders import is_folder, make_folder, make_folders
 from dosna_like._system.coherence.joint import JointFile
-from dosna_like._system.coherence.mounts import PAGE, agree_on_remote, file_system, is_remote
-from dosna_like._system.coherence.names import GONE, exists, listdir, renew_names, renew_names_if_due
+from dosna_like._system.coherence.mounts import (
+    PAGE,
+    agree_on_remote,
+    announce_client,
+    file_system,
+    is_remote,
+    keeps_locks_local,
+    notice_clients,
+)
+from dosna_like._system.coherence.names import (
+    GONE,
+    exists,
+    is_unlinked,
+    listdir,
+    renew_names,
+    renew_names_if_due,
+)
 from dosna_like._system.coherence.opening import flush_path, open_current
 from dosna_like._system.coherence.turns import Moment, new_call, new_read, new_write
 from dosna_like._system.coherence.watching import continue_count, count_change, open_watched, sidecar_path
@@ -26,6 +42,7 @@ __all__ = [
     "JointFile",
     "Moment",
     "agree_on_remote",
+    "announce_client",
     "continue_count",
     "count_change",
     "exists",
@@ -33,12 +50,15 @@ __all__ = [
     "flush_path",
     "is_folder",
     "is_remote",
+    "is_unlinked",
+    "keeps_locks_local",
     "listdir",
     "make_folder",
     "make_folders",
     "new_call",
     "new_read",
     "new_write",
+    "notice_clients",
     "open_current",
     "open_watched",
     "renew_names",

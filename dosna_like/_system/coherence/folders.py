@@ -9,7 +9,7 @@ import os
 import time
 
 from dosna_like._system.coherence.mounts import is_remote
-from dosna_like._system.coherence.names import GONE, exists
+from dosna_like._system.coherence.names import GONE, exists, listdir
 
 _TRIES = 20
 
@@ -19,7 +19,7 @@ def is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)
     try:
-        os.listdir(path)
+        listdir(path)
     except OSError:
         return False
     return True

@@ -27,8 +27,10 @@ class JointFile:
     borders of its share, goes to rank 0. With a `log`, held parts also go to that file, to outlive a kill.
     """
 
-    def __init__(self, path: str, group: "Group", log: str | None = None) -> None:
+    def __init__(self, path: str, group: "Group", sync: bool = False, log: str | None = None) -> None:
+        """With `sync`, the file will be synced, so the disk starts early."""
         self.file = open_current(path, os.O_RDWR)
+        self.file.write_behind = sync
         self._group, self._log_path = group, log
         self._log: Descriptor | None = None
         self._logged = 0

@@ -6,7 +6,6 @@ import functools
 import itertools
 import mmap
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,7 +14,7 @@ import numpy as np
 
 from dosna_like._grid import Array
 from dosna_like._system.coherence.mounts import is_remote
-from dosna_like._system.coherence.names import GONE, exists, renew_names
+from dosna_like._system.coherence.names import GONE, exists, forget_absence, renew_names
 from dosna_like._system.descriptor import Descriptor, statx
 
 _TRIES = 30
@@ -48,15 +47,15 @@ class Remote(Descriptor):
             file.status()
             file.drop_cache()
 
-    def drop_cache(self) -> None:
-        if sys.platform == "linux":
-            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-
     def flush(self) -> None:
-        try:
-            os.fsync(self.fd)
-        except OSError as error:  # This is where a client learns of a full disk.
-            raise self.named(error) from None
+        self.sync()
+
+    def follow_name(self) -> None:
+        """NFS turns a name that is removed while it is open into a hidden one, which keeps its folder."""
+        with contextlib.suppress(OSError), open_current(self.path) as named:
+            if os.path.samestat(os.fstat(self.fd), os.fstat(named.fd)):
+                os.dup2(named.fd, self.fd, inheritable=False)
+                vars(self).pop("_direct", None)
 
     def is_at(self, path: str) -> bool:
         """Also renews this file, so that whoever holds a lock needs only this one call."""
@@ -120,9 +119,13 @@ def open_remote(make: Callable[[str, int], _R], path: str, flags: int) -> _R:
             file.status()
             return file
         except OSError as error:  # Another host has made or removed the name since the listing.
-            broken_link = error.errno == errno.ENOENT and attempt >= 3
-            if error.errno not in (*GONE, errno.EEXIST) or attempt == _TRIES or broken_link:
+            broken_link = error.errno == errno.ENOENT and os.path.islink(path)
+            if error.errno not in (*GONE, errno.EEXIST) or broken_link:
                 raise
+            if attempt == _TRIES:
+                raise OSError(errno.EIO, f"this host lists {path} but cannot open it: {error}") from None
+            if present and attempt >= 2:
+                forget_absence(path)
         time.sleep(0.01 * attempt)
     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
