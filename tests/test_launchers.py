@@ -1,14 +1,13 @@
 """Who the ranks are under each launcher, and what each rank may use. Real Slurm is in tests/cluster."""
 
 import os
+import re
 import sys
-import warnings
 
 import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._ranks import choice
 from dosna_like._system import host, launcher
 from support import MPIEXEC, run, script
 
@@ -61,11 +60,13 @@ def test_tasks_that_mpi_cannot_connect_may_read_but_not_write(tmp_path, pmix):
         with dn.Cluster("store", mode="r") as cluster:
             x = cluster["p"]["x"]
             print(x.sum(), [b["data"].tolist() for b in dn.Loader(x, 4, rank=1, world_size=4)])
-            x.regions()
+            for divide in (x.regions, dn.Table({"x": x}).shard, dn.Loader(x, 4).__iter__):
+                try: divide()
+                except dn.CollectiveError as error: print(error, file=sys.stderr)
         dn.Cluster("store")
     """
     done = run(code, env=SRUN | pmix, ok=False, cwd=tmp_path)
-    assert done.stdout == "28 [[1], [5]]\n" and "regions() gives each of them all the data" in done.stderr
+    assert done.stdout == "28 [[1], [5]]\n" and done.stderr.count("since MPI cannot connect them") == 3
     assert "--mpi=" in done.stderr.splitlines()[-1] and 'comm="self"' in done.stderr.splitlines()[-1]
 
 
@@ -129,21 +130,41 @@ def test_a_task_may_launch_ranks_of_its_own():
 @pytest.mark.parametrize(
     "divide",
     [
-        lambda: dn.Loader(np.arange(4), 2),
         lambda: dn.Table({"x": np.arange(4)}).shard(),
         lambda: dn.asdataset(np.arange(4)).regions(),
     ],
-    ids=["Loader", "shard", "regions"],
+    ids=["shard", "regions"],
 )
-def test_a_worker_that_would_get_all_the_data_warns_once(environment, monkeypatch, divide):
-    monkeypatch.setattr(choice, "_warned", False)
+def test_a_worker_that_would_get_all_the_data_is_refused(environment, divide):
     environment(LOCAL_RANK=1, WORLD_SIZE=2, DOSNA_LIKE_COMM="self")  # Lightning sets no RANK.
-    with warnings.catch_warnings(action="error"):
+    divide()
+    environment(DOSNA_LIKE_COMM="")
+    with pytest.raises(dn.CollectiveError, match=r'among the 2 ranks, since they have no .* comm="self"'):
         divide()
-        environment(DOSNA_LIKE_COMM="")
-        with pytest.warns(dn.DataWarning, match=r'one of 2 workers.* comm="torch"'):
-            divide()
-        divide()
+
+
+def test_with_one_process_torchs_ranks_are_that_process(environment):
+    assert dn.mpi_size("torch") == 1 and dn.asdataset(np.arange(4), comm="torch").sum() == 6
+    assert "init_process_group first" in run("dn.mpi_size('torch')", env=SRUN, ok=False).stderr
+
+
+PROGRESS = """
+    from dosna_like._engine import progress
+    progress._LINE_EVERY = 0.05
+    for chosen in (None, False):
+        pool = dn.Cluster("m", backend="memory", threads=1, progress=chosen).create_pool("p")
+        x = pool.create_dataset("x", data=np.arange(40), chunks=1)
+        x.map(lambda block: time.sleep(0.03) or block, f"with {chosen}", blocks=1)
+"""
+
+
+def test_under_a_launcher_long_work_prints_plain_lines():
+    lines = [line for line in run(PROGRESS, 2).stderr.splitlines() if "map" in line]
+    form = r"dosna_like: map\('with None'\) has done (\d+) of 40 blocks in 0:00:\d\d"
+    counts = [int(re.fullmatch(form, line)[1]) for line in lines]
+    assert counts == sorted(counts) and counts[0] < 40
+    assert run(PROGRESS).stderr == ""
+    assert run("dn.asdataset(np.arange(40), chunks=1).sum()", 2).stderr == ""
 
 
 @pytest.fixture

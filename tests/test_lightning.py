@@ -66,6 +66,18 @@ def test_every_checkpoint_resumes_with_the_next_batch(tmp_path, when, options):
         assert resumed.weight == whole.weight
 
 
+def test_a_batch_has_tensors_and_is_weighted_by_its_rows():
+    class Mean(lightning.LightningModule):
+        def validation_step(self, batch):
+            assert torch.is_tensor(batch["hits"].values) and isinstance(batch["name"], np.ndarray)
+            self.log("mean", batch["x"].mean())
+
+    columns = {"hits": dn.Ragged(np.ones(10), range(11)), "name": np.array(["a"] * 10), "x": np.arange(10.0)}
+    loader, trainer = dn.Loader(columns, 4), lightning.Trainer(accelerator="cpu", logger=False)
+    assert trainer.validate(Mean(), loader, verbose=False) == [{"mean": 4.5}]
+    assert isinstance(next(iter(loader))["x"], np.ndarray)
+
+
 def test_workers_and_a_precision_that_rebuilds_the_batch():
     model = fit(Recorder(workers=2), precision="64-true", num_sanity_val_steps=0)
     assert model.steps == fit(Recorder()).steps and model.validated == [*range(ROWS)] * EPOCHS

@@ -41,6 +41,10 @@ def global_batches(loaders, steps=None, of=lambda batch: batch["x"]):
     return [[int(n) for batch in step for n in of(batch)[batch.mask]] for step in together]
 
 
+def flat(batches):
+    return [*itertools.chain(*batches)]
+
+
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dosna_like")]
 
@@ -48,8 +52,9 @@ def our_threads():
 @pytest.mark.parametrize("last", LAST)
 def test_the_sharding_rule_exhaustively(last):
     for count, size, ranks in itertools.product(range(26), range(1, 13), range(1, 9)):
-        seen = []
-        for step in range(step_count(count, size, last)):
+        seen, steps = [], step_count(count, size, last)
+        moves = last == "short" and count >= steps * ranks > 0 and count - (steps - 1) * size < ranks
+        for step in range(steps):
             shards = [shard_of(count, size, last, step, rank, ranks) for rank in range(ranks)]
             valid = [len(shard.valid) for shard in shards]
             assert valid == sorted(valid, reverse=True) and valid[0] - valid[-1] <= 1
@@ -57,10 +62,13 @@ def test_the_sharding_rule_exhaustively(last):
                 assert len(shard.valid) + shard.padding == (
                     -(-size // ranks) if last == "pad" else len(shard.valid) or 1
                 )
-                assert (
-                    shard.global_count == sum(valid) == min(size, count - step * size)
-                    and 0 <= shard.repeated < count
-                )
+                assert shard.global_count == sum(valid) and 0 <= shard.repeated < count
+                if moves:  # As few rows move as can, and from the latest steps.
+                    left = count - shards[-1].valid.stop
+                    assert ranks <= sum(valid) <= size and not shard.padding
+                    assert left == (steps - step - 1) * ranks or sum(valid) == size
+                else:
+                    assert sum(valid) == min(size, count - step * size)
                 seen += shard.valid
         assert seen == list(range(count - count % size if last == "drop" else count))
 
@@ -85,7 +93,8 @@ def test_the_order_and_the_seeds_do_not_depend_on_the_ranks(order):
     for of in (lambda batch: batch["x"], lambda batch: batch.index, lambda batch: batch.seeds):
         alone = global_batches(on_ranks(1, numbers(23), 6, **order), of=of)
         for ranks, last in ((2, "pad"), (4, "short"), (7, "short")):
-            assert global_batches(on_ranks(ranks, numbers(23), 6, last=last, **order), of=of) == alone
+            batches = global_batches(on_ranks(ranks, numbers(23), 6, last=last, **order), of=of)
+            assert len(batches) == len(alone) and flat(batches) == flat(alone)
 
 
 @pytest.mark.collective
@@ -162,6 +171,63 @@ def test_resuming_on_other_ranks(shuffle):
     assert [*map(len, rest)] == [6, 5] and rest == global_batches(
         on_ranks(1, numbers(23), 6, shuffle=shuffle)
     )[2:]
+
+
+def test_rows_move_to_a_last_step_that_would_leave_a_rank_without_any():
+    steps = list(zip(*on_ranks(3, np.arange(13), 4), strict=True))
+    assert [[batch["data"].tolist() for batch in step] for step in steps] == [
+        [[0, 1], [2], [3]],
+        [[4], [5], [6]],
+        [[7], [8], [9]],
+        [[10], [11], [12]],
+    ]
+    assert [{batch.global_count for batch in step} for step in steps] == [{4}, {3}, {3}, {3}]
+    assert all(batch.mask.all() for step in steps for batch in step)
+
+
+@pytest.mark.parametrize("last", ["short", "pad"])
+def test_resuming_on_other_ranks_after_rows_have_moved(last):
+    source, options = (numbers(21), 5), {"shuffle": True, "prefetch": 0}
+    order = flat(global_batches(on_ranks(1, *source, **options)))
+    for steps, first, second in itertools.product((2, 3), (1, 3, 4), (1, 2, 4, 6)):
+        loaders = on_ranks(first, *source, **options)
+        batches = global_batches(loaders, steps)
+        assert all(loader.state_dict() == loaders[0].state_dict() for loader in loaders)
+        loaders = resumed(loaders[-1], second, *source, last=last, **options)
+        batches += global_batches(loaders, 1)
+        batches += global_batches(resumed(loaders[0], 3, *source, **options))
+        assert flat(batches) == order and len(batches) == 5
+
+
+def state_after_a_step(*arguments, **options):
+    loader = dn.Loader(*arguments, **options)
+    next(iter(loader))
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def test_a_state_from_within_an_epoch_refuses_other_values(disk):
+    x, hits = np.arange(100), ragged([[1], [2, 3]] * 50)
+    state = state_after_a_step({"x": x, "hits": hits}, 10)
+    copy = disk.create_dataset("x", data=x, chunks=7, compression="gzip")
+    dn.Loader({"x": copy, "hits": hits, "added": x}, 10).load_state_dict(state)
+    for name, other in (("x", np.where(x == 41, 0, x)), ("hits", ragged([[1, 2], [3]] * 50))):
+        loader = dn.Loader({"x": x, "hits": hits, name: other}, 10)
+        with pytest.raises(ValueError, match=f"column '{name}' held other values"):
+            loader.load_state_dict(state)
+        loader.load_state_dict(dn.Loader({"x": x, "hits": hits}, 10).state_dict())
+
+    large = np.broadcast_to(x[:, None], (100, 30_000))
+    with pytest.raises(ValueError, match="held other values"):
+        dn.Loader(large[::-1], 10).load_state_dict(state_after_a_step(large, 10))
+    noisy = dn.Table({"x": x}).with_columns(noise=lambda rows: np.random.random(len(rows["x"])))
+    dn.Loader(noisy, 10).load_state_dict(state_after_a_step(noisy, 10))
+
+
+def test_a_state_from_within_an_epoch_refuses_a_sampler_that_gives_other_rows():
+    state = state_after_a_step(numbers(9), 2, sampler=lambda epoch: [3, 1, 4, 5])
+    dn.Loader(numbers(9), 2, sampler=lambda epoch: (3, 1, 4, 5)).load_state_dict(state)
+    with pytest.raises(ValueError, match="other samples"):
+        dn.Loader(numbers(9), 2, sampler=lambda epoch: [4, 5, 3, 1]).load_state_dict(state)
 
 
 def test_resuming_reads_no_skipped_row_and_refuses_another_loader(disk):

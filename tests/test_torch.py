@@ -85,21 +85,29 @@ def torchrun(tmp_path):
     return launch
 
 
-def test_workers_are_on_their_own_unless_told(torchrun):
+def test_workers_are_ranks_by_default(torchrun, tmp_path):
     code = """
-        import warnings
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            rows = [b["data"][b.mask] for b in dn.Loader(np.arange(9), 4, rank=rank, world_size=size)]
-            assert len(dn.Table({"x": np.arange(9)}, comm="self").shard()) == 9 and not caught
-            assert len(list(dn.Loader(np.arange(9), 1))) == 9 == len(dn.Table({"x": np.arange(9)}).shard())
-        (warning,) = caught
-        assert 'comm="torch"' in str(warning.message) and warning.filename == __file__
-        assert dn.mpi_size() == 1 and dn.mpi_comm() is None
-        dn.pprint(rank, np.concatenate(rows).tolist(), {"mpi4py", "torch"} & set(sys.modules))
+        import pytest, subprocess, torch
+        with dn.TableWriter("rows.h5", overwrite=True) as writer:
+            for batch in dn.Loader(np.arange(100), 32):
+                writer.append(batch, index=batch.index)
+        table = dn.Table.open("rows.h5", "table")
+        assert dn.mpi_comm() is None and len(dn.asdataset(np.arange(8), chunks=1).regions()) == 4
+        assert len(dn.Table({"x": np.arange(9)}, comm="self").shard()) == 9
+
+        def in_worker(_):
+            with pytest.raises(dn.CollectiveError, match="this is a DataLoader's worker"):
+                list(dn.Loader(np.arange(4), 2))
+            return dn.mpi_size(), dn.open("rows.h5", "table/data").sum()
+
+        if dn.mpi_is_root():
+            assert list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=in_worker)) == [(1, 4950)]
+            subprocess.run([sys.executable, "-c", "import dosna_like as dn; dn.mpi_barrier()"], check=True)
+        dn.pprint(dn.mpi_rank(), len(table.shard()), "mpi4py" in sys.modules)
     """
     done = torchrun(code, env={"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"})
-    assert sorted(done.stdout.splitlines()) == ["0 [0, 1, 4, 5, 8] set()", "1 [2, 3, 6, 7] set()"]
+    assert sorted(done.stdout.splitlines()) == ["0 50 False", "1 50 False"]
+    assert_same(dn.Table.open(tmp_path / "rows.h5", "table")["data"], np.arange(100))
 
 
 def test_collective_tests_pass_on_torchs_ranks(torchrun):
@@ -107,7 +115,7 @@ def test_collective_tests_pass_on_torchs_ranks(torchrun):
     files = [ROOT / f"tests/test_{name}.py" for name in ("ranks", "loader", "reductions")]
     chosen = "helpers or disagree or second_failure or test_reduce_ or under_mpi"
     no_mpi_plugin = ["-p", "no:pytest_mpi", "-o", "markers=mpi\ncollective"]
-    env = {"DOSNA_LIKE_COMM": "torch", "TEST_EXAMPLES": "1"}
+    env = {"TEST_EXAMPLES": "1"}
     assert " passed" in torchrun(["-m", "pytest", *no_mpi_plugin, "-k", chosen, *files], env=env).stdout
 
 
@@ -163,14 +171,14 @@ def test_process_groups_beside_the_programs_own_collectives(torchrun):
 
 def test_a_worker_that_exits_before_its_first_call(torchrun):
     code = "if os.environ['RANK'] == '1': dn.Cluster('store')"
-    done = torchrun(code, env={"DOSNA_LIKE_COMM": "torch"}, ok=False)
+    done = torchrun(code, ok=False)
     assert "rank 1 cannot finish Cluster('store'): rank 0 exited" in done.stderr
     assert "Exception ignored" not in done.stderr
 
 
 def test_the_command_under_torchrun(torchrun, tmp_path):
     np.save(tmp_path / "x.npy", np.arange(24).reshape(4, 6))
-    torchrun(["-m", "dosna_like", "copy", "x.npy", "x.h5"], env={"DOSNA_LIKE_COMM": "torch"})
+    torchrun(["-m", "dosna_like", "copy", "x.npy", "x.h5"])
     assert_same(dn.open(tmp_path / "x.h5")[:], np.load(tmp_path / "x.npy"))
 
 
@@ -195,15 +203,13 @@ def test_workers_that_the_program_starts_itself(tmp_path):
                 dn.mpi_barrier()
             dn.pprint("done")
 
-        assert dn.mpi_size() == 1
-        with pytest.raises(ValueError, match="call torch.distributed.init_process_group first"):
-            dn.mpi_size("torch")
+        assert dn.mpi_size() == dn.mpi_size("torch") == 1
         for rank in range(4):
             if not os.fork():
                 sys.exit(work(rank))
         assert sorted(os.wait()[1] for _ in range(4)) == [0, 0, 0, signal.SIGKILL]
     """
-    assert run(code, env={"DOSNA_LIKE_COMM": "torch"}, cwd=tmp_path).stdout == "done\n" * 3
+    assert run(code, cwd=tmp_path).stdout == "done\n" * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")

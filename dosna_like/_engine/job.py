@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from dosna_like._engine.progress import Progress
+from dosna_like._engine.progress import Progress, display_for
 from dosna_like._engine.scratch import Scratch
 from dosna_like._engine.stealing import Queue
 from dosna_like._errors import BlockError
@@ -73,8 +72,8 @@ class Job:
         """Collective. A failure on one rank makes the others stop early, and is raised on all."""
         group = self.group
         host.recycle_buffers()
-        shown = group.first(lambda: total > 1 and os.isatty(2) if self.progress is None else self.progress)
-        progress = Progress(group, self.call, total, shown, at_once=bool(self.progress))
+        display = group.first(lambda: display_for(self.progress, total, group.size))
+        progress = Progress(group, self.call, total, display)
         with contextlib.closing(progress), group.waiting(progress.report):
             with group.together():
                 try:

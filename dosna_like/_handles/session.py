@@ -13,6 +13,7 @@ from dosna_like._engine.job import Job
 from dosna_like._engine.scratch import Scratch
 from dosna_like._errors import (
     AlreadyExistsError,
+    CollectiveError,
     DatasetNotFoundError,
     PoolNotFoundError,
     ReadOnlyError,
@@ -22,44 +23,54 @@ from dosna_like._formats.folder_store import FolderStore
 from dosna_like._handles.arguments import is_name
 from dosna_like._handles.growth import agree_on_lengths
 from dosna_like._handles.slots import Slot
-from dosna_like._ranks import ALONE, Group, group_of, warn_of_unseen_workers
+from dosna_like._ranks import ALONE, Group, group_of, launch
+from dosna_like._ranks.choice import check_can_divide, current_group, follows_workers
 from dosna_like._sources.origins import register
 from dosna_like._system import host
 from dosna_like.storage import Store, Volume
 
 
 class Context:
-    """Who does a handle's work. MPI is not touched before the first call that needs it."""
+    """Who does a handle's work. MPI is not touched before the first call that needs it.
+
+    The default ranks may change while a handle lives, since Lightning starts its workers within the program.
+    """
 
     def __init__(self, comm: Any = None, threads: int | None = None, progress: bool | None = None) -> None:
-        self.threads, self.progress = threads or host.default_threads(), progress
-        self._chosen = comm is not None
-        if comm is not None:
-            self.group = comm if isinstance(comm, Group) else group_of(comm)
+        self.threads, self.progress, self.comm = threads or host.default_threads(), progress, comm
+        self._known = comm if comm is None or isinstance(comm, Group) else group_of(comm)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return alone, ()  # A worker process is no rank.
+        return _unpickled, (follows_workers(self.comm),)
 
-    @functools.cached_property
+    @property
     def group(self) -> Group:
-        return group_of()
+        group = group_of() if self._known is None else current_group(self.comm, self._known)
+        if self._known is None or group.size > 1:
+            self._known = group
+        return group
 
     def allow_reading_alone(self) -> None:
         """Work as a process on its own, if no ranks were chosen and MPI cannot reach the launcher's."""
-        if not self._chosen:
-            self.group = group_of(only_reading=True)
+        if self.comm is None:
+            self._known = group_of(only_reading=True)
 
-    def group_for_sharing(self, call: str) -> Group:
-        """The ranks among which `call` divides data. Warns if other workers would get the same data."""
-        if not self._chosen and self.group.size == 1:
-            warn_of_unseen_workers(call)
+    def group_for_sharing(self, call: str, *, may_precede_workers: bool = False) -> Group:
+        """The ranks among which `call` divides data. Raises if other ranks would get the same data."""
+        if (group := self.group).size == 1 and follows_workers(self.comm):
+            check_can_divide(call, may_precede_workers=may_precede_workers)
+        return group
+
+    def join_ranks(self) -> Group:
+        """Collective. The ranks, ready for a collective call."""
         return self.group
 
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
-        agree_on_lengths(self.group, call, arguments)
-        with self.group.collective(call, *arguments):
-            job = Job(call, self.group, self.threads, self.progress)
+        group = self.join_ranks()
+        agree_on_lengths(group, call, arguments)
+        with group.collective(call, *arguments):
+            job = Job(call, group, self.threads, self.progress)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
                 yield job
 
@@ -68,19 +79,45 @@ def alone() -> Context:
     return Context(ALONE)
 
 
+def _unpickled(has_default_ranks: bool, cluster: str | None = None) -> Context:
+    """A copy of a handle works on its own, unless it has come to a process that becomes a worker of torch."""
+    comm = None if has_default_ranks and launch.is_child() else ALONE
+    return Context(comm) if cluster is None else Session(cluster, comm, None, None)
+
+
 class Session(Context):
     """A connection to a store. It keeps all handles of a name on the same version."""
 
     def __init__(self, name: str, comm: Any, threads: int | None, progress: bool | None) -> None:
         super().__init__(comm, threads, progress)
-        self.name = name
+        self.name, self._id = name, ""
         self._store: Store | None = None
+        self._connections: dict[int, tuple[Store, str]] = {}
+        """The store and the id that the session has for each number of ranks that has used it."""
         self._slots: dict[tuple[str, str], weakref.WeakSet[Slot]] = defaultdict(weakref.WeakSet)
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (follows_workers(self.comm), self.name)
+
     def connect(self, store: Store) -> None:
         """Collective."""
-        self._store, self._id = store, self.group.first(lambda: uuid.uuid4().hex)
+        group = self.group
+        self._store, self._id = self._connections[group.size] = store, group.first(lambda: uuid.uuid4().hex)
+
+    def join_ranks(self) -> Group:
+        """Collective. A folder is opened anew for ranks that have changed, and its handles follow."""
+        group, store = self.group, self._store
+        if isinstance(store, FolderStore) and store.ranks.size != group.size:
+            if group.size not in self._connections:  # Otherwise only this rank may have been away.
+                with group.collective(f"Cluster({self.name!r})"):
+                    self.connect(type(store)(store._root, group, readonly=store.readonly, sync=store.sync))
+            with self._lock:
+                self._store, self._id = self._connections[group.size]
+                for pool, name in [key for key, slots in self._slots.items() if slots]:
+                    with contextlib.suppress(DatasetNotFoundError):  # Its handles keep what they opened.
+                        self.track(pool, name, self.store.open(pool, name))
+        return group
 
     def name_for(self, pool: str, name: str) -> str:
         """What all ranks of this session, and no others, call a dataset."""
@@ -92,6 +129,8 @@ class Session(Context):
 
     @property
     def store(self) -> Store:
+        if self._store is None and not self._id:
+            raise ValueError(f"cluster {self.name!r} has come from a pickle; open it again in this process")
         if self._store is None:
             raise _closed(self.name)
         return self._store
@@ -100,6 +139,11 @@ class Session(Context):
         if self.store.readonly:
             raise ReadOnlyError(
                 f"cluster {self.name!r} is open with mode='r'; open it with mode='a' to write"
+            )
+        if not isinstance(self.store, FolderStore) and (size := self.group.size) != self.store.ranks.size:
+            raise CollectiveError(
+                f"cluster {self.name!r} was opened by {self.store.ranks.size} ranks and is now used by "
+                f"{size}, so it can only be read; to write, open it in the hook of Lightning that writes"
             )
         return self.store
 
@@ -138,11 +182,13 @@ class Session(Context):
 
     def close(self, together: bool) -> None:
         with self._lock:
-            store, self._store = self.store, None
+            self._store = None
             while self._slots:
                 for slot in self._slots.popitem()[1]:
                     slot.empty(functools.partial(_closed, self.name))
-        store.close(together)
+        for other, _ in self._connections.values():
+            other.close(together and other.ranks.size in (1, self.group.size))
+        self._connections.clear()
 
 
 def _closed(name: str) -> ValueError:
@@ -156,10 +202,10 @@ class PoolBase:
         self._session, self._name = session, name
 
     def _scratch(self) -> Scratch:
-        store = self._session.store if self._session.connected else None
-        return (
-            Scratch(store, self._name) if store and store.keeps_scratch and not store.readonly else Scratch()
-        )
+        """Collective."""
+        group, store = self._session.join_ranks(), self._session._store
+        usable = store and store.keeps_scratch and not store.readonly and store.ranks.size == group.size
+        return Scratch(store, self._name) if usable else Scratch()
 
     def _check_dataset(self, name: str) -> None:
         """Collective."""

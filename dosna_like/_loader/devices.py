@@ -9,11 +9,17 @@ from dosna_like._errors import require, suggestion
 from dosna_like._loader.streams import StreamSync
 from dosna_like._table.ragged import Ragged, innermost, unchecked
 
+_TORCHS_TYPES = "?" + np.typecodes["AllInteger"] + "efdFD"
+
 
 class Placement:
-    """`to` is a device for every numeric column, or a mapping of columns to devices."""
+    """`to` is a device for every numeric column, or a mapping of columns to devices.
 
-    def __init__(self, to: Any) -> None:
+    With `only_arrays`, the tensors that a transform has made stay where they are.
+    """
+
+    def __init__(self, to: Any, *, only_arrays: bool = False) -> None:
+        self._only_arrays = only_arrays
         self._named = (
             {name: self._device(device) for name, device in to.items()} if isinstance(to, Mapping) else {}
         )
@@ -52,7 +58,8 @@ class Placement:
         self.check(batch)
         for name, values in batch.items():
             flat, device = innermost(values), self._named.get(name, self._all)
-            if self._torch.is_tensor(flat) or (isinstance(flat, np.ndarray) and flat.dtype.kind in "biufc"):
+            numeric = isinstance(flat, np.ndarray) and flat.dtype.char in _TORCHS_TYPES
+            if numeric or (self._torch.is_tensor(flat) and not self._only_arrays):
                 batch[name] = values if device is None else self._moved(values, device, sync)
             elif name in self._named:
                 raise TypeError(

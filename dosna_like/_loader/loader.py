@@ -1,7 +1,9 @@
 """The loader: its arguments, its epochs and its place in them."""
 
 import contextlib
+import dataclasses
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,26 +14,32 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like._engine.job import Job
-from dosna_like._grid import Array
+from dosna_like._errors import CollectiveError
+from dosna_like._grid import MIB, Array
 from dosna_like._handles import arguments
 from dosna_like._handles.session import Context, alone
 from dosna_like._loader import orders
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
+from dosna_like._loader.lightning import correct_means
 from dosna_like._loader.passes import Pass, Settings
-from dosna_like._loader.sharding import LAST, step_count
-from dosna_like._ranks import ALONE
+from dosna_like._loader.sharding import LAST, Position, step_count
+from dosna_like._ranks import Group, lightning, torch_groups
+from dosna_like._ranks.choice import follows_workers
 from dosna_like._table import Ragged, Table
 from dosna_like._table.ragged import Rows, select_rows
 from dosna_like._table.row_reader import RowReader
+
+_CHECKED_BYTES, _CHECKED_ROWS = 16 * MIB, 8
+"""A state has checksums of all rows of a table up to that size, and else of so many."""
 
 
 @dataclass
 class _Start:
     """Where an iterator begins. One that is withdrawn before its first batch begins the next pass instead."""
 
-    epoch: int
-    step: int
+    position: Position
+    trainer: Any
     withdrawn: bool = False
 
 
@@ -40,26 +48,28 @@ class Loader:
 
     Every rank takes `len(loader)` steps, every row is valid exactly once, and the order does not depend on
     the number of ranks. Each pass is the next epoch. Making a loader is independent, and starting a pass is
-    collective. A pickled loader keeps its rank's share and its position, and does not communicate.
+    collective. A loader that is made before torch's workers start finds them at its first pass. One that is
+    pickled on one of several ranks keeps that rank's share and its position, and does not communicate.
 
     Args:
         source: A table, anything that `Table` accepts, or one dataset, which becomes the column "data".
         batch_size: The rows of one step on all ranks together.
         shuffle: False, True, or "chunks", which decodes each compressed chunk about once.
         seed: With the epoch, it determines the order and `Batch.seeds`.
-        last: "short" leaves the last batch short, "pad" fills every batch with masked rows to one size, and
-            "drop" omits a short last batch.
+        last: "short" leaves the last batch short, and moves rows there from the steps before if a rank would
+            get none. "pad" fills every batch with masked rows to one size, and "drop" omits a short last
+            batch.
         sampler: A sequence of rows, or a function of the epoch that returns one.
         weights: One number per row. Rows are then drawn with replacement.
         transform: A function that takes a `Batch` and returns it, or a dict of columns.
-        to: A torch device for every numeric column, or a mapping of columns to devices.
+        to: A torch device for every numeric column, or a mapping of columns to devices. Lightning gets
+            tensors without it.
         prefetch: The number of threads that read and transform ahead of the loop. `workers` replaces them.
         workers: The number of processes that read and transform, for a transform that holds Python's
             interpreter lock. They are forked for each pass, and give the same batches in the same order.
         extras: Whether `index`, `mask`, `seeds` and `global_count` are keys of each batch as well as
-            attributes. Lightning needs that, since it rebuilds dicts.
-        comm: The ranks, as for a `Cluster`; "torch" serves under torchrun or Lightning. The default is the
-            source's ranks.
+            attributes. Under Lightning only the keys arrive, since it rebuilds dicts.
+        comm: The ranks, as for a `Cluster`. The default is the source's ranks.
         rank: With `world_size`, it replaces `comm`, and the loader does not communicate.
         world_size: The number of ranks that share each batch.
 
@@ -89,16 +99,17 @@ class Loader:
         extras: bool = False,
     ) -> None:
         self._reader = reader = RowReader(_as_table(source))
+        self._share_is_fixed = rank is not None
         if rank is None and world_size is None:
             self._context = reader.context if comm is None else Context(comm)
-            self._group = self._context.group_for_sharing("a Loader")
-            rank, world_size = self._group.rank, self._group.size
+            group = self._context.group
+            rank, world_size = group.rank, group.size
         elif rank is None or world_size is None or comm is not None:
             raise ValueError("give both rank= and world_size=, which replace comm=, or neither")
         elif not 0 <= arguments.integer(rank, "rank") < arguments.integer(world_size, "world_size", 1):
             raise ValueError(f"rank={rank} must be at least 0 and less than world_size={world_size}")
         else:
-            self._context, self._group = alone(), ALONE
+            self._context = alone()
         self._settings = Settings(
             reader,
             arguments.integer(batch_size, "batch_size", 1),
@@ -119,73 +130,122 @@ class Loader:
         self._kind = _order_kind(shuffle, sampler, weights)
         self._sampler = sampler if sampler is None or callable(sampler) else _sampled(sampler, len(reader))
         self._totals = None if weights is None else _running_totals(weights, len(reader))
-        self._next = self._position = 0, 0  # The (epoch, step) of the next pass, and of a saved state.
+        self._next = self._position = Position(0)  # That of the next pass, and that of a saved state.
         self._forget_passes()
 
     def _forget_passes(self) -> None:
         self._made: tuple[int, Rows] | None = None
         self._unstarted: _Start | None = None
-        self._pass = Pass(self._settings, 0, range(0))
+        self._checksums: dict[str, Any] | None = None
+        self._pass = Pass(self._settings, Position(0), range(0))
 
     def __getstate__(self) -> dict[str, Any]:
         """An iterator cannot be pickled, so the copy's next pass continues from the saved position."""
-        local = "_context", "_group", "_made", "_unstarted", "_pass"
+        self._follow_ranks()
+        local = "_context", "_made", "_unstarted", "_checksums", "_pass"
         kept = {name: value for name, value in vars(self).items() if name not in local}
-        return {"kept": kept, "has_default_ranks": not self._context._chosen}
+        return {"kept": kept, "has_default_ranks": follows_workers(self._context.comm)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["kept"])
-        self._context, self._group = Context() if state["has_default_ranks"] else alone(), ALONE
-        self._next = self._position
+        self._context = Context() if state["has_default_ranks"] else alone()
+        self._share_is_fixed, self._next = self._settings.ranks > 1, self._position
         self._forget_passes()
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        count = len(self._reader) if self._sampler is None else len(self._order(self._position[0]))
+        count = len(self._reader) if self._sampler is None else len(self._order(self._position.epoch))
         return step_count(count, self._settings.batch_size, self._settings.last)
 
     def __iter__(self) -> Iterator[Batch]:
         """Start the next pass. Collective."""
-        settings, (epoch, first) = self._settings, self._next
-        self._check_ranks()
-        with self._group.collective(
-            "a pass of a Loader", self._facts(), {"epoch": epoch, "step": first, "last": settings.last}
-        ):
-            order = self._order(epoch)
-            if self._group.size > 1:
-                self._check_same(order)
-            lanes = orders.lane_count(settings.batch_size) if self._kind == "chunks" else 0
-            self._pass = Pass(settings, epoch, order, lanes / settings.ranks)
-        steps = range(first, step_count(len(order), settings.batch_size, settings.last))
-        self._next = epoch + 1, 0
-        self._position = (epoch, first) if steps else self._next
-        self._unstarted = start = _Start(epoch, first)
-        return self._batches(self._pass, start, steps)
+        return self._start_pass(lightning.trainer_of(sys._getframe(1)))
 
-    def _check_ranks(self) -> None:
-        """Lightning may have started its workers since the loader was made, or a pickle may have moved it."""
-        group, settings = self._context.group_for_sharing("a Loader"), self._settings
+    def _start_pass(self, trainer: Any) -> Iterator[Batch]:
+        """`trainer` is Lightning's, if that takes the batches."""
+        context, settings, start = self._context_of_pass(), self._settings, self._next
+        if trainer:
+            self._check_devices(trainer)
+            correct_means()
+            placement = settings.placement or Placement("cpu", only_arrays=True)
+            settings = dataclasses.replace(settings, placement=placement)
+        with context.collective("a pass of a Loader", self._facts(), start._asdict(), settings.last) as job:
+            order = self._order(start.epoch)
+            if job.group.size > 1:
+                self._check_same(job.group, order)
+            lanes = orders.lane_count(settings.batch_size) if self._kind == "chunks" else 0
+            self._pass = Pass(settings, start, order, lanes / settings.ranks)
+        steps = range(start.step, step_count(len(order), settings.batch_size, settings.last))
+        if trainer and steps:
+            self._check_unpadded(steps[-1])
+        self._next, self._checksums = Position(start.epoch + 1), None
+        self._position = start if steps else self._next
+        self._unstarted = _Start(start, trainer)
+        return self._batches(self._pass, self._unstarted, steps, job.group)
+
+    def _follow_ranks(self) -> None:
+        """Lightning may have started its workers since the loader was made."""
+        if not self._share_is_fixed:
+            group = self._context.group
+            self._settings = dataclasses.replace(self._settings, rank=group.rank, ranks=group.size)
+
+    def _context_of_pass(self) -> Context:
+        self._follow_ranks()
+        group, settings = self._context.group, self._settings
+        if not self._share_is_fixed:
+            self._context.group_for_sharing("a Loader", may_precede_workers=True)
+            return self._context
         if group.size > 1 and (group.rank, group.size) != (settings.rank, settings.ranks):
             raise ValueError(
                 f"this Loader was made for rank {settings.rank} of {settings.ranks}, but runs on rank "
                 f"{group.rank} of {group.size}; make one on each rank, and pass its state_dict() between them"
             )
+        return alone()
 
-    def _check_same(self, order: Rows) -> None:
+    def _check_devices(self, trainer: Any) -> None:
+        """Ranks that the Trainer does not join would each train, or take a mean, on a part of the rows."""
+        ranks, devices = self._settings.ranks, trainer.world_size
+        if self._context.comm is None and (ranks < devices if trainer.predicting else ranks != devices):
+            raise CollectiveError(
+                f"this Loader finds {ranks} ranks, but the Trainer's world_size is {devices}; give the "
+                'Trainer a device for each rank, or the Loader either comm="self" or rank= and world_size='
+            )
+
+    def _check_unpadded(self, last_step: int) -> None:
+        """Lightning drops the mask unless it is a key, and padding would then pass for rows."""
+        settings = self._settings
+        padded = self._pass.shard(last_step, settings.ranks - 1).padding
+        if padded and settings.last == "short" and not settings.extras:
+            raise ValueError(
+                f"this Loader has too few rows for one on each of {settings.ranks} ranks in every step, with "
+                f"batch_size={settings.batch_size} for all ranks together; choose a larger batch_size or "
+                "fewer devices, or pass extras=True and leave out the rows where batch['mask'] is False"
+            )
+
+    def _check_same(self, group: Group, order: Rows) -> None:
         """Collective."""
-        job = Job("a pass of a Loader", self._group, 1)
-        with self._group.collective(job.call, {"table": self._reader.table, "order": order}):
+        job = Job("a pass of a Loader", group, 1)
+        with group.collective(job.call, {"table": self._reader.table, "order": order}):
             self._reader.check_same(job)
 
-    def _batches(self, current: Pass, start: _Start, steps: range) -> Iterator[Batch]:
+    def _batches(self, current: Pass, start: _Start, steps: range, group: Group) -> Iterator[Batch]:
         if start.withdrawn:
-            yield from self
+            yield from self._start_pass(start.trainer)
             return
-        epoch, self._unstarted = start.epoch, None
+        before, self._unstarted = start.position, None
+        may_grow = group.size == 1 and not self._share_is_fixed
         with contextlib.closing(current.batches(steps)) as batches:
-            for step, batch in enumerate(batches, steps.start):
-                if self._position == (epoch, step):  # Otherwise the user has moved on to another position.
-                    self._position = (epoch, step + 1) if step + 1 < steps.stop else (epoch + 1, 0)
+            for step, batch in enumerate(batches, steps.start + 1):
+                if may_grow and torch_groups.default_group() and self._context.group.size > 1:
+                    raise CollectiveError(
+                        "this pass of a Loader began before torch's workers had started, so each of them "
+                        "would get all its rows; call iter() on the Loader once they run"
+                    )
+                moved = before.rows_moved + self._settings.batch_size - batch._shard.global_count
+                after = Position(before.epoch, step, moved) if step in steps else Position(before.epoch + 1)
+                if self._position == before:  # Otherwise the user has moved on to another position.
+                    self._position = after
+                before = after
                 yield batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -194,11 +254,12 @@ class Loader:
         A state that was loaded for that same epoch keeps its step.
         """
         epoch = arguments.integer(epoch, "epoch", 0)
-        self._next = self._position = self._next if epoch == self._next[0] else (epoch, 0)
+        self._next = self._position = self._next if epoch == self._next.epoch else Position(epoch)
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
         """What Lightning asks of a loader: `sampler.set_epoch`, and the `batch_size` of one rank."""
+        self._follow_ranks()
         return SimpleNamespace(
             sampler=SimpleNamespace(set_epoch=self._announce_epoch),
             batch_size=-(-self._settings.batch_size // self._settings.ranks),
@@ -207,7 +268,7 @@ class Loader:
     def _announce_epoch(self, epoch: int) -> None:
         """Lightning makes its first iterator before it announces the epoch, so that one must start again."""
         if start := self._unstarted:
-            start.withdrawn, self._next, self._unstarted = True, (start.epoch, start.step), None
+            start.withdrawn, self._next, self._unstarted = True, start.position, None
         self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -215,12 +276,18 @@ class Loader:
 
         The result is a small dict that JSON can hold, and it is the same on every rank.
         """
-        return {**self._facts(), **self._digests, "epoch": self._position[0], "step": self._position[1]}
+        state = {**self._facts(), **self._digests, **self._position._asdict()}
+        if self._position.step:
+            if self._checksums is None:
+                self._checksums = self._steady_checksums()
+            state |= self._drawn(self._position.epoch) | self._checksums
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a result of `state_dict`, on any number of ranks. Independent.
 
-        Raises ValueError if the state was saved with another batch size, seed, order or selection of rows.
+        Raises ValueError if the state was saved with another batch size, seed, order or selection of rows,
+        or within an epoch over other values.
         """
         facts = self._facts()
         if not isinstance(state, Mapping) or not {*facts, "epoch", "step"} <= state.keys():
@@ -232,13 +299,18 @@ class Loader:
                 raise ValueError(
                     f"the state was saved with {name} {state[name]!r}, but this loader has {value!r}"
                 )
-        for name, value in self._digests.items():
-            if state.get(name, value) != value:  # States of the first release have no digests.
+        position = Position(*(arguments.integer(state.get(name, 0), name, 0) for name in Position._fields))
+        for name, value in (self._digests | (self._drawn(position.epoch) if position.step else {})).items():
+            if state.get(name, value) != value:  # A state that version 1.0 saved has fewer digests.
                 raise ValueError(f"the state was saved with other {name} than this loader has")
-        self._next = self._position = (
-            arguments.integer(state["epoch"], "epoch", 0),
-            arguments.integer(state["step"], "step", 0),
-        )
+        if position.step and "columns" in state:
+            for name, value in self._reader.checksums(state["checked_rows"]).items():
+                if state["columns"].get(name, value) != value:
+                    raise ValueError(
+                        f"the state was saved within epoch {position.epoch}, when column {name!r} held other "
+                        "values; use the same data, or a state from the end of an epoch"
+                    )
+        self._next = self._position = position
 
     @property
     def stats(self) -> dict[str, float]:
@@ -254,7 +326,7 @@ class Loader:
         settings = self._settings
         return (
             f"<Loader: {len(self._reader):,} rows in batches of {settings.batch_size}, order {self._kind}, "
-            f"rank {settings.rank} of {settings.ranks}, epoch {self._position[0]}>"
+            f"rank {settings.rank} of {settings.ranks}, epoch {self._position.epoch}>"
         )
 
     def _facts(self) -> dict[str, Any]:
@@ -277,6 +349,24 @@ class Loader:
             "samples": None if callable(self._sampler) else self._sampler,
         }
         return {name: _checksum(array) for name, array in arrays.items() if array is not None}
+
+    def _drawn(self, epoch: int) -> dict[str, int]:
+        """The digest of what a sampler that is a function gives for the epoch."""
+        return {"samples": _checksum(self._order(epoch))} if callable(self._sampler) else {}
+
+    def _steady_checksums(self) -> dict[str, Any]:
+        """Of the columns that give the same values twice, which one with random numbers does not."""
+        reader = self._reader
+        try:
+            is_small = len(reader) * reader.grain().row_bytes <= _CHECKED_BYTES
+            count = len(reader) if is_small else min(len(reader), _CHECKED_ROWS)
+            first, second = reader.checksums(count), reader.checksums(count)
+        except Exception:  # The position is worth saving even if the store is closed, or a row is damaged.
+            return {}
+        return {
+            "checked_rows": count,
+            "columns": {key: first[key] for key in first if first[key] == second[key]},
+        }
 
     @functools.cached_property
     def _chunks(self) -> Array:

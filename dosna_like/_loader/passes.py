@@ -16,7 +16,7 @@ from dosna_like._grid import MIB
 from dosna_like._loader.batch import Batch, add_extras, new_batch, transformed
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.prefetching import prefetched
-from dosna_like._loader.sharding import shard_of
+from dosna_like._loader.sharding import Position, Shard, shard_of
 from dosna_like._loader.streams import StreamSync, current_device, on_device
 from dosna_like._sources.chunked import ChunkCache
 from dosna_like._table.columns import Grain
@@ -54,8 +54,8 @@ class _Ready(NamedTuple):
 class Pass:
     """`order` has the epoch's rows, as positions in the table. This rank has `lanes` of a chunk shuffle."""
 
-    def __init__(self, settings: Settings, epoch: int, order: Rows, lanes: float = 0) -> None:
-        self._settings, self._epoch, self._order = settings, epoch, order
+    def __init__(self, settings: Settings, start: Position, order: Rows, lanes: float = 0) -> None:
+        self._settings, self._start, self._epoch, self._order = settings, start, start.epoch, order
         self._grain = settings.reader.grain() if len(order) else Grain(False, 0, 1)
         consecutive = isinstance(order, range) and isinstance(settings.reader.entries, range)
         self._reads_runs = consecutive and not self._grain.decodes
@@ -85,6 +85,12 @@ class Pass:
         finally:
             made.close()
             self._cache.reset()
+
+    def shard(self, step: int, rank: int | None = None) -> Shard:
+        """This rank's part of a step, or that of another."""
+        settings, count = self._settings, len(self._order)
+        rank = settings.rank if rank is None else rank
+        return shard_of(count, settings.batch_size, settings.last, step, rank, settings.ranks, self._start)
 
     def stats(self) -> dict[str, float]:
         own = {**self._totals, "chunks_decoded": self._cache.decoded}
@@ -156,12 +162,7 @@ class Pass:
     def _read(self, steps: Sequence[int]) -> list[Batch]:
         """Several steps in one read. Their batches are separate parts of the same arrays."""
         settings, started = self._settings, time.perf_counter()
-        shards = [
-            shard_of(
-                len(self._order), settings.batch_size, settings.last, step, settings.rank, settings.ranks
-            )
-            for step in steps
-        ]
+        shards = [self.shard(step) for step in steps]
         parts = [shard.positions() for shard in shards]
         positions = parts[0] if len(parts) == 1 else np.concatenate([as_array(part) for part in parts])
         entries = compose(settings.reader.entries, compose(self._order, positions))

@@ -19,6 +19,7 @@ import numpy as np
 
 from dosna_like._errors import CollectiveError
 from dosna_like._grid import Array
+from dosna_like._ranks.over_mpi import MpiTransport
 from dosna_like._ranks.transport import Done, LostRanksError, Transport
 from dosna_like._ranks.wire import Failure, describe, ranks_text
 from dosna_like._system.coherence import new_call
@@ -78,6 +79,10 @@ class Group:
         self._signature = EXIT
         self._agreed: BaseException | None = None
         self._interrupted = False
+
+    @property
+    def uses_mpi(self) -> bool:
+        return isinstance(self._transport, MpiTransport)
 
     @property
     def _link(self) -> Transport:
@@ -226,7 +231,8 @@ class Group:
                 told = True
                 say(
                     f"rank {self.rank} has waited {waited:.0f} s in {self.call}, the first collective call "
-                    f"of {self.size} ranks; the missing ranks are those that do not print this"
+                    f"of {self.size} ranks; the missing ranks are those that do not print this. "
+                    'A call that one rank makes alone needs comm="self"'
                 )
 
         poll(done, meanwhile)

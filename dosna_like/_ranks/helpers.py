@@ -7,19 +7,21 @@ from types import TracebackType
 from typing import Any, Self
 
 from dosna_like._errors import CollectiveError
-from dosna_like._ranks import launch
+from dosna_like._ranks import launch, torch_groups
 from dosna_like._ranks.choice import group_of
 
 
 def mpi_comm(comm: Any = None) -> Any:
     """`comm`, or else MPI's world communicator. Independent.
 
-    None in a worker process, in a serial run without an MPI library, and where DOSNA_LIKE_COMM chooses
-    other ranks; every `comm=` accepts that.
+    None in a worker process, in a serial run without an MPI library, and where the default ranks are not
+    MPI's, as under torchrun; every `comm=` accepts that.
     """
     if comm is not None:
         return comm
     if launch.setting() in ("self", "torch"):
+        return None
+    if torch_groups.is_worker() and not group_of().uses_mpi:
         return None
     if launch.world() is None and launch.may_start_mpi():
         with contextlib.suppress(CollectiveError):

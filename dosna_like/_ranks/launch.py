@@ -49,6 +49,8 @@ def is_child() -> bool:
     pid = os.getpid()
     if pid != _IMPORTED_IN or os.environ.get(_OWNER, str(pid)) != str(pid):
         return True
+    if (processes := sys.modules.get("multiprocessing.process")) and processes.parent_process():
+        return True
     claimant, _, signature = os.environ.get(_CLAIM, str(pid)).partition(" ")
     if claimant != str(pid) and signature == launcher.signature():
         return True
@@ -78,8 +80,9 @@ def declared_size() -> int:
 
 def declared_rank() -> int:
     """This process's rank among the default ranks, for use before they have met."""
-    if os.environ.get(SETTING) == "torch":
-        return launcher.number("RANK") or 0
+    name = os.environ.get(SETTING)
+    if name == "torch" or (not name and launcher.by_torchrun()):
+        return 0 if is_child() else launcher.number("RANK") or 0
     return launcher.rank() if expects_mpi() else 0
 
 

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import socket
 import sys
 import time
 import uuid
@@ -38,7 +39,7 @@ _busy: "set[TorchTransport]" = set()
 
 
 class TorchTransport(Transport):
-    """`members` are the numbers that torchrun has for the ranks, if it started them."""
+    """`members` are the numbers that the ranks have among all of torch's workers."""
 
     def __init__(self, rank: int, size: int, find_store: Callable[[], Any], members: Sequence[int]) -> None:
         self.rank, self.size, self._find_store, self._members = rank, size, find_store, members
@@ -49,7 +50,7 @@ class TorchTransport(Transport):
         self._taken: collections.Counter[int] = collections.Counter()
 
     def connect(self) -> Done:
-        if torch_groups.is_inherited():
+        if torch_groups.is_helper():
             raise RuntimeError("a collective call cannot be made in a forked worker")
         steps, start, due = self._connecting(), time.monotonic(), 0.0
 
@@ -176,12 +177,14 @@ class TorchTransport(Transport):
                 found = f"{ranks_text(exited)} exited"
             else:
                 found = f"another rank has ended or cannot be reached ({str(error).splitlines()[0]})"
-            raise LostRanksError(f"{found}; all ranks must make the same collective calls") from error
+            raise LostRanksError(
+                f'{found}; all ranks must make the same collective calls; one rank alone needs comm="self"'
+            ) from error
 
     def _exited(self) -> list[int]:
-        """The ranks that have told torchrun's store of their exit."""
+        """The ranks that have told the store of their exit."""
         with contextlib.suppress(RuntimeError):
-            if self._members and (store := torch_groups.launch_store()).check([_exits_key()]):
+            if (store := _exits_store()) and store.check([_exits_key()]):
                 gone = set(map(int, store.get(_exits_key()).split()))
                 return [rank for rank, member in enumerate(self._members) if member in gone]
         return []
@@ -194,7 +197,8 @@ def is_connected() -> bool:
 
 def guard_exit() -> None:
     """Arrange that this process, if it is one of torch's ranks, leaves nobody waiting when it ends."""
-    if os.environ.get(launch.SETTING) == "torch" and _ends_a_worker():
+    chosen = os.environ.get(launch.SETTING) or "torch"
+    if chosen == "torch" and torch_groups.worker_count() > 1 and _ends_a_worker():
         with contextlib.suppress(ImportError):
             torch_groups.distributed()  # At exit it is too late to import torch.
     atexit.register(_leave)
@@ -202,15 +206,39 @@ def guard_exit() -> None:
 
 def _leave() -> None:
     uncaught_exception = hasattr(sys, "last_value")  # Then torchrun ends the other workers.
-    if "torch.distributed" in sys.modules and _ends_a_worker() and not uncaught_exception:
+    if "torch.distributed" in sys.modules and not uncaught_exception:
         with contextlib.suppress(RuntimeError):
-            torch_groups.launch_store().append(_exits_key(), f"{launcher.number('RANK')} ")
+            _announce_exit()
     for transport in list(_connected):
         if transport in _busy or transport._pid != os.getpid():
             # Freeing it would wait for ever, for an interrupted operation or for threads lost in a fork.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))
         else:
             transport._close()
+
+
+def _announce_exit() -> None:
+    world = torch_groups.default_group()
+    if torch_groups.agent_serves_ranks():
+        if _ends_a_worker():
+            _exits_store().append(_exits_key(), f"{launcher.number('RANK')} ")
+    elif world and world.rank() and not torch_groups.is_helper() and not is_connected() and _is_served():
+        _exits_store().append(_exits_key(), f"{world.rank()} ")
+
+
+def _is_served() -> bool:
+    """Whether rank 0 still serves the store. Torch would print a stack trace in finding that it has ended."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 1).close()
+        return True
+    return False
+
+
+def _exits_store() -> Any:
+    if torch_groups.agent_serves_ranks():
+        return torch_groups.launch_store()
+    world = torch_groups.default_group()
+    return world and world.get_group_store()
 
 
 def _ends_a_worker() -> bool:
@@ -220,6 +248,8 @@ def _ends_a_worker() -> bool:
 
 def _exits_key() -> str:
     """Torchrun keeps its store when it restarts the workers, after a failure or to change their number."""
+    if not torch_groups.agent_serves_ranks():
+        return "dosna_like/exits"
     return f"dosna_like/exits/{launcher.number('TORCHELASTIC_RESTART_COUNT')}/{launcher.number('WORLD_SIZE')}"
 
 

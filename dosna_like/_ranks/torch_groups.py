@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from dosna_like._errors import require
+from dosna_like._ranks import lightning
 from dosna_like._system import launcher
 
 _inherited: list[Any] = []
@@ -26,8 +27,15 @@ def default_group() -> Any:
     return groups and groups.WORLD
 
 
-def is_inherited() -> bool:
-    return default_group() in _inherited
+def in_data_loader() -> bool:
+    """Whether this is a worker of torch's DataLoader."""
+    ask = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return ask is not None and ask() is not None
+
+
+def is_helper() -> bool:
+    """Whether the default group, or the launcher's variables, belong to the parent of this process."""
+    return default_group() in _inherited or in_data_loader()
 
 
 def launch_place() -> tuple[int, int] | None:
@@ -49,6 +57,12 @@ def agent_has_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch_place() is not None
 
 
+def agent_serves_ranks() -> bool:
+    """Whether it does, and the default group, if there is one, consists of torchrun's workers."""
+    group = default_group()
+    return agent_has_store() and (group is None or (group.rank(), group.size()) == launch_place())
+
+
 def worker_count() -> int:
     """How many workers torch has, or will have once the program makes its default group."""
     if (group := default_group()) is not None:
@@ -58,7 +72,7 @@ def worker_count() -> int:
 
 def is_worker() -> bool:
     """Whether this is one of torch's workers, or a program of Lightning, which makes `srun`'s tasks such."""
-    return worker_count() > 1 or bool(sys.modules.keys() & {"lightning", "lightning_fabric"})
+    return worker_count() > 1 or lightning.is_loaded()
 
 
 def _note_fork() -> None:

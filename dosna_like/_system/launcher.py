@@ -50,6 +50,13 @@ def rank() -> int:
     return number(*_RANKS, *["SLURM_PROCID"] * by_srun()) or 0
 
 
+def is_first_process() -> bool:
+    """Whether a launcher started this process, and as the first of its job."""
+    if by_torchrun():
+        return number("RANK") == 0
+    return (offers_mpi() or by_srun()) and rank() == 0
+
+
 def size() -> int:
     """How many processes the launcher started, or the least that is certain if it does not say."""
     at_least = max(rank() + 1, number(*_LOCAL_SIZES) or 1) if offers_mpi() else 1

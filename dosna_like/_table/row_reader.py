@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from dosna_like._engine.identity import _crc
 from dosna_like._engine.job import Job
 from dosna_like._grid import Array
 from dosna_like._sources.chunked import ChunkCache
 from dosna_like._table.columns import Grain
-from dosna_like._table.ragged import Rows, Values, as_array
+from dosna_like._table.ragged import Ragged, Rows, Values, as_array, compose
 from dosna_like._table.table import Table
 
 
@@ -40,6 +41,18 @@ class RowReader:
         """A number for each row, which is equal for rows that share the chunks that cost most to read."""
         return self._contents.chunk_numbers(self.names, self.entries)
 
+    def checksums(self, count: int) -> dict[str, int]:
+        """Of each column's values in so many rows, which are spread evenly from the first to the last."""
+        rows = range(count) if count == len(self) else np.linspace(0, len(self) - 1, count).astype(np.int64)
+        columns = self.read(compose(self.entries, rows), ChunkCache(0))
+        return {name: _checksum(values) for name, values in columns.items()}
+
     def check_same(self, job: Job) -> None:
         """Raise unless all ranks have the same data. Collective."""
         self._contents.check_same(job, 'pass comm="self"')
+
+
+def _checksum(values: Values) -> int:
+    if isinstance(values, Ragged):
+        return _crc(values.lengths.astype("<i8"), _checksum(values.values))
+    return _crc(values)

@@ -1,7 +1,7 @@
 """A convolutional network over an image that is too large for it, tile by tile and without seams.
 
     mpiexec -n 2 python tiled_inference.py --side 8192
-    DOSNA_LIKE_COMM=torch torchrun --nproc-per-node=2 tiled_inference.py
+    torchrun --nproc-per-node=2 tiled_inference.py
 
 The network takes 270 pixels and gives the 256 in their middle, so `map` adds a halo of 7 to each tile.
 """

@@ -68,13 +68,13 @@ def new_network():
     return nn.Sequential(nn.Conv2d(1, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(8 * (SIDE - 2) ** 2, CLASSES))
 
 
-def losses(scores, batch):
-    return nn.functional.cross_entropy(scores, batch["label"], reduction="none")[batch["mask"]]
+def summed_loss(scores, batch):
+    return nn.functional.cross_entropy(scores, batch["label"], reduction="sum")
 
 
 def train_step(parallel, optimizer, batch):
-    """DDP averages over the ranks. This weight turns that into the mean over the valid rows of all ranks."""
-    loss = losses(parallel(batch["image"]), batch).sum() * dist.get_world_size() / batch.global_count
+    """DDP averages over the ranks. This weight turns that into the mean over the rows of all ranks."""
+    loss = summed_loss(parallel(batch["image"]), batch) * dist.get_world_size() / batch.global_count
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -86,10 +86,10 @@ def validate(network, loader):
     totals = 0
     for batch in loader:
         scores = network(batch["image"])
-        correct = (scores.argmax(1) == batch["label"])[batch["mask"]]
-        totals += torch.stack([losses(scores, batch).double().sum(), correct.sum(), batch["mask"].sum()])
+        correct = (scores.argmax(1) == batch["label"]).sum()
+        totals += torch.stack([summed_loss(scores, batch).double(), correct])
     dist.all_reduce(totals)
-    return (totals[:2] / totals[2]).tolist()
+    return (totals / (ROWS - TRAINING_ROWS)).tolist()
 
 
 @torch.no_grad()
@@ -97,8 +97,7 @@ def predict(network, loader, predictions):
     """Each rank writes its rows to their own places, and all of them appear when the block ends."""
     with predictions.writer() as writer:
         for batch in loader:
-            shares = network(batch["image"]).softmax(1).cpu().numpy()
-            writer[batch.index[batch.mask]] = shares[batch.mask]
+            writer[batch.index] = network(batch["image"]).softmax(1).cpu().numpy()
 
 
 def save(path, parts):
@@ -116,9 +115,9 @@ def main():
     torch.set_num_threads(1)  # As torchrun does, since the ranks share the cores.
     device, checkpoint, steps = join_ranks(), given.output / "checkpoint.pt", 0
 
-    with dn.Cluster(given.output, comm="torch") as cluster:
+    with dn.Cluster(given.output) as cluster:
         pool = cluster.create_pool("train", exist_ok=True)
-        table, common = examples(pool), {"batch_size": BATCH, "to": device, "extras": True}
+        table, common = examples(pool), {"batch_size": BATCH, "to": device}
         training = dn.Loader(
             table[:TRAINING_ROWS], shuffle=True, transform=augment, workers=given.workers, **common
         )
@@ -140,13 +139,11 @@ def main():
                     break
             save(checkpoint, parts)
             loss, accuracy = validate(network.eval(), validation)
-            dn.pprint(
-                f"epoch {epoch}: validation loss {loss:.4f}, accuracy {accuracy:.4f}", rank=0, comm="torch"
-            )
+            dn.pprint(f"epoch {epoch}: validation loss {loss:.4f}, accuracy {accuracy:.4f}", rank=0)
 
         predictions = pool.create_dataset("prediction", (ROWS, CLASSES), "f4", overwrite=True)
         predict(network.eval(), dn.Loader(table, **common), predictions)
-        dn.pprint(f"the predictions are in {given.output / 'train/prediction.h5'}", rank=0, comm="torch")
+        dn.pprint(f"the predictions are in {given.output / 'train/prediction.h5'}", rank=0)
     dist.destroy_process_group()
 
 

@@ -75,12 +75,12 @@ def test_tasks_that_mpi_cannot_connect_may_read_but_not_write(stored, mpi, env):
 
 
 def test_torchrun_under_srun(stored):
-    """Its workers are on their own by default, and are ranks across the nodes when asked."""
+    """Its workers are ranks across the nodes."""
     pytest.importorskip("torch")
     across = """
-    assert dn.mpi_size() == 1 and "mpi4py" not in sys.modules
-    dn.pprint("ranks", dn.mpi_size("torch"), dn.open("store/p/x.h5", comm="torch").sum())
-    try: dn.Cluster("m", backend="memory", comm="torch")
+    dn.pprint("ranks", dn.mpi_size(), dn.open("store/p/x.h5").sum())
+    assert "mpi4py" not in sys.modules
+    try: dn.Cluster("m", backend="memory")
     except RuntimeError as error: dn.pprint(error)
     """
     (stored / "job.py").write_text(script(READING + across)[1])
