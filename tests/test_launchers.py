@@ -160,9 +160,9 @@ PROGRESS = """
 
 def test_under_a_launcher_long_work_prints_plain_lines():
     lines = [line for line in run(PROGRESS, 2).stderr.splitlines() if "map" in line]
-    form = r"dosna_like: map\('with None'\) has done (\d+) of 40 blocks in 0:00:\d\d"
+    form = r"dosna_like: map\('with None'\) has done (\d+) of \d+ blocks in 0:00:\d\d"
     counts = [int(re.fullmatch(form, line)[1]) for line in lines]
-    assert counts == sorted(counts) and counts[0] < 40
+    assert counts == sorted(counts) and counts[0] < 38
     assert run(PROGRESS).stderr == ""
     assert run("dn.asdataset(np.arange(40), chunks=1).sum()", 2).stderr == ""
 

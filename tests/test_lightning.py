@@ -66,6 +66,17 @@ def test_every_checkpoint_resumes_with_the_next_batch(tmp_path, when, options):
         assert resumed.weight == whole.weight
 
 
+@pytest.mark.parametrize("options", [{}, {"limit_val_batches": 0, "limit_train_batches": 2}], ids=str)
+def test_a_run_of_max_steps_resumes_from_the_end_of_each_epoch_in_turn(tmp_path, options):
+    options, saving = {"max_steps": 8, "max_epochs": None, **options}, {"filename": "{step}"}
+    whole, steps = fit(Recorder(), {"dirpath": tmp_path / "0", **saving}, **options), 0
+    for run in range(2):
+        steps += options.get("limit_train_batches", 3)
+        path = tmp_path / f"{run}/step={steps}.ckpt"
+        resumed = fit(Recorder(), {"dirpath": tmp_path / f"{run + 1}", **saving}, path, **options)
+        assert resumed.steps == whole.steps[steps:]
+
+
 def test_a_batch_has_tensors_and_is_weighted_by_its_rows():
     class Mean(lightning.LightningModule):
         def validation_step(self, batch):

@@ -176,6 +176,22 @@ def test_a_worker_that_exits_before_its_first_call(torchrun):
     assert "Exception ignored" not in done.stderr
 
 
+def test_a_worker_without_torchrun_that_exits_before_its_first_call(tmp_path):
+    """As Lightning's do, when a call follows `if trainer.is_global_zero`."""
+    code = """
+        import socket, pytest, torch.distributed as dist
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+        rank = int(not os.fork())
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        if rank == 0:
+            with pytest.raises(dn.CollectiveError, match="rank 1 exited"):
+                dn.Cluster("store")
+            assert os.wait()[1] == 0
+    """
+    run(code, env={"GLOO_SOCKET_IFNAME": "lo"}, cwd=tmp_path)
+
+
 def test_the_command_under_torchrun(torchrun, tmp_path):
     np.save(tmp_path / "x.npy", np.arange(24).reshape(4, 6))
     torchrun(["-m", "dosna_like", "copy", "x.npy", "x.h5"])

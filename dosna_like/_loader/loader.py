@@ -136,13 +136,15 @@ class Loader:
     def _forget_passes(self) -> None:
         self._made: tuple[int, Rows] | None = None
         self._unstarted: _Start | None = None
+        self._loaded: Position | None = None
+        self._epoch_is_over = False
         self._checksums: dict[str, Any] | None = None
         self._pass = Pass(self._settings, Position(0), range(0))
 
     def __getstate__(self) -> dict[str, Any]:
         """An iterator cannot be pickled, so the copy's next pass continues from the saved position."""
         self._follow_ranks()
-        local = "_context", "_made", "_unstarted", "_checksums", "_pass"
+        local = "_context", "_made", "_unstarted", "_loaded", "_checksums", "_pass"
         kept = {name: value for name, value in vars(self).items() if name not in local}
         return {"kept": kept, "has_default_ranks": follows_workers(self._context.comm)}
 
@@ -230,7 +232,7 @@ class Loader:
 
     def _batches(self, current: Pass, start: _Start, steps: range, group: Group) -> Iterator[Batch]:
         if start.withdrawn:
-            yield from self._start_pass(start.trainer)
+            yield from () if self._epoch_is_over else self._start_pass(start.trainer)
             return
         before, self._unstarted = start.position, None
         may_grow = group.size == 1 and not self._share_is_fixed
@@ -269,7 +271,15 @@ class Loader:
         """Lightning makes its first iterator before it announces the epoch, so that one must start again."""
         if start := self._unstarted:
             start.withdrawn, self._next, self._unstarted = True, start.position, None
-        self.set_epoch(epoch)
+        loaded, self._loaded, self._epoch_is_over = self._loaded, None, False
+        if trainer := lightning.trainer_of(sys._getframe(1)):
+            # With max_steps, Lightning resumes by entering the epoch that has ended once more. It asks for a
+            # batch there, and from then on announces a number that is too high.
+            epoch = trainer.current_epoch
+            if loaded and trainer.ckpt_path and trainer.training:
+                self._epoch_is_over = loaded[:2] >= (epoch, trainer.num_training_batches)
+        if not self._epoch_is_over:
+            self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered. Independent.
@@ -310,7 +320,7 @@ class Loader:
                         f"the state was saved within epoch {position.epoch}, when column {name!r} held other "
                         "values; use the same data, or a state from the end of an epoch"
                     )
-        self._next = self._position = position
+        self._next = self._position = self._loaded = position
 
     @property
     def stats(self) -> dict[str, float]:

@@ -29,8 +29,8 @@ def runs_on_one_rank() -> bool:
 
 def trainer_of(caller: FrameType) -> Any:
     """The running Trainer if `caller` is Lightning's own code, and else None."""
-    for package in PACKAGES:
-        if _module(caller).startswith(f"{package}."):
+    if _module(caller).partition(".")[0] in ("lightning", "lightning_fabric", "pytorch_lightning"):
+        for package in PACKAGES:
             for frame in _calls(caller, f"{package}.trainer.trainer", "_run"):
                 return frame.f_locals["self"]
     return None

@@ -1,5 +1,6 @@
 """Jobs under a real Slurm of two nodes, started from its login host."""
 
+import json
 import os
 import pty
 import shlex
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from support import finish, run, script, start
+from support import ROOT, finish, run, script, start
 
 pytestmark = pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="there is no Slurm")
 OPEN_MPI = os.environ.get("TEST_OPEN_MPI_4")
@@ -88,6 +89,15 @@ def test_torchrun_under_srun(stored):
     task = f"{torchrun} --master-addr=$(scontrol show hostnames | head -n 1) job.py"
     output = run([], prefix=[*srun("pmi2"), "sh", "-c", task], cwd=stored).stdout
     assert [output.count(words) for words in ("sum 28", "ranks 2 28", "needs one host")] == [2, 2, 2]
+
+
+def test_lightning_under_srun_without_mpi(tmp_path):
+    pytest.importorskip("lightning")
+    tasks = ["srun", "--nodes=1", "--ntasks-per-node=2", "--overcommit", "--time=2", "--mpi=none"]
+    run([ROOT / "tests/programs/with_lightning.py", "ddp", 2], prefix=tasks, cwd=tmp_path)
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
+    assert [rank["whole_mean"] for rank in ranks] == [48, 48]
+    assert sorted(dn.Table.open(tmp_path / "predictions.h5", "table")["x"]) == [*range(97)]
 
 
 @pytest.mark.parametrize("mpi", ["none", "pmi2"])
