@@ -102,6 +102,14 @@ def test_what_launchers_declare(environment, variables, rank, size, peers):
     assert (launcher.rank(), launcher.size(), launcher.may_have_peers()) == (rank, size, peers)
 
 
+@pytest.mark.skipif("MPIEXEC" in os.environ, reason="this needs the mpich package")
+def test_under_srun_mpich_gets_a_network_with_short_addresses(environment):
+    code, name = "print(os.environ.get('MPIR_CVAR_CH4_NETMOD'))", "MPIR_CVAR_CH4_NETMOD"
+    task = SRUN | {"PMI_RANK": "1", "PMI_SIZE": "4"}
+    found = [run(code, env=env).stdout for env in (task, task | {name: "ucx"}, {})]
+    assert found == ["ofi\n", "ucx\n", "None\n"]
+
+
 def test_crays_launchers_are_noticed():
     assert "does not match" in run("dn.mpi_size()", env={"PALS_RANKID": "3"}, ok=False).stderr
     code = "print(dn.mpi_size(), 'mpi4py.MPI' in sys.modules)"

@@ -102,7 +102,9 @@ def test_workers_are_ranks_by_default(torchrun, tmp_path):
 
         if dn.mpi_is_root():
             assert list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=in_worker)) == [(1, 4950)]
-            subprocess.run([sys.executable, "-c", "import dosna_like as dn; dn.mpi_barrier()"], check=True)
+            child = "import dosna_like as dn; print(dn.mpi_size()); dn.asdataset([1]).regions()"
+            done = subprocess.run([sys.executable, "-c", child], capture_output=True, text=True)
+            assert done.stdout == "1\\n" and "this is a child process" in done.stderr
         dn.pprint(dn.mpi_rank(), len(table.shard()), "mpi4py" in sys.modules)
     """
     done = torchrun(code, env={"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"})

@@ -21,7 +21,7 @@ from dosna_like._handles.session import Context, alone
 from dosna_like._loader import orders
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
-from dosna_like._loader.lightning import correct_means
+from dosna_like._loader.logged_means import correct_means
 from dosna_like._loader.passes import Pass, Settings
 from dosna_like._loader.sharding import LAST, Position, step_count
 from dosna_like._ranks import Group, lightning, torch_groups

@@ -149,16 +149,17 @@ def check_can_divide(call: str, *, may_precede_workers: bool = False) -> None:
     """
     if launch.setting() in ("self", "mpi") or lightning.runs_on_one_rank():
         return
+    count = _process_count()
     if torch_groups.in_data_loader():
-        count = max(torch_groups.worker_count(), launcher.size())
+        count = max(count, launcher.size())
         reason, remedy = "this is a DataLoader's worker", "make the call in the rank's own process"
-    elif launch.is_child() or (may_precede_workers and lightning.is_loaded()):
+    elif launch.is_child():
+        reason, remedy = "this is a child process without a process group", "make the call in a rank"
+    elif may_precede_workers and lightning.is_loaded():
         return
     elif torch_groups.is_worker():
-        count = _process_count()
         reason, remedy = "they have no process group yet", "make the call later, as in Lightning's setup()"
     else:
-        count = _process_count()
         reason, remedy = "MPI cannot connect them", "launch them so that it can"
     if count > 1:
         raise CollectiveError(

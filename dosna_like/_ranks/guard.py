@@ -151,6 +151,7 @@ def guard_job() -> None:
             abort()
 
     launch.claim_rank()
+    launch.choose_network()
     sys.excepthook = report_and_abort
     over_torch.guard_exit()
     atexit.register(_leave)

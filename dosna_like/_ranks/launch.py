@@ -44,6 +44,12 @@ def claim_rank() -> None:
         os.environ[_CLAIM] = f"{os.getpid()} {launcher.signature()}"
 
 
+def choose_network() -> None:
+    """With its default network, the 'mpich' package sends Slurm addresses so long that a job may hang."""
+    if launcher.by_srun() and _may_be_awaited() and _loads_mpich_package():
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+
+
 def is_child() -> bool:
     """Whether this process was forked or spawned by a rank or by a serial program."""
     pid = os.getpid()
@@ -176,12 +182,15 @@ def _fatal_pairing() -> str | None:
         version = _library_version() if "PMIX_RANK" in os.environ else ""
         if version.startswith("MPICH") and "pmix" not in version.lower():
             return "srun started this job with --mpi=pmix, but mpi4py would load an MPICH built without PMIx"
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and not os.environ.keys() & {"MPI4PY_MPIABI", "MPI4PY_LIBMPI"}:
-        from importlib.metadata import distributions
-
-        if any(distributions(name="mpich")):
-            return "Open MPI's launcher started this job, but mpi4py would load the 'mpich' package"
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and _loads_mpich_package():
+        return "Open MPI's launcher started this job, but mpi4py would load the 'mpich' package"
     return None
+
+
+def _loads_mpich_package() -> bool:
+    from importlib.metadata import distributions
+
+    return not os.environ.keys() & {"MPI4PY_MPIABI", "MPI4PY_LIBMPI"} and any(distributions(name="mpich"))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="there is
 OPEN_MPI = os.environ.get("TEST_OPEN_MPI_4")
 needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="TEST_OPEN_MPI_4 names no libmpi.so of Open MPI 4")
 MPICH_OR_OPEN_MPI = [
-    ("pmi2", {"MPIR_CVAR_CH4_NETMOD": "ofi"}),  # As the manual says.
+    ("pmi2", {}),
     pytest.param("pmix", {"MPI4PY_LIBMPI": OPEN_MPI}, marks=needs_open_mpi),
 ]
 WRAPPER = ["sh", "-c", '"$@"; exit', "sh"]
