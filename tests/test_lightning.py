@@ -66,6 +66,29 @@ def test_every_checkpoint_resumes_with_the_next_batch(tmp_path, when, options):
         assert resumed.weight == whole.weight
 
 
+@pytest.mark.parametrize("options", [{}, {"limit_val_batches": 0, "limit_train_batches": 2}], ids=str)
+def test_a_run_of_max_steps_resumes_from_the_end_of_each_epoch_in_turn(tmp_path, options):
+    options, saving = {"max_steps": 8, "max_epochs": None, **options}, {"filename": "{step}"}
+    whole, steps = fit(Recorder(), {"dirpath": tmp_path / "0", **saving}, **options), 0
+    for run in range(2):
+        steps += options.get("limit_train_batches", 3)
+        path = tmp_path / f"{run}/step={steps}.ckpt"
+        resumed = fit(Recorder(), {"dirpath": tmp_path / f"{run + 1}", **saving}, path, **options)
+        assert resumed.steps == whole.steps[steps:]
+
+
+def test_a_batch_has_tensors_and_is_weighted_by_its_rows():
+    class Mean(lightning.LightningModule):
+        def validation_step(self, batch):
+            assert torch.is_tensor(batch["hits"].values) and isinstance(batch["name"], np.ndarray)
+            self.log("mean", batch["x"].mean())
+
+    columns = {"hits": dn.Ragged(np.ones(10), range(11)), "name": np.array(["a"] * 10), "x": np.arange(10.0)}
+    loader, trainer = dn.Loader(columns, 4), lightning.Trainer(accelerator="cpu", logger=False)
+    assert trainer.validate(Mean(), loader, verbose=False) == [{"mean": 4.5}]
+    assert isinstance(next(iter(loader))["x"], np.ndarray)
+
+
 def test_workers_and_a_precision_that_rebuilds_the_batch():
     model = fit(Recorder(workers=2), precision="64-true", num_sanity_val_steps=0)
     assert model.steps == fit(Recorder()).steps and model.validated == [*range(ROWS)] * EPOCHS
