@@ -9,7 +9,7 @@ import pytest
 from support import finish, script, start
 
 PROGRAM = """
-    import contextlib, errno, itertools, resource, shutil
+    import contextlib, errno, gc, itertools, resource, shutil
     from dosna_like import ndimage
     from dosna_like._cli import main
     from dosna_like._system.descriptor import Descriptor
@@ -17,6 +17,7 @@ PROGRAM = """
     how, rank = sys.argv[1], dn.mpi_rank()
     OLD, NEW = np.random.default_rng(0).integers(1, 2**14, (2, 6, 100, 100), "i2")
     source = dn.asdataset(NEW, chunks=(2, 50, -1))
+    gc.freeze()
 
     @contextlib.contextmanager
     def full(room):
@@ -28,6 +29,8 @@ PROGRAM = """
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return write(fd, buffers, offset)
 
+        gc.collect()  # An earlier error may still hold a removed file open, and so its room.
+        dn.mpi_barrier()
         if how == "moment":
             os.pwritev = refusing
         elif how == "limit":
@@ -42,6 +45,7 @@ PROGRAM = """
         finally:
             os.pwritev = write
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            dn.mpi_barrier()
             if how == "disk" and not rank:
                 os.unlink("ballast")
 
@@ -123,4 +127,4 @@ def test_every_writer_says_so_and_keeps_the_old_data(tmp_path, how, ranks):
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     failures = dict(line.split() for line in done.stdout.splitlines())
     unharmed = {name.rpartition("-")[2] for name, count in failures.items() if count == "0"}
-    assert len(failures) == 45 and unharmed <= {"assign", "resize"}, failures
+    assert len(failures) == 45 and unharmed <= {"assign", "resize"}, sorted(failures.items())

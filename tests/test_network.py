@@ -6,6 +6,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import threading
 import time
 import types
@@ -345,6 +346,15 @@ def test_writes_in_place_are_refused_where_new_names_stay_hidden(folder, monkeyp
         with pytest.raises(dn.ReadOnlyError, match=r"hides the names.*lookupcache"):
             dataset[RANK] = 9
     assert findings(folder)["file names"] == "problem"
+
+
+def test_a_zarr_writer_ends_quietly_once_its_store_has_gone(folder):
+    with dn.Cluster(folder / str(RANK), backend="zarr", comm="self") as cluster:
+        x = cluster.create_pool("p").create_dataset("x", 4)
+        x[:] = 1
+        shutil.rmtree(folder / str(RANK))
+        with pytest.raises(dn.DatasetNotFoundError):
+            x[:] = 2
 
 
 def findings(folder):

@@ -97,11 +97,12 @@ class Space:
         if len(places) > _MOST_PLACES:
             free = np.flatnonzero(places[:, _HOLDER] == 0)
             places = np.delete(places, _smallest(places, free, len(places) - _MOST_PLACES), 0)
-        return np.asarray(places)
+        return places
 
 
 def _smallest(places: Array, among: Array, count: int) -> Array:
-    return among.take((places[among, _END] - places[among, _START]).argsort()[: max(0, count)])
+    order: Array = (places[among, _END] - places[among, _START]).argsort()
+    return among[order[: max(0, count)]]
 
 
 @contextlib.contextmanager

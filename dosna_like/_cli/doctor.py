@@ -33,7 +33,7 @@ def run(given: Namespace) -> int:
             mpi = launch.load_mpi()
             findings += [Finding("MPI library", "ok", launch.library_name(mpi)), _launcher(mpi)]
         else:
-            ranks = "torch's" if launch.setting() == "torch" else "this process alone"
+            ranks = "torch's" if group.size > 1 else "this process alone"
             findings.append(Finding("MPI library", "note", f"it is not used: the ranks are {ranks}"))
     except CollectiveError as error:
         status = "problem" if launch.declared_size() > 1 else "note"

@@ -119,7 +119,7 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 def _add_progress(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="per rank (default: a share of the cores)")
     parser.add_argument(
-        "--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: at a terminal)"
+        "--progress", action=argparse.BooleanOptionalAction, help="show it (default: for long work)"
     )
 
 

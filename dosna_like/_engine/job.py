@@ -46,7 +46,7 @@ class Job:
             raise MemoryError(
                 f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "
                 f"{size_text(free)} of memory; choose smaller blocks or chunks, a smaller halo, "
-                "or fewer ranks per host"
+                "fewer axes= in a map, or fewer ranks per host"
             )
         return max(1, min(self.threads, free // max(1, 2 * nbytes)))
 

@@ -14,7 +14,7 @@ from dosna_like.storage import Layout, Store
 
 _LARGEST_DATASET = 1 << 59  # Bytes.
 _MOST_CHUNKS = 1 << 31
-_MOST_COMPRESSED_CHUNKS = 1 << 28  # Building their index takes about 60 bytes of memory for each.
+_MOST_COMPRESSED_CHUNKS = 1 << 28  # Their index takes about 16 bytes on the disk for each.
 
 
 @dataclass(frozen=True, eq=False)

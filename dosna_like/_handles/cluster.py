@@ -24,13 +24,14 @@ class Cluster(Mapping[str, Pool]):
         backend: The default is that of an existing store, and else "hdf5".
         mode: "a" to read and write, or "r" only to read.
         comm: An mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for
-            this process alone. The default is what DOSNA_LIKE_COMM names, or else MPI's world.
+            this process alone. The default is what DOSNA_LIKE_COMM names, or else the launcher's ranks:
+            MPI's, or torch's under torchrun and Lightning.
         threads: For each rank. The default shares a host's cores among its ranks.
         sync: By default, all that was written before a collective call, `flush` or `close` returns outlasts
             a power cut, and a cut damages nothing. With True, so does every write once it returns. False
             never waits for the disk, which suits scratch work.
-        progress: Whether to show a bar for long work. By default, it is shown at a terminal, which a
-            launcher hides.
+        progress: Whether to show the progress of long work. The default is a bar at a terminal, and under a
+            launcher a line every half minute.
         options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
             All else comes from the usual AWS variables and files.
     """
@@ -127,7 +128,7 @@ class Cluster(Mapping[str, Pool]):
 
         Every collective call on the cluster does so too, and so does the end of the program.
         """
-        self._session.store.flush()
+        self._session.flush()
 
     def close(self) -> None:
         """Disconnect, which frees a memory store. Closing again does nothing. Collective."""

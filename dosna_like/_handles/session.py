@@ -65,11 +65,15 @@ class Context:
         """Collective. The ranks, ready for a collective call."""
         return self.group
 
+    def flush(self) -> None:
+        """Make this rank's writes in place outlast a power cut."""
+
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
         group = self.join_ranks()
         agree_on_lengths(group, call, arguments)
         with group.collective(call, *arguments):
+            self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
             job = Job(call, group, self.threads, self.progress)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
                 yield job
@@ -118,6 +122,10 @@ class Session(Context):
                     with contextlib.suppress(DatasetNotFoundError):  # Its handles keep what they opened.
                         self.track(pool, name, self.store.open(pool, name))
         return group
+
+    def flush(self) -> None:
+        for store, _ in self._connections.values():
+            store.flush()
 
     def name_for(self, pool: str, name: str) -> str:
         """What all ranks of this session, and no others, call a dataset."""

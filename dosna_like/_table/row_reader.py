@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dosna_like._engine.identity import _crc
+from dosna_like._engine.identity import values_crc
 from dosna_like._engine.job import Job
 from dosna_like._grid import Array
 from dosna_like._sources.chunked import ChunkCache
@@ -54,5 +54,5 @@ class RowReader:
 
 def _checksum(values: Values) -> int:
     if isinstance(values, Ragged):
-        return _crc(values.lengths.astype("<i8"), _checksum(values.values))
-    return _crc(values)
+        return values_crc(values.lengths.astype("<i8"), _checksum(values.values))
+    return values_crc(values)

@@ -34,7 +34,7 @@ class TableWriter:
 
         with dn.TableWriter("scores.h5") as writer:
             for batch in loader:
-                writer.append({"score": model(batch)[batch.mask]}, index=batch.index[batch.mask])
+                writer.append({"score": model(batch)}, index=batch.index)
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Filters, maps, reslicing and reductions, from store to store."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import scipy.ndimage
 
 import dosna_like as dn
-from benchmarks.harness import OURS, OUT, Contender, Job, pool
+from benchmarks.harness import OURS, OUT, Contender, Job, pool, with_fsync
 from dosna_like import ndimage
 
 INPUT, RESULT = "store/pool/x.h5", OUT / "pool/y.h5"
@@ -37,11 +38,11 @@ def prepared(shape, dtype, chunks, *, for_dask=False, compression=None):
     return prepare
 
 
-def ours(operation, ranks=2, backend="hdf5", threads=None, peer=False):
+def ours(operation, ranks=2, backend="hdf5", threads=None, peer=False, sync=False):
     def begin():
         source = pool(threads=threads)["x"]
         if backend == "hdf5":
-            return lambda: operation(source, pool=pool(OUT, threads=threads))
+            return lambda: operation(source, pool=pool(OUT, sync, threads=threads))
         held = source.copy("x", pool=pool("held", backend=backend))
         return lambda: operation(held, overwrite=True)
 
@@ -133,6 +134,16 @@ def gaussian(name, work, least, prepare, sigma, dtype="f4", **more):
         "mpi4py, h5py and SciPy": slabs(by_scipy, halo, dtype, 256),
     }
     return Job(name, work, least, prepare, checking_planes(by_scipy, halo), contenders | more)
+
+
+def synced(job, least, operation):
+    """The job with default options, beside peers that sync too."""
+    others = {name: each for name, each in job.contenders.items() if each.peer or name == "raw copy"}
+    contenders = {OURS: ours(operation, sync=None)} | {
+        name: with_fsync(each) for name, each in others.items()
+    }
+    work = f"that {job.name}, until the result is on the disk"
+    return dataclasses.replace(job, name=f"synced-{job.name}", work=work, least=least, contenders=contenders)
 
 
 def in_memory(name, operation, func, halo):
@@ -252,3 +263,4 @@ JOBS = [
         1.5,
     ),
 ]
+JOBS[2:2] = synced(JOBS[0], 4, _smooth), synced(JOBS[1], 1.5, _mapped)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,8 +124,32 @@ class HeapWatch(threading.Thread):
         return self._peak
 
 
-def pool(folder: str | Path = "store", **options: Any) -> dn.Pool:
-    return dn.Cluster(folder, **options).create_pool("pool", exist_ok=True)
+def pool(folder: str | Path = "store", sync: bool | None = False, **options: Any) -> dn.Pool:
+    """Both sides sync, or neither does, and by default the peers do not."""
+    return dn.Cluster(folder, sync=sync, **options).create_pool("pool", exist_ok=True)
+
+
+def with_fsync(contender: Contender) -> Contender:
+    """The same, until all that it has written is on the disk. Its ranks share that work, on many threads."""
+
+    def sync(path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def begin() -> Callable[[], Any]:
+        work = contender.begin()
+
+        def synced() -> Any:
+            result = work()
+            dn.mpi_barrier()
+            with ThreadPoolExecutor(16) as threads:
+                list(threads.map(sync, sorted([*OUT.rglob("*"), OUT])[dn.mpi_rank() :: dn.mpi_size()]))
+            return result
+
+        return synced
+
+    return contender._replace(begin=begin)
 
 
 def cores() -> int:

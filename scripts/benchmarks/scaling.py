@@ -56,7 +56,7 @@ OPERATIONS = {
     "measure": lambda x, labels, out: ndimage.measure(labels, x),
     "distance": lambda x, labels, out: ndimage.distance_transform_edt(x.expr < 1200, "y", pool=out),
     "affine": _tilted,
-    "pyramid": lambda x, labels, out: x.export(OUT / "y.ome.zarr", levels=4),
+    "pyramid": lambda x, labels, out: x.export(OUT / "y.ome.zarr", levels=4, sync=False),
     "writer": _through_a_writer,
     "zarr": lambda x, labels, out: x.copy("y", compression="zstd", pool=pool(OUT / "z", backend="zarr")),
 }

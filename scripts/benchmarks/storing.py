@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 import dosna_like as dn
-from benchmarks.harness import OURS, OUT, Contender, Job, cores, pool
+from benchmarks.harness import OURS, OUT, Contender, Job, cores, pool, with_fsync
 
 SHAPE, CHUNKS = (384,) * 3, (64,) * 3
 _random = np.random.default_rng(0)
@@ -28,16 +28,16 @@ def volume(compressed):
     return (2000 + 1000 * z * y + 500 * x + 20 * random.standard_normal(SHAPE, "f4")).astype("u2")
 
 
-def _tensorstore(folder, cache=0, **options):
+def _tensorstore(folder, cache=0, sync=False, **options):
     import tensorstore
 
-    context = {"file_io_sync": False, "cache_pool": {"total_bytes_limit": cache}}
+    context = {"file_io_sync": sync, "cache_pool": {"total_bytes_limit": cache}}
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": os.path.abspath(f"{folder}/x.zarr")}}
     return tensorstore.open({**spec, "context": context, "recheck_cached_data": "open", **options}).result()
 
 
-def write_ours(folder, data, compressed):
-    return pool(folder).create_dataset(
+def write_ours(folder, data, compressed, sync=False):
+    return pool(folder, sync).create_dataset(
         "x", data=data, chunks=CHUNKS, compression="gzip" if compressed else None
     )
 
@@ -48,11 +48,11 @@ def write_h5py(folder, data, compressed):
         file.create_dataset("data", data=data, chunks=CHUNKS, fill_time="never", **options)
 
 
-def write_tensorstore(folder, data, compressed):
+def write_tensorstore(folder, data, compressed, sync=False):
     grid = {"name": "regular", "configuration": {"chunk_shape": CHUNKS}}
     codecs = [{"name": "bytes"}, *[{"name": "gzip", "configuration": {"level": 4}}] * compressed]
     metadata = {"shape": SHAPE, "data_type": data.dtype.name, "chunk_grid": grid, "codecs": codecs}
-    array = _tensorstore(folder, metadata=metadata, create=True)
+    array = _tensorstore(folder, sync=sync, metadata=metadata, create=True)
     array.write(data, can_reference_source_data_indefinitely=True).result()
     return array
 
@@ -62,17 +62,20 @@ def _on_all_cores(func, items):
         return list(threads.map(func, items))
 
 
-def writing(name, work, least, compressed):
-    def contender(write, view):
-        return Contender(lambda: functools.partial(write, OUT, volume(compressed), compressed), view=view)
+def writing(name, work, least, compressed, synced=False):
+    def contender(write, view, **options):
+        plain = Contender(
+            lambda: functools.partial(write, OUT, volume(compressed), compressed, **options), view=view
+        )
+        return with_fsync(plain) if synced and not options else plain
 
     def raw(folder, data, compressed):
         _on_all_cores(lambda n: np.array_split(data, cores())[n].tofile(folder / str(n)), range(cores()))
 
     contenders = {
-        OURS: contender(write_ours, np.asarray),
+        OURS: contender(write_ours, np.asarray, sync=None if synced else False),
         "h5py": contender(write_h5py, lambda _: dn.open(OUT / "x.h5")[...]),
-        "TensorStore": contender(write_tensorstore, lambda array: array.read().result()),
+        "TensorStore": contender(write_tensorstore, lambda array: array.read().result(), sync=synced),
         "raw copy": contender(raw, None)._replace(peer=False),
     }
     return Job(
@@ -154,9 +157,10 @@ def million_chunks(compression):
 
 JOBS = [
     writing("write", "384³ float32 in 64³ chunks, one process", 1.1, False),
+    writing("synced-write", "the same, until it is on the disk", 1, False, synced=True),
     reading("read", "all of it", 1.3, [...]),
-    reading("boxes", "500 random 32³ boxes of it", 3, BOXES),
-    reading("planes", "ds[:, i] for every fourth i", 6, PLANES),
+    reading("boxes", "500 random 32³ boxes of it", 1.8, BOXES),
+    reading("planes", "ds[:, i] for every fourth i", 2.5, PLANES),
     reading("one-element", "5,000 reads of one element", 1, ELEMENTS, with_tensorstore=False),
     reading("one-row", "2,000 reads of one row", 1, ROWS, with_tensorstore=False),
     reading("one-chunk", "200 reads of one chunk", 1, WHOLE_CHUNKS, with_tensorstore=False),

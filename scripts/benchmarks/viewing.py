@@ -42,7 +42,7 @@ JOBS = [
         prepared((384,) * 3, "u2", CUBE, for_dask=True),
         _check,
         {
-            OURS: ours(lambda source, **output: source.export(PYRAMID, levels=4)),
+            OURS: ours(lambda source, **output: source.export(PYRAMID, levels=4, sync=False)),
             "ngff-zarr": Contender(_by_ngff_zarr),
         },
     )

@@ -17,7 +17,7 @@ BLOSC = {"cname": "zstd", "clevel": 2, "shuffle": "shuffle", "typesize": 2, "blo
 
 
 def ours(place, data):
-    with dn.Cluster(place, backend="zarr") as cluster:
+    with dn.Cluster(place, backend="zarr", sync=False) as cluster:
         cluster.create_pool("p").create_dataset("x", data=data, chunks=CHUNKS, compression="zstd")
     return dn.Cluster(place, backend="zarr", mode="r")["p"]["x"][...]
 

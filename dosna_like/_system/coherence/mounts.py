@@ -16,7 +16,11 @@ _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "z
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
 SERVED = ".served"
 """A file that the first client leaves in a store, for jobs on the file server, which see a local disk."""
-_served: tuple[str, ...] = ()
+_served: tuple[str, ...] = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in os.environ.get("DOSNA_LIKE_SERVED", "").split(os.pathsep)
+    if folder
+)
 """Folders on a local disk that other hosts mount."""
 _resolved = functools.lru_cache(1024)(os.path.realpath)
 

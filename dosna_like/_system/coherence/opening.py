@@ -119,8 +119,8 @@ def open_remote(make: Callable[[str, int], _R], path: str, flags: int) -> _R:
             file.status()
             return file
         except OSError as error:  # Another host has made or removed the name since the listing.
-            broken_link = error.errno == errno.ENOENT and os.path.islink(path)
-            if error.errno not in (*GONE, errno.EEXIST) or broken_link:
+            nowhere = os.path.islink(path) if present else attempt >= 3  # A broken link, or no folder.
+            if error.errno not in (*GONE, errno.EEXIST) or (error.errno == errno.ENOENT and nowhere):
                 raise
             if attempt == _TRIES:
                 raise OSError(errno.EIO, f"this host lists {path} but cannot open it: {error}") from None
