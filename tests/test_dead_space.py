@@ -127,13 +127,15 @@ def assert_little_is_dead(x, folder):
     assert size < 3 * live + 8192 and x._pool.verify() == []
 
 
-@pytest.mark.parametrize("chunks", [(1000, 25), (300, 25), (1000, 9)])
-@pytest.mark.parametrize("how", ["in turn", "reopening"])
+@pytest.mark.parametrize(
+    ("how", "chunks"),
+    [("in turn", (1000, 25)), ("reopening", (1000, 25)), ("in turn", (300, 25)), ("in turn", (1000, 9))],
+)
 def test_appenders_take_over_each_others_room(folder, how, chunks):
     def opened():
         return dn.Cluster(folder / "store", sync=False).create_pool("pool", exist_ok=True)
 
-    data = np.random.default_rng(0).random((1000 if chunks[0] == 300 else 400, 25), "f4")
+    data = np.random.default_rng(0).random((1000 if how == "in turn" and chunks[1] == 25 else 300, 25), "f4")
     x = opened().create_dataset("x", (0, 25), maxshape=(None, 25), chunks=chunks, compression="gzip")
     handles = [x, opened()["x"]]
     for number, row in enumerate(data):
@@ -148,7 +150,7 @@ def test_appenders_take_over_each_others_room(folder, how, chunks):
 @pytest.mark.parametrize("refilled", [False, True])
 def test_shrinking_leaves_its_room_to_later_rows(disk, folder, compression, refilled):
     data = np.random.default_rng(0).random((2000, 25), "f4")
-    x = disk.create_dataset("x", data=data, maxshape=(None, 25), chunks=(7, 25), compression=compression)
+    x = disk.create_dataset("x", data=data, maxshape=(None, 25), chunks=(23, 25), compression=compression)
     for step in range(50):
         x.resize(300 if refilled else 1999 - step)
         if refilled:

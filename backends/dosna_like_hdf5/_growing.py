@@ -39,10 +39,9 @@ def open_volume(path: str, access: Access = Access(), version: str | None = None
         with metadata.located(volume.file, "data") as (_, dataset, view):
             address = header_address(dataset)
             if dataset.maxshape[1:] == dataset.shape[1:] and DatasetHeader.read(view.get, address):
-                # After a kill, h5py is shown an append that reads of the file itself do not see yet.
-                header = DatasetHeader.read(volume.file.open().read, address)
-                shape = (header.extent.rows if header else dataset.shape[0], *dataset.shape[1:])
-                layout = dataclasses.replace(volume.layout, shape=shape, chunks=dataset.chunks, growing=True)
+                layout = dataclasses.replace(
+                    volume.layout, shape=dataset.shape, chunks=dataset.chunks, growing=True
+                )
                 chunks = _GrowingChunks(volume.file, layout, dataset.chunks, filters_of(dataset), 0)
                 chunks.header = address
                 return GrowingVolume(volume, chunks, address)

@@ -23,7 +23,7 @@ _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
 _PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
 _MAGIC = b"DNREDO01"
 _MARK = b"\3"  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
-_SHOWING = (SIGNATURE, b"OHDR", b"OCHK")  # A superblock or a header shows readers the rest, so it waits.
+_HEADERS = b"OHDR", b"OCHK"  # How the blocks of a dataset's header start.
 
 
 class Patch(NamedTuple):
@@ -91,7 +91,12 @@ def settled(file: Descriptor) -> Iterator[Overlay]:
             file.renew(sidecar)
         view = Overlay(file.read, file.size())
         if sidecar and is_recorded(sidecar) and file.is_at(file.path):
-            for patch in pending(sidecar, file.read):
+            patches = pending(sidecar, file.read)
+            for offset, old, _ in patches[-1:]:
+                # Chunks are looked up in the file itself, so an append shows only once its length is there.
+                if old.startswith(_HEADERS) and file.read(offset, len(old)) == old:
+                    patches.pop()
+            for patch in patches:
                 view.put(patch.offset, patch.new)
         yield view
 
@@ -140,8 +145,8 @@ def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bo
         block = patches[-1].old
         file.write(0, sealed(block[:11] + _MARK + block[12 : SUPERBLOCK_SIZE - 4]))
     for patch in patches:
-        if sync and patch is patches[-1] and patch.new.startswith(_SHOWING):
-            file.sync()
+        if sync and patch is patches[-1] and patch.new.startswith((SIGNATURE, *_HEADERS)):
+            file.sync()  # This one shows readers the rest.
         file.write(patch.offset, patch.new)
     if sync:
         file.sync()
