@@ -279,7 +279,7 @@ def test_ranks_take_blocks_from_a_slow_one(disk, fails):
     if fails:
         with pytest.raises(dn.CollectiveError, match="a taken block failed"):
             x.map(slow_on_rank_0, "y", **options)
-        fails = False
+        fails, options["resume"] = False, "trust"
     assert_same(x.map(slow_on_rank_0, "y", **options)[...], np.arange(96))
     done = from_all_ranks(mine)
     assert sorted(number for own in done for number in own) == list(range(96))
