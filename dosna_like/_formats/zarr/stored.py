@@ -178,7 +178,8 @@ class StoredArray(ZarrChunks):
         return written_in(self._latest[1]).has(number)
 
     def check_never_written(self, number: int) -> None:
-        """For a chunk that is absent."""
+        """For a chunk that is absent. It may have gone with its version, or in a shrink."""
+        self.document()
         if self.was_written(number):
             raise self.damaged(number, f"it was written, but {self.key(number)} has since been deleted")
 
