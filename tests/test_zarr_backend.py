@@ -355,4 +355,5 @@ def test_a_users_chunk_that_is_written_again_is_read_again(tmp_path):
         opened = dn.open(tmp_path)
         for seed in range(3):
             array[...] = data = np.random.default_rng(seed).integers(0, 256, (32, 32), "u1")
+            dn.mpi_barrier()  # On a network file system, a chunk may otherwise be a second old.
             assert_same(opened[0, :4], data[0, :4])
