@@ -1,9 +1,11 @@
 """Inputs count as the same only if they are: between ranks, between runs, and between reads."""
 
+import gc
 import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -216,3 +218,18 @@ def test_a_handle_that_gave_up_its_descriptor_does_not_move_to_a_new_file(tmp_pa
     """
     before, after = run(code, cwd=tmp_path).stdout.splitlines()
     assert before == "0" and after.endswith("has been replaced since this handle was made; open it again")
+
+
+@pytest.mark.parametrize("ending", ["parquet", "lh5", "h5", "tif", "npy", "zarr"])
+def test_a_file_is_closed_when_its_last_handle_goes(tmp_path, ending):
+    path = tmp_path / f"a.{ending}"
+    if ending in ("parquet", "lh5"):
+        dn.Table({"x": DATA[0]}).export(path)
+        assert dn.Table.open(path, "table")["x"][3] == DATA[0, 3]
+    else:
+        dn.asdataset(DATA).copy(
+            "x", pool=dn.Cluster("m", backend="memory").create_pool("p"), compression="gzip"
+        ).export(path)
+        assert dn.open(path)[0, 3] == DATA[0, 3]
+    gc.collect()
+    assert not [fd for fd in Path("/proc/self/fd").iterdir() if str(path) in os.path.realpath(fd)]

@@ -43,7 +43,10 @@ def power(state):
         if not subprocess.run(["power", state], stderr=subprocess.DEVNULL).returncode:
             return
         time.sleep(0.02)
-    raise AssertionError(f"power {state} failed")
+    users = subprocess.run(
+        "ls -l /proc/*/fd /proc/*/cwd | grep $DISK", shell=True, capture_output=True, text=True
+    )
+    pytest.exit(f"power {state} failed; in use are:\n{users.stdout}")
 
 
 def write_back_some(place, random):

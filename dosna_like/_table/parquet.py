@@ -55,6 +55,7 @@ class ParquetPart(Contents):
     def __init__(self, file: File) -> None:
         self.file, self.name, self._signature = file, file.path, file.signature()
         self._metadata = None
+        self._token = object()  # For the cache, which must not keep the file open.
         with self._opened() as (pa, reader):
             self._metadata, self._schema = reader.metadata, reader.schema_arrow
         found = list(arrow.leaves(pa, self._schema))
@@ -90,7 +91,7 @@ class ParquetPart(Contents):
             with self._opened() as (_, reader):
                 return reader.read_row_group(number, [field], use_threads=False)[field].combine_chunks()
 
-        return cache.load((self, number, field), decode)
+        return cache.load((self._token, number, field), decode)
 
     def read(
         self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
