@@ -249,7 +249,10 @@ def test_names_follow_another_job(own, compression):
     as_job(0, lambda: own.create_dataset("x", data=[1, 2], compression=compression))
     old = own["x"]
     as_job(1, lambda: own["x"].apply(lambda block: block * 2))
-    assert old[:].tolist() == [1, 2] or RANK == 1
+    try:
+        assert old[:].tolist() == [1, 2] or RANK == 1
+    except OSError as error:  # An NFS server frees the file, whoever has it open.
+        assert error.errno == errno.ESTALE and "another host has replaced" in str(error)
     assert own["x"][:].tolist() == [2, 4]
     if RANK != 1:
         with pytest.raises(dn.ReadOnlyError, match="another job has replaced"):

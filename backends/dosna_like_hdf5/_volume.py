@@ -233,16 +233,21 @@ class HDF5Volume(FileSource, Volume):
 
     def _clear_checksums(self, region: Region, within: range) -> None:
         """They are only ever cleared, so a look without a lock can find too many, but never too few."""
-        read = self.file.open().read
-        if self._checksums.any_within(read, within):
-            numbers = self._tiling.numbers(region)
-            if self._checksums.read(read, numbers).any():
-                with self._editing(None) as (file, side):
-                    file.renew(side)
-                    self._superblock(file, side)
-                    self._writable_reader(file)
-                    self._checksums.clear(file, numbers, self._access.durable)
-                    coherence.count_change(side)
+        try:
+            read = self.file.open().read
+            found = self._checksums.any_within(read, within)
+            if not found or not self._checksums.read(read, numbers := self._tiling.numbers(region)).any():
+                return
+        except OSError as error:
+            if error.errno in coherence.GONE:  # An NFS server frees a file that another host has replaced.
+                self.check_current()
+            raise
+        with self._editing(None) as (file, side):
+            file.renew(side)
+            self._superblock(file, side)
+            self._writable_reader(file)
+            self._checksums.clear(file, numbers, self._access.durable)
+            coherence.count_change(side)
 
     def _written(self, file: Descriptor) -> None:
         """After a change that needs no order on the disk. A server has it there already."""
