@@ -32,13 +32,13 @@ from dosna_like._ranks.helpers import (
 )
 
 _LOADED_WHEN_USED = {
-    "_handles": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "open"),
+    "_handles": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "compute", "open"),
     "_loader": ("Batch", "Loader"),
     "_table": ("Ragged", "Table", "TableWriter", "patches"),
 }
 
 if TYPE_CHECKING:
-    from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, open
+    from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, compute, open
     from dosna_like._loader import Batch, Loader
     from dosna_like._table import Ragged, Table, TableWriter, patches
 else:
@@ -78,6 +78,7 @@ __all__ = [
     "Table",
     "TableWriter",
     "asdataset",
+    "compute",
     "mpi_barrier",
     "mpi_comm",
     "mpi_is_root",

@@ -10,8 +10,8 @@ from dosna_like import ndimage
 CLASSES = [
     "Cluster",
     "Pool",
-    "Dataset",
     "Expression",
+    "Dataset",
     "Geometry",
     "Table",
     "Ragged",
@@ -53,7 +53,7 @@ def members(kind):
     """Those that it does not take from another public class."""
     for name in dir(kind):
         owner = next((base for base in kind.__mro__ if name in vars(base)), object)
-        inherited = kind is dn.Expression and hasattr(dn.Dataset, name)
+        inherited = kind is dn.Dataset and hasattr(dn.Expression, name)
         value = getattr(kind, name)
         ours = name[0] != "_" and owner.__module__.startswith("dosna_like") and not inherited
         if ours and (inspect.isroutine(value) or isinstance(value, property)):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._engine import percentile, reductions
-from dosna_like._sources import blocks
+from dosna_like._engine import percentile
+from dosna_like._sources import blocks, reduced
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from support import given_on_all_ranks
@@ -43,8 +43,7 @@ def test_reductions_equal_numpys(pool, monkeypatch, example):
         array[random.random(shape) < 0.15] = np.nan
     monkeypatch.setattr(blocks, "SMALLEST", 1)
     monkeypatch.setattr(percentile, "_LONGEST_SORTED", [1000, 1000, 20][seed % 3])
-    for module in (percentile, reductions):
-        monkeypatch.setattr(module, "LARGE_RESULT", seed % 2 * 1000)
+    monkeypatch.setattr(reduced, "LARGE_RESULT", seed % 2 * 1000)
     e, func = dn.asdataset(array, chunks=chunks).expr, getattr(np, name)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -61,7 +60,9 @@ def test_reductions_equal_numpys(pool, monkeypatch, example):
     if name != "count_nonzero":
         skip = {"skipna": True} if name.startswith("nan") else {}
         stored = getattr(e, name.removeprefix("nan"))(**given, **skip, name="r", pool=pool, overwrite=True)
-        results.append(stored[...])
+        lazy = getattr(e.lazy, name.removeprefix("nan"))(**given, **skip)
+        results += [stored[...], lazy[...], *dn.compute(lazy)]
+        assert len({np.asarray(found).tobytes() for found in results}) == 1
     for found in results:
         assert (found.shape, found.dtype) == (
             np.shape(expected),
@@ -72,7 +73,7 @@ def test_reductions_equal_numpys(pool, monkeypatch, example):
 
 @pytest.mark.collective
 def test_a_stored_reduction_takes_the_output_options(pool, monkeypatch):
-    monkeypatch.setattr(reductions, "LARGE_RESULT", 0)
+    monkeypatch.setattr(reduced, "LARGE_RESULT", 0)
     array = values((7, 20, 30), "u2")
     x = pool.create_dataset("x", data=array, chunks=(2, 6, 30))
     mean = x.mean(0, name="mean", dtype="f4", chunks=(7, 9), compression="gzip")

@@ -92,7 +92,7 @@ def test_types_and_odd_shapes(pool):
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({}, TypeError, "needs the argument 'factors'"),
+        ({}, TypeError, "missing a required argument: 'factors'"),
         ({"factors": 0}, ValueError, "at least 1"),
         ({"factors": 1.5}, TypeError, "must be an integer"),
         ({"factors": (2, 2, 2)}, ValueError, "3 entries"),

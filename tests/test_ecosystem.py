@@ -14,7 +14,7 @@ ARRAY = values((6, 5), "f8")
 def test_numpy(pool):
     dataset = pool.create_dataset("x", data=ARRAY, chunks=2)
     assert_same(np.asarray(dataset), ARRAY)
-    assert_same(np.sqrt(dataset), np.sqrt(ARRAY))
+    assert_same(np.sqrt(dataset)[...], np.sqrt(ARRAY))
     assert np.asarray(dataset, "f4").dtype == np.float32
 
 
@@ -22,6 +22,7 @@ def test_dask_reads_by_chunk_and_stores(pool):
     dataset = pool.create_dataset("x", data=ARRAY, chunks=2, compression="gzip")
     lazy = dask.array.from_array(dataset, chunks=dataset.chunks)
     assert_same((lazy + 1).compute(), ARRAY + 1)
+    assert_same(dask.array.from_array(dataset + 1).compute(), ARRAY + 1)
     assert dask.array.from_array(dataset).sum().compute() == ARRAY.sum()
     dask.array.store((lazy * 2).rechunk(3), target := dataset.clone("y"), lock=False)
     assert_same(target[...], ARRAY * 2)
@@ -53,6 +54,7 @@ def test_reprs():
 
 def test_comparing_with_a_number_is_no_silent_false():
     dataset = dn.asdataset(np.arange(3))
-    with pytest.raises(TypeError, match="not compared by element"):
-        dataset[dataset == 0]
-    assert dataset in {dataset} and dataset != "text"
+    assert dataset[dataset == 1].tolist() == [1]
+    with pytest.raises(TypeError, match="no truth value"):
+        bool(dataset == 1)
+    assert dataset in {dataset} and dataset in [dataset]

@@ -11,11 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._handles import array as array_module
 from dosna_like._sources import blocks, elementwise
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
-from support import given_on_all_ranks, warned
+from support import given_on_all_ranks
 
 TYPES = ["?", "u1", "i2", ">i4", "u8", "f2", "f4", ">f8", "c8"]
 SCALARS = [0, 2, -1, 300, 2.5, True, 1j, np.uint8(3), np.float32(0.5), np.array(2, "i8")]
@@ -29,7 +28,7 @@ axes = st.integers(-3, 3)
 
 
 def lazily(a, index):
-    return a.lazy[index] if isinstance(a, dn.Dataset) else np.asarray(a[index])
+    return a.lazy[index] if isinstance(a, dn.Expression) else np.asarray(a[index])
 
 
 def other_shapes(shape):
@@ -173,7 +172,7 @@ def test_lookups():
 
 
 def test_what_would_load_everything_is_refused():
-    e = dn.asdataset(np.arange(6.0)).expr
+    e = dn.asdataset(np.arange(6.0)) * 1
     calls = [
         bool,
         np.sort,
@@ -194,26 +193,46 @@ def test_what_would_load_everything_is_refused():
         with pytest.raises(TypeError):
             call(e)
     with pytest.raises(dn.ReadOnlyError, match="expression is read-only"):
-        e.clear()
+        e.attrs["a"] = 1
     assert_same(np.asarray(e + 1), np.arange(1.0, 7))
 
 
-def test_plain_datasets_meet_numpy_as_released(monkeypatch):
+def test_operators_and_numpys_functions_are_lazy_on_a_dataset():
     a = np.array([[1.0, 5], [7, 2]])
-    ds, masked = dn.asdataset(a), np.ma.masked_less(a, 3)
-    for func in (np.log, np.argmax, np.median, np.ravel, np.any, np.cumsum, np.unique, np.linalg.det):
-        assert type(func(ds)) is type(func(a)) and np.array_equal(func(ds), func(a))
-    for func in (operator.sub, operator.mul, operator.lt, np.maximum):
-        for other in (a[0], np.float64(2), masked):
-            for found, expected in ((func(ds, other), func(a, other)), (func(other, ds), func(other, a))):
-                assert type(found) is type(expected) and repr(found) == repr(expected)
-    assert type(np.negative(dn.asdataset(2.5))) is np.float64 and ds == ds and ds != dn.asdataset(a)
-    for call in (lambda: ds + 1, lambda: 2.0 * ds, lambda: ds - ds, lambda: -ds, lambda: ds > 0):
-        with pytest.raises(TypeError, match=r"\.expr"):
+    ds = dn.asdataset(a)
+    calls = [np.log, np.ravel, lambda x: x.T, lambda x: x - a[0], lambda x: a[0] - x, lambda x: 2 * x > x + 3]
+    for func in calls:
+        assert type(func(ds)) is dn.Expression
+        assert_same(func(ds)[...], func(a))
+    with pytest.raises(TypeError, match="change it with apply"):
+        ds += 1
+    e = ds.expr
+    e += 1
+    assert_same(e[...], ds[...] + 1)
+
+
+def test_a_function_with_no_lazy_form_loads_what_is_stored_if_that_fits(pool, monkeypatch):
+    a = np.array([[1.0, 5], [7, 2]])
+    ds = pool.create_dataset("x", data=a)
+    calls = [np.cumsum, np.linalg.det, np.add.reduce, lambda x: np.dot(x, x), lambda x: np.sum(x, dtype="i4")]
+    for func in calls:
+        assert_same(func(ds), func(a))
+        assert_same(func(ds.T), func(a.T))
+    for call in (lambda: np.sqrt(a, out=ds), lambda: np.copyto(ds, a), lambda: np.add.at(ds, 0, 1)):
+        with pytest.raises(TypeError, match="cannot write to a dataset"):
             call()
-    monkeypatch.setattr(array_module, "_LARGE_LOAD", 31)
-    with warned(r"np\.subtract has loaded all 32 B .*\.expr"):
-        ds - a
+    huge = dn.asdataset(np.broadcast_to(1.0, (1 << 25, 1 << 25)))
+    for call in (np.asarray, np.cumsum):
+        with pytest.raises(MemoryError, match="loading 'array' takes 8"):
+            call(huge)
+
+
+def test_a_mask_is_never_dropped_in_silence():
+    a = np.array([1.0, 5, 7])
+    ds, masked = dn.asdataset(a), np.ma.masked_less(a, 3)
+    assert repr(masked - ds) == repr(masked - a)
+    with pytest.raises(TypeError, match="mask"):
+        ds - masked
 
 
 @pytest.mark.collective

@@ -14,7 +14,6 @@ from dosna_like import ndimage
 from dosna_like._sources import stencil
 from dosna_like._sources.arrays import ArraySource
 from dosna_like.ndimage import _cells, _separable
-from dosna_like.ndimage._running import REQUIRED
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -413,15 +412,47 @@ def test_empty_and_0d_datasets(pool):
 
 @pytest.mark.parametrize("name", sorted(set(ndimage.__all__) & set(scipy.ndimage.__all__)))
 def test_the_arguments_are_scipys_in_scipys_order(name):
-    ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[2:-1]
-    theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())[1:]
+    ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[:-1]
+    theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())
     if theirs[-1].kind == theirs[-1].VAR_KEYWORD:  # SciPy passes these on to gaussian_filter.
         assert [(p.name, p.default) for p in ours[-2:]] == [("truncate", 4.0), ("radius", None)]
         ours, theirs = ours[:-2], theirs[:-1]
-    theirs = theirs[:1] if name == "distance_transform_edt" else theirs  # The rest is about its outputs.
-    assert [(p.name, p.kind, p.empty if p.default is REQUIRED else p.default) for p in ours] == [
-        (p.name, p.kind, p.default) for p in theirs if p.name != "output"
+    theirs = theirs[:2] if name == "distance_transform_edt" else theirs  # The rest is about its outputs.
+    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("gaussian_filter", (1.5, 1), ("wrap",)),
+        ("median_filter", (3, None), ("constant", 7)),
+        ("sobel", (0,), ("mirror",)),
+        ("zoom", (1.5,), (1, "nearest")),
+        ("label", (np.ones((3, 3)),), ()),
+    ],
+)
+def test_arguments_go_by_position_with_a_name_in_second_place_or_without(pool, name, before, after):
+    array, dtype = values((9, 8), "u1") // 200 * values((9, 8), "u1"), "i8" if name == "label" else "f8"
+    x, ours = pool.create_dataset("x", data=array, chunks=4), getattr(ndimage, name)
+    results = [
+        getattr(scipy.ndimage, name)(array, *before, dtype, *after),
+        ours(x, *before, dtype, *after),
+        ours(x, *before, dtype, *after, name="a"),
+        ours(x, "b", *before, *after, dtype=dtype),
     ]
+    expected, *found = (each[0] if name == "label" else each for each in results)
+    for each in found:
+        assert each.dtype == dtype
+        np.testing.assert_allclose(each[...], expected, atol=1e-9)
+    assert list(pool) == ["a", "b", "x"]
+
+
+def test_labels_holes_and_distances_need_no_name():
+    array = values((9, 8), "u1") > 80
+    for name in ("binary_fill_holes", "distance_transform_edt"):
+        found = getattr(ndimage, name)(dn.asdataset(array))
+        assert isinstance(found, dn.Dataset)
+        np.testing.assert_allclose(found[...], getattr(scipy.ndimage, name)(array), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -431,7 +462,7 @@ def test_the_arguments_are_scipys_in_scipys_order(name):
         ("gaussian_filter", {"sigma": np.nan}, ValueError, "sigma must be finite"),
         ("gaussian_filter", {"sigma": (1, 2, 3)}, ValueError, "3 entries, but there are 2 axes"),
         ("gaussian_filter", {"sigma": 1, "mode": "none"}, ValueError, "mode must be one of"),
-        ("gaussian_filter", {"sigma": 1, "output": "f4"}, TypeError, "unexpected keyword argument 'output'"),
+        ("gaussian_filter", {"sigma": 1, "output": np.empty(3)}, TypeError, "writes to no array"),
         ("gaussian_filter1d", {"sigma": 1, "axis": 2}, ValueError, "axis 2 is out of bounds"),
         ("correlate1d", {"weights": [1, 2], "origin": 1}, ValueError, "origin=1 lies outside"),
         ("convolve1d", {"weights": []}, ValueError, "at least one weight"),

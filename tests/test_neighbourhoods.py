@@ -374,7 +374,7 @@ def test_empty_and_0d_arrays(name):
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "words"),
     [
-        ("rank_filter", {"size": 3}, TypeError, "needs the argument 'rank'"),
+        ("rank_filter", {"size": 3}, TypeError, "missing a required argument: 'rank'"),
         ("rank_filter", {"rank": 9, "size": 3}, ValueError, "pass -9 to 8"),
         ("rank_filter", {"rank": 1.5, "size": 3}, TypeError, "rank must be an integer"),
         ("rank_filter", {"rank": 1, "size": 3, "origin": 2}, ValueError, "origin=2 lies outside the window"),

@@ -360,7 +360,7 @@ LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
     ("call", "error", "words"),
     [
         (lambda ds: ndimage.label(ds[...], "y"), TypeError, "takes a Dataset"),
-        (lambda ds: ndimage.label(ds, np.ones((3, 3))), TypeError, "the result's name"),
+        (lambda ds: ndimage.label(ds, overwrite=True), TypeError, "overwrite= only with a name"),
         (lambda ds: ndimage.label(ds, "y", np.ones(3)), ValueError, "2 axes of length 3"),
         (lambda ds: ndimage.label(ds, "y", LOPSIDED), ValueError, "symmetric"),
         (lambda ds: ndimage.label(ds, "y", dtype="f4"), TypeError, "integers"),

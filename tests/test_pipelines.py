@@ -47,9 +47,9 @@ def small_budgets(monkeypatch):
 @pytest.fixture
 def copies(monkeypatch):
     """The kinds of steps that the planner has had copied."""
-    found, copied = [], runner._copied
+    found, copied = [], runner.copied
     monkeypatch.setattr(
-        runner, "_copied", lambda job, node: found.append(type(node).__name__) or copied(job, node)
+        runner, "copied", lambda job, node: found.append(type(node).__name__) or copied(job, node)
     )
     return found
 
@@ -59,13 +59,13 @@ def rolled(block):
 
 
 def filtered(name, **arguments):
-    return lambda a, mode: getattr(ndimage if isinstance(a, dn.Dataset) else scipy.ndimage, name)(
+    return lambda a, mode: getattr(ndimage if isinstance(a, dn.Expression) else scipy.ndimage, name)(
         a, mode=mode, **arguments
     )
 
 
 def mapped(a, mode):
-    if isinstance(a, dn.Dataset):
+    if isinstance(a, dn.Expression):
         return a.map(rolled, halo=(1, 0, 0), boundary=mode, blocks=(2, 3, -1), dtype=a.dtype)
     return scipy.ndimage.correlate1d(a, [1, -1, 0], 0, mode=mode)
 
@@ -157,14 +157,14 @@ def test_reductions_and_exports_plan_as_stores_do(folder, small_budgets, monkeyp
 @pytest.mark.parametrize("pool", ["zarr"], indirect=True)
 @pytest.mark.parametrize("scratch_decodes", [False, True])
 def test_a_copy_in_scratch_is_never_copied_again(pool, small_budgets, monkeypatch, scratch_decodes):
-    array, made, copied = values((40, 40, 4), "f8"), [], runner._copied
+    array, made, copied = values((40, 40, 4), "f8"), [], runner.copied
 
     def once(job, node):
         assert not made
         made.append(copied(job, node))
         return made[0]
 
-    monkeypatch.setattr(runner, "_copied", once)
+    monkeypatch.setattr(runner, "copied", once)
     if scratch_decodes:
         monkeypatch.setattr(type(pool._session.store), "scratch", dn.storage.Store.scratch)
     frames = pool.create_dataset("x", data=array, chunks=(1, -1, -1))
@@ -218,8 +218,9 @@ def test_calls_without_a_name_say_what_is_wrong():
     for call, words in [
         (lambda: x.map(np.sqrt), "needs a name, or else dtype="),
         (lambda: x.map(np.sqrt, dtype="f4", overwrite=True), "overwrite= only with a name"),
-        (lambda: ndimage.gaussian_filter(x, 1.5), "second argument .* is the result's name"),
-        (lambda: ndimage.gaussian_filter(x), "needs the argument 'sigma'"),
+        (lambda: ndimage.gaussian_filter(x, 1.5, output=np.empty(300)), "writes to no array"),
+        (lambda: ndimage.gaussian_filter(x, 1.5, output="f4", dtype="f8"), "multiple values"),
+        (lambda: ndimage.gaussian_filter(x), "missing a required argument: 'sigma'"),
         (lambda: x.sum(chunks=3), "chunks= only with a name"),
     ]:
         with pytest.raises(TypeError, match=words):

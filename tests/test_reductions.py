@@ -120,7 +120,7 @@ def test_numpy_functions_use_the_reductions(pool):
     dataset = pool.create_dataset("x", data=np.float32([[1, 2], [3, 6]]))
     assert_same(np.mean(dataset, axis=0), np.array([2.0, 4.0]))
     with pytest.raises(TypeError, match="cannot honour dtype="):
-        np.sum(dataset, dtype="i4")
+        dataset.sum(dtype="i4")
     with pytest.raises(ValueError, match="between 0 and 100"):
         dataset.percentile(101)
     with pytest.raises(TypeError, match="not defined for the type"):

@@ -285,13 +285,13 @@ def test_results_at_the_limits_of_their_types(disk):
 @pytest.mark.parametrize(
     ("name", "given", "error", "words"),
     [
-        ("rotate", {}, TypeError, "needs the argument 'angle'"),
+        ("rotate", {}, TypeError, "missing a required argument: 'angle'"),
         ("rotate", {"angle": 5, "axes": (0, -2)}, ValueError, "two different axes"),
         ("rotate", {"angle": [5, 6]}, TypeError, "one number"),
         ("zoom", {"zoom": 2, "order": 2}, ValueError, "order 0, 1 or 3, not 2"),
         ("zoom", {"zoom": 1e300}, ValueError, "more than 2"),
         ("zoom", {"zoom": -1}, ValueError, "must not be negative"),
-        ("zoom", {"zoom": 2, "output": "f4"}, TypeError, "unexpected keyword argument 'output'"),
+        ("zoom", {"zoom": 2, "output": np.empty(3)}, TypeError, "writes to no array"),
         ("shift", {"shift": np.nan}, ValueError, "shift must be finite"),
         ("shift", {"shift": "1"}, TypeError, "real numbers"),
         ("shift", {"shift": 1e17}, ValueError, "coordinates beyond"),

@@ -53,7 +53,7 @@ def test_a_view_reads_nothing_yet_and_feeds_any_operation(pool):
     assert_same(view.copy("y", chunks=(1, -1, -1))[...], expected)
     assert_same(view.map(np.add, "z", inputs=[view.lazy[0]])[...], expected + expected[0])
     assert_same(view.max(1), expected.max(1))
-    with pytest.raises(dn.ReadOnlyError, match="lazy view"):
+    with pytest.raises(TypeError, match="cannot be assigned to"):
         view[0] = 1
 
 

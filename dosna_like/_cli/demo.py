@@ -12,7 +12,7 @@ from dosna_like import ndimage
 from dosna_like._cli import pictures, places, report
 from dosna_like._errors import escaped
 from dosna_like._grid import MIB, Array, Region, Shape, extent, size_text
-from dosna_like._handles import Cluster, Dataset, Pool, arguments
+from dosna_like._handles import Cluster, Expression, Pool, arguments
 from dosna_like._ranks import ALONE, group_of
 from dosna_like._ranks.helpers import MpiTimer
 from dosna_like._system import coherence
@@ -58,7 +58,7 @@ def run(given: Namespace) -> int:
     return 0 if agrees else 1
 
 
-def _load(pool: Pool, source: Dataset | None, given: Namespace) -> Dataset:
+def _load(pool: Pool, source: Expression | None, given: Namespace) -> Expression:
     if source:
         return pool.create_dataset("volume", data=source, chunks=given.chunks, overwrite=True)
     shape = arguments.as_shape(arguments.per_axis(given.size or 256, 3, "--size"), "--size", 1)
@@ -75,15 +75,15 @@ def _phantom(shape: Shape, region: Region) -> Array:
     return block
 
 
-def _load_kernels(volume: Dataset) -> None:
+def _load_kernels(volume: Expression) -> None:
     """A process's first filter loads kernels, and the very first compiles them. That is not to be timed."""
     with Cluster("warm-up", backend="memory", comm=ALONE) as cluster:
-        plane = cluster.create_pool("warm-up").create_dataset("plane", (1, 256), volume.dtype)
+        plane: Expression = cluster.create_pool("warm-up").create_dataset("plane", (1, 256), volume.dtype)
         for name in ("from the input's type", "from the result's"):
             plane = ndimage.gaussian_filter(plane, name, 1)
 
 
-def _compare(pool: Pool, volume: Dataset, sigma: float) -> bool:
+def _compare(pool: Pool, volume: Expression, sigma: float) -> bool:
     _load_kernels(volume)
     for name in sorted({"smooth", *(f"pass{axis}" for axis in range(volume.ndim))} & set(pool)):
         pool.del_dataset(name)
@@ -108,7 +108,9 @@ def _compare(pool: Pool, volume: Dataset, sigma: float) -> bool:
     return agrees
 
 
-def _scipy(volume: Dataset, sigma: float, planes: int, results: list[Dataset]) -> tuple[float, list[float]]:
+def _scipy(
+    volume: Expression, sigma: float, planes: int, results: list[Expression]
+) -> tuple[float, list[float]]:
     """SciPy's time for the first planes, and how far each result is from its answer."""
     from scipy.ndimage import gaussian_filter
 
@@ -122,7 +124,7 @@ def _scipy(volume: Dataset, sigma: float, planes: int, results: list[Dataset]) -
         ]
 
 
-def _draw(volume: Dataset, smooth: Dataset, given: Namespace) -> None:
+def _draw(volume: Expression, smooth: Expression, given: Namespace) -> None:
     path, middle = os.path.join(given.output, "demo.png"), pictures.middle_slice(volume.shape)
     panels = {"before": (volume, middle), f"after, sigma {given.sigma:g}": (smooth, middle)}
     title = f"The middle slice of {os.path.basename(given.source or 'a noisy phantom')}"

@@ -10,7 +10,7 @@ from dosna_like._cli import places, report
 from dosna_like._cli.transforming import transform
 from dosna_like._engine.exporting import check_target
 from dosna_like._errors import escaped
-from dosna_like._handles import Dataset
+from dosna_like._handles import Expression
 from dosna_like._ranks import group_of
 from dosna_like._system import coherence
 from dosna_like._system.urls import check_local
@@ -20,12 +20,12 @@ def label(given: Namespace) -> None:
     if math.isnan(given.threshold):
         raise ValueError("--threshold must be a number, not nan")
 
-    def operation(source: Dataset, name: str, **output: Any) -> Dataset:
+    def operation(source: Expression, name: str, **output: Any) -> Expression:
         if source.dtype.kind not in "biuf":
             raise TypeError(f"label needs real numbers, but {given.source} is {report.summary(source)}")
         if given.table:
             group_of().first(lambda: _prepare_table(given))
-        labels, count = ndimage.label(source.expr > given.threshold, name, **output)
+        labels, count = ndimage.label(source > given.threshold, name, **output)
         report.say(f"found {count:,} object{'s' * (count != 1)} above {given.threshold:g}")
         if given.table:
             ndimage.measure(labels, source).export(given.table, overwrite=given.overwrite)

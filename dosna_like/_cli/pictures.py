@@ -15,7 +15,7 @@ from dosna_like._engine.exporting import new_file
 from dosna_like._errors import escaped, require
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array, Shape
-from dosna_like._handles import Dataset
+from dosna_like._handles import Expression
 from dosna_like._ranks import group_of
 
 _MOST_PIXELS = 1024  # Along a side. Longer axes are sampled.
@@ -42,7 +42,7 @@ def show(given: Namespace) -> None:
     report.say(f"wrote {escaped(path)}")
 
 
-def _samples_axis(dataset: Dataset) -> int | None:
+def _samples_axis(dataset: Expression) -> int | None:
     """The axis of red, green and blue, if there is one."""
     names, shape = [axis.name for axis in dimensions(dataset.geometry, dataset.ndim)], dataset.shape
     if "s" in names and dataset.ndim > 2:
@@ -82,7 +82,7 @@ def _label(fixed: dict[int, int], ndim: int) -> str:
 
 
 def save(
-    path: str, title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], given: Namespace
+    path: str, title: str, panels: Mapping[str, tuple[Expression, dict[int, int]]], given: Namespace
 ) -> None:
     """Collective. Draw slices side by side, on one scale. `given` has `range`, `labels` and `overwrite`."""
     group = group_of()
@@ -92,7 +92,7 @@ def save(
 
 
 def _figure(
-    title: str, panels: Mapping[str, tuple[Dataset, dict[int, int]]], limits: Any, labels: bool | None
+    title: str, panels: Mapping[str, tuple[Expression, dict[int, int]]], limits: Any, labels: bool | None
 ) -> Any:
     size = 4.2 * len(panels) + 1.4, 4.7
     figure = require("matplotlib.figure", "drawing a picture").Figure(size, layout="constrained")
@@ -136,7 +136,7 @@ class _DrawnAxis(NamedTuple):
     unit: str | None
 
 
-def _drawn_axis(dataset: Dataset, number: int) -> _DrawnAxis:
+def _drawn_axis(dataset: Expression, number: int) -> _DrawnAxis:
     """In its own units if it has a scale, and otherwise in cells."""
     axis = dimensions(dataset.geometry, dataset.ndim)[number]
     scale, start, unit = (axis.scale, axis.offset or 0, axis.unit) if axis.scale else (1, 0, None)
@@ -161,7 +161,7 @@ def label_colours(labels: Array) -> Array:
     return np.asarray(require("matplotlib.colors", "drawing a picture").hsv_to_rgb(hsv))
 
 
-def _sampled(dataset: Dataset, fixed: dict[int, int]) -> Array:
+def _sampled(dataset: Expression, fixed: dict[int, int]) -> Array:
     """With any samples of colour last."""
     steps = (slice(None, None, math.ceil(length / _MOST_PIXELS)) for length in dataset.shape)
     plane = dataset[tuple(fixed.get(axis, step) for axis, step in enumerate(steps))]

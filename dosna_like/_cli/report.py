@@ -7,7 +7,7 @@ from typing import Any
 
 from dosna_like._errors import escaped
 from dosna_like._formats.json_attrs import as_json
-from dosna_like._handles import Dataset
+from dosna_like._handles import Expression
 from dosna_like._ranks.helpers import pprint
 
 
@@ -37,5 +37,5 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def summary(dataset: Dataset) -> str:
+def summary(dataset: Expression) -> str:
     return f"{shape_text(dataset.shape)} {dataset.dtype}"

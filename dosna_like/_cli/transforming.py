@@ -23,7 +23,7 @@ from dosna_like._formats.zarr.catalog import Catalog
 from dosna_like._formats.zarr.uploading import check_prefix
 from dosna_like._geometry import dimensions
 from dosna_like._grid import Array
-from dosna_like._handles import Dataset, Pool, arguments
+from dosna_like._handles import Expression, Pool, arguments
 from dosna_like._ranks import group_of
 from dosna_like._ranks.wire import describe
 from dosna_like._sources.derived import operands, outline
@@ -36,7 +36,7 @@ from dosna_like._system.syncing import make_folders
 from dosna_like._system.urls import is_s3
 from dosna_like._system.workspace import Workspace
 
-Operation = Callable[..., Dataset]
+Operation = Callable[..., Expression]
 """Takes the source, the result's name, and `**output`."""
 
 _SETTINGS = ("sigma", "size", "axis", "rank", "percentile", "iterations", "sampling", "mode", "cval")
@@ -48,7 +48,7 @@ def copy(given: Namespace) -> None:
     transform(given, None, _changed(places.open_dataset(given.source, given), given))
 
 
-def _changed(source: Dataset, given: Namespace) -> Dataset:
+def _changed(source: Expression, given: Namespace) -> Expression:
     source = source if given.index is None else source.lazy[given.index]
     if given.bin is not None:
         names = (axis.name for axis in dimensions(source.geometry, source.ndim))
@@ -59,14 +59,15 @@ def _changed(source: Dataset, given: Namespace) -> Dataset:
         )
         source = ndimage.downsample(source, factors=factors)
     if given.clip == () and given.dtype is not None and given.dtype.kind in "iu":
-        return source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)
+        within: Expression = source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)
+        return within
     if given.clip is not None:
         if np.shape(given.clip) != (2,) or not given.clip[0] <= given.clip[1]:
             raise ValueError(
                 "--clip takes a low value and a higher one, such as 0,255; or else an integer --dtype"
             )
         whole = source.dtype.kind in "iu" and all(end.is_integer() for end in given.clip)
-        source = source.expr.clip(*(map(int, given.clip) if whole else given.clip))
+        source = source.clip(*(map(int, given.clip) if whole else given.clip))
     return source
 
 
@@ -91,7 +92,9 @@ def filtered(given: Namespace) -> None:
     )
 
 
-def transform(given: Namespace, operation: Operation | None, source: Dataset, method: str = "mean") -> None:
+def transform(
+    given: Namespace, operation: Operation | None, source: Expression, method: str = "mean"
+) -> None:
     """Write the target. `method` makes the levels of a pyramid."""
     started = time.perf_counter()
     path, key = places.split_key(given.target)
@@ -106,7 +109,7 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
     with contextlib.ExitStack() as stack:
         if found := _in_a_pool(stack, target, key, given):
             output |= {"pool": found[0], "overwrite": given.overwrite}
-            source = (operation or Dataset.copy)(source, found[1], **output)
+            source = (operation or Expression.copy)(source, found[1], **output)
         else:
             if operation or output:
                 scratch = stack.enter_context(_scratch(anchor, given.resume))
@@ -114,7 +117,7 @@ def transform(given: Namespace, operation: Operation | None, source: Dataset, me
                     places.pools_in(scratch, given, sync=None if given.resume else False)
                 )
                 output |= {"pool": pools[places.ITSELF], "overwrite": True}
-                source = (operation or Dataset.copy)(source, "result", **output)
+                source = (operation or Expression.copy)(source, "result", **output)
             source.export(path, key or "data", **how)
         made = report.summary(source)
     if receipt:
@@ -152,7 +155,7 @@ def _in_a_pool(
     return None
 
 
-def _job(given: Namespace, source: Dataset, output: dict[str, Any], key: str | None) -> str:
+def _job(given: Namespace, source: Expression, output: dict[str, Any], key: str | None) -> str:
     """All that the result depends on. Collective."""
     settings = {
         name: getattr(given, name, None) for name in ("kind", "levels", "threshold", "table", *_SETTINGS)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import Sink, run
+from dosna_like._engine.runner import Sink, run_together
 from dosna_like._grid import Array, Region, Shape, Tiling, whole
 from dosna_like._sources.derived import computes
 from dosna_like._sources.reduced import collapsed, scan_blocks
@@ -20,17 +20,19 @@ _T = TypeVar("_T")
 class _Fold(Sink, Generic[_T]):
     cell_bytes = 24
 
-    def __init__(
-        self,
-        blocks: Tiling,
-        axes: Shape,
-        of_block: Callable[[Array, Region], _T],
-        merge: Callable[[_T, _T], _T],
-    ) -> None:
+    def __init__(self, blocks: Tiling, axes: Shape, folding: "Folding[_T]") -> None:
         others = [axis for axis in range(len(blocks.shape)) if axis not in axes]
-        self._blocks, self._of_block, self._order = blocks, of_block, [*others, *sorted(axes)]
+        self._blocks, self._of_block, self._order = blocks, folding.of_block, [*others, *sorted(axes)]
         self._count = math.prod(blocks.grid[axis] for axis in axes)
-        self.tree = MergeTree(self._count, merge)
+        self.tree = MergeTree(self._count, folding.merge)
+        self.block_bytes = folding.block_bytes
+
+    def combine(self, own: Nodes[_T], other: Nodes[_T]) -> Nodes[_T]:
+        """The trees of two ranks."""
+        self.tree.nodes = own
+        for key, value in other.items():
+            self.tree.add(*key, value)
+        return own
 
     def numbers(self) -> Sequence[int]:
         """The blocks of one result follow each other, so that a rank merges most of them as they come."""
@@ -49,40 +51,38 @@ class _Fold(Sink, Generic[_T]):
         self.tree.add(number // self._count, 0, number % self._count, self._of_block(values, region))
 
 
+class Folding(NamedTuple, Generic[_T]):
+    """`merge` must not raise. `block_bytes` is the memory that `of_block` needs whatever the block's size."""
+
+    source: Source
+    of_block: Callable[[Array, Region], _T]
+    merge: Callable[[_T, _T], _T]
+    block_bytes: int = 0
+
+
 def fold_along(
-    job: Job,
-    source: Source,
-    axes: Shape,
-    of_block: Callable[[Array, Region], _T],
-    merge: Callable[[_T, _T], _T],
-    block_bytes: int = 0,
-) -> list[tuple[Region, _T]]:
-    """Collective. Merge the blocks' results along `axes`. Each region has length 1 in those axes.
+    job: Job, foldings: Sequence[Folding[_T]], axes: Shape, blocks: Shape
+) -> list[list[tuple[Region, _T]]]:
+    """Collective. For each source, its blocks' results merged along `axes`. One pass serves them all.
 
-    `merge` must not raise. `block_bytes` is the memory that `of_block` needs whatever the block's size.
+    The sources have one shape. Each region has length 1 in those axes.
     """
-    layout = source.layout
-    if not all(layout.shape):
+    shape = foldings[0].source.layout.shape
+    if not all(shape):
         with np.errstate(all="ignore"):
-            found = of_block(np.empty(layout.shape, layout.dtype), whole(layout.shape))
-        return [(whole(collapsed(layout.shape, axes)), found)]
-    blocks = scan_blocks(source, axes)
-    sink = _Fold(Tiling(layout.shape, blocks), axes, of_block, merge)
-    sink.block_bytes = block_bytes
-    run(job, source, blocks, sink, sink.numbers())
+            found = [x.of_block(np.empty(shape, x.source.layout.dtype), whole(shape)) for x in foldings]
+        return [[(whole(collapsed(shape, axes)), value)] for value in found]
 
-    def combine(own: Nodes[_T], other: Nodes[_T]) -> Nodes[_T]:
-        sink.tree.nodes = own
-        for key, value in other.items():
-            sink.tree.add(*key, value)
-        return own
-
+    sinks = [_Fold(Tiling(shape, blocks), axes, each) for each in foldings]
+    run_together(
+        job, [(x.source, sink) for x, sink in zip(foldings, sinks, strict=True)], blocks, sinks[0].numbers()
+    )
     with np.errstate(all="ignore"):
-        nodes = job.group.fold(sink.tree.nodes, combine)
-    if computes(source):
+        trees = [job.group.fold(sink.tree.nodes, sink.combine) for sink in sinks]
+    if any(computes(each.source) for each in foldings):
         job.report_losses()
-    results = Tiling(collapsed(layout.shape, axes), collapsed(blocks, axes))
-    return [(results[key[0]], value) for key, value in nodes.items()]
+    results = Tiling(collapsed(shape, axes), collapsed(blocks, axes))
+    return [[(results[key[0]], value) for key, value in nodes.items()] for nodes in trees]
 
 
 def fold(
@@ -94,4 +94,5 @@ def fold(
 ) -> _T:
     """Collective. `fold_along` all axes."""
     axes = tuple(range(len(source.layout.shape)))
-    return fold_along(job, source, axes, lambda block, _: of_block(block), merge, block_bytes)[0][1]
+    folding = Folding(source, lambda block, _: of_block(block), merge, block_bytes)
+    return fold_along(job, [folding], axes, scan_blocks(source, axes))[0][0][1]

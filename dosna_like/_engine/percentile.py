@@ -7,13 +7,11 @@ import numpy as np
 
 from dosna_like._engine.folding import fold
 from dosna_like._engine.job import Job
-from dosna_like._engine.reductions import LARGE_RESULT, check_numeric, check_result_fits
 from dosna_like._engine.runner import gathered
-from dosna_like._grid import MIB, Array, Shape
-from dosna_like._sources.arrays import ArraySource
+from dosna_like._grid import MIB, Array
 from dosna_like._sources.reduced import Percentiles, collapsed
 from dosna_like._sources.statistics import Quantiles
-from dosna_like._sources.views import converted, indexed
+from dosna_like._sources.views import indexed
 from dosna_like.storage import Source
 
 _BINS = 1 << 18  # Per pass, over all wanted values.
@@ -21,32 +19,24 @@ _FEW = 1 << 18  # So many candidates are simply collected and sorted.
 _LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
 
 
-def percentile(job: Job, source: Source, q: Any, axes: Shape, skipna: bool, stored: bool) -> Source:
-    """Collective. As `reductions.statistic`, with the axes of `q` first. A `q` of None is the median."""
-    if q is None and source.layout.dtype.kind == "b":
-        source = converted(source, np.dtype(np.uint8))
-    shape, dtype = source.layout.shape, check_numeric(source, job.call, "iuf")
-    if dtype.itemsize > 8:
-        raise TypeError(f"{job.call} is not defined for the type {dtype}")
-    fractions = np.asarray(np.true_divide(50 if q is None else q, 100, dtype=np.float64))
-    if not ((fractions >= 0) & (fractions <= 1)).all():
-        raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
-    # NumPy keeps a float type for a plain number, and gives float64 otherwise.
-    keeps_type = dtype.kind == "f" and (q is None or type(q) in (int, float))
-    wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), q is None)
-    kept = collapsed(shape, axes)
-    if len(axes) < len(shape) and math.prod(shape[axis] for axis in axes) * dtype.itemsize <= _LONGEST_SORTED:
-        result = Percentiles(source, axes, wanted, skipna)
-        if stored and math.prod(result.layout.shape) > LARGE_RESULT:
-            return result
-        check_result_fits(job, result.layout.shape)
-        return ArraySource(gathered(job, result))
-    values = np.empty(fractions.shape + kept, wanted.dtype)
-    for cell in np.ndindex(kept):
+def can_be_sorted(node: Percentiles) -> bool:
+    """Whether its blocks can be computed each by itself."""
+    like = node.inputs[0].layout
+    behind_a_cell = math.prod(like.shape[axis] for axis in node.axes) * like.dtype.itemsize
+    return len(node.axes) < len(like.shape) and behind_a_cell <= _LONGEST_SORTED
+
+
+def percentiles(job: Job, node: Percentiles) -> Array:
+    """Collective."""
+    if can_be_sorted(node):
+        return gathered(job, [node])[0]
+    (source,), axes, wanted = node.inputs, node.axes, node.wanted
+    values, ndim = np.empty(node.layout.shape, wanted.dtype), len(source.layout.shape)
+    for cell in np.ndindex(collapsed(source.layout.shape, axes)):
         index = tuple(slice(None) if axis in axes else place for axis, place in enumerate(cell))
-        part = source if len(axes) == len(shape) else indexed(source, index)
-        values[(..., *cell)] = _searched(job, part, wanted, skipna).reshape(fractions.shape)
-    return ArraySource(values)
+        part = source if len(axes) == ndim else indexed(source, index)
+        values[(..., *cell)] = _searched(job, part, wanted, node.skipna).reshape(wanted.fractions.shape)
+    return values
 
 
 def _searched(job: Job, source: Source, wanted: Quantiles, skipna: bool) -> Array:

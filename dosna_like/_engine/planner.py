@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from dosna_like._grid import MIB, Region, Shape, Tiling, divides
 from dosna_like._sources import blocks as planning
@@ -72,8 +72,13 @@ def _tolerance(node: Source) -> float:
 
 def replaced(source: Source, old: Source, new: Source) -> Source:
     """The graph with another source of the same values in place of one."""
-    made = {} if new is old else {id(old): new}
-    for node in reversed(graph(source)):
-        if isinstance(node, Derived) and node is not old and any(id(each) in made for each in node.inputs):
+    return with_replacements([source], {} if new is old else {id(old): new})[0]
+
+
+def with_replacements(sources: Sequence[Source], new: Mapping[int, Source]) -> list[Source]:
+    """Several graphs, with the sources of some ids replaced. What they shared, they still share."""
+    made = dict(new)
+    for node in (node for source in sources for node in reversed(graph(source))):
+        if isinstance(node, Derived) and id(node) not in made and any(id(x) in made for x in node.inputs):
             made[id(node)] = node.over([made.get(id(each), each) for each in node.inputs])
-    return made.get(id(source), source)
+    return [made.get(id(source), source) for source in sources]

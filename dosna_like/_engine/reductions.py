@@ -1,71 +1,24 @@
-"""Statistics along axes, histograms, distinct values, and a user's own fold."""
+"""Histograms, distinct values, and a user's own fold."""
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from dosna_like._engine.fetching import fetching_ahead
-from dosna_like._engine.folding import fold, fold_along
+from dosna_like._engine.folding import fold
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import Collector, planned, threads_for
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at, portion, size_text
-from dosna_like._sources import statistics
-from dosna_like._sources.arrays import ArraySource
+from dosna_like._grid import MIB, Array, Region, Tiling, portion, size_text
 from dosna_like._sources.blockwise import Blocking, Blockwise, called
 from dosna_like._sources.derived import Derived, stand_ins
-from dosna_like._sources.reduced import Reduced, collapsed
+from dosna_like._sources.reduced import check_numeric
 from dosna_like._system import host
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source
 
-LARGE_RESULT = 1 << 20
-"""Cells. A result that is to be stored and has more is never in memory whole."""
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
-
-
-def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[Any]:
-    dtype = source.layout.dtype
-    if dtype.kind not in kinds:
-        raise TypeError(f"{call} is not defined for the type {dtype}")
-    return dtype.newbyteorder("=")
-
-
-def as_axes(axis: Any, source: Source) -> Shape:
-    ndim = len(source.layout.shape)
-    return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
-
-
-def statistic(
-    job: Job, source: Source, name: str, axes: Shape, skipna: bool, ddof: float, stored: bool
-) -> Source:
-    """Collective. The result, with length 1 in `axes`. A large one that is to be `stored` stays lazy."""
-    shape, kept = source.layout.shape, collapsed(source.layout.shape, axes)
-    check_numeric(source, job.call)
-    if name in ("min", "max", "argmin", "argmax") and any(shape[axis] == 0 for axis in axes):
-        raise ValueError(f"{job.call} has no value along an empty axis; the shape is {shape}")
-    if stored and math.prod(kept) > LARGE_RESULT:
-        return Reduced(source, name, axes, skipna, ddof)
-    check_result_fits(job, kept)
-    method = statistics.statistic(name, source.layout, axes, skipna, ddof)
-    partials = fold_along(job, source, axes, method.of_block, method.merge)
-    with np.errstate(all="ignore"):
-        parts = [(region, np.asarray(method.result(partial))) for region, partial in partials]
-    result = np.empty(kept, parts[0][1].dtype)
-    for region, values in parts:
-        at(result, region)[...] = values
-    return ArraySource(result)
-
-
-def check_result_fits(job: Job, shape: Shape) -> None:
-    if (nbytes := 48 * math.prod(shape)) > 4 * MIB and nbytes > host.rank_memory():
-        raise MemoryError(
-            f"{job.call} needs about {size_text(nbytes)} for a result of shape {shape}, but this rank has "
-            f"{size_text(host.rank_memory())} of memory; pass name= to store the result instead"
-        )
 
 
 def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) -> tuple[Array, Array]:

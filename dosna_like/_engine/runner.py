@@ -17,6 +17,7 @@ from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.blocks import plan_blocks
 from dosna_like._sources.derived import Derived, Parts, computes, stand_ins
+from dosna_like._sources.together import Together
 from dosna_like._sources.views import blocks_for
 from dosna_like._system import spare_memory
 from dosna_like.storage import Draft, Layout, Source
@@ -60,6 +61,19 @@ class Collector(Sink):
         self.parts.append((region, np.array(values)))
 
 
+class _Sinks(Sink):
+    """One for each of the arrays that `Together` gives."""
+
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self._sinks = sinks
+        self.cell_bytes = max(sink.cell_bytes for sink in sinks)
+        self.block_bytes = sum(sink.block_bytes for sink in sinks)
+
+    def write(self, region: Region, values: Array) -> None:
+        for sink, own in zip(self._sinks, values, strict=True):
+            sink.write(region, own)
+
+
 def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[int] | None = None) -> None:
     """Collective. Give the sink every block of the source, or those with these C-order numbers."""
     tiling = Tiling(source.layout.shape, blocks)
@@ -80,6 +94,16 @@ def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[i
         job.deal(lambda number: work(tiling[number]), numbers, threads)
 
 
+def run_together(
+    job: Job, outputs: Sequence[tuple[Source, Sink]], blocks: Shape, numbers: Sequence[int] | None = None
+) -> None:
+    """Collective. As `run`, in one pass for sources of one shape. What they share is computed once."""
+    if len(outputs) == 1:
+        return run(job, outputs[0][0], blocks, outputs[0][1], numbers)
+    together = Together([source for source, _ in outputs])
+    run(job, together, blocks, _Sinks([sink for _, sink in outputs]), numbers)
+
+
 def threads_for(job: Job, source: Source, blocks: Shape, sink: Sink) -> int:
     """For a planned source. Raises if not even one block fits in memory."""
     nbytes = planner.block_memory(source, blocks) + sink.cell_bytes * math.prod(blocks) + sink.block_bytes
@@ -92,17 +116,17 @@ def planned(job: Job, source: Source, blocks: Shape) -> Source:
     if key not in job.scratch.plans:
         graph, passed = source, list[Source]()
         while node := planner.wasteful(graph, blocks, passed):
-            passed.append(copy := _copied(job, node))  # A store may decode even its scratch.
+            passed.append(copy := copied(job, node))  # A store may decode even its scratch.
             graph = planner.replaced(graph, node, copy)
         job.scratch.plans[key] = source, graph
     return job.scratch.plans[key][1]
 
 
-def _copied(job: Job, source: Source) -> Source:
+def copied(job: Job, source: Source) -> Source:
     """Collective. An uncompressed copy, or the source itself if there is no room for one."""
     layout = source.layout
     if layout.nbytes <= planner.SMALL:
-        return ArraySource(gathered(job, source), layout.chunks)
+        return ArraySource(gathered(job, [source])[0], layout.chunks)
     if not job.scratch.has_room(job.group, layout.nbytes):
         return source
     if computes(source):
@@ -119,12 +143,14 @@ def scratch_layout(layout: Layout, blocks: Shape) -> Layout:
     return Layout(layout.shape, layout.dtype, blocks, np.zeros((), layout.dtype)[()])
 
 
-def gathered(job: Job, source: Source) -> Array:
-    """Collective. All of a source, in memory on every rank."""
-    layout, collector = source.layout, Collector()
-    job.threads_for(layout.shape, 3 * layout.nbytes)
-    run(job, source, blocks_for(source, layout.chunks), collector)
-    array = np.empty(layout.shape, layout.dtype)
-    for region, values in job.group.fold(collector.parts, operator.add):
-        at(array, region)[...] = values
-    return array
+def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
+    """Collective. All of some sources of one shape, in memory on every rank."""
+    like, collectors = sources[0].layout, [Collector() for _ in sources]
+    job.threads_for(like.shape, 3 * sum(source.layout.nbytes for source in sources))
+    blocks = blocks_for(sources[0] if len(sources) == 1 else Together(sources), like.chunks)
+    run_together(job, list(zip(sources, collectors, strict=True)), blocks)
+    arrays = [np.empty(like.shape, source.layout.dtype) for source in sources]
+    for array, collector in zip(arrays, collectors, strict=True):
+        for region, values in job.group.fold(collector.parts, operator.add):
+            at(array, region)[...] = values
+    return arrays

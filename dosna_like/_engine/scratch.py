@@ -21,6 +21,7 @@ class Scratch:
     def __init__(self, store: Store | None = None, pool: str = _POOL, folder: str | None = None) -> None:
         self._store, self._pool, self._folder = store, pool, folder
         self._cleanup = contextlib.ExitStack()
+        self._space: Workspace | None = None
         self.plans: dict[object, tuple[Source, Source]] = {}
         """Each graph that has been planned, with the graph that reads from here instead."""
 
@@ -34,17 +35,27 @@ class Scratch:
             self._open_folder(group, nbytes)
         return self._store is not None
 
-    def draft(self, group: Group, layout: Layout) -> Draft:
-        """Collective."""
-        if not self.has_room(group, layout.nbytes):
+    def place(self, group: Group, nbytes: int) -> tuple[Store, str]:
+        """Collective. The store and the pool."""
+        if not self.has_room(group, nbytes):
             raise OSError(
-                f"this call needs {size_text(2 * layout.nbytes)} for scratch, in a folder that all ranks "
+                f"this call needs {size_text(2 * nbytes)} for scratch, in a folder that all ranks "
                 "see; name one with DOSNA_LIKE_SCRATCH"
             )
         assert self._store
-        draft = self._store.scratch(self._pool, layout)
+        return self._store, self._pool
+
+    def draft(self, group: Group, layout: Layout) -> Draft:
+        """Collective."""
+        store, pool = self.place(group, layout.nbytes)
+        draft = store.scratch(pool, layout)
         self._cleanup.callback(draft.discard)
         return draft
+
+    def abandon(self) -> None:
+        """Remove its folder without waiting for other ranks, at the end of the program."""
+        if self._space:
+            self._space.leave()
 
     def close(self) -> None:
         """Collective."""
@@ -61,7 +72,7 @@ class Scratch:
             os.chmod(space.path, 0o700)
             return space
 
-        space = None if group.rank else claim()
+        space = self._space = None if group.rank else claim()
         if space:
             self._cleanup.callback(space.remove)
         path = group.share(space.path if space else "")[0]

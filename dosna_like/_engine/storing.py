@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,16 @@ from dosna_like._engine import runner
 from dosna_like._engine.fingerprint import fingerprint, functions_of
 from dosna_like._engine.identity import state_of
 from dosna_like._engine.job import Job
+from dosna_like._engine.resolving import resolved
 from dosna_like._engine.runner import Collector, DraftSink, run
 from dosna_like._engine.target import Target
-from dosna_like._grid import Array, Region, Shape, Tiling, divides
+from dosna_like._grid import Array, Region, Shape, Tiling, clip, divides
+from dosna_like._sources.blocks import LARGEST
 from dosna_like._sources.blockwise import Blockwise, check_one_type
 from dosna_like._sources.derived import operands, outline
 from dosna_like._sources.shaping import Filled
-from dosna_like._sources.views import blocks_for
+from dosna_like._sources.together import Together
+from dosna_like._sources.views import aligned_blocks, blocks_for
 from dosna_like.storage import Draft, Layout, Source, Volume
 
 
@@ -32,6 +36,8 @@ def store(job: Job, source: Source, target: Target) -> Volume:
     with contextlib.closing(_Drafts(target)) as drafts, job.group.together():
         plan = _plan(job, source, blocks, target) if target.resume else None
         draft = drafts.resumed(job.call, plan) if plan else None
+        if (ready := resolved(job, [source])[0]) is not source:
+            source, blocks = ready, blocks if plan else blocks_for(ready, target.chunks)
         # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
         if not divides(target.chunks, blocks, like.shape) and (target.store.whole_chunks or plan):
 
@@ -47,6 +53,38 @@ def store(job: Job, source: Source, target: Target) -> Volume:
         job.report_losses()
         draft.finish()
         return drafts.publish(job, draft)
+
+
+def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
+    """Collective. Results of one shape take one pass, if their chunks allow.
+
+    None is published before all are whole.
+    """
+    layouts = [target.layout(source.layout, source.layout.dtype) for source, target in results]
+    passes: dict[tuple[Shape, Shape], list[int]] = {}
+    for number, layout in enumerate(layouts):
+        for shape, unit in (key for key in list(passes) if key[0] == layout.shape):
+            common = clip(list(map(math.lcm, unit, layout.chunks)), shape)
+            if math.prod(common) <= max(math.prod(unit), LARGEST // 8):
+                passes[shape, common] = [*passes.pop((shape, unit)), *passes.get((shape, common), ()), number]
+                break
+        else:
+            passes.setdefault((layout.shape, layout.chunks), []).append(number)
+    keys = {id(results[number][0]): key for key, numbers in passes.items() for number in numbers}
+    originals = [source for source, _ in results]
+    sources = resolved(job, originals, lambda source: keys.get(id(source), source.layout.shape))
+
+    with contextlib.ExitStack() as stack, job.group.together():
+        owners = [stack.enter_context(contextlib.closing(_Drafts(target))) for _, target in results]
+        drafts = [owner.stage(layout, None) for owner, layout in zip(owners, layouts, strict=True)]
+        for (_, unit), numbers in passes.items():
+            blocks = aligned_blocks(Together([sources[number] for number in numbers]), unit)
+            runner.run_together(job, [(sources[n], DraftSink(drafts[n])) for n in numbers], blocks)
+        job.report_losses()
+        for draft, (_, target) in zip(drafts, results, strict=True):
+            draft.finish()
+            job.group.first(target.check or (lambda: None))
+        return [owner.publish(job, draft) for owner, draft in zip(owners, drafts, strict=True)]
 
 
 class _Drafts:

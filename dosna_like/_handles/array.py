@@ -10,25 +10,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._errors import warn
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
 from dosna_like._handles import arguments, growth
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, PoolBase
-from dosna_like._handles.slots import Slot
+from dosna_like._handles.slots import DerivedSlot, Slot
 from dosna_like._sources.derived import outline
+from dosna_like._sources.views import for_reading
+from dosna_like._system import host
 from dosna_like._system.coherence import new_read
 from dosna_like.storage import Volume
 
-_LARGE_LOAD = 256 * MIB
-_USE_EXPR = "ds.expr has NumPy's operators and functions, and computes them block by block"
-
-
-def _no_operator(self: object, other: object = 0) -> Any:
-    """NumPy's arrays and scalars take over from here, and load the dataset."""
-    if type(other) in (bool, int, float, complex, type(self)):
-        raise TypeError(f"a dataset has no operators; {_USE_EXPR}")
-    return NotImplemented
+_LARGE_LOAD = 64 * MIB
 
 
 class ReadableArray:
@@ -38,7 +31,7 @@ class ReadableArray:
     @functools.cached_property
     def _reading(self) -> Slot:
         """The slot to read from by index."""
-        return self._slot
+        return DerivedSlot([self._slot], for_reading) if isinstance(self._slot, DerivedSlot) else self._slot
 
     @property
     def name(self) -> str:
@@ -134,21 +127,6 @@ class ReadableArray:
             raise TypeError("a 0-d dataset has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        return True
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | complex | np.generic):  # False would pass for a mask.
-            raise TypeError("a dataset is not compared by element; use ds.expr == value, or ds[...] == value")
-        return NotImplemented
-
-    __hash__ = object.__hash__
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_operator
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __neg__ = __invert__ = (
-        _no_operator
-    )
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = _no_operator
-
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
         new_read()
@@ -176,18 +154,12 @@ class ReadableArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a dataset cannot become an array without a copy")
+        if self.nbytes > _LARGE_LOAD and self.nbytes > (free := host.host_memory()):
+            raise MemoryError(
+                f"loading {self.name!r} takes {size_text(self.nbytes)}, but this host has {size_text(free)} "
+                "of memory; index a part of it, or use map, the reductions or NumPy's lazy functions"
+            )
         return np.asarray(self[...], dtype)
-
-    def __array_wrap__(self, result: Array, context: Any = None, return_scalar: bool = False) -> Any:
-        """NumPy calls it with the result of a function that has loaded the dataset."""
-        if context and self.nbytes > _LARGE_LOAD:
-            loaded = f"all {size_text(self.nbytes)} of {self.name!r}"
-            warn(f"np.{context[0].__name__} has loaded {loaded}; {_USE_EXPR}")
-        for other in context[1][: context[0].nin] if context else ():
-            plain = type(other) is np.ndarray or isinstance(other, ReadableArray | np.generic)
-            if not plain and hasattr(other, "__array_wrap__"):
-                return other.__array_wrap__(result, context, return_scalar)
-        return result[()] if return_scalar or not (context or result.ndim) else result
 
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex  # The values may change at any time, so no two graphs may share results.

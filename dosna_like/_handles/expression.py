@@ -1,32 +1,38 @@
-"""Expressions: datasets on which NumPy's vocabulary is lazy."""
+"""Expressions: arrays on which NumPy's vocabulary is lazy."""
 
+import copy
 import functools
+import html
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Unpack, cast
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._errors import ReadOnlyError
-from dosna_like._grid import Array, Shape
-from dosna_like._handles import arguments
-from dosna_like._handles.dataset import Dataset, slot_of, source_of
-from dosna_like._handles.reducing import Axis
+from dosna_like._errors import ReadOnlyError, escaped
+from dosna_like._geometry import Geometry
+from dosna_like._grid import Array, Shape, size_text
+from dosna_like._handles import arguments, attributes
+from dosna_like._handles.deriving import DerivableArray, slot_of, source_of
+from dosna_like._handles.lazy import Lazy
 from dosna_like._handles.session import Context, PoolBase
 from dosna_like._handles.slots import DerivedSlot, Slot
-from dosna_like._handles.writing import OutputOptions
 from dosna_like._ranks.wire import describe
+from dosna_like._sources import locating
 from dosna_like._sources.arrays import ArraySource
+from dosna_like._sources.derived import computes
 from dosna_like._sources.elementwise import Elementwise, Operation
 from dosna_like._sources.shaping import reshaped
-from dosna_like._sources.views import for_reading
+from dosna_like._sources.views import transposed
 from dosna_like.storage import Source
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Our lazy or collective version of each NumPy function that has one."""
 
+_CHANGING = {"at", "copyto", "fill_diagonal", "nan_to_num", "place", "put", "put_along_axis", "putmask"}
+"""Those that would change the loaded copy of their first argument, and so do nothing."""
 _LONGEST_TEXT = 200
 _SYMBOLS = {
     np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.floor_divide: "//", np.remainder: "%",
@@ -52,21 +58,46 @@ def _both(ufunc: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _operator(ufunc), _operator(ufunc, reflected=True)
 
 
-class Expression(Dataset):
-    """A read-only dataset that is computed as it is read. Get one from `ds.expr`, or a call with no name.
+class _ForNumPyAlone:
+    """A method that shows on its class, where NumPy looks for it, and not on instances.
+
+    Dask and xarray would take an array that has it for one of their kind, with `copy()` and lazy indexing.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        if instance is not None:
+            raise AttributeError(self._method.__name__)
+        return self._method
+
+
+class Expression(DerivableArray):
+    """The array: lazy, read-only, and split into chunks. A `Dataset` is one that is stored.
 
     Operators, ufuncs and NumPy's functions of shape give new expressions, and read nothing. Indexing one
     computes only what the index needs, on this rank alone. `copy(name)`, `export` and the reductions are
     collective. It reads its datasets when it is computed, and is in the pool of the first that has one. Of
     a NumPy array it keeps a copy, unless that is passed as `dn.asdataset(array)`.
 
+    A call that stores a dataset takes these options as `**output`. Those that you omit, but for `maxshape`,
+    default to the input's.
+
+    Options:
+        pool: Where to store the result. An input that is in no pool needs it.
+        dtype, chunks, fillvalue, compression, compression_opts, geometry, maxshape: As in `create_dataset`.
+        overwrite: Replace a dataset of that name, in one step.
+        resume: Keep the finished blocks if the call fails or is killed, and use those of an earlier one.
+            It refuses if the inputs, arguments or functions have changed; "trust" lets the functions change.
+
     Example:
-        frames = -np.log((raw.expr - dark) / (flat - dark))
+        frames = -np.log((raw - dark) / (flat - dark))
         preview = frames[100]
         stored = frames.astype("f4").copy("absorption")
     """
 
-    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None, text: str) -> None:
+    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None, text: str = "") -> None:
         super().__init__(slot, context, pool)
         half = _LONGEST_TEXT // 2
         self._text = text if len(text) <= _LONGEST_TEXT + 5 else f"{text[:half]} ... {text[-half:]}"
@@ -89,19 +120,22 @@ class Expression(Dataset):
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
     __hash__ = object.__hash__
 
+    @_ForNumPyAlone
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if method != "__call__" or ufunc.signature:
-            _refuse(f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__"))
-        for option in options.keys() - {"dtype", "casting"}:
-            raise TypeError(
-                f"np.{ufunc.__name__} of an expression takes no {option}=, as it gives a new expression"
-            )
-        return _applied(ufunc, operands, options)
+        if method == "__call__" and not ufunc.signature and options.keys() <= {"dtype", "casting"}:
+            return _applied(ufunc, operands, options)
+        form = f".{method}" if method != "__call__" else "".join(f" with {name}=" for name in options)
+        return _after_loading(getattr(ufunc, method), operands, options, _no_lazy_form(ufunc.__name__ + form))
 
+    @_ForNumPyAlone
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if func not in FUNCTIONS:
-            _refuse(f"np.{func.__name__}")
-        return FUNCTIONS[func](*args, **kwargs)
+        try:
+            if func not in FUNCTIONS:
+                raise _no_lazy_form(func.__name__)
+            return FUNCTIONS[func](*args, **kwargs)
+        except TypeError as error:  # Also for arguments that the lazy form does not take.
+            refusal = error
+        return _after_loading(func, args, kwargs, refusal)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value; use any() or all(), and & and | for and and or")
@@ -110,8 +144,31 @@ class Expression(Dataset):
         raise TypeError("an expression cannot be assigned to; use np.where, or store it with copy(name)")
 
     @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The attributes. Changing those of a dataset is collective."""
+        return attributes.Attributes(self._slot.get, self._change_attrs)
+
+    @property
+    def geometry(self) -> Geometry | None:
+        """The names, spacing, offsets and units of the axes, if any are known."""
+        return locating.geometry_of(self._slot.get())
+
+    @property
     def expr(self) -> "Expression":
-        return self
+        """A read-only view of all of it."""
+        return Expression(self._slot, self._context, self._pool, self._text)
+
+    @property
+    def lazy(self) -> Lazy:
+        """`x.lazy[index]` and reductions such as `x.lazy.sum(axis=0)` are expressions. Independent."""
+        return Lazy(self._view)
+
+    def transpose(self, *axes: Any) -> "Expression":
+        """The axes reordered, by default reversed."""
+        packed = len(axes) == 1 and (axes[0] is None or arguments.is_sequence(axes[0]))
+        order = copy.copy(axes[0] if packed else axes or None)
+        text = ".T" if order is None else f".transpose{tuple(order)}"
+        return self._view(text, lambda source: transposed(source, order))
 
     @property
     def real(self) -> "Expression":
@@ -147,72 +204,45 @@ class Expression(Dataset):
         lengths = arguments.as_shape(shape[0] if len(shape) == 1 else shape, least=-1)
         return self._view(f".reshape{lengths}", lambda source: reshaped(source, lengths))
 
-    def any(
-        self,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
-    ) -> Any:
-        """Whether any value is true. Collective."""
-        return self._statistic("any", axis, False, keepdims, name, dict(output, out=out))
-
-    def all(
-        self,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
-    ) -> Any:
-        """Whether every value is true. Collective."""
-        return self._statistic("all", axis, False, keepdims, name, dict(output, out=out))
-
-    def argmin(
-        self,
-        axis: int | None = None,
-        *,
-        skipna: bool = False,
-        keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
-    ) -> Any:
-        """The place of the first minimum: along an axis, or in C order. Collective."""
-        axis = None if axis is None else operator.index(axis)
-        return self._statistic("argmin", axis, skipna, keepdims, name, dict(output, out=out))
-
-    def argmax(
-        self,
-        axis: int | None = None,
-        *,
-        skipna: bool = False,
-        keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
-    ) -> Any:
-        """The place of the first maximum: along an axis, or in C order. Collective."""
-        axis = None if axis is None else operator.index(axis)
-        return self._statistic("argmax", axis, skipna, keepdims, name, dict(output, out=out))
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Expression, (self._slot, self._context, None, self._text)
 
-    @functools.cached_property
-    def _reading(self) -> Slot:
-        return DerivedSlot([self._slot], for_reading)
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A handle, like an open file. xarray copies what it wraps.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def _facts(self) -> dict[str, str]:
+        layout = self._slot.get().layout
+        facts = {"shape": layout.shape, "dtype": layout.dtype, "chunks": layout.chunks}
+        shown = {name: str(value) for name, value in facts.items()}
+        return shown | ({"compression": layout.compression} if layout.compression else {})
+
+    def __repr__(self) -> str:
+        try:
+            facts = ", ".join(f"{name} {value}" for name, value in self._facts().items())
+        except (KeyError, ValueError) as error:
+            return escaped(f"<{self._title()}: {error}>")
+        return escaped(f"<{self._title()}: {facts}, {size_text(self.nbytes)}>")
+
+    def _repr_html_(self) -> str:
+        try:
+            facts = self._facts() | {"size": f"{size_text(self.nbytes)} in {self.total_chunks:,} chunks"}
+        except (KeyError, ValueError):
+            return f"<pre>{html.escape(repr(self))}</pre>"
+        return html_table(self._title(), facts)
 
     def _title(self) -> str:
-        return f"Expression {_bare(self._text)}"
+        return f"Expression {_bare(_text_of(self))}"
 
     def _view(self, text: str, derive: Callable[[Source], Source]) -> "Expression":
         return derived("{}" + _literal(text), derive, [self])
 
-    def _volume(self) -> NoReturn:
+    def _derived(self, form: str, derive: Callable[..., Source], operands: Sequence[Any]) -> "Expression":
+        return derived(form, derive, operands)
+
+    def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
         raise ReadOnlyError("an expression is read-only; store it with copy(name) to change it")
 
 
@@ -224,7 +254,7 @@ def derived(form: str, derive: Callable[..., Source], operands: Sequence[Any]) -
 def _made(
     form: str, derive: Callable[..., Source], arrays: Sequence[Any], shown: Iterable[Any]
 ) -> Expression:
-    datasets = [each for each in arrays if isinstance(each, Dataset)]
+    datasets = [each for each in arrays if isinstance(each, Expression)]
     owner = next((each for each in datasets if each._pool is not None), datasets[0])
     slot = DerivedSlot([slot_of(_as_it_is(each)) for each in arrays], derive, owner._slot)
     texts = map(_text_of, shown)
@@ -235,7 +265,7 @@ def _made(
 
 def _as_it_is(operand: Any) -> Any:
     """A copy of an array that its owner may change. A file that is mapped for reading stays where it is."""
-    if isinstance(operand, Dataset | np.ma.MaskedArray) or not isinstance(source_of(operand), ArraySource):
+    if isinstance(operand, Expression | np.ma.MaskedArray) or not isinstance(source_of(operand), ArraySource):
         return operand
     if isinstance(operand, np.memmap) and operand.mode == "r":
         return operand
@@ -246,7 +276,7 @@ def _as_it_is(operand: Any) -> Any:
 
 def elementwise(form: str, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> Expression:
     """Scalars among the operands reach NumPy as they are, since their Python type affects the result's."""
-    given = [each if isinstance(each, Dataset) or np.ndim(each) else _Scalar(each) for each in operands]
+    given = [each if isinstance(each, Expression) or np.ndim(each) else _Scalar(each) for each in operands]
 
     def derive(*sources: Source) -> Source:
         remaining = iter(sources)
@@ -301,8 +331,8 @@ def _literal(text: str) -> str:
 
 
 def _text_of(operand: Any) -> str:
-    if isinstance(operand, Dataset):
-        return operand._text if isinstance(operand, Expression) else operand.name
+    if isinstance(operand, Expression):
+        return operand._text or operand.name
     return f"array{np.shape(operand)}" if np.ndim(operand) else str(operand)
 
 
@@ -312,8 +342,32 @@ def _bare(text: str) -> str:
     return text[1:-1] if text[0] == "(" and all(depths) else text
 
 
-def _refuse(name: str) -> NoReturn:
-    raise TypeError(
-        f"{name} is not available for an expression, as it would load all of it; use map for a function of "
-        "blocks, or load the values yourself with e[...]"
+def _no_lazy_form(name: str) -> TypeError:
+    return TypeError(
+        f"np.{name} is not available for a computed expression, as it would load all of it; use map for a "
+        "function of blocks, or load the values yourself with e[...]"
     )
+
+
+def _after_loading(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], refusal: Exception) -> Any:
+    """NumPy's own result, if the arrays are stored and need only be read."""
+
+    def loaded(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(loaded, value))
+        if isinstance(value, Expression) and computes(value._slot.get()):
+            raise refusal
+        return np.asarray(value) if isinstance(value, Expression) else value
+
+    outs = kwargs.get("out") if isinstance(kwargs.get("out"), tuple) else [kwargs.get("out")]
+    changed = args[:1] if getattr(func, "__name__", "") in _CHANGING else ()
+    if any(isinstance(each, Expression) for each in (*outs, *changed)):  # type: ignore[misc]
+        raise TypeError(f"NumPy's {func.__name__} cannot write to a dataset; assign to it, or use apply")
+    return func(*loaded(args), **{name: loaded(value) for name, value in kwargs.items()})
+
+
+def html_table(title: str, rows: Mapping[str, str]) -> str:
+    cells = (
+        f"<tr><th>{html.escape(name)}</th><td>{html.escape(text)}</td></tr>" for name, text in rows.items()
+    )
+    return f"<table><caption>{html.escape(title)}</caption>{''.join(cells)}</table>"

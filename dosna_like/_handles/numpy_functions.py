@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from dosna_like._errors import listing
 from dosna_like._grid import Array
 from dosna_like._handles import arguments
-from dosna_like._handles.dataset import Dataset
 from dosna_like._handles.expression import FUNCTIONS, Expression, derived, elementwise
 from dosna_like._ranks.wire import describe
 from dosna_like._sources import shaping
@@ -38,7 +38,7 @@ def _for(*functions: Callable[..., Any]) -> Callable[[_F], _F]:
 
 def _empty(operand: Any) -> Any:
     """An array of an operand's type, for NumPy's own rules."""
-    return np.empty(0, operand.dtype) if isinstance(operand, Dataset) else operand
+    return np.empty(0, operand.dtype) if isinstance(operand, Expression) else operand
 
 
 _for(np.shape)(lambda a: a.shape)
@@ -79,7 +79,7 @@ def _nan_to_num(
 
 @_for(np.isin)
 def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Expression:
-    if isinstance(test_elements, Dataset):
+    if isinstance(test_elements, Expression):
         raise TypeError("np.isin needs the values to look for in memory; pass their unique()")
     tests = np.unique(test_elements)
     func = functools.partial(_among, tests, bool(invert))
@@ -96,10 +96,10 @@ def _among(tests: Array, invert: bool, values: Array) -> Array:
 @_for(np.take)
 def _take(a: Expression, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Expression:
     """NumPy comes here only if `a` is an expression, whatever `indices` is."""
-    if isinstance(indices, Dataset) and a.ndim == 1 and axis in (None, 0, -1):
+    if isinstance(indices, Expression) and a.ndim == 1 and axis in (None, 0, -1):
         func = functools.partial(np.take, table := a[...], mode=mode)
         return elementwise("take(..., {})", Operation(func, f"take {describe(table)} {mode}"), [indices])
-    if isinstance(indices, Dataset) or mode != "raise" or np.ndim(indices) > 1:
+    if isinstance(indices, Expression) or mode != "raise" or np.ndim(indices) > 1:
         raise TypeError("np.take of an expression needs a 1-D lookup table, or 1-D indices in memory")
     whole = a.reshape(-1) if axis is None else a
     before = [slice(None)] * normalize_axis_index(axis or 0, whole.ndim)
@@ -183,7 +183,7 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Expression:
 
 
 def _separate(arrays: Any) -> list[Any]:
-    if isinstance(arrays, Dataset):
+    if isinstance(arrays, Expression):
         raise TypeError("pass a list of the arrays to join, not one expression")
     return list(arrays)
 
@@ -192,7 +192,10 @@ def _separate(arrays: Any) -> list[Any]:
 def _pad(
     array: Expression, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
 ) -> Expression:
-    ours = _PAD_MODES[arguments.one_of(mode, _PAD_MODES, "the mode of np.pad for an expression")]
+    if not (ours := _PAD_MODES.get(mode)):
+        raise TypeError(
+            f"the mode of np.pad for an expression must be one of {listing(_PAD_MODES)}, not {mode!r}"
+        )
     if constant_values is not None and mode != "constant":
         raise ValueError(f"constant_values= needs mode='constant', not {mode!r}")
     if np.asarray(pad_width).dtype.kind not in "iu":

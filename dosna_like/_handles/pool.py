@@ -1,5 +1,6 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -7,16 +8,27 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like._engine.job import Job
+from dosna_like._engine.storing import store_together
 from dosna_like._engine.target import check_dtype
 from dosna_like._engine.verifying import Damage, Verdict, verify
 from dosna_like._geometry import Geometry
 from dosna_like._grid import Region, Shape, default_chunks
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
-from dosna_like._handles.dataset import Dataset, html_table, source_of
+from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.deriving import source_of
+from dosna_like._handles.expression import Expression, html_table
 from dosna_like._handles.growth import asks_to_grow, growing_chunks
 from dosna_like._handles.session import PoolBase
-from dosna_like._handles.writing import GenerateOptions, chosen_chunks, data_of, write
+from dosna_like._handles.wrapping import asdataset
+from dosna_like._handles.writing import (
+    GenerateOptions,
+    OutputOptions,
+    chosen_chunks,
+    data_of,
+    prepared,
+    write,
+)
 from dosna_like._sources.blocks import no_halo
 from dosna_like._sources.blockwise import Blocking, Blockwise
 from dosna_like._sources.shaping import Filled
@@ -133,7 +145,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             dtype: The type to which the function's results are converted.
             func: It gets a tuple of slices, and returns that part. It may run on several threads at once.
             blocks: The shape of those parts. The default is that of the chunks.
-            output: The options that `Dataset` describes, but for `dtype`.
+            output: The options that `Expression` describes, but for `dtype`.
 
         Example:
             ramp = pool.generate("ramp", 10**9, "i8", lambda region: np.r_[region])
@@ -148,6 +160,34 @@ class Pool(PoolBase, Mapping[str, Dataset]):
 
         slot, pool = write(self, "generate", name, output, (shape, _type_name(dtype), blocks), make)
         return Dataset(slot, pool._session, pool)
+
+    def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
+        """Store several arrays, and return their datasets by name. Collective.
+
+        Filters and maps that they share are computed once, and results of one shape take one pass. None gets
+        its name before all have been written.
+
+        Args:
+            results: For each name an expression, or a pair of one and its own options.
+            output: The options that `Expression` describes, but for `pool` and `resume`.
+
+        Example:
+            pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
+        """
+        pairs = {name: each if isinstance(each, tuple) else (each, {}) for name, each in results.items()}
+        entries = {name: (asdataset(x), {**output, **own}) for name, (x, own) in pairs.items()}
+        with self._session.collective(f"store({list(entries)})", entries, scratch=self._scratch()) as job:
+            ready = []
+            for name, (array, options) in entries.items():
+                for option in (key for key in ("pool", "resume") if options.get(key)):
+                    raise TypeError(f"store() takes no {option}=; copy() does, for one result")
+                make = functools.partial(_own_source, array)
+                ready.append(prepared(job, self, "store", name, options, make, keeps_attrs=True))
+            volumes = zip(entries, store_together(job, ready), strict=True)
+            return {
+                name: Dataset(self._session.track(self.name, name, x), self._session, self)
+                for name, x in volumes
+            }
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""
@@ -203,6 +243,10 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         except (KeyError, ValueError, OSError):
             return None
         return html_table(f"Pool {self.name!r}", rows)
+
+
+def _own_source(array: Expression, job: Job) -> Source:
+    return array._sources(job)[0]
 
 
 def _fresh(shape: Shape, dtype: DTypeLike, maxshape: Any) -> Layout:

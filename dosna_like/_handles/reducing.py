@@ -3,37 +3,32 @@
 import contextlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Unpack
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
-from dosna_like._engine import percentile, reductions
+from dosna_like._engine import reductions
 from dosna_like._engine.job import Job
+from dosna_like._engine.resolving import resolved, values_of
 from dosna_like._engine.scratch import Scratch
-from dosna_like._geometry import Dimension, dimensions, from_dimensions
-from dosna_like._grid import Array, Shape
+from dosna_like._grid import Array
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.mapping import default_blocks
-from dosna_like._handles.writing import Options, OutputOptions, ResultOptions, check_unnamed
-from dosna_like._indexing import read
+from dosna_like._handles.writing import Options, ResultOptions, check_unnamed
 from dosna_like._sources.blocks import no_halo
 from dosna_like._sources.blockwise import Blocking
 from dosna_like._sources.derived import whole_axes
-from dosna_like._sources.locating import geometry_of
-from dosna_like._sources.views import Relocated, rearranged
+from dosna_like._sources.reduced import Axis, Reduction
 from dosna_like.storage import Source
-
-Axis: TypeAlias = int | tuple[int, ...] | None
 
 
 class ReducibleArray(ReadableArray):
     """Reductions are collective, and give the same bits on any number of ranks.
 
     Those along `axis` return NumPy's objects on every rank. With `name=` and the other output options they
-    return a stored dataset instead, which may be of any size. `skipna` leaves out NaN, and `keepdims` keeps
-    the reduced axes with length 1. They take `out=None` only so that `np.mean(ds)` works.
+    return a stored dataset instead, which may be of any size. Their lazy forms are those of `x.lazy`.
     """
 
     def sum(
@@ -42,9 +37,6 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the sum, which is exact for integers and in double precision for floats. Collective.
@@ -53,13 +45,10 @@ class ReducibleArray(ReadableArray):
             axis: One axis or several. The default is all.
             skipna: Leave NaN out.
             keepdims: Keep the reduced axes, with length 1.
-            name: Store the result as a dataset, of any size, and return that. Without a name, every rank gets
-                an array or a scalar, with the same bits for any number of ranks.
-            dtype: The type of the result.
-            out: It must be None, which is what NumPy's functions pass.
-            output: With a name, the options that `Dataset` describes.
+            output: With `name=`, the result is stored as a dataset of any size, with the options that
+                `Expression` describes. Without, every rank gets an array or a scalar.
         """
-        return self._statistic("sum", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
+        return self._reduced(Reduction("sum", axis, skipna, keepdims), output)
 
     def mean(
         self,
@@ -67,9 +56,6 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the mean, in double precision. The arguments are those of `sum`. Collective.
@@ -77,7 +63,7 @@ class ReducibleArray(ReadableArray):
         Example:
             flat = frames.mean(axis=0, name="flat", dtype="f4")
         """
-        return self._statistic("mean", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out))
+        return self._reduced(Reduction("mean", axis, skipna, keepdims), output)
 
     def var(
         self,
@@ -86,16 +72,13 @@ class ReducibleArray(ReadableArray):
         skipna: bool = False,
         ddof: float = 0,
         keepdims: bool = False,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the variance, in double precision and in one pass. Collective.
 
         The divisor is the count less `ddof`. The other arguments are those of `sum`.
         """
-        return self._statistic("var", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
+        return self._reduced(Reduction("var", axis, skipna, keepdims, ddof), output)
 
     def std(
         self,
@@ -104,16 +87,13 @@ class ReducibleArray(ReadableArray):
         skipna: bool = False,
         ddof: float = 0,
         keepdims: bool = False,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
         **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the standard deviation, in double precision and in one pass. Collective.
 
         The divisor is the count less `ddof`. The other arguments are those of `sum`.
         """
-        return self._statistic("std", axis, skipna, keepdims, name, dict(output, dtype=dtype, out=out), ddof)
+        return self._reduced(Reduction("std", axis, skipna, keepdims, ddof), output)
 
     def min(
         self,
@@ -121,12 +101,10 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
+        **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the minimum. The arguments are those of `sum`. Collective."""
-        return self._statistic("min", axis, skipna, keepdims, name, dict(output, out=out))
+        return self._reduced(Reduction("min", axis, skipna, keepdims), output)
 
     def max(
         self,
@@ -134,12 +112,10 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        out: None = None,
-        **output: Unpack[OutputOptions],
+        **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the maximum. The arguments are those of `sum`. Collective."""
-        return self._statistic("max", axis, skipna, keepdims, name, dict(output, out=out))
+        return self._reduced(Reduction("max", axis, skipna, keepdims), output)
 
     def percentile(
         self,
@@ -148,21 +124,14 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        **output: Unpack[OutputOptions],
+        **output: Unpack[ResultOptions],
     ) -> Any:
         """Return exact percentiles, as `np.percentile` does. Collective.
 
         `q` is a number from 0 to 100, or an array of them, whose axes come first in the result. The other
         arguments are those of `sum`.
         """
-
-        def compute(job: Job, source: Source, axes: Shape) -> Source:
-            if q is None:
-                raise TypeError("q must be a number or an array of numbers, not None")
-            return percentile.percentile(job, source, q, axes, skipna, name is not None)
-
-        return self._along("percentile", axis, keepdims, name, output, (q, skipna), compute)
+        return self._reduced(Reduction("percentile", axis, skipna, keepdims, q=q), output)
 
     def median(
         self,
@@ -170,15 +139,40 @@ class ReducibleArray(ReadableArray):
         *,
         skipna: bool = False,
         keepdims: bool = False,
-        name: str | None = None,
-        **output: Unpack[OutputOptions],
+        **output: Unpack[ResultOptions],
     ) -> Any:
         """Return the exact median. The arguments are those of `sum`. Collective."""
+        return self._reduced(Reduction("median", axis, skipna, keepdims), output)
 
-        def compute(job: Job, source: Source, axes: Shape) -> Source:
-            return percentile.percentile(job, source, None, axes, skipna, name is not None)
+    def any(self, axis: Axis = None, *, keepdims: bool = False, **output: Unpack[ResultOptions]) -> Any:
+        """Return whether any value is true. The arguments are those of `sum`. Collective."""
+        return self._reduced(Reduction("any", axis, False, keepdims), output)
 
-        return self._along("median", axis, keepdims, name, output, (skipna,), compute)
+    def all(self, axis: Axis = None, *, keepdims: bool = False, **output: Unpack[ResultOptions]) -> Any:
+        """Return whether every value is true. The arguments are those of `sum`. Collective."""
+        return self._reduced(Reduction("all", axis, False, keepdims), output)
+
+    def argmin(
+        self,
+        axis: int | None = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return the place of the first minimum: along an axis, or in C order. Collective."""
+        return self._reduced(Reduction("argmin", axis, skipna, keepdims), output)
+
+    def argmax(
+        self,
+        axis: int | None = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return the place of the first maximum: along an axis, or in C order. Collective."""
+        return self._reduced(Reduction("argmax", axis, skipna, keepdims), output)
 
     def histogram(
         self, bins: ArrayLike = 10, range: tuple[float, float] | None = None, *, skipna: bool = False
@@ -191,12 +185,12 @@ class ReducibleArray(ReadableArray):
             skipna: Leave NaN out of that range.
         """
         with self._reducing("histogram", bins, range, skipna) as job:
-            return reductions.histogram(job, self._sources(job)[0], bins, range, skipna)
+            return reductions.histogram(job, self._inputs(job)[0], bins, range, skipna)
 
     def unique(self, return_counts: bool = False) -> Any:
         """The distinct values, ascending, as `np.unique` gives them. They must fit in memory. Collective."""
         with self._reducing("unique", return_counts) as job:
-            found = reductions.unique(job, self._sources(job)[0])
+            found = reductions.unique(job, self._inputs(job)[0])
             return found if return_counts else found[0]
 
     def reduce(
@@ -220,7 +214,7 @@ class ReducibleArray(ReadableArray):
         """
         with self._reducing("reduce", blocks, described(inputs), with_region) as job:
             func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
-            sources = self._sources(job, inputs)
+            sources = self._inputs(job, inputs)
             halo, like = no_halo(self.shape), sources[0].layout
             tile = (
                 default_blocks(job.call, like, whole_axes(sources[0]), halo)
@@ -230,57 +224,25 @@ class ReducibleArray(ReadableArray):
             blocking = Blocking.of(sources, tile, halo, "none", None)
             return reductions.user_fold(job, sources, func, combine, blocking, with_region)
 
-    def _statistic(
-        self,
-        verb: str,
-        axis: Axis,
-        skipna: bool,
-        keepdims: bool,
-        name: str | None,
-        output: Options,
-        ddof: float = 0,
-    ) -> Any:
-        def compute(job: Job, source: Source, axes: Shape) -> Source:
-            if output.get("out") is not None or (name is None and output.get("dtype") is not None):
-                raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
-            return reductions.statistic(job, source, verb, axes, skipna, ddof, name is not None)
-
-        options = {
-            key: value
-            for key, value in output.items()
-            if key != "out" and (key != "dtype" or (name and value is not None))
-        }
-        return self._along(verb, axis, keepdims, name, options, (skipna, ddof), compute)
-
-    def _along(
-        self,
-        verb: str,
-        axis: Axis,
-        keepdims: bool,
-        name: str | None,
-        output: Options,
-        given: Sequence[object],
-        compute: Callable[[Job, Source, Shape], Source],
-    ) -> Any:
-        """`compute` gives the result with length 1 in the reduced axes, which are among its last."""
+    def _reduced(self, reduction: Reduction, output: Options) -> Any:
+        # Libraries pass NumPy's defaults on, as in sum(dtype=None, out=None).
+        options = {key: x for key, x in output.items() if x is not None or key not in ("dtype", "out")}
+        verb, name = reduction.name, options.pop("name", None)
 
         def make(job: Job) -> Source:
-            source = self._sources(job)[0]
-            axes = reductions.as_axes(axis, source)
-            result = compute(job, source, axes)
-            ndim = len(result.layout.shape)
-            if name is not None:
-                own = dimensions(job.group.first(lambda: geometry_of(source)), self.ndim)
-                own = [Dimension(each.name) if place in axes else each for place, each in enumerate(own)]
-                result = Relocated(result, from_dimensions([Dimension()] * (ndim - self.ndim) + own))
-            kept = [place for place in range(ndim) if place - ndim + self.ndim not in axes]
-            return result if keepdims else rearranged(result, kept)
+            return reduction.of(self._sources(job)[0])
 
         if name is not None:
-            return self._stored(verb, name, output, (axis, keepdims, *given), make)
-        with self._reducing(verb, axis, keepdims, *given) as job:
-            check_unnamed(verb, output, ())
-            return read(make(job), (), 1)
+            return self._stored(verb, name, options, reduction, make)
+        with self._reducing(verb, *reduction) as job:
+            if options.keys() & {"dtype", "out"}:
+                raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
+            check_unnamed(verb, options, ())
+            return values_of(job, [make(job)])[0]
+
+    def _inputs(self, job: Job, others: Sequence[Any] = ()) -> list[Source]:
+        """Collective. As `_sources`, for a call that reads them itself."""
+        return resolved(job, self._sources(job, others))
 
     @contextlib.contextmanager
     def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
@@ -294,7 +256,12 @@ class ReducibleArray(ReadableArray):
 
     @abstractmethod
     def _stored(
-        self, verb: str, name: str, output: Options, given: Sequence[object], make: Callable[[Job], Source]
+        self,
+        verb: str,
+        name: str | None,
+        output: Options,
+        given: Sequence[object],
+        make: Callable[[Job], Source],
     ) -> Any:
         """Collective. A new dataset from this one."""
 

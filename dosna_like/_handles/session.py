@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dosna_like._engine.job import Job
+from dosna_like._engine.persisting import free_unused
 from dosna_like._engine.scratch import Scratch
 from dosna_like._errors import (
     AlreadyExistsError,
@@ -74,6 +75,7 @@ class Context:
         agree_on_lengths(group, call, arguments)
         with group.collective(call, *arguments):
             self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
+            free_unused(group)
             job = Job(call, group, self.threads, self.progress)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
                 yield job
@@ -214,6 +216,11 @@ class PoolBase:
         group, store = self._session.join_ranks(), self._session._store
         usable = store and store.keeps_scratch and not store.readonly and store.ranks.size == group.size
         return Scratch(store, self._name) if usable else Scratch()
+
+    def _folder(self) -> str | None:
+        """Its own, if scratch may go there."""
+        store = self._session._store
+        return store._folder(self._name) if isinstance(store, FolderStore) and not store.readonly else None
 
     def _check_dataset(self, name: str) -> None:
         """Collective."""

@@ -9,7 +9,9 @@ from dosna_like._formats.paths import Paths
 from dosna_like._geometry import Geometry, check_fits
 from dosna_like._handles import arguments
 from dosna_like._handles.arguments import ShapeLike
-from dosna_like._handles.dataset import Dataset, source_of
+from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.deriving import source_of
+from dosna_like._handles.expression import Expression
 from dosna_like._handles.session import Context
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.views import Relocated, rechunked
@@ -56,8 +58,8 @@ def open(
 
 def asdataset(
     array_like: Any, *, chunks: ShapeLike | None = None, comm: Any = None, geometry: Geometry | None = None
-) -> Dataset:
-    """Return a read-only dataset over an array, without copying it. Independent.
+) -> Expression:
+    """Return a read-only dataset over an array, without copying it. An expression stays one. Independent.
 
     Args:
         array_like: Anything with `shape`, `dtype` and slicing, or anything that NumPy converts.
@@ -65,13 +67,14 @@ def asdataset(
         comm: The ranks for its collective calls, as in `Cluster`.
         geometry: The names, spacing and units of its axes.
     """
-    if isinstance(array_like, Dataset) and chunks is None and comm is None and geometry is None:
+    if isinstance(array_like, Expression) and chunks is None and comm is None and geometry is None:
         return array_like
     source = source_of(array_like)
     if chunks is not None:
         source = rechunked(source, arguments.as_tile(chunks, source.layout.shape, "chunks"))
-    name = array_like.name if isinstance(array_like, Dataset) else "array"
-    return Dataset(Slot(name, _with(geometry, source)), Context(comm))
+    name = array_like.name if isinstance(array_like, Expression) else "array"
+    kind = type(array_like) if isinstance(array_like, Expression) else Dataset
+    return kind(Slot(name, _with(geometry, source)), Context(comm))
 
 
 def _with(geometry: Geometry | None, source: Source) -> Source:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from dosna_like._compression import writable
 from dosna_like._engine.identity import check_same
 from dosna_like._engine.job import Job
+from dosna_like._engine.persisting import kept
 from dosna_like._engine.storing import store
 from dosna_like._engine.target import Target, check_dtype
 from dosna_like._errors import ReadOnlyError, suggestion
@@ -26,7 +27,7 @@ from dosna_like._sources.derived import graph
 from dosna_like._sources.locating import geometry_of
 from dosna_like._sources.origins import name_of
 from dosna_like._sources.views import Relocated, converted
-from dosna_like.storage import Source, Volume
+from dosna_like.storage import Source, Store, Volume
 
 Options = Mapping[str, Any]
 
@@ -46,12 +47,14 @@ class GenerateOptions(LayoutOptions, total=False):
     resume: bool | Literal["trust"]
 
 
-class ResultOptions(GenerateOptions, total=False):
-    """Of a reduction, whose `dtype` is a parameter of its own."""
-
-
 class OutputOptions(GenerateOptions, total=False):
     dtype: DTypeLike | None
+
+
+class ResultOptions(OutputOptions, total=False):
+    """Of a call that stores its result only if it is given a name."""
+
+    name: str | None
 
 
 def write(
@@ -80,41 +83,79 @@ def write(
         raise ValueError(f"{call} needs pool=, because this dataset is in no pool")
     session = pool._session
     with session.collective(call, *given, {**options, "pool": pool._name}, scratch=pool._scratch()) as job:
-        check_options(verb, options)
-        session.writable_store()
-        arguments.check_name(name, "dataset")
-        exists = job.group.first(lambda: session.store.contains(pool._name, name))
-        if exists and not options.get("overwrite"):
-            raise pool._taken(name)
-        check = _unchanged(job, replaces.get()) if replaces else None
         if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
             raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
-        source = make(job := dataclasses.replace(job, only_rank=root))
-        own = replaces.get() if replaces else None
-        if exists and not check:  # A result that replaces one of its own inputs needs the same care.
-            key = session.name_for(pool._name, name)
-            own = next((each for each in graph(source) if name_of(each) == key), None)
-            check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
-        if options.get("dtype") is not None:
-            source = converted(source, check_dtype(np.dtype(options["dtype"])))
-        described = like.get() if like else source
-        if "geometry" in options:
-            geometry = check_fits(options["geometry"], source.layout.shape)
-            described = Relocated(described, geometry)
-        else:
-            geometry = attributes.carried_geometry(job, described)
-        attrs = attributes.carried(job, described) if keeps_attrs else {}
-        shape = source.layout.shape
-        growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
-        if "maxshape" in options:
-            growing = asks_to_grow(options["maxshape"], shape)
-        if growing and not session.store.grows:
-            raise NotImplementedError(
-                f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
-            )
-        attrs |= {GEOMETRY_ATTR: to_text(geometry, shape, growing)} if geometry else {}
-        target = _target(pool, name, options, source, attrs, check, growing)
+        job = dataclasses.replace(job, only_rank=root)
+        source, target = prepared(job, pool, verb, name, options, make, like, keeps_attrs, replaces)
         return session.track(pool._name, name, store(job, source, target)), pool
+
+
+def prepared(
+    job: Job,
+    pool: PoolBase,
+    verb: str,
+    name: str,
+    options: Options,
+    make: Callable[[Job], Source],
+    like: Slot | None = None,
+    keeps_attrs: bool = False,
+    replaces: Slot | None = None,
+) -> tuple[Source, Target]:
+    """Collective. All that `write` does before it stores."""
+    session = pool._session
+    check_options(verb, options)
+    session.writable_store()
+    arguments.check_name(name, "dataset")
+    exists = job.group.first(lambda: session.store.contains(pool._name, name))
+    if exists and not options.get("overwrite"):
+        raise pool._taken(name)
+    own = replaces.get() if replaces else None
+    check = _unchanged(job, own) if replaces else None
+    source = make(job)
+    if exists and not check:  # A result that replaces one of its own inputs needs the same care.
+        key = session.name_for(pool._name, name)
+        own = next((each for each in graph(source) if name_of(each) == key), None)
+        check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
+    shape = source.layout.shape
+    growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
+    if "maxshape" in options:
+        growing = asks_to_grow(options["maxshape"], shape)
+    if growing and not session.store.grows:
+        raise NotImplementedError(
+            f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
+        )
+    source, attrs = _described(job, source, options, like, keeps_attrs, growing)
+    return source, _target(session.store, pool._name, name, options, source, attrs, check, growing)
+
+
+def persist(
+    job: Job, pool: PoolBase | None, options: Options, source: Source, like: Slot | None, keeps_attrs: bool
+) -> Volume:
+    """Collective. Keep a source, uncompressed and under no name."""
+    source, attrs = _described(job, source, options, like, keeps_attrs, False)
+
+    def fill(place: Store, pool: str, name: str) -> Volume:
+        return store(job, source, _target(place, pool, name, {**options, "compression": None}, source, attrs))
+
+    return kept(job, source.layout.nbytes, pool._folder() if pool else None, fill)
+
+
+def _described(
+    job: Job, source: Source, options: Options, like: Slot | None, keeps_attrs: bool, growing: bool
+) -> tuple[Source, Options]:
+    """Collective. The source in the type that is asked for, and the attributes to store with it."""
+    if options.get("dtype") is not None:
+        source = converted(source, check_dtype(np.dtype(options["dtype"])))
+    described = like.get() if like else source
+    if "geometry" in options:
+        geometry = check_fits(options["geometry"], source.layout.shape)
+        described = Relocated(described, geometry)
+    else:
+        geometry = attributes.carried_geometry(job, described)
+    attrs = attributes.carried(job, described) if keeps_attrs else {}
+    return source, attrs | (
+        {GEOMETRY_ATTR: to_text(geometry, source.layout.shape, growing)} if geometry else {}
+    )
 
 
 def check_options(verb: str, options: Options) -> None:
@@ -135,13 +176,14 @@ def chosen_chunks(options: Options, shape: Shape, default: Shape) -> Shape:
 
 
 def _target(
-    pool: PoolBase,
+    place: Store,
+    pool: str,
     name: str,
     options: Options,
     source: Source,
     attrs: Options,
-    check: Callable[[], None] | None,
-    growing: bool,
+    check: Callable[[], None] | None = None,
+    growing: bool = False,
 ) -> Target:
     like = source.layout
     inherited, level = writable(like.compression, like.compression_opts)
@@ -157,8 +199,8 @@ def _target(
         )
         chunks = (max(int(depth), chunks[0]), *chunks[1:])
     return Target(
-        pool._session.store,
-        pool._name,
+        place,
+        pool,
         name,
         chunks,
         options.get("fillvalue"),

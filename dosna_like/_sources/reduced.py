@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
+from dosna_like._geometry import Dimension
 from dosna_like._grid import (
     MIB,
     Array,
@@ -28,10 +31,63 @@ from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import Derived, Need, computes, placed
 from dosna_like._sources.losses import Losses
 from dosna_like._sources.statistics import MergeTree, Partial, Quantiles, Statistic, statistic
-from dosna_like._sources.views import blocks_for
+from dosna_like._sources.views import blocks_for, converted, rearranged
 from dosna_like.storage import Layout, Source
 
+Axis: TypeAlias = int | tuple[int, ...] | None
+LARGE_RESULT = 1 << 20
+"""Cells. A result that has more is in memory whole only if it is asked for."""
 _DEPTH, _MOST_CELLS = 32, 1 << 22
+
+
+class Reduction(NamedTuple):
+    """The arguments of `sum` and its kin."""
+
+    name: str
+    axis: Axis
+    skipna: bool
+    keepdims: bool
+    ddof: float = 0
+    q: Any = None
+
+    def of(self, source: Source) -> Source:
+        name, shape = self.name, source.layout.shape
+        axis: Any = self.axis
+        axis = operator.index(axis) if name.startswith("arg") and axis is not None else axis
+        axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
+        if name in ("median", "percentile"):
+            result: Source = self._percentiles(source, axes)
+        else:
+            check_numeric(source, f"{name}()")
+            if name in ("min", "max", "argmin", "argmax") and any(shape[axis] == 0 for axis in axes):
+                raise ValueError(f"{name}() has no value along an empty axis; the shape is {shape}")
+            result = Reduced(source, name, axes, self.skipna, self.ddof)
+        ndim = len(result.layout.shape)
+        kept = [place for place in range(ndim) if place - ndim + len(shape) not in axes]
+        return result if self.keepdims else rearranged(result, kept)
+
+    def _percentiles(self, source: Source, axes: Shape) -> Source:
+        q, median = self.q, self.name == "median"
+        if q is None and not median:
+            raise TypeError("q must be a number or an array of numbers, not None")
+        if median and source.layout.dtype.kind == "b":
+            source = converted(source, np.dtype(np.uint8))
+        if (dtype := check_numeric(source, f"{self.name}()", "iuf")).itemsize > 8:
+            raise TypeError(f"{self.name}() is not defined for the type {dtype}")
+        fractions = np.asarray(np.true_divide(50 if median else q, 100, dtype=np.float64))
+        if not ((fractions >= 0) & (fractions <= 1)).all():
+            raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
+        # NumPy keeps a float type for a plain number, and gives float64 otherwise.
+        keeps_type = dtype.kind == "f" and (median or type(q) in (int, float))
+        wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), median)
+        return Percentiles(source, axes, wanted, self.skipna)
+
+
+def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[Any]:
+    dtype = source.layout.dtype
+    if dtype.kind not in kinds:
+        raise TypeError(f"{call} is not defined for the type {dtype}")
+    return dtype.newbyteorder("=")
 
 
 def scan_blocks(source: Source, axes: Sequence[int] = ()) -> Shape:
@@ -50,44 +106,52 @@ def collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
-class _AlongAxes(Derived):
+class AlongAxes(Derived):
     """Its last axes are the input's, with length 1 for those that it reduces."""
 
     tolerated = 1.5
 
     def __init__(self, source: Source, axes: Shape, dtype: np.dtype[Any], lead: Shape = ()) -> None:
         like = source.layout
-        self._axes, shape = axes, lead + collapsed(like.shape, axes)
+        self.axes, shape = axes, lead + collapsed(like.shape, axes)
         chunks, zero = default_chunks(shape, dtype.itemsize), np.zeros((), dtype)[()]
-        super().__init__(
-            [source], Layout(shape, dtype, chunks, zero, like.compression, like.compression_opts)
-        )
+        self.is_large = math.prod(shape) > LARGE_RESULT
+        compression = (like.compression, like.compression_opts) if self.is_large else ()
+        super().__init__([source], Layout(shape, dtype, chunks, zero, *compression))
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        own = [Dimension(each.name) if axis in self.axes else each for axis, each in enumerate(inputs[0])]
+        return [Dimension()] * (len(self.layout.shape) - len(own)) + own
 
     def _across(self, region: Region, along: Region) -> Region:
         """The input's region that is `along` in the reduced axes, and this result's region in the others."""
         kept = region[len(region) - len(along) :]
-        return tuple(along[axis] if axis in self._axes else part for axis, part in enumerate(kept))
+        return tuple(along[axis] if axis in self.axes else part for axis, part in enumerate(kept))
 
 
-class Reduced(_AlongAxes):
+class Reduced(AlongAxes):
     """A statistic. It streams through the reduced axes, a block at a time."""
 
     def __init__(self, source: Source, name: str, axes: Shape, skipna: bool, ddof: float) -> None:
         self._how, layout = (name, source.layout, axes, skipna, ddof), source.layout
         one = (1,) * len(layout.shape)
         with np.errstate(all="ignore"):
-            method = self._method()
+            method = self.method()
             dtype = np.asarray(method.result(method.of_block(np.zeros(one, layout.dtype), whole(one)))).dtype
         super().__init__(source, axes, dtype)
         scan, others = scan_blocks(source, axes), [axis for axis in range(len(one)) if axis not in axes]
         self._tile = collapsed(scan, axes)
         self._steps = Tiling(collapsed(layout.shape, others), collapsed(scan, others))
-        # Small chunks leave many ranks something to do.
-        self.layout = dataclasses.replace(self.layout, chunks=grow(self._tile, self.layout.shape, 1 << 16))
+        if self.is_large:  # Small chunks leave many ranks something to do.
+            chunks = grow(self._tile, self.layout.shape, 1 << 16)
+            self.layout = dataclasses.replace(self.layout, chunks=chunks)
         in_work = math.prod(scan) + len(self._steps).bit_length() * math.prod(self._tile)
-        self.cell_bytes = 24 * in_work // math.prod(self.layout.chunks)
+        self._work_bytes = 24 * in_work
 
-    def _method(self) -> Statistic:
+    def work_bytes(self, region: Region) -> int:
+        return self._work_bytes
+
+    def method(self) -> Statistic:
         return statistic(*self._how)
 
     def blocks(self, chunks: Shape) -> Shape:
@@ -103,7 +167,7 @@ class Reduced(_AlongAxes):
 
     @np.errstate(all="ignore")
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
-        method, source, out = self._method(), inputs[0], self._room(region, out)
+        method, source, out = self.method(), inputs[0], self._room(region, out)
         for piece in cut(region, self._tile):
             tree: MergeTree[Partial] = MergeTree(len(self._steps), method.merge)
             for number, along in enumerate(list(self._steps) or [whole(source.layout.shape)]):
@@ -117,12 +181,12 @@ class Reduced(_AlongAxes):
         return self._how[0], self._how[2:]
 
 
-class Percentiles(_AlongAxes):
+class Percentiles(AlongAxes):
     """Sorts the reduced axes, which each block holds whole. The axes of the fractions come first."""
 
     def __init__(self, source: Source, axes: Shape, wanted: Quantiles, skipna: bool) -> None:
         super().__init__(source, axes, wanted.dtype, wanted.fractions.shape)
-        self._wanted, self._skipna = wanted, skipna
+        self.wanted, self.skipna = wanted, skipna
         self._count = math.prod(source.layout.shape[axis] for axis in axes)
         self.cell_bytes = 64 + self._count * (source.layout.dtype.itemsize + 1) // max(
             1, wanted.fractions.size
@@ -134,8 +198,8 @@ class Percentiles(_AlongAxes):
     @functools.cached_property
     def read_chunks(self) -> Shape:
         """Whole chunks of the input, if those fit in a block. Otherwise, long runs of its last axes."""
-        like, lead = self.inputs[0].layout, self._wanted.fractions.shape
-        shape, line = collapsed(like.shape, self._axes), max(1, self._count) * like.dtype.itemsize
+        like, lead = self.inputs[0].layout, self.wanted.fractions.shape
+        shape, line = collapsed(like.shape, self.axes), max(1, self._count) * like.dtype.itemsize
         unit = clip(like.chunks, shape)
         if math.prod(unit) * line > planning.LARGEST:
             unit = grow((1,) * len(unit), unit, max(1, 8 * MIB // line))
@@ -145,16 +209,16 @@ class Percentiles(_AlongAxes):
         return [(0, self._across(region, whole(self.inputs[0].layout.shape)))] if self._count else []
 
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
-        wanted, lead = self._wanted, self._wanted.fractions.ndim
+        wanted, lead = self.wanted, self.wanted.fractions.ndim
         if not self._count:
             return placed(np.full(extent(region), np.nan, wanted.dtype), out)
         block = inputs[0].peek(self.needs(region)[0][1])
-        moved = np.moveaxis(block, self._axes, range(-len(self._axes), 0))
+        moved = np.moveaxis(block, self.axes, range(-len(self.axes), 0))
         lines = moved.astype(block.dtype.newbyteorder("="), "C").reshape(-1, self._count)
         lines.sort()
         counts = np.full(len(lines), self._count)
         if lines.dtype.kind == "f" and (missing := np.isnan(lines[:, -1])).any():
-            counts[missing] = (~np.isnan(lines[missing])).sum(1) if self._skipna else 0
+            counts[missing] = (~np.isnan(lines[missing])).sum(1) if self.skipna else 0
         low, high = (np.take_along_axis(lines, places, 1) for places in wanted.places(counts))
         values = wanted.between(low, high, counts)
         values[counts == 0] = np.nan
@@ -162,4 +226,4 @@ class Percentiles(_AlongAxes):
         return placed(at(everything, region[:lead]), out)
 
     def settings(self) -> object:
-        return self._axes, self._wanted.fractions.tolist(), self._wanted.is_median, self._skipna
+        return self.axes, self.wanted.fractions.tolist(), self.wanted.is_median, self.skipna

@@ -11,8 +11,8 @@ from dosna_like._engine.identity import check_same
 from dosna_like._engine.job import Job
 from dosna_like._errors import suggestion
 from dosna_like._grid import MIB, Array, Region
-from dosna_like._handles import Dataset
-from dosna_like._handles.dataset import slot_of
+from dosna_like._handles import Expression
+from dosna_like._handles.deriving import slot_of
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
@@ -201,9 +201,9 @@ def together(grains: Sequence[Grain]) -> Grain:
 
 def column_slot(data: Any) -> Slot:
     """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
-    if isinstance(data, Dataset) and data._slot.grows:
+    if isinstance(data, Expression) and data._slot.grows:
         return Slot(data.name, data._reading.get())
-    return data._reading if isinstance(data, Dataset) else slot_of(data)
+    return data._reading if isinstance(data, Expression) else slot_of(data)
 
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from dosna_like._errors import DatasetNotFoundError
 from dosna_like._formats.hdf5.metadata import as_text
 from dosna_like._grid import KIB, Array
-from dosna_like._handles.dataset import slot_of
+from dosna_like._handles.deriving import slot_of
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.chunked import ChunkCache, shared_cache
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading

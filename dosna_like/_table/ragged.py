@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from dosna_like._errors import require
 from dosna_like._grid import Array
-from dosna_like._handles import Dataset
+from dosna_like._handles import Expression
 from dosna_like._table.padding import padded
 from dosna_like._table.text import text_kind
 
@@ -29,7 +29,7 @@ class Ragged:
     __slots__ = ("offsets", "values")
 
     def __init__(self, values: Any, offsets: ArrayLike) -> None:
-        self.values: Any = values if isinstance(values, Ragged | Dataset) else np.asarray(values)
+        self.values: Any = values if isinstance(values, Ragged | Expression) else np.asarray(values)
         given = np.asarray(offsets)
         if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
             raise ValueError(
@@ -93,7 +93,7 @@ class Ragged:
         return awkward.Array(awkward_layout(awkward, self))
 
     def _held(self) -> Any:
-        return self.values[...] if isinstance(self.values, Dataset) else self.values
+        return self.values[...] if isinstance(self.values, Expression) else self.values
 
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows of {kind_of(self)}, {len(innermost(self))} values>"

@@ -12,8 +12,8 @@ from dosna_like._engine.exporting import new_file
 from dosna_like._errors import NoColumnError, listing
 from dosna_like._formats import paths
 from dosna_like._grid import Array, portion
-from dosna_like._handles import Dataset, arguments
-from dosna_like._handles.dataset import html_table
+from dosna_like._handles import Expression, arguments
+from dosna_like._handles.expression import html_table
 from dosna_like._handles.session import Context
 from dosna_like._ranks.wire import describe
 from dosna_like._system.coherence import new_read
@@ -472,7 +472,7 @@ def as_mapping(columns: Any) -> dict[str, Any]:
 
 def _context(columns: Mapping[str, Any], comm: Any) -> Context:
     """Without `comm`, a table works on the ranks of its first dataset or table."""
-    first = next((data._context for data in columns.values() if isinstance(data, Dataset | Table)), None)
+    first = next((data._context for data in columns.values() if isinstance(data, Expression | Table)), None)
     if first is None:
         return Context(comm)
     return first if comm is None else Context(comm, first.threads, first.progress)

@@ -1,11 +1,14 @@
 """SciPy's image filters for datasets. Each equals `scipy.ndimage`'s on the whole array.
 
-`f(ds, name, ...)` takes SciPy's arguments less `output`, is collective, and returns a new dataset. Without
-a name, as in `gaussian_filter(ds, sigma=2)`, it is independent and returns an `Expression`; only `label`,
-`binary_fill_holes` and `distance_transform_edt` need a name.
-`**output` stands for `pool`, `dtype`, `chunks`, `fillvalue`, `compression`, `compression_opts`,
-`geometry`, `overwrite` and `resume`. Without `dtype`, the separable linear filters give float32 for
-integer input.
+`f(x, ...)` takes SciPy's arguments in SciPy's order, is independent, and returns an `Expression`.
+`output` may be a type, but no array. Without it, the separable linear filters give float32 for integers.
+
+With `name=`, the call is collective and stores a dataset, with the options that `Expression` describes.
+Text in second place is that name too, as in `gaussian_filter(x, "smooth", 2)`; the arguments then follow
+without `output`.
+
+`label`, `binary_fill_holes` and `distance_transform_edt` are always collective. Without a name they give what
+`persist` would.
 """
 
 from dosna_like.ndimage._filters import (

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._grid import Array
 from dosna_like._handles.arguments import is_sequence, per_axis
-from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.writing import Options, OutputOptions
+from dosna_like._handles.expression import Expression
+from dosna_like._handles.writing import Options, ResultOptions
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._general import scipy_filter
 from dosna_like.ndimage._linear import Passes, joined_over_axes, laplace_at_once, separable
@@ -27,43 +27,44 @@ from dosna_like.ndimage._parameters import (
     percentile_rank,
     window_length,
 )
-from dosna_like.ndimage._running import REQUIRED
+from dosna_like.ndimage._running import in_scipys_order
 from dosna_like.ndimage._separable import AxisPass
 
 Integers: TypeAlias = int | Sequence[int]
 Modes: TypeAlias = str | Sequence[str]
 
 
+@in_scipys_order
 def gaussian_filter(
-    ds: Dataset,
-    name: str | None = None,
-    sigma: float | Sequence[float] = REQUIRED,
+    input: Expression,
+    sigma: float | Sequence[float],
     order: Integers = 0,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     truncate: float = 4.0,
     *,
     radius: int | Sequence[int | None] | None = None,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Smooth with a Gaussian, or take its derivatives.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
 
     Args:
-        ds: A dataset, a view or an expression.
-        name: Where to store the result.
+        input: A dataset or an expression.
         sigma: The standard deviation in cells: one value, or one for each of `axes`. 0 skips an axis.
         order: The derivative along each axis; 0 only smooths.
         mode: What lies beyond the edges: "reflect", "nearest", "mirror", "wrap", or "constant" for `cval`.
         truncate: The kernel's radius, in multiples of `sigma`.
         radius: The same in cells, in place of `truncate`.
         axes: The axes to filter. The default is all.
-        output: The options that `Dataset` describes. `dtype=` stands for SciPy's `output=`.
+        output: The type of the result, which `dtype=` gives too.
+        options: `name=`, which stores the result, and the options that `Expression` describes.
 
     Example:
-        smooth = ndimage.gaussian_filter(frames, "smooth", sigma=(0, 1.5, 1.5))
+        smooth = ndimage.gaussian_filter(frames, (0, 1.5, 1.5))
     """
 
     def plan(ndim: int) -> list[AxisPass | None]:
@@ -73,25 +74,26 @@ def gaussian_filter(
         return [gaussian(*setting, truncate) for setting in settings]
 
     given = dict(sigma=sigma, order=order, mode=mode, cval=cval, truncate=truncate, radius=radius, axes=axes)
-    return separable("gaussian_filter", ds, name, output, given, plan)
+    return separable("gaussian_filter", input, options, given, plan)
 
 
+@in_scipys_order
 def gaussian_filter1d(
-    ds: Dataset,
-    name: str | None = None,
-    sigma: float = REQUIRED,
+    input: Expression,
+    sigma: float,
     axis: int = -1,
     order: int = 0,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     truncate: float = 4.0,
     *,
     radius: int | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Apply `gaussian_filter`, whose arguments it takes, along one `axis`.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
@@ -100,23 +102,24 @@ def gaussian_filter1d(
         raise ValueError(f"sigma must be positive, not {sigma}")
 
     given = dict(sigma=sigma, axis=axis, order=order, mode=mode, cval=cval, truncate=truncate, radius=radius)
-    return separable("gaussian_filter1d", ds, name, output, given, plan)
+    return separable("gaussian_filter1d", input, options, given, plan)
 
 
+@in_scipys_order
 def uniform_filter(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers = 3,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The mean over a box of `size`, which `origin` shifts. A NaN affects only the boxes that hold it.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
@@ -128,64 +131,67 @@ def uniform_filter(
         return [correlation(np.full(n, 1 / n), axis, own, shift) for n, axis, own, shift in settings if n > 1]
 
     given = dict(size=size, mode=mode, cval=cval, origin=origin, axes=axes)
-    return separable("uniform_filter", ds, name, output, given, plan)
+    return separable("uniform_filter", input, options, given, plan)
 
 
+@in_scipys_order
 def convolve1d(
-    ds: Dataset,
-    name: str | None = None,
-    weights: ArrayLike = REQUIRED,
+    input: Expression,
+    weights: ArrayLike,
     axis: int = -1,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Convolve along one `axis` with the 1-D `weights`, which `origin` shifts.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
         return [convolution(weights, as_axis(axis, ndim), as_mode(mode), origin)]
 
     given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
-    return separable("convolve1d", ds, name, output, given, plan)
+    return separable("convolve1d", input, options, given, plan)
 
 
+@in_scipys_order
 def correlate1d(
-    ds: Dataset,
-    name: str | None = None,
-    weights: ArrayLike = REQUIRED,
+    input: Expression,
+    weights: ArrayLike,
     axis: int = -1,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Correlate along one `axis` with the 1-D `weights`, which `origin` shifts.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
         return [correlation(weights, as_axis(axis, ndim), as_mode(mode), origin)]
 
     given = dict(weights=weights, axis=axis, mode=mode, cval=cval, origin=origin)
-    return separable("correlate1d", ds, name, output, given, plan)
+    return separable("correlate1d", input, options, given, plan)
 
 
+@in_scipys_order
 def sobel(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     axis: int = -1,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The Sobel derivative along one `axis`, smoothed along the others.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
@@ -193,73 +199,74 @@ def sobel(
         across = [correlation([1, 2, 1], other, modes[other]) for other in range(ndim) if other != along]
         return [correlation([-1, 0, 1], along, modes[along]), *across]
 
-    return separable("sobel", ds, name, output, dict(axis=axis, mode=mode, cval=cval), plan)
+    return separable("sobel", input, options, dict(axis=axis, mode=mode, cval=cval), plan)
 
 
+@in_scipys_order
 def laplace(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The sum of the second differences along `axes`, by default all.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def term(own: Options, ndim: int, axis: int, mode: str) -> tuple[str, Options, Passes]:
         return "correlate1d", dict(weights=[1, -2, 1], axis=axis), [correlation([1, -2, 1], axis, mode)]
 
     given = dict(mode=mode, cval=cval, axes=axes)
-    return joined_over_axes("laplace", ds, name, output, given, term, Total, laplace_at_once)
+    return joined_over_axes("laplace", input, options, given, term, Total, laplace_at_once)
 
 
+@in_scipys_order
 def gaussian_laplace(
-    ds: Dataset,
-    name: str | None = None,
-    sigma: float | Sequence[float] = REQUIRED,
+    input: Expression,
+    sigma: float | Sequence[float],
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     *,
     axes: Integers | None = None,
     truncate: float = 4.0,
     radius: int | Sequence[int | None] | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The sum of a Gaussian's second derivatives along `axes`, by default all.
 
-    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. Integer input gives float32. With a name
-    it is collective; without, it returns an `Expression`.
+    `sigma`, `truncate` and `radius` are those of `gaussian_filter`. Integer input gives float32.
     """
     given = dict(sigma=sigma, mode=mode, cval=cval, axes=axes, truncate=truncate, radius=radius)
     term = functools.partial(_gaussian_derivative, 2)
-    return joined_over_axes("gaussian_laplace", ds, name, output, given, term, Total)
+    return joined_over_axes("gaussian_laplace", input, options, given, term, Total)
 
 
+@in_scipys_order
 def gaussian_gradient_magnitude(
-    ds: Dataset,
-    name: str | None = None,
-    sigma: float | Sequence[float] = REQUIRED,
+    input: Expression,
+    sigma: float | Sequence[float],
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     *,
     axes: Integers | None = None,
     truncate: float = 4.0,
     radius: int | Sequence[int | None] | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The length of the gradient, from a Gaussian's first derivatives along `axes`, by default all.
 
     `sigma`, `truncate` and `radius` are those of `gaussian_filter`. As in SciPy, `sigma` covers every axis,
-    whatever `axes` is. Integer input gives float32. With a name it is collective; without, it returns an
-    `Expression`.
+    whatever `axes` is. Integer input gives float32.
     """
     given = dict(sigma=sigma, mode=mode, cval=cval, axes=axes, truncate=truncate, radius=radius)
     term = functools.partial(_gaussian_derivative, 1)
-    return joined_over_axes("gaussian_gradient_magnitude", ds, name, output, given, term, Magnitude)
+    return joined_over_axes("gaussian_gradient_magnitude", input, options, given, term, Magnitude)
 
 
 def _gaussian_derivative(
@@ -275,17 +282,17 @@ def _gaussian_derivative(
     return "gaussian_filter", dict(sigma=sigmas, order=orders, radius=radii, truncate=truncate), passes
 
 
+@in_scipys_order
 def separable_filter(
-    ds: Dataset,
-    name: str | None = None,
-    kernels: Sequence[ArrayLike | None] = REQUIRED,
+    input: Expression,
+    kernels: Sequence[ArrayLike | None],
     mode: Modes = "reflect",
     cval: float = 0.0,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Convolve each axis in turn with its entry of `kernels`, and leave out those that have None.
 
-    Integer input gives float32. With a name it is collective; without, it returns an `Expression`.
+    Integer input gives float32.
     """
 
     def plan(ndim: int) -> list[AxisPass]:
@@ -296,7 +303,7 @@ def separable_filter(
 
     given = dict(kernels=kernels, mode=mode, cval=cval)
     return separable(
-        "separable_filter", ds, name, output, given, plan, lambda own: functools.partial(_in_turn, **own)
+        "separable_filter", input, options, given, plan, lambda own: functools.partial(_in_turn, **own)
     )
 
 
@@ -311,158 +318,159 @@ def _in_turn(
     return block
 
 
+@in_scipys_order
 def median_filter(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The median over a window, which is a box of `size` or the true cells of `footprint`.
 
-    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
-    without, it returns an `Expression`.
+    The result has the input's type, and is NaN where the window holds one.
     """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("median_filter", ds, name, output, given, ranks, rank_in=lambda cells: cells // 2)
+    return windowed("median_filter", input, options, given, ranks, rank_in=lambda cells: cells // 2)
 
 
+@in_scipys_order
 def rank_filter(
-    ds: Dataset,
-    name: str | None = None,
-    rank: int = REQUIRED,
+    input: Expression,
+    rank: int,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The value at position `rank` of each sorted window. A negative rank counts from the largest.
 
     The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
-    NaN where the window holds one. With a name it is collective; without, it returns an `Expression`.
+    NaN where the window holds one.
     """
     given = dict(rank=rank, size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("rank_filter", ds, name, output, given, ranks, rank_in=functools.partial(as_rank, rank))
+    return windowed("rank_filter", input, options, given, ranks, rank_in=functools.partial(as_rank, rank))
 
 
+@in_scipys_order
 def percentile_filter(
-    ds: Dataset,
-    name: str | None = None,
-    percentile: float = REQUIRED,
+    input: Expression,
+    percentile: float,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The value at a `percentile` of each window, without interpolation. A negative one counts from 100.
 
     The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
-    NaN where the window holds one. With a name it is collective; without, it returns an `Expression`.
+    NaN where the window holds one.
     """
     given = dict(
         percentile=percentile, size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes
     )
     return windowed(
         "percentile_filter",
-        ds,
-        name,
-        output,
+        input,
+        options,
         given,
         ranks,
         rank_in=functools.partial(percentile_rank, percentile),
     )
 
 
+@in_scipys_order
 def minimum_filter(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The minimum over a window, which is a box of `size` or the true cells of `footprint`.
 
-    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
-    without, it returns an `Expression`.
+    The result has the input's type, and is NaN where the window holds one.
     """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("minimum_filter", ds, name, output, given, extremes, largest=False)
+    return windowed("minimum_filter", input, options, given, extremes, largest=False)
 
 
+@in_scipys_order
 def maximum_filter(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The maximum over a window, which is a box of `size` or the true cells of `footprint`.
 
-    The result has the input's type, and is NaN where the window holds one. With a name it is collective;
-    without, it returns an `Expression`.
+    The result has the input's type, and is NaN where the window holds one.
     """
     given = dict(size=size, footprint=footprint, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("maximum_filter", ds, name, output, given, extremes, largest=True)
+    return windowed("maximum_filter", input, options, given, extremes, largest=True)
 
 
+@in_scipys_order
 def convolve(
-    ds: Dataset,
-    name: str | None = None,
-    weights: ArrayLike = REQUIRED,
+    input: Expression,
+    weights: ArrayLike,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Convolve with `weights`, which have an axis for each of `axes`, by default all.
 
-    As in SciPy, the result has the input's type unless `dtype=` is given. With a name it is collective;
-    without, it returns an `Expression`.
+    As in SciPy, the result has the input's type unless `dtype=` is given.
     """
     given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("convolve", ds, name, output, given, weighted_sums)
+    return windowed("convolve", input, options, given, weighted_sums)
 
 
+@in_scipys_order
 def correlate(
-    ds: Dataset,
-    name: str | None = None,
-    weights: ArrayLike = REQUIRED,
+    input: Expression,
+    weights: ArrayLike,
+    output: DTypeLike | None = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Correlate with `weights`, which have an axis for each of `axes`, by default all.
 
-    As in SciPy, the result has the input's type unless `dtype=` is given. With a name it is collective;
-    without, it returns an `Expression`.
+    As in SciPy, the result has the input's type unless `dtype=` is given.
     """
     given = dict(weights=weights, mode=mode, cval=cval, origin=origin, axes=axes)
-    return windowed("correlate", ds, name, output, given, weighted_sums)
+    return windowed("correlate", input, options, given, weighted_sums)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.expression import Expression
 from dosna_like._handles.writing import Options
 from dosna_like.ndimage._combined import Combination
 from dosna_like.ndimage._flat_blocks import Window
@@ -22,13 +22,12 @@ Passes: TypeAlias = Sequence[AxisPass | None]
 
 def separable(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     given: Options,
     plan: Callable[[int], Passes],
     fallback: Callable[[Options], Filter] | None = None,
-) -> Dataset:
+) -> Expression:
     """`plan` gives the passes for a number of axes. `fallback` takes `given`, if SciPy has no such filter."""
 
     def make(source: Source) -> Source:
@@ -37,19 +36,18 @@ def separable(
         layout = result_layout(verb, source, output, _natural_type(source, passes, run, own["cval"]))
         return _in_passes(source, layout, passes, verb, run, own)
 
-    return result_of(verb, ds, name, output, given, make)
+    return result_of(verb, ds, output, given, make)
 
 
 def joined_over_axes(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     given: Options,
     term: Callable[[Options, int, int, str], tuple[str, Options, Passes]],
     join: type[Combination],
     shortcut: Callable[[Source, Layout, Options], Source | None] | None = None,
-) -> Dataset:
+) -> Expression:
     """`term(given, ndim, axis, mode)` gives a separable filter of SciPy's: its name, arguments and passes.
 
     `shortcut` may give a faster source for the same values.
@@ -75,7 +73,7 @@ def joined_over_axes(
             else _in_passes(source, layout, [], verb, scipy_filter(verb, own), own)
         )
 
-    return result_of(verb, ds, name, output, given, make)
+    return result_of(verb, ds, output, given, make)
 
 
 def laplace_at_once(source: Source, layout: Layout, own: Options) -> Source | None:

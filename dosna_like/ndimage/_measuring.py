@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._engine.folding import fold_along
+from dosna_like._engine.folding import Folding, fold_along
 from dosna_like._engine.job import Job
 from dosna_like._grid import Array, Region
 from dosna_like._sources.derived import Derived, Need
 from dosna_like._sources.losses import Losses
+from dosna_like._sources.reduced import scan_blocks
 from dosna_like.ndimage import _bits
 from dosna_like.ndimage._on_demand import helper, kernel
 from dosna_like.storage import Layout, Source
@@ -32,7 +33,7 @@ def measured(job: Job, sources: Sequence[Source]) -> Tally:
     """Collective. The columns of `measure`, for labels and perhaps an intensity."""
     source = sources[0] if len(sources) == 1 else _Zipped(sources)
     axes = tuple(range(len(source.layout.shape)))
-    tally = fold_along(job, source, axes, _tally, _merged)[0][1]
+    [[(_, tally)]] = fold_along(job, [Folding(source, _tally, _merged)], axes, scan_blocks(source, axes))
     size = tally["size"]
     tally["centroid"] = tally.pop("moment") / size[:, None]
     if "squares" in tally:

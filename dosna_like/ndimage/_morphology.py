@@ -4,161 +4,166 @@ from collections.abc import Sequence
 from typing import TypeAlias, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._handles.arguments import integer
-from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.writing import Options, OutputOptions
+from dosna_like._handles.expression import Expression
+from dosna_like._handles.writing import Options, ResultOptions
 from dosna_like.ndimage._binary import BinaryMorphology
 from dosna_like.ndimage._combined import Difference
 from dosna_like.ndimage._filters import Integers, Modes
 from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._neighbourhoods import grey, windowed
 from dosna_like.ndimage._parameters import as_axes, as_footprint, as_window, mirrored_origins, window_lengths
-from dosna_like.ndimage._running import own_arguments, result_layout, result_of
+from dosna_like.ndimage._running import in_scipys_order, own_arguments, result_layout, result_of
 from dosna_like.storage import Source
 
-Mask: TypeAlias = Dataset | ArrayLike | None
+Mask: TypeAlias = Expression | ArrayLike | None
 
 
+@in_scipys_order
 def grey_erosion(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The minimum over a window, of the values less `structure` if that is given.
 
     The window is a box of `size`, the true cells of `footprint`, or all of `structure`. The result has the
-    input's type, and is NaN where the window holds one. With a name it is collective; without, it returns an
-    `Expression`.
+    input's type, and is NaN where the window holds one.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("grey_erosion", ds, name, output, given, grey, dilates=False)
+    return windowed("grey_erosion", input, options, given, grey, dilates=False)
 
 
+@in_scipys_order
 def grey_dilation(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The maximum over the mirrored window, of the values plus `structure` if that is given.
 
-    The arguments and the result are as for `grey_erosion`. With a name it is collective.
+    The arguments and the result are as for `grey_erosion`.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("grey_dilation", ds, name, output, given, grey, dilates=True)
+    return windowed("grey_dilation", input, options, given, grey, dilates=True)
 
 
+@in_scipys_order
 def grey_opening(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """An erosion and then a dilation, which removes bright details that are smaller than the window.
 
-    The arguments and the result are as for `grey_erosion`. With a name it is collective.
+    The arguments and the result are as for `grey_erosion`.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("grey_opening", ds, name, output, given, _there_and_back, closes=False)
+    return windowed("grey_opening", input, options, given, _there_and_back, closes=False)
 
 
+@in_scipys_order
 def grey_closing(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """A dilation and then an erosion, which removes dark details that are smaller than the window.
 
-    The arguments and the result are as for `grey_erosion`. With a name it is collective.
+    The arguments and the result are as for `grey_erosion`.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("grey_closing", ds, name, output, given, _there_and_back, closes=True)
+    return windowed("grey_closing", input, options, given, _there_and_back, closes=True)
 
 
+@in_scipys_order
 def white_tophat(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The input less its opening: the bright details that are smaller than the window.
 
-    The arguments and the result are as for `grey_erosion`. With a name it is collective.
+    The arguments and the result are as for `grey_erosion`.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("white_tophat", ds, name, output, given, _tophat, closes=False)
+    return windowed("white_tophat", input, options, given, _tophat, closes=False)
 
 
+@in_scipys_order
 def black_tophat(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     mode: Modes = "reflect",
     cval: float = 0.0,
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The closing less the input: the dark details that are smaller than the window.
 
-    The arguments and the result are as for `grey_erosion`. With a name it is collective.
+    The arguments and the result are as for `grey_erosion`.
     """
     given = dict(
         size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
     )
-    return windowed("black_tophat", ds, name, output, given, _tophat, closes=True)
+    return windowed("black_tophat", input, options, given, _tophat, closes=True)
 
 
 def _there_and_back(verb: str, source: Source, output: Options, own: Options, closes: bool) -> Source:
@@ -175,110 +180,112 @@ def _tophat(verb: str, source: Source, output: Options, own: Options, closes: bo
     return Difference([smooth, source] if closes else [source, smooth], smooth.layout)
 
 
+@in_scipys_order
 def binary_erosion(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     mask: Mask = None,
+    output: DTypeLike | None = None,
     border_value: int = 0,
     origin: Integers = 0,
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """True where all cells under `structure` are nonzero: by default, a cell and its face neighbours.
 
     It is repeated `iterations` times, at least once. Only cells where `mask` is true may change; the mask
     is a dataset or an array of the input's shape. `border_value` stands beyond the edges. `brute_force` only
-    chooses between SciPy's algorithms, so it has no effect. The result is boolean. With a name it is
-    collective; without, it returns an `Expression`.
+    chooses between SciPy's algorithms, so it has no effect. The result is boolean.
     """
     given = dict(
         structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
     )
-    return _binary("binary_erosion", ds, name, output, given, mask, dilates=[False])
+    return _binary("binary_erosion", input, options, given, mask, dilates=[False])
 
 
+@in_scipys_order
 def binary_dilation(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     mask: Mask = None,
+    output: DTypeLike | None = None,
     border_value: int = 0,
     origin: Integers = 0,
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """True where any cell under the mirrored `structure` is nonzero.
 
-    The arguments and the result are as for `binary_erosion`. With a name it is collective.
+    The arguments and the result are as for `binary_erosion`.
     """
     given = dict(
         structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
     )
-    return _binary("binary_dilation", ds, name, output, given, mask, dilates=[True])
+    return _binary("binary_dilation", input, options, given, mask, dilates=[True])
 
 
+@in_scipys_order
 def binary_opening(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     structure: ArrayLike | None = None,
     iterations: int = 1,
+    output: DTypeLike | None = None,
     origin: Integers = 0,
     mask: Mask = None,
     border_value: int = 0,
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Erosions and then as many dilations, which removes small objects and thin bridges.
 
-    The arguments and the result are as for `binary_erosion`. With a name it is collective.
+    The arguments and the result are as for `binary_erosion`.
     """
     given = dict(
         structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
     )
-    return _binary("binary_opening", ds, name, output, given, mask, dilates=[False, True])
+    return _binary("binary_opening", input, options, given, mask, dilates=[False, True])
 
 
+@in_scipys_order
 def binary_closing(
-    ds: Dataset,
-    name: str | None = None,
+    input: Expression,
     structure: ArrayLike | None = None,
     iterations: int = 1,
+    output: DTypeLike | None = None,
     origin: Integers = 0,
     mask: Mask = None,
     border_value: int = 0,
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """Dilations and then as many erosions, which fills small holes and thin gaps.
 
-    The arguments and the result are as for `binary_erosion`. With a name it is collective.
+    The arguments and the result are as for `binary_erosion`.
     """
     given = dict(
         structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
     )
-    return _binary("binary_closing", ds, name, output, given, mask, dilates=[True, False])
+    return _binary("binary_closing", input, options, given, mask, dilates=[True, False])
 
 
 def _binary(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     given: Options,
     mask: Mask,
     dilates: Sequence[bool],
-) -> Dataset:
+) -> Expression:
     """`dilates` has an entry for each step."""
 
     def make(source: Source, mask: Source | None = None) -> Source:
@@ -302,7 +309,7 @@ def _binary(
             )
         return source
 
-    return result_of(verb, ds, name, output, given, make, [] if mask is None else [mask])
+    return result_of(verb, ds, output, given, make, [] if mask is None else [mask])
 
 
 def _element(own: Options, ndim: int, mirrored: bool) -> Window:

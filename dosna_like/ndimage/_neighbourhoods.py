@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._grid import MIB, Array, Shape, padded, size_text
-from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.expression import Expression
 from dosna_like._handles.writing import Options
 from dosna_like._sources.losses import exact_scalar
 from dosna_like._system import host
@@ -26,19 +26,18 @@ _LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips the weights that are no 
 
 def windowed(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     given: Options,
     build: Callable[..., Source],
     **settings: Any,
-) -> Dataset:
+) -> Expression:
     """The result of `build(verb, source, output, arguments, **settings)`."""
 
     def make(source: Source) -> Source:
         return build(verb, source, output, own_arguments(verb, source, output, given), **settings)
 
-    return result_of(verb, ds, name, output, given, make)
+    return result_of(verb, ds, output, given, make)
 
 
 def ranks(verb: str, source: Source, output: Options, own: Options, rank_in: Callable[[int], int]) -> Source:

@@ -4,34 +4,39 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._engine.job import Job
 from dosna_like._engine.target import check_size
 from dosna_like._grid import Array, Shape
 from dosna_like._handles.arguments import per_axis
-from dosna_like._handles.dataset import Dataset
+from dosna_like._handles.expression import Expression
 from dosna_like._handles.reducing import described
-from dosna_like._handles.writing import Options, OutputOptions, chosen_chunks
+from dosna_like._handles.writing import Options, ResultOptions, chosen_chunks
 from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.shaping import Filled
 from dosna_like._table import Table
 from dosna_like.ndimage._parameters import as_axes
+from dosna_like.ndimage._running import check_array, in_scipys_order
 from dosna_like.storage import Layout, Source
 
 _NARROW_LABELS = np.int32
 
 
+@in_scipys_order
 def label(
-    ds: Dataset, name: str, structure: ArrayLike | None = None, **output: Unpack[OutputOptions]
-) -> tuple[Dataset, int]:
+    input: Expression,
+    structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
+    **options: Unpack[ResultOptions],
+) -> tuple[Expression, int]:
     """Number the connected components of the nonzero cells, with SciPy's numbers. Collective.
 
     `structure` says which neighbours connect. It is symmetric, has length 3 on every axis, and defaults
-    to the neighbours that share a face. Returns the labels, stored under `name`, and their count.
+    to the neighbours that share a face. Returns the labels and their count.
     They are int32, or int64 if the count needs that, unless `dtype=` gives another integer type.
 
-        labels, count = ndimage.label(smooth.expr > 0.5, "labels")
+        labels, count = ndimage.label(smooth > 0.5, "labels")
     """
     count = 0
 
@@ -47,29 +52,30 @@ def label(
             return Filled(layout)
         found = find_components(job, source, layout.chunks, offsets, holes=False)
         if (count := len(found.firsts)) > np.iinfo(dtype).max:
-            if output.get("dtype") is not None:
+            if options.get("dtype") is not None:
                 raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
             dtype = np.dtype(np.int64)
         layout = derived_layout(layout, layout.shape, dtype, layout.chunks)
         return Painted(found, layout, found.labels(dtype.newbyteorder("=")).astype(dtype, copy=False), 0)
 
-    return _stored("label", ds, name, output, [structure], _NARROW_LABELS, make), count
+    return _stored("label", input, options, [structure], _NARROW_LABELS, make), count
 
 
+@in_scipys_order
 def binary_fill_holes(
-    ds: Dataset,
-    name: str,
+    input: Expression,
     structure: ArrayLike | None = None,
+    output: DTypeLike | None = None,
     origin: int | Sequence[int] = 0,
     *,
     axes: Sequence[int] | None = None,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
+    **options: Unpack[ResultOptions],
+) -> Expression:
     """The nonzero cells, and the zeros that no path of zeros connects to the outside. Collective.
 
     `structure` says which neighbours connect. It is symmetric, includes its centre, and has length 1 or 3
     on each of `axes`; `origin` must be 0. With `axes=(1, 2)`, each plane is filled on its own.
-    Returns a dataset of bool, stored under `name`.
+    Returns a dataset of bool.
     """
 
     def make(job: Job, source: Source, layout: Layout) -> Source:
@@ -93,16 +99,17 @@ def binary_fill_holes(
         flags = derived_layout(layout, layout.shape, np.dtype(bool), layout.chunks)
         return Painted(found, flags, found.enclosed(), True)
 
-    return _stored("binary_fill_holes", ds, name, output, [structure, origin, axes], bool, make)
+    return _stored("binary_fill_holes", input, options, [structure, origin, axes], bool, make)
 
 
+@in_scipys_order
 def distance_transform_edt(
-    ds: Dataset, name: str, sampling: float | Sequence[float] | None = None, **output: Unpack[OutputOptions]
-) -> Dataset:
+    input: Expression, sampling: float | Sequence[float] | None = None, **options: Unpack[ResultOptions]
+) -> Expression:
     """The exact Euclidean distance from each cell to the nearest zero. Collective.
 
-    `sampling` is the spacing of the cells: one positive number, or one for each axis. Returns a dataset,
-    stored under `name`, of float32 unless `dtype=` is given. If there is no zero, all of it is infinite.
+    `sampling` is the spacing of the cells: one positive number, or one for each axis. Returns a dataset
+    of float32 unless `dtype=` is given. If there is no zero, all of it is infinite.
     """
 
     def make(job: Job, source: Source, layout: Layout) -> Source:
@@ -119,10 +126,10 @@ def distance_transform_edt(
             else Filled(layout)
         )
 
-    return _stored("distance_transform_edt", ds, name, output, [sampling], np.float32, make)
+    return _stored("distance_transform_edt", input, options, [sampling], np.float32, make)
 
 
-def measure(labels: Dataset, intensity: Any = None) -> Table:
+def measure(labels: Expression, intensity: Any = None) -> Table:
     """A table with a row for each nonzero label that occurs, in ascending order. Collective.
 
     The columns are `label` and `size`, and `centroid`, `start` and `stop` with an entry for each axis; all
@@ -134,14 +141,14 @@ def measure(labels: Dataset, intensity: Any = None) -> Table:
     """
     from dosna_like.ndimage._measuring import measured
 
-    _check_dataset("measure", labels)
+    check_array("measure", labels)
     others = [] if intensity is None else [intensity]
     with labels._reducing("measure", described(others)) as job:
-        first, *rest = sources = labels._sources(job, others)
+        first, *rest = sources = labels._inputs(job, others)
         _check_input("measure", first)
         if first.layout.dtype.kind == "f":
             raise TypeError(
-                f"labels must be integers, not {first.layout.dtype}; convert them with .expr.astype(int)"
+                f"labels must be integers, not {first.layout.dtype}; convert them with astype(int)"
             )
         for other in rest:
             if other.layout.shape != first.layout.shape:
@@ -154,24 +161,19 @@ def measure(labels: Dataset, intensity: Any = None) -> Table:
 
 def _stored(
     verb: str,
-    ds: Dataset,
-    name: str,
+    ds: Expression,
     output: Options,
     given: Sequence[object],
     natural: Any,
     make: Callable[[Job, Source, Layout], Source],
-) -> Dataset:
+) -> Expression:
     """`make` gets the input and the layout that is asked for. Its result is converted to any `dtype=`."""
-    _check_dataset(verb, ds)
-    if not isinstance(name, str):
-        raise TypeError(
-            f"the second argument of {verb} is the result's name, which must be text, not "
-            f"{type(name).__name__}; each cell may depend on the whole input, so the result is always stored"
-        )
+    check_array(verb, ds)
+    name, output = output.get("name"), {key: value for key, value in output.items() if key != "name"}
     asked = output.get("dtype")
 
     def checked(job: Job) -> Source:
-        source, dtype = ds._sources(job)[0], np.dtype(natural if asked is None else asked)
+        source, dtype = ds._inputs(job)[0], np.dtype(natural if asked is None else asked)
         _check_input(verb, source)
         if not _is_real(dtype):
             raise TypeError(f"{verb} cannot give the type {dtype}")
@@ -180,11 +182,6 @@ def _stored(
         return make(job, source, check_size(layout))
 
     return ds._stored(verb, name, output, given, checked, like=ds._slot)
-
-
-def _check_dataset(verb: str, ds: object) -> None:
-    if not isinstance(ds, Dataset):
-        raise TypeError(f"{verb} takes a Dataset, not {type(ds).__name__}; wrap an array with dn.asdataset")
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:

@@ -6,37 +6,38 @@ from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._engine.target import check_dtype
 from dosna_like._errors import warn
 from dosna_like._grid import clip, default_chunks, grid_shape
 from dosna_like._handles.arguments import integer, one_of, per_axis
-from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.writing import Options, OutputOptions, chosen_chunks
+from dosna_like._handles.expression import Expression
+from dosna_like._handles.writing import Options, ResultOptions, chosen_chunks
 from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.downsampling import METHODS, Downsampled
 from dosna_like._sources.views import converted, rechunked
 from dosna_like.ndimage import _transforms
 from dosna_like.ndimage._affine import Affine
 from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._running import REQUIRED, own_arguments, result_of
+from dosna_like.ndimage._running import in_scipys_order, own_arguments, result_of
 from dosna_like.storage import Source
 
 
+@in_scipys_order
 def affine_transform(
-    ds: Dataset,
-    name: str | None = None,
-    matrix: ArrayLike = REQUIRED,
+    input: Expression,
+    matrix: ArrayLike,
     offset: ArrayLike = 0.0,
     output_shape: Sequence[int] | None = None,
+    output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
-    """Take each cell from the input at `matrix @ index + offset`. Collective with a name, and lazy without.
+    **options: Unpack[ResultOptions],
+) -> Expression:
+    """Take each cell from the input at `matrix @ index + offset`.
 
     `matrix` has a row for each axis of the input and a column for each axis of the result. It may also be
     just the diagonal, or be homogeneous and hold the offset. `output_shape` defaults to the input's shape.
@@ -49,23 +50,24 @@ def affine_transform(
     """
     given = dict(matrix=matrix, offset=offset, output_shape=output_shape)
     return _resampled(
-        "affine_transform", ds, name, output, _transforms.general, given, order, mode, cval, prefilter
+        "affine_transform", input, options, _transforms.general, given, order, mode, cval, prefilter
     )
 
 
+@in_scipys_order
 def zoom(
-    ds: Dataset,
-    name: str | None = None,
-    zoom: float | Sequence[float] = REQUIRED,
+    input: Expression,
+    zoom: float | Sequence[float],
+    output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
     *,
     grid_mode: bool = False,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
-    """Multiply the lengths of the axes by `zoom`, and round them. Collective with a name, and lazy without.
+    **options: Unpack[ResultOptions],
+) -> Expression:
+    """Multiply the lengths of the axes by `zoom`, and round them.
 
     `zoom` is a number, or one for each axis. The centres of the first and last cells stay in place, or with
     `grid_mode` their outer edges. The other arguments and the result's type are those of `affine_transform`.
@@ -74,57 +76,56 @@ def zoom(
     if grid_mode and isinstance(mode, str) and mode in ("constant", "wrap"):
         warn(f"zoom with grid_mode=True reaches beyond the edge cells, so mode='grid-{mode}' suits it better")
     given = dict(zoom=zoom, grid_mode=grid_mode)
-    return _resampled("zoom", ds, name, output, _transforms.zooming, given, order, mode, cval, prefilter)
+    return _resampled("zoom", input, options, _transforms.zooming, given, order, mode, cval, prefilter)
 
 
+@in_scipys_order
 def shift(
-    ds: Dataset,
-    name: str | None = None,
-    shift: float | Sequence[float] = REQUIRED,
+    input: Expression,
+    shift: float | Sequence[float],
+    output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
-    """Move the values by `shift` cells, towards higher indices. Collective with a name, and lazy without.
+    **options: Unpack[ResultOptions],
+) -> Expression:
+    """Move the values by `shift` cells, towards higher indices.
 
     `shift` is a number, or one for each axis. The result has the input's shape. The other arguments and the
     result's type are those of `affine_transform`.
     """
     given = dict(shift=shift)
-    return _resampled("shift", ds, name, output, _transforms.shifting, given, order, mode, cval, prefilter)
+    return _resampled("shift", input, options, _transforms.shifting, given, order, mode, cval, prefilter)
 
 
+@in_scipys_order
 def rotate(
-    ds: Dataset,
-    name: str | None = None,
-    angle: float = REQUIRED,
+    input: Expression,
+    angle: float,
     axes: Sequence[int] = (1, 0),
     reshape: bool = True,
+    output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **output: Unpack[OutputOptions],
-) -> Dataset:
-    """Turn each plane of two `axes` about its centre. Collective with a name, and lazy without.
+    **options: Unpack[ResultOptions],
+) -> Expression:
+    """Turn each plane of two `axes` about its centre.
 
     `angle` is in degrees. With `reshape` the result is large enough to hold all of the input, and otherwise
     it has the input's shape. The other arguments and the result's type are those of `affine_transform`.
     """
     given = dict(angle=angle, axes=axes, reshape=reshape)
-    return _resampled("rotate", ds, name, output, _transforms.rotating, given, order, mode, cval, prefilter)
+    return _resampled("rotate", input, options, _transforms.rotating, given, order, mode, cval, prefilter)
 
 
+@in_scipys_order
 def downsample(
-    ds: Dataset,
-    name: str | None = None,
-    factors: int | Sequence[int] = REQUIRED,
-    method: str = "mean",
-    **output: Unpack[OutputOptions],
-) -> Dataset:
-    """Make one cell of each window of `factors` cells. Collective with a name, and lazy without.
+    input: Expression, factors: int | Sequence[int], method: str = "mean", **options: Unpack[ResultOptions]
+) -> Expression:
+    """Make one cell of each window of `factors` cells.
 
     `factors` is a positive integer, or one for each axis. `method` is "mean", "sum", "min", "max", "mode"
     (the most frequent value, or the smallest of several) or "first".
@@ -134,28 +135,27 @@ def downsample(
     `dtype=` is a float type.
     """
 
-    given = _own(dict(factors=factors, method=method))
+    given = copy.deepcopy(dict(factors=factors, method=method))
 
     def make(source: Source) -> Source:
         like = source.layout
         steps = tuple(
             integer(each, "each factor", 1) for each in per_axis(given["factors"], len(like.shape), "factors")
         )
-        chunks = chosen_chunks(output, grid_shape(like.shape, steps), ())
-        dtype = None if output.get("dtype") is None else check_dtype(np.dtype(output["dtype"]))
+        chunks = chosen_chunks(options, grid_shape(like.shape, steps), ())
+        dtype = None if options.get("dtype") is None else check_dtype(np.dtype(options["dtype"]))
         adds = one_of(method, METHODS, "method") in ("mean", "sum") and like.dtype.kind in "biufc"
         if adds and dtype is not None and dtype.kind in "fc":
             source = converted(source, np.promote_types(like.dtype, dtype))
         result = Downsampled(source, steps, method, chunks)
         return result if dtype is None else converted(result, dtype)
 
-    return result_of("downsample", ds, name, output, given, make)
+    return result_of("downsample", input, options, given, make)
 
 
 def _resampled(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     plan: Callable[..., _transforms.Transform],
     given: Options,
@@ -163,9 +163,9 @@ def _resampled(
     mode: str,
     cval: complex,
     prefilter: bool,
-) -> Dataset:
+) -> Expression:
     """`plan` makes the transform from the input's shape and `given`."""
-    given = _own(given)
+    given = copy.deepcopy(given)  # An expression uses them again when its input is replaced.
     shared = dict(order=order, mode=mode, cval=cval, prefilter=prefilter)
 
     def make(source: Source) -> Source:
@@ -195,9 +195,4 @@ def _resampled(
             return rechunked(converted(source, dtype), layout.chunks)
         return Affine(source, layout, transform, int(order), boundary, value, bool(prefilter))
 
-    return result_of(verb, ds, name, output, {**given, **shared}, make)
-
-
-def _own(given: Options) -> Options:
-    """Copies of the arguments, since an expression uses them again when its input is replaced."""
-    return {key: value if value is REQUIRED else copy.deepcopy(value) for key, value in given.items()}
+    return result_of(verb, ds, output, {**given, **shared}, make)

@@ -1,49 +1,79 @@
 """How a filter's source becomes a stored dataset or an expression."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dosna_like._errors import warn
-from dosna_like._handles.dataset import Dataset
-from dosna_like._handles.expression import derived
+from dosna_like._handles.expression import Expression, derived
 from dosna_like._handles.writing import Options, check_unnamed, chosen_chunks
 from dosna_like._sources.derived import derived_layout
 from dosna_like.storage import Layout, Source
 
-REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "<required>"})()
-"""The default of a parameter that has none, but follows `name`, which has."""
+_R = TypeVar("_R")
+
+
+def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
+    """For a function with SciPy's parameters, of which it can ignore `output`: that reaches it as `dtype=`.
+
+    Text in second place names the result. The parameters then follow without `output`.
+    """
+    signature = inspect.signature(function)
+    after_a_name = [x.name for x in signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD][1:]
+    after_a_name = [name for name in after_a_name if name != "output"]
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> _R:
+        try:
+            if len(args) > 1 and isinstance(args[1], str):
+                if len(args) - 2 > len(after_a_name):
+                    raise TypeError("too many positional arguments")
+                args, options = args[:1], dict(name=args[1], **dict(zip(after_a_name, args[2:])), **options)  # noqa: B905
+            bound = signature.bind(*args, **options)
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}(): {error}") from None
+        if (output := bound.arguments.get("output")) is not None:
+            if hasattr(output, "shape") and not isinstance(output, type | np.dtype):
+                raise TypeError(
+                    f"{function.__name__}() writes to no array; pass a type as output=, or a name"
+                )
+            return function(*bound.args, **bound.kwargs, dtype=output)
+        return function(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def check_array(verb: str, ds: object) -> None:
+    if not isinstance(ds, Expression):
+        raise TypeError(
+            f"{verb} takes a Dataset or an Expression, not {type(ds).__name__}; "
+            "wrap an array with dn.asdataset"
+        )
 
 
 def result_of(
     verb: str,
-    ds: Dataset,
-    name: str | None,
+    ds: Expression,
     output: Options,
     given: Options,
     make: Callable[..., Source],
     others: Sequence[Any] = (),
-) -> Dataset:
-    """`make(source)`: stored under `name`, or else as an expression. `given` are SciPy's arguments.
+) -> Expression:
+    """`make(source)`: stored under the name in `output`, or else as an expression.
 
-    `make` also gets a source for each of the `others`, which are datasets or arrays.
+    `given` are SciPy's arguments. `make` sees to the type, and also gets a source for each of the `others`,
+    which are datasets or arrays.
     """
-    if not isinstance(ds, Dataset):
-        raise TypeError(f"{verb} takes a Dataset, not {type(ds).__name__}; wrap an array with dn.asdataset")
-    if not isinstance(name, str | None):
-        raise TypeError(
-            f"the second argument of {verb} is the result's name, which must be text, not "
-            f"{type(name).__name__}; for an expression, pass the filter's arguments by keyword"
-        )
-    for missing in (key for key, value in given.items() if value is REQUIRED):
-        raise TypeError(f"{verb}() needs the argument {missing!r}")
-    if name is None:
-        check_unnamed(verb, output)
+    check_array(verb, ds)
+    rest = {key: value for key, value in output.items() if key not in ("name", "dtype")}
+    if (name := output.get("name")) is None:
+        check_unnamed(verb, rest)
         return derived(verb + "({})", make, [ds, *others])
-    rest = {key: value for key, value in output.items() if key != "dtype"}  # `make` sees to the type.
-    compared = [given, output.get("dtype"), *(each for each in others if isinstance(each, Dataset))]
+    compared = [given, output.get("dtype"), *(each for each in others if isinstance(each, Expression))]
     return ds._stored(verb, name, rest, compared, lambda job: make(*ds._sources(job, others)))
 
 
@@ -65,6 +95,6 @@ def result_layout(verb: str, source: Source, output: Options, natural: np.dtype[
         asked, dtype = dtype, np.promote_types(dtype, np.complex64)
         warn(
             f"{verb} has a complex result, so it is stored as {dtype} and not as {asked}; "
-            "pass a complex dtype=, or take the real part with .expr.real"
+            "pass a complex dtype=, or take the real part with .real"
         )
     return derived_layout(like, like.shape, dtype, chosen_chunks(output, like.shape, like.chunks))

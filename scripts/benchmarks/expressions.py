@@ -50,7 +50,7 @@ def _check_absorption(result):
 
 
 def _mask(source, **output):
-    return (ndimage.gaussian_filter(absorption(source.expr), sigma=1.5) > THRESHOLD).copy("y", **output)
+    return (ndimage.gaussian_filter(absorption(source), sigma=1.5) > THRESHOLD).copy("y", **output)
 
 
 def _mask_by_dask_image(array):
@@ -84,7 +84,7 @@ JOBS = [
         _frames_for_blosc2,
         _check_absorption,
         {
-            OURS: ours(lambda source, **output: absorption(source.expr).copy("y", **output)),
+            OURS: ours(lambda source, **output: absorption(source).copy("y", **output)),
             "Dask on Zarr": on_dask(absorption, (4, -1, -1), FRAME),
             "Blosc2": Contender(_by_blosc2),
         },

@@ -44,17 +44,17 @@ OPERATIONS = {
     "raw copy": lambda x, labels, out: copy_of_the_bytes().begin()(),
     "map": lambda x, labels, out: x.map(np.invert, "y", pool=out),
     "gaussian": lambda x, labels, out: ndimage.gaussian_filter(x, "y", 1.5, pool=out),
-    "expression": lambda x, labels, out: (-np.log(x.expr / np.float32(2000))).copy("y", pool=out),
-    "pipeline": lambda x, labels, out: (ndimage.gaussian_filter(np.log(x.expr), sigma=1.5) > 7).copy(
+    "expression": lambda x, labels, out: (-np.log(x / np.float32(2000))).copy("y", pool=out),
+    "pipeline": lambda x, labels, out: (ndimage.gaussian_filter(np.log(x), sigma=1.5) > 7).copy(
         "y", pool=out
     ),
     "reslice": lambda x, labels, out: x.copy("y", chunks=(-1, 1, -1), pool=out),
     "std(axis=0)": lambda x, labels, out: x.std(axis=0),
     "median": lambda x, labels, out: ndimage.median_filter(x, "y", 3, pool=out),
     "maximum": lambda x, labels, out: ndimage.maximum_filter(x, "y", 7, pool=out),
-    "label": lambda x, labels, out: ndimage.label(x.expr > 1200, "y", pool=out),
+    "label": lambda x, labels, out: ndimage.label(x > 1200, "y", pool=out),
     "measure": lambda x, labels, out: ndimage.measure(labels, x),
-    "distance": lambda x, labels, out: ndimage.distance_transform_edt(x.expr < 1200, "y", pool=out),
+    "distance": lambda x, labels, out: ndimage.distance_transform_edt(x < 1200, "y", pool=out),
     "affine": _tilted,
     "pyramid": lambda x, labels, out: x.export(OUT / "y.ome.zarr", levels=4, sync=False),
     "writer": _through_a_writer,
@@ -69,7 +69,7 @@ def ten_times():
     )
     for folder, length in LENGTHS.items():
         x = pool(f"{folder}/store").generate("x", (length, 384, 384), "u2", _texture, chunks=64)
-        ndimage.label(x.expr > 1200, "labels")
+        ndimage.label(x > 1200, "labels")
     for name in OPERATIONS:
         command = ["mpiexec", "-n", "2", sys.executable, "-m", "benchmarks.scaling", name]
         subprocess.run(command, check=True, env=os.environ | {"MPIEXEC_TIMEOUT": "600"})

@@ -63,12 +63,12 @@ def main():
         raw = dn.open(given.file, given.key) if given.file else generated_rock(pool)
         smooth = ndimage.gaussian_filter(raw, "smooth", sigma=1, pool=pool, overwrite=True)
         threshold = smooth.percentile(given.darkest)
-        labels, count = ndimage.label(smooth.expr < threshold, "labels", overwrite=True)
+        labels, count = ndimage.label(smooth < threshold, "labels", overwrite=True)
 
         sizes = ndimage.measure(labels)["size"]
         kept = sizes >= given.smallest
         numbers = np.concatenate([[0], np.cumsum(kept) * kept]).astype(labels.dtype)
-        pores = np.take(dn.asdataset(numbers).expr, labels.expr).copy("pores", pool=pool, overwrite=True)
+        pores = np.take(dn.asdataset(numbers), labels).copy("pores", pool=pool, overwrite=True)
 
         table = ndimage.measure(pores, raw)
         table.export(given.output / "pores.lh5", overwrite=True)

@@ -59,7 +59,7 @@ def main():
         dark, flat = (frames.lazy[keys == kind].mean(axis=0) for kind in (DARK, FLAT))
 
         # One expression, which reads nothing until it is stored, reduced or indexed.
-        projections = frames.expr.lazy[keys == PROJECTION]
+        projections = frames.lazy[keys == PROJECTION]
         corrected = ((projections - dark) / (flat - dark)).astype("f4")
         filtered = ndimage.median_filter(corrected, size=(1, 3, 3))
         sinograms = filtered.transpose(1, 0, 2).copy(
