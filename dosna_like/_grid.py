@@ -47,6 +47,11 @@ def enclosing(region: Region, tile: Shape, shape: Shape) -> Region:
     )
 
 
+def bounding(regions: Iterable[Region]) -> Region:
+    sides = zip(*regions, strict=True)
+    return tuple(slice(min(x.start for x in side), max(x.stop for x in side)) for side in sides)
+
+
 def joined_boxes(regions: Iterable[Region]) -> list[Region]:
     """The regions, with any two replaced by their bounding box if that is no larger than both together."""
     boxes: list[Region] = []

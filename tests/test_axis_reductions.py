@@ -8,7 +8,6 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._engine import percentile
 from dosna_like._sources import blocks, reduced
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
@@ -42,7 +41,7 @@ def test_reductions_equal_numpys(pool, monkeypatch, example):
     if dtype == "f8":
         array[random.random(shape) < 0.15] = np.nan
     monkeypatch.setattr(blocks, "SMALLEST", 1)
-    monkeypatch.setattr(percentile, "_LONGEST_SORTED", [1000, 1000, 20][seed % 3])
+    monkeypatch.setattr(reduced, "_LONGEST_SORTED", [1000, 1000, 20][seed % 3])
     monkeypatch.setattr(reduced, "LARGE_RESULT", seed % 2 * 1000)
     e, func = dn.asdataset(array, chunks=chunks).expr, getattr(np, name)
     try:

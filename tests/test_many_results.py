@@ -9,7 +9,8 @@ import scipy.ndimage
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._engine import persisting, planner
+from dosna_like._engine import persisting
+from dosna_like._plan import resources
 from dosna_like._sources import blocks, reduced
 from dosna_like.testing._examples import assert_same, values
 from support import from_all_ranks, run
@@ -38,7 +39,7 @@ class Doubling:
 def x(request, pool, monkeypatch):
     monkeypatch.setattr(blocks, "SMALLEST", 1)
     if request.param == "in scratch":
-        monkeypatch.setattr(planner, "SMALL", 100)
+        monkeypatch.setattr(resources, "SMALL", 100)
         monkeypatch.setattr(reduced, "LARGE_RESULT", 10)
         monkeypatch.setattr(persisting, "_fits", lambda group, nbytes: False)
     return pool.create_dataset("x", data=ARRAY, chunks=(2, 5, -1))

@@ -202,7 +202,7 @@ def test_reading_in_place_gives_the_bits_that_a_copy_gives(pool, example):
     dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
     with blocks_of(blocks), mock.patch.multiple(_separable, _BATCH=0, _SLAB=1024, _LARGE_CHUNK=0):
         found = ndimage.separable_filter(dataset, "y", kernels, mode, 1.5, overwrite=True)[...]
-        with mock.patch.object(_separable, "in_place", lambda source: None):
+        with mock.patch.object(_separable, "in_place", lambda *_: None):
             assert_same(
                 ndimage.separable_filter(dataset, "y", kernels, mode, 1.5, overwrite=True)[...], found
             )
@@ -242,7 +242,7 @@ def test_unaligned_memory_is_read_in_place(disk, monkeypatch):
 )
 def test_memory_that_the_kernel_cannot_read_is_copied(disk, disguise):
     array = disguise(values((9, 100), "f4"))
-    assert _cells.in_place(ArraySource(array)) is None
+    assert _cells.in_place(ArraySource(array), ()) is None
     found = ndimage.gaussian_filter(dn.asdataset(array), "y", 1, pool=disk, dtype="f4")[...]
     assert_close(found, scipy.ndimage.gaussian_filter(array.astype("f4"), 1), 0)
 

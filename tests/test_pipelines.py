@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._engine import planner, runner
+from dosna_like._engine import runner
+from dosna_like._engine.job import Job
+from dosna_like._plan import resources
 from dosna_like._sources import blocks
 from dosna_like.ndimage._separable import Separable
 from dosna_like.testing import _examples
@@ -41,16 +43,17 @@ def small_budgets(monkeypatch):
     monkeypatch.setattr(blocks, "SMALLEST", 1)
     monkeypatch.setattr(blocks, "LARGEST", 2000)
     monkeypatch.setattr(Separable, "smallest_block", 1)
-    monkeypatch.setattr(planner, "SMALL", 1000)
+    monkeypatch.setattr(resources, "SMALL", 1000)
+    monkeypatch.setattr(
+        Job, "resources", lambda job, _=None: resources.Resources(job.group.size, 1, 1 << 30, 0, sweeps=False)
+    )
 
 
 @pytest.fixture
 def copies(monkeypatch):
     """The kinds of steps that the planner has had copied."""
-    found, copied = [], runner.copied
-    monkeypatch.setattr(
-        runner, "copied", lambda job, node: found.append(type(node).__name__) or copied(job, node)
-    )
+    found, keep = [], runner.keep
+    monkeypatch.setattr(runner, "keep", lambda job, x: found.append(type(x.source).__name__) or keep(job, x))
     return found
 
 
@@ -157,14 +160,14 @@ def test_reductions_and_exports_plan_as_stores_do(folder, small_budgets, monkeyp
 @pytest.mark.parametrize("pool", ["zarr"], indirect=True)
 @pytest.mark.parametrize("scratch_decodes", [False, True])
 def test_a_copy_in_scratch_is_never_copied_again(pool, small_budgets, monkeypatch, scratch_decodes):
-    array, made, copied = values((40, 40, 4), "f8"), [], runner.copied
+    array, made, keep = values((40, 40, 4), "f8"), [], runner.keep
 
-    def once(job, node):
+    def once(job, stage):
         assert not made
-        made.append(copied(job, node))
+        made.append(keep(job, stage))
         return made[0]
 
-    monkeypatch.setattr(runner, "copied", once)
+    monkeypatch.setattr(runner, "keep", once)
     if scratch_decodes:
         monkeypatch.setattr(type(pool._session.store), "scratch", dn.storage.Store.scratch)
     frames = pool.create_dataset("x", data=array, chunks=(1, -1, -1))

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._engine import planner
 from dosna_like._grid import extent
+from dosna_like._plan import resources
 from dosna_like._sources import blocks
 from dosna_like._sources.chunked import shared_cache
 from dosna_like.ndimage import _transforms
@@ -208,20 +208,13 @@ def test_turning_compressed_frames_decodes_each_only_a_few_times(disk):
     frames = disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression="zstd")
     with (
         mock.patch.multiple(blocks, SMALLEST=1 << 15, LARGEST=1 << 15),
-        mock.patch.object(planner, "SMALL", 0),
+        mock.patch.object(resources, "SMALL", 0),
         mock.patch.object(shared_cache, "capacity", 0),
         counting_decodes() as decodes,
     ):
         turned = ndimage.rotate(frames, "y", 90, order=1, chunks=-1)
     assert decodes[0] <= 3 * 64
     np.testing.assert_array_equal(turned[...], np.rot90(array))
-
-
-def test_a_later_step_does_not_ask_for_thin_slices_of_a_turned_volume():
-    turned = ndimage.rotate(dn.asdataset(Watched()), angle=45, axes=(0, 2), order=1, chunks=(1, -1, -1))
-    mask = (turned > 0)._slot.get()
-    wasteful = planner.wasteful(mask, (1, *turned.shape[1:]), [])
-    assert wasteful is turned._slot.get()
 
 
 def test_zooming_keeps_labels_of_64_bits():

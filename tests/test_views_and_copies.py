@@ -8,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._engine import planner
 from dosna_like._grid import MIB
 from dosna_like._sources import blocks
-from dosna_like._sources.chunked import shared_cache
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
 from support import counting_decodes
@@ -73,10 +71,8 @@ def test_a_copy_moves_between_backends_and_converts(disk):
 @pytest.mark.collective
 @pytest.mark.parametrize("transposed", [False, True])
 def test_reslicing_decodes_each_chunk_a_few_times_in_bounded_memory(disk, monkeypatch, transposed):
-    """The budgets are scaled down, so that a small stack is far beyond them."""
+    monkeypatch.setenv("DOSNA_LIKE_MEMORY", "24MiB")
     monkeypatch.setattr(blocks, "LARGEST", MIB)
-    monkeypatch.setattr(planner, "SMALL", MIB)
-    monkeypatch.setattr(shared_cache, "capacity", MIB)
     array = np.broadcast_to(values((64, 256, 1), "u2"), (64, 256, 2048))
     frames = disk.create_dataset("frames", data=array, chunks=(1, -1, -1), compression="lz4")
     source, chunks = (frames.transpose(1, 0, 2), (1, -1, -1)) if transposed else (frames, (-1, 1, -1))
@@ -85,6 +81,6 @@ def test_reslicing_decodes_each_chunk_a_few_times_in_bounded_memory(disk, monkey
         sinograms = source.copy("sinograms", chunks=chunks)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 64 <= decoded[0] <= 3 * 64 and peak < 0.75 * array.nbytes
+    assert decoded == [64] and peak < 24 * MIB < array.nbytes
     assert_same(sinograms[..., 77], array[..., 77].T if transposed else array[..., 77])
     assert list(disk) == ["frames", "sinograms"] and disk.cleanup() == []

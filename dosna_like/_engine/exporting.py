@@ -12,8 +12,9 @@ from typing import Any
 from dosna_like._compression import writable
 from dosna_like._engine.job import Job
 from dosna_like._engine.pyramid import write_pyramid
-from dosna_like._engine.runner import Sink, run
+from dosna_like._engine.runner import run
 from dosna_like._engine.scratch import Scratch
+from dosna_like._engine.sinks import Sink
 from dosna_like._engine.target import check_dtype
 from dosna_like._errors import AlreadyExistsError, warn
 from dosna_like._formats import export as formats

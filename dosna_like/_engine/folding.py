@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import Sink, run_together
+from dosna_like._engine.runner import run_together
+from dosna_like._engine.sinks import Sink
 from dosna_like._grid import Array, Region, Shape, Tiling, whole
 from dosna_like._sources.derived import computes
 from dosna_like._sources.reduced import collapsed, scan_blocks

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dosna_like._engine.progress import Progress, display_for
-from dosna_like._engine.scratch import Scratch
+from dosna_like._engine.scratch import Scratch, held_in_memory
 from dosna_like._engine.stealing import Queue
 from dosna_like._errors import BlockError
-from dosna_like._grid import Shape, portion, size_text
+from dosna_like._grid import MIB, Shape, portion, size_text
+from dosna_like._plan.resources import Resources
+from dosna_like._plan.stages import is_small
 from dosna_like._ranks import Group
 from dosna_like._ranks.wire import user_failure
 from dosna_like._sources.losses import Losses
 from dosna_like._system import host
+from dosna_like.storage import Source
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Job:
     progress: bool | None = None
     only_rank: int | None = None
     """The rank that does all the work, because it alone holds the input."""
+    limited: bool = False
+    """True if the user has said how much memory a rank may take."""
     losses: Losses = field(default_factory=Losses)
     scratch: Scratch = field(default_factory=Scratch)
 
@@ -39,21 +44,40 @@ class Job:
         """Collective."""
         self.losses.warn(self.call, self.group.share)
 
-    def threads_for(self, blocks: Shape, nbytes: int) -> int:
-        """How many blocks that need `nbytes` each may be in work at once. Raises if not even one fits."""
-        free = host.rank_memory() if nbytes > 1 << 22 else 1 << 40
+    def resources(self, sources: Sequence[Source] | None = None) -> Resources:
+        """Collective. The ranks are spared the question if these graphs are too small for it to matter."""
+        group = self.group
+        nominal = Resources(group.size, 1, 1024 * MIB, 0)
+        if sources is not None and not self.limited and all(is_small(each, nominal) for each in sources):
+            return nominal
+        memory = host.planning_memory()
+        mine = self.threads, memory, host.pooled_memory(memory, group.size)
+        threads, memory, pooled = map(min, zip(*group.share(mine), strict=True))
+        held = held_in_memory(group)
+        return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
+
+    def threads_for(self, blocks: Shape, nbytes: int, shared: int = 0) -> int:
+        """How many blocks that need `nbytes` each may be in work at once, beside `shared` bytes for all.
+
+        Raises if not even one fits.
+        """
+        free = host.rank_memory() - shared if nbytes > 1 << 22 or self.limited else 1 << 40
+        free -= self.limited * held_in_memory(self.group) // self.group.size
         if nbytes > free:
             raise MemoryError(
                 f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "
                 f"{size_text(free)} of memory; choose smaller blocks or chunks, a smaller halo, "
-                "fewer axes= in a map, or fewer ranks per host"
+                "fewer axes= in a map, fewer ranks per host, or a larger memory="
             )
         return max(1, min(self.threads, free // max(1, 2 * nbytes)))
 
-    def deal(self, task: Callable[[int], object], numbers: Sequence[int], threads: int) -> None:
+    def deal(
+        self, task: Callable[[int], object], numbers: Sequence[int], threads: int, least: int = 1
+    ) -> None:
         """Collective. Do each task once, on some rank and thread.
 
-        Ranks start on contiguous portions, and one that runs out takes tasks from slower ones.
+        Ranks start on contiguous portions, and one that runs out takes tasks from slower ones, at least
+        `least` at a time.
         """
         group, count = self.group, len(numbers)
         if self.only_rank is None:
@@ -61,7 +85,7 @@ class Job:
         else:
             mine = range(count if group.rank == self.only_rank else 0)
         with self.tracked(count) as progress:
-            queue = Queue(group, mine, lambda place: task(numbers[place]), threads, progress)
+            queue = Queue(group, mine, lambda place: task(numbers[place]), threads, progress, least)
             if self.only_rank is None and 1 < group.size < count:
                 queue.work_with_others(count)
             else:

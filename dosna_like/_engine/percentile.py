@@ -1,6 +1,5 @@
 """Exact percentiles. Of more values than can be sorted, each pass fixes some more of their leading bits."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from dosna_like._engine.folding import fold
 from dosna_like._engine.job import Job
 from dosna_like._engine.runner import gathered
-from dosna_like._grid import MIB, Array
+from dosna_like._grid import Array
 from dosna_like._sources.reduced import Percentiles, collapsed
 from dosna_like._sources.statistics import Quantiles
 from dosna_like._sources.views import indexed
@@ -16,19 +15,11 @@ from dosna_like.storage import Source
 
 _BINS = 1 << 18  # Per pass, over all wanted values.
 _FEW = 1 << 18  # So many candidates are simply collected and sorted.
-_LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
-
-
-def can_be_sorted(node: Percentiles) -> bool:
-    """Whether its blocks can be computed each by itself."""
-    like = node.inputs[0].layout
-    behind_a_cell = math.prod(like.shape[axis] for axis in node.axes) * like.dtype.itemsize
-    return len(node.axes) < len(like.shape) and behind_a_cell <= _LONGEST_SORTED
 
 
 def percentiles(job: Job, node: Percentiles) -> Array:
     """Collective."""
-    if can_be_sorted(node):
+    if node.sorts:
         return gathered(job, [node])[0]
     (source,), axes, wanted = node.inputs, node.axes, node.wanted
     values, ndim = np.empty(node.layout.shape, wanted.dtype), len(source.layout.shape)

@@ -2,19 +2,16 @@
 
 import atexit
 import contextlib
-import shutil
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from dosna_like._copying import altered
-from dosna_like._engine.backends import store_type
 from dosna_like._engine.job import Job
-from dosna_like._engine.scratch import Scratch
+from dosna_like._engine.scratch import Scratch, holding, memory_store
 from dosna_like._ranks import Group
 from dosna_like._sources.origins import register
-from dosna_like._system import host
 from dosna_like.storage import Store, Volume
 
 
@@ -24,7 +21,7 @@ class _Persisted(NamedTuple):
     """Collective."""
 
 
-_POOL = "persisted"
+_POOL = "scratch"
 _kept: dict[Group, list[_Persisted]] = {}
 _in_memory: dict[Group, Store | None] = {}
 
@@ -33,16 +30,17 @@ def kept(job: Job, nbytes: int, folder: str | None, fill: Callable[[Store, str, 
     """Collective. `fill(store, pool, name)` stores the result: in memory, or else in `folder`."""
     group, name = job.group, job.group.first(lambda: uuid.uuid4().hex)
     with contextlib.ExitStack() as stack, group.together():
-        if _fits(group, nbytes) and (store := _memory_store(group)):
+        if _fits(job, nbytes) and (store := _memory_store(group)):
             volume = fill(store, _POOL, name)
             stack.callback(store.delete, _POOL, name)
+            stack.enter_context(holding(group, nbytes))
         else:
             scratch = stack.enter_context(contextlib.closing(Scratch(folder=folder)))
             volume = fill(*scratch.place(group, nbytes), name)
             atexit.register(scratch.abandon)
             stack.callback(atexit.unregister, scratch.abandon)
         volume = altered(volume)  # The store has its own reference.
-        register(volume, f"{_POOL}/{name}")
+        register(volume, f"persisted/{name}")
         group.share(None)
         _kept.setdefault(group, []).append(_Persisted(weakref.ref(volume), stack.pop_all().close))
     return volume
@@ -57,19 +55,13 @@ def free_unused(group: Group) -> None:
             each.free()
 
 
-def _fits(group: Group, nbytes: int) -> bool:
+def _fits(job: Job, nbytes: int) -> bool:
     """Collective. An iteration holds several results at a time."""
-    room = host.rank_memory() * group.size
-    if group.size > 1:
-        room = min(room, shutil.disk_usage(host.SHARED_FOLDER).free * group.size // host.local_ranks())
-    return 4 * nbytes <= min(group.share(room))
+    return 2 * nbytes <= job.resources().pooled
 
 
 def _memory_store(group: Group) -> Store | None:
-    """Collective. None where the ranks cannot reach each other's memory."""
+    """Collective."""
     if group not in _in_memory:
-        _in_memory[group] = None
-        with contextlib.suppress(RuntimeError), group.together():
-            _in_memory[group] = store = store_type("memory")(_POOL, group, readonly=False, sync=False)
-            store.create_pool(_POOL)
+        _in_memory[group] = memory_store(group)
     return _in_memory[group]

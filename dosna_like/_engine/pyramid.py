@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import Sink, run
+from dosna_like._engine.runner import run
+from dosna_like._engine.sinks import Sink
 from dosna_like._formats import ome_zarr
 from dosna_like._formats.tiff.saving import letters_for
 from dosna_like._formats.zarr.documents import DOCUMENT, array_document, as_text, blosc, group_document

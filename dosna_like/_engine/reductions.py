@@ -9,7 +9,8 @@ import numpy as np
 from dosna_like._engine.fetching import fetching_ahead
 from dosna_like._engine.folding import fold
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import Collector, planned, threads_for
+from dosna_like._engine.runner import last_stage, threads_for
+from dosna_like._engine.sinks import Collector
 from dosna_like._grid import MIB, Array, Region, Tiling, portion, size_text
 from dosna_like._sources.blockwise import Blocking, Blockwise, called
 from dosna_like._sources.derived import Derived, stand_ins
@@ -93,8 +94,10 @@ def user_fold(
     if not len(tiling):
         raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")
     # The inputs are planned and read as those of a map.
-    graph = planned(job, Blockwise(job.call, func, sources, blocking, sources[0].layout), tiling.tile)
-    threads = threads_for(job, graph, tiling.tile, Collector())
+    stage = last_stage(
+        job, Blockwise(job.call, func, sources, blocking, sources[0].layout), tiling.tile, sweeps=False
+    )
+    graph, threads = stage.source, threads_for(job, stage, Collector())
 
     def visit(region: Region) -> Any:
         assert isinstance(graph, Derived)

@@ -1,97 +1,39 @@
-"""The one way that work gets done: plan a graph of sources, compute its blocks, and hand them to a sink.
+"""The one way that work gets done: run the stages of a plan, and hand the blocks of the last to a sink.
 
 Storing, exporting and reducing differ only in their sink.
 """
 
 import math
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from dosna_like._engine import planner
 from dosna_like._engine.fetching import fetching_ahead
 from dosna_like._engine.job import Job
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, at
+from dosna_like._engine.sinks import Collector, DraftSink, Sink, Sinks
+from dosna_like._engine.sweeping import prepare, with_rings
+from dosna_like._grid import Array, Region, Shape, Tiling, at, bounding
+from dosna_like._plan.costs import block_memory
+from dosna_like._plan.resources import Resources, Temporary
+from dosna_like._plan.stages import Stage, stages_for
+from dosna_like._plan.sweeps import Sweep, thread_memory
 from dosna_like._sources.arrays import ArraySource
-from dosna_like._sources.blocks import plan_blocks
-from dosna_like._sources.derived import Derived, Parts, computes, stand_ins
+from dosna_like._sources.derived import Derived, graph, stand_ins, with_replacements
 from dosna_like._sources.together import Together
 from dosna_like._sources.views import blocks_for
 from dosna_like._system import spare_memory
-from dosna_like.storage import Draft, Layout, Source
+from dosna_like._system.threads import overlapped
+from dosna_like.storage import Source
 
-
-class Sink(ABC):
-    """Takes blocks in any order, on any rank and thread. It copies what it keeps."""
-
-    chunks: Shape | None = None
-    """If set, a block may come as these chunks instead."""
-    cell_bytes = 0
-    block_bytes = 0
-    """Its working memory for a block: so much for each cell, and so much more."""
-
-    @abstractmethod
-    def write(self, region: Region, values: Array) -> None: ...
-
-    def write_parts(self, parts: Parts) -> None:
-        for region, values in parts:
-            self.write(region, values)
-
-
-class DraftSink(Sink):
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self.chunks, self.cell_bytes = draft, draft.layout.chunks, draft.layout.dtype.itemsize
-
-    def write(self, region: Region, values: Array) -> None:
-        self._draft.write(region, values)
-
-    def write_parts(self, parts: Parts) -> None:
-        (self._draft.write_chunks if len(parts) > 1 else super().write_parts)(parts)
-
-
-class Collector(Sink):
-    """Keeps this rank's blocks."""
-
-    def __init__(self) -> None:
-        self.parts: Parts = []
-
-    def write(self, region: Region, values: Array) -> None:
-        self.parts.append((region, np.array(values)))
-
-
-class _Sinks(Sink):
-    """One for each of the arrays that `Together` gives."""
-
-    def __init__(self, sinks: Sequence[Sink]) -> None:
-        self._sinks = sinks
-        self.cell_bytes = max(sink.cell_bytes for sink in sinks)
-        self.block_bytes = sum(sink.block_bytes for sink in sinks)
-
-    def write(self, region: Region, values: Array) -> None:
-        for sink, own in zip(self._sinks, values, strict=True):
-            sink.write(region, own)
+_T = TypeVar("_T")
 
 
 def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[int] | None = None) -> None:
     """Collective. Give the sink every block of the source, or those with these C-order numbers."""
-    tiling = Tiling(source.layout.shape, blocks)
-    numbers = range(len(tiling)) if numbers is None else numbers
-    if not len(numbers):
-        return
-    source = planned(job, source, blocks)
-
-    def task(region: Region) -> None:
-        if isinstance(source, Derived):
-            inputs = stand_ins(source, region, job.losses)
-            sink.write_parts(source.parts(region, inputs, job.losses, sink.chunks))
-        else:
-            sink.write(region, source.peek(region))
-
-    work, threads = fetching_ahead(task, source, tiling, threads_for(job, source, blocks, sink))
-    with spare_memory.reused():
-        job.deal(lambda number: work(tiling[number]), numbers, threads)
+    if all(source.layout.shape):
+        run_stage(job, with_rings(last_stage(job, source, blocks), job.losses), sink, numbers)
 
 
 def run_together(
@@ -101,46 +43,127 @@ def run_together(
     if len(outputs) == 1:
         return run(job, outputs[0][0], blocks, outputs[0][1], numbers)
     together = Together([source for source, _ in outputs])
-    run(job, together, blocks, _Sinks([sink for _, sink in outputs]), numbers)
+    run(job, together, blocks, Sinks([sink for _, sink in outputs]), numbers)
 
 
-def threads_for(job: Job, source: Source, blocks: Shape, sink: Sink) -> int:
-    """For a planned source. Raises if not even one block fits in memory."""
-    nbytes = planner.block_memory(source, blocks) + sink.cell_bytes * math.prod(blocks) + sink.block_bytes
-    return job.threads_for(blocks, nbytes)
+def last_stage(job: Job, source: Source, blocks: Shape, sweeps: bool = True) -> Stage:
+    """Collective. Plan a graph, and run all stages but the last. What they keep serves the whole call."""
+    if (source, blocks) not in job.scratch.ready:
+        stages = planned(
+            job,
+            [source],
+            lambda resources: stages_for(
+                source, blocks, resources if sweeps else resources._replace(sweeps=False)
+            ),
+        )
+        job.scratch.ready[source, blocks] = up_to_last(job, stages)
+    return job.scratch.ready[source, blocks]
 
 
-def planned(job: Job, source: Source, blocks: Shape) -> Source:
-    """Collective. The graph, with copies in place of what these blocks would compute or decode too often."""
-    key = id(source), blocks
-    if key not in job.scratch.plans:
-        graph, passed = source, list[Source]()
-        while node := planner.wasteful(graph, blocks, passed):
-            passed.append(copy := copied(job, node))  # A store may decode even its scratch.
-            graph = planner.replaced(graph, node, copy)
-        job.scratch.plans[key] = source, graph
-    return job.scratch.plans[key][1]
+def planned(
+    job: Job,
+    sources: Sequence[Source],
+    plan: Callable[[Resources], _T],
+    stages_of: Callable[[_T], Sequence[Stage]] = list,  # type: ignore[assignment]
+) -> _T:
+    """Collective. The plan for the resources that there are. Only the places that it wants are tried."""
+    resources = job.resources(sources)
+    while True:
+        stages = stages_of(found := plan(resources))
+        if len(stages) > 1 or any(stage.sweep for stage in stages):
+            outline = [(x.blocks, x.sweep and x.sweep.slab, x.makes and x.makes.place) for x in stages]
+            if any(other != outline for other in job.group.share(outline)):
+                raise ValueError(f"{job.call} got inputs with different chunks on different ranks")
+        kept = [stage.makes for stage in stages if stage.makes]
+        spilled = sum(each.layout.nbytes for each in kept if each.place == "scratch")
+        if any(each.place == "memory" for each in kept) and not job.scratch.has_memory(job.group):
+            resources = resources._replace(pooled=0)
+        elif spilled and resources.spills and not job.scratch.has_room(job.group, spilled):
+            resources = resources._replace(spills=False)
+        else:
+            return found
 
 
-def copied(job: Job, source: Source) -> Source:
-    """Collective. An uncompressed copy, or the source itself if there is no room for one."""
-    layout = source.layout
-    if layout.nbytes <= planner.SMALL:
-        return ArraySource(gathered(job, [source])[0], layout.chunks)
-    if not job.scratch.has_room(job.group, layout.nbytes):
-        return source
-    if computes(source):
-        blocks = blocks_for(source, layout.chunks)
-    else:
-        blocks = plan_blocks(layout.shape, layout.chunks, layout.dtype.itemsize, smallest=8 * MIB)
-    draft = job.scratch.draft(job.group, scratch_layout(layout, blocks))
-    with job.with_scratch(job.scratch.nested()) as inner:
-        run(inner, source, blocks, DraftSink(draft))
-    return draft.finish()
+def up_to_last(job: Job, stages: Sequence[Stage]) -> Stage:
+    """Collective. Run all but the last stage, and return that over their results."""
+    made: dict[Source, Source] = {}
+    for number, stage in enumerate(stages[:-1], 1):
+        assert stage.makes
+        made[stage.makes] = keep(job, bound(stage, made))
+        needed = {node for later in stages[number:] for node in graph(later.source)}
+        for temporary in [each for each in made if each not in needed]:
+            job.scratch.free(made.pop(temporary))
+    return bound(stages[-1], made)
 
 
-def scratch_layout(layout: Layout, blocks: Shape) -> Layout:
-    return Layout(layout.shape, layout.dtype, blocks, np.zeros((), layout.dtype)[()])
+def bound(stage: Stage, made: Mapping[Source, Source]) -> Stage:
+    """The stage over the results that its temporaries stand for."""
+    if not (sweep := stage.sweep):
+        return stage._replace(source=with_replacements([stage.source], made)[0])
+    source, top, *sources = with_replacements(
+        [stage.source, sweep.top, *(x.source for x in sweep.rings)], made
+    )
+    rings = [ring._replace(source=own) for ring, own in zip(sweep.rings, sources, strict=True)]
+    return stage._replace(source=source, sweep=sweep._replace(top=top, rings=rings))
+
+
+def keep(job: Job, stage: Stage) -> Source:
+    """Collective. Run a stage into the place of its temporary."""
+    assert isinstance(stage.makes, Temporary)
+    layout, place, stage = stage.makes.layout, stage.makes.place, with_rings(stage, job.losses)
+    if place == "every rank":
+        run_stage(job, stage, collector := Collector())
+        return ArraySource(_assembled(job, stage.source, collector), layout.chunks)
+    draft = job.scratch.draft(job.group, layout, in_memory=place == "memory")
+    run_stage(job, stage, DraftSink(draft))
+    return job.scratch.finished(draft)
+
+
+def run_stage(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None) -> None:
+    """Collective. The stage is `bound`, and has its rings."""
+    source, tiling = stage.source, Tiling(stage.source.layout.shape, stage.blocks)
+    numbers = range(len(tiling)) if numbers is None else numbers
+    if not len(numbers):
+        return
+    threads = threads_for(job, stage, sink)
+    source = stage.sweep.top if stage.sweep else source
+
+    def task(region: Region) -> None:
+        if isinstance(source, Derived):
+            inputs = stand_ins(source, region, job.losses)
+            sink.write_parts(source.parts(region, inputs, job.losses, sink.chunks))
+        else:
+            sink.write(region, source.peek(region))
+
+    with spare_memory.reused():
+        if not stage.sweep:
+            work, threads = fetching_ahead(task, source, tiling, threads)
+            return job.deal(lambda number: work(tiling[number]), numbers, threads)
+        slabs = list(_slabs(stage.sweep, tiling, numbers))
+
+        def sweep(number: int) -> None:
+            """The threads share the rings, so they all work on one slab."""
+            prepare(source, bounding(regions := [tiling[each] for each in slabs[number].tolist()]), threads)
+            overlapped(task, regions, threads)
+
+        job.deal(sweep, range(len(slabs)), 1, stage.sweep.warm_up)
+
+
+def _slabs(sweep: Sweep, blocks: Tiling, numbers: Sequence[int]) -> Iterator[Array]:
+    """The wanted blocks of each slab that has any, in the order of the sweep."""
+    slabs, wanted = Tiling(blocks.shape, sweep.slab), np.zeros(len(blocks), bool)
+    wanted[numbers] = True
+    for number in np.moveaxis(np.arange(len(slabs)).reshape(slabs.grid), sweep.axis, -1).ravel().tolist():
+        if wanted[found := blocks.numbers(slabs[number])].any():
+            yield found[wanted[found]]
+
+
+def threads_for(job: Job, stage: Stage, sink: Sink) -> int:
+    """Raises if not even one block fits in memory."""
+    sweep, blocks = stage.sweep, stage.blocks
+    nbytes = thread_memory(sweep, blocks) if sweep else block_memory(stage.source, blocks)
+    nbytes += sink.cell_bytes * math.prod(blocks) + sink.block_bytes
+    return job.threads_for(blocks, nbytes, sweep.nbytes if sweep else 0)
 
 
 def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
@@ -149,8 +172,11 @@ def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
     job.threads_for(like.shape, 3 * sum(source.layout.nbytes for source in sources))
     blocks = blocks_for(sources[0] if len(sources) == 1 else Together(sources), like.chunks)
     run_together(job, list(zip(sources, collectors, strict=True)), blocks)
-    arrays = [np.empty(like.shape, source.layout.dtype) for source in sources]
-    for array, collector in zip(arrays, collectors, strict=True):
-        for region, values in job.group.fold(collector.parts, operator.add):
-            at(array, region)[...] = values
-    return arrays
+    return [_assembled(job, *each) for each in zip(sources, collectors, strict=True)]
+
+
+def _assembled(job: Job, source: Source, collector: Collector) -> Array:
+    array = np.empty(source.layout.shape, source.layout.dtype)
+    for region, values in job.group.fold(collector.parts, operator.add):
+        at(array, region)[...] = values
+    return array

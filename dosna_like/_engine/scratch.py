@@ -4,30 +4,66 @@ import contextlib
 import os
 import shutil
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
 
 from dosna_like._engine.backends import store_type
-from dosna_like._grid import size_text
+from dosna_like._grid import Shape, size_text
+from dosna_like._plan.stages import Stage
 from dosna_like._ranks import Group
 from dosna_like._system import coherence, workspace
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Source, Store
 
 _POOL = "scratch"
+_held: Counter[Group] = Counter()
+
+
+def held_in_memory(group: Group) -> int:
+    """The bytes of scratch, and of persisted results, in the memory of all these ranks."""
+    return _held[group]
+
+
+@contextlib.contextmanager
+def holding(group: Group, nbytes: int) -> Iterator[None]:
+    _held[group] += nbytes
+    try:
+        yield
+    finally:
+        _held[group] -= nbytes
+
+
+def memory_store(group: Group) -> Store | None:
+    """Collective. It has one pool, "scratch". None where the ranks cannot reach each other's memory."""
+    store = None
+    with contextlib.suppress(RuntimeError), group.together():
+        store = store_type("memory")(_POOL, group, readonly=False, sync=False)
+        store.create_pool(_POOL)
+    return store
 
 
 class Scratch:
-    """In a pool of a store; or else in a folder, which defaults to that for temporary files."""
+    """In the ranks' memory, in a pool of a store, or in a folder: by default that for temporary files."""
 
     def __init__(self, store: Store | None = None, pool: str = _POOL, folder: str | None = None) -> None:
         self._store, self._pool, self._folder = store, pool, folder
         self._cleanup = contextlib.ExitStack()
         self._space: Workspace | None = None
-        self.plans: dict[object, tuple[Source, Source]] = {}
-        """Each graph that has been planned, with the graph that reads from here instead."""
+        self._memory: Store | None = None
+        self._owners: dict[Draft | Source, contextlib.ExitStack] = {}
+        self.ready: dict[tuple[Source, Shape], Stage] = {}
+        """For each graph that has been planned in some blocks, its last stage, which reads from here."""
 
     def nested(self) -> "Scratch":
         """The same place, for what can go sooner."""
         return Scratch(self._store, self._pool, self._folder)
+
+    def has_memory(self, group: Group) -> bool:
+        """Collective."""
+        if self._memory is None and (store := memory_store(group)):
+            self._memory = store
+            self._cleanup.callback(store.close, True)
+        return self._memory is not None
 
     def has_room(self, group: Group, nbytes: int) -> bool:
         """Collective. False if there is no store, and no folder with room that all ranks see."""
@@ -45,12 +81,25 @@ class Scratch:
         assert self._store
         return self._store, self._pool
 
-    def draft(self, group: Group, layout: Layout) -> Draft:
-        """Collective."""
-        store, pool = self.place(group, layout.nbytes)
+    def draft(self, group: Group, layout: Layout, in_memory: bool = False) -> Draft:
+        """Collective. `in_memory` needs `has_memory`."""
+        store, pool = (self._memory, _POOL) if in_memory else self.place(group, layout.nbytes)
+        assert store
         draft = store.scratch(pool, layout)
-        self._cleanup.callback(draft.discard)
+        owner = self._owners[draft] = self._cleanup.enter_context(contextlib.ExitStack())
+        owner.callback(draft.discard)
+        owner.enter_context(holding(group, layout.nbytes * in_memory))
         return draft
+
+    def finished(self, draft: Draft) -> Source:
+        """Collective. The draft's values, which `free` can drop before the call ends."""
+        source = draft.finish()
+        self._owners[source] = self._owners.pop(draft)
+        return source
+
+    def free(self, source: Source) -> None:
+        """Collective."""
+        self._owners.pop(source, contextlib.ExitStack()).close()
 
     def abandon(self) -> None:
         """Remove its folder without waiting for other ranks, at the end of the program."""
@@ -59,7 +108,8 @@ class Scratch:
 
     def close(self) -> None:
         """Collective."""
-        self.plans.clear()
+        self.ready.clear()
+        self._owners.clear()
         self._cleanup.close()
 
     def _open_folder(self, group: Group, nbytes: int) -> None:

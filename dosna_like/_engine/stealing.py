@@ -22,10 +22,16 @@ class Queue:
     """Tasks are numbers. Only the thread that made the queue talks to other ranks."""
 
     def __init__(
-        self, group: Group, mine: range, task: Callable[[int], object], threads: int, progress: Progress
+        self,
+        group: Group,
+        mine: range,
+        task: Callable[[int], object],
+        threads: int,
+        progress: Progress,
+        least: int = 1,
     ) -> None:
         self._group, self._task, self._threads, self._progress = group, task, threads, progress
-        self._left, self._lock = deque([mine]), threading.Lock()
+        self._left, self._lock, self._least = deque([mine]), threading.Lock(), least
         self._since = group.exchanges
         self._hungry: list[int] = []
         self._asked: set[int] = set()
@@ -103,7 +109,7 @@ class Queue:
         self._hungry += self._group.notes(REQUEST, self._since)
         while self._hungry and len(self) * self._pace > _WORTH_GIVING * self._threads:
             with self._lock:
-                if not self._left or not (last := self._left[-1]):
+                if not self._left or not (last := self._left[-1]) or len(last) < 2 * self._least - 1:
                     break
                 count = min(len(last), -(-sum(map(len, self._left)) // 2))
                 self._left[-1] = last[:-count]

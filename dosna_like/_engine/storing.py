@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +15,11 @@ from dosna_like._engine.fingerprint import fingerprint, functions_of
 from dosna_like._engine.identity import state_of
 from dosna_like._engine.job import Job
 from dosna_like._engine.resolving import resolved
-from dosna_like._engine.runner import Collector, DraftSink, run
+from dosna_like._engine.sinks import Collector, DraftSink
+from dosna_like._engine.sweeping import with_rings
 from dosna_like._engine.target import Target
-from dosna_like._grid import Array, Region, Shape, Tiling, clip, divides
+from dosna_like._grid import Array, Region, Shape, Tiling, clip
+from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store
 from dosna_like._sources.blocks import LARGEST
 from dosna_like._sources.blockwise import Blockwise, check_one_type
 from dosna_like._sources.derived import operands, outline
@@ -32,24 +35,26 @@ def store(job: Job, source: Source, target: Target) -> Volume:
     if not _is_open(source):
         layout = target.layout(like, like.dtype)  # It raises now what would otherwise come after some work.
         source = Filled(layout) if isinstance(source, Filled) else source
-    blocks = blocks_for(source, target.chunks)
     with contextlib.closing(_Drafts(target)) as drafts, job.group.together():
-        plan = _plan(job, source, blocks, target) if target.resume else None
+        plan = _plan(job, source, blocks_for(source, target.chunks), target) if target.resume else None
         draft = drafts.resumed(job.call, plan) if plan else None
-        if (ready := resolved(job, [source])[0]) is not source:
-            source, blocks = ready, blocks if plan else blocks_for(ready, target.chunks)
-        # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
-        if not divides(target.chunks, blocks, like.shape) and (target.store.whole_chunks or plan):
+        (source,) = resolved(job, [source])
+        how = functools.partial(stages_to_store, source, target.chunks, target.store.whole_chunks, bool(plan))
+        stages = runner.planned(job, [source], how)
+        if stages[-1].regroups:  # It is the stage before that computes, and so that one resumes.
+            *stages, last = stages
+            kept = stages[-1].makes
+            assert kept
 
             def stage_scratch(dtype: np.dtype[Any]) -> Draft:
-                layout = runner.scratch_layout(target.layout(like, dtype), blocks)
-                return drafts.stage(layout, plan) if plan else job.scratch.draft(job.group, layout)
+                layout = scratch_layout(target.layout(like, dtype), kept.layout.chunks)
+                if plan:
+                    return drafts.stage(layout, plan)
+                return job.scratch.draft(job.group, layout, in_memory=kept.place == "memory")
 
-            source = _filled(job, source, blocks, draft, stage_scratch).finish()
-            blocks, draft, plan = blocks_for(source, target.chunks), None, None
-        draft = _filled(
-            job, source, blocks, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan)
-        )
+            stages = [runner.bound(last, {kept: _filled(job, stages, draft, stage_scratch).finish()})]
+            draft, plan = None, None
+        draft = _filled(job, stages, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan))
         job.report_losses()
         draft.finish()
         return drafts.publish(job, draft)
@@ -70,9 +75,8 @@ def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[V
                 break
         else:
             passes.setdefault((layout.shape, layout.chunks), []).append(number)
-    keys = {id(results[number][0]): key for key, numbers in passes.items() for number in numbers}
-    originals = [source for source, _ in results]
-    sources = resolved(job, originals, lambda source: keys.get(id(source), source.layout.shape))
+    keys = {number: key for key, numbers in passes.items() for number in numbers}
+    sources = resolved(job, [source for source, _ in results], [keys[n] for n in range(len(results))])
 
     with contextlib.ExitStack() as stack, job.group.together():
         owners = [stack.enter_context(contextlib.closing(_Drafts(target))) for _, target in results]
@@ -141,32 +145,38 @@ def _is_open(source: Source) -> bool:
 
 
 def _filled(
-    job: Job, source: Source, blocks: Shape, draft: Draft | None, stage: Callable[[np.dtype[Any]], Draft]
+    job: Job, stages: Sequence[Stage], draft: Draft | None, create: Callable[[np.dtype[Any]], Draft]
 ) -> Draft:
-    """A draft with every block written: the one that is given, or else a new one."""
-    tiling = Tiling(source.layout.shape, blocks)
+    """A draft with every block of the last stage written: the one that is given, or else a new one."""
+    source = stages[-1].source
+    tiling = Tiling(source.layout.shape, stages[-1].blocks)
     numbers = _unfinished(draft, tiling) if draft else range(len(tiling))
-    if draft is None and _is_open(source) and numbers:
-        draft, count = _begun(job, source, blocks, stage)
+    if not numbers:
+        return draft or create(source.layout.dtype)
+    stage = with_rings(runner.up_to_last(job, stages), job.losses)
+    if draft is None and _is_open(source):
+        draft, count = _begun(job, stage, create)
         numbers = numbers[count:]
-    draft = draft or stage(source.layout.dtype)
+    draft = draft or create(source.layout.dtype)
     if not (isinstance(source, Filled) and draft.prefilled):
-        run(job, source, blocks, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers)
+        runner.run_stage(
+            job, stage, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers
+        )
     return draft
 
 
-def _begun(
-    job: Job, source: Source, blocks: Shape, stage: Callable[[np.dtype[Any]], Draft]
-) -> tuple[Draft, int]:
+def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> tuple[Draft, int]:
     """A draft of the type of the first results, which it holds, and their number.
 
     They are written even if another block has failed, since a resumed run can use them.
     """
     first, failure = Collector(), None
-    threads = runner.threads_for(job, runner.planned(job, source, blocks), blocks, first)
-    count = min(min(job.group.share(threads)) * job.group.size, len(Tiling(source.layout.shape, blocks)))
+    threads = runner.threads_for(job, stage, first)
+    count = min(
+        min(job.group.share(threads)) * job.group.size, len(Tiling(stage.source.layout.shape, stage.blocks))
+    )
     try:
-        run(dataclasses.replace(job, progress=False), source, blocks, first, range(count))
+        runner.run_stage(dataclasses.replace(job, progress=False), stage, first, range(count))
     except Exception as error:  # All ranks have the same one.
         failure = error
     first.parts.sort(key=lambda part: [side.start for side in part[0]])
@@ -175,7 +185,7 @@ def _begun(
     ]
     if types:
         with job.group.together():
-            sink = _OneType(job.call, draft := stage(types[0]))
+            sink = _OneType(job.call, draft := create(types[0]))
             while first.parts:
                 sink.write(*first.parts.pop(0))
     if failure:

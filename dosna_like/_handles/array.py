@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
+from dosna_like._engine.holding import ready_to_read
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
 from dosna_like._handles import arguments, growth
 from dosna_like._handles.arguments import ShapeLike
 from dosna_like._handles.session import Context, PoolBase
 from dosna_like._handles.slots import DerivedSlot, Slot
-from dosna_like._sources.derived import outline
+from dosna_like._sources.derived import computes, outline
 from dosna_like._sources.views import for_reading
 from dosna_like._system import host
 from dosna_like._system.coherence import new_read
-from dosna_like.storage import Volume
+from dosna_like.storage import Source, Volume
 
 _LARGE_LOAD = 64 * MIB
 
@@ -130,7 +131,7 @@ class ReadableArray:
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
         new_read()
-        return _indexing.read(self._reading.get(), index, self._context.threads)
+        return _indexing.read(self._source_for(index), index, self._context.threads)
 
     def __getitems__(self, rows: list[int]) -> list[Any]:
         """Several rows in one read; torch's DataLoader asks for its batches this way."""
@@ -149,7 +150,17 @@ class ReadableArray:
             out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
         """
         new_read()
-        return _indexing.read(self._reading.get(), index, self._context.threads, out)
+        return _indexing.read(self._source_for(index), index, self._context.threads, out)
+
+    def _source_for(self, index: Any) -> Source:
+        source = self._reading.get()
+        if self._reading is self._slot or not computes(source):
+            return source
+        box = _indexing.simple_box(index, source.layout.shape)
+        if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
+            return source
+        with self._context.within_memory():
+            return ready_to_read(source, box[0], self._context.threads, host.planning_memory())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -12,6 +12,7 @@ from dosna_like._formats.folder_store import backend_at
 from dosna_like._handles import arguments
 from dosna_like._handles.pool import Pool
 from dosna_like._handles.session import Session
+from dosna_like._system import host
 from dosna_like._system.urls import is_s3, refuse_keys
 
 
@@ -27,6 +28,8 @@ class Cluster(Mapping[str, Pool]):
             this process alone. The default is what DOSNA_LIKE_COMM names, or else the launcher's ranks:
             MPI's, or torch's under torchrun and Lightning.
         threads: For each rank. The default shares a host's cores among its ranks.
+        memory: What a rank may use in a collective call, in bytes or as text such as "8GiB". The default is
+            DOSNA_LIKE_MEMORY, or else half of the rank's share of what is free. No result depends on it.
         sync: By default, all that was written before a collective call, `flush` or `close` returns outlasts
             a power cut, and a cut damages nothing. With True, so does every write once it returns. False
             never waits for the disk, which suits scratch work.
@@ -46,6 +49,7 @@ class Cluster(Mapping[str, Pool]):
         mode: str = "a",
         comm: Any = None,
         threads: int | None = None,
+        memory: int | str | None = None,
         sync: bool | None = None,
         progress: bool | None = None,
         **options: Any,
@@ -55,6 +59,7 @@ class Cluster(Mapping[str, Pool]):
         backend = "zarr" if backend in (None, "hdf5") and is_s3(name) else backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)
+        self._session.memory = None if memory is None else host.as_bytes(memory, "memory")
         if mode == "r":
             self._session.allow_reading_alone()
         with self._session.collective(f"Cluster({name!r})", backend, mode, sync, options) as job:

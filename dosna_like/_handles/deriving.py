@@ -16,18 +16,31 @@ from dosna_like._engine.resolving import resolved
 from dosna_like._engine.scratch import Scratch
 from dosna_like._engine.target import check_size
 from dosna_like._formats.export import attrs_keeper
+from dosna_like._grid import clip
 from dosna_like._handles import arguments, attributes
 from dosna_like._handles.arguments import HaloLike, ShapeLike
 from dosna_like._handles.array import ReadableArray
 from dosna_like._handles.mapping import MapCall
 from dosna_like._handles.reducing import ReducibleArray, described
 from dosna_like._handles.slots import Slot
-from dosna_like._handles.writing import Options, OutputOptions, check_unnamed, persist, write
+from dosna_like._handles.writing import (
+    Options,
+    OutputOptions,
+    check_options,
+    check_unnamed,
+    chosen_chunks,
+    persist,
+    write,
+)
+from dosna_like._plan.explaining import Plan, explained
+from dosna_like._plan.resources import Resources
 from dosna_like._sources.arrays import wrap_array
 from dosna_like._sources.derived import derived_layout
 from dosna_like._sources.downsampling import METHODS
 from dosna_like._sources.losses import from_python
 from dosna_like._sources.shaping import Filled
+from dosna_like._sources.views import converted
+from dosna_like._system import host
 from dosna_like._system.s3 import Server, blobs_at
 from dosna_like._system.urls import refuse_keys
 from dosna_like.storage import Source
@@ -125,6 +138,34 @@ class DerivableArray(ReducibleArray):
                 x = (x + step * ndimage.laplace(x)).persist()
         """
         return self._stored("persist", None, {}, (), lambda job: self._sources(job)[0], keeps_attrs=True)
+
+    def explain(
+        self, *, ranks: int | None = None, memory: int | str | None = None, **output: Unpack[OutputOptions]
+    ) -> Plan:
+        """Return the plan of `copy(name, **output)`, which prints as a table. Independent; it reads no data.
+
+        The plan and each of its `passes` have the `memory` of a rank, and `bytes_read`, `bytes_exchanged`,
+        `bytes_scratch` and `bytes_written`, which are summed over the ranks and counted before compression.
+
+        Args:
+            ranks, memory: Those of the job to plan for. The defaults are this job's own.
+
+        Example:
+            print(ndimage.gaussian_filter(frames, 2).explain(ranks=64, memory="4GiB"))
+        """
+        check_options("explain", output)
+        pool, source = output.get("pool") or self._pool, self._slot.get()
+        if output.get("dtype") is not None:
+            source = converted(source, np.dtype(output["dtype"]))
+        context, like = pool._session if pool else self._context, source.layout
+        count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
+        with context.within_memory():
+            each = host.planning_memory() if memory is None else host.as_bytes(memory, "memory")
+        pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
+        chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
+        whole_chunks = not pool or pool._session.store.whole_chunks
+        resources = Resources(count, context.threads, each, pooled)
+        return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
 
     def export(
         self,

@@ -26,6 +26,7 @@ from dosna_like._handles.growth import agree_on_lengths
 from dosna_like._handles.slots import Slot
 from dosna_like._ranks import ALONE, Group, group_of, launch
 from dosna_like._ranks.choice import check_can_divide, current_group, follows_workers
+from dosna_like._sources.chunked import shared_cache
 from dosna_like._sources.origins import register
 from dosna_like._system import host
 from dosna_like.storage import Store, Volume
@@ -38,6 +39,7 @@ class Context:
     """
 
     def __init__(self, comm: Any = None, threads: int | None = None, progress: bool | None = None) -> None:
+        self.memory: int | None = None
         self.threads, self.progress, self.comm = threads or host.default_threads(), progress, comm
         self._known = comm if comm is None or isinstance(comm, Group) else group_of(comm)
 
@@ -70,13 +72,25 @@ class Context:
         """Make this rank's writes in place outlast a power cut."""
 
     @contextlib.contextmanager
+    def within_memory(self) -> Iterator[bool]:
+        """Meanwhile, the user's limit holds. Gives whether there is one."""
+        token, capacity = host.allowed.set(self.memory), shared_cache.capacity
+        try:
+            if limit := host.memory_setting():
+                shared_cache.capacity = min(capacity, limit // 8)
+            yield bool(limit)
+        finally:
+            shared_cache.capacity = capacity
+            host.allowed.reset(token)
+
+    @contextlib.contextmanager
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
         group = self.join_ranks()
         agree_on_lengths(group, call, arguments)
-        with group.collective(call, *arguments):
+        with self.within_memory() as limited, group.collective(call, *arguments, *["memory="] * limited):
             self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
             free_unused(group)
-            job = Job(call, group, self.threads, self.progress)
+            job = Job(call, group, self.threads, self.progress, limited=limited)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
                 yield job
 

@@ -1,6 +1,6 @@
 """NumPy's indexing, on top of reads and writes by region."""
 
-from dosna_like._indexing.plan import Selection, select
+from dosna_like._indexing.plan import Selection, select, simple_box
 from dosna_like._indexing.read import outer_regions, read, read_outer, read_region
 from dosna_like._indexing.rows import take_rows
 from dosna_like._indexing.write import arranged, write
@@ -13,6 +13,7 @@ __all__ = [
     "read_outer",
     "read_region",
     "select",
+    "simple_box",
     "take_rows",
     "write",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._grid import Array, Region, Shape, at
+from dosna_like._grid import Array, Region, Shape, at, contains, relative
 from dosna_like._sources.layouts import found_layout
 from dosna_like._system.files import Folder, origin_of_file
 from dosna_like.storage import Layout, Source
@@ -22,6 +22,25 @@ class Tiled(ABC):
     @abstractmethod
     def as_tiles(self) -> tuple[Array | None, Shape]:
         """All cells as full-size tiles that follow each other in C order, or None; and the tiles' shape."""
+
+
+class Windowed(Source):
+    """A source of which one box lies in memory, at the start of a buffer that may be larger."""
+
+    box: Region
+    buffer: Array
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = self.peek(region)
+
+    def peek(self, region: Region) -> Array:
+        return (
+            at(self.buffer, relative(region, self.box)) if contains(self.box, region) else self.beyond(region)
+        )
+
+    @abstractmethod
+    def beyond(self, region: Region) -> Array:
+        """The values of a region that the box does not contain."""
 
 
 class ArraySource(Source):

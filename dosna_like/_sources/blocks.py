@@ -1,4 +1,4 @@
-"""Choosing block shapes. The choice never depends on the ranks or threads, so neither do results."""
+"""The block shapes that suit a source. They never depend on the ranks, threads or memory."""
 
 import math
 from collections.abc import Callable
@@ -39,13 +39,13 @@ def plan_blocks(
     return widened(shape, blocks, lambda each: Cost(visits(shape, grain, each), math.prod(each) * itemsize))
 
 
-def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost]) -> Shape:
+def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest: int | None = None) -> Shape:
     """Double the blocks along the best axis, for as long as that saves work and they fit."""
-    now = cost(blocks)
+    now, largest = cost(blocks), LARGEST if largest is None else largest
     while now.repeats > _CHEAP:
         doubled = (clip((*blocks[:a], 2 * blocks[a], *blocks[a + 1 :]), shape) for a in range(len(shape)))
         options = [(cost(each), each) for each in doubled if each != blocks]
-        options = [option for option in options if option[0].nbytes <= max(LARGEST, 1.25 * now.nbytes)]
+        options = [option for option in options if option[0].nbytes <= max(largest, 1.25 * now.nbytes)]
         best = min(options, key=lambda option: (option[0].repeats, option[1]), default=None)
         if not best or best[0].repeats > 0.97 * now.repeats:
             break

@@ -131,7 +131,7 @@ def check_one_type(call: str, found: np.dtype[Any], other: np.dtype[Any], block:
 class Blockwise(Derived):
     """`func(*blocks)`, with `region=` if `with_region`. Without inputs, it is `func(region)`."""
 
-    rereads, tolerated = True, 2.0
+    local, rereads, tolerated = True, True, 2.0
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class Blockwise(Derived):
         self._follows = unchanged if follows is None else follows
         self._changed = self._follows != unchanged
         self._tiling = Tiling(layout.shape, blocking.result_blocks(layout.shape, self._follows))
-        self.decodes = True
+        self.decodes, self.overlaps = True, any(map(any, blocking.halo))
 
     def blocks(self, chunks: Shape) -> Shape:
         """Very many tiny blocks go in groups, each of which is read and written at once."""

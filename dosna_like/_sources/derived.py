@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -55,6 +55,10 @@ class Derived(Source, Cached):
 
     selects = False
     """True if it only moves its inputs' values, as a view does."""
+    local = False
+    """True if it can compute any region, from just what `needs` names. A sweep takes only such steps."""
+    overlaps = False
+    """True if neighbouring regions need some of the same cells."""
     rereads = False
     """True if `compute` may read what it needs in several, overlapping parts."""
     cell_bytes = 0
@@ -137,15 +141,15 @@ class Derived(Source, Cached):
             return planning.copy_blocks(self, chunks)
         smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(self)) or None
         itemsize = max(node.layout.dtype.itemsize for node in graph(self))
-        return planning.cheap_blocks(self.layout.shape, chunks, itemsize, self._cost, smallest)
+        return planning.cheap_blocks(self.layout.shape, chunks, itemsize, self.cost, smallest)
 
     @functools.cached_property
     def read_chunks(self) -> Shape:
         """The least multiple of its chunks that is worth computing alone."""
         layout = self.layout
-        return planning.widened(layout.shape, layout.chunks, self._cost) if self.computes else layout.chunks
+        return planning.widened(layout.shape, layout.chunks, self.cost) if self.computes else layout.chunks
 
-    def _cost(self, blocks: Shape) -> planning.Cost:
+    def cost(self, blocks: Shape) -> planning.Cost:
         """Of the block in the middle, with each step weighted by its size."""
         tiling = Tiling(self.layout.shape, blocks)
         if not len(tiling):
@@ -228,6 +232,15 @@ def computes(source: Source) -> bool:
 def graph(source: Source) -> list[Source]:
     """The source and all under it, each before its own inputs."""
     return [source, *source.below] if isinstance(source, Derived) else [source]
+
+
+def with_replacements(sources: Sequence[Source], new: Mapping[Source, Source]) -> list[Source]:
+    """Several graphs, with other sources of the same values in place of some. They still share steps."""
+    made = dict(new)
+    for node in (node for source in sources for node in reversed(graph(source)) if new):
+        if isinstance(node, Derived) and node not in made and any(each in made for each in node.inputs):
+            made[node] = node.over([made.get(each, each) for each in node.inputs])
+    return [made.get(source, source) for source in sources]
 
 
 def operands(source: Source) -> list[Source]:

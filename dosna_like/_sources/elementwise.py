@@ -54,6 +54,8 @@ class _Program(NamedTuple):
 class Elementwise(Derived):
     """`operands` are sources and scalars. Their shapes are broadcast, with `shape` too if that is given."""
 
+    local = True
+
     def __init__(self, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> None:
         sources = [each for each in operands if isinstance(each, Source)]
         shape = _broadcast(shape, *(each.layout.shape for each in sources))

@@ -22,8 +22,8 @@ class Piecewise(Derived):
 
     def __init__(self, source: Source, layout: Layout, smallest: Shape) -> None:
         super().__init__([source], layout)
-        self._piece = clip(layout.shape, layout.shape)  # So that `_cost` sees each candidate in one piece.
-        self._piece = planning.widened(layout.shape, clip(smallest, layout.shape), self._cost)
+        self._piece = clip(layout.shape, layout.shape)  # So that `cost` sees each candidate in one piece.
+        self._piece = planning.widened(layout.shape, clip(smallest, layout.shape), self.cost)
 
     @abstractmethod
     def reads(self, piece: Region) -> Iterable[Region]:

@@ -38,6 +38,7 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 LARGE_RESULT = 1 << 20
 """Cells. A result that has more is in memory whole only if it is asked for."""
 _DEPTH, _MOST_CELLS = 32, 1 << 22
+_LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
 
 
 class Reduction(NamedTuple):
@@ -140,6 +141,8 @@ class Reduced(AlongAxes):
             dtype = np.asarray(method.result(method.of_block(np.zeros(one, layout.dtype), whole(one)))).dtype
         super().__init__(source, axes, dtype)
         scan, others = scan_blocks(source, axes), [axis for axis in range(len(one)) if axis not in axes]
+        self.leaves = scan
+        """The blocks of the input whose results are merged. The bits depend on them alone."""
         self._tile = collapsed(scan, axes)
         self._steps = Tiling(collapsed(layout.shape, others), collapsed(scan, others))
         if self.is_large:  # Small chunks leave many ranks something to do.
@@ -188,6 +191,9 @@ class Percentiles(AlongAxes):
         super().__init__(source, axes, wanted.dtype, wanted.fractions.shape)
         self.wanted, self.skipna = wanted, skipna
         self._count = math.prod(source.layout.shape[axis] for axis in axes)
+        like = source.layout
+        self.sorts = len(axes) < len(like.shape) and self._count * like.dtype.itemsize <= _LONGEST_SORTED
+        """False if a collective call must search for the values instead."""
         self.cell_bytes = 64 + self._count * (source.layout.dtype.itemsize + 1) // max(
             1, wanted.fractions.size
         )

@@ -13,7 +13,7 @@ from dosna_like.storage import Layout, Source
 class Stencil(Derived):
     """`modes` has SciPy's boundary mode for each axis."""
 
-    tolerated = 2.5
+    local, overlaps, tolerated = True, True, 2.5
 
     def __init__(self, source: Source, layout: Layout, halo: Halo, modes: Sequence[str]) -> None:
         super().__init__([source], layout)

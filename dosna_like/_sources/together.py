@@ -13,7 +13,7 @@ from dosna_like.storage import Source
 class Together(Derived):
     """Its inputs have one shape. For a block, it gives the list of their values."""
 
-    tolerated = math.inf
+    local, tolerated = True, math.inf
 
     def __init__(self, sources: Sequence[Source]) -> None:
         distinct = list({id(each): each for each in sources}.values())

@@ -49,7 +49,7 @@ def attrs_left_out(source: Source) -> list[str]:
 class View(Transparent):
     """`picks` has an entry per axis of the source. `axes` lists those that remain; None adds one."""
 
-    selects = True
+    local, selects = True, True
 
     def __init__(self, source: Source, picks: Sequence[Pick], axes: Sequence[int | None]) -> None:
         self.picks, self.axes = picks, axes
@@ -202,6 +202,8 @@ def transposed(source: Source, axes: Sequence[int] | None) -> View:
 
 class Cast(Transparent):
     """The same cells under another layout. A change of type notes the values that it loses."""
+
+    local = True
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.selects = layout.dtype == source.layout.dtype

@@ -1,9 +1,12 @@
 """This rank's share of its host."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +22,7 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+_LEAST_MEMORY = 16 * MIB
 _UNLIMITED = 1 << 62  # Version 1 shows a larger number where there is no limit.
 
 
@@ -90,8 +94,44 @@ def host_memory() -> int:
     return min([free, *_cgroup_memory()])
 
 
+allowed = contextvars.ContextVar[int | None]("allowed", default=None)
+"""The `memory` of the cluster whose collective call is running."""
+
+
+def as_bytes(value: object, name: str) -> int:
+    """A number of bytes, or text such as "8GiB". As in Slurm, a plain "G" is binary too."""
+    if found := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?b)?|b?)", str(value).strip().lower()):
+        number, prefix, ending = found.groups()
+        count = int(float(number) * (1000 if ending == "b" else 1024) ** " kmgt".index(prefix or " "))
+        if count >= _LEAST_MEMORY:
+            return count
+    raise ValueError(f'{name} must be at least 16 MiB, in bytes or as text such as "8GiB", not {value!r}')
+
+
+def memory_setting() -> int | None:
+    text = os.environ.get("DOSNA_LIKE_MEMORY")
+    return allowed.get() or (as_bytes(text, "DOSNA_LIKE_MEMORY") if text else None)
+
+
 def rank_memory() -> int:
-    return host_memory() // local_ranks()
+    """What needs more than this is refused."""
+    share = host_memory() // local_ranks()
+    return min(share, memory_setting() or share)
+
+
+def planning_memory() -> int:
+    """What a plan may count on."""
+    return rank_memory() // (1 if memory_setting() else 2)
+
+
+def pooled_memory(each: int, ranks: int) -> int:
+    """How much of the memory of ranks that have `each` may hold data that all of them read."""
+    room = each * ranks // 2
+    return (
+        room
+        if ranks == 1
+        else min(room, shutil.disk_usage(SHARED_FOLDER).free * ranks // (2 * local_ranks()))
+    )
 
 
 @functools.cache

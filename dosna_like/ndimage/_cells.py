@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import Array, Shape, grid_shape, stretches
-from dosna_like._sources.arrays import Tiled
+from dosna_like._grid import Array, Region, Shape, contains, grid_shape, stretches
+from dosna_like._sources.arrays import Tiled, Windowed
 from dosna_like._sources.halo import source_index
 from dosna_like._spans import c_strides
 from dosna_like.storage import Source
@@ -68,11 +68,13 @@ class Tiles(NamedTuple):
 
     shape: Shape
     tile: Shape
+    corner: Shape = ()
+    """The index of its first cell, if it is a part of a larger array."""
 
     def offsets(self, axis: int, indices: Array) -> Array:
         """A cell's offset is the sum of these over the axes."""
         strides = c_strides((*grid_shape(self.shape, self.tile), *self.tile), 1)
-        positions, cells = np.divmod(indices, self.tile[axis])
+        positions, cells = np.divmod(indices - (self.corner[axis] if self.corner else 0), self.tile[axis])
         offsets: Array = positions * strides[axis] + cells * strides[len(self.tile) + axis]
         return offsets
 
@@ -96,13 +98,16 @@ def row_starts(tiles: Tiles) -> Array:
     return starts.reshape(tiles.shape[0], -1)
 
 
-def in_place(source: Source) -> tuple[Array, Tiles] | None:
+def in_place(source: Source, needed: Region) -> tuple[Array, Tiles] | None:
     """The source's own memory, flat, if the kernel can read its type and its runs can fill vectors."""
-    reader = source.pinned()
+    reader, corner = source.pinned(), tuple[int, ...]()
     shape, dtype = reader.layout.shape, reader.layout.dtype
     array, tile = reader.as_tiles() if isinstance(reader, Tiled) else (reader.as_array(), shape)
+    if isinstance(reader, Windowed) and contains(reader.box, needed):
+        array, corner = reader.buffer, tuple(part.start for part in reader.box)
+        shape = tile = array.shape
     if array is None or not array.flags.c_contiguous:
         return None
     if not dtype.isnative or dtype.char in "?e" or tile[-1] < min(_SHORTEST_RUN, shape[-1]):
         return None
-    return array.reshape(-1), Tiles(shape, tile)
+    return array.reshape(-1), Tiles(shape, tile, corner)

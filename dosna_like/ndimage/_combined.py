@@ -14,6 +14,8 @@ from dosna_like.storage import Layout, Source
 class Combination(Derived):
     """The inputs have the result's shape."""
 
+    local = True
+
     def __init__(self, inputs: Sequence[Source], layout: Layout) -> None:
         super().__init__(inputs, layout)
         self.decodes, self.cell_bytes = True, (32 if layout.dtype.kind in "iu" else 2 * layout.dtype.itemsize)

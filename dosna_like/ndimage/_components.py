@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import Sink, run
+from dosna_like._engine.runner import run
+from dosna_like._engine.sinks import Sink
 from dosna_like._grid import MIB, Array, Region, Shape, Tiling, cells, cut, extent, relative, whole
 from dosna_like._sources.blocks import halo_blocks
 from dosna_like._sources.derived import Derived, Need, Parts

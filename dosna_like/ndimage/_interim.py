@@ -1,8 +1,10 @@
 """What one pass of an operation leaves in scratch for the next."""
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import DraftSink, run, scratch_layout
+from dosna_like._engine.runner import run
+from dosna_like._engine.sinks import DraftSink
 from dosna_like._grid import Array, Region, Shape
+from dosna_like._plan.stages import scratch_layout
 from dosna_like.storage import Draft, Source
 
 

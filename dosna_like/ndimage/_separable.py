@@ -125,8 +125,10 @@ class _Work:
         self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
         self._wide = math.prod(sizes[1:]) >= _kernel.SHORT_ROW
-        stored = in_place(source) if self._wide and not self._early else None
-        self._reaches = _reaches(passes, region, source.layout.shape, _VECTOR if stored else 1)
+        self._reaches = _reaches(passes, region, source.layout.shape, _VECTOR)
+        needed = tuple(slice(each.reads[0][0].start, each.reads[-1][0].stop) for each in self._reaches)
+        if not (stored := in_place(source, needed) if self._wide and not self._early else None):
+            self._reaches = _reaches(passes, region, source.layout.shape, 1)
         self._stored = None if -1 in self._reaches[0].edges else stored  # It has no plane of `cval`.
         self._lengths = [each.length for each in self._reaches]
         self._edges = np.array([at for each in passes for at in self._reaches[each.axis].edges], np.int64)

@@ -49,9 +49,9 @@ def _summing(results: int, nbytes: int) -> Any:
             values = _converted(builder, values, given, weight, vector(weight))
             for result in which:
                 factor = builder.load(builder.gep(weights, [builder.sub(step, number(result))]))
-                product = builder.fmul(values, _repeated(builder, factor, lanes), flags=["contract"])
-                # "contract" allows a fused multiply-add and nothing else, so NaN and inf keep their meaning.
-                total = builder.fadd(builder.load(totals[result]), product, flags=["contract"])
+                total = _multiply_add(
+                    builder, values, _repeated(builder, factor, lanes), builder.load(totals[result])
+                )
                 builder.store(total, totals[result])
 
         zero = ir.Constant(vector(weight), [-0.0] * lanes)
@@ -73,6 +73,14 @@ def _summing(results: int, nbytes: int) -> Any:
         return numba.void(work, data, rows, weights, *[numba.int64] * 5), generate
 
     return intrinsic(typed)
+
+
+def _multiply_add(builder: Any, values: Any, factors: Any, total: Any) -> Any:
+    """Left to itself, LLVM fuses either product of the first two, and the bits would depend on the block."""
+    vector = values.type
+    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
+    return builder.call(function, [values, factors, total])
 
 
 def _prefetch(builder: Any, place: Any, nbytes: int) -> None:

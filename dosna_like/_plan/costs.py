@@ -1,0 +1,64 @@
+"""What a graph costs in blocks of some shape. It is found from a few blocks, alike on every rank."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+from dosna_like._grid import Region, Shape, Tiling
+from dosna_like._sources.derived import Derived, computes, demands, graph, working_memory
+from dosna_like._sources.elementwise import Elementwise
+from dosna_like.storage import Source
+
+COPYING, DECODING, SHUFFLING, SPILLING = 0.25, 2.0, 0.5, 2.0
+"""The time for a cell, over that of filtering it."""
+_SAMPLES = 16
+
+
+def _samples(tiling: Tiling, count: int) -> list[Region]:
+    """Spread by the golden ratio, which no grid is in step with."""
+    total = len(tiling)
+    numbers = (
+        range(total) if total <= count else [int((0.5 + n * 0.6180339887) % 1 * total) for n in range(count)]
+    )
+    return [tiling[number] for number in numbers]
+
+
+def block_memory(source: Source, blocks: Shape) -> int:
+    regions = _samples(Tiling(source.layout.shape, blocks), 4 if computes(source) else 1)
+    first = Tiling(source.layout.shape, blocks)[0]  # No block is larger.
+    return max(working_memory(demands(source, region, into_views=False)) for region in [first, *regions])
+
+
+def efforts(source: Source, blocks: Shape) -> dict[Source, float]:
+    """The cells that all blocks together compute, decode or read of each source, down to the operands."""
+    tiling = Tiling(source.layout.shape, blocks)
+    found: dict[Source, list[int]] = {}
+    pieces: dict[Source, list[int]] = {}
+    for region in _samples(tiling, _SAMPLES):
+        for each in demands(source, region, into_views=False):
+            if each.boxes:
+                found.setdefault(each.node, []).append(each.effort())
+                if isinstance(each.node, Derived):
+                    pieces.setdefault(each.node, []).append(each.node.piece_count(each.boxes[0]))
+    reads = {source: float(len(tiling))}
+    for step in (node for node in graph(source) if isinstance(node, Derived)):
+        computed = reads[step] * statistics.fmean(pieces.get(step, [1]))
+        for position, inner in enumerate(step.inputs):
+            reads[inner] = max(reads.get(inner, 1), computed * step.share_of(position))
+    return {node: statistics.fmean(found[node]) * reads[node] for node in graph(source) if node in found}
+
+
+def time_for(work: Mapping[Source, float]) -> float:
+    """Of some `efforts`, counted in cells of a filter."""
+    return sum(_weight(node) * count for node, count in work.items())
+
+
+def _weight(node: Source) -> float:
+    if isinstance(node, Derived) and node.computes:
+        return COPYING if node.selects or isinstance(node, Elementwise) else 1.0
+    return DECODING if node.decodes else COPYING
+
+
+def idling(tasks: int, ranks: int) -> float:
+    """How much longer equal tasks take because they do not go evenly into the ranks."""
+    return math.ceil(tasks / ranks) * ranks / tasks if tasks else 1.0

@@ -1,0 +1,232 @@
+"""The stages that compute a graph: each is dealt out in blocks, and all but the last keep their result.
+
+Where the blocks of two steps cross, the first becomes a stage of its own. Its result is shuffled through the
+ranks' memory if it fits there, and else spilled to scratch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from dosna_like._grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow
+from dosna_like._plan import costs
+from dosna_like._plan.resources import Place, Resources, Temporary
+from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep
+from dosna_like._sources import blocks as planning
+from dosna_like._sources.blockwise import Blockwise
+from dosna_like._sources.derived import Derived, computes, demands, graph, with_replacements
+from dosna_like._sources.views import blocks_for
+from dosna_like.storage import Layout, Source
+
+_SHORTEST_RUN, _LONG_RUN, _LARGEST_COPY = 64 * KIB, MIB, 256 * MIB
+_KEEPING = {"memory": costs.SHUFFLING, "scratch": costs.SPILLING}
+_FOR_RESUMING = Resources(1, 1, 4096 * MIB, 0)
+
+
+class Stage(NamedTuple):
+    source: Source
+    blocks: Shape
+    sweep: Sweep | None = None
+    makes: Temporary | None = None
+    """None for the last, whose blocks go to the caller's sink."""
+    regroups: bool = False
+    """True if it only cuts the result of the stage before into whole chunks."""
+
+    def efforts(self) -> dict[Source, float]:
+        return costs.efforts(self.source, self.sweep.run if self.sweep else self.blocks)
+
+    def time(self, ranks: int) -> float:
+        layout = self.source.layout
+        keeping = _KEEPING.get(self.makes.place, 0) if self.makes else 0
+        idling = costs.idling(len(Tiling(layout.shape, self.blocks)), ranks)
+        own = self.sweep.time if self.sweep else costs.time_for(self.efforts()) * idling
+        return own + keeping * math.prod(layout.shape)
+
+
+def is_small(source: Source, resources: Resources) -> bool:
+    return all(node.layout.nbytes <= resources.small for node in graph(source))
+
+
+def stages_for(
+    source: Source,
+    blocks: Shape,
+    resources: Resources,
+    unit: Shape | None = None,
+    makes: Temporary | None = None,
+) -> list[Stage]:
+    """The last stage has these blocks. If `unit` is given, it may have other multiples of that."""
+    earlier: list[Stage] = []
+    if not math.prod(source.layout.shape):
+        return [Stage(source, blocks, None, makes)]
+    while True:
+        stage = Stage(
+            source, own := _fitting(source, blocks, unit, resources), _sweep(source, own, resources), makes
+        )
+        if not (node := _wasteful(stage, resources)):
+            return [*earlier, stage]
+        place, asked = resources.place_for(node.layout.nbytes), _asked_of(node, stage)
+        assert place
+        if node is source and unit and not computes(node):
+            made, blocks = _long_runs(node.layout, _own_blocks(node), blocks, place, resources)
+            earlier += kept(node, place, resources, made, blocks)
+        else:
+            earlier += kept(node, place, resources, None, asked)
+        temporary = earlier[-1].makes
+        assert temporary
+        (source,), resources = with_replacements([source], {node: temporary}), resources.less(temporary)
+
+
+def kept(
+    source: Source,
+    place: Place,
+    resources: Resources,
+    blocks: Shape | None = None,
+    asked: Shape | None = None,
+) -> list[Stage]:
+    """Stages whose last keeps all of a source, for reads of about the shape `asked`."""
+    blocks = blocks or _own_blocks(source)
+    chunks = source.layout.chunks if place == "every rank" else _tiles(source.layout, blocks, asked or blocks)
+    temporary = Temporary(scratch_layout(source.layout, chunks), place)
+    return stages_for(source, blocks, resources.less(temporary), None, temporary)
+
+
+def stages_to_store(
+    source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, resources: Resources
+) -> list[Stage]:
+    """What a run that `resumes` has finished stays valid with any resources."""
+    layout, blocks = source.layout, blocks_for(source, chunks)
+    aligned = divides(chunks, blocks, layout.shape)
+
+    def in_own_blocks(resources: Resources) -> list[Stage]:
+        if aligned or not (whole_chunks or resumes):
+            return stages_for(source, blocks, resources, chunks if aligned else None)
+        # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
+        place: Place = "memory" if layout.nbytes <= resources.pooled and not resumes else "scratch"
+        last = planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize)
+        stages = kept(source, place, resources, blocks, None if resumes else last)
+        assert stages[-1].makes
+        return [*stages, Stage(stages[-1].makes, last, regroups=True)]
+
+    def in_chunks(resources: Resources) -> list[Stage]:
+        return stages_for(
+            source, planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize), resources
+        )
+
+    if isinstance(source, Blockwise) or not can_sweep(source) or is_small(source, resources):
+        return in_own_blocks(resources)
+    basis = _FOR_RESUMING if resumes else resources
+    plans: dict[Callable[[Resources], list[Stage]], list[Stage]] = {in_own_blocks: in_own_blocks(basis)}
+    if (len(plans[in_own_blocks]) > 1 or _repeats_work(source, blocks)) and (other := in_chunks(basis))[
+        -1
+    ].sweep:
+        plans[in_chunks] = other
+    best = min(plans, key=lambda way: sum(x.time(basis.ranks) for x in plans[way]) if len(plans) > 1 else 0)
+    return best(resources) if resumes else plans[best]
+
+
+def scratch_layout(layout: Layout, chunks: Shape) -> Layout:
+    return Layout(layout.shape, layout.dtype, chunks, np.zeros((), layout.dtype)[()])
+
+
+def _own_blocks(source: Source) -> Shape:
+    layout = source.layout
+    if computes(source):
+        return blocks_for(source, layout.chunks)
+    return planning.plan_blocks(
+        layout.shape, layout.chunks, layout.dtype.itemsize, smallest=4 * planning.SMALLEST
+    )
+
+
+def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resources) -> Shape:
+    """The blocks, halved for as long as one would not fit in memory."""
+    if (
+        unit is None
+        or resources.for_blocks > 16 * planning.LARGEST
+        or (computes(source) and not can_sweep(source))
+    ):
+        return blocks
+    while not isinstance(source, Blockwise) and 2 * costs.block_memory(source, blocks) > resources.for_blocks:
+        counts = [-(-block // step) for block, step in zip(blocks, unit, strict=True)]
+        if max(counts, default=1) == 1:
+            break
+        axis = counts.index(max(counts))
+        blocks = (*blocks[:axis], counts[axis] // 2 * unit[axis], *blocks[axis + 1 :])
+    return blocks
+
+
+def _repeats_work(source: Source, blocks: Shape) -> bool:
+    at_once = costs.time_for(costs.efforts(source, source.layout.shape))
+    return costs.time_for(costs.efforts(source, blocks)) > 1.3 * at_once
+
+
+def _sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | None:
+    """One that is quicker than taking the blocks one by one."""
+    if (
+        not resources.sweeps
+        or is_small(source, resources)
+        or not can_sweep(source)
+        or not _repeats_work(source, blocks)
+    ):
+        return None
+    sweep = best_sweep(source, blocks, resources)
+    return sweep if sweep and sweep.time < Stage(source, blocks).time(resources.ranks) else None
+
+
+def _wasteful(stage: Stage, resources: Resources) -> Source | None:
+    """The step nearest to the result that would be computed, or decoded, more often than keeping it costs."""
+    source, shape = stage.source, stage.source.layout.shape
+    limits = {node: limit for node in graph(source) if (limit := _tolerance(node, resources)) < math.inf}
+    if stage.makes or (computes(source) and divides(blocks_for(source, stage.blocks), stage.blocks, shape)):
+        limits.pop(source, None)
+    work = stage.efforts() if limits else {}
+    return next(
+        (x for x, limit in limits.items() if work.get(x, 0) > limit * math.prod(x.layout.shape)), None
+    )
+
+
+def _tolerance(node: Source, resources: Resources) -> float:
+    place = resources.place_for(node.layout.nbytes)
+    if isinstance(node, Derived) and node.computes:
+        return node.tolerated if place and node.layout.dtype.kind in "biufcSV" else math.inf
+    if not node.decodes or place in (None, "every rank"):
+        return math.inf
+    # The ranks share the bandwidth of one file system, while that of their memory adds up.
+    return 1.1 + 1 / resources.ranks if place == "memory" else planning.TOLERATED_DECODES
+
+
+def _asked_of(node: Source, stage: Stage) -> Shape | None:
+    """The extent of what the first block reads of a source."""
+    region = Tiling(stage.source.layout.shape, stage.sweep.slab if stage.sweep else stage.blocks)[0]
+    boxes = next(each.boxes for each in demands(stage.source, region) if each.node is node)
+    return extent(bounding(boxes)) if boxes else None
+
+
+def _shared_part(shape: Shape, written: Shape, read: Shape) -> Shape:
+    """A tile of which the written blocks consist, and of which a read uses all that it can."""
+    return clip([b if a >= n else a for n, a, b in zip(shape, written, read, strict=True)], shape)
+
+
+def _tiles(layout: Layout, written: Shape, read: Shape) -> Shape:
+    """Chunks in which a kept result is both written and read in long runs."""
+    tile = _shared_part(layout.shape, written, read)
+    whole = [axis for axis in reversed(range(len(tile))) if written[axis] >= layout.shape[axis]]
+    return grow(tile, layout.shape, _SHORTEST_RUN // layout.dtype.itemsize, whole)
+
+
+def _long_runs(
+    layout: Layout, written: Shape, read: Shape, place: Place, resources: Resources
+) -> tuple[Shape, Shape]:
+    """The blocks of both halves of a spill, doubled in turn until the tiles that they share are large."""
+    shape, itemsize, both = layout.shape, layout.dtype.itemsize, [written, read]
+    workers = resources.ranks * resources.threads
+    most = min(_LARGEST_COPY, resources.for_blocks // (4 * resources.threads), layout.nbytes // (8 * workers))
+    while place == "scratch" and math.prod(_shared_part(shape, *both)) * itemsize < _LONG_RUN:
+        side = int(math.prod(both[1]) < math.prod(both[0]))
+        own, other = both[side], both[1 - side]
+        axes = [axis for axis in range(len(shape)) if own[axis] < other[axis]]
+        if not axes or 2 * math.prod(own) * itemsize > most:
+            break
+        both[side] = clip([n * (1 + (axis == axes[-1])) for axis, n in enumerate(own)], shape)
+    return both[0], both[1]
