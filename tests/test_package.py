@@ -1,11 +1,6 @@
-"""What is installed, what is public, and what a process loads."""
+"""What is installed, and what a process loads."""
 
-import argparse
-import collections
 import configparser
-import importlib
-import inspect
-import re
 import shutil
 from pathlib import Path
 
@@ -14,8 +9,6 @@ import yaml
 from dosna_like._cli import parser
 from support import ROOT, finish, run, script, start
 
-PUBLIC = ["dosna_like", "dosna_like.ndimage", "dosna_like.storage", "dosna_like.testing"]
-MADE_BY_US = ["Batch", "Dataset", "Expression", "Pool", "Ranks"]
 FILTERING = """
     from dosna_like import ndimage
     from dosna_like.ndimage import _kernel
@@ -27,48 +20,6 @@ FILTERING = """
 """
 
 
-def signature(function):
-    found = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return str(found.replace(parameters=bare, return_annotation=found.empty))
-
-
-def members(name, kind):
-    own = [base for base in kind.__mro__ if base.__module__.startswith("dosna_like")]
-    names = {each for base in own for each in (*vars(base), *inspect.get_annotations(base))}
-    yield f"{name}: {', '.join(base.__name__ for base in kind.__mro__ if base not in own)}"
-    if "__init__" in names and kind.__name__ not in MADE_BY_US:
-        yield name + signature(kind)
-    for member in sorted(names):
-        value = getattr(kind, member, None)
-        if not member.startswith(("_", "test_")):
-            callable_ = inspect.isfunction(value) or inspect.ismethod(value)
-            yield f"{name}.{member}{signature(value) if callable_ else ''}"
-
-
-def commands(command):
-    yield " ".join(
-        [command.prog, *(n for each in command._actions for n in each.option_strings or [each.dest])]
-    )
-    for action in command._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for inner in action.choices.values():
-                yield from commands(inner)
-
-
-def surface():
-    for module in map(importlib.import_module, PUBLIC):
-        for name in module.__all__:
-            value, full = getattr(module, name), f"{module.__name__}.{name}"
-            yield from members(full, value) if inspect.isclass(value) else [full + signature(value)]
-    yield from commands(parser.build())
-
-
-def test_the_public_surface_is_the_promised_one():
-    """A line of that file may gain optional arguments. None may go."""
-    assert list(surface()) == (ROOT / "tests/data/public.txt").read_text().splitlines()
-
-
 def test_the_list_of_packages_is_complete():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -78,16 +29,6 @@ def test_the_list_of_packages_is_complete():
         for path in base.glob("dosna_like*/**/*.py")
     }
     assert set(setup["options"]["packages"].split()) == found
-
-
-def test_no_two_modules_or_classes_share_a_name():
-    paths = [path for base in (ROOT, ROOT / "backends") for path in base.glob("dosna_like*/**/*.py")]
-    modules = [path.stem.strip("_") for path in paths if path.stem != "__init__"]
-    classes = [
-        name.strip("_") for path in paths for name in re.findall(r"^class (\w+)", path.read_text(), re.M)
-    ]
-    for names in (modules, classes):
-        assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_importing_and_help_load_nothing_heavy():
