@@ -1,5 +1,6 @@
 """Lazy reductions, `compute`, `store` and `persist`: their values, and what they compute only once."""
 
+import contextvars
 import gc
 import os
 
@@ -178,3 +179,44 @@ def test_what_is_persisted_in_scratch_goes_when_the_program_ends(tmp_path, ranks
     (tmp_path / "scratch").mkdir()
     run(code, ranks, {"DOSNA_LIKE_SCRATCH": str(tmp_path / "scratch")}, cwd=tmp_path)
     assert not os.listdir(tmp_path / "scratch")
+
+
+def test_store_gives_its_new_names_up_if_another_job_takes_one(disk):
+    x = disk.create_dataset("x", data=ARRAY)
+
+    def racing(block):
+        dn.Cluster(disk._session.name, comm="self")[disk.name].create_dataset("second", data=[1])
+        return block
+
+    once = dn.asdataset(np.ones(1)).map(lambda block: contextvars.Context().run(racing, block), dtype="f8")
+    with pytest.raises(dn.AlreadyExistsError):
+        disk.store({"x": (x + 1, {"overwrite": True}), "first": x, "second": once})
+    assert list(disk) == ["second", "x"] and disk["second"][:].tolist() == [1]
+    assert_same(x[...], ARRAY)
+
+
+def test_store_names_what_is_wrong_with_an_entry_on_every_rank(x, pool):
+    for results in ([x], {"a": ndimage.label(x > 0)}, {"a": None}):
+        with pytest.raises(TypeError, match=r"store\(\) (takes a dict|needs for 'a')"):
+            pool.store(results)
+    if dn.mpi_size() > 1:
+        with pytest.raises(dn.CollectiveError, match="same collective calls"):
+            pool.store({"a": None if dn.mpi_rank() else ARRAY})
+    assert list(pool) == ["x"]
+
+
+def test_each_computed_array_is_the_callers_own(x):
+    first, second = dn.compute(e := x + 1, e)
+    assert not np.shares_memory(first, second)
+
+
+def test_a_pool_can_go_while_a_result_from_it_is_persisted(x, pool):
+    kept = (x + 1).persist()
+    pool._session.store.delete_pool(pool.name)
+    assert_same(kept[...], ARRAY + 1)
+
+
+def test_a_table_takes_a_reduction_of_each_row_but_none_that_all_rows_need(x):
+    assert_same(dn.Table({"sum": x.lazy.sum((1, 2))})["sum"][:], ARRAY.sum((1, 2)))
+    with pytest.raises(ValueError, match="needs the same lazy reduction"):
+        dn.Loader({"x": x - x.lazy.mean(0)}, 4)

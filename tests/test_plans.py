@@ -285,3 +285,17 @@ def test_a_read_by_index_computes_each_step_once():
         patch.setattr(blocks, "SMALLEST", 1)
         assert_same(e[:, 5:21], -array.cumsum(0)[:, 5:21])
     assert len(calls) == 24
+
+
+@pytest.mark.collective
+def test_every_kind_of_output_makes_do_with_little_memory(folder):
+    pool = dn.Cluster(folder / "store", memory="16MiB", sync=False).create_pool("p")
+    array = np.random.default_rng(0).random((96, 160, 160), "f4")
+    x = pool.create_dataset("x", data=array, chunks=(1, -1, -1), compression="lz4")
+    smooth, sinograms = ndimage.gaussian_filter(x, 1), {"chunks": (-1, 1, -1)}
+    stored = pool.store({"a": smooth, "b": -smooth, "c": (x, sinograms)})
+    smooth.export(folder / "a.npy")
+    for found in (smooth.copy("d"), stored["a"], -stored["b"], np.load(folder / "a.npy")):
+        assert_same(found[40:50], smooth[40:50])
+    for found in (stored["c"], x.copy("e", **sinograms)):
+        assert_same(found[...], array)

@@ -12,7 +12,7 @@ from typing import Any
 from dosna_like._compression import writable
 from dosna_like._engine.job import Job
 from dosna_like._engine.pyramid import write_pyramid
-from dosna_like._engine.runner import run
+from dosna_like._engine.runner import run_in_multiples
 from dosna_like._engine.scratch import Scratch
 from dosna_like._engine.sinks import Sink
 from dosna_like._engine.target import check_dtype
@@ -35,7 +35,7 @@ from dosna_like._geometry import Geometry, dimensions, from_dimensions, is_skewe
 from dosna_like._grid import KIB, Array, Region, Shape, clip
 from dosna_like._ranks import Group
 from dosna_like._sources.blocks import LARGEST
-from dosna_like._sources.views import aligned_blocks, rearranged
+from dosna_like._sources.views import rearranged
 from dosna_like._system import coherence, workspace
 from dosna_like._system.blobs import Blobs, FolderBlobs
 from dosna_like._system.publishing import end_killed_swaps, move_into_place, swap_into_place
@@ -120,7 +120,7 @@ def export(
         contextlib.closing(kind(draft, header, job.group)) as writer,
         job.group.together(),
     ):
-        run(job, source, aligned_blocks(source, unit), _WriterSink(writer.write, layout.dtype.itemsize))
+        run_in_multiples(job, source, unit, _WriterSink(writer.write, layout.dtype.itemsize))
         writer.finish()
 
 
@@ -165,12 +165,7 @@ def _write_array(job: Job, source: Source, header: formats.Header, blobs: Blobs)
     job.group.first(describe)
     filler = ChunkFiller(blobs.at("/".join(parts)), layout, documents[-1])
     with contextlib.closing(filler), job.group.together():
-        run(
-            job,
-            source,
-            aligned_blocks(source, layout.chunks),
-            _WriterSink(filler.write, layout.dtype.itemsize),
-        )
+        run_in_multiples(job, source, layout.chunks, _WriterSink(filler.write, layout.dtype.itemsize))
         filler.flush()
     return documents[0]
 

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import run_together
+from dosna_like._engine.runner import joined, run
 from dosna_like._engine.sinks import Sink
 from dosna_like._grid import Array, Region, Shape, Tiling, whole
 from dosna_like._sources.derived import computes
@@ -75,11 +75,10 @@ def fold_along(
         return [[(whole(collapsed(shape, axes)), value)] for value in found]
 
     sinks = [_Fold(Tiling(shape, blocks), axes, each) for each in foldings]
-    run_together(
-        job, [(x.source, sink) for x, sink in zip(foldings, sinks, strict=True)], blocks, sinks[0].numbers()
-    )
+    source, sink = joined([(each.source, own) for each, own in zip(foldings, sinks, strict=True)])
+    run(job, source, blocks, sink, sinks[0].numbers())
     with np.errstate(all="ignore"):
-        trees = [job.group.fold(sink.tree.nodes, sink.combine) for sink in sinks]
+        trees = [job.group.fold(each.tree.nodes, each.combine) for each in sinks]
     if any(computes(each.source) for each in foldings):
         job.report_losses()
     results = Tiling(collapsed(shape, axes), collapsed(blocks, axes))

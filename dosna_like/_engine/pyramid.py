@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._engine.job import Job
-from dosna_like._engine.runner import run
+from dosna_like._engine.runner import run_in_multiples
 from dosna_like._engine.sinks import Sink
 from dosna_like._formats import ome_zarr
 from dosna_like._formats.tiff.saving import letters_for
@@ -18,7 +18,7 @@ from dosna_like._formats.zarr.filling import ChunkFiller
 from dosna_like._geometry import Dimension
 from dosna_like._grid import Array, Region, Shape, clip, grid_shape
 from dosna_like._sources.downsampling import Downsampled, downsampled
-from dosna_like._sources.views import aligned_blocks, converted, rearranged
+from dosna_like._sources.views import converted, rearranged
 from dosna_like._system.blobs import Blobs
 from dosna_like.storage import Layout, Source
 
@@ -84,7 +84,7 @@ def write_pyramid(
                 chunk * n for chunk, n in zip(read.layout.chunks, factor or [1] * len(order), strict=True)
             ]
             with job.group.together():
-                run(job, read, aligned_blocks(read, clip(unit, read.layout.shape)), sink)
+                run_in_multiples(job, read, clip(unit, read.layout.shape), sink)
                 for each in levels:
                     each.flush()
     return group_document(ome_zarr.group_attrs(places, method))

@@ -26,7 +26,8 @@ def values_of(job: Job, sources: Sequence[Source]) -> list[Any]:
     sources, found = resolved(job, sources, in_memory=True), dict[Source, Array]()
     for group in grouped((each for each in sources if not _is_in_memory(each)), lambda x: x.layout.shape):
         found |= dict(zip(group, gathered(job, group), strict=True))
-    return [found[each][()] if each in found else read(each, (), 1) for each in sources]
+    values = [found[each][()] if each in found else read(each, (), 1) for each in sources]
+    return [x.copy() if sources[n] in sources[:n] else x for n, x in enumerate(values)]
 
 
 def _is_in_memory(source: Source) -> bool:

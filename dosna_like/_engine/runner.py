@@ -22,7 +22,7 @@ from dosna_like._plan.sweeps import Sweep, thread_memory
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.derived import Derived, graph, stand_ins, with_replacements
 from dosna_like._sources.together import Together
-from dosna_like._sources.views import blocks_for
+from dosna_like._sources.views import aligned_blocks, blocks_for
 from dosna_like._system import spare_memory
 from dosna_like._system.threads import overlapped
 from dosna_like.storage import Source
@@ -36,27 +36,33 @@ def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[i
         run_stage(job, with_rings(last_stage(job, source, blocks), job.losses), sink, numbers)
 
 
-def run_together(
-    job: Job, outputs: Sequence[tuple[Source, Sink]], blocks: Shape, numbers: Sequence[int] | None = None
-) -> None:
-    """Collective. As `run`, in one pass for sources of one shape. What they share is computed once."""
-    if len(outputs) == 1:
-        return run(job, outputs[0][0], blocks, outputs[0][1], numbers)
-    together = Together([source for source, _ in outputs])
-    run(job, together, blocks, Sinks([sink for _, sink in outputs]), numbers)
+def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
+    """Collective. As `run`, for a sink that takes any multiples of `unit`."""
+    blocks = aligned_blocks(source, unit)
+    run_stages(
+        job, planned(job, [source], lambda resources: stages_for(source, blocks, resources, unit)), sink
+    )
+
+
+def run_stages(job: Job, stages: Sequence[Stage], sink: Sink) -> None:
+    """Collective."""
+    run_stage(job, with_rings(up_to_last(job, stages), job.losses), sink)
+
+
+def joined(outputs: Sequence[tuple[Source, Sink]]) -> tuple[Source, Sink]:
+    """Sources of one shape and their sinks, for one pass that computes what they share once."""
+    sources, sinks = zip(*outputs, strict=True)
+    return outputs[0] if len(outputs) == 1 else (Together(sources), Sinks(sinks))
 
 
 def last_stage(job: Job, source: Source, blocks: Shape, sweeps: bool = True) -> Stage:
     """Collective. Plan a graph, and run all stages but the last. What they keep serves the whole call."""
+
+    def plan(resources: Resources) -> list[Stage]:
+        return stages_for(source, blocks, resources if sweeps else resources._replace(sweeps=False))
+
     if (source, blocks) not in job.scratch.ready:
-        stages = planned(
-            job,
-            [source],
-            lambda resources: stages_for(
-                source, blocks, resources if sweeps else resources._replace(sweeps=False)
-            ),
-        )
-        job.scratch.ready[source, blocks] = up_to_last(job, stages)
+        job.scratch.ready[source, blocks] = up_to_last(job, planned(job, [source], plan))
     return job.scratch.ready[source, blocks]
 
 
@@ -170,8 +176,11 @@ def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
     """Collective. All of some sources of one shape, in memory on every rank."""
     like, collectors = sources[0].layout, [Collector() for _ in sources]
     job.threads_for(like.shape, 3 * sum(source.layout.nbytes for source in sources))
-    blocks = blocks_for(sources[0] if len(sources) == 1 else Together(sources), like.chunks)
-    run_together(job, list(zip(sources, collectors, strict=True)), blocks)
+    source, sink = joined(list(zip(sources, collectors, strict=True)))
+    blocks, ones = blocks_for(source, like.chunks), (1,) * len(like.shape)
+    run_stages(
+        job, planned(job, [source], lambda resources: stages_for(source, blocks, resources, ones)), sink
+    )
     return [_assembled(job, *each) for each in zip(sources, collectors, strict=True)]
 
 

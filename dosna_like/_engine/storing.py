@@ -15,18 +15,19 @@ from dosna_like._engine.fingerprint import fingerprint, functions_of
 from dosna_like._engine.identity import state_of
 from dosna_like._engine.job import Job
 from dosna_like._engine.resolving import resolved
-from dosna_like._engine.sinks import Collector, DraftSink
+from dosna_like._engine.sinks import Collector, DraftSink, Sink
 from dosna_like._engine.sweeping import with_rings
 from dosna_like._engine.target import Target
 from dosna_like._grid import Array, Region, Shape, Tiling, clip
-from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store
-from dosna_like._sources.blocks import LARGEST
+from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
 from dosna_like._sources.blockwise import Blockwise, check_one_type
 from dosna_like._sources.derived import operands, outline
 from dosna_like._sources.shaping import Filled
 from dosna_like._sources.together import Together
-from dosna_like._sources.views import aligned_blocks, blocks_for
+from dosna_like._sources.views import blocks_for
 from dosna_like.storage import Draft, Layout, Source, Volume
+
+_LARGEST_UNIT = 1 << 20  # Cells.
 
 
 def store(job: Job, source: Source, target: Target) -> Volume:
@@ -61,34 +62,66 @@ def store(job: Job, source: Source, target: Target) -> Volume:
 
 
 def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
-    """Collective. Results of one shape take one pass, if their chunks allow.
-
-    None is published before all are whole.
-    """
+    """Collective. Results of one shape take one pass, if their chunks allow."""
     layouts = [target.layout(source.layout, source.layout.dtype) for source, target in results]
-    passes: dict[tuple[Shape, Shape], list[int]] = {}
-    for number, layout in enumerate(layouts):
-        for shape, unit in (key for key in list(passes) if key[0] == layout.shape):
-            common = clip(list(map(math.lcm, unit, layout.chunks)), shape)
-            if math.prod(common) <= max(math.prod(unit), LARGEST // 8):
-                passes[shape, common] = [*passes.pop((shape, unit)), *passes.get((shape, common), ()), number]
-                break
-        else:
-            passes.setdefault((layout.shape, layout.chunks), []).append(number)
+    passes = _passes(layouts)
     keys = {number: key for key, numbers in passes.items() for number in numbers}
     sources = resolved(job, [source for source, _ in results], [keys[n] for n in range(len(results))])
-
     with contextlib.ExitStack() as stack, job.group.together():
         owners = [stack.enter_context(contextlib.closing(_Drafts(target))) for _, target in results]
         drafts = [owner.stage(layout, None) for owner, layout in zip(owners, layouts, strict=True)]
         for (_, unit), numbers in passes.items():
-            blocks = aligned_blocks(Together([sources[number] for number in numbers]), unit)
-            runner.run_together(job, [(sources[n], DraftSink(drafts[n])) for n in numbers], blocks)
+            _write_all(job, [(sources[n], DraftSink(drafts[n])) for n in numbers], unit)
         job.report_losses()
-        for draft, (_, target) in zip(drafts, results, strict=True):
+        for draft in drafts:
             draft.finish()
-            job.group.first(target.check or (lambda: None))
-        return [owner.publish(job, draft) for owner, draft in zip(owners, drafts, strict=True)]
+        return _publish_all(job, [target for _, target in results], owners, drafts)
+
+
+def _passes(layouts: Sequence[Layout]) -> dict[tuple[Shape, Shape], list[int]]:
+    """For each shape, and each small multiple of chunks, the numbers of the results that have them."""
+    passes: dict[tuple[Shape, Shape], list[int]] = {}
+    for number, layout in enumerate(layouts):
+        for shape, unit in (key for key in list(passes) if key[0] == layout.shape):
+            common = clip(list(map(math.lcm, unit, layout.chunks)), shape)
+            if math.prod(common) <= max(math.prod(unit), math.prod(layout.chunks), _LARGEST_UNIT):
+                passes[shape, common] = [*passes.pop((shape, unit)), *passes.get((shape, common), ()), number]
+                break
+        else:
+            passes.setdefault((layout.shape, layout.chunks), []).append(number)
+    return passes
+
+
+def _write_all(job: Job, outputs: Sequence[tuple[Source, Sink]], unit: Shape) -> None:
+    """Collective. In one pass if that fits in memory, and else one by one."""
+    together, sinks = runner.joined(outputs)
+    if isinstance(together, Together) and (
+        stages := runner.planned(job, [together], functools.partial(stages_together, together, unit))
+    ):
+        return runner.run_stages(job, stages, sinks)
+    for source, sink in outputs:
+        with job.with_scratch(job.scratch.nested()) as inner:
+            how = functools.partial(stages_to_store, source, unit, True, False)
+            runner.run_stages(inner, runner.planned(inner, [source], how), sink)
+
+
+def _publish_all(
+    job: Job, targets: Sequence[Target], owners: Sequence["_Drafts"], drafts: Sequence[Draft]
+) -> list[Volume]:
+    """Collective. New names come first, since another job may take one, and they can be given up again."""
+    for target in targets:
+        job.group.first(target.check or (lambda: None))
+    taken = job.group.first(lambda: [each.store.contains(each.pool, each.name) for each in targets])
+    order = sorted(range(len(targets)), key=lambda number: taken[number] and targets[number].overwrite)
+    volumes = {}
+    with contextlib.ExitStack() as undoing, job.group.together():
+        for number in order:
+            target = targets[number]
+            volumes[number] = owners[number].publish(job, drafts[number])
+            if not taken[number]:
+                undoing.callback(target.store.delete, target.pool, target.name)
+        undoing.pop_all()
+    return [volumes[number] for number in range(len(targets))]
 
 
 class _Drafts:

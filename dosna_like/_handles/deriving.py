@@ -243,7 +243,7 @@ class DerivableArray(ReducibleArray):
             check_unnamed(verb, output)
             with self._reducing(verb, *given, output) as job:
                 volume = persist(job, self._pool, output, make(job), like, keeps_attrs)
-            result = self._dataset_type(Slot(self.name, volume), self._context, self._pool)
+            result = self._dataset_type(Slot(f"{verb}({self.name})", volume), self._context, self._pool)
             result._named = False
             return result
         slot, pool = write(

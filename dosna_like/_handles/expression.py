@@ -31,7 +31,7 @@ from dosna_like.storage import Source
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Our lazy or collective version of each NumPy function that has one."""
 
-_CHANGING = {"at", "copyto", "fill_diagonal", "nan_to_num", "place", "put", "put_along_axis", "putmask"}
+_CHANGING = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
 """Those that would change the loaded copy of their first argument, and so do nothing."""
 _LONGEST_TEXT = 200
 _SYMBOLS = {

@@ -63,7 +63,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 @_for(np.where)
-def _where(condition: Any, x: Any, y: Any, /) -> Expression:
+def _where(condition: Any, x: Any = None, y: Any = None, /) -> Expression:
+    if x is None or y is None:
+        raise TypeError(
+            "np.where of a computed expression needs three arguments; for places, load it with e[...]"
+        )
     return elementwise("where({}, {}, {})", Operation(np.where, "where"), [condition, x, y])
 
 
@@ -72,7 +76,7 @@ def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Expression:
     if not copy:
-        raise TypeError("an expression cannot be changed in place; leave out copy=False")
+        raise ValueError("an expression cannot be changed in place; leave out copy=False")
     func = functools.partial(np.nan_to_num, nan=float(nan), posinf=posinf, neginf=neginf)
     return elementwise("nan_to_num({})", Operation(func, f"nan_to_num {describe(func.keywords)}"), [x])
 
@@ -225,6 +229,8 @@ def _reduction(verb: str, parameters: str, skipna: bool = False) -> Callable[...
         for name, default in {"dtype": None, "out": None, "method": "linear", "weights": None}.items():
             if name in given and given.pop(name) is not default and kwargs.get(name) != "linear":
                 raise TypeError(f"np.{verb} of an expression cannot honour {name}=")
+        if isinstance(given.get("bins"), str):
+            raise TypeError(f"np.{verb} of a computed expression needs a number of bins, or their edges")
         given.pop("overwrite_input", None)
         return getattr(a, verb)(**given)
 

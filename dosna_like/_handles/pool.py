@@ -23,6 +23,7 @@ from dosna_like._handles.session import PoolBase
 from dosna_like._handles.wrapping import asdataset
 from dosna_like._handles.writing import (
     GenerateOptions,
+    Options,
     OutputOptions,
     chosen_chunks,
     data_of,
@@ -174,9 +175,8 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         Example:
             pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
         """
-        pairs = {name: each if isinstance(each, tuple) else (each, {}) for name, each in results.items()}
-        entries = {name: (asdataset(x), {**output, **own}) for name, (x, own) in pairs.items()}
-        with self._session.collective(f"store({list(entries)})", entries, scratch=self._scratch()) as job:
+        with self._session.collective("store()", results, output, scratch=self._scratch()) as job:
+            entries = _entries(results, output)
             ready = []
             for name, (array, options) in entries.items():
                 for option in (key for key in ("pool", "resume") if options.get(key)):
@@ -243,6 +243,18 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         except (KeyError, ValueError, OSError):
             return None
         return html_table(f"Pool {self.name!r}", rows)
+
+
+def _entries(results: Mapping[str, Any], output: Options) -> dict[str, tuple[Expression, Options]]:
+    if not isinstance(results, Mapping):
+        raise TypeError(f"store() takes a dict from names to arrays, not {type(results).__name__}")
+    entries: dict[str, tuple[Expression, Options]] = {}
+    for name, entry in results.items():
+        pair = entry if isinstance(entry, tuple) else (entry, {})
+        if len(pair) != 2 or pair[0] is None or not isinstance(pair[1], Mapping):
+            raise TypeError(f"store() needs for {name!r} an array, or a pair of one and a dict of options")
+        entries[name] = asdataset(pair[0]), {**output, **pair[1]}
+    return entries
 
 
 def _own_source(array: Expression, job: Job) -> Source:

@@ -232,9 +232,9 @@ class PoolBase:
         return Scratch(store, self._name) if usable else Scratch()
 
     def _folder(self) -> str | None:
-        """Its own, if scratch may go there."""
+        """That of its store, if scratch may go there."""
         store = self._session._store
-        return store._folder(self._name) if isinstance(store, FolderStore) and not store.readonly else None
+        return store._root if isinstance(store, FolderStore) and not store.readonly else None
 
     def _check_dataset(self, name: str) -> None:
         """Collective."""

@@ -17,7 +17,8 @@ from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.blockwise import Blockwise
 from dosna_like._sources.derived import Derived, computes, demands, graph, with_replacements
-from dosna_like._sources.views import blocks_for
+from dosna_like._sources.together import Together
+from dosna_like._sources.views import aligned_blocks, blocks_for
 from dosna_like.storage import Layout, Source
 
 _SHORTEST_RUN, _LONG_RUN, _LARGEST_COPY = 64 * KIB, MIB, 256 * MIB
@@ -86,10 +87,20 @@ def kept(
     asked: Shape | None = None,
 ) -> list[Stage]:
     """Stages whose last keeps all of a source, for reads of about the shape `asked`."""
-    blocks = blocks or _own_blocks(source)
-    chunks = source.layout.chunks if place == "every rank" else _tiles(source.layout, blocks, asked or blocks)
-    temporary = Temporary(scratch_layout(source.layout, chunks), place)
-    return stages_for(source, blocks, resources.less(temporary), None, temporary)
+    layout = source.layout
+    grain = layout.chunks if source.decodes and not computes(source) else (1,) * len(layout.shape)
+    resources = resources.less(Temporary(layout, place))
+    blocks = _fitting(source, blocks or _own_blocks(source), grain, resources)
+    chunks = layout.chunks if place == "every rank" else _tiles(layout, blocks, asked or blocks)
+    return stages_for(source, blocks, resources, None, Temporary(scratch_layout(layout, chunks), place))
+
+
+def stages_together(source: Together, unit: Shape, resources: Resources) -> list[Stage]:
+    """For several results in multiples of `unit`. There are none if such blocks do not fit in memory."""
+    stages = stages_for(source, aligned_blocks(source, unit), resources, unit)
+    last = stages[-1]
+    fits = last.sweep or not all(source.layout.shape) or _fits(last.source, last.blocks, resources)
+    return stages if fits else []
 
 
 def stages_to_store(
@@ -105,7 +116,12 @@ def stages_to_store(
         # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
         place: Place = "memory" if layout.nbytes <= resources.pooled and not resumes else "scratch"
         last = planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize)
-        stages = kept(source, place, resources, blocks, None if resumes else last)
+        if resumes:  # The next run must find the same chunks.
+            stages = stages_for(
+                source, blocks, resources, None, Temporary(scratch_layout(layout, blocks), place)
+            )
+        else:
+            stages = kept(source, place, resources, blocks, last)
         assert stages[-1].makes
         return [*stages, Stage(stages[-1].makes, last, regroups=True)]
 
@@ -118,10 +134,9 @@ def stages_to_store(
         return in_own_blocks(resources)
     basis = _FOR_RESUMING if resumes else resources
     plans: dict[Callable[[Resources], list[Stage]], list[Stage]] = {in_own_blocks: in_own_blocks(basis)}
-    if (len(plans[in_own_blocks]) > 1 or _repeats_work(source, blocks)) and (other := in_chunks(basis))[
-        -1
-    ].sweep:
-        plans[in_chunks] = other
+    if len(plans[in_own_blocks]) > 1 or _repeats_work(source, blocks):
+        other = in_chunks(basis)
+        plans |= {in_chunks: other} if other[-1].sweep else {}
     best = min(plans, key=lambda way: sum(x.time(basis.ranks) for x in plans[way]) if len(plans) > 1 else 0)
     return best(resources) if resumes else plans[best]
 
@@ -139,15 +154,17 @@ def _own_blocks(source: Source) -> Shape:
     )
 
 
+def _fits(source: Source, blocks: Shape, resources: Resources) -> bool:
+    """A sink may take as much again."""
+    return 2 * costs.block_memory(source, blocks) <= resources.for_blocks
+
+
 def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resources) -> Shape:
     """The blocks, halved for as long as one would not fit in memory."""
-    if (
-        unit is None
-        or resources.for_blocks > 16 * planning.LARGEST
-        or (computes(source) and not can_sweep(source))
-    ):
+    fixed = isinstance(source, Blockwise) or (computes(source) and not can_sweep(source))
+    if fixed or unit is None or is_small(source, resources):
         return blocks
-    while not isinstance(source, Blockwise) and 2 * costs.block_memory(source, blocks) > resources.for_blocks:
+    while not _fits(source, blocks, resources):
         counts = [-(-block // step) for block, step in zip(blocks, unit, strict=True)]
         if max(counts, default=1) == 1:
             break

@@ -10,12 +10,14 @@ import numpy as np
 from dosna_like._engine.identity import check_same
 from dosna_like._engine.job import Job
 from dosna_like._errors import suggestion
-from dosna_like._grid import MIB, Array, Region
+from dosna_like._grid import MIB, Array, Region, whole
 from dosna_like._handles import Expression
 from dosna_like._handles.deriving import slot_of
 from dosna_like._handles.slots import Slot
 from dosna_like._sources.arrays import ArraySource
 from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._sources.derived import demands, graph
+from dosna_like._sources.reduced import AlongAxes
 from dosna_like._spans import read_box
 from dosna_like._system.files import File
 from dosna_like._table.columns import Grain
@@ -199,8 +201,30 @@ def together(grains: Sequence[Grain]) -> Grain:
     return costliest._replace(row_bytes=sum(grain.row_bytes for grain in grains))
 
 
+def _refuse_reductions_over_rows(data: Expression) -> None:
+    """Each read would compute one anew, from all rows."""
+    source = data._slot.get()
+    shape = source.layout.shape
+    if (
+        not shape
+        or shape[0] < 2
+        or not all(shape)
+        or not any(isinstance(x, AlongAxes) for x in graph(source))
+    ):
+        return
+    first, last = (demands(source, (slice(row, row + 1), *whole(shape[1:]))) for row in (0, shape[0] - 1))
+    for one, other in zip(first, last, strict=True):
+        if isinstance(one.node, AlongAxes) and one.boxes and one.boxes == other.boxes:
+            raise ValueError(
+                f"every row of {data.name!r} needs the same lazy reduction, which each read would repeat; "
+                "compute that first, as in x - x.mean(), or persist the expression"
+            )
+
+
 def column_slot(data: Any) -> Slot:
     """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
+    if isinstance(data, Expression):
+        _refuse_reductions_over_rows(data)
     if isinstance(data, Expression) and data._slot.grows:
         return Slot(data.name, data._reading.get())
     return data._reading if isinstance(data, Expression) else slot_of(data)
