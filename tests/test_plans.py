@@ -299,3 +299,21 @@ def test_every_kind_of_output_makes_do_with_little_memory(folder):
         assert_same(found[40:50], smooth[40:50])
     for found in (stored["c"], x.copy("e", **sinograms)):
         assert_same(found[...], array)
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize(
+    "index", [np.s_[:0], np.s_[:, :0], np.s_[3, 2, 1], np.s_[:, 2, 1], np.s_[5:6], np.s_[None]]
+)
+@pytest.mark.parametrize("dtype", ["f4", "S3"])
+def test_odd_parts_of_a_large_array(disk, scaled_down, index, dtype):
+    array = values((40, 6, 5), "u1").astype(dtype)
+    x = disk.create_dataset("x", data=array, chunks=(3, 4, 4), compression="lz4")
+    scaled_down(MIB, MIB)
+    part, expected = x.lazy[index], np.asarray(array[index], dtype)
+    same = part.map(lambda block: block, halo=int(part.ndim > 0), blocks=2, dtype=dtype)
+    for e in (part, same, np.where(same == part, same, part)):
+        assert e.explain().bytes_written == expected.nbytes
+        stored = disk.store({"a": e, "b": e}, overwrite=True)["b"]
+        for found in (e.copy("y", overwrite=True), stored, e.persist(), *dn.compute(e)):
+            np.testing.assert_array_equal(np.asarray(found), expected)

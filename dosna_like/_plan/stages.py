@@ -47,7 +47,7 @@ class Stage(NamedTuple):
 
 
 def is_small(source: Source, resources: Resources) -> bool:
-    return all(node.layout.nbytes <= resources.small for node in graph(source))
+    return not source.layout.nbytes or all(node.layout.nbytes <= resources.small for node in graph(source))
 
 
 def stages_for(
