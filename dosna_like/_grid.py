@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ Mask: TypeAlias = Array | list[str] | None
 """The part of some values that counts: the cells that are true, the fields of these names, or all."""
 
 KIB, MIB = 1 << 10, 1 << 20
+_T = TypeVar("_T")
 
 
 def whole(shape: Shape) -> Region:
@@ -45,6 +46,18 @@ def enclosing(region: Region, tile: Shape, shape: Shape) -> Region:
         slice(part.start - part.start % step, min(length, part.stop + -part.stop % step))
         for part, step, length in zip(region, tile, shape, strict=True)
     )
+
+
+def with_axis(sides: tuple[_T, ...], axis: int, side: _T) -> tuple[_T, ...]:
+    """A shape or a region, with another entry for one axis."""
+    return (*sides[:axis], side, *sides[axis + 1 :])
+
+
+def middle_part(region: Region, tile: Shape, shape: Shape) -> Region:
+    """What a region shares with the tile in its middle."""
+    corner = tuple(slice(middle := (part.start + part.stop - 1) // 2, middle + 1) for part in region)
+    sides = zip(region, enclosing(corner, tile, shape), strict=True)
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)
 
 
 def bounding(regions: Iterable[Region]) -> Region:
@@ -135,6 +148,10 @@ class Tiling:
             number, position = divmod(number, count)
             parts.append(slice(position * step, min(position * step + step, length)))
         return tuple(parts[::-1])
+
+    def middle(self) -> Region:
+        sides = zip(self.grid, self.tile, self.shape, strict=True)
+        return tuple(slice(start := (n - 1) // 2 * step, min(start + step, end)) for n, step, end in sides)
 
     def position(self, number: int) -> Shape:
         return tuple(int(index) for index in np.unravel_index(number, self.grid))

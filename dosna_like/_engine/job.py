@@ -29,8 +29,6 @@ class Job:
     progress: bool | None = None
     only_rank: int | None = None
     """The rank that does all the work, because it alone holds the input."""
-    limited: bool = False
-    """True if the user has said how much memory a rank may take."""
     losses: Losses = field(default_factory=Losses)
     scratch: Scratch = field(default_factory=Scratch)
 
@@ -48,7 +46,11 @@ class Job:
         """Collective. The ranks are spared the question if these graphs are too small for it to matter."""
         group = self.group
         nominal = Resources(group.size, 1, 1024 * MIB, 0)
-        if sources is not None and not self.limited and all(is_small(each, nominal) for each in sources):
+        if (
+            sources is not None
+            and not host.memory_setting()
+            and all(is_small(each, nominal) for each in sources)
+        ):
             return nominal
         memory = host.planning_memory()
         mine = self.threads, memory, host.pooled_memory(memory, group.size)
@@ -61,8 +63,10 @@ class Job:
 
         Raises if not even one fits.
         """
-        free = host.rank_memory() - shared if nbytes > 1 << 22 or self.limited else 1 << 40
-        free -= self.limited * held_in_memory(self.group) // self.group.size
+        if host.memory_setting():
+            free = host.rank_memory() - shared - held_in_memory(self.group) // self.group.size
+        else:  # What is held no longer counts as free.
+            free = host.rank_memory() - shared if nbytes > 1 << 22 else 1 << 40
         if nbytes > free:
             raise MemoryError(
                 f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dosna_like._copying import altered
 from dosna_like._engine.job import Job
-from dosna_like._engine.scratch import Scratch, holding, memory_store
+from dosna_like._engine.scratch import POOL, Scratch, holding, memory_store
 from dosna_like._ranks import Group
 from dosna_like._sources.origins import register
 from dosna_like.storage import Store, Volume
@@ -21,7 +21,6 @@ class _Persisted(NamedTuple):
     """Collective."""
 
 
-_POOL = "scratch"
 _kept: dict[Group, list[_Persisted]] = {}
 _in_memory: dict[Group, Store | None] = {}
 
@@ -31,8 +30,8 @@ def kept(job: Job, nbytes: int, folder: str | None, fill: Callable[[Store, str, 
     group, name = job.group, job.group.first(lambda: uuid.uuid4().hex)
     with contextlib.ExitStack() as stack, group.together():
         if _fits(job, nbytes) and (store := _memory_store(group)):
-            volume = fill(store, _POOL, name)
-            stack.callback(store.delete, _POOL, name)
+            volume = fill(store, POOL, name)
+            stack.callback(store.delete, POOL, name)
             stack.enter_context(holding(group, nbytes))
         else:
             scratch = stack.enter_context(contextlib.closing(Scratch(folder=folder)))

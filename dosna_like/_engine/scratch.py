@@ -15,7 +15,7 @@ from dosna_like._system import coherence, workspace
 from dosna_like._system.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Source, Store
 
-_POOL = "scratch"
+POOL = "scratch"
 _held: Counter[Group] = Counter()
 
 
@@ -34,18 +34,18 @@ def holding(group: Group, nbytes: int) -> Iterator[None]:
 
 
 def memory_store(group: Group) -> Store | None:
-    """Collective. It has one pool, "scratch". None where the ranks cannot reach each other's memory."""
+    """Collective. It has one pool, `POOL`. None where the ranks cannot reach each other's memory."""
     store = None
     with contextlib.suppress(RuntimeError), group.together():
-        store = store_type("memory")(_POOL, group, readonly=False, sync=False)
-        store.create_pool(_POOL)
+        store = store_type("memory")(POOL, group, readonly=False, sync=False)
+        store.create_pool(POOL)
     return store
 
 
 class Scratch:
     """In the ranks' memory, in a pool of a store, or in a folder: by default that for temporary files."""
 
-    def __init__(self, store: Store | None = None, pool: str = _POOL, folder: str | None = None) -> None:
+    def __init__(self, store: Store | None = None, pool: str = POOL, folder: str | None = None) -> None:
         self._store, self._pool, self._folder = store, pool, folder
         self._cleanup = contextlib.ExitStack()
         self._space: Workspace | None = None
@@ -83,7 +83,7 @@ class Scratch:
 
     def draft(self, group: Group, layout: Layout, in_memory: bool = False) -> Draft:
         """Collective. `in_memory` needs `has_memory`."""
-        store, pool = (self._memory, _POOL) if in_memory else self.place(group, layout.nbytes)
+        store, pool = (self._memory, POOL) if in_memory else self.place(group, layout.nbytes)
         assert store
         draft = store.scratch(pool, layout)
         owner = self._owners[draft] = self._cleanup.enter_context(contextlib.ExitStack())
@@ -128,4 +128,4 @@ class Scratch:
         path = group.share(space.path if space else "")[0]
         if path and all(group.share(coherence.exists(path))):
             self._store = store_type("hdf5")(path, group, readonly=False, sync=False)
-            self._store.create_pool(_POOL)
+            self._store.create_pool(POOL)

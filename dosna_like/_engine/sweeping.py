@@ -4,7 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, bounding, contains, cut, enclosing, extent, relative
+from dosna_like._grid import (
+    Array,
+    Region,
+    bounding,
+    cells,
+    contains,
+    cut,
+    enclosing,
+    extent,
+    relative,
+    with_axis,
+)
 from dosna_like._plan.stages import Stage
 from dosna_like._plan.sweeps import Ring
 from dosna_like._sources.arrays import Windowed
@@ -49,7 +60,7 @@ class RingBuffer(Windowed):
         first, wanted = box[axis].start, enclosing(box, ring.grain, self.layout.shape)
         if not contains(self.box, _planes(wanted, axis, first, first)):
             self.box = _planes(wanted, axis, wanted[axis].start, wanted[axis].start)
-            self._reserve(ring.capacity, 0)
+            self._reserve(ring.capacity)
         while (start := self.box[axis].stop) < wanted[axis].stop:
             stop = min(start + ring.step, wanted[axis].stop)
             self._make_room(min(first, start, stop - ring.depth), stop)
@@ -71,20 +82,20 @@ class RingBuffer(Windowed):
                 end = min(start + dropped, count)
                 planes[start:end] = planes[start + dropped : end + dropped]
             self.box = _planes(self.box, axis, first, held.stop)
-        self._reserve(stop - self.box[axis].start, extent(self.box)[axis])
+        self._reserve(stop - self.box[axis].start)
 
-    def _reserve(self, capacity: int, filled: int) -> None:
+    def _reserve(self, capacity: int) -> None:
         shape = extent(_planes(self.box, self._ring.axis, 0, capacity))
         if any(need > have for need, have in zip(shape, self.buffer.shape, strict=True)):
             part = relative(self.box, self.box)
-            old = self.buffer[part] if filled else None
+            old = self.buffer[part] if cells(part) else None
             self.buffer = np.empty(shape, self.layout.dtype)
             if old is not None:
                 self.buffer[part] = old
 
 
 def _planes(box: Region, axis: int, start: int, stop: int) -> Region:
-    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+    return with_axis(box, axis, slice(start, stop))
 
 
 def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:

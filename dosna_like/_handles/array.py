@@ -159,8 +159,9 @@ class ReadableArray:
         box = _indexing.simple_box(index, source.layout.shape)
         if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
             return source
-        with self._context.within_memory():
-            return ready_to_read(source, box[0], self._context.threads, host.planning_memory())
+        return ready_to_read(
+            source, box[0], self._context.threads, host.planning_memory(self._context.memory)
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

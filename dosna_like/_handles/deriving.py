@@ -159,8 +159,7 @@ class DerivableArray(ReducibleArray):
             source = converted(source, np.dtype(output["dtype"]))
         context, like = pool._session if pool else self._context, source.layout
         count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
-        with context.within_memory():
-            each = host.planning_memory() if memory is None else host.as_bytes(memory, "memory")
+        each = host.planning_memory(context.memory) if memory is None else host.as_bytes(memory, "memory")
         pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
         chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
         whole_chunks = not pool or pool._session.store.whole_chunks

@@ -72,7 +72,7 @@ class Context:
         """Make this rank's writes in place outlast a power cut."""
 
     @contextlib.contextmanager
-    def within_memory(self) -> Iterator[bool]:
+    def _within_memory(self) -> Iterator[bool]:
         """Meanwhile, the user's limit holds. Gives whether there is one."""
         token, capacity = host.allowed.set(self.memory), shared_cache.capacity
         try:
@@ -87,10 +87,10 @@ class Context:
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
         group = self.join_ranks()
         agree_on_lengths(group, call, arguments)
-        with self.within_memory() as limited, group.collective(call, *arguments, *["memory="] * limited):
+        with self._within_memory() as limited, group.collective(call, *arguments, *["memory="] * limited):
             self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
             free_unused(group)
-            job = Job(call, group, self.threads, self.progress, limited=limited)
+            job = Job(call, group, self.threads, self.progress)
             with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
                 yield job
 

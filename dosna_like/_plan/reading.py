@@ -2,7 +2,7 @@
 
 import math
 
-from dosna_like._grid import Region, cells, enclosing, extent, grid_shape
+from dosna_like._grid import Region, cells, enclosing, extent, grid_shape, middle_part
 from dosna_like._sources.derived import Derived, demands
 from dosna_like.storage import Source
 
@@ -13,9 +13,7 @@ def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Reg
     count = math.prod(grid_shape(extent(enclosing(region, chunks, shape)), chunks))
     if count < 3 or not isinstance(source, Derived) or source.depth < 2:
         return None
-    middle = tuple(slice(centre := (part.start + part.stop) // 2, centre + 1) for part in region)
-    sides = zip(region, enclosing(middle, chunks, shape), strict=True)
-    block = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)
+    block = middle_part(region, chunks, shape)
     for one, whole in zip(*(demands(source, x, into_views=False) for x in (block, region)), strict=True):
         node = one.node
         if not (isinstance(node, Derived) and node.computes) or len(whole.boxes) != 1:

@@ -5,15 +5,14 @@ ranks' memory if it fits there, and else spilled to scratch.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow
+from dosna_like._grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
 from dosna_like._plan import costs
 from dosna_like._plan.resources import Place, Resources, Temporary
-from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep
+from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep, grain_of
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.blockwise import Blockwise
 from dosna_like._sources.derived import Derived, computes, demands, graph, with_replacements
@@ -88,9 +87,8 @@ def kept(
 ) -> list[Stage]:
     """Stages whose last keeps all of a source, for reads of about the shape `asked`."""
     layout = source.layout
-    grain = layout.chunks if source.decodes and not computes(source) else (1,) * len(layout.shape)
     resources = resources.less(Temporary(layout, place))
-    blocks = _fitting(source, blocks or _own_blocks(source), grain, resources)
+    blocks = _fitting(source, blocks or _own_blocks(source), grain_of(source), resources)
     chunks = layout.chunks if place == "every rank" else _tiles(layout, blocks, asked or blocks)
     return stages_for(source, blocks, resources, None, Temporary(scratch_layout(layout, chunks), place))
 
@@ -133,12 +131,16 @@ def stages_to_store(
     if isinstance(source, Blockwise) or not can_sweep(source) or is_small(source, resources):
         return in_own_blocks(resources)
     basis = _FOR_RESUMING if resumes else resources
-    plans: dict[Callable[[Resources], list[Stage]], list[Stage]] = {in_own_blocks: in_own_blocks(basis)}
-    if len(plans[in_own_blocks]) > 1 or _repeats_work(source, blocks):
-        other = in_chunks(basis)
-        plans |= {in_chunks: other} if other[-1].sweep else {}
-    best = min(plans, key=lambda way: sum(x.time(basis.ranks) for x in plans[way]) if len(plans) > 1 else 0)
-    return best(resources) if resumes else plans[best]
+    own = in_own_blocks(basis)
+    if len(own) > 1 or _repeats_work(source, blocks):
+        swept = in_chunks(basis)
+        if swept[-1].sweep and _time(swept, basis.ranks) < _time(own, basis.ranks):
+            return in_chunks(resources) if resumes else swept
+    return in_own_blocks(resources) if resumes else own
+
+
+def _time(stages: list[Stage], ranks: int) -> float:
+    return sum(stage.time(ranks) for stage in stages)
 
 
 def scratch_layout(layout: Layout, chunks: Shape) -> Layout:
@@ -169,7 +171,7 @@ def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resou
         if max(counts, default=1) == 1:
             break
         axis = counts.index(max(counts))
-        blocks = (*blocks[:axis], counts[axis] // 2 * unit[axis], *blocks[axis + 1 :])
+        blocks = with_axis(blocks, axis, counts[axis] // 2 * unit[axis])
     return blocks
 
 
@@ -245,5 +247,5 @@ def _long_runs(
         axes = [axis for axis in range(len(shape)) if own[axis] < other[axis]]
         if not axes or 2 * math.prod(own) * itemsize > most:
             break
-        both[side] = clip([n * (1 + (axis == axes[-1])) for axis, n in enumerate(own)], shape)
+        both[side] = clip(with_axis(own, axes[-1], 2 * own[axes[-1]]), shape)
     return both[0], both[1]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dosna_like._grid import Region, Shape, Tiling, bounding, clip, enclosing, extent, grow, whole
+from dosna_like._grid import Region, Shape, Tiling, bounding, clip, enclosing, extent, grow, whole, with_axis
 from dosna_like._plan.costs import COPYING, block_memory, efforts, idling, time_for
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._sources import blocks as planning
@@ -77,11 +77,11 @@ def best_sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | N
     for step in _STEPS:
         thickness, before = _rounded_up(step, blocks[axis]), math.inf
         for slab in _ever_narrower(shape, blocks, axis, thickness) if thickness < shape[axis] else ():
-            sizes = _sizes(source, _middle(Tiling(shape, slab)), axes, step)
+            sizes = _sizes(source, Tiling(shape, slab).middle(), axes, step)
             if (nbytes := sum(_nbytes(node, size) for node, size in sizes.items())) > room:
                 continue
             tasks = len(Tiling(shape, slab))
-            run = clip(_along(slab, axis, thickness * math.ceil(tasks / resources.ranks)), shape)
+            run = clip(with_axis(slab, axis, thickness * math.ceil(tasks / resources.ranks)), shape)
             work = efforts(source, run)
             copies = sum(
                 work.get(node, 0) * size.depth / size.fresh[size.axis] for node, size in sizes.items()
@@ -103,15 +103,15 @@ def best_sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | N
             name,
             own,
             size.axis,
-            _grain(node),
+            grain_of(node),
             size.fresh[size.axis],
             size.depth,
             size.capacity,
-            _piece(own, _grain(node), size, resources),
+            _piece(own, grain_of(node), size, resources),
         )
         for name, own, (node, size) in zip(names, sources, sizes.items(), strict=True)
     ]
-    found = demands(source, _middle(Tiling(shape, slab)), into_views=False)
+    found = demands(source, Tiling(shape, slab).middle(), into_views=False)
     reach = max(extent(each.boxes[0])[axes[each.node]] for each in found if each.node in sizes)
     sweep = Sweep(axis, slab, run, 2 * reach // slab[axis], top, rings, nbytes, time)
     return sweep if nbytes + thread_memory(sweep, blocks) <= resources.for_blocks else None
@@ -127,7 +127,8 @@ def _steps(source: Source) -> list[Derived]:
     return [node for node in graph(source) if isinstance(node, Derived) and node.computes]
 
 
-def _grain(node: Source) -> Shape:
+def grain_of(node: Source) -> Shape:
+    """A source is computed or decoded in multiples of this."""
     if isinstance(node, Blockwise):
         return node.read_chunks
     return node.layout.chunks if node.decodes and not computes(node) else (1,) * len(node.layout.shape)
@@ -138,13 +139,12 @@ def _moving_axes(source: Source, axis: int) -> dict[Source, int] | None:
     results = (
         source.inputs if isinstance(source, Together) else [source] * (not isinstance(source, Blockwise))
     )
-    kept = {x for step in _steps(source) for x in step.inputs if step.overlaps or math.prod(_grain(x)) > 1}
+    kept = {x for step in _steps(source) for x in step.inputs if step.overlaps or math.prod(grain_of(x)) > 1}
     kept = {node for node in (*kept, *results) if node.layout.shape}
     shape = source.layout.shape
     first, last = (
         {x.node: x.boxes for x in demands(source, plane, into_views=False) if x.node in kept}
-        for at in (0, shape[axis] - 1)
-        for plane in [(*whole(shape[:axis]), slice(at, at + 1), *whole(shape[axis + 1 :]))]
+        for plane in (with_axis(whole(shape), axis, slice(at, at + 1)) for at in (0, shape[axis] - 1))
     )
     axes = {}
     for node in first:
@@ -160,13 +160,13 @@ def _moving_axes(source: Source, axis: int) -> dict[Source, int] | None:
 
 def _ever_narrower(shape: Shape, blocks: Shape, axis: int, thickness: int) -> Iterator[Shape]:
     """Slabs of whole planes, and then strips of about half the size each."""
-    slab = _along(shape, axis, thickness)
+    slab = with_axis(shape, axis, thickness)
     while True:
         yield slab
         if not (others := [a for a in range(len(shape)) if a != axis and slab[a] > blocks[a]]):
             return
         longest = max(others, key=slab.__getitem__)
-        slab = _along(slab, longest, _rounded_up(slab[longest] // 2, blocks[longest]))
+        slab = with_axis(slab, longest, _rounded_up(slab[longest] // 2, blocks[longest]))
 
 
 def _sizes(source: Source, slab: Region, axes: dict[Source, int], step: int) -> dict[Source, _Size]:
@@ -175,12 +175,12 @@ def _sizes(source: Source, slab: Region, axes: dict[Source, int], step: int) -> 
     for node in (node for node in graph(source) if node in asked):
         box = bounding(asked[node])
         if node in axes:
-            axis, grain, shape = axes[node], _grain(node), node.layout.shape
+            axis, grain, shape = axes[node], grain_of(node), node.layout.shape
             depth = min(shape[axis], extent(box)[axis] + grain[axis] - 1)
             slides = any(x.overlaps and node in x.inputs for x in _steps(source)) or grain[axis] > 1
             box = enclosing(box, grain, shape)
             start = max(box[axis].start, box[axis].stop - _rounded_up(step, grain[axis]))
-            box = (*box[:axis], slice(start, box[axis].stop), *box[axis + 1 :])
+            box = with_axis(box, axis, slice(start, box[axis].stop))
             sizes[node] = _Size(axis, extent(box), depth, min(shape[axis], depth + slides * (depth // 2)))
         for position, part in node.needs(box) if isinstance(node, Derived) and node.computes else ():
             asked.setdefault(node.inputs[position], []).append(part)  # type: ignore[attr-defined]
@@ -188,7 +188,7 @@ def _sizes(source: Source, slab: Region, axes: dict[Source, int], step: int) -> 
 
 
 def _nbytes(node: Source, size: _Size) -> int:
-    return math.prod(_along(size.fresh, size.axis, size.capacity)) * node.layout.dtype.itemsize
+    return math.prod(with_axis(size.fresh, size.axis, size.capacity)) * node.layout.dtype.itemsize
 
 
 def _over_rings(source: Source, kept: Sequence[Source], names: Sequence[Temporary]) -> list[Source]:
@@ -211,15 +211,6 @@ def _piece(source: Source, grain: Shape, size: _Size, resources: Resources) -> S
     return planning.widened(
         shape, least, lambda x: source.cost(x) if math.prod(x) <= most else too_large, largest
     )
-
-
-def _middle(tiling: Tiling) -> Region:
-    sides = zip(tiling.grid, tiling.tile, tiling.shape, strict=True)
-    return tuple(slice(start := (n - 1) // 2 * step, min(start + step, length)) for n, step, length in sides)
-
-
-def _along(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _rounded_up(count: int, unit: int) -> int:

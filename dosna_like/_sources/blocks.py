@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dosna_like._grid import MIB, Halo, Shape, clip, grow, padded, visits
+from dosna_like._grid import MIB, Halo, Shape, clip, grow, padded, visits, with_axis
 from dosna_like.storage import Source
 
 SMALLEST = 2 * MIB
@@ -43,7 +43,7 @@ def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest:
     """Double the blocks along the best axis, for as long as that saves work and they fit."""
     now, largest = cost(blocks), LARGEST if largest is None else largest
     while now.repeats > _CHEAP:
-        doubled = (clip((*blocks[:a], 2 * blocks[a], *blocks[a + 1 :]), shape) for a in range(len(shape)))
+        doubled = (clip(with_axis(blocks, a, 2 * blocks[a]), shape) for a in range(len(shape)))
         options = [(cost(each), each) for each in doubled if each != blocks]
         options = [option for option in options if option[0].nbytes <= max(largest, 1.25 * now.nbytes)]
         best = min(options, key=lambda option: (option[0].repeats, option[1]), default=None)

@@ -154,9 +154,7 @@ class Derived(Source, Cached):
         tiling = Tiling(self.layout.shape, blocks)
         if not len(tiling):
             return planning.Cost(1.0, 0)
-        region = tiling[
-            int(np.ravel_multi_index([(n - 1) // 2 for n in tiling.grid], tiling.grid)) if blocks else 0
-        ]
+        region = tiling.middle()
         found = [each for each in demands(self, region, into_views=False) if each.boxes]
         fraction = cells(region) / math.prod(tiling.shape)
         done = [each.effort() for each in found]

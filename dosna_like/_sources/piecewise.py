@@ -5,7 +5,19 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from dosna_like._grid import Array, Region, Shape, at, cells, clip, cut, enclosing, relative, visits
+from dosna_like._grid import (
+    Array,
+    Region,
+    Shape,
+    at,
+    cells,
+    clip,
+    cut,
+    enclosing,
+    middle_part,
+    relative,
+    visits,
+)
 from dosna_like._sources import blocks as planning
 from dosna_like._sources.derived import Derived, Need
 from dosna_like._sources.losses import Losses
@@ -44,9 +56,7 @@ class Piecewise(Derived):
 
     def typical_piece(self, region: Region) -> Region:
         """The piece in the middle of a region, which stands for all in planning."""
-        corner = tuple(slice(middle := (part.start + part.stop - 1) // 2, middle + 1) for part in region)
-        sides = zip(region, enclosing(corner, self._piece, self.layout.shape), strict=True)
-        return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)
+        return middle_part(region, self._piece, self.layout.shape)
 
     def piece_count(self, region: Region) -> int:
         sides = zip(region, self._piece, strict=True)

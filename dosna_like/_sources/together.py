@@ -16,9 +16,9 @@ class Together(Derived):
     local, tolerated = True, math.inf
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        distinct = list({id(each): each for each in sources}.values())
+        distinct = list(dict.fromkeys(sources))
         super().__init__(distinct, sources[0].layout)
-        self._places = [list(map(id, distinct)).index(id(each)) for each in sources]
+        self._places = list(map(distinct.index, sources))
 
     def needs(self, region: Region) -> list[Need]:
         return [(number, region) for number in range(len(self.inputs))]

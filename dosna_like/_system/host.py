@@ -119,9 +119,10 @@ def rank_memory() -> int:
     return min(share, memory_setting() or share)
 
 
-def planning_memory() -> int:
-    """What a plan may count on."""
-    return rank_memory() // (1 if memory_setting() else 2)
+def planning_memory(setting: int | None = None) -> int:
+    """What a plan may count on. Outside a collective call, `setting` is the cluster's `memory`."""
+    share, limit = host_memory() // local_ranks(), setting or memory_setting()
+    return min(share, limit) if limit else share // 2
 
 
 def pooled_memory(each: int, ranks: int) -> int:

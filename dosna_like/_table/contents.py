@@ -223,11 +223,10 @@ def _refuse_reductions_over_rows(data: Expression) -> None:
 
 def column_slot(data: Any) -> Slot:
     """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
-    if isinstance(data, Expression):
-        _refuse_reductions_over_rows(data)
-    if isinstance(data, Expression) and data._slot.grows:
-        return Slot(data.name, data._reading.get())
-    return data._reading if isinstance(data, Expression) else slot_of(data)
+    if not isinstance(data, Expression):
+        return slot_of(data)
+    _refuse_reductions_over_rows(data)
+    return Slot(data.name, data._reading.get()) if data._slot.grows else data._reading
 
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:
