@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from dosna_like import storage as storage
-from dosna_like._errors import (
+from dosna_like._base.errors import (
     AlreadyExistsError,
     CollectiveError,
     CorruptDataError,
@@ -18,9 +18,9 @@ from dosna_like._errors import (
     PoolNotFoundError,
     ReadOnlyError,
 )
-from dosna_like._geometry import Geometry
-from dosna_like._ranks.guard import guard_job as _guard_job
-from dosna_like._ranks.helpers import (
+from dosna_like._base.geometry import Geometry
+from dosna_like._comm.guard import guard_job as _guard_job
+from dosna_like._comm.helpers import (
     MpiTimer,
     mpi_barrier,
     mpi_comm,
@@ -32,13 +32,13 @@ from dosna_like._ranks.helpers import (
 )
 
 _LOADED_WHEN_USED = {
-    "_handles": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "compute", "open"),
+    "_dataset": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "compute", "open"),
     "_loader": ("Batch", "Loader"),
     "_table": ("Ragged", "Table", "TableWriter", "patches"),
 }
 
 if TYPE_CHECKING:
-    from dosna_like._handles import Cluster, Dataset, Expression, Pool, asdataset, compute, open
+    from dosna_like._dataset import Cluster, Dataset, Expression, Pool, asdataset, compute, open
     from dosna_like._loader import Batch, Loader
     from dosna_like._table import Ragged, Table, TableWriter, patches
 else:

@@ -8,12 +8,13 @@ A method marked *collective* is called on every rank; any other may be called fr
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, Shape, at, extent, runs
+from dosna_like._base.grid import Array, Region, Shape, at, extent, runs
 
 __all__ = ["Draft", "Layout", "Ranks", "Source", "Store", "Volume"]
 
@@ -61,6 +62,12 @@ class Ranks(Protocol):
 
     def first(self, action: Callable[[], _T]) -> _T:
         """Collective. Run `action` on rank 0, and give its result to every rank."""
+
+    def gather(self, value: _T) -> list[_T]:
+        """Collective. Every rank's value on rank 0, and an empty list on the others."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Collective. A block that all ranks leave in the same way: normally, or with one exception."""
 
 
 class Source(ABC):

@@ -2,8 +2,6 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 unset PYTHONDONTWRITEBYTECODE # Each of the many jobs that tests start would compile the package anew.
 venv=${DOSNA_LIKE_VENV:-$root/.venv}
-# scripts/test-programs runs these, and scripts/test the rest.
-program_tests=(tests/test_{command_line,docs,examples,failing_jobs,full_disk,kills,launchers,object_programs,package,torch,training}.py)
 
 prepare() {
     local extra

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import settings
 
 import dosna_like as dn
-from dosna_like._ranks.guard import abort
+from dosna_like._comm.guard import abort
 from dosna_like.testing._lockstep import SEEDED
 from dosna_like.testing._suite import from_all_ranks
 

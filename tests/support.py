@@ -15,8 +15,8 @@ from pathlib import Path
 from hypothesis import given, settings
 
 import dosna_like as dn
-from dosna_like._ranks import group_of
-from dosna_like._sources.chunked import shared_cache
+from dosna_like._comm import group_of
+from dosna_like._graph.chunked import shared_cache
 from dosna_like.testing._lockstep import lockstep
 from dosna_like.testing._suite import from_all_ranks
 
@@ -78,7 +78,7 @@ def warned(words):
     assert [each.category for each in caught] == [dn.DataWarning] * bool(words), list(map(str, caught))
     for each in caught:
         assert re.search(words, str(each.message)), each.message
-        assert Path(each.filename).parent == ROOT / "tests"
+        assert Path(each.filename).is_relative_to(ROOT / "tests")
 
 
 def start(arguments, ranks=None, env=None, prefix=(), client=0, **options):

@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dosna_like._formats import folder_store
-from dosna_like._formats.hdf5.checksums import Checksums
-from dosna_like._formats.hdf5.create import Skeleton, create_skeleton
-from dosna_like._formats.hdf5.writer import ChunkWriter
-from dosna_like._grid import Array, Region
-from dosna_like._ranks import Group
-from dosna_like._system import coherence
-from dosna_like._system.publishing import move_into_place
-from dosna_like._system.syncing import sync_path
-from dosna_like._system.workspace import Workspace
+from dosna_like._base.grid import Array, Region
+from dosna_like._comm import Group
+from dosna_like.formats import folder_store
+from dosna_like.formats.hdf5.checksums import Checksums
+from dosna_like.formats.hdf5.create import Skeleton, create_skeleton
+from dosna_like.formats.hdf5.writer import ChunkWriter
+from dosna_like.io import coherence
+from dosna_like.io.publishing import move_into_place
+from dosna_like.io.syncing import sync_path
+from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._editing import renaming
 from dosna_like_hdf5._growing import open_volume

@@ -9,13 +9,13 @@ from typing import Any
 
 import h5py
 
-from dosna_like._errors import ReadOnlyError
-from dosna_like._formats.hdf5 import create, redo
-from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
-from dosna_like._system import coherence, locks, sidecar
-from dosna_like._system.descriptor import Descriptor
+from dosna_like._base.errors import ReadOnlyError
 from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like.formats.hdf5 import create, redo
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
+from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.descriptor import Descriptor
 
 _CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dosna_like._copying import altered
-from dosna_like._errors import CorruptDataError
-from dosna_like._formats.folder_store import check_in_place
-from dosna_like._formats.hdf5 import metadata, redo
-from dosna_like._formats.hdf5.extent import DatasetHeader, Extent
-from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray
-from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._formats.hdf5.reader import IndexedChunks, filters_of, header_address
-from dosna_like._formats.hdf5.structure import UNDEFINED, Superblock
-from dosna_like._formats.hdf5.writer import as_chunks, encode_chunks
-from dosna_like._grid import Array, Mask, Region, Shape, Tiling, whole
-from dosna_like._spans import as_bytes, write_box
-from dosna_like._system import coherence
-from dosna_like._system.descriptor import Descriptor
-from dosna_like._system.files import Kind
+from dosna_like._base.copying import altered
+from dosna_like._base.errors import CorruptDataError
+from dosna_like._base.grid import Array, Mask, Region, Shape, Tiling, whole
+from dosna_like._base.spans import as_bytes, write_box
+from dosna_like.formats.folder_store import check_in_place
+from dosna_like.formats.hdf5 import metadata, redo
+from dosna_like.formats.hdf5.extent import DatasetHeader, Extent
+from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.reader import IndexedChunks, filters_of, header_address
+from dosna_like.formats.hdf5.structure import UNDEFINED, Superblock
+from dosna_like.formats.hdf5.writer import as_chunks, encode_chunks
+from dosna_like.io import coherence
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.files import Kind
 from dosna_like.storage import Layout, Source
 from dosna_like_hdf5._space import handed_on
 from dosna_like_hdf5._volume import Access, HDF5Volume, merged

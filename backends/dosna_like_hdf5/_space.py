@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dosna_like._formats.hdf5.fixed_array import Entry
-from dosna_like._grid import Array
-from dosna_like._system.descriptor import Descriptor
+from dosna_like._base.grid import Array
+from dosna_like.formats.hdf5.fixed_array import Entry
+from dosna_like.io.descriptor import Descriptor
 
 _HEAD = struct.Struct("<8s3QII")  # Magic; the file's inode, length and time; the places' number and CRC-32.
 _MAGIC = b"DNFREE01"

@@ -6,17 +6,14 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dosna_like._errors import (
-    AlreadyExistsError,
-    CorruptDataError,
-)
-from dosna_like._formats.folder_store import FolderStore, deletion_named, remove_if_orphan
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.create import VERSION_ATTR
-from dosna_like._ranks import Group
-from dosna_like._system import coherence, workspace
-from dosna_like._system.files import File
-from dosna_like._system.syncing import sync_path
+from dosna_like._base.errors import AlreadyExistsError, CorruptDataError
+from dosna_like._comm import Group
+from dosna_like.formats.folder_store import FolderStore, deletion_named, remove_if_orphan
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.create import VERSION_ATTR
+from dosna_like.io import coherence, workspace
+from dosna_like.io.files import File
+from dosna_like.io.syncing import sync_path
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._editing import finish_killed_change, renaming

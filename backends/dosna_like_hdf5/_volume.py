@@ -14,21 +14,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import h5py
 import numpy as np
 
-from dosna_like._compression import LEVELS
-from dosna_like._copying import altered
-from dosna_like._errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.folder_store import check_in_place
-from dosna_like._formats.hdf5 import codecs, create, metadata, placing, redo
-from dosna_like._formats.hdf5.checksums import Checksums, checksum
-from dosna_like._formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
-from dosna_like._formats.hdf5.held import HeldSource
-from dosna_like._formats.hdf5.reader import IndexedChunks, dataset_reader, header_address
-from dosna_like._formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
-from dosna_like._formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
-from dosna_like._formats.raw import RawSource
-from dosna_like._formats.watched import FileSource
-from dosna_like._geometry import Geometry
-from dosna_like._grid import (
+from dosna_like._base.compression import LEVELS
+from dosna_like._base.copying import altered
+from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError, ReadOnlyError
+from dosna_like._base.geometry import Geometry
+from dosna_like._base.grid import (
     KIB,
     MIB,
     Array,
@@ -41,13 +31,23 @@ from dosna_like._grid import (
     extent,
     relative,
 )
-from dosna_like._ranks import ALONE, Group
-from dosna_like._sources.locating import stored_geometry
-from dosna_like._spans import write_box
-from dosna_like._system import coherence, locks, sidecar
-from dosna_like._system.descriptor import Descriptor
-from dosna_like._system.files import File, Kind
-from dosna_like._system.syncing import Unflushed, sync_if_present
+from dosna_like._base.spans import write_box
+from dosna_like._comm import ALONE, Group
+from dosna_like._graph.locating import stored_geometry
+from dosna_like.formats.folder_store import check_in_place
+from dosna_like.formats.hdf5 import codecs, create, metadata, placing, redo
+from dosna_like.formats.hdf5.checksums import Checksums, checksum
+from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
+from dosna_like.formats.hdf5.held import HeldSource
+from dosna_like.formats.hdf5.reader import IndexedChunks, dataset_reader, header_address
+from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
+from dosna_like.formats.hdf5.writer import as_chunks, batches, encode_chunks, write_plain
+from dosna_like.formats.raw import RawSource
+from dosna_like.formats.watched import FileSource
+from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.files import File, Kind
+from dosna_like.io.syncing import Unflushed, sync_if_present
 from dosna_like.storage import Layout, Source, Volume
 from dosna_like_hdf5._editing import change_attrs, kept_from_hdf5, left_open
 from dosna_like_hdf5._space import Space, handed_on

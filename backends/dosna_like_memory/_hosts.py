@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._copying import altered
-from dosna_like._errors import DatasetNotFoundError
-from dosna_like._grid import MIB, Array, Region, Tiling, at
-from dosna_like._ranks.guard import before_finalize
-from dosna_like._ranks.launch import library_name, load_mpi
-from dosna_like._spans import as_bytes, read_box, write_box
+from dosna_like._base.copying import altered
+from dosna_like._base.errors import DatasetNotFoundError
+from dosna_like._base.grid import MIB, Array, Region, Tiling, at
+from dosna_like._base.spans import as_bytes, read_box, write_box
+from dosna_like._comm.guard import before_finalize
+from dosna_like._comm.launch import library_name, load_mpi
 from dosna_like._system.host import SHARED_FOLDER
 from dosna_like.storage import Layout, Ranks
 from dosna_like_memory._memory_volume import MemoryVolume, check_room

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import AlreadyExistsError, PoolNotFoundError
-from dosna_like._grid import Array, Region, Tiling
+from dosna_like._base.errors import AlreadyExistsError, PoolNotFoundError
+from dosna_like._base.grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
 from dosna_like_memory._hosts import Hosts
 from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume, TiledVolume

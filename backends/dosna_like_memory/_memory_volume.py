@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import (
+from dosna_like._base.grid import (
     KIB,
     Array,
     Region,
@@ -24,11 +24,11 @@ from dosna_like._grid import (
     relative,
     size_text,
 )
-from dosna_like._sources.arrays import Tiled
-from dosna_like._spans import copy_rows
-from dosna_like._system.descriptor import Descriptor
+from dosna_like._base.spans import copy_rows
+from dosna_like._graph.arrays import Tiled
 from dosna_like._system.host import SHARED_FOLDER, host_memory
-from dosna_like._system.memory_maps import HUGE_PAGE, map_bytes, populate
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.memory_maps import HUGE_PAGE, map_bytes, populate
 from dosna_like.storage import Layout, Ranks, Volume
 
 

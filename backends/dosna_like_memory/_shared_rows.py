@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from dosna_like._copying import altered
-from dosna_like._grid import Array, Region
-from dosna_like._system import locks
-from dosna_like._system.memory_maps import map_bytes
+from dosna_like._base.copying import altered
+from dosna_like._base.grid import Array, Region
+from dosna_like.io import locks
+from dosna_like.io.memory_maps import map_bytes
 from dosna_like.storage import Layout, Ranks
 from dosna_like_memory._memory_volume import MemoryVolume, allocate, check_room, shared_file
 

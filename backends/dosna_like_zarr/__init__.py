@@ -1,8 +1,8 @@
 """The `zarr` backend of dosna_like: each dataset is a plain Zarr 3 array, in a folder or on S3."""
 
-from dosna_like._ranks import Group
-from dosna_like._system.s3 import Server
-from dosna_like._system.urls import is_s3
+from dosna_like._comm import Group
+from dosna_like.io.s3.objects import Server
+from dosna_like.io.urls import is_s3
 from dosna_like.storage import Store
 from dosna_like_zarr._in_folders import ZarrFolderStore
 from dosna_like_zarr._on_s3 import S3Store

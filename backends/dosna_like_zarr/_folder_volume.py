@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.folder_store import FolderStore, check_in_place
-from dosna_like._formats.zarr.documents import DOCUMENT
-from dosna_like._formats.zarr.encoding import Document
-from dosna_like._formats.zarr.stored import NOTE, with_note, written_in
-from dosna_like._grid import Array, Tiling, whole
-from dosna_like._system import coherence, sidecar
-from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.syncing import IN_FLIGHT, sync_if_present
+from dosna_like._base.errors import DatasetNotFoundError, ReadOnlyError
+from dosna_like._base.grid import Array, Tiling, whole
 from dosna_like._system.threads import overlapped
+from dosna_like.formats.folder_store import FolderStore, check_in_place
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.encoding import Document
+from dosna_like.formats.zarr.stored import NOTE, with_note, written_in
+from dosna_like.io import coherence, sidecar
+from dosna_like.io.blobs import FolderBlobs
+from dosna_like.io.syncing import IN_FLIGHT, sync_if_present
 from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._formats import folder_store
-from dosna_like._formats.folder_store import ZARR_MARK, FolderStore, deletion_named
-from dosna_like._formats.zarr.documents import DOCUMENT, as_text
-from dosna_like._formats.zarr.stored import new_document
-from dosna_like._grid import Array
-from dosna_like._system import coherence, workspace
-from dosna_like._system.blobs import PART, FolderBlobs
-from dosna_like._system.syncing import sync_tree
-from dosna_like._system.workspace import Workspace
+from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like._base.grid import Array
+from dosna_like.formats import folder_store
+from dosna_like.formats.folder_store import ZARR_MARK, FolderStore, deletion_named
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.stored import new_document
+from dosna_like.io import coherence, workspace
+from dosna_like.io.blobs import PART, FolderBlobs
+from dosna_like.io.syncing import sync_tree
+from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_zarr import _naming as naming

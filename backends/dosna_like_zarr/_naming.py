@@ -8,12 +8,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from dosna_like._errors import AlreadyExistsError
-from dosna_like._formats.zarr.documents import DOCUMENT
-from dosna_like._formats.zarr.stored import is_stored
-from dosna_like._system import coherence, locks, sidecar
-from dosna_like._system.blobs import FolderBlobs
-from dosna_like._system.workspace import Workspace
+from dosna_like._base.errors import AlreadyExistsError
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.stored import is_stored
+from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.blobs import FolderBlobs
+from dosna_like.io.workspace import Workspace
 from dosna_like_zarr._folder_volume import remove_array
 
 LOCK, ASIDE = ".lock", ".old"

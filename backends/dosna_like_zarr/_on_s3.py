@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
-from dosna_like._formats.zarr.catalog import Catalog, Listing, is_version, new_version
-from dosna_like._formats.zarr.documents import DOCUMENT, as_text
-from dosna_like._formats.zarr.stored import new_document
-from dosna_like._grid import Array
-from dosna_like._ranks import Group
-from dosna_like._system.leases import LEASE, Lease, is_alive
-from dosna_like._system.s3 import TRIAL, S3Blobs, Server
-from dosna_like._system.syncing import Unflushed
+from dosna_like._base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
+from dosna_like._base.grid import Array
+from dosna_like._comm import Group
 from dosna_like._system.threads import in_order
+from dosna_like.formats.zarr.catalog import Catalog, Listing, is_version, new_version
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.stored import new_document
+from dosna_like.io.s3.leases import LEASE, Lease, is_alive
+from dosna_like.io.s3.objects import TRIAL, S3Blobs, Server
+from dosna_like.io.syncing import Unflushed
 from dosna_like.storage import Draft, Layout, Store, Volume
 from dosna_like_zarr._s3_volume import S3Volume
 from dosna_like_zarr._zarr_volume import ZarrDraft

@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Callable
 
-from dosna_like._errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError
-from dosna_like._formats.zarr.catalog import Catalog, Listing
-from dosna_like._formats.zarr.documents import DOCUMENT
-from dosna_like._formats.zarr.encoding import Document
-from dosna_like._ranks import Group
-from dosna_like._system import coherence
-from dosna_like._system.s3 import S3Blobs
-from dosna_like._system.s3_client import pause
-from dosna_like._system.syncing import Unflushed
+from dosna_like._base.errors import DatasetNotFoundError, PoolNotFoundError, ReadOnlyError
+from dosna_like._comm import Group
+from dosna_like.formats.zarr.catalog import Catalog, Listing
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.encoding import Document
+from dosna_like.io import coherence
+from dosna_like.io.s3.client import pause
+from dosna_like.io.s3.objects import S3Blobs
+from dosna_like.io.syncing import Unflushed
 from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
 
 

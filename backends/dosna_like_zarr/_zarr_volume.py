@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError, ReadOnlyError
-from dosna_like._formats.zarr.documents import DOCUMENT, as_text
-from dosna_like._formats.zarr.encoding import Document
-from dosna_like._formats.zarr.filling import ChunkFiller
-from dosna_like._formats.zarr.ranges import Ranges
-from dosna_like._formats.zarr.stored import NOTE, StoredArray, with_attrs, with_note, written_in
-from dosna_like._grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
-from dosna_like._ranks import Group
-from dosna_like._system.blobs import Blob, Blobs
-from dosna_like._system.syncing import Unflushed
+from dosna_like._base.errors import DatasetNotFoundError, ReadOnlyError
+from dosna_like._base.grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
+from dosna_like._comm import Group
 from dosna_like._system.threads import overlapped
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.encoding import Document
+from dosna_like.formats.zarr.filling import ChunkFiller
+from dosna_like.formats.zarr.ranges import Ranges
+from dosna_like.formats.zarr.stored import NOTE, StoredArray, with_attrs, with_note, written_in
+from dosna_like.io.blobs import Blob, Blobs
+from dosna_like.io.syncing import Unflushed
 from dosna_like.storage import Draft, Source, Volume
 
 Edit: TypeAlias = Callable[[Blob | None], bytes]

@@ -7,10 +7,10 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
+from dosna_like._base.errors import Error, escaped
 from dosna_like._cli.parser import parse
-from dosna_like._errors import Error, escaped
-from dosna_like._ranks import group_of, launch
-from dosna_like._ranks.guard import abort
+from dosna_like._comm import group_of, launch
+from dosna_like._comm.guard import abort
 
 _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
 

@@ -9,14 +9,14 @@ from argparse import Namespace
 import numpy as np
 
 from dosna_like import ndimage
+from dosna_like._base.errors import escaped
+from dosna_like._base.grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._cli import pictures, places, report
-from dosna_like._errors import escaped
-from dosna_like._grid import MIB, Array, Region, Shape, extent, size_text
-from dosna_like._handles import Cluster, Expression, Pool, arguments
-from dosna_like._ranks import ALONE, group_of
-from dosna_like._ranks.helpers import MpiTimer
-from dosna_like._system import coherence
-from dosna_like._system.urls import check_local, is_s3
+from dosna_like._comm import ALONE, group_of
+from dosna_like._comm.helpers import MpiTimer
+from dosna_like._dataset import Cluster, Expression, Pool, arguments
+from dosna_like.io import coherence
+from dosna_like.io.urls import check_local, is_s3
 
 _TOLERANCE = 1e-5  # Of the largest value; float32 rounding stays far below it.
 _MOST_CHECKED = 256 * MIB  # Cells. SciPy needs them all in the memory of one rank.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._base.errors import escaped, listing
+from dosna_like._base.geometry import Dimension, dimensions
+from dosna_like._base.grid import size_text
 from dosna_like._cli import places, report
-from dosna_like._engine.verifying import Damage, damaged_chunks
-from dosna_like._errors import escaped, listing
-from dosna_like._geometry import Dimension, dimensions
-from dosna_like._grid import size_text
-from dosna_like._sources.locating import visible
+from dosna_like._execute.verifying import Damage, damaged_chunks
+from dosna_like._graph.locating import visible
 
 
 def info(given: Namespace) -> None:

@@ -6,14 +6,14 @@ from argparse import Namespace
 from typing import Any
 
 from dosna_like import ndimage
+from dosna_like._base.errors import escaped
 from dosna_like._cli import places, report
 from dosna_like._cli.transforming import transform
-from dosna_like._engine.exporting import check_target
-from dosna_like._errors import escaped
-from dosna_like._handles import Expression
-from dosna_like._ranks import group_of
-from dosna_like._system import coherence
-from dosna_like._system.urls import check_local
+from dosna_like._comm import group_of
+from dosna_like._dataset import Expression
+from dosna_like._execute.exporting import check_target
+from dosna_like.io import coherence
+from dosna_like.io.urls import check_local
 
 
 def label(given: Namespace) -> None:

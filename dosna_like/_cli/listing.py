@@ -8,17 +8,17 @@ from typing import Any
 
 import h5py
 
+from dosna_like._base.grid import size_text
 from dosna_like._cli import places, report
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.reader import dataset_layout, filters_of
-from dosna_like._formats.zarr import nodes
-from dosna_like._formats.zarr.catalog import is_catalog
-from dosna_like._formats.zarr.documents import DOCUMENT
-from dosna_like._grid import size_text
-from dosna_like._handles import Pool, arguments
-from dosna_like._ranks.helpers import mpi_is_root
-from dosna_like._sources.layouts import found_layout
-from dosna_like._system.files import File
+from dosna_like._comm.helpers import mpi_is_root
+from dosna_like._dataset import Pool, arguments
+from dosna_like._graph.layouts import found_layout
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.reader import dataset_layout, filters_of
+from dosna_like.formats.zarr import nodes
+from dosna_like.formats.zarr.catalog import is_catalog
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.io.files import File
 from dosna_like.storage import Layout
 
 Node = dict[str, Any]

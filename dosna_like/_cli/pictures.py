@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from dosna_like._base.errors import escaped, require
+from dosna_like._base.geometry import dimensions
+from dosna_like._base.grid import Array, Shape
 from dosna_like._cli import places, report
-from dosna_like._engine.exporting import new_file
-from dosna_like._errors import escaped, require
-from dosna_like._geometry import dimensions
-from dosna_like._grid import Array, Shape
-from dosna_like._handles import Expression
-from dosna_like._ranks import group_of
+from dosna_like._comm import group_of
+from dosna_like._dataset import Expression
+from dosna_like._execute.exporting import new_file
 
 _MOST_PIXELS = 1024  # Along a side. Longer axes are sampled.
 

@@ -6,19 +6,19 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like import _handles
-from dosna_like._errors import AlreadyExistsError
-from dosna_like._formats import dosna
-from dosna_like._formats.folder_store import backend_at
-from dosna_like._formats.hdf5.structure import find_superblock
-from dosna_like._formats.zarr.catalog import Catalog
-from dosna_like._formats.zarr.nodes import is_node, is_zarr
-from dosna_like._handles import Cluster, Dataset, Pool, arguments
-from dosna_like._handles.session import Context
-from dosna_like._system.blobs import Blobs
-from dosna_like._system.descriptor import Descriptor
-from dosna_like._system.s3 import S3Blobs, Server, blobs_at
-from dosna_like._system.urls import is_s3
+from dosna_like import _dataset as _handles
+from dosna_like._base.errors import AlreadyExistsError
+from dosna_like._dataset import Cluster, Dataset, Pool, arguments
+from dosna_like._dataset.session import Context
+from dosna_like.formats import dosna
+from dosna_like.formats.folder_store import backend_at
+from dosna_like.formats.hdf5.structure import find_superblock
+from dosna_like.formats.zarr.catalog import Catalog
+from dosna_like.formats.zarr.nodes import is_node, is_zarr
+from dosna_like.io.blobs import Blobs
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.s3.objects import S3Blobs, Server, blobs_at
+from dosna_like.io.urls import is_s3
 
 _ARRAYS = (".h5", ".hdf5", ".lh5", ".nxs", ".npy", ".mrc")
 ITSELF = "."

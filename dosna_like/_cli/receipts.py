@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import os
 
-from dosna_like._formats.zarr.users import open_zarr
-from dosna_like._system import coherence, workspace
-from dosna_like._system.blobs import Blobs
-from dosna_like._system.s3 import S3Blobs
+from dosna_like.formats.zarr.users import open_zarr
+from dosna_like.io import coherence, workspace
+from dosna_like.io.blobs import Blobs
+from dosna_like.io.s3.objects import S3Blobs
 
 
 class Receipt:

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dosna_like._errors import escaped
-from dosna_like._formats.json_attrs import as_json
-from dosna_like._handles import Expression
-from dosna_like._ranks.helpers import pprint
+from dosna_like._base.errors import escaped
+from dosna_like._comm.helpers import pprint
+from dosna_like._dataset import Expression
+from dosna_like.formats.json_attrs import as_json
 
 
 def say(text: str) -> None:

@@ -11,30 +11,30 @@ from typing import Any
 import numpy as np
 
 from dosna_like import ndimage
+from dosna_like._base.errors import escaped
+from dosna_like._base.geometry import dimensions
+from dosna_like._base.grid import Array
 from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
-from dosna_like._engine.exporting import check_target
-from dosna_like._engine.identity import state_of
-from dosna_like._errors import escaped
-from dosna_like._formats.export import EXTENSIONS, by_extension
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.source import dataset_names
-from dosna_like._formats.zarr.catalog import Catalog
-from dosna_like._formats.zarr.uploading import check_prefix
-from dosna_like._geometry import dimensions
-from dosna_like._grid import Array
-from dosna_like._handles import Expression, Pool, arguments
-from dosna_like._ranks import group_of
-from dosna_like._ranks.wire import describe
-from dosna_like._sources.derived import operands, outline
-from dosna_like._sources.origins import digest
-from dosna_like._system import coherence
-from dosna_like._system.blobs import Blobs
-from dosna_like._system.files import File
-from dosna_like._system.s3 import S3Blobs
-from dosna_like._system.syncing import make_folders
-from dosna_like._system.urls import is_s3
-from dosna_like._system.workspace import Workspace
+from dosna_like._comm import group_of
+from dosna_like._comm.wire import describe
+from dosna_like._dataset import Expression, Pool, arguments
+from dosna_like._execute.exporting import check_target
+from dosna_like._execute.identity import state_of
+from dosna_like._graph.derived import operands, outline
+from dosna_like._graph.origins import digest
+from dosna_like.formats.export import EXTENSIONS, by_extension
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.source import dataset_names
+from dosna_like.formats.zarr.catalog import Catalog
+from dosna_like.formats.zarr.uploading import check_prefix
+from dosna_like.io import coherence
+from dosna_like.io.blobs import Blobs
+from dosna_like.io.files import File
+from dosna_like.io.s3.objects import S3Blobs
+from dosna_like.io.syncing import make_folders
+from dosna_like.io.urls import is_s3
+from dosna_like.io.workspace import Workspace
 
 Operation = Callable[..., Expression]
 """Takes the source, the result's name, and `**output`."""

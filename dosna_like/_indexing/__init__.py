@@ -1,8 +1,8 @@
 """NumPy's indexing, on top of reads and writes by region."""
 
-from dosna_like._indexing.plan import Selection, select, simple_box
 from dosna_like._indexing.read import outer_regions, read, read_outer, read_region
 from dosna_like._indexing.rows import take_rows
+from dosna_like._indexing.selection import Selection, select, simple_box
 from dosna_like._indexing.write import arranged, write
 
 __all__ = [

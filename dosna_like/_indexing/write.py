@@ -4,11 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, at, extent, relative, whole
-from dosna_like._indexing.plan import Piece, Selection, field_names, pieces, points_first, select, simple_box
+from dosna_like._base.grid import Array, Region, at, extent, relative, whole
 from dosna_like._indexing.read import split, thread_count
-from dosna_like._system.coherence import new_read
+from dosna_like._indexing.selection import (
+    Piece,
+    Selection,
+    field_names,
+    pieces,
+    points_first,
+    select,
+    simple_box,
+)
 from dosna_like._system.threads import overlapped
+from dosna_like.io.coherence import new_read
 from dosna_like.storage import Layout, Volume
 
 

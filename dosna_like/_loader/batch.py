@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like._loader.orders import row_seeds
 from dosna_like._loader.sharding import Shard
 from dosna_like._table.ragged import as_array

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import require, suggestion
+from dosna_like._base.errors import require, suggestion
 from dosna_like._loader.streams import StreamSync
 from dosna_like._table.ragged import Ragged, innermost, unchecked
 

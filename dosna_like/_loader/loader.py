@@ -13,19 +13,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._engine.job import Job
-from dosna_like._errors import CollectiveError
-from dosna_like._grid import MIB, Array
-from dosna_like._handles import arguments
-from dosna_like._handles.session import Context, alone
+from dosna_like._base.errors import CollectiveError
+from dosna_like._base.grid import MIB, Array
+from dosna_like._comm import Group, lightning, torch_groups
+from dosna_like._comm.choice import follows_workers
+from dosna_like._dataset import arguments
+from dosna_like._dataset.session import Context, alone
+from dosna_like._execute.job import Job
 from dosna_like._loader import orders
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.logged_means import correct_means
 from dosna_like._loader.passes import Pass, Settings
 from dosna_like._loader.sharding import LAST, Position, step_count
-from dosna_like._ranks import Group, lightning, torch_groups
-from dosna_like._ranks.choice import follows_workers
 from dosna_like._table import Ragged, Table
 from dosna_like._table.ragged import Rows, select_rows
 from dosna_like._table.row_reader import RowReader

@@ -8,8 +8,8 @@ import functools
 import sys
 from typing import Any
 
+from dosna_like._comm.lightning import PACKAGES
 from dosna_like._loader.batch import Batch
-from dosna_like._ranks.lightning import PACKAGES
 from dosna_like._table import Ragged
 
 

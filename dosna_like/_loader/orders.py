@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 
 
 def generator(seed: int, epoch: int) -> np.random.RandomState:

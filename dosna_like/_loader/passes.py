@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import MIB
+from dosna_like._base.grid import MIB
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._loader.batch import Batch, add_extras, new_batch, transformed
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.prefetching import prefetched
 from dosna_like._loader.sharding import Position, Shard, shard_of
 from dosna_like._loader.streams import StreamSync, current_device, on_device
-from dosna_like._sources.chunked import ChunkCache
 from dosna_like._table.columns import Grain
 from dosna_like._table.ragged import Rows, as_array, compose, nbytes_of
 from dosna_like._table.row_reader import RowReader

@@ -20,7 +20,7 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 from dosna_like._loader.prefetching import PrefetchThread, stop, wait_until_idle
-from dosna_like._system.descriptor import libc
+from dosna_like.io.descriptor import libc
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _CLOSE_ON_EXEC = 1

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
+from dosna_like._graph.derived import Derived, graph, with_replacements
+from dosna_like._graph.elementwise import Elementwise
+from dosna_like._graph.reduced import AlongAxes, Percentiles, Reduced, scan_blocks
+from dosna_like._graph.together import Together
+from dosna_like._graph.views import Cast
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, kept, stages_for
-from dosna_like._sources.derived import Derived, graph, with_replacements
-from dosna_like._sources.elementwise import Elementwise
-from dosna_like._sources.reduced import AlongAxes, Percentiles, Reduced, scan_blocks
-from dosna_like._sources.together import Together
-from dosna_like._sources.views import Cast
 from dosna_like.storage import Source
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from dosna_like._grid import Region, cells, enclosing, extent, grid_shape, middle_part
-from dosna_like._sources.derived import Derived, demands
+from dosna_like._base.grid import Region, cells, enclosing, extent, grid_shape, middle_part
+from dosna_like._graph.derived import Derived, demands
 from dosna_like.storage import Source
 
 

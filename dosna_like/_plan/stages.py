@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
+from dosna_like._base.grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.blockwise import Blockwise
+from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
+from dosna_like._graph.together import Together
+from dosna_like._graph.views import aligned_blocks, blocks_for
 from dosna_like._plan import costs
 from dosna_like._plan.resources import Place, Resources, Temporary
 from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep, grain_of
-from dosna_like._sources import blocks as planning
-from dosna_like._sources.blockwise import Blockwise
-from dosna_like._sources.derived import Derived, computes, demands, graph, with_replacements
-from dosna_like._sources.together import Together
-from dosna_like._sources.views import aligned_blocks, blocks_for
 from dosna_like.storage import Layout, Source
 
 _SHORTEST_RUN, _LONG_RUN, _LARGEST_COPY = 64 * KIB, MIB, 256 * MIB

@@ -1,1 +1,1 @@
-"""What the operating system offers: cores, memory, threads, files and locks."""
+"""What the host offers: cores, memory and threads."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dosna_like._grid import MIB
+from dosna_like._base.grid import MIB
 from dosna_like._system import launcher
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")

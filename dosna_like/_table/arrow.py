@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import require
+from dosna_like._base.errors import require
 from dosna_like._table.ragged import Ragged, Values, offsets_of, unchecked
 from dosna_like._table.text import text_kind
 

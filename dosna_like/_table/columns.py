@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import h5py
 import numpy as np
 
-from dosna_like._errors import CorruptDataError
-from dosna_like._grid import MIB, Array, whole
+from dosna_like._base.errors import CorruptDataError
+from dosna_like._base.grid import MIB, Array, whole
+from dosna_like._base.spans import CHEAP_GAP
+from dosna_like._graph.chunked import ChunkCache, shared_cache, through
 from dosna_like._indexing import read_region, take_rows
-from dosna_like._sources.chunked import ChunkCache, shared_cache, through
-from dosna_like._spans import CHEAP_GAP
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of, spanned, unchecked
 from dosna_like._table.row_cache import kept_whole
 from dosna_like.storage import Source

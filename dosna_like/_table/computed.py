@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._errors import NoColumnError, suggestion
-from dosna_like._grid import Array
-from dosna_like._ranks.wire import describe
-from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._base.errors import NoColumnError, suggestion
+from dosna_like._base.grid import Array
+from dosna_like._comm.wire import describe
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order, in_worker
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import (

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._engine.identity import check_same
-from dosna_like._engine.job import Job
-from dosna_like._errors import suggestion
-from dosna_like._grid import MIB, Array, Region, whole
-from dosna_like._handles import Expression
-from dosna_like._handles.deriving import slot_of
-from dosna_like._handles.slots import Slot
-from dosna_like._sources.arrays import ArraySource
-from dosna_like._sources.chunked import ChunkCache, shared_cache
-from dosna_like._sources.derived import demands, graph
-from dosna_like._sources.reduced import AlongAxes
-from dosna_like._spans import read_box
-from dosna_like._system.files import File
+from dosna_like._base.errors import suggestion
+from dosna_like._base.grid import MIB, Array, Region, whole
+from dosna_like._base.spans import read_box
+from dosna_like._dataset import Expression
+from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.slots import Slot
+from dosna_like._execute.identity import check_same
+from dosna_like._execute.job import Job
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.chunked import ChunkCache, shared_cache
+from dosna_like._graph.derived import demands, graph
+from dosna_like._graph.reduced import AlongAxes
 from dosna_like._table.columns import Grain
 from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, count_before
+from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source
 
 BLOCK_BYTES = 2 * MIB

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from dosna_like._grid import Array, Shape, grid_shape
-from dosna_like._ranks.wire import describe
+from dosna_like._base.grid import Array, Shape, grid_shape
+from dosna_like._comm.wire import describe
 from dosna_like._table.ragged import Rows, as_array, offsets_of
 
 

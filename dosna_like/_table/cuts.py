@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._errors import NoColumnError, suggestion
-from dosna_like._ranks.wire import describe
+from dosna_like._base.errors import NoColumnError, suggestion
+from dosna_like._comm.wire import describe
 from dosna_like._table import arithmetic, ragged_ufuncs
 from dosna_like._table.ragged import Ragged, Values, as_nested
 from dosna_like._table.variables import Collection, is_constant

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._system.descriptor import Descriptor
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.io.descriptor import Descriptor
 
 
 class DraftFile(Overlay):

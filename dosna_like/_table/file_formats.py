@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError, listing, warn
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.hierarchy import Hierarchy
-from dosna_like._grid import Array
-from dosna_like._handles import arguments
-from dosna_like._system.files import File
+from dosna_like._base.errors import DatasetNotFoundError, listing, warn
+from dosna_like._base.grid import Array
+from dosna_like._dataset import arguments
 from dosna_like._table import hdf5_tables, lh5, parquet
 from dosna_like._table.contents import Contents
 from dosna_like._table.ragged import Values, offsets_of
 from dosna_like._table.stacking import Stacked
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.hierarchy import Hierarchy
+from dosna_like.io.files import File
 
 
 def open_files(paths: Sequence[str], group: str) -> tuple[Stacked, Array]:

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError
-from dosna_like._formats import paths
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.hierarchy import Hierarchy
-from dosna_like._grid import Array
-from dosna_like._system.files import File
+from dosna_like._base.errors import DatasetNotFoundError
+from dosna_like._base.grid import Array
 from dosna_like._table.columns import Column, Extents, Field, Grain, Nested, Part, Plain, Reading, Unreadable
 from dosna_like._table.contents import FileBytes, common_length
 from dosna_like._table.parts import StoredColumns
 from dosna_like._table.ragged import Rows
+from dosna_like.formats import paths
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.hierarchy import Hierarchy
+from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 ENDS, VALUES = "cumulative_length", "flattened_data"

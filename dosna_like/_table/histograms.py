@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._engine.job import Job
-from dosna_like._grid import MIB, Array, size_text
-from dosna_like._sources.statistics import MergeTree, Nodes
+from dosna_like._base.grid import MIB, Array, size_text
+from dosna_like._execute.job import Job
+from dosna_like._graph.statistics import MergeTree, Nodes
 from dosna_like._system import host
 from dosna_like._table import ragged_ufuncs
 from dosna_like._table.contents import Blocks, Contents

@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._errors import DatasetNotFoundError, listing
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._formats.hdf5.hierarchy import Hierarchy
-from dosna_like._grid import Array, runs
-from dosna_like._sources.arrays import ArraySource
-from dosna_like._sources.chunked import ChunkCache, shared_cache
-from dosna_like._system.files import File
+from dosna_like._base.errors import DatasetNotFoundError, listing
+from dosna_like._base.grid import Array, runs
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, block_rows, subdivided
 from dosna_like._table.hdf5_tables import FilePart, Opener
@@ -32,6 +29,9 @@ from dosna_like._table.ragged import (
     offsets_of,
 )
 from dosna_like._table.stacking import Stacked
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.hierarchy import Hierarchy
+from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 _OWN = ("event", "key")

@@ -7,15 +7,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._errors import require
-from dosna_like._formats.hdf5.codecs import CODECS
-from dosna_like._formats.hdf5.create import LIBVER
-from dosna_like._grid import KIB, Array
+from dosna_like._base.errors import require
+from dosna_like._base.grid import KIB, Array
 from dosna_like._system.interrupts import deferred_interrupt
 from dosna_like._table.draft_file import DraftFile
 from dosna_like._table.hdf5_tables import ENDS, VALUES
 from dosna_like._table.ragged import Ragged, Values, as_nested, innermost
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
+from dosna_like.formats.hdf5.codecs import CODECS
+from dosna_like.formats.hdf5.create import LIBVER
 
 _CHUNK = 256 * KIB
 _ANY_LENGTH: np.dtype[Any] = h5py.string_dtype("ascii")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import MIB, Array, size_text
+from dosna_like._base.grid import MIB, Array, size_text
 from dosna_like._system import host
 
 _LARGE = 64 * MIB

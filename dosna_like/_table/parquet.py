@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._errors import CorruptDataError, require
-from dosna_like._formats.hdf5.overlay import Overlay
-from dosna_like._grid import grouped
-from dosna_like._sources.chunked import ChunkCache, shared_cache
-from dosna_like._system.files import File
+from dosna_like._base.errors import CorruptDataError, require
+from dosna_like._base.grid import grouped
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order
 from dosna_like._table import arrow
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, FileBytes
 from dosna_like._table.draft_file import DraftFile
 from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 ENDINGS = ".parquet", ".pq"

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dosna_like._errors import DatasetNotFoundError
-from dosna_like._formats.hdf5.metadata import as_text
-from dosna_like._grid import KIB, Array
-from dosna_like._handles.deriving import slot_of
-from dosna_like._handles.slots import Slot
-from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._base.errors import DatasetNotFoundError
+from dosna_like._base.grid import KIB, Array
+from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.slots import Slot
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading
 from dosna_like._table.contents import Contents, column_slot, common_length, together
 from dosna_like._table.ragged import Ragged, Rows, Values
 from dosna_like._table.text import without_padding
+from dosna_like.formats.hdf5.metadata import as_text
 from dosna_like.storage import Source
 
 _SMALL_CHUNK = 8 * KIB  # A smaller one is decoded sooner than the interpreter passes to another thread.

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from dosna_like._errors import listing, suggestion
-from dosna_like._grid import Array, Shape
-from dosna_like._handles import arguments
-from dosna_like._handles.arguments import ShapeLike
-from dosna_like._handles.slots import Slot
-from dosna_like._sources.halo import BOUNDARIES
+from dosna_like._base.errors import listing, suggestion
+from dosna_like._base.grid import Array, Shape
+from dosna_like._dataset import arguments
+from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._dataset.slots import Slot
+from dosna_like._graph.halo import BOUNDARIES
 from dosna_like._table.contents import column_slot
 from dosna_like._table.corners import Corners, GivenCorners, GridCorners
 from dosna_like._table.table import Table, _context, as_mapping

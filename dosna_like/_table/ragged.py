@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._errors import require
-from dosna_like._grid import Array
-from dosna_like._handles import Expression
+from dosna_like._base.errors import require
+from dosna_like._base.grid import Array
+from dosna_like._dataset import Expression
 from dosna_like._table.padding import padded
 from dosna_like._table.text import text_kind
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like._table.ragged import Ragged, Values
 
 _REPEATS = 8  # A function that draws random numbers differs in one of so many calls.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._formats.watched import FileSource
-from dosna_like._grid import Array, whole
+from dosna_like._base.grid import Array, whole
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._indexing.read import Gathering
-from dosna_like._sources.arrays import ArraySource
-from dosna_like._sources.chunked import ChunkCache, through
 from dosna_like._table.ragged import Ragged, Values, as_array, spanned, unchecked
+from dosna_like.formats.watched import FileSource
 from dosna_like.storage import Source
 
 

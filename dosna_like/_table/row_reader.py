@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dosna_like._engine.identity import values_crc
-from dosna_like._engine.job import Job
-from dosna_like._grid import Array
-from dosna_like._sources.chunked import ChunkCache
+from dosna_like._base.grid import Array
+from dosna_like._execute.identity import values_crc
+from dosna_like._execute.job import Job
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table.columns import Grain
 from dosna_like._table.ragged import Ragged, Rows, Values, as_array, compose
 from dosna_like._table.table import Table

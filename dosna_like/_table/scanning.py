@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._engine.job import Job
-from dosna_like._grid import Array
-from dosna_like._sources.blockwise import called
+from dosna_like._base.grid import Array
+from dosna_like._execute.job import Job
+from dosna_like._graph.blockwise import called
 from dosna_like._system.threads import worker_context
 from dosna_like._table.computed import Block, BlockColumns, scope_of, trial_rows
 from dosna_like._table.contents import Blocks, Contents

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._errors import NoColumnError
-from dosna_like._formats.hdf5 import metadata
-from dosna_like._grid import KIB, Array, grouped
-from dosna_like._sources.chunked import ChunkCache, shared_cache
+from dosna_like._base.errors import NoColumnError
+from dosna_like._base.grid import KIB, Array, grouped
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, block_rows, held_by, text_source, together
@@ -27,6 +26,7 @@ from dosna_like._table.ragged import (
     spanned,
 )
 from dosna_like._table.row_cache import RowCache
+from dosna_like.formats.hdf5 import metadata
 from dosna_like.storage import Source
 
 _SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in waiting for the interpreter.

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._engine.exporting import new_file
-from dosna_like._errors import NoColumnError, listing
-from dosna_like._formats import paths
-from dosna_like._grid import Array, portion
-from dosna_like._handles import Expression, arguments
-from dosna_like._handles.expression import html_table
-from dosna_like._handles.session import Context
-from dosna_like._ranks.wire import describe
-from dosna_like._system.coherence import new_read
+from dosna_like._base.errors import NoColumnError, listing
+from dosna_like._base.grid import Array, portion
+from dosna_like._comm.wire import describe
+from dosna_like._dataset import Expression, arguments
+from dosna_like._dataset.expression import html_table
+from dosna_like._dataset.session import Context
+from dosna_like._execute.exporting import new_file
 from dosna_like._system.threads import in_order
 from dosna_like._table import arrow, conversions, histograms, ragged, scanning
 from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
@@ -28,6 +26,8 @@ from dosna_like._table.parts import HeldPart
 from dosna_like._table.ragged import Rows
 from dosna_like._table.stacking import Concatenated
 from dosna_like._table.variables import comparable_form, is_constant
+from dosna_like.formats import paths
+from dosna_like.io.coherence import new_read
 
 _T = TypeVar("_T")
 _Rule = str | Callable[[Mapping[str, Any]], Any]

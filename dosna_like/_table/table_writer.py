@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._engine.exporting import new_file
-from dosna_like._engine.job import Job
-from dosna_like._handles.session import Context
-from dosna_like._ranks import ALONE
-from dosna_like._system import coherence
+from dosna_like._comm import ALONE
+from dosna_like._dataset.session import Context
+from dosna_like._execute.exporting import new_file
+from dosna_like._execute.job import Job
 from dosna_like._table import lh5
 from dosna_like._table.file_formats import file_writer
 from dosna_like._table.ragged import Values, kind_of
 from dosna_like._table.table import Table
+from dosna_like.io import coherence
 
 _INDEX = "index"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like._table.text import comparable
 
 

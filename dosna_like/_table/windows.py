@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._formats.hdf5.metadata import as_text
-from dosna_like._grid import MIB, Array, Shape, at, extent, grid_shape, whole
-from dosna_like._handles.slots import Slot
-from dosna_like._sources.chunked import ChunkCache, shared_cache
-from dosna_like._sources.halo import read_broadcast
+from dosna_like._base.grid import MIB, Array, Shape, at, extent, grid_shape, whole
+from dosna_like._dataset.slots import Slot
+from dosna_like._graph.chunked import ChunkCache, shared_cache
+from dosna_like._graph.halo import read_broadcast
 from dosna_like._system.threads import for_each
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, together
 from dosna_like._table.corners import Corners
 from dosna_like._table.ragged import Rows, Values, as_array, offsets_of
 from dosna_like._table.row_cache import kept_whole
+from dosna_like.formats.hdf5.metadata import as_text
 from dosna_like.storage import Source
 
 

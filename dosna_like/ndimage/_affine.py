@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._geometry import Dimension
-from dosna_like._grid import Array, Halo, Region, Shape, cells, clip, extent
-from dosna_like._sources import blocks as planning
-from dosna_like._sources.halo import fill_outside, read_block, regions_with_halo
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.piecewise import Piecewise
-from dosna_like._spans import c_strides
+from dosna_like._base.geometry import Dimension
+from dosna_like._base.grid import Array, Halo, Region, Shape, cells, clip, extent
+from dosna_like._base.spans import c_strides
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.halo import fill_outside, read_block, regions_with_halo
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.piecewise import Piecewise
 from dosna_like.ndimage import _splines
 from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
 from dosna_like.ndimage._transforms import Transform

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import binding, ir
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like.ndimage._flat_blocks import SLACK
 
 Value: TypeAlias = Any

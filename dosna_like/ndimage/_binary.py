@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dosna_like._grid import Array, Region, at, extent, padded, relative, whole
-from dosna_like._ranks.wire import describe
-from dosna_like._sources.derived import Need, placed
-from dosna_like._sources.halo import core, fill_outside, inside
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.stencil import Stencil
+from dosna_like._base.grid import Array, Region, at, extent, padded, relative, whole
+from dosna_like._comm.wire import describe
+from dosna_like._graph.derived import Need, placed
+from dosna_like._graph.halo import core, fill_outside, inside
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.stencil import Stencil
 from dosna_like.ndimage._extremes import take_extremes
 from dosna_like.ndimage._flat_blocks import FlatBlock, Window
 from dosna_like.storage import Layout, Source

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like.ndimage._on_demand import helper, kernel
 
 _ONE, _ZERO = np.uint64(1), np.uint64(0)

@@ -2,7 +2,7 @@
 
 import math
 
-from dosna_like._sources.halo import source_index
+from dosna_like._graph.halo import source_index
 
 CELL_MODES = {
     "constant": "mirror",

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._grid import Array, Region
-from dosna_like._sources.derived import Derived, Need, placed
-from dosna_like._sources.losses import Losses
+from dosna_like._base.grid import Array, Region
+from dosna_like._graph.derived import Derived, Need, placed
+from dosna_like._graph.losses import Losses
 from dosna_like.storage import Layout, Source
 
 

@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._engine.job import Job
-from dosna_like._engine.runner import run
-from dosna_like._engine.sinks import Sink
-from dosna_like._grid import MIB, Array, Region, Shape, Tiling, cells, cut, extent, relative, whole
-from dosna_like._sources.blocks import halo_blocks
-from dosna_like._sources.derived import Derived, Need, Parts
-from dosna_like._sources.losses import Losses
-from dosna_like._spans import c_strides
+from dosna_like._base.grid import MIB, Array, Region, Shape, Tiling, cells, cut, extent, relative, whole
+from dosna_like._base.spans import c_strides
+from dosna_like._execute.job import Job
+from dosna_like._execute.runner import run
+from dosna_like._execute.sinks import Sink
+from dosna_like._graph.blocks import halo_blocks
+from dosna_like._graph.derived import Derived, Need, Parts
+from dosna_like._graph.losses import Losses
 from dosna_like.ndimage import _bits
 from dosna_like.ndimage._interim import Interim
 from dosna_like.storage import Draft, Layout, Source

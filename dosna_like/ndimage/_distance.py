@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._engine.job import Job
-from dosna_like._grid import (
+from dosna_like._base.grid import (
     MIB,
     Array,
     Region,
@@ -27,9 +26,10 @@ from dosna_like._grid import (
     grow,
     relative,
 )
-from dosna_like._sources.derived import Derived, Need, computes, derived_layout, placed
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.views import blocks_for, converted
+from dosna_like._execute.job import Job
+from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.views import blocks_for, converted
 from dosna_like.ndimage import _parabolas
 from dosna_like.ndimage._interim import staged
 from dosna_like.storage import Layout, Source

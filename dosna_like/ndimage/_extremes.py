@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Shape
-from dosna_like._sources.losses import Losses
+from dosna_like._base.grid import Array, Shape
+from dosna_like._graph.losses import Losses
 from dosna_like.ndimage._flat_blocks import FlatBlock, Window, WindowFilter
 
 if TYPE_CHECKING:

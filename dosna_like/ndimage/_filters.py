@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._grid import Array
-from dosna_like._handles.arguments import is_sequence, per_axis
-from dosna_like._handles.expression import Expression
-from dosna_like._handles.writing import Options, ResultOptions
+from dosna_like._base.grid import Array
+from dosna_like._dataset.arguments import is_sequence, per_axis
+from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._general import scipy_filter
 from dosna_like.ndimage._linear import Passes, joined_over_axes, laplace_at_once, separable

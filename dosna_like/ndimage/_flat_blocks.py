@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import Array, Halo, Region, Shape, at, extent, padded, whole
-from dosna_like._ranks.wire import describe
-from dosna_like._sources.derived import placed
-from dosna_like._sources.halo import fill_outside, inside, read_block
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.stencil import Stencil
-from dosna_like._spans import c_strides
+from dosna_like._base.grid import Array, Halo, Region, Shape, at, extent, padded, whole
+from dosna_like._base.spans import c_strides
+from dosna_like._comm.wire import describe
+from dosna_like._graph.derived import placed
+from dosna_like._graph.halo import fill_outside, inside, read_block
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.stencil import Stencil
 from dosna_like.storage import Layout, Source
 
 SLACK = 256

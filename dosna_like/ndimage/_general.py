@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array, Halo, Region, at, extent, padded
-from dosna_like._ranks.wire import describe
-from dosna_like._sources.derived import placed
-from dosna_like._sources.halo import core, inside, read_block
-from dosna_like._sources.losses import Losses, losses_of
-from dosna_like._sources.stencil import Stencil
+from dosna_like._base.grid import Array, Halo, Region, at, extent, padded
+from dosna_like._comm.wire import describe
+from dosna_like._graph.derived import placed
+from dosna_like._graph.halo import core, inside, read_block
+from dosna_like._graph.losses import Losses, losses_of
+from dosna_like._graph.stencil import Stencil
 from dosna_like.ndimage._overflow import Overflow
 from dosna_like.ndimage._ranking import RANKING, ranked
 from dosna_like.storage import Layout, Source

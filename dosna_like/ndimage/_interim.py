@@ -1,9 +1,9 @@
 """What one pass of an operation leaves in scratch for the next."""
 
-from dosna_like._engine.job import Job
-from dosna_like._engine.runner import run
-from dosna_like._engine.sinks import DraftSink
-from dosna_like._grid import Array, Region, Shape
+from dosna_like._base.grid import Array, Region, Shape
+from dosna_like._execute.job import Job
+from dosna_like._execute.runner import run
+from dosna_like._execute.sinks import DraftSink
 from dosna_like._plan.stages import scratch_layout
 from dosna_like.storage import Draft, Source
 

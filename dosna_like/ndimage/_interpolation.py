@@ -11,7 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like.ndimage._boundaries import CELL_MODES
 from dosna_like.ndimage._on_demand import for_types
 from dosna_like.ndimage._vectors import inlined

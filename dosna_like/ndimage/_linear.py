@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._handles.expression import Expression
-from dosna_like._handles.writing import Options
+from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.writing import Options
 from dosna_like.ndimage._combined import Combination
 from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._general import Filter, ThroughScipy, result_type, scipy_filter

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._engine.folding import Folding, fold_along
-from dosna_like._engine.job import Job
-from dosna_like._grid import Array, Region
-from dosna_like._sources.derived import Derived, Need
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.reduced import scan_blocks
+from dosna_like._base.grid import Array, Region
+from dosna_like._execute.folding import Folding, fold_along
+from dosna_like._execute.job import Job
+from dosna_like._graph.derived import Derived, Need
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.reduced import scan_blocks
 from dosna_like.ndimage import _bits
 from dosna_like.ndimage._on_demand import helper, kernel
 from dosna_like.storage import Layout, Source

@@ -6,9 +6,9 @@ from typing import TypeAlias, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._handles.arguments import integer
-from dosna_like._handles.expression import Expression
-from dosna_like._handles.writing import Options, ResultOptions
+from dosna_like._dataset.arguments import integer
+from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like.ndimage._binary import BinaryMorphology
 from dosna_like.ndimage._combined import Difference
 from dosna_like.ndimage._filters import Integers, Modes

@@ -6,15 +6,15 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._engine.job import Job
-from dosna_like._engine.target import check_size
-from dosna_like._grid import Array, Shape
-from dosna_like._handles.arguments import per_axis
-from dosna_like._handles.expression import Expression
-from dosna_like._handles.reducing import described
-from dosna_like._handles.writing import Options, ResultOptions, chosen_chunks
-from dosna_like._sources.derived import derived_layout
-from dosna_like._sources.shaping import Filled
+from dosna_like._base.grid import Array, Shape
+from dosna_like._dataset.arguments import per_axis
+from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.reducing import described
+from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
+from dosna_like._execute.job import Job
+from dosna_like._execute.target import check_size
+from dosna_like._graph.derived import derived_layout
+from dosna_like._graph.shaping import Filled
 from dosna_like._table import Table
 from dosna_like.ndimage._parameters import as_axes
 from dosna_like.ndimage._running import check_array, in_scipys_order

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import Array
-from dosna_like._sources.losses import Losses, holds, losses_of
+from dosna_like._base.grid import Array
+from dosna_like._graph.losses import Losses, holds, losses_of
 
 
 class Overflow(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 from dosna_like.ndimage._on_demand import helper, kernel
 
 _LANES = 64

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from dosna_like._grid import Array, Halo, Shape
-from dosna_like._handles.arguments import DEEPEST_HALO, integer, one_of, per_axis
+from dosna_like._base.grid import Array, Halo, Shape
+from dosna_like._dataset.arguments import DEEPEST_HALO, integer, one_of, per_axis
 from dosna_like.ndimage._flat_blocks import Window
 from dosna_like.ndimage._separable import AxisPass
 

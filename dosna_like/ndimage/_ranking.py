@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._grid import Array
-from dosna_like._handles.arguments import per_axis
+from dosna_like._base.grid import Array
+from dosna_like._dataset.arguments import per_axis
 from dosna_like.ndimage._parameters import as_axes
 
 RANKING = ("rank_filter", "minimum_filter", "maximum_filter", "grey_erosion", "grey_dilation")

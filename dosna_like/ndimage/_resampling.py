@@ -8,15 +8,15 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._engine.target import check_dtype
-from dosna_like._errors import warn
-from dosna_like._grid import clip, default_chunks, grid_shape
-from dosna_like._handles.arguments import integer, one_of, per_axis
-from dosna_like._handles.expression import Expression
-from dosna_like._handles.writing import Options, ResultOptions, chosen_chunks
-from dosna_like._sources.derived import derived_layout
-from dosna_like._sources.downsampling import METHODS, Downsampled
-from dosna_like._sources.views import converted, rechunked
+from dosna_like._base.errors import warn
+from dosna_like._base.grid import clip, default_chunks, grid_shape
+from dosna_like._dataset.arguments import integer, one_of, per_axis
+from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
+from dosna_like._execute.target import check_dtype
+from dosna_like._graph.derived import derived_layout
+from dosna_like._graph.downsampling import METHODS, Downsampled
+from dosna_like._graph.views import converted, rechunked
 from dosna_like.ndimage import _transforms
 from dosna_like.ndimage._affine import Affine
 from dosna_like.ndimage._boundaries import CELL_MODES

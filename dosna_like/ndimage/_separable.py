@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
-from dosna_like._sources.derived import Parts, placed
-from dosna_like._sources.losses import Losses
-from dosna_like._sources.stencil import Stencil
+from dosna_like._base.grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
+from dosna_like._graph.derived import Parts, placed
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.stencil import Stencil
 from dosna_like._system import spare_memory
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
 from dosna_like.storage import Layout, Source

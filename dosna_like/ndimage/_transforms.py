@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._grid import Array, Shape
-from dosna_like._handles.arguments import as_shape, is_sequence, per_axis
+from dosna_like._base.grid import Array, Shape
+from dosna_like._dataset.arguments import as_shape, is_sequence, per_axis
 from dosna_like.ndimage._parameters import as_axis
 
 

@@ -12,7 +12,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dosna_like._grid import Array
+from dosna_like._base.grid import Array
 
 FEATURES: str = binding.get_host_cpu_features().flatten()
 TOGETHER = 4  # Results that share the loads of their rows.

@@ -6,7 +6,7 @@ from typing import Any
 
 from hypothesis import HealthCheck, settings
 
-from dosna_like._ranks import group_of
+from dosna_like._comm import group_of
 
 SEEDED = settings(
     derandomize=True,

@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from dosna_like._grid import Array, Shape
-from dosna_like._handles import Pool
-from dosna_like._ranks.helpers import mpi_barrier, mpi_rank, mpi_size
+from dosna_like._base.grid import Array, Shape
+from dosna_like._comm.helpers import mpi_barrier, mpi_rank, mpi_size
+from dosna_like._dataset import Pool
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, seeds, values
 from dosna_like.testing._lockstep import SEEDED, lockstep

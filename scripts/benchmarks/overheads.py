@@ -12,7 +12,7 @@ import numpy as np
 
 import dosna_like as dn
 from benchmarks.harness import pool
-from dosna_like._ranks import group_of
+from dosna_like._comm import group_of
 
 
 def _whole_process(*arguments, **environment):

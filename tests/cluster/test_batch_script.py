@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import scipy.ndimage
 
-from dosna_like._system import coherence
-from test_docs import blocks
+from dosna_like.io import coherence
+from tests.programs.test_docs import blocks
 
 pytestmark = pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="there is no Slurm")
 

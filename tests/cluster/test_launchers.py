@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from support import ROOT, finish, run, script, start
+from tests.support import ROOT, finish, run, script, start
 
 pytestmark = pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="there is no Slurm")
 OPEN_MPI = os.environ.get("TEST_OPEN_MPI_4")

@@ -9,9 +9,9 @@ import pytest
 
 import dosna_like as dn
 from dosna_like._cli import doctor
-from dosna_like._ranks import group_of
-from dosna_like._system import coherence
-from dosna_like._system.coherence import mounts
+from dosna_like._comm import group_of
+from dosna_like.io import coherence
+from dosna_like.io.coherence import mounts
 
 pytestmark = [
     pytest.mark.mpi(min_size=2),

@@ -1,0 +1,339 @@
+"""Collective calls that cannot hang on a mistake.
+
+Everything goes through one kind of exchange, in which each rank says which call it is in and whether
+it has failed. So wherever ranks part ways, their next exchanges still meet, and all learn of it.
+"""
+
+import contextlib
+import hashlib
+import operator
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dosna_like._base.errors import CollectiveError
+from dosna_like._base.grid import Array
+from dosna_like._comm.over_mpi import MpiTransport
+from dosna_like._comm.transport import Done, LostRanksError, Transport
+from dosna_like._comm.wire import Failure, describe, ranks_text
+from dosna_like._system.threads import in_worker
+from dosna_like.io.coherence import new_call
+
+_T = TypeVar("_T")
+
+EXIT = "the end of the program"
+_WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
+STOP, PROGRESS, REQUEST, GIFT, _WAITING, _NOTED = _TAGS = range(
+    1, 7
+)  # Tags of the notes that ranks post to each other.
+
+
+def patience() -> float:
+    """Seconds after which a wait is reported."""
+    return float(os.environ.get("DOSNA_LIKE_WAIT_SECONDS", 60))
+
+
+def say(text: str) -> None:
+    sys.stderr.write(f"dosna_like: {text}\n")
+    sys.stderr.flush()
+
+
+def poll(done: Callable[[], bool], meanwhile: Callable[[float], bool | None] = lambda waited: None) -> None:
+    """Wait without taking the core from a rank that works, as MPI's own waiting would.
+
+    `meanwhile` gets the seconds waited. If it returns True, it has worked, and the wait starts anew.
+    """
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited < 0.002:
+            os.sched_yield()
+        elif meanwhile(waited):
+            start = time.monotonic()
+        else:
+            time.sleep(min(waited / 20, 0.005))
+
+
+class Group:
+    """The ranks that a transport connects. Without one it is this process alone."""
+
+    def __init__(self, transport: Transport | None = None) -> None:
+        self.rank = transport.rank if transport else 0
+        self.size = transport.size if transport else 1
+        self.connected = False
+        """Whether the ranks have met, which they do in their first collective call."""
+        self.comm: Any = None
+        """From then on, our duplicate of the MPI communicator. None if the ranks do not use MPI."""
+        self.call = EXIT
+        self.exchanges = 0
+        self.on_wait: Callable[[], bool | None] = lambda: None
+        self._transport = transport
+        self._pid = os.getpid()
+        self._turn = threading.RLock()
+        self._signature = EXIT
+        self._agreed: BaseException | None = None
+        self._interrupted = False
+
+    @property
+    def uses_mpi(self) -> bool:
+        return isinstance(self._transport, MpiTransport)
+
+    @property
+    def _link(self) -> Transport:
+        assert self._transport is not None, "a process on its own sends nothing"
+        return self._transport
+
+    @contextlib.contextmanager
+    def collective(self, call: str, *arguments: object) -> Iterator[None]:
+        """A barrier on entry and exit, which checks that all ranks make this call with these arguments."""
+        if in_worker.get():
+            raise RuntimeError(f"{call} is collective, so it cannot be called while working on a block")
+        new_call()
+        if self.size == 1:
+            yield
+            return
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"{call} is collective, so it cannot be called in a forked worker")
+        with self._turn:
+            outer = self.call, self._signature
+            self.call = call
+            self._signature = f"{call} with {describe(arguments)}" if arguments else call
+            try:
+                self._exchange(None)
+                new_call()
+                with self._settling() if outer[0] == EXIT else contextlib.nullcontext(), self.together():
+                    yield
+            except LostRanksError as lost:
+                raise CollectiveError(f"rank {self.rank} cannot finish {call}: {lost}") from lost.__cause__
+            finally:
+                new_call()
+                self.call, self._signature = outer
+                if self.call == EXIT:
+                    self._agreed = None
+
+    @contextlib.contextmanager
+    def _settling(self) -> Iterator[None]:
+        """After a failure, wait until every rank has cleaned up, whatever else fails meanwhile."""
+        try:
+            yield
+        except BaseException as error:
+            payload, settled = pickle.dumps(Failure.of(error, self.rank, self.call)), self._interrupted
+            while not settled:
+                done, headers = self._announce(payload, _LEAVING)
+                poll(done, _RollCall(self))
+                self._receive(payload, headers)
+                settled = (headers[:, 1] == _LEAVING).all()
+            raise
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave this block together: normally, or with the same exception."""
+        try:
+            yield
+        except BaseException as error:
+            if self.size > 1 and error is not self._agreed and not self._interrupted:
+                self._exchange(None, error)
+            raise
+        self.share(None)
+
+    @contextlib.contextmanager
+    def around_users_code(self) -> Iterator[None]:
+        """As `together`, but a failed rank waits only so long: the others may be in an MPI call of theirs."""
+        try:
+            yield
+        except BaseException as error:
+            deadline, failure = time.monotonic() + patience(), error
+
+            def give_up_when_due() -> None:
+                if time.monotonic() > deadline:
+                    raise failure
+
+            with self.waiting(give_up_when_due), self.together():
+                raise
+        self.share(None)
+
+    @contextlib.contextmanager
+    def waiting(self, action: Callable[[], bool | None]) -> Iterator[None]:
+        """Meanwhile, a rank that waits for others does this now and then, as `poll` describes."""
+        before, self.on_wait = self.on_wait, action
+        try:
+            yield
+        finally:
+            self.on_wait = before
+
+    def share(self, value: _T) -> list[_T]:
+        """Every rank's value, in rank order."""
+        return [value] if self.size == 1 else self._exchange(value)
+
+    def first(self, action: Callable[[], _T]) -> _T:
+        """Run `action` on rank 0, and give its result to every rank."""
+        results: list[Any] = self.share(action() if self.rank == 0 else None)
+        return results[0]  # type: ignore[no-any-return]
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank's value on rank 0; nothing on the others."""
+        if self.size == 1:
+            return [value]
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # This may raise, so it comes first.
+        self.share(None)
+        return [pickle.loads(each) for each in self._link.gather(payload)]
+
+    def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
+        """Combine large values in rank order, through a tree. `combine` must not raise."""
+        if self.size == 1:
+            return value
+        self.share(None)
+        return self._link.fold(value, combine)
+
+    def post(self, rank: int, tag: int, value: object = None) -> None:
+        """Send a small note."""
+        self._link.post(rank, tag, (self.exchanges, self.rank, value))
+
+    def notes(self, tag: int, since: int | None = None) -> dict[int, Any]:
+        """The notes that have come, by sender. Those from before the last exchange, or `since`, are void."""
+        arrived = self._link.notes(tag) if self.connected else ()
+        since = self.exchanges if since is None else since
+        return {sender: value for exchanges, sender, value in arrived if exchanges >= since}
+
+    def leave(self) -> Iterator[None]:
+        """Meet the others at the end of the program, yielding while they are awaited.
+
+        Raises if they are in some call instead.
+        """
+        if not self.connected and not self._interrupted:
+            done = self._link.connect()
+            deadline = time.monotonic() + patience()  # A rank that never imported us never comes.
+            while not done():
+                if time.monotonic() > deadline:
+                    return
+                yield
+            self.connected, self.comm = True, self._link.comm
+        done, headers = self._announce(b"", _WELL)
+        while not done():
+            yield
+        self._conclude(headers, b"", None)
+        for tag in _TAGS:
+            self.notes(tag)
+
+    def _connect(self) -> None:
+        done = self._link.connect()
+        told = False
+
+        def meanwhile(waited: float) -> None:
+            nonlocal told
+            if waited > patience() and not told:
+                told = True
+                say(
+                    f"rank {self.rank} has waited {waited:.0f} s in {self.call}, the first collective call "
+                    f"of {self.size} ranks; the missing ranks are those that do not print this. "
+                    'A call that one rank makes alone needs comm="self"'
+                )
+
+        poll(done, meanwhile)
+        self.connected, self.comm = True, self._link.comm
+
+    def _exchange(self, value: Any, error: BaseException | None = None) -> list[Any]:
+        if error is not None:
+            value = Failure.of(error, self.rank, self.call)
+        payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        done, headers = self._announce(payload, _WELL if error is None else _FAILED)
+        poll(done, _RollCall(self))
+        return self._conclude(headers, payload, error)
+
+    def _announce(self, payload: bytes, state: int) -> tuple[Done, Array]:
+        if self._interrupted:
+            raise CollectiveError(f"rank {self.rank} was interrupted in an earlier collective call")
+        self._interrupted = True  # Until the exchange is over, this rank is out of step.
+        if not self.connected:
+            self._connect()
+        digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
+        self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
+        self._headers = np.empty((self.size, 3), np.int64)  # Both stay in use after an interruption.
+        return self._link.allgather(self._header, self._headers), self._headers
+
+    def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
+        values = self._receive(payload, headers)
+        failed = np.flatnonzero(headers[:, 1]).tolist()
+        agree = (headers[:, 0] == headers[0, 0]).all()
+        if not agree and not failed:
+            self._agreed = CollectiveError(_mismatch(self._link.fold([self._signature], operator.add)))
+            raise self._agreed
+        if failed:
+            self._agreed = self._common_error(failed[0], values[failed[0]], error)
+            if self._agreed is not error:
+                raise self._agreed from (error.__cause__ or error if error else None)
+        return values
+
+    def _common_error(self, rank: int, failure: Failure, own: BaseException | None) -> BaseException:
+        if own is not None and (
+            not isinstance(own, Exception) or Failure.of(own, self.rank, self.call) == failure
+        ):
+            return own
+        error = failure.rebuild()
+        if not isinstance(error, CollectiveError) and own is None:
+            error.add_note(f"(raised by rank {rank} in {self.call})")
+        return error
+
+    def _receive(self, payload: bytes, headers: Array) -> list[Any]:
+        """The second half of an exchange: every rank's value."""
+        lengths, values = headers[:, 2], [None] * self.size
+        if lengths.any():
+            mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
+            poll(self._link.concatenate(mine, joined, lengths.tolist()), lambda _: self.on_wait())
+            parts = np.split(joined, lengths.cumsum()[:-1])
+            values = [pickle.loads(part.data) if len(part) else None for part in parts]
+        self.exchanges += 1
+        self._interrupted = False
+        return values
+
+
+class _RollCall:
+    """Names the missing ranks of a long wait.
+
+    Each waiting rank tries rank 0, 1, ... until one answers, so the lowest of them hears from all.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._present = {group.rank}
+        self._tried = 0
+        self._settled = False
+
+    def __call__(self, waited: float) -> bool | None:
+        worked = self._group.on_wait()
+        if not worked and waited >= patience():
+            self._call(waited)
+        return worked
+
+    def _call(self, waited: float) -> None:
+        group = self._group
+        for sender in group.notes(_WAITING):
+            self._present.add(sender)
+            group.post(sender, _NOTED)
+        self._settled = self._settled or bool(group.notes(_NOTED))
+        if self._settled:
+            return
+        if self._tried < group.rank:
+            group.post(self._tried, _WAITING)
+            self._tried += 1
+        elif waited > 1.5 * patience() + 0.5:
+            self._settled = True
+            if missing := sorted(set(range(group.size)) - self._present):
+                say(f"rank {group.rank} has waited {waited:.0f} s in {group.call} for {ranks_text(missing)}")
+
+
+def _mismatch(calls: list[str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, call in enumerate(calls):
+        ranks.setdefault(call, []).append(rank)
+    places = (
+        f"{ranks_text(found)} {'exited' if call == EXIT else 'called ' + call[:400]}"
+        for call, found in list(ranks.items())[:6]
+    )
+    return "all ranks must make the same collective calls, in the same order, but " + "; ".join(places)

@@ -1,0 +1,257 @@
+"""Messages between torch's ranks, on Gloo connections of our own.
+
+The ranks find each other through their group's key-value store, and never use the group itself. So it may
+be one of NCCL's, and the order of the program's own collectives does not matter. A rank that ends waits
+for nobody: its connections close, and whoever waits for it raises.
+"""
+
+import atexit
+import collections
+import contextlib
+import ctypes
+import os
+import pickle
+import socket
+import sys
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dosna_like._base.grid import Array
+from dosna_like._comm import launch, torch_groups
+from dosna_like._comm.transport import Done, LostRanksError, Transport
+from dosna_like._comm.wire import ranks_text
+from dosna_like._system import launcher
+
+_T = TypeVar("_T")
+
+_FOREVER = timedelta(days=365)  # A slow rank is reported, and the wait goes on.
+_INVITATION = "dosna_like/invitation"
+
+_connected: "weakref.WeakSet[TorchTransport]" = weakref.WeakSet()
+_busy: "set[TorchTransport]" = set()
+"""Kept alive, because freeing Gloo's connections waits for the operation that they are in."""
+
+
+class TorchTransport(Transport):
+    """`members` are the numbers that the ranks have among all of torch's workers."""
+
+    def __init__(self, rank: int, size: int, find_store: Callable[[], Any], members: Sequence[int]) -> None:
+        self.rank, self.size, self._find_store, self._members = rank, size, find_store, members
+        self._pid = os.getpid()
+        self._store: Any = None
+        self._gloo: Any = None
+        self._work: Any = None
+        self._taken: collections.Counter[int] = collections.Counter()
+
+    def connect(self) -> Done:
+        if torch_groups.is_helper():
+            raise RuntimeError("a collective call cannot be made in a forked worker")
+        steps, start, due = self._connecting(), time.monotonic(), 0.0
+
+        def done() -> bool:
+            nonlocal due
+            if (waited := time.monotonic() - start) < due:  # One server answers all ranks.
+                return False
+            due = waited + min(waited / 10, 1)
+            with self._guarded():
+                return next(steps, True) is True
+
+        return done
+
+    def _connecting(self) -> Iterator[None]:
+        distributed, store = torch_groups.distributed(), self._find_store()
+        token, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+        if self.rank == 0:
+            store.set(_INVITATION, token)
+        # The store outlives a failed attempt, so each meeting has a token that only a live rank 0 confirms.
+        while not store.check([f"{token}/confirmed"]):
+            if self.rank != 0:
+                token = store.compare_set(_INVITATION, "", "").decode() or token
+                store.set(f"{token}/{self.rank}", "")
+            elif store.check([f"{token}/{rank}" for rank in range(1, self.size)]):
+                store.set(_INVITATION, "")
+                store.set(f"{token}/confirmed", "")
+                break
+            if self._exited():
+                raise RuntimeError("a rank exited before the first collective call")
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"not all ranks came within the process group's timeout, {store.timeout}")
+            yield
+        self._store = distributed.PrefixStore(token, store)
+        self._gloo = distributed.ProcessGroupGloo(self._store, self.rank, self.size, store.timeout)
+        _connected.add(self)
+
+    def allgather(self, mine: Array, rows: Array) -> Done:
+        return self.concatenate(mine, rows.reshape(-1), [len(mine)] * self.size)
+
+    def concatenate(self, mine: Array, joined: Array, lengths: list[int]) -> Done:
+        """Gloo gathers only equal lengths, so this is a sum in which each rank is zero outside its part."""
+        start = sum(lengths[: self.rank])
+        joined[:] = 0
+        joined[start : start + len(mine)] = mine
+        options = torch_groups.distributed().AllreduceOptions()
+        options.timeout = _FOREVER
+        _busy.add(self)
+        with self._guarded():
+            self._work = self._open().allreduce([_tensor(joined)], options)
+        return self._finished
+
+    def _finished(self) -> bool:
+        if not self._work.is_completed():
+            return False
+        with self._guarded():
+            self._work.wait()
+        _busy.discard(self)
+        return True
+
+    def gather(self, payload: bytes) -> list[bytes]:
+        if self.rank == 0:
+            return [payload, *map(self._receive, range(1, self.size))]
+        self._send(payload, 0)
+        return []
+
+    def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
+        """Values go up a binomial tree, as they do in mpi4py, and the result comes down it."""
+        parent, children, step = self.rank & (self.rank - 1), [], 1
+        while not self.rank & step and self.rank + step < self.size:
+            children.append(self.rank + step)
+            value = combine(value, pickle.loads(self._receive(self.rank + step)))
+            step *= 2
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if self.rank != 0:
+            self._send(payload, parent)
+            payload = self._receive(parent)
+        for child in reversed(children):
+            self._send(payload, child)
+        result: _T = pickle.loads(payload)
+        return result
+
+    def _send(self, payload: bytes, rank: int) -> None:
+        with self._guarded():
+            for array in (np.array([len(payload)], np.int64), np.frombuffer(bytearray(payload), np.uint8)):
+                self._open().send([_tensor(array)], rank, 0).wait(_FOREVER)
+
+    def _receive(self, rank: int) -> bytes:
+        def filled(array: Array) -> Array:
+            self._open().recv([_tensor(array)], rank, 0).wait(_FOREVER)
+            return array
+
+        with self._guarded():
+            return filled(np.empty(filled(np.empty(1, np.int64))[0], np.uint8)).tobytes()
+
+    def post(self, rank: int, tag: int, note: object) -> None:
+        with contextlib.suppress(RuntimeError):  # If the store is gone, the next exchange will say so.
+            number = self._store.add(f"notes/{rank}/{tag}", 1)
+            self._store.set(f"notes/{rank}/{tag}/{number}", pickle.dumps(note))
+
+    def notes(self, tag: int) -> Iterator[Any]:
+        with contextlib.suppress(RuntimeError):
+            while self._store.check([key := f"notes/{self.rank}/{tag}/{self._taken[tag] + 1}"]):
+                self._taken[tag] += 1
+                yield pickle.loads(self._store.get(key))
+                self._store.delete_key(key)
+
+    def _open(self) -> Any:
+        if self._gloo is None:
+            raise RuntimeError("the connections between the ranks are closed")
+        return self._gloo
+
+    def _close(self) -> None:
+        self._work = self._gloo = None
+        _busy.discard(self)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Torch reports a lost rank as a RuntimeError. Closing passes the news to those who wait for us."""
+        try:
+            yield
+        except RuntimeError as error:
+            self._close()
+            if exited := self._exited():
+                found = f"{ranks_text(exited)} exited"
+            else:
+                found = f"another rank has ended or cannot be reached ({str(error).splitlines()[0]})"
+            raise LostRanksError(
+                f'{found}; all ranks must make the same collective calls; one rank alone needs comm="self"'
+            ) from error
+
+    def _exited(self) -> list[int]:
+        """The ranks that have told the store of their exit."""
+        with contextlib.suppress(RuntimeError):
+            if (store := _exits_store()) and store.check([_exits_key()]):
+                gone = set(map(int, store.get(_exits_key()).split()))
+                return [rank for rank, member in enumerate(self._members) if member in gone]
+        return []
+
+
+def is_connected() -> bool:
+    """Whether this process has met other ranks of torch."""
+    return any(transport._pid == os.getpid() for transport in _connected)
+
+
+def guard_exit() -> None:
+    """Arrange that this process, if it is one of torch's ranks, leaves nobody waiting when it ends."""
+    chosen = os.environ.get(launch.SETTING) or "torch"
+    if chosen == "torch" and torch_groups.worker_count() > 1 and _ends_a_worker():
+        with contextlib.suppress(ImportError):
+            torch_groups.distributed()  # At exit it is too late to import torch.
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    uncaught_exception = hasattr(sys, "last_value")  # Then torchrun ends the other workers.
+    if "torch.distributed" in sys.modules and not uncaught_exception:
+        with contextlib.suppress(RuntimeError):
+            _announce_exit()
+    for transport in list(_connected):
+        if transport in _busy or transport._pid != os.getpid():
+            # Freeing it would wait for ever, for an interrupted operation or for threads lost in a fork.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))
+        else:
+            transport._close()
+
+
+def _announce_exit() -> None:
+    world = torch_groups.default_group()
+    if torch_groups.agent_serves_ranks():
+        if _ends_a_worker():
+            _exits_store().append(_exits_key(), f"{launcher.number('RANK')} ")
+    elif world and world.rank() and not torch_groups.is_helper() and not is_connected() and _is_served():
+        _exits_store().append(_exits_key(), f"{world.rank()} ")
+
+
+def _is_served() -> bool:
+    """Whether rank 0 still serves the store. Torch would print a stack trace in finding that it has ended."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 1).close()
+        return True
+    return False
+
+
+def _exits_store() -> Any:
+    if torch_groups.agent_serves_ranks():
+        return torch_groups.launch_store()
+    world = torch_groups.default_group()
+    return world and world.get_group_store()
+
+
+def _ends_a_worker() -> bool:
+    """Whether torchrun started this very process, so that its end is the end of a rank."""
+    return torch_groups.agent_has_store() and not launch.is_child() and launcher.is_parent()
+
+
+def _exits_key() -> str:
+    """Torchrun keeps its store when it restarts the workers, after a failure or to change their number."""
+    if not torch_groups.agent_serves_ranks():
+        return "dosna_like/exits"
+    return f"dosna_like/exits/{launcher.number('TORCHELASTIC_RESTART_COUNT')}/{launcher.number('WORLD_SIZE')}"
+
+
+def _tensor(array: Array) -> Any:
+    return sys.modules["torch"].from_numpy(array)

@@ -1,0 +1,80 @@
+"""Calls and exceptions as text, so that ranks can compare and pass them."""
+
+import builtins
+import os
+import traceback
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from dosna_like._base import errors as _errors
+from dosna_like._base.errors import CollectiveError
+
+
+def describe(value: object) -> str:
+    """Text that is equal on ranks that pass equal arguments. Other objects count by their type alone."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(
+        value, bool | int | float | complex | str | bytes | slice | range | np.dtype
+    ):
+        return repr(value)
+    if isinstance(value, os.PathLike):
+        return repr(os.fspath(value))
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={describe(value[key])}" for key in sorted(value, key=str))
+    if isinstance(value, tuple | list):
+        return "(" + ", ".join(map(describe, value)) + ")"
+    if isinstance(value, np.ndarray):
+        content = describe(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        return f"array{value.shape}#{zlib.crc32(content):08x}"
+    if isinstance(value, type):
+        return value.__name__
+    identity = getattr(value, "_identity", None)
+    return str(identity()) if identity else "function" if callable(value) else type(value).__name__
+
+
+class Failure(NamedTuple):
+    """An exception in a form that always pickles."""
+
+    kind: str
+    message: str
+    errno: int | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, call: str) -> "Failure":
+        if not isinstance(error, Exception):
+            return cls("CollectiveError", f"rank {rank} was stopped in {call} by {error!r}")
+        kind = next(base for base in type(error).__mro__ if _known(base.__name__) is base)
+        kind = ValueError if issubclass(kind, UnicodeError) else kind  # Those need five arguments.
+        if isinstance(error, OSError) and error.errno:
+            return cls(kind.__name__, str(error).removeprefix(f"[Errno {error.errno}] "), error.errno)
+        only_text = len(error.args) == 1 and isinstance(error, KeyError)
+        return cls(kind.__name__, str(error.args[0] if only_text else error))
+
+    def rebuild(self) -> Exception:
+        arguments = (self.message,) if self.errno is None else (self.errno, self.message)
+        try:
+            error: Exception = _known(self.kind)(*arguments)
+        except TypeError:
+            error = CollectiveError(f"{self.kind}: {self.message}")
+        return error
+
+
+def _known(name: str) -> type:
+    return getattr(_errors, name, None) or getattr(builtins, name, Exception)
+
+
+def user_failure(error: Exception, rank: int, call: str, place: str) -> CollectiveError:
+    """The error that every rank raises when a user's function has raised `error`."""
+    summary = traceback.format_exception_only(error)[0].strip()
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    failure = CollectiveError(f"rank {rank} failed in {call} on {place}: {summary}\n\n{trace}")
+    failure.__cause__ = error
+    return failure
+
+
+def ranks_text(ranks: list[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + _errors.listing(ranks, 20)

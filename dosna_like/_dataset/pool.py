@@ -1,0 +1,276 @@
+"""Pools: named datasets, and the ways to make one from nothing."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dosna_like._base.geometry import Geometry
+from dosna_like._base.grid import Region, Shape, default_chunks
+from dosna_like._dataset import arguments
+from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._dataset.dataset import Dataset
+from dosna_like._dataset.deriving import source_of
+from dosna_like._dataset.expression import Expression, html_table
+from dosna_like._dataset.growth import asks_to_grow, growing_chunks
+from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.wrapping import asdataset
+from dosna_like._dataset.writing import (
+    GenerateOptions,
+    Options,
+    OutputOptions,
+    chosen_chunks,
+    data_of,
+    prepared,
+    write,
+)
+from dosna_like._execute.job import Job
+from dosna_like._execute.storing import store_together
+from dosna_like._execute.target import check_dtype
+from dosna_like._execute.verifying import Damage, Verdict, verify
+from dosna_like._graph.blocks import no_halo
+from dosna_like._graph.blockwise import Blocking, Blockwise
+from dosna_like._graph.shaping import Filled
+from dosna_like._graph.views import Cast
+from dosna_like.storage import Layout, Source
+
+
+class Pool(PoolBase, Mapping[str, Dataset]):
+    """A read-only mapping of datasets, sorted by name. Leaving a `with` block keeps the data."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def name(self) -> str:
+        """Its name in its cluster."""
+        return self._name
+
+    def __getitem__(self, name: str) -> Dataset:
+        if name not in self:
+            raise self._missing(name)
+        return Dataset(self._session.track(self.name, name), self._session, self)
+
+    def __contains__(self, name: object) -> bool:
+        store = self._session.store
+        return arguments.is_name(name) and store.contains(self.name, str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._session.store.names(self.name)))
+
+    def __len__(self) -> int:
+        return len(self._session.store.names(self.name))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def create_dataset(
+        self,
+        name: str,
+        shape: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        data: Any = None,
+        root: int | None = None,
+        chunks: ShapeLike | None = None,
+        fillvalue: Any = None,
+        compression: str | None = None,
+        compression_opts: int | None = None,
+        geometry: Geometry | None = None,
+        maxshape: Sequence[int | None] | None = None,
+        overwrite: bool = False,
+    ) -> Dataset:
+        """Make a dataset that holds `data`, or else the fill value, and return it. Collective.
+
+        Args:
+            name: A valid file name that does not start with a dot.
+            shape: The default is that of `data`.
+            dtype: The default is that of `data`, or else float32.
+            data: An array, a dataset or anything else with `shape`, `dtype` and slicing. It must be the same
+                on every rank, and each stores its own share.
+            root: The one rank that holds `data`. The others pass None.
+            chunks: One length, or one for each axis; -1 is a whole axis. The default holds about 1 MiB.
+            fillvalue: What a cell holds until it is written. The default is zero.
+            compression: "gzip", "zstd" or "lz4".
+            compression_opts: The level of the compression.
+            geometry: The names, spacing and units of the axes.
+            maxshape: With `(None, *shape[1:])`, rows can be appended.
+            overwrite: Replace a dataset of that name, in one step.
+
+        Example:
+            frames = pool.create_dataset("frames", (900, 2048, 2048), "u2", compression="zstd")
+        """
+        options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite, "maxshape": maxshape}
+        options |= {"compression": compression, "compression_opts": compression_opts}
+        options |= {} if geometry is None else {"geometry": geometry}
+
+        def make(job: Job) -> Source:
+            lengths = None if shape is None else arguments.as_shape(shape)
+            if root is None and not any(job.group.share(data is not None)):
+                if lengths is None:
+                    raise TypeError(f"{job.call} needs a shape or data")
+                return Filled(_fresh(lengths, np.float32 if dtype is None else dtype, maxshape))
+            source = data_of(job, lambda: source_of(data, dtype))
+            layout = source.layout
+            if lengths not in (None, layout.shape):
+                raise ValueError(f"shape={lengths} was given, but the data has shape {layout.shape}")
+            return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype, maxshape))
+
+        given = shape, _type_name(dtype), root
+        return Dataset(
+            write(self, "create_dataset", name, options, given, make, root=root)[0], self._session, self
+        )
+
+    def generate(
+        self,
+        name: str,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        func: Callable[[Region], Any],
+        *,
+        blocks: ShapeLike | None = None,
+        **output: Unpack[GenerateOptions],
+    ) -> Dataset:
+        """Make a dataset from a function of its regions, and return it. Collective.
+
+        Args:
+            name: A valid file name that does not start with a dot.
+            shape: The length of each axis.
+            dtype: The type to which the function's results are converted.
+            func: It gets a tuple of slices, and returns that part. It may run on several threads at once.
+            blocks: The shape of those parts. The default is that of the chunks.
+            output: The options that `Expression` describes, but for `dtype`.
+
+        Example:
+            ramp = pool.generate("ramp", 10**9, "i8", lambda region: np.r_[region])
+        """
+
+        def make(job: Job) -> Source:
+            layout = _fresh(arguments.as_shape(shape), dtype, output.get("maxshape"))
+            tile = chosen_chunks(output, layout.shape, layout.chunks)
+            tile = tile if blocks is None else arguments.as_tile(blocks, layout.shape, "blocks")
+            blocking = Blocking(layout.shape, tile, no_halo(tile))
+            return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
+
+        slot, pool = write(self, "generate", name, output, (shape, _type_name(dtype), blocks), make)
+        return Dataset(slot, pool._session, pool)
+
+    def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
+        """Store several arrays, and return their datasets by name. Collective.
+
+        Filters and maps that they share are computed once, and results of one shape take one pass. None gets
+        its name before all have been written.
+
+        Args:
+            results: For each name an expression, or a pair of one and its own options.
+            output: The options that `Expression` describes, but for `pool` and `resume`.
+
+        Example:
+            pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
+        """
+        with self._session.collective("store()", results, output, scratch=self._scratch()) as job:
+            entries = _entries(results, output)
+            ready = []
+            for name, (array, options) in entries.items():
+                for option in (key for key in ("pool", "resume") if options.get(key)):
+                    raise TypeError(f"store() takes no {option}=; copy() does, for one result")
+                make = functools.partial(_own_source, array)
+                ready.append(prepared(job, self, "store", name, options, make, keeps_attrs=True))
+            volumes = zip(entries, store_together(job, ready), strict=True)
+            return {
+                name: Dataset(self._session.track(self.name, name, x), self._session, self)
+                for name, x in volumes
+            }
+
+    def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
+        """Give a dataset another name, in one step. Its handles follow it. Collective."""
+        with self._session.collective(f"rename({old!r})", self, new, overwrite) as job:
+            store = self._session.writable_store()
+            self._check_dataset(arguments.check_name(old, "dataset"))
+            if old == arguments.check_name(new, "dataset"):
+                return
+            if not overwrite and job.group.first(lambda: new in self):
+                raise self._taken(new)
+            store.rename(self.name, old, new, overwrite)
+            self._session.rename(self.name, old, new)
+
+    def del_dataset(self, name: str) -> None:
+        """Remove a dataset. Collective."""
+        with self._session.collective(f"del_dataset({name!r})", self):
+            self._delete(arguments.check_name(name, "dataset"))
+
+    def verify(self) -> list[Damage]:
+        """Read every chunk, and return a (dataset, chunk, message) for each that is damaged. Collective.
+
+        `chunk` is a position in the chunk grid, or None for a dataset that cannot be opened.
+        An uncompressed chunk in HDF5 has a checksum from a collective write until it is written in place.
+        Without one, this finds only that it is cut off.
+        """
+        return [damage for verdict in self._verdicts() for damage in verdict.damage]
+
+    def _verdicts(self) -> list[Verdict]:
+        session = self._session
+        with session.collective(f"verify({self.name!r})") as job:
+            names = job.group.first(lambda: list(self))
+            return [verify(job, name, session.store, self.name) for name in names]
+
+    def cleanup(self) -> list[str]:
+        """Remove what ended jobs left behind, resumable work included. Collective.
+
+        Returns:
+            The paths or URLs of what was removed. The work of a live job is never among them.
+        """
+        session = self._session
+        with session.collective(f"cleanup({self.name!r})"):
+            return session.writable_store().cleanup(self.name)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Pool {self.name!r}: datasets {list(self)}>"
+        except (KeyError, ValueError) as error:
+            return f"<Pool {self.name!r}: {error}>"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            rows = {name: repr(dataset)[1:-1].partition(f"{name!r}: ")[2] for name, dataset in self.items()}
+        except (KeyError, ValueError, OSError):
+            return None
+        return html_table(f"Pool {self.name!r}", rows)
+
+
+def _entries(results: Mapping[str, Any], output: Options) -> dict[str, tuple[Expression, Options]]:
+    if not isinstance(results, Mapping):
+        raise TypeError(f"store() takes a dict from names to arrays, not {type(results).__name__}")
+    entries: dict[str, tuple[Expression, Options]] = {}
+    for name, entry in results.items():
+        pair = entry if isinstance(entry, tuple) else (entry, {})
+        if len(pair) != 2 or pair[0] is None or not isinstance(pair[1], Mapping):
+            raise TypeError(f"store() needs for {name!r} an array, or a pair of one and a dict of options")
+        entries[name] = asdataset(pair[0]), {**output, **pair[1]}
+    return entries
+
+
+def _own_source(array: Expression, job: Job) -> Source:
+    return array._sources(job)[0]
+
+
+def _fresh(shape: Shape, dtype: DTypeLike, maxshape: Any) -> Layout:
+    """The defaults of a dataset that is made from nothing."""
+    cell = check_dtype(np.dtype(dtype))
+    chunks = growing_chunks if asks_to_grow(maxshape, shape) else default_chunks
+    return Layout(shape, cell, chunks(shape, cell.itemsize), np.zeros((), cell)[()])
+
+
+def _type_name(dtype: Any) -> str | None:
+    """`np.float32` on one rank and "f4" on another are the same argument."""
+    try:
+        return None if dtype is None else str(np.dtype(dtype))
+    except (TypeError, ValueError):
+        return repr(dtype)

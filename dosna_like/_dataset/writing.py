@@ -1,0 +1,260 @@
+"""The frame of every call that stores a dataset: it checks the options, and names a target for a source."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dosna_like._base.compression import writable
+from dosna_like._base.errors import ReadOnlyError, suggestion
+from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
+from dosna_like._base.grid import Shape, clip
+from dosna_like._comm.wire import describe
+from dosna_like._dataset import arguments, attributes
+from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._dataset.growth import asks_to_grow
+from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.slots import Slot
+from dosna_like._execute.identity import check_same
+from dosna_like._execute.job import Job
+from dosna_like._execute.persisting import kept
+from dosna_like._execute.storing import store
+from dosna_like._execute.target import Target, check_dtype
+from dosna_like._graph.arrays import HeldByOne
+from dosna_like._graph.derived import graph
+from dosna_like._graph.locating import geometry_of
+from dosna_like._graph.origins import name_of
+from dosna_like._graph.views import Relocated, converted
+from dosna_like.storage import Source, Store, Volume
+
+Options = Mapping[str, Any]
+
+
+class LayoutOptions(TypedDict, total=False):
+    chunks: ShapeLike | None
+    fillvalue: Any
+    compression: str | None
+    compression_opts: int | None
+    geometry: Geometry | None
+    maxshape: Sequence[int | None] | None
+
+
+class GenerateOptions(LayoutOptions, total=False):
+    pool: PoolBase | None
+    overwrite: bool
+    resume: bool | Literal["trust"]
+
+
+class OutputOptions(GenerateOptions, total=False):
+    dtype: DTypeLike | None
+
+
+class ResultOptions(OutputOptions, total=False):
+    """Of a call that stores its result only if it is given a name."""
+
+    name: str | None
+
+
+def write(
+    pool: PoolBase | None,
+    verb: str,
+    name: str,
+    options: Options,
+    given: Sequence[object],
+    make: Callable[[Job], Source],
+    *,
+    like: Slot | None = None,
+    keeps_attrs: bool = False,
+    replaces: Slot | None = None,
+    root: int | None = None,
+) -> tuple[Slot, PoolBase]:
+    """Store the source that `make` gives, in `pool` or that of the options. Collective over its ranks.
+
+    The ranks must agree on `given`. Options that are omitted default to the source's layout. `replaces` has
+    the version that the result must be the direct successor of. With `root`, that rank does all the work.
+    The geometry, and with `keeps_attrs` the attributes, are those of `like` if that is given.
+    """
+    call, chosen = f"{verb}({describe(name)})", options.get("pool")
+    if chosen is not None and not isinstance(chosen, PoolBase):
+        raise TypeError(f"pool must be a Pool, such as cluster[name], not {type(chosen).__name__}")
+    if (pool := chosen or pool) is None:
+        raise ValueError(f"{call} needs pool=, because this dataset is in no pool")
+    session = pool._session
+    with session.collective(call, *given, {**options, "pool": pool._name}, scratch=pool._scratch()) as job:
+        if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
+            raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
+        job = dataclasses.replace(job, only_rank=root)
+        source, target = prepared(job, pool, verb, name, options, make, like, keeps_attrs, replaces)
+        return session.track(pool._name, name, store(job, source, target)), pool
+
+
+def prepared(
+    job: Job,
+    pool: PoolBase,
+    verb: str,
+    name: str,
+    options: Options,
+    make: Callable[[Job], Source],
+    like: Slot | None = None,
+    keeps_attrs: bool = False,
+    replaces: Slot | None = None,
+) -> tuple[Source, Target]:
+    """Collective. All that `write` does before it stores."""
+    session = pool._session
+    check_options(verb, options)
+    session.writable_store()
+    arguments.check_name(name, "dataset")
+    exists = job.group.first(lambda: session.store.contains(pool._name, name))
+    if exists and not options.get("overwrite"):
+        raise pool._taken(name)
+    own = replaces.get() if replaces else None
+    check = _unchanged(job, own) if replaces else None
+    source = make(job)
+    if exists and not check:  # A result that replaces one of its own inputs needs the same care.
+        key = session.name_for(pool._name, name)
+        own = next((each for each in graph(source) if name_of(each) == key), None)
+        check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
+    shape = source.layout.shape
+    growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
+    if "maxshape" in options:
+        growing = asks_to_grow(options["maxshape"], shape)
+    if growing and not session.store.grows:
+        raise NotImplementedError(
+            f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
+        )
+    source, attrs = _described(job, source, options, like, keeps_attrs, growing)
+    return source, _target(session.store, pool._name, name, options, source, attrs, check, growing)
+
+
+def persist(
+    job: Job, pool: PoolBase | None, options: Options, source: Source, like: Slot | None, keeps_attrs: bool
+) -> Volume:
+    """Collective. Keep a source, uncompressed and under no name."""
+    source, attrs = _described(job, source, options, like, keeps_attrs, False)
+
+    def fill(place: Store, pool: str, name: str) -> Volume:
+        return store(job, source, _target(place, pool, name, {**options, "compression": None}, source, attrs))
+
+    return kept(job, source.layout.nbytes, pool._folder() if pool else None, fill)
+
+
+def _described(
+    job: Job, source: Source, options: Options, like: Slot | None, keeps_attrs: bool, growing: bool
+) -> tuple[Source, Options]:
+    """Collective. The source in the type that is asked for, and the attributes to store with it."""
+    if options.get("dtype") is not None:
+        source = converted(source, check_dtype(np.dtype(options["dtype"])))
+    described = like.get() if like else source
+    if "geometry" in options:
+        geometry = check_fits(options["geometry"], source.layout.shape)
+        described = Relocated(described, geometry)
+    else:
+        geometry = attributes.carried_geometry(job, described)
+    attrs = attributes.carried(job, described) if keeps_attrs else {}
+    return source, attrs | (
+        {GEOMETRY_ATTR: to_text(geometry, source.layout.shape, growing)} if geometry else {}
+    )
+
+
+def check_options(verb: str, options: Options) -> None:
+    for option in options.keys() - OutputOptions.__optional_keys__:
+        hint = suggestion(option, sorted(OutputOptions.__optional_keys__))
+        raise TypeError(f"{verb}() got an unexpected keyword argument {option!r}{hint}")
+
+
+def check_unnamed(verb: str, options: Options, allowed: Sequence[str] = ("dtype", "chunks")) -> None:
+    """Without a name, nothing is stored."""
+    check_options(verb, options)
+    for option in options.keys() - allowed:
+        raise TypeError(f"{verb}() takes {option}= only with a name, since without one it stores nothing")
+
+
+def chosen_chunks(options: Options, shape: Shape, default: Shape) -> Shape:
+    return default if options.get("chunks") is None else arguments.as_tile(options["chunks"], shape, "chunks")
+
+
+def _target(
+    place: Store,
+    pool: str,
+    name: str,
+    options: Options,
+    source: Source,
+    attrs: Options,
+    check: Callable[[], None] | None = None,
+    growing: bool = False,
+) -> Target:
+    like = source.layout
+    inherited, level = writable(like.compression, like.compression_opts)
+    compression = options.get("compression", inherited)  # Here None is a choice.
+    if options.get("compression_opts") is not None or compression != inherited:
+        level = options.get("compression_opts")
+    chunks = clip(asked := chosen_chunks(options, arguments.as_shape(like.shape), like.chunks), like.shape)
+    if growing:  # Its chunks may be deeper than it is long.
+        depth = (
+            asked[0]
+            if options.get("chunks") is None
+            else arguments.per_axis(options["chunks"], len(chunks), "chunks")[0]
+        )
+        chunks = (max(int(depth), chunks[0]), *chunks[1:])
+    return Target(
+        place,
+        pool,
+        name,
+        chunks,
+        options.get("fillvalue"),
+        compression,
+        arguments.compression_level(compression, level),
+        attrs,
+        bool(options.get("overwrite")),
+        _resume(options.get("resume")),
+        check,
+        growing,
+    )
+
+
+def _resume(value: object) -> bool | Literal["trust"]:
+    if isinstance(value, str) and value != "trust":
+        raise ValueError(f"resume must be True, False or 'trust', not {value!r}")
+    return "trust" if isinstance(value, str) else bool(value)
+
+
+def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
+    """Collective. A check, for rank 0, that no other job has replaced, deleted or written to a dataset."""
+
+    def written() -> ReadOnlyError:
+        return ReadOnlyError(
+            f"the dataset was written to during {job.call}, whose result would undo that; "
+            "it is left as it is, so make the call again"
+        )
+
+    def stamp() -> str | None:
+        assert isinstance(volume, Volume)
+        volume.check_current()
+        if volume.layout.growing and volume.current_length() != volume.layout.shape[0]:
+            raise written()
+        return volume.stamp()
+
+    before = job.group.first(stamp)
+
+    def check() -> None:
+        if stamp() != before:
+            raise written()
+
+    return check
+
+
+def data_of(job: Job, open_data: Callable[[], Source]) -> Source:
+    """Collective. The data to load, which is the same on all ranks unless the job names one that holds it."""
+    if job.only_rank is None:
+        source = open_data()
+        remedy = "pass the same data on all, or name the one that holds it with root="
+        check_same(job, "data", {"": source}, remedy)
+        return source
+    held = open_data() if job.group.rank == job.only_rank else None
+    facts = job.group.share(held and (held.layout, held.decodes, geometry_of(held)))[job.only_rank]
+    assert facts
+    layout, decodes, geometry = facts
+    source = HeldByOne(layout, decodes, held)
+    return Relocated(source, geometry) if geometry else source

@@ -1,0 +1,117 @@
+"""Whether two arrays are the same: on two ranks, or in a run and the one that resumes it.
+
+A source shows it by its `origin` between ranks, and by its `stamp` between runs. Where those prove nothing,
+every value is checksummed. Nothing is taken for the same on a sample.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import imagecodecs
+import numpy as np
+
+from dosna_like._base.grid import MIB, Array, Tiling, clip, grow, portion
+from dosna_like._execute.job import Job
+from dosna_like._execute.target import check_size
+from dosna_like._graph.derived import graph, operands, outline
+from dosna_like._graph.origins import digest, origin_of
+from dosna_like._system.threads import in_order
+from dosna_like.storage import Source, Volume
+
+
+def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -> None:
+    """Collective. Each rank reads only its share, so differing arrays would be silently mixed."""
+    group = job.group
+    if group.size == 1:
+        return
+
+    def compare(label: str, seen: Sequence[object]) -> None:
+        for rank in (rank for rank, facts in enumerate(seen) if facts != seen[0]):
+            where = f", first in {label}" if label else ""
+            raise ValueError(f"{job.call} got different {what} on rank 0 and rank {rank}{where}; {remedy}")
+
+    steps = {label: (_form(source), outline(source)) for label, source in inputs.items()}
+    inputs = {
+        f"{label} (its operand {number + 1})".lstrip() if each is not source else label: each
+        for label, source in inputs.items()
+        for number, each in enumerate(operands(source))
+    }
+    mine = {label: (form, "steps") for label, form in steps.items()}
+    mine |= {label: ((_form(each), outline(each)), origin_of(each)) for label, each in inputs.items()}
+    if len(set(group.share(digest(mine)))) == 1:
+        everyones = [mine] * group.size
+    else:
+        everyones = group.share(mine)
+        compare("", [list(facts) for facts in everyones])
+    for label in (label for label in mine if everyones[0] is not everyones[-1] or not mine[label][1]):
+        forms, origins = zip(*(facts[label] for facts in everyones), strict=True)
+        compare(label, forms)
+        if len(set(origins)) > 1 or not origins[0]:  # Each host may have its own copy of a file.
+            teams = [origin or rank for rank, origin in enumerate(origins)]
+            compare(label, _checksums(job, inputs[label], teams))
+
+
+def _form(source: Source) -> str:
+    """What the division of work depends on."""
+    layout = source.layout
+    return f"{layout.shape} {layout.dtype} {layout.chunks if source.decodes else ''}"
+
+
+def state_of(job: Job, source: Source) -> str:
+    """Collective. Text that two runs share only if the values are the same. The ranks have compared them."""
+    holder = job.only_rank or 0
+    # A volume may know only of its own rank's writes. Other stamps may list a folder, so one rank asks.
+    asks = job.group.rank == holder or (
+        job.only_rank is None and any(isinstance(x, Volume) for x in graph(source))
+    )
+    stamps = job.group.share(source.stamp() if asks else None)
+    if stamps[holder]:
+        values = sorted({stamp for stamp in stamps if stamp})
+    else:
+        teams = [job.only_rank in (None, rank) or None for rank in range(job.group.size)]
+        values = [_checksums(job, source, teams)[holder]]
+    return digest((source.layout.shape, str(source.layout.dtype), values))
+
+
+def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
+    """Collective. Each rank's checksum. Ranks of one team hold one array, and read a part of it each."""
+    layout, rank = source.layout, job.group.rank
+    check_size(dataclasses.replace(layout, chunks=clip(layout.shape, layout.shape)))  # It would never end.
+    unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
+    tiles = Tiling(layout.shape, grow(unit, layout.shape, 4 * MIB // layout.dtype.itemsize))
+    team = [other for other, each in enumerate(teams) if each == teams[rank]]
+    numbers = range(0) if teams[rank] is None else portion(len(tiles), team.index(rank), len(team))
+    with job.group.together():
+        origin = origin_of(source)
+        stamp = origin and numbers and source.stamp()
+        found = _memory(origin, stamp, tiles.tile, numbers) if stamp else []
+        if not found:
+            found += list(in_order(lambda n: values_crc(source.peek(tiles[n])), numbers, job.threads))
+    sums: dict[object, list[int]] = {}
+    for each, part in zip(teams, job.group.share(found), strict=True):
+        sums.setdefault(each, []).extend(part)
+    digests = {each: digest(parts) for each, parts in sums.items()}
+    return [digests[each] for each in teams]
+
+
+@functools.lru_cache(4096)
+def _memory(*key: object) -> list[int]:
+    """A list in which to keep checksums, so that a file's copies are compared only once."""
+    return []
+
+
+def values_crc(array: Array, total: int = 0) -> int:
+    """Of the values alone: the padding of structured types and long doubles is arbitrary."""
+    if array.dtype.names:
+        return functools.reduce(lambda total, name: values_crc(array[name], total), array.dtype.names, total)
+    if array.dtype.kind in "OT":
+        array = np.frombuffer(ascii(array.tolist()).encode(), np.uint8)
+    elif array.dtype.char == "G":
+        return values_crc(array.imag, values_crc(array.real, total))
+    elif array.dtype.char == "g":
+        with np.errstate(invalid="ignore"):
+            fraction, exponent = np.frexp(array)
+            high = fraction.astype(float)
+            array = np.stack([high, (fraction - high).astype(float), exponent])
+    return int(imagecodecs.deflate_crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), total))

@@ -1,0 +1,124 @@
+"""One collective call, and the dealing of its tasks over ranks and threads."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from dosna_like._base.errors import BlockError
+from dosna_like._base.grid import MIB, Shape, portion, size_text
+from dosna_like._comm import Group
+from dosna_like._comm.wire import user_failure
+from dosna_like._execute.progress import Progress, display_for
+from dosna_like._execute.scratch import Scratch, held_in_memory
+from dosna_like._execute.stealing import Queue
+from dosna_like._graph.losses import Losses
+from dosna_like._plan.resources import Resources
+from dosna_like._plan.stages import is_small
+from dosna_like._system import host
+from dosna_like.storage import Source
+
+
+@dataclass(frozen=True)
+class Job:
+    """One collective call, as this rank sees it."""
+
+    call: str
+    group: Group
+    threads: int
+    progress: bool | None = None
+    only_rank: int | None = None
+    """The rank that does all the work, because it alone holds the input."""
+    losses: Losses = field(default_factory=Losses)
+    scratch: Scratch = field(default_factory=Scratch)
+
+    @contextlib.contextmanager
+    def with_scratch(self, scratch: Scratch) -> Iterator["Job"]:
+        """Collective. This job with a place for scratch, which is emptied at the end."""
+        with contextlib.closing(scratch), self.group.together():
+            yield dataclasses.replace(self, scratch=scratch)
+
+    def report_losses(self) -> None:
+        """Collective."""
+        self.losses.warn(self.call, self.group.share)
+
+    def resources(self, sources: Sequence[Source] | None = None) -> Resources:
+        """Collective. The ranks are spared the question if these graphs are too small for it to matter."""
+        group = self.group
+        nominal = Resources(group.size, 1, 1024 * MIB, 0)
+        if (
+            sources is not None
+            and not host.memory_setting()
+            and all(is_small(each, nominal) for each in sources)
+        ):
+            return nominal
+        memory = host.planning_memory()
+        mine = self.threads, memory, host.pooled_memory(memory, group.size)
+        threads, memory, pooled = map(min, zip(*group.share(mine), strict=True))
+        held = held_in_memory(group)
+        return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
+
+    def threads_for(self, blocks: Shape, nbytes: int, shared: int = 0) -> int:
+        """How many blocks that need `nbytes` each may be in work at once, beside `shared` bytes for all.
+
+        Raises if not even one fits.
+        """
+        if host.memory_setting():
+            free = host.rank_memory() - shared - held_in_memory(self.group) // self.group.size
+        else:  # What is held no longer counts as free.
+            free = host.rank_memory() - shared if nbytes > 1 << 22 else 1 << 40
+        if nbytes > free:
+            raise MemoryError(
+                f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "
+                f"{size_text(free)} of memory; choose smaller blocks or chunks, a smaller halo, "
+                "fewer axes= in a map, fewer ranks per host, or a larger memory="
+            )
+        return max(1, min(self.threads, free // max(1, 2 * nbytes)))
+
+    def deal(
+        self, task: Callable[[int], object], numbers: Sequence[int], threads: int, least: int = 1
+    ) -> None:
+        """Collective. Do each task once, on some rank and thread.
+
+        Ranks start on contiguous portions, and one that runs out takes tasks from slower ones, at least
+        `least` at a time.
+        """
+        group, count = self.group, len(numbers)
+        if self.only_rank is None:
+            mine = portion(count, group.rank, group.size)
+        else:
+            mine = range(count if group.rank == self.only_rank else 0)
+        with self.tracked(count) as progress:
+            queue = Queue(group, mine, lambda place: task(numbers[place]), threads, progress, least)
+            if self.only_rank is None and 1 < group.size < count:
+                queue.work_with_others(count)
+            else:
+                queue.work()
+
+    @contextlib.contextmanager
+    def tracked(self, total: int) -> Iterator[Progress]:
+        """Collective. A failure on one rank makes the others stop early, and is raised on all."""
+        group = self.group
+        host.recycle_buffers()
+        display = group.first(lambda: display_for(self.progress, total, group.size))
+        progress = Progress(group, self.call, total, display)
+        with contextlib.closing(progress), group.waiting(progress.report):
+            with group.together():
+                try:
+                    with self.naming_blocks():
+                        yield progress
+                except BaseException:
+                    progress.stop_others()
+                    raise
+                progress.report(now=True)
+            progress.complete()
+
+    @contextlib.contextmanager
+    def naming_blocks(self) -> Iterator[None]:
+        """An error in a user's function gets the rank, the call and the block."""
+        try:
+            yield
+        except BlockError as error:
+            cause = error.__cause__
+            assert isinstance(cause, Exception)
+            raise user_failure(cause, self.group.rank, self.call, str(error)) from cause

@@ -1,0 +1,100 @@
+"""Counting the tasks that all ranks have done, to show the progress, and telling them to stop early."""
+
+import os
+import threading
+import time
+from datetime import timedelta
+from typing import Any, Literal, TypeAlias
+
+from dosna_like._comm import Group
+from dosna_like._comm.group import PROGRESS, STOP, say
+from dosna_like._system import launcher
+
+_REPORT_EVERY, _LINE_EVERY = 0.25, 30.0  # Seconds.
+
+Display: TypeAlias = Literal["bar", "delayed bar", "lines"] | None
+
+
+def display_for(progress: bool | None, total: int, ranks: int) -> Display:
+    """What `progress=` means on rank 0."""
+    if progress is not None:
+        return "bar" if progress else None
+    if total > 1 and os.isatty(2):
+        return "delayed bar"
+    return "lines" if ranks > 1 or launcher.is_first_process() else None
+
+
+class Progress:
+    """Only `advance` may be called from other threads."""
+
+    def __init__(self, group: Group, call: str, total: int, display: Display) -> None:
+        self.done, self.stopped = 0, False
+        self._group, self._total, self._lock = group, total, threading.Lock()
+        self._counts: dict[int, int] = {}
+        self._reported, self._due, self._since = 0, time.monotonic() + _REPORT_EVERY, group.exchanges
+        # Most calls end long before their first line, and then send no counts.
+        self._shown, self._pause = bool(display), _LINE_EVERY / 10 if display == "lines" else 0
+        self._post_due = time.monotonic() + self._pause
+        self._bar: Any = None
+        if display and group.rank == 0:
+            self._bar = _Lines(call, total) if display == "lines" else _bar(call, total, display == "bar")
+
+    def advance(self) -> None:
+        with self._lock:
+            self.done += 1
+
+    def keep_going(self) -> bool:
+        if time.monotonic() >= self._due:
+            self.stopped = self.stopped or bool(self._group.notes(STOP, self._since))
+            self.report()
+        return not self.stopped
+
+    def report(self, now: bool = False) -> None:
+        if not now and time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _REPORT_EVERY
+        if self._bar is not None:
+            self._counts.update(self._group.notes(PROGRESS, self._since))
+            self._bar.update(self.done + sum(self._counts.values()) - self._bar.n)
+        elif self._shown and self.done != self._reported and time.monotonic() >= self._post_due:
+            self._reported, self._post_due = self.done, time.monotonic() + self._pause
+            self._group.post(0, PROGRESS, self.done)
+
+    def stop_others(self) -> None:
+        if not self.stopped and not self._group.notes(STOP, self._since):
+            for rank in set(range(self._group.size)) - {self._group.rank}:
+                self._group.post(rank, STOP)
+        self.stopped = True
+
+    def complete(self) -> None:
+        if self._bar is not None:
+            self._bar.update(self._total - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class _Lines:
+    """Stands in for a bar where the output goes to a log."""
+
+    def __init__(self, call: str, total: int) -> None:
+        self.n, self._call, self._total = 0, call, total
+        self._started = self._printed = time.monotonic()
+
+    def update(self, more: int) -> None:
+        self.n += more
+        if (now := time.monotonic()) - self._printed >= _LINE_EVERY:
+            self._printed, elapsed = now, timedelta(seconds=round(now - self._started))
+            say(f"{self._call} has done {self.n:,} of {self._total:,} blocks in {elapsed}")
+
+    def close(self) -> None:
+        pass
+
+
+def _bar(call: str, total: int, at_once: bool) -> Any:
+    from tqdm import tqdm
+
+    # tqdm's defaults would leave a monitor thread behind, and make a lock between processes.
+    quiet = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
+    return quiet(total=total, desc=call, unit="block", delay=0 if at_once else 1.5, ncols=80)

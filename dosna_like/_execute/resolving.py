@@ -1,0 +1,82 @@
+"""Running what comes before the last stages of a call, and the values of whole graphs."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._base.grid import MIB, Array, at, size_text
+from dosna_like._execute.folding import Folding, fold_along
+from dosna_like._execute.job import Job
+from dosna_like._execute.percentile import percentiles
+from dosna_like._execute.runner import bound, gathered, keep, planned, up_to_last
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.derived import Derived, computes, graph, with_replacements
+from dosna_like._graph.reduced import Percentiles, Reduced
+from dosna_like._indexing import read
+from dosna_like._plan.ordering import Prelude, Reductions, grouped, needs_prelude, prelude
+from dosna_like._plan.stages import Stage
+from dosna_like._system import host
+from dosna_like.storage import Source
+
+
+def values_of(job: Job, sources: Sequence[Source]) -> list[Any]:
+    """Collective. The values of each on every rank, as NumPy would give them."""
+    sources, found = resolved(job, sources, in_memory=True), dict[Source, Array]()
+    for group in grouped((each for each in sources if not _is_in_memory(each)), lambda x: x.layout.shape):
+        found |= dict(zip(group, gathered(job, group), strict=True))
+    values = [found[each][()] if each in found else read(each, (), 1) for each in sources]
+    return [x.copy() if sources[n] in sources[:n] else x for n, x in enumerate(values)]
+
+
+def _is_in_memory(source: Source) -> bool:
+    return not computes(source) and all(isinstance(x, Derived | ArraySource) for x in graph(source))
+
+
+def resolved(
+    job: Job, sources: Sequence[Source], last_passes: Sequence[Hashable] = (), in_memory: bool = False
+) -> list[Source]:
+    """Collective. The graphs, over the results of their `prelude`."""
+    if not needs_prelude(sources):
+        return list(sources)
+    costly = [x for x in sources if any(map(_may_be_kept, graph(x)))]  # For others, resources do not matter.
+    plan = planned(job, costly, lambda own: prelude(sources, own, last_passes, in_memory), _kept_stages)
+    made: dict[Source, Source] = {}
+    for step in plan.steps:
+        if isinstance(step, Reductions):
+            arrays = _computed(job, with_replacements(step.nodes, made))
+            made |= {x: ArraySource(a, x.layout.chunks) for x, a in zip(step.makes, arrays, strict=True)}
+        else:
+            assert step[-1].makes
+            made[step[-1].makes] = keep(job, up_to_last(job, [bound(stage, made) for stage in step]))
+    return with_replacements(plan.sources, made)
+
+
+def _may_be_kept(node: Source) -> bool:
+    return isinstance(node, Derived) and not node.selects and not isinstance(node, Reduced | Percentiles)
+
+
+def _kept_stages(plan: Prelude) -> list[Stage]:
+    return [stage for step in plan.steps if not isinstance(step, Reductions) for stage in step]
+
+
+def _computed(job: Job, nodes: Sequence[Any]) -> list[Array]:
+    """Collective. Some `Reductions`."""
+    for shape in (node.layout.shape for node in nodes):
+        if (nbytes := 48 * math.prod(shape)) > 4 * MIB and nbytes > host.rank_memory():
+            raise MemoryError(
+                f"{job.call} needs about {size_text(nbytes)} for a result of shape {shape}, but this rank "
+                f"has {size_text(host.rank_memory())} of memory; pass name= to store the result instead"
+            )
+    if isinstance(first := nodes[0], Percentiles):
+        return [percentiles(job, first)]
+    methods = [node.method() for node in nodes]
+    foldings = [Folding(node.inputs[0], x.of_block, x.merge) for node, x in zip(nodes, methods, strict=True)]
+    arrays = [np.empty(node.layout.shape, node.layout.dtype) for node in nodes]
+    partials = fold_along(job, foldings, first.axes, first.leaves)
+    with np.errstate(all="ignore"):
+        for array, method, parts in zip(arrays, methods, partials, strict=True):
+            for region, partial in parts:
+                at(array, region)[...] = method.result(partial)
+    return arrays

@@ -1,0 +1,271 @@
+"""Storing a source as a dataset: run it into a draft, and then publish that."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._base.grid import Array, Region, Shape, Tiling, clip
+from dosna_like._execute import runner
+from dosna_like._execute.fingerprint import fingerprint, functions_of
+from dosna_like._execute.identity import state_of
+from dosna_like._execute.job import Job
+from dosna_like._execute.resolving import resolved
+from dosna_like._execute.sinks import Collector, DraftSink, Sink
+from dosna_like._execute.sweeping import with_rings
+from dosna_like._execute.target import Target
+from dosna_like._graph.blockwise import Blockwise, check_one_type
+from dosna_like._graph.derived import operands, outline
+from dosna_like._graph.shaping import Filled
+from dosna_like._graph.together import Together
+from dosna_like._graph.views import blocks_for
+from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
+from dosna_like.storage import Draft, Layout, Source, Volume
+
+_LARGEST_UNIT = 1 << 20  # Cells.
+
+
+def store(job: Job, source: Source, target: Target) -> Volume:
+    """Collective. All or nothing: on any failure the name keeps what it had."""
+    like = source.layout
+    if not _is_open(source):
+        layout = target.layout(like, like.dtype)  # It raises now what would otherwise come after some work.
+        source = Filled(layout) if isinstance(source, Filled) else source
+    with contextlib.closing(_Drafts(target)) as drafts, job.group.together():
+        plan = _plan(job, source, blocks_for(source, target.chunks), target) if target.resume else None
+        draft = drafts.resumed(job.call, plan) if plan else None
+        (source,) = resolved(job, [source])
+        how = functools.partial(stages_to_store, source, target.chunks, target.store.whole_chunks, bool(plan))
+        stages = runner.planned(job, [source], how)
+        if stages[-1].regroups:  # It is the stage before that computes, and so that one resumes.
+            *stages, last = stages
+            kept = stages[-1].makes
+            assert kept
+
+            def stage_scratch(dtype: np.dtype[Any]) -> Draft:
+                layout = scratch_layout(target.layout(like, dtype), kept.layout.chunks)
+                if plan:
+                    return drafts.stage(layout, plan)
+                return job.scratch.draft(job.group, layout, in_memory=kept.place == "memory")
+
+            stages = [runner.bound(last, {kept: _filled(job, stages, draft, stage_scratch).finish()})]
+            draft, plan = None, None
+        draft = _filled(job, stages, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan))
+        job.report_losses()
+        draft.finish()
+        return drafts.publish(job, draft)
+
+
+def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
+    """Collective. Results of one shape take one pass, if their chunks allow."""
+    layouts = [target.layout(source.layout, source.layout.dtype) for source, target in results]
+    passes = _passes(layouts)
+    keys = {number: key for key, numbers in passes.items() for number in numbers}
+    sources = resolved(job, [source for source, _ in results], [keys[n] for n in range(len(results))])
+    with contextlib.ExitStack() as stack, job.group.together():
+        owners = [stack.enter_context(contextlib.closing(_Drafts(target))) for _, target in results]
+        drafts = [owner.stage(layout, None) for owner, layout in zip(owners, layouts, strict=True)]
+        for (_, unit), numbers in passes.items():
+            _write_all(job, [(sources[n], DraftSink(drafts[n])) for n in numbers], unit)
+        job.report_losses()
+        for draft in drafts:
+            draft.finish()
+        return _publish_all(job, [target for _, target in results], owners, drafts)
+
+
+def _passes(layouts: Sequence[Layout]) -> dict[tuple[Shape, Shape], list[int]]:
+    """For each shape, and each small multiple of chunks, the numbers of the results that have them."""
+    passes: dict[tuple[Shape, Shape], list[int]] = {}
+    for number, layout in enumerate(layouts):
+        for shape, unit in (key for key in list(passes) if key[0] == layout.shape):
+            common = clip(list(map(math.lcm, unit, layout.chunks)), shape)
+            if math.prod(common) <= max(math.prod(unit), math.prod(layout.chunks), _LARGEST_UNIT):
+                passes[shape, common] = [*passes.pop((shape, unit)), *passes.get((shape, common), ()), number]
+                break
+        else:
+            passes.setdefault((layout.shape, layout.chunks), []).append(number)
+    return passes
+
+
+def _write_all(job: Job, outputs: Sequence[tuple[Source, Sink]], unit: Shape) -> None:
+    """Collective. In one pass if that fits in memory, and else one by one."""
+    together, sinks = runner.joined(outputs)
+    if isinstance(together, Together) and (
+        stages := runner.planned(job, [together], functools.partial(stages_together, together, unit))
+    ):
+        return runner.run_stages(job, stages, sinks)
+    for source, sink in outputs:
+        with job.with_scratch(job.scratch.nested()) as inner:
+            how = functools.partial(stages_to_store, source, unit, True, False)
+            runner.run_stages(inner, runner.planned(inner, [source], how), sink)
+
+
+def _publish_all(
+    job: Job, targets: Sequence[Target], owners: Sequence["_Drafts"], drafts: Sequence[Draft]
+) -> list[Volume]:
+    """Collective. New names come first, since another job may take one, and they can be given up again."""
+    for target in targets:
+        job.group.first(target.check or (lambda: None))
+    taken = job.group.first(lambda: [each.store.contains(each.pool, each.name) for each in targets])
+    order = sorted(range(len(targets)), key=lambda number: taken[number] and targets[number].overwrite)
+    volumes = {}
+    with contextlib.ExitStack() as undoing, job.group.together():
+        for number in order:
+            target = targets[number]
+            volumes[number] = owners[number].publish(job, drafts[number])
+            if not taken[number]:
+                undoing.callback(target.store.delete, target.pool, target.name)
+        undoing.pop_all()
+    return [volumes[number] for number in range(len(targets))]
+
+
+class _Drafts:
+    """The drafts of one call. Closing discards them, but for one that a later call may resume."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._drafts: list[Draft] = []
+        self._resumable: Draft | None = None
+
+    def stage(self, layout: Layout, plan: str | None) -> Draft:
+        target = self._target
+        self._drafts.append(target.store.stage(target.pool, target.name, layout, target.attrs, plan))
+        self._resumable = self._drafts[-1] if plan else self._resumable
+        return self._drafts[-1]
+
+    def resumed(self, call: str, plan: str) -> Draft | None:
+        found = self._target.store.resume(self._target.pool, self._target.name)
+        if found is None:
+            return None
+        self._resumable = found[0]
+        self._drafts.append(found[0])
+        then, now = json.loads(found[1]), json.loads(plan)
+        changed = [key for key in now if then.get(key) != now[key]]
+        if others := [key for key in changed if key != "function"]:
+            raise ValueError(
+                f"cannot resume {call}: the {' and '.join(others)} changed since the unfinished "
+                "run; start afresh without resuming, or after a cleanup of the pool"
+            )
+        if changed and self._target.resume != "trust":
+            raise ValueError(
+                f"cannot resume {call}: the function changed since the unfinished run, in its code or in "
+                "values that it uses; start afresh without resuming, or keep the finished blocks even so "
+                "with resume='trust'"
+            )
+        return found[0]
+
+    def publish(self, job: Job, draft: Draft) -> Volume:
+        check = self._target.check
+        job.group.first(check or (lambda: None))
+        volume = draft.publish_if(check) if check else draft.publish(self._target.overwrite)
+        self._drafts.remove(draft)
+        job.group.share(None)  # Only now is it known that every rank has succeeded.
+        self._resumable = None
+        return volume
+
+    def close(self) -> None:
+        for draft in self._drafts:
+            (draft.suspend if draft is self._resumable else draft.discard)()
+
+
+def _is_open(source: Source) -> bool:
+    return isinstance(source, Blockwise) and source.casting == "open"
+
+
+def _filled(
+    job: Job, stages: Sequence[Stage], draft: Draft | None, create: Callable[[np.dtype[Any]], Draft]
+) -> Draft:
+    """A draft with every block of the last stage written: the one that is given, or else a new one."""
+    source = stages[-1].source
+    tiling = Tiling(source.layout.shape, stages[-1].blocks)
+    numbers = _unfinished(draft, tiling) if draft else range(len(tiling))
+    if not numbers:
+        return draft or create(source.layout.dtype)
+    stage = with_rings(runner.up_to_last(job, stages), job.losses)
+    if draft is None and _is_open(source):
+        draft, count = _begun(job, stage, create)
+        numbers = numbers[count:]
+    draft = draft or create(source.layout.dtype)
+    if not (isinstance(source, Filled) and draft.prefilled):
+        runner.run_stage(
+            job, stage, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers
+        )
+    return draft
+
+
+def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> tuple[Draft, int]:
+    """A draft of the type of the first results, which it holds, and their number.
+
+    They are written even if another block has failed, since a resumed run can use them.
+    """
+    first, failure = Collector(), None
+    threads = runner.threads_for(job, stage, first)
+    count = min(
+        min(job.group.share(threads)) * job.group.size, len(Tiling(stage.source.layout.shape, stage.blocks))
+    )
+    try:
+        runner.run_stage(dataclasses.replace(job, progress=False), stage, first, range(count))
+    except Exception as error:  # All ranks have the same one.
+        failure = error
+    first.parts.sort(key=lambda part: [side.start for side in part[0]])
+    types = [
+        each for each in job.group.share(first.parts[0][1].dtype if first.parts else None) if each is not None
+    ]
+    if types:
+        with job.group.together():
+            sink = _OneType(job.call, draft := create(types[0]))
+            while first.parts:
+                sink.write(*first.parts.pop(0))
+    if failure:
+        raise failure
+    return draft, count
+
+
+class _OneType(DraftSink):
+    """For results whose type was left to the first of them."""
+
+    def __init__(self, call: str, draft: Draft) -> None:
+        super().__init__(draft)
+        self._call, self._dtype = call, draft.layout.dtype
+
+    def write(self, region: Region, values: Array) -> None:
+        check_one_type(self._call, values.dtype, self._dtype, region)
+        super().write(region, values.astype(self._dtype, copy=False))
+
+
+def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
+    chunks = Tiling(draft.layout.shape, draft.layout.chunks)
+    missing = np.setdiff1d(np.arange(len(chunks)), draft.written())
+    if not blocks.shape or not len(missing):
+        return range(len(missing))
+    positions = np.unravel_index(missing, chunks.grid)
+    owners = [
+        at * chunk // block for at, chunk, block in zip(positions, chunks.tile, blocks.tile, strict=True)
+    ]
+    numbers: list[int] = np.unique(np.ravel_multi_index(owners, blocks.grid)).tolist()
+    return numbers
+
+
+def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
+    """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
+    layout, functions = source.layout, functions_of(source)
+    facts = {
+        "operation": job.call,
+        "input": [state_of(job, each) for each in operands(source)],
+        "shape": layout.shape,
+        "blocks": blocks,
+        "chunks": target.chunks,
+        "type": None if _is_open(source) else str(layout.dtype),
+        "fill value": repr(layout.fillvalue if target.fillvalue is None else target.fillvalue),
+        "compression": (target.compression, target.compression_opts),
+        "arguments": outline(source),
+        "function": job.group.first(lambda: fingerprint(functions)) if functions else None,
+        "attributes": job.group.first(lambda: fingerprint(target.attrs)) if target.attrs else None,
+        "maxshape": target.growing or None,
+    }
+    return json.dumps(facts)

@@ -1,0 +1,83 @@
+"""Where a result is stored and in what layout, and the limits of what can be stored."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from dosna_like._base.grid import Shape, grid_shape, size_text
+from dosna_like._graph.layouts import LARGEST_CHUNK
+from dosna_like._graph.losses import exact_scalar, fill_in
+from dosna_like.storage import Layout, Store
+
+_LARGEST_DATASET = 1 << 59  # Bytes.
+_MOST_CHUNKS = 1 << 31
+_MOST_COMPRESSED_CHUNKS = 1 << 28  # Their index takes about 16 bytes on the disk for each.
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A name in a store, and all about the dataset to come but its shape and type."""
+
+    store: Store
+    pool: str
+    name: str
+    chunks: Shape
+    fillvalue: Any = None
+    """None stands for that of the source."""
+    compression: str | None = None
+    compression_opts: int | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    overwrite: bool = False
+    resume: bool | Literal["trust"] = False
+    check: Callable[[], None] | None = None
+    """For a result that is derived from the version that it replaces: it raises if that has changed."""
+    growing: bool = False
+
+    def layout(self, like: Layout, dtype: np.dtype[Any]) -> Layout:
+        check_dtype(dtype)
+        nbytes = math.prod(self.chunks) * dtype.itemsize
+        if nbytes > LARGEST_CHUNK // (2 if self.compression else 1):
+            raise ValueError(f"chunks of {self.chunks} take {size_text(nbytes)}; choose ones under 2 GiB")
+        asked = self.fillvalue
+        fill = fill_in(like.fillvalue, dtype) if asked is None else exact_scalar(asked, dtype, "fillvalue")
+        return check_size(
+            Layout(
+                like.shape, dtype, self.chunks, fill, self.compression, self.compression_opts, self.growing
+            )
+        )
+
+
+def check_size(layout: Layout) -> Layout:
+    """Refuse at once a dataset whose mere creation would take hours, or all the memory."""
+    found = f"a dataset of shape {layout.shape} and type {layout.dtype}"
+    if layout.nbytes > _LARGEST_DATASET:
+        raise ValueError(
+            f"{found} is too large to address: it takes {size_text(layout.nbytes)}, and the limit is "
+            f"{size_text(_LARGEST_DATASET)}; check the shape"
+        )
+    count = math.prod(grid_shape(layout.shape, layout.chunks))
+    limit, kind = (
+        (_MOST_COMPRESSED_CHUNKS, "compressed chunks") if layout.compression else (_MOST_CHUNKS, "chunks")
+    )
+    if count > limit:
+        raise ValueError(
+            f"{found} would have {count:,} {kind} of {layout.chunks}, but the limit is {limit:,}; "
+            "pass larger chunks="
+        )
+    return layout
+
+
+def check_dtype(dtype: np.dtype[Any], field: bool = False) -> np.dtype[Any]:
+    if dtype.names:
+        for name in dtype.names:
+            check_dtype(dtype[name].base, field=True)
+    elif dtype.kind not in "biufcSV" or not dtype.itemsize or dtype.shape:
+        hint = "; encode text as bytes, such as 'S16'" if dtype.kind in "UOT" else ""
+        raise TypeError(
+            f"cannot store {'a field of' if field else 'the'} type {dtype}: a dataset holds bool, integers, "
+            f"floats, complex, fixed-size bytes, or structures of these{hint}"
+        )
+    return dtype

@@ -1,0 +1,161 @@
+"""Sources over arrays and array-likes of other libraries."""
+
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dosna_like._base.grid import Array, Region, Shape, at, contains, relative
+from dosna_like._graph.layouts import found_layout
+from dosna_like.io.files import Folder, origin_of_file
+from dosna_like.storage import Layout, Source
+
+
+class Tiled(ABC):
+    """A capability of sources whose cells may be addressable memory, though not as one plain array."""
+
+    @abstractmethod
+    def as_tiles(self) -> tuple[Array | None, Shape]:
+        """All cells as full-size tiles that follow each other in C order, or None; and the tiles' shape."""
+
+
+class Windowed(Source):
+    """A source of which one box lies in memory, at the start of a buffer that may be larger."""
+
+    box: Region
+    buffer: Array
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = self.peek(region)
+
+    def peek(self, region: Region) -> Array:
+        return (
+            at(self.buffer, relative(region, self.box)) if contains(self.box, region) else self.beyond(region)
+        )
+
+    @abstractmethod
+    def beyond(self, region: Region) -> Array:
+        """The values of a region that the box does not contain."""
+
+
+class ArraySource(Source):
+    """A NumPy array."""
+
+    def __init__(self, array: Array, chunks: Shape | None = None) -> None:
+        self._array = array
+        self.layout = found_layout("the array", array.shape, array.dtype, chunks)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        out[...] = at(self._array, region)
+
+    def as_array(self) -> Array:
+        return self._array
+
+    def origin(self) -> str:
+        """Of a part of a mapped file. An array in memory has none."""
+        array: Any = self._array
+        root = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        if not isinstance(root, np.memmap) or root.mode in (None, "c") or not root.filename:
+            return ""
+        origin = _file_origin(os.fspath(root.filename))
+        return origin and f"{origin} {array.ctypes.data - root.ctypes.data + root.offset} {array.strides}"
+
+
+def _file_origin(path: str, fd: int | None = None) -> str:
+    try:
+        return origin_of_file(path, os.stat(path if fd is None else fd))
+    except FileNotFoundError:
+        return ""
+
+
+class SlicedSource(Source):
+    """Anything with `shape`, `dtype` and slicing. It is read by one thread at a time."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._lock = array, threading.Lock()
+        own = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
+        if not (isinstance(own, tuple) and len(own) == len(array.shape) and all(type(n) is int for n in own)):
+            own = None
+        self.decodes = own is not None
+        self.layout = found_layout("the array", array.shape, array.dtype, own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SlicedSource, (self._array,)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        with self._lock:
+            part = np.asarray(self._array[region])
+        if part.shape != out.shape:
+            kind = type(self._array).__name__
+            raise ValueError(f"slicing the {kind} gave shape {part.shape} where {out.shape} was asked for")
+        out[...] = part
+
+    def origin(self) -> str:
+        array = self._array
+        if isinstance(array, h5py.Dataset):  # One that is open for writing may hold changes in memory.
+            file = array.file
+            plain = file.mode == "r" and file.driver == "sec2" and array.name
+            origin = _file_origin(file.filename, file.id.get_vfd_handle()) if plain else ""
+            return origin and f"{origin}::{array.name}"
+        folder = _zarr_folder(array)
+        return folder.origin if folder else ""
+
+    def stamp(self) -> str | None:
+        folder = _zarr_folder(self._array)
+        return folder.stamp() if folder else None
+
+    def attrs(self) -> dict[str, Any]:
+        attrs = getattr(self._array, "attrs", None)
+        return dict(attrs) if isinstance(attrs, Mapping) else {}
+
+    def attr(self, name: str) -> Any:
+        attrs = getattr(self._array, "attrs", None)
+        return (attrs if isinstance(attrs, Mapping) else {})[name]
+
+
+def _zarr_folder(array: Any) -> Folder | None:
+    """Where an array of the `zarr` package lies, if it is one and lies in a folder."""
+    zarr = sys.modules.get("zarr")
+    if zarr and isinstance(array, zarr.Array) and type(array.store).__name__ == "LocalStore":
+        return Folder(os.path.join(array.store.root, array.path))
+    return None
+
+
+class HeldByOne(Source):
+    """An array that only one rank holds. It looks the same on all, so that they plan alike."""
+
+    def __init__(self, layout: Layout, decodes: bool, source: Source | None = None) -> None:
+        self.layout, self.decodes, self._source = layout, decodes, source
+
+    def read_into(self, region: Region, out: Array) -> None:
+        assert self._source, "only the root rank holds this data"
+        self._source.read_into(region, out)
+
+    def peek(self, region: Region) -> Array:
+        return self._source.peek(region) if self._source else super().peek(region)
+
+
+def wrap_array(array: Any) -> Source:
+    """A source over an array-like, or over anything that NumPy converts."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
+    if not isinstance(array, np.ndarray | np.generic) and is_sliceable(array):
+        return SlicedSource(array)
+    return ArraySource(np.asarray(array))
+
+
+def is_sliceable(array: Any) -> bool:
+    if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")) or hasattr(array, "iloc"):
+        return False
+    try:
+        np.dtype(array.dtype)
+    except TypeError:  # A tensor, say, which NumPy converts without a copy.
+        return False
+    return True

@@ -1,0 +1,119 @@
+"""A source with writes applied to it, and the bytes in which those writes wait."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dosna_like._base.grid import Array, Region, Shape, Tiling, at, cells, enclosing
+from dosna_like._graph.derived import Derived, Need
+from dosna_like._graph.halo import read_block
+from dosna_like._graph.losses import Losses
+from dosna_like._indexing.selection import Selection, pieces
+from dosna_like.storage import Source
+
+
+class Write(NamedTuple):
+    """One write, or several that differ only in their points."""
+
+    adds: bool
+    selection: Selection
+    values: Array
+    """As `selection.arrange` gives them."""
+
+    def continues(self, other: "Write") -> bool:
+        own, theirs = self.selection, other.selection
+        return bool(own.points) and (self.adds, own.ranges, *own.points) == (
+            other.adds,
+            theirs.ranges,
+            *theirs.points,
+        )
+
+    @staticmethod
+    def joined(patches: Sequence["Write"]) -> "Write":
+        adds, selection, _ = patches[0]
+        points = {
+            axis: np.concatenate([p.selection.points[axis] for p in patches]) for axis in selection.points
+        }
+        values = (
+            patches[0].values
+            if len(patches) == 1
+            else np.concatenate([p.values for p in patches], dtype=patches[0].values.dtype)
+        )
+        return Write(adds, selection._replace(points=points), values)
+
+    def records(self, blocks: Tiling) -> Iterator[tuple[int, bytes]]:
+        """The part in each block that it touches, with the block's number.
+
+        A record has 64-bit integers and then the values. The integers are: whether it adds; the number of
+        points; a start, a stop and a step for each axis, where a step of 0 stands for points; and the points.
+        """
+        ranges, points = self.selection.ranges, self.selection.points
+        for region, key, target in pieces(self.selection, blocks.tile):
+            found, values = blocks.locate(region), self.values[target]
+            assert found
+            spans = [
+                (s.start, s.stop, abs(ranges[a].step) if a in ranges else 0) for a, s in enumerate(found[1])
+            ]
+            integers = [[self.adds, len(values)], *spans, *key[: len(points)]]
+            yield found[0], np.concatenate(integers, dtype=np.int64).tobytes() + values.tobytes()
+
+
+def apply_records(block: Array, data: Array) -> None:
+    """`data` has the bytes of whole records, end to end."""
+    position = 0
+
+    def take(count: int, dtype: np.dtype[np.generic] = np.dtype(np.int64)) -> Array:  # noqa: B008 (immutable)
+        nonlocal position
+        position += count * dtype.itemsize
+        return data[position - count * dtype.itemsize : position].view(dtype)
+
+    while position < len(data):
+        adds, count = take(2).tolist()
+        spans = take(3 * block.ndim).reshape(-1, 3).tolist()
+        listed = [axis for axis, (_, _, step) in enumerate(spans) if not step]
+        points = tuple(take(count) for _ in listed)
+        box = at(block, tuple(slice(start, stop, step or 1) for start, stop, step in spans))
+        box = np.moveaxis(box, listed, range(len(listed)))
+        shape = (count,) * bool(listed) + box.shape[len(listed) :]
+        values = take(int(np.prod(shape)), block.dtype).reshape(shape)
+        key: Any = (*points, ...)
+        if not adds:
+            box[key] = values
+        elif points and len(np.unique(np.ravel_multi_index(points, box.shape[: len(points)]))) < count:
+            np.add.at(box, points, values)
+        else:
+            box[key] += values
+
+
+class Patched(Derived):
+    """`log` holds records. `runs` has a row for each stretch of them: its block, its start and its stop."""
+
+    def __init__(self, source: Source, log: Source, runs: Array, blocks: Shape) -> None:
+        super().__init__([source, log], source.layout)
+        self._tiling = Tiling(source.layout.shape, blocks)
+        self._runs = runs[runs[:, 0].argsort(kind="stable")]
+        self._numbers = self._runs[:, 0].copy()
+        self.cell_bytes = 2 * source.layout.dtype.itemsize
+
+    def blocks(self, chunks: Shape) -> Shape:
+        return self._tiling.tile
+
+    def effort(self, region: Region) -> int:
+        return cells(self.needs(region)[0][1])
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(0, enclosing(region, self._tiling.tile, self.layout.shape))]
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        out = self._room(region, out)
+        for number, inner, outer in self._tiling.pieces(region):
+            block = read_block(inputs[0], self._tiling[number])
+            first, last = self._numbers.searchsorted([number, number + 1])
+            for _, start, stop in self._runs[first:last].tolist():
+                apply_records(block, read_block(inputs[1], (slice(start, stop),)))
+            at(out, outer)[...] = at(block, inner)
+        return out
+
+    def settings(self) -> object:
+        return self._tiling.tile

@@ -1,0 +1,289 @@
+"""Sources that select from another, reorder its axes, or relabel it, as they are read."""
+
+import dataclasses
+import operator
+import zlib
+from collections.abc import Iterator, Sequence, Set
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dosna_like._base.geometry import Dimension, Geometry
+from dosna_like._base.grid import Array, Region, Shape, clip, divides
+from dosna_like._graph import blocks as planning
+from dosna_like._graph import locating
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
+from dosna_like._graph.losses import Losses
+from dosna_like._indexing import outer_regions, read_outer, select
+from dosna_like.storage import Layout, Source
+
+Pick: TypeAlias = range | Array
+
+
+class Transparent(Derived):
+    """It shows the attributes of its first input, with those that describe a geometry kept true."""
+
+    def stale(self) -> frozenset[str]:
+        """The names of the attributes that it may make untrue."""
+        return frozenset()
+
+    def attrs(self) -> dict[str, Any]:
+        attrs = locating.visible(self.inputs[0].attrs())
+        stale = locating.stale_among(attrs, self.stale())
+        return locating.adjusted(attrs, stale, locating.geometry_of(self)) if stale else attrs
+
+    def attr(self, name: str) -> Any:
+        return self.attrs()[name] if name in self.stale() else self.inputs[0].attr(name)
+
+
+def attrs_left_out(source: Source) -> list[str]:
+    """Those of the array under a view that would no longer be true."""
+    base = source
+    while isinstance(base, Transparent):
+        base = base.inputs[0]
+    shown = source.attrs() if base is not source else locating.EVERY_PART
+    return [name for name in ("axes", "origin", "voxel_size") if name not in shown and name in base.attrs()]
+
+
+class View(Transparent):
+    """`picks` has an entry per axis of the source. `axes` lists those that remain; None adds one."""
+
+    local, selects = True, True
+
+    def __init__(self, source: Source, picks: Sequence[Pick], axes: Sequence[int | None]) -> None:
+        self.picks, self.axes = picks, axes
+        layout = source.layout
+        shape = tuple(1 if axis is None else len(picks[axis]) for axis in axes)
+        chunks = [1 if axis is None else _thinned(layout.chunks[axis], picks[axis]) for axis in axes]
+        super().__init__([source], dataclasses.replace(layout, shape=shape, chunks=clip(chunks, shape)))
+        self.decodes, self.fetches = source.decodes, source.fetches
+        kept = [axis for axis in axes if axis is not None]
+        dropped = [axis for axis in range(len(picks)) if axis not in kept]
+        # These turn a result into an array with the source's axes.
+        self._key: Any = (*(0 if axis is None else slice(None) for axis in axes), ..., *[None] * len(dropped))
+        self._order = np.argsort([*kept, *dropped]).tolist()
+
+    def _picks_for(self, region: Region) -> list[Pick]:
+        picks = list(self.picks)
+        for axis, part in zip(self.axes, region, strict=True):
+            if axis is not None:
+                picks[axis] = picks[axis][part]
+        return picks
+
+    def _grain(self) -> Shape:
+        source = self.inputs[0]
+        return source.read_chunks if isinstance(source, Derived) else source.layout.chunks
+
+    def needs(self, region: Region) -> Iterator[Need]:
+        return ((0, part) for part in outer_regions(self._picks_for(region), self._grain))
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        out = self._room(region, out)
+        read_outer(inputs[0], self._picks_for(region), out[self._key].transpose(self._order), self._grain)
+        return out
+
+    def blocks(self, chunks: Shape) -> Shape:
+        """Mere reordering leaves the choice to the source."""
+        source, shape = self.inputs[0], self.inputs[0].layout.shape
+        if not self.computes or any(len(pick) != n for pick, n in zip(self.picks, shape, strict=True)):
+            return super().blocks(chunks)
+        asked = dict(zip(self.axes, chunks, strict=True))
+        found = blocks_for(source, tuple(asked.get(axis, 1) for axis in range(len(shape))))
+        return tuple(1 if axis is None else found[axis] for axis in self.axes)
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        return [Dimension() if a is None else inputs[0][a].picked(self.picks[a]) for a in self.axes]
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        """Once frames are turned, they may be meant, or else the planes that now lie in their place."""
+        kept = {place: axis for place, axis in enumerate(self.axes) if axis is not None}
+        moved = {place for place, axis in kept.items() if axis in inputs[0]}
+        in_place = {
+            place for place, axis in zip(kept, sorted(kept.values()), strict=True) if axis in inputs[0]
+        }
+        return moved | in_place if len(moved) > 1 else moved
+
+    def stale(self) -> frozenset[str]:
+        shape, kept = self.inputs[0].layout.shape, [axis for axis in self.axes if axis is not None]
+        boxed = all(isinstance(pick, range) and pick.step == 1 for pick in self.picks)
+        if not boxed or kept != list(range(len(shape) - len(kept), len(shape))):
+            return locating.EVERY_PART
+        stale = locating.COUNTS if self.layout.shape != shape else frozenset()
+        stale |= locating.POSITION if any(pick[0] for pick in self.picks if len(pick)) else frozenset()
+        return stale | (locating.ORDER if len(self.axes) != len(shape) or None in self.axes else frozenset())
+
+    def settings(self) -> object:
+        return [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self.picks], list(
+            self.axes
+        )
+
+
+def _thinned(chunk: int, pick: Pick) -> int:
+    """How many of the picked cells an average chunk holds."""
+    if len(pick) < 2:
+        return 1
+    if isinstance(pick, range):
+        return -(-chunk // abs(pick.step))
+    return min(chunk, -(-len(pick) // len(np.unique(pick // chunk))))
+
+
+def viewed(source: Source, picks: Sequence[Pick], axes: Sequence[int | None]) -> View:
+    """A view. One of another view is a view of the same source, where one view can say that."""
+    if isinstance(source, View):
+        inner = list(source.picks)
+        for axis, pick in zip(source.axes, picks, strict=True):
+            if axis is not None:
+                inner[axis] = _composed(inner[axis], pick)
+        repeats_new_axis = any(
+            a is None and len(pick) != 1 for a, pick in zip(source.axes, picks, strict=True)
+        )
+        if not repeats_new_axis and sum(not isinstance(pick, range) for pick in inner) <= 1:
+            return View(source.inputs[0], inner, [None if a is None else source.axes[a] for a in axes])
+    return View(source, picks, axes)
+
+
+def _composed(inner: Pick, outer: Pick) -> Pick:
+    if not isinstance(inner, range):
+        return inner[np.asarray(outer, np.intp)]
+    if not isinstance(outer, range):
+        return np.asarray(inner.start + outer * inner.step)
+    first, step = inner.start + outer.start * inner.step, inner.step * outer.step
+    return range(first, first + len(outer) * step, step)
+
+
+def indexed(source: Source, index: Any) -> View:
+    selection, ndim = select(index, source.layout.shape), len(source.layout.shape)
+    entries = list(index) if isinstance(index, tuple) else [index]
+    arrays = [entry for entry in entries if np.ndim(entry) or np.asarray(entry).dtype == bool]
+    if len(arrays) > 1 or any(np.ndim(array) != 1 for array in arrays):
+        raise IndexError(
+            "a lazy index takes slices, integers, '...', None, and one 1-D integer array or mask"
+        )
+    advanced = [
+        place for place, e in enumerate(entries) if not (e is None or e is ... or isinstance(e, slice))
+    ]
+    used = sum(entry is not None and entry is not ... for entry in entries)
+    axes: list[int | None] = []
+    numbers, before = iter(range(ndim)), 0
+    for place, entry in enumerate(entries):
+        before = len(axes) if place in advanced[:1] else before
+        if place in advanced:
+            next(numbers)
+        else:
+            axes += (
+                [None]
+                if entry is None
+                else [next(numbers) for _ in range(ndim - used if entry is ... else 1)]
+            )
+    axes += numbers
+    for axis in selection.points:  # It comes first if integers stand apart from it.
+        axes.insert(before if advanced[-1] - advanced[0] < len(advanced) else 0, axis)
+    picks: dict[int, Pick] = {
+        **selection.ranges,
+        **{a: found.copy() for a, found in selection.points.items()},
+    }
+    return viewed(source, [picks[axis] for axis in range(ndim)], axes)
+
+
+def rearranged(source: Source, axes: Sequence[int | None]) -> View:
+    """With its axes in this order. Those that are left out have length 1, and None adds one."""
+    return viewed(source, [range(length) for length in source.layout.shape], axes)
+
+
+def transposed(source: Source, axes: Sequence[int] | None) -> View:
+    ndim = len(source.layout.shape)
+    order = list(range(ndim))[::-1] if axes is None else [operator.index(axis) for axis in axes]
+    wrapped = [axis + ndim if axis < 0 else axis for axis in order]
+    if sorted(wrapped) != list(range(ndim)):
+        raise ValueError(f"axes {tuple(order)} are not an ordering of the dataset's {ndim} axes")
+    return rearranged(source, wrapped)
+
+
+class Cast(Transparent):
+    """The same cells under another layout. A change of type notes the values that it loses."""
+
+    local = True
+
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self.selects = layout.dtype == source.layout.dtype
+        super().__init__([source], layout)
+        self.fetches = source.fetches
+        self.decodes = source.decodes and (computes(source) or layout.chunks == source.layout.chunks)
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(0, region)]
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        if self.selects and out is not None:
+            inputs[0].read_into(region, out)
+            return out
+        values = inputs[0].peek(region)
+        return values if self.selects else placed(losses.converted(values, self.layout.dtype), out)
+
+    def blocks(self, chunks: Shape) -> Shape:
+        return blocks_for(self.inputs[0], chunks)
+
+    def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
+        return inputs[0] if self.layout.chunks == self.inputs[0].layout.chunks else set()
+
+    def settings(self) -> object:
+        return None
+
+
+class Relocated(Cast, locating.Located):
+    """The same array with another geometry, or none."""
+
+    def __init__(self, source: Source, geometry: Geometry | None) -> None:
+        super().__init__(source, source.layout)
+        self._geometry = geometry
+
+    def geometry(self) -> Geometry | None:
+        return self._geometry
+
+    def stale(self) -> frozenset[str]:
+        return locating.EVERY_PART - locating.COUNTS
+
+    def as_array(self) -> Array | None:
+        return self.inputs[0].as_array()
+
+    def settings(self) -> object:
+        return self._geometry
+
+
+def aligned_blocks(source: Source, unit: Shape) -> Shape:
+    """For a sink that takes nothing but multiples of `unit`."""
+    shape, itemsize = source.layout.shape, source.layout.dtype.itemsize
+    if computes(source) and divides(unit, blocks := blocks_for(source, unit), shape):
+        return blocks
+    return planning.plan_blocks(shape, unit, itemsize, smallest=2 * planning.SMALLEST)
+
+
+def blocks_for(source: Source, chunks: Shape) -> Shape:
+    """The blocks in which to read all of a source, for a sink that likes multiples of `chunks`."""
+    return source.blocks(chunks) if isinstance(source, Derived) else planning.copy_blocks(source, chunks)
+
+
+def converted(source: Source, dtype: np.dtype[Any]) -> Source:
+    layout = source.layout
+    return (
+        source
+        if dtype == layout.dtype
+        else Cast(source, derived_layout(layout, layout.shape, dtype, layout.chunks))
+    )
+
+
+def rechunked(source: Source, chunks: Shape) -> Source:
+    """The same values, under another grid of chunks."""
+    if isinstance(source, ArraySource):
+        return ArraySource(source.as_array(), chunks)
+    layout = source.layout
+    return source if chunks == layout.chunks else Cast(source, dataclasses.replace(layout, chunks=chunks))
+
+
+def for_reading(source: Source) -> Source:
+    """Readers split their work by chunk, so a computed source gets chunks that are worth computing alone."""
+    found = rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
+    if isinstance(found, Derived):
+        found.read_chunks = found.layout.chunks
+    return found

@@ -1,0 +1,165 @@
+"""The skeleton of a new file: metadata by h5py, laid out so that ranks can add the data themselves."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dosna_like._base.grid import KIB, MIB, grid_shape
+from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like.formats.hdf5 import checksums, codecs, structure
+from dosna_like.formats.hdf5.checksums import Checksums
+from dosna_like.formats.hdf5.extent import DatasetHeader
+from dosna_like.formats.hdf5.fixed_array import FixedArray
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.reader import header_address
+from dosna_like.io import coherence
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.storage import Layout
+
+FIXED_VERSION, GROWING_VERSION, CHECKED_VERSION = 1, 2, 3
+"""A file has the earliest that holds it. With the second the index moves, and the third has checksums."""
+VERSION_ATTR, ID_ATTR, LAYOUT_ATTR = "dosna_like_format", "dosna_like_id", "dosna_like_layout"
+CHECKSUMS_ATTR, GROWING_ATTR = "dosna_like_checksums", "dosna_like_growing"
+LIBVER = ("v110", "v110")
+_WIDEST_NUMBER = 32  # Bytes. A power cut cannot tear a number that lies within one sector.
+
+
+def is_indexed(layout: Layout) -> bool:
+    """Whether its chunks lie anywhere. HDF5 cannot chunk a fixed dataset that is 0-d or empty."""
+    return layout.growing or bool(layout.compression and layout.shape and layout.nbytes)
+
+
+class Skeleton(NamedTuple):
+    address: int
+    """Of the chunks, or of their index."""
+    checksums: Checksums = Checksums()
+
+
+def create_skeleton(
+    path: str,
+    layout: Layout,
+    attrs: Mapping[str, Any],
+    key: str = "data",
+    annotate: Callable[[Any], None] = lambda dataset: None,
+    checked: bool = False,
+) -> Skeleton:
+    """Write a valid file with no chunk written. If `checked`, uncompressed chunks get room for checksums."""
+    version, count = uuid.uuid4().hex, math.prod(grid_shape(layout.shape, layout.chunks))
+    checked = checked and bool(layout.shape and layout.nbytes) and not layout.compression
+    view = Overlay()
+    # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
+    alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
+    threshold, alignment = (64 * KIB, alignment) if layout.nbytes >= 64 * KIB else (1, _WIDEST_NUMBER)
+    options = {"libver": LIBVER, "alignment_threshold": threshold, "alignment_interval": alignment}
+    with deferred_interrupt(), h5py.File(view, "w", **options) as root:
+        if key.strip("/") == "data":
+            _mark_as_ours(root, layout, version, checked)
+        if checked:  # They come after the dataset's header, and before the chunks, where a truncation hits.
+            gap, room = _reserved(root, KIB, h5py.h5d.COMPACT), _reserved(root, checksums.size_for(count))
+            root.attrs.modify(CHECKSUMS_ATTR, table := room.get_offset())
+            gap.close()
+        dataset = _create_dataset(root, key, layout)
+        set_attrs(dataset, attrs)
+        annotate(dataset)
+        if is_indexed(layout):  # HDF5 allocates the index for the first chunk that is written.
+            dataset.id.write_direct_chunk(
+                (0,) * dataset.ndim, b"\0" * (1 if layout.compression else layout.chunk_nbytes)
+            )
+        elif not layout.shape:  # h5py drops the request for early allocation.
+            dataset[()] = layout.fillvalue
+        header, offset = header_address(dataset), dataset.id.get_offset()
+        if checked:  # HDF5 forgets free space when it closes a file.
+            room.close()
+    if checked:
+        view.put(table, checksums.head(version, count))
+    if layout.growing:  # It was made with at least one row, for that chunk.
+        described = DatasetHeader.read(view.get, header)
+        assert described
+        for start, data in described.changes(described.extent._replace(rows=layout.shape[0])):
+            view.put(start, data)
+    message = structure.index_message(view.get, header)
+    address: int = message.address if message else offset or 0
+    with Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+        for start, data in view.changes():
+            file.write(start, data)
+        if is_indexed(layout):
+            for start, data in FixedArray(view.get, address, 1).emptied():
+                file.write(start, data)
+        file.resize(view.size)
+    coherence.flush_path(path)
+    return Skeleton(address, Checksums.at(view.get, np.int64(table), version) if checked else Checksums())
+
+
+def _reserved(root: Any, size: int, storage: int = h5py.h5d.CONTIGUOUS) -> Any:
+    """A dataset with no name, which takes up room until it is closed."""
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    plist.set_layout(storage)
+    plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    plist.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    return h5py.h5d.create(root.id, None, h5py.h5t.NATIVE_UINT8, h5py.h5s.create_simple((size,)), plist)
+
+
+def _mark_as_ours(root: Any, layout: Layout, version: str, checked: bool) -> None:
+    """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
+    root["data"] = h5py.SoftLink("/keeps room for the link")
+    root.attrs[VERSION_ATTR] = (
+        CHECKED_VERSION if checked else GROWING_VERSION if layout.growing else FIXED_VERSION
+    )
+    root.attrs[ID_ATTR] = np.bytes_(version)
+    if checked:
+        root.attrs.update({CHECKSUMS_ATTR: 0, GROWING_ATTR: np.uint8(layout.growing)})
+    root.attrs[LAYOUT_ATTR] = np.bytes_(
+        json.dumps([layout.chunks, layout.compression, layout.compression_opts])
+    )
+    del root["data"]
+
+
+def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    # Attributes stay out of the header. It would grow at the file's end, where a truncation takes it.
+    plist.set_attr_phase_change(0, 0)
+    options: dict[str, Any] = {} if layout.zero_filled else {"fillvalue": layout.fillvalue}
+    shape = layout.shape
+    if layout.growing:
+        shape, step = (max(1, shape[0]), *shape[1:]), layout.chunks[0]
+        options |= {"chunks": layout.chunks, "maxshape": ((2 + shape[0] // step) * step, *shape[1:])}
+    elif layout.shape and layout.nbytes:
+        options["chunks"] = layout.chunks
+    if is_indexed(layout) and layout.compression:
+        assert layout.compression_opts is not None
+        for each in codecs.written_filters(
+            layout.compression, layout.compression_opts, layout.dtype.itemsize
+        ):
+            # An optional filter need not be installed here. The checksum must never be skipped.
+            flags = h5py.h5z.FLAG_MANDATORY if each.id == codecs.FLETCHER32 else h5py.h5z.FLAG_OPTIONAL
+            plist.set_filter(each.id, flags, each.values)
+        if (
+            math.prod(grid_shape(layout.shape, layout.chunks)) == 1 and not layout.growing
+        ):  # It would get no index.
+            options["maxshape"] = (2 * layout.shape[0], *layout.shape[1:])
+    elif not layout.growing:  # This gives a sparse file, with chunks at offsets that can be computed.
+        plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        options["fill_time"] = "never"
+    dataset = root.create_dataset(key, shape, layout.dtype, dcpl=plist, track_times=False, **options)
+    if dataset.dtype != layout.dtype:
+        raise TypeError(
+            f"HDF5 cannot store the type {layout.dtype}: it would be read back as {dataset.dtype}"
+        )
+    return dataset
+
+
+def set_attrs(node: Any, changes: Mapping[str, Any]) -> None:
+    """None removes an attribute."""
+    for name, value in changes.items():
+        if value is None:
+            node.attrs.pop(name, None)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            node.attrs.create(name, value, dtype=h5py.string_dtype())
+        else:
+            node.attrs[name] = value

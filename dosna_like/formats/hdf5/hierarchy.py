@@ -1,0 +1,205 @@
+"""Quick lookups in a file that has thousands of small datasets.
+
+Opening a dataset with h5py takes longer than decoding a small one. So the common headers are read here,
+and h5py interprets only the first dataset of each kind. Later ones whose messages are the same, byte
+for byte, differ from it only in their lengths and addresses. Whatever is unusual or damaged goes to h5py.
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import h5py
+
+from dosna_like._base.errors import CorruptDataError
+from dosna_like._base.grid import Shape
+from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like.formats.foreign import ForeignRawSource
+from dosna_like.formats.hdf5 import metadata, structure
+from dosna_like.formats.hdf5.chunk_lists import KnownChunks
+from dosna_like.formats.hdf5.codecs import Filter
+from dosna_like.formats.hdf5.fixed_array import IndexDamage
+from dosna_like.formats.hdf5.headers import ObjectHeader, global_heap
+from dosna_like.formats.hdf5.links import Links, links_of
+from dosna_like.formats.hdf5.reader import StoredChunks
+from dosna_like.formats.hdf5.source import HDF5Source
+from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Superblock
+from dosna_like.io import coherence
+from dosna_like.io.files import File
+from dosna_like.storage import Layout, Source
+
+_LEFT_TO_H5PY = ValueError, LookupError, OverflowError, struct.error, CorruptDataError, IndexDamage
+_CONTIGUOUS = b"\3\1", b"\4\1", b"\5\1"  # The version and class that start a layout message.
+_INTERPRETED = structure.DATATYPE, structure.OLD_FILL, structure.FILL, structure.FILTERS
+_READ_AHEAD = 1024  # Bytes. What belongs to one object mostly lies together.
+_MOST_KINDS = 1024
+
+
+class _Storage(NamedTuple):
+    kind: Hashable
+    """Equal for datasets that are read in the same way."""
+    shape: Shape
+    is_fixed: bool
+    """Whether no axis but the first can grow."""
+    chunks: IndexMessage | None
+    address: int
+    size: int = 0
+    """Of values that lie in one piece."""
+
+
+_models: dict[Hashable, tuple[Layout, list[Filter]]] = {}
+"""For each kind of dataset that has a fast reader, what h5py made of the first."""
+
+
+class Hierarchy:
+    """The groups and datasets of one file, by their absolute paths without a trailing slash."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self._signature = file, file.signature()
+        self._window = 0, b""
+        self._links: dict[str, Links] = {}
+        self._headers: dict[str, ObjectHeader] = {}
+        self._heaps: dict[int, dict[int, bytes]] = {}
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            self._headers[""] = ObjectHeader(self._read, self._root_address())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hierarchy, (self.file,)
+
+    def members(self, path: str) -> tuple[str, ...] | None:
+        """The names in a group when it was first asked for, or None if the object is no group."""
+        if path in self._links:
+            return tuple(self._links[path].places)
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            return tuple(self._links_of(path).places) if self._current(path).is_group else None
+        with metadata.located(self.file, path) as (_, node, _):
+            return tuple(node) if isinstance(node, h5py.Group) else None
+
+    def length(self, path: str) -> int | None:
+        """The number of a dataset's rows, or None if the object has no rows."""
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            return self._current(path).shapes()[0][0]
+        with metadata.located(self.file, path) as (_, node, _):
+            return node.shape[0] if getattr(node, "shape", None) else None
+
+    def simple_length(self, path: str) -> int | None:
+        """The number of rows, if the object is quickly seen to be a dataset without fields."""
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            header = self._current(path)
+            return None if header.has_fields else header.shapes()[0][0]
+        return None
+
+    def text_attr(self, path: str, name: str) -> str:
+        """An attribute as text, which is empty if there is none."""
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            return self._current(path).text_attr(name, self._heap_object)
+        with metadata.located(self.file, path) as (_, node, _):
+            return metadata.text_attr(node, name)
+
+    def source(self, path: str) -> HDF5Source:
+        storage = None
+        with contextlib.suppress(*_LEFT_TO_H5PY):
+            storage = _storage(self._header(path))  # Whether the file has changed is asked afterwards.
+            source = HDF5Source(self.file, path, self._reader(path, storage, *_models[storage.kind]))
+            if self._is_unchanged():
+                return source
+        with metadata.located(self.file, path) as found:
+            source = HDF5Source.of(*found)
+        reader = source.reader()
+        if storage and isinstance(reader, StoredChunks if storage.chunks else ForeignRawSource):
+            if len(_models) >= _MOST_KINDS:
+                _models.clear()
+            if self._is_unchanged():
+                _models[storage.kind] = reader.layout, getattr(reader, "filters", [])
+        return source
+
+    def _is_unchanged(self) -> bool:
+        return self.file.signature() == self._signature
+
+    def _read(self, offset: int, count: int) -> bytes:
+        start, held = self._window
+        if start <= offset <= start + len(held) - count:
+            return held[offset - start : offset - start + count]
+        if (left := self._signature[0] - offset) <= 0:
+            raise ValueError(f"the address {offset} lies outside the file")
+        held = self.file.open().read(offset, min(max(count, _READ_AHEAD), left))
+        self._window = offset, held
+        return held[:count]
+
+    def _root_address(self) -> int:
+        """Only in a file that has no writer, no user block and no sidecar, and has addresses of 8 bytes."""
+        head = self._read(0, 96)
+        is_stored = os.path.exists(coherence.sidecar_path(self.file.real_path))
+        if is_stored or structure.status(self._read, len(head)):
+            raise ValueError("the file may be changing")
+        if Superblock(head[: structure.SUPERBLOCK_SIZE]).recognised:
+            base, root = struct.unpack_from("<12xQ16xQ", head)
+        elif head[:9] == structure.SIGNATURE + b"\0" and head[13:15] == b"\b\b":
+            base, root = struct.unpack_from("<24xQ32xQ", head)
+        else:
+            raise ValueError("the superblock is unusual")
+        return UNDEFINED if base else int(root)
+
+    def _current(self, path: str) -> ObjectHeader:
+        if not self._is_unchanged():
+            raise ValueError("the file has changed")
+        return self._header(path)
+
+    def _header(self, path: str) -> ObjectHeader:
+        if path and path not in self._headers:
+            group, _, name = path.rpartition("/")
+            self._headers[path] = ObjectHeader(self._read, self._links_of(group).address(name))
+        return self._headers[path]
+
+    def _links_of(self, path: str) -> Links:
+        if path not in self._links:
+            header = self._header(path)
+            try:
+                self._links[path] = links_of(self._read, header)
+            except _LEFT_TO_H5PY:
+                if structure.LINK_INFO not in header.messages:
+                    raise
+                self._links[path] = self._links_by_h5py(path)
+        return self._links[path]
+
+    def _links_by_h5py(self, path: str) -> Links:
+        found: list[tuple[bytes, int]] = []
+
+        def note(name: bytes, link: Any) -> None:
+            found.append((name, link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED))
+
+        with metadata.opened(self.file) as (root, _):
+            root.id.links.iterate(note, info=True, obj_name=f"{path}/".encode())
+        return Links.of(found)
+
+    def _heap_object(self, address: int, index: int) -> bytes:
+        if address not in self._heaps:
+            self._heaps[address] = global_heap(self._read, address)
+        return self._heaps[address][index]
+
+    def _reader(self, path: str, storage: _Storage, model: Layout, filters: list[Filter]) -> Source:
+        name, tile = f"{self.file.path}::{path}", storage.chunks and storage.chunks.tile
+        layout = found_layout(
+            name, storage.shape, model.dtype, tile, model.fillvalue, model.compression, model.compression_opts
+        )
+        if not layout.nbytes or storage.address + storage.size > self._signature[0]:
+            raise ValueError("the dataset has no values in the file")
+        if not storage.chunks:
+            if storage.size != layout.nbytes:
+                raise ValueError("the dataset's size contradicts its shape")
+            return ForeignRawSource(self.file, storage.address, layout)
+        check_chunk_size(name, storage.chunks.tile, layout.dtype.itemsize)
+        return KnownChunks(self.file, layout, filters, self._read, storage.chunks, storage.is_fixed)
+
+
+def _storage(header: ObjectHeader) -> _Storage:
+    messages, (shape, largest) = header.messages, header.shapes()
+    layout, is_fixed = messages[structure.LAYOUT], shape[1:] == largest[1:]
+    kind = (*map(messages.get, _INTERPRETED), shape[1:], largest[1:], largest[0] == UNDEFINED, layout[:2])
+    if index := structure.chunk_index(layout):
+        return _Storage((*kind, index.kind, index.filters_edges), shape, is_fixed, index, index.address)
+    if layout[:2] not in _CONTIGUOUS or structure.EXTERNAL_FILES in messages:
+        raise ValueError("the dataset's values lie in its header, or in other files")
+    return _Storage(kind, shape, is_fixed, None, *struct.unpack_from("<QQ", layout, 2))

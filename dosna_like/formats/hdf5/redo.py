@@ -1,0 +1,154 @@
+"""Changing a live file so that a kill at any moment leaves it repairable, and with `sync` a power cut too.
+
+The change is first recorded in the sidecar, then applied, then cleared. One of chunks has the superblock
+and then, for each page of the index, its entries and its checksum. One of attributes ends with the
+superblock, which until then is marked so that HDF5 refuses the file.
+"""
+
+import contextlib
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock, sealed
+from dosna_like.io import coherence
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.sidecar import await_early_readers, read_locked
+from dosna_like.io.syncing import sync_path
+
+_HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
+_PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
+_MAGIC = b"DNREDO01"
+_MARK = b"\3"  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
+_HEADERS = b"OHDR", b"OCHK"  # How the blocks of a dataset's header start.
+
+
+class Patch(NamedTuple):
+    offset: int
+    old: bytes
+    new: bytes
+
+
+def is_marked(block: Superblock) -> bool:
+    return block.recognised and block.raw[11:12] == _MARK
+
+
+def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
+    """The change that a killed writer recorded, if the file is still somewhere between before and after."""
+    head = sidecar.read(0, _HEAD.size)
+    if len(head) < _HEAD.size or not head.startswith(_MAGIC):
+        return []
+    _, length, checksum = _HEAD.unpack(head)
+    body = sidecar.read(_HEAD.size, min(length, sidecar.size()))
+    if zlib.crc32(body) != checksum:  # The kill came while recording, so nothing was applied.
+        return []
+    patches, position = [], 0
+    while position + _PATCH.size <= len(body):
+        offset, size = _PATCH.unpack_from(body, position)
+        position += _PATCH.size + 2 * size
+        if position > len(body) or offset >= 1 << 62:
+            return []
+        patches.append(
+            Patch(offset, body[position - 2 * size : position - size], body[position - size : position])
+        )
+    return _applicable(patches, read)
+
+
+def _applicable(patches: list[Patch], read: Read) -> list[Patch]:
+    """All patches, unless another program has changed the file since. Then a torn page is still mended."""
+
+    def found(patch: Patch) -> bytes:
+        data = read(patch.offset, len(patch.old))
+        block = Superblock(data[:SUPERBLOCK_SIZE])
+        return block.closed() + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
+
+    def under_way(some: Iterable[Patch]) -> bool:
+        return all(_in_between(found(patch), patch) for patch in some)
+
+    if under_way(patches):
+        return patches
+    pages = list(zip(patches[1::2], patches[2::2], strict=False))
+    if any(len(checksum.new) != 4 for _, checksum in pages):
+        return []
+    begun = (page for page in pages if under_way(page) and found(page[0]) != page[0].old)
+    return [patch for page in begun for patch in page]
+
+
+def _in_between(found: bytes, patch: Patch) -> bool:
+    return len(found) == len(patch.old) and all(
+        byte in pair for byte, pair in zip(found, zip(patch.old, patch.new, strict=True), strict=True)
+    )
+
+
+@contextlib.contextmanager
+def settled(file: Descriptor) -> Iterator[Overlay]:
+    """The file with no change under way, and a killed writer's change completed in memory."""
+    with read_locked(file) as sidecar:
+        if sidecar:
+            file.renew(sidecar)
+        view = Overlay(file.read, file.size())
+        if sidecar and is_recorded(sidecar) and file.is_at(file.path):
+            patches = pending(sidecar, file.read)
+            for offset, old, _ in patches[-1:]:
+                # Chunks are looked up in the file itself, so an append shows only once its length is there.
+                if old.startswith(_HEADERS) and file.read(offset, len(old)) == old:
+                    patches.pop()
+            for patch in patches:
+                view.put(patch.offset, patch.new)
+        yield view
+
+
+def is_recorded(sidecar: Descriptor) -> bool:
+    return sidecar.read(0, len(_MAGIC)) == _MAGIC
+
+
+def replay(sidecar: Descriptor, file: Descriptor, sync: bool) -> None:
+    """Complete a killed writer's change. The caller holds the metadata lock."""
+    if is_recorded(sidecar):
+        _apply(sidecar, file, pending(sidecar, file.read), sync)
+
+
+def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, bytes]], sync: bool) -> None:
+    """Make all of the (offset, bytes) changes, in order. The caller holds the metadata lock."""
+    patches = [Patch(offset, file.read(offset, len(new)), new) for offset, new in changes]
+    body = b"".join(_PATCH.pack(patch.offset, len(patch.new)) + patch.old + patch.new for patch in patches)
+    await_early_readers(sidecar, file)
+    coherence.count_change(sidecar)  # Before the change too, in case of a kill.
+    is_new = sync and not sidecar.size()
+    if sync:  # An index may point only to bytes that are on the disk.
+        file.sync()
+    try:
+        sidecar.write(0, _HEAD.pack(_MAGIC, len(body), zlib.crc32(body)) + body)
+        if sync:
+            sidecar.sync()
+        if is_new:
+            sync_path(os.path.dirname(sidecar.path))
+        _apply(sidecar, file, patches, sync)
+    except OSError:  # A change that has failed, as on a full disk, must not happen later.
+        with contextlib.suppress(OSError):
+            _undo(sidecar, file, patches, sync)
+        raise
+
+
+def _undo(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
+    for patch in patches:
+        if file.read(patch.offset, len(patch.old)) != patch.old:
+            file.write(patch.offset, patch.old)
+    _apply(sidecar, file, [], sync)
+
+
+def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
+    if patches and not patches[-1].offset:
+        block = patches[-1].old
+        file.write(0, sealed(block[:11] + _MARK + block[12 : SUPERBLOCK_SIZE - 4]))
+    for patch in patches:
+        if sync and patch is patches[-1] and patch.new.startswith((SIGNATURE, *_HEADERS)):
+            file.sync()  # This one shows readers the rest.
+        file.write(patch.offset, patch.new)
+    if sync:
+        file.sync()
+    sidecar.write(0, bytes(len(_MAGIC)))
+    coherence.count_change(sidecar)

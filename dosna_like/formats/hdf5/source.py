@@ -1,0 +1,134 @@
+"""A dataset in a user's HDF5 file, and finding the one that is meant."""
+
+import functools
+from typing import Any
+
+import h5py
+
+from dosna_like._base.errors import DatasetNotFoundError, listing
+from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, from_text
+from dosna_like.formats.foreign import ForeignRawSource
+from dosna_like.formats.hdf5 import metadata
+from dosna_like.formats.hdf5.dimension_scales import read_geometry
+from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.reader import dataset_reader
+from dosna_like.formats.hdf5.virtual import VirtualSource
+from dosna_like.formats.watched import FileSource
+from dosna_like.io.files import File
+from dosna_like.storage import Source
+
+_DEEPEST = 16  # Virtual datasets behind each other.
+
+
+class HDF5Source(FileSource):
+    """The dataset at `key`, which `first` reads until the file changes. `depth` virtual ones led to it."""
+
+    def __init__(self, file: File, key: str, first: Source, depth: int = 0) -> None:
+        self.key, self._depth = key, depth
+        super().__init__(file, first)
+
+    @classmethod
+    def of(cls, file: File, dataset: Any, view: Overlay, depth: int = 0) -> "HDF5Source":
+        """For a dataset that h5py has open."""
+        return cls(file, dataset.name, _reader(file, dataset, view, depth), depth)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_hdf5, (self.file, self.key)
+
+    def parse(self) -> Source:
+        with metadata.located(self.file, self.key) as found:
+            return _reader(*found, self._depth)
+
+    def attrs(self) -> dict[str, Any]:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            return metadata.read_attrs(dataset)
+
+    def attr(self, name: str) -> Any:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            found = metadata.read_attrs(dataset, name)
+        return found[name]
+
+    def geometry(self) -> Geometry | None:
+        with metadata.located(self.file, self.key) as (_, dataset, _):
+            if text := metadata.text_attr(dataset, GEOMETRY_ATTR):
+                return from_text(text, self.layout.shape)
+            return read_geometry(dataset, len(self.layout.shape))
+
+    def origin(self) -> str:
+        return f"{super().origin()}::{self.key}"
+
+    def stamp(self) -> str:
+        return f"{super().stamp()}:{self.key}"
+
+
+def _reader(file: File, dataset: Any, view: Overlay, depth: int) -> Source:
+    if not isinstance(dataset, h5py.Dataset):
+        raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
+    if dataset.is_virtual:
+        if depth >= _DEEPEST:
+            raise OSError(f"the virtual dataset {dataset.name!r} in {file.path} is its own source")
+        return VirtualSource(file.path, dataset, functools.partial(_open_dataset, depth + 1))
+    return dataset_reader(file, dataset, view, ForeignRawSource)
+
+
+def _open_dataset(depth: int, path: str, key: str) -> HDF5Source:
+    with metadata.located(File(path), key) as found:
+        return HDF5Source.of(*found, depth)
+
+
+def open_hdf5(file: File, key: str | None) -> HDF5Source:
+    """The dataset at `key`. For a group, or no key, it is the NeXus default or the only dataset there."""
+    key = key or "/"
+    with metadata.located(file, key) as (holder, node, view):
+        if isinstance(node, h5py.Dataset):
+            return HDF5Source.of(holder, node, view)
+        if not isinstance(node, h5py.Group):
+            raise DatasetNotFoundError(f"{key!r} in {file.path} is not a dataset")
+        choices = dataset_names(node)
+        inner = choices[0] if len(choices) == 1 else _nexus_signal(node)
+    prefix = f"{key.strip('/')}/".lstrip("/")
+    if inner is None:
+        if not choices:
+            raise DatasetNotFoundError(f"{file.path} has no dataset under {key!r}")
+        raise ValueError(
+            f"{file.path} has {len(choices)} datasets under {key!r} and no NeXus default; "
+            f"give one as the key: {listing([prefix + choice for choice in choices], 20)}"
+        )
+    return open_hdf5(file, prefix + inner)
+
+
+def dataset_names(group: Any) -> list[str]:
+    """The datasets under a group, largest first, and then its external links."""
+    sizes: dict[str, int] = {}
+
+    def visit(name: str, link: Any) -> None:
+        if isinstance(link, h5py.ExternalLink):
+            sizes[name] = -1
+        elif isinstance(link, h5py.HardLink) and isinstance(node := group[name], h5py.Dataset):
+            sizes[name] = node.size or 0
+
+    group.visititems_links(visit)
+    return sorted(sizes, key=lambda name: -sizes[name])
+
+
+def _members(group: Any, kind: type) -> dict[str, Any]:
+    local = (name for name in group if not isinstance(group.get(name, getlink=True), h5py.ExternalLink))
+    return {name: node for name in local if isinstance(node := group.get(name), kind)}
+
+
+def _nexus_signal(group: Any, depth: int = 0) -> str | None:
+    """Follow `default` attributes, or else the only entry and its only NXdata, to the signal."""
+    if (signal := metadata.text_attr(group, "signal")) and group.id.links.exists(signal.encode()):
+        return signal
+    if metadata.text_attr(group, "NX_class") == "NXdata":  # Older files mark the dataset itself.
+        fields = _members(group, h5py.Dataset)
+        return next(
+            (name for name, node in fields.items() if metadata.text_attr(node, "signal") == "1"), None
+        )
+    groups, default = _members(group, h5py.Group), metadata.text_attr(group, "default")
+    names = [
+        name for name, node in groups.items() if metadata.text_attr(node, "NX_class") in ("NXentry", "NXdata")
+    ]
+    names = [default] if default in groups else names
+    inner = _nexus_signal(groups[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
+    return inner and f"{names[0]}/{inner}"

@@ -1,0 +1,256 @@
+"""Filling a new file from all ranks at once, in whole chunks."""
+
+import itertools
+import os
+import threading
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._base.grid import (
+    MIB,
+    Array,
+    Region,
+    Tiling,
+    at,
+    cut,
+    grid_shape,
+    grow,
+    relative,
+    runs,
+    stretches,
+    whole,
+)
+from dosna_like._base.spans import as_bytes, copy_rows
+from dosna_like._comm import Group
+from dosna_like.formats.hdf5 import codecs, placing
+from dosna_like.formats.hdf5.checksums import checksum
+from dosna_like.formats.hdf5.create import Skeleton, is_indexed
+from dosna_like.formats.hdf5.fixed_array import FixedArray
+from dosna_like.formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed, dealt_records
+from dosna_like.formats.hdf5.structure import Superblock
+from dosna_like.io import coherence, locks
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.storage import Layout
+
+_ALLOCATION_LOCK = 1
+_PART, _SCRAPS = "part-", "scraps-"
+
+
+def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
+    """Parts of a region that are small enough to stay in the processor's cache, or else single chunks.
+
+    What is written 2 MiB at a time can be cached in huge pages, which are quicker to map and to read.
+    """
+    if tiling.locate(region):
+        return [region]
+    return cut(region, grow(layout.chunks, layout.shape, 2 * MIB // layout.dtype.itemsize))
+
+
+def as_chunks(layout: Layout, data: Array) -> Array:
+    """Whole chunks, padded to full size with the fill value: one row of bytes each, in C order."""
+    if data.shape == layout.chunks and data.flags.c_contiguous:
+        return as_bytes(data)[None]
+    grid = grid_shape(data.shape, layout.chunks)
+    full = tuple(count * step for count, step in zip(grid, layout.chunks, strict=True))
+    if full != data.shape:
+        data, inside = np.full(full, layout.fillvalue, layout.dtype), data
+        data[whole(inside.shape)] = inside
+    woven = data.reshape([length for pair in zip(grid, layout.chunks, strict=True) for length in pair])
+    tiles = woven.transpose([*range(0, woven.ndim, 2), *range(1, woven.ndim, 2)])
+    if not tiles.flags.c_contiguous:
+        tiles, scattered = np.empty(tiles.shape, layout.dtype), tiles
+        copy_rows(tiles, scattered)
+    return as_bytes(tiles).reshape(-1, layout.chunk_nbytes)
+
+
+def encode_chunks(layout: Layout, numbers: Array, chunks: Array) -> list[Any]:
+    """The bytes to store for each."""
+    if not layout.compression:
+        return list(chunks)
+    assert layout.compression_opts is not None
+    how = layout.dtype.itemsize, layout.compression, layout.compression_opts
+    return [
+        codecs.encode(row, *how, placing.tag(number))
+        for number, row in zip(numbers.tolist(), chunks, strict=True)
+    ]
+
+
+def write_plain(file: Descriptor | coherence.JointFile, address: int, numbers: Array, chunks: Array) -> None:
+    """Write uncompressed chunks, neighbours in one call."""
+    for start, stop in stretches(numbers):
+        file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
+
+
+class ChunkWriter:
+    """One rank's part in filling a file, in a folder of its own. With `journaled`, it can be resumed.
+
+    Compressed chunks are appended, and indexed at the end. Hosts cannot agree on a remote file's length,
+    so there only rank 0 appends to the file itself. Each other rank appends to a part of its own, and
+    moves that into the file once all know how much room the others need.
+    """
+
+    def __init__(
+        self, path: str, layout: Layout, skeleton: Skeleton, group: Group, sync: bool, journaled: bool = False
+    ) -> None:
+        self._layout, (self._address, self._checksums), self._group = layout, skeleton, group
+        self._checked = journaled or bool(self._checksums.chunks)
+        self._tiling, self._folder = Tiling(layout.shape, layout.chunks), os.path.dirname(path)
+        token = uuid.uuid4().hex
+        self._joint = coherence.JointFile(
+            path, group, sync, self._beside(_SCRAPS + token) if journaled else None
+        )
+        self.file = self._appended_to = self._joint.file
+        if self.file.remote and group.rank and is_indexed(layout):
+            self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
+        self._journal = Journal(self._beside(JOURNAL + token)) if journaled else None
+        self._records: dict[str, list[Array]] = {path: [], self._appended_to.path: []}
+        """By the file that holds the chunks."""
+        self._lock = threading.Lock()
+        self._free = self._free_end = self._appended_to.size()
+        self._appended = 0
+
+    def _beside(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+    @property
+    def prefilled(self) -> bool:
+        return is_indexed(self._layout) or self._layout.zero_filled
+
+    def write(self, region: Region, data: Array) -> None:
+        layout, encoded, written = self._layout, is_indexed(self._layout), []
+        for part in batches(layout, self._tiling, region):
+            numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
+            if encoded:
+                written.append(self._append(numbers, encode_chunks(layout, numbers, chunks)))
+                continue
+            write_plain(self._joint, self._address, numbers, chunks)
+            if self._checked:
+                written.append(
+                    self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks))
+                )
+        self._note(written)
+
+    def _note(self, written: list[Array]) -> None:
+        self._records[self._appended_to.path].extend(written)
+        if self._journal:
+            self._journal.add(np.concatenate(written))
+
+    def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
+        """Neighbours go out in one call. One large write per block keeps ranks from queueing at the file."""
+        layout = self._layout
+        if is_indexed(layout):
+            for region, data in chunks:
+                self.write(region, data)
+            return
+        numbers = np.concatenate([self._tiling.numbers(region) for region, _ in chunks])
+        addresses = self._address + numbers * layout.chunk_nbytes
+        stored = [as_chunks(layout, data)[0] for _, data in chunks]
+        for start, stop in stretches(numbers):
+            self._joint.write(int(addresses[start]), *stored[start:stop])
+        if self._checked:
+            self._note([self._describe(numbers, addresses, stored)])
+
+    def _append(self, numbers: Array, stored: list[bytes]) -> Array:
+        ends = list(itertools.accumulate(map(len, stored), initial=0))
+        address = self._reserve(ends[-1])
+        self._appended_to.write(address, b"".join(stored))
+        return self._describe(numbers, address + np.array(ends[:-1]), stored)
+
+    def _describe(self, numbers: Array, addresses: Array, stored: list[bytes]) -> Array:
+        records = np.zeros(len(numbers), RECORD)
+        records["number"], records["address"], records["size"] = numbers, addresses, list(map(len, stored))
+        if self._checked:
+            records["checksum"] = list(map(checksum, stored))
+        return records
+
+    def _reserve(self, size: int) -> int:
+        """Ranks of one host share out the file's length. Their reserves grow, so that locks get rarer."""
+        with self._lock:
+            if self._free + size > self._free_end and self._group.size > 1 and not self.file.remote:
+                with locks.locked(self.file, _ALLOCATION_LOCK):
+                    end = self.file.size()
+                    self._free = self._free if end == self._free_end else end
+                    self._free_end = self._free + size * (1 + self._appended // 32 // size)
+                    self.file.resize(self._free_end)
+            self._free += size
+            self._appended += size
+            return self._free - size
+
+    def recover(self) -> Array:
+        """Collective. Take over the chunks that earlier jobs have finished, and return their numbers."""
+        group = self._group
+        names = group.first(lambda: sorted(coherence.listdir(self._folder)))
+        self._joint.recover([self._beside(name) for name in names if name.startswith(_SCRAPS)])
+        journals = [self._beside(name) for name in names if name.startswith(JOURNAL)]
+        for journal, records in dealt_records(journals, group.rank, group.size):
+            part = _PART + os.path.basename(journal).removeprefix(JOURNAL)
+            with coherence.open_current(self._beside(part) if part in names else self.file.path) as holder:
+                self._records.setdefault(holder.path, []).append(confirmed(holder, records))
+        found = [records for held in self._records.values() for records in held]
+        return np.concatenate(group.share(_joined(found)["number"]))
+
+    def finish(self) -> None:
+        """Collective. Complete the file."""
+        group, records = self._group, {path: _joined(found) for path, found in self._records.items()}
+        if is_indexed(self._layout):
+            self._appended_to.flush()
+            in_parts = sum(int(own["size"].sum()) for path, own in records.items() if path != self.file.path)
+            ends, sizes = zip(*group.share((self._free, in_parts)), strict=True)
+            if any(sizes):
+                self._move_parts(records, ends[0] + sum(sizes[: group.rank]), ends[0] + sum(sizes))
+        else:
+            self._joint.settle()
+            if not self._checksums.chunks:
+                return
+        everyone = group.gather(_joined(list(records.values())))
+        group.first(lambda: self._complete(_joined(everyone)))
+        self.file.renew()
+
+    def _move_parts(self, records: dict[str, Array], address: int, end: int) -> None:
+        """Collective. Copy this rank's chunks into the file from `address` on, and correct their records."""
+        if not self._group.rank:
+            self.file.resize(end)
+            self.file.flush()
+        self._group.share(None)
+        self.file.renew()
+        for path, found in records.items():
+            if path == self.file.path:
+                continue
+            found.sort(order="address")
+            places = address + found["size"].cumsum() - found["size"]
+            with Descriptor(path) if path == self._appended_to.path else coherence.open_current(path) as part:
+                for first, last in runs(places - found["address"]):
+                    source, size = int(found["address"][first]), int(found["size"][first:last].sum())
+                    for done in range(0, size, 8 * MIB):
+                        piece = np.empty(min(8 * MIB, size - done), np.uint8)
+                        part.read_into(source + done, piece)
+                        self._joint.write(int(places[first]) + done, piece)
+            found["address"], address = places, address + int(found["size"].sum())
+        self._joint.settle()
+
+    def _complete(self, records: Array) -> None:
+        """Jobs that resumed each other may both have written a chunk."""
+        records = records[np.unique(records["number"], return_index=True)[1]]
+        self._checksums.write(self.file, records["number"], records["checksum"])
+        if is_indexed(self._layout):
+            index = FixedArray(self.file.read, self._address, len(self._tiling))
+            block = Superblock.read(self.file.read)
+            end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
+            for offset, page in index.filled(records["number"], records["address"], records["size"]):
+                self.file.write(offset, page)
+            self.file.write(0, block.ending_at(end))
+            self.file.resize(end)
+        self.file.flush()
+
+    def close(self) -> None:
+        self._joint.close()
+        self._appended_to.close()
+        if self._journal:
+            self._journal.file.close()
+
+
+def _joined(records: list[Array]) -> Array:
+    return np.concatenate([np.empty(0, RECORD), *records])

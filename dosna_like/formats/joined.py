@@ -1,0 +1,116 @@
+"""The arrays of several files as one, along axis 0."""
+
+import bisect
+import copy
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from dosna_like._base.geometry import Dimension, Geometry, dimensions, from_dimensions, joined
+from dosna_like._base.grid import Array, Region, Shape
+from dosna_like._graph.chunked import Cached, through
+from dosna_like._graph.layouts import found_layout
+from dosna_like._graph.locating import Located, geometry_of, visible
+from dosna_like._graph.shaping import read_converted
+from dosna_like.formats.joined_attrs import check_units, shared_attrs
+from dosna_like.storage import Source
+
+Join: TypeAlias = Literal["stack", "rows"] | None
+
+
+class Member(NamedTuple):
+    """One file of a join."""
+
+    name: str
+    source: Source
+    attrs: dict[str, Any]
+    is_image: bool
+    """True for a 2-D array, and for a single image of several bands."""
+    squeezes: bool
+    """True if its format stores a stack of one frame as that frame alone."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.layout.shape
+
+
+class JoinedSource(Source, Cached, Located):
+    """A member that has one axis fewer than the result is one row of it."""
+
+    def __init__(self, members: Sequence[Member], join: Join) -> None:
+        self._parts = [member.source for member in members]
+        filled = [member for member in members if member.source.layout.nbytes] or members[:1]
+        stacked = join == "stack" if join else _are_images(members)
+        model = max(filled, key=lambda member: len(member.shape))
+        if not stacked and not model.shape:
+            raise ValueError(f"{model.name} holds a scalar, which has no rows; pass join='stack'")
+        first, row = model.source.layout, model.shape[0 if stacked else 1 :]
+        counts = [_row_count(member, model, row, stacked) for member in members]
+        self._starts = list(itertools.accumulate(counts, initial=0))
+        shape, chunks = (self._starts[-1], *row), (1,) * stacked + first.chunks
+        self.decodes = any(part.decodes for part in self._parts)
+        self.fetches = any(part.fetches for part in self._parts)
+        self.layout = found_layout(
+            model.name, shape, first.dtype, chunks, first.fillvalue, first.compression, first.compression_opts
+        )
+        named = [(member.name, visible(member.attrs)) for member in filled]
+        check_units(named)
+        self._attrs = shared_attrs(named)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        start, stop = region[0].start, region[0].stop
+        for number in range(
+            bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        ):
+            part, first = through(self._parts[number], self.cache), self._starts[number]
+            low, high = max(start, first), min(stop, self._starts[number + 1])
+            if len(part.layout.shape) < len(region):
+                read_converted(part, region[1:], out[low - start, ...])
+            elif low < high:
+                read_converted(
+                    part, (slice(low - first, high - first), *region[1:]), out[low - start : high - start]
+                )
+
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._attrs)
+
+    def geometry(self) -> Geometry | None:
+        ndim, parts = len(self.layout.shape), []
+        if geometry_of(self._parts[0]) is None:
+            return None
+        for start, part in zip(self._starts, self._parts, strict=False):
+            own = dimensions(geometry_of(part), len(part.layout.shape))
+            parts.append((start, [Dimension()] * (ndim - len(own)) + own))
+        return from_dimensions(joined(parts, 0))
+
+    def origin(self) -> str:
+        return self._combined([part.origin() for part in self._parts])
+
+    def stamp(self) -> str | None:
+        return self._combined([part.stamp() for part in self._parts]) or None
+
+    def _combined(self, texts: Sequence[str | None]) -> str:
+        return hashlib.sha256(ascii((texts, self._starts)).encode()).hexdigest() if all(texts) else ""
+
+
+def _are_images(members: Sequence[Member]) -> bool:
+    """The first file decides among files of one shape: tifffile stores three frames as a colour image."""
+    if len({member.shape for member in members}) == 1:
+        return members[0].is_image or not members[0].shape
+    return all(member.is_image for member in members) and len({len(member.shape) for member in members}) == 1
+
+
+def _row_count(member: Member, model: Member, row: Shape, stacked: bool) -> int:
+    dtype, wanted = member.source.layout.dtype, model.source.layout.dtype
+    same_type = dtype.newbyteorder("=") == wanted.newbyteorder("=")
+    has_such_rows = len(member.shape) == len(model.shape) and member.shape[1:] == model.shape[1:]
+    if same_type and member.shape == row and (stacked or member.squeezes):
+        return 1
+    if same_type and has_such_rows and not stacked:
+        return member.shape[0]
+    remedy = "; pass join='rows' to join them along their first axis" if same_type and has_such_rows else ""
+    raise ValueError(
+        f"{member.name} holds {member.shape} {dtype}, which cannot be joined to the "
+        f"{model.shape} {wanted} of {model.name}{remedy}"
+    )

@@ -1,0 +1,72 @@
+"""From a path, a glob or a list to the files that are meant."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import TypeAlias
+
+from dosna_like._base.errors import warn
+from dosna_like.io.publishing import set_aside
+from dosna_like.io.urls import is_s3, refuse_keys
+
+Path: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Path | Iterable[Path]
+
+_WHOLE = re.compile("([0-9]+)")
+_SIGNED_DECIMAL = re.compile(r"((?:(?<![^\W_])-)?[0-9]+(?:\.[0-9]+)?)")
+
+
+def natural(paths: Iterable[str]) -> list[str]:
+    """Sorted with whole numbers by value, so that img2 comes before img10.
+
+    Warns if decimal points or minus signs would give another order, since a name can mean either.
+    """
+    ordered = in_natural_order(paths)
+    for found, other in zip(ordered, _sorted(ordered, _SIGNED_DECIMAL), strict=True):
+        if found != other:
+            warn(
+                f"{found} comes before {other}, since each run of digits counts as a whole number; read as "
+                "decimals or with their signs, the order differs. Pass a list of files to set the order."
+            )
+            break
+    return ordered
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    return _sorted(names, _WHOLE)
+
+
+def _sorted(paths: Iterable[str], number: re.Pattern[str]) -> list[str]:
+    def key(path: str) -> tuple[list[str | Decimal], str]:
+        return [Decimal(part) if place % 2 else part for place, part in enumerate(number.split(path))], path
+
+    return sorted(paths, key=key)
+
+
+def is_single(paths: Paths) -> bool:
+    """Whether this names one file. A name that exists is never a pattern, whatever brackets it has."""
+    if not isinstance(paths, str | os.PathLike):
+        return False
+    path = os.path.expanduser(paths)
+    return is_s3(path) or os.path.lexists(path) or not re.search(r"[*?[]", path)
+
+
+def expand(paths: Paths) -> list[str]:
+    """A list keeps its order; the matches of each pattern are in natural order."""
+    found = []
+    for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        refuse_keys(path := os.path.expanduser(entry))
+        matches = [_or_set_aside(path)] if is_single(path) else natural(glob.glob(path, recursive=True))
+        if not matches:
+            raise FileNotFoundError(f"no file matches the pattern {path!r}")
+        found += matches
+    if not found:
+        raise ValueError("the list of files is empty")
+    return found
+
+
+def _or_set_aside(path: str) -> str:
+    """An export's old folder stands in for it, while it is replaced or after a kill during that."""
+    return path if is_s3(path) or os.path.lexists(path) else next(iter(set_aside(path)), path)

@@ -1,0 +1,154 @@
+"""Which pages of a TIFF file form the array that is asked for."""
+
+import contextlib
+import html
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dosna_like._base.errors import DatasetNotFoundError, Error, listing, require, warn
+from dosna_like.formats.joined_attrs import shared_attrs
+from dosna_like.formats.tiff.directories import damaged, directory_offsets
+from dosna_like.io.files import File
+
+_COUNTED = ("shaped", "imagej")  # Kinds of series whose description gives a shape, and no more.
+_MAPPED = ("ome", "mmstack", "ndtiff")  # Kinds whose description places each plane, perhaps in another file.
+_OME_FILES = re.compile(r"""\b(?:FileName|MetadataFile)=(["'])(.*?)\1""")
+
+
+class Catalogue:
+    """The series of one file, which stays open until `stack` closes."""
+
+    def __init__(self, file: File, stack: contextlib.ExitStack) -> None:
+        self._file, self._stack = file, stack
+        with parser_errors_named(file):
+            self.tif = tif = self._open()
+            self._directories = directory_offsets(file, tif)
+            self._series: list[Any] = tif.series
+            self._shaped = dict(zip(map(id, self._series), tif.shaped_metadata or (), strict=False))
+            self.siblings = self._siblings()
+            """The real paths of the other files of its set."""
+        self.is_ome_set = bool(self.siblings) and any(each.kind == "ome" for each in self._series)
+
+    def _open(self, **flags: bool) -> Any:
+        tifffile = require("tifffile", f"reading {self._file.path}")
+        return self._stack.enter_context(tifffile.TiffFile(self._file.path, **flags))
+
+    def _siblings(self) -> set[str]:
+        tif, mapped = self.tif, (each for each in self._series if each.kind in _MAPPED)
+        holders: set[Any] = {None if page is None else page.parent for each in mapped for page in each}
+        paths = {holder.filehandle.path for holder in holders - {None, tif}}
+        if tif.is_ome and holders != {tif}:  # tifffile passes over the files that it cannot find.
+            names = {html.unescape(name) for _, name in _OME_FILES.findall(tif.ome_metadata or "")}
+            if len(names) > 1 or not holders:  # A single name is the file's own, perhaps a former one.
+                paths |= {os.path.join(tif.filehandle.dirname, name) for name in names}
+        return {os.path.realpath(path) for path in paths} - {self._file.real_path}
+
+    def of_the_set(self, key: str) -> list[Any]:
+        """A series of an OME set, in whichever files its pages lie."""
+        (series,) = self._chosen(self._series, key)
+        if absent := sum(page is None for page in series):
+            lost = sorted(os.path.basename(path) for path in self.siblings if not os.path.exists(path))
+            cause = f", since files are missing: {listing(lost, 4)}" if lost else ""
+            raise OSError(
+                f"series {key!r} of {self._file.path} lacks {absent} of its {len(series)} planes{cause}; "
+                "leave out the key to read this file's own pages"
+            )
+        return [series]
+
+    def own(self, key: str | None) -> list[Any]:
+        """A series that lies in this file, or several that are to be stacked.
+
+        If the file's description does not fit its pages, the series are those of the pages alone.
+        """
+        with parser_errors_named(self._file):
+            tif = self.tif
+            series = [s for s in self._series if s.kind not in _MAPPED or any(map(self._is_own, s))]
+            given_up = (tif.is_shaped or tif.is_imagej) and all(each.kind == "generic" for each in series)
+            if given_up or not series or not all(map(self._fits, series)):
+                self._check_block()
+                series = self._open(**{f"is_{kind}": False for kind in _COUNTED + _MAPPED}).series
+                if not self.siblings:
+                    warn(
+                        f"the description in {self._file.path} does not fit its {len(self._directories)} "
+                        "pages, so they are read without it"
+                    )
+            elif omission := self._omission(series[0]):
+                warn(f"{self._file.path} {omission}")
+        return self._chosen(series, key)
+
+    def attrs(self, series: list[Any]) -> dict[str, Any]:
+        """Those in the description of each series, or else in ImageJ's of the whole file."""
+        if id(series[0]) not in self._shaped:
+            return dict(self.tif.imagej_metadata or {})
+        named = [
+            (f"series {n} of {self._file.path}", self._shaped[id(each)]) for n, each in enumerate(series)
+        ]
+        return {name: value for name, value in shared_attrs(named).items() if name != "shape"}
+
+    def _is_own(self, page: Any) -> bool:
+        return page is not None and page.parent is self.tif
+
+    def _fits(self, series: Any) -> bool:
+        """Whether this file has the pages that the description of a series calls for."""
+        if series.kind in _MAPPED:
+            return all(map(self._is_own, series))
+        if series.kind == "shaped" and tuple(self._shaped[id(series)]["shape"]) != series.shape:
+            return False
+        page = series.keyframe
+        if series.kind not in _COUNTED or (len(series) == 1 and series.size == page.size):
+            return True
+        if start := series.dataoffset:  # The images follow each other, and need no directories of their own.
+            end = start + series.nbytes
+            return end <= self._file.open().size() and not any(start <= at < end for at in self._directories)
+        at_hand = len(self._directories) - page.treeindex[0]
+        return bool(len(series) * page.size == series.size and len(series) <= at_hand)
+
+    def _check_block(self) -> None:
+        """One directory can stand for a block of images. Bytes after the first show that more were there."""
+        page = self.tif.pages.first
+        if len(self._directories) == 1 and page.is_final and (page.is_shaped or page.is_imagej):
+            start, size = page.dataoffsets[0], self._file.open().size()
+            if all(tag.valueoffset < start for tag in page.tags) and size > start + page.nbytes + 1:
+                raise damaged(self._file, "it ends within the images that its description calls for")
+
+    def _omission(self, series: Any) -> str | None:
+        """What a series that fits leaves out, as the end of a sentence."""
+        if series.kind == "imagej" and (extra := len(self._directories) - len(series)) > 0:
+            return f"has {extra} more pages than its ImageJ description gives; they are not read"
+        if series.kind == "mmstack":
+            summary = self.tif.micromanager_metadata["Summary"]
+            planned = math.prod(int(summary.get(n, 1)) for n in ("Channels", "Slices", "Frames", "Positions"))
+            if planned > len(series):
+                return f"holds {len(series)} of the {planned} images of its acquisition; no others were found"
+        return None
+
+    def _chosen(self, series: list[Any], key: str | None) -> list[Any]:
+        """The series that is asked for, or all if they are the like pages of a file written page by page."""
+        path = self._file.path
+        if not series:
+            raise damaged(self._file, "it holds no image")
+        alike = len({(each.shape, each.dtype) for each in series}) == 1
+        if key is None and alike and (len(series) == 1 or all(s.shape == s.keyframe.shape for s in series)):
+            return series
+        for number, each in enumerate(series):
+            if key is not None and key in (str(number), each.name):
+                return [each]
+        choices = listing(f"{number}: {each.shape} {each.dtype}" for number, each in enumerate(series))
+        if key is None:
+            raise ValueError(
+                f"{path} holds {len(series)} series; give the number of one as the key: {choices}"
+            )
+        raise DatasetNotFoundError(f"{path} has no series {key!r}; it holds {choices}")
+
+
+@contextlib.contextmanager
+def parser_errors_named(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError, ImportError, Warning):
+        raise
+    except Exception as error:  # A damaged header can trip tifffile in any way.
+        raise damaged(file, f"tifffile cannot parse it: {error!r}") from None

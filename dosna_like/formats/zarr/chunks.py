@@ -1,0 +1,152 @@
+"""Reading the chunks of a Zarr array, with many requests under way where each takes long."""
+
+import functools
+
+import google_crc32c
+import imagecodecs
+import numpy as np
+
+from dosna_like._base.errors import CorruptDataError
+from dosna_like._base.grid import Array, Overlap, Region, Shape, at, extent
+from dosna_like._base.spans import copy_rows
+from dosna_like._graph.chunked import ChunkedSource, Prefetching
+from dosna_like._system.threads import in_worker, overlapped
+from dosna_like.formats.zarr.encoding import Encoding, Sharding, without_checksum
+from dosna_like.io.blobs import Blobs
+from dosna_like.io.coherence import Moment
+from dosna_like.storage import Layout
+
+_REMEMBERED = 4096
+_ABSENT = (1 << 64) - 1  # In a shard's index.
+
+
+class ZarrChunks(ChunkedSource, Prefetching):
+    """Nothing cheap tells whether a chunk has changed, so the shared cache knows chunks by their content."""
+
+    cacheable = False
+    eager = False
+    """True if ranks may write between any two reads."""
+
+    def __init__(self, blobs: Blobs, layout: Layout, encoding: Encoding) -> None:
+        super().__init__(layout, encoding.tile)
+        self.blobs, self.encoding, self.in_flight = blobs, encoding, blobs.in_flight
+        self._fetched: dict[int, tuple[Moment, object]] = {}
+        """When each chunk of a server was last fetched, and its key in the cache; None if it is absent."""
+        self._indexes: dict[str, tuple[Moment, str, Array]] = {}
+
+    def check(self) -> None:
+        """Raise if the array has gone, or another has taken its place."""
+
+    def key(self, number: int) -> str:
+        return self.encoding.key(self._position(number))
+
+    def _position(self, number: int) -> Shape:
+        """Axis 0 has no bound, as it may have grown."""
+        position = []
+        for count in self.tiling.grid[:0:-1]:
+            number, place = divmod(number, count)
+            position.append(place)
+        return (number, *position[::-1])[: len(self.tiling.grid)]
+
+    def _fetch(self, number: int) -> bytes | None:
+        """A chunk is absent only if its array is still there. A folder's name may have gone to another."""
+        if sharding := self.encoding.sharding:
+            stored = self._from_shard(number, sharding)
+        else:
+            blob = self.blobs.get(self.key(number))
+            stored = blob.data if blob else None
+        if stored is None or self.in_flight == 1:
+            self.check()
+        return stored
+
+    def _from_shard(self, number: int, sharding: Sharding) -> bytes | None:
+        places = list(map(divmod, self._position(number), sharding.grid))
+        key = self.encoding.key(tuple(outer for outer, _ in places))
+        for _ in range(10):
+            if not (found := self._index(number, key, sharding)):
+                return None
+            start, count = found[2][tuple(inner for _, inner in places)].tolist()
+            if start == count == _ABSENT:
+                return None
+            if not 0 < count < start + count + 1 < 1 << 62:
+                raise self.damaged(number, f"its shard's index claims {count} bytes at {start}")
+            if (blob := self.blobs.get(key, start, count)) and blob.tag in (found[1], ""):
+                return blob.data
+            self._indexes.pop(key, None)
+        raise OSError(f"{self.blobs.url}/{key} keeps changing while it is read")
+
+    def _index(self, number: int, key: str, sharding: Sharding) -> tuple[Moment, str, Array] | None:
+        if (known := self._indexes.get(key)) and known[0].holds(self.eager):
+            return known
+        now, size = Moment.now(), sharding.index_size
+        if not (blob := self.blobs.get(key, -size * sharding.at_end, size)):
+            return None
+        try:
+            data = without_checksum(blob.data) if sharding.checked else np.frombuffer(blob.data, np.uint8)
+            known = now, blob.tag, data.view("<u8").reshape(*sharding.grid, 2)
+        except ValueError:
+            raise self.damaged(number, "its shard's index is damaged") from None
+        if self.blobs.remote:
+            if len(self._indexes) > 64:
+                self._indexes.clear()
+            self._indexes[key] = known
+        return known
+
+    def damaged(self, number: int, reason: object) -> CorruptDataError:
+        return CorruptDataError(f"cannot read chunk {self._position(number)} of {self.blobs.url}: {reason}")
+
+    def decoded(self, number: int, stored: bytes | None) -> Array:
+        try:
+            return self._fill if stored is None else self.encoding.decode(stored)
+        except (ValueError, RuntimeError) as error:
+            raise self.damaged(number, error) from None
+
+    def decode(self, number: int, place: object) -> Array:
+        return self.decoded(number, self._fetch(number))
+
+    def tile(self, number: int, keep: bool = True) -> Array:
+        cache, known = self.cache, None if self.cache.private else self._fetched.get(number)
+        fresh = known and known[0].holds(self.eager)
+        if (
+            known
+            and fresh
+            and (found := self._fill if known[1] is None else cache.find(known[1])) is not None
+        ):
+            return found
+        if cache.private or not keep:
+            return super().tile(number, keep)
+        now, stored = Moment.now(), self._fetch(number)
+        key = None if stored is None else (self._token, number, _fingerprint(stored))
+        found = cache.load(key, functools.partial(self.decoded, number, stored)) if key else self._fill
+        if self.blobs.remote:
+            if len(self._fetched) > _REMEMBERED:
+                self._fetched.clear()
+            self._fetched[number] = now, key
+        return found
+
+    def prefetch(self, region: Region) -> None:
+        overlapped(self.tile, self.tiling.numbers(region).tolist(), self.in_flight)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        pieces = self.tiling.pieces(region)
+        # A chunk that a long read uses up would only push useful ones out of the cache.
+        streaming = len(pieces) > 1 or in_worker.get()
+
+        def copy(piece: Overlap) -> None:
+            number, inner, outer = piece
+            keep = not (streaming and extent(inner) == extent(self.tiling[number]))
+            copy_rows(at(out, outer), at(self.tile(number, keep), inner).astype(out.dtype, copy=False))
+
+        if self.in_flight > 1:
+            overlapped(copy, pieces, self.in_flight)
+        else:
+            for piece in pieces:
+                copy(piece)
+
+    def peek(self, region: Region) -> Array:
+        return super().peek(region).astype(self.layout.dtype, copy=False)
+
+
+def _fingerprint(stored: bytes) -> tuple[int, int, int]:
+    """A chunk may end in either of these checksums, and that one is then the same for any content."""
+    return len(stored), imagecodecs.deflate_crc32(stored), google_crc32c.value(stored)

@@ -1,0 +1,1 @@
+"""Files and objects, on a local disk, on a network file system or on S3."""

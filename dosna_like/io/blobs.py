@@ -1,0 +1,157 @@
+"""Named runs of bytes that are read and written whole: the files under a folder, or a bucket's objects."""
+
+import contextlib
+import os
+import uuid
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Self
+
+from dosna_like.io import coherence
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.files import Folder
+
+PART = ".part-"
+"""What the name of a file starts with until it is whole."""
+_TRIES = 30
+
+
+class Blob(NamedTuple):
+    data: bytes
+    tag: str
+    """It differs once the blob has been written again."""
+
+
+class Blobs(ABC):
+    """Those under one path or URL. A key is a relative path."""
+
+    url: str
+    remote: bool
+    """Whether asking again is costly, so that an answer holds for a `coherence.Moment`."""
+    in_flight = 1
+    """How many requests to keep under way."""
+
+    @abstractmethod
+    def at(self, key: str) -> Self:
+        """Those under a key."""
+
+    @abstractmethod
+    def parent(self) -> "Blobs | None":
+        """None at the top."""
+
+    @abstractmethod
+    def origin(self) -> str:
+        """Text that two processes share only if they mean the same blobs."""
+
+    @abstractmethod
+    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+        """None only if there is no such blob. A negative `start` counts from the end."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> object:
+        """Write a blob that nobody reads yet."""
+
+    def put_new(self, key: str, data: bytes) -> None:
+        """The same, for a chunk of a draft."""
+        self.put(key, data)
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """All, at any depth."""
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """Text that changes when any blob does."""
+
+
+class FolderBlobs(Blobs):
+    """With `eager`, other hosts may replace files between any two reads.
+
+    With `write_behind`, the files will be synced, so the disk starts on each as it is written.
+    """
+
+    def __init__(self, path: str, eager: bool = False, write_behind: bool = False) -> None:
+        self.url, self._eager, self.write_behind = os.path.abspath(path), eager, write_behind
+        self.remote = coherence.is_remote(self.url)
+        self._listed: dict[str, coherence.Moment] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FolderBlobs, (self.url, self._eager)
+
+    def at(self, key: str) -> Self:
+        return type(self)(os.path.join(self.url, key), self._eager, self.write_behind)
+
+    def parent(self) -> "FolderBlobs | None":
+        return None if self.url == "/" else FolderBlobs(os.path.dirname(self.url))
+
+    def origin(self) -> str:
+        return Folder(self.url).origin
+
+    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+        path = f"{self.url}/{key}"
+        for attempt in range(_TRIES):
+            try:
+                file = self._open(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            try:
+                with file:
+                    status = os.fstat(file.fd)
+                    first = max(0, status.st_size + start) if start < 0 else min(start, status.st_size)
+                    size = status.st_size - first if count is None else min(count, status.st_size - first)
+                    return Blob(file.read(first, size), f"{status.st_ino} {status.st_ctime_ns}")
+            except OSError as error:  # Another host has replaced the file since it was opened.
+                if error.errno not in coherence.GONE or attempt == _TRIES - 1:
+                    raise file.named(error) from None
+        raise AssertionError
+
+    def _open(self, path: str) -> Descriptor:
+        if not self.remote:
+            return Descriptor(path)
+        folder = os.path.dirname(path)
+        if not ((listed := self._listed.get(folder)) and listed.holds(self._eager)):
+            if len(self._listed) > 4096:
+                self._listed.clear()
+            now = coherence.Moment.now()
+            coherence.renew_names(folder)
+            self._listed[folder] = now
+        return coherence.open_current(path)
+
+    def put(self, key: str, data: bytes, sync: bool = False) -> None:
+        path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        if self.remote and not os.path.isdir(os.path.dirname(path)):  # An open would be retried for a while.
+            self.make_folder(os.path.dirname(key))
+        try:
+            file = coherence.open_current(path, flags)
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(key))
+            file = coherence.open_current(path, flags)
+        with file:
+            file.write(0, data)
+            (file.sync if sync else file.flush)()
+            if self.write_behind:
+                file.start_sync()
+
+    def replace(self, key: str, data: bytes, sync: bool) -> None:
+        """In one step. With `sync`, a power cut leaves the old content or the new."""
+        name, path = PART + uuid.uuid4().hex, f"{self.url}/{key}"
+        try:
+            self.put(name, data, sync)
+            if not coherence.is_folder(os.path.dirname(path)):
+                self.make_folder(os.path.dirname(key))
+                coherence.renew_names(os.path.dirname(path))
+            os.replace(f"{self.url}/{name}", path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self.url}/{name}")
+            raise
+
+    def make_folder(self, key: str) -> None:
+        """Other hosts may be making it too. The top folder must exist, so that none comes back to life."""
+        coherence.make_folders(f"{self.url}/{key}", below=self.url)
+
+    def keys(self) -> list[str]:
+        found = (os.path.join(folder, name) for folder, _, names in os.walk(self.url) for name in names)
+        return [path[len(self.url) + 1 :] for path in found]
+
+    def stamp(self) -> str:
+        return Folder(self.url).stamp()

@@ -1,0 +1,60 @@
+"""Making a network file system coherent. No other code knows how, and none here asks for its name.
+
+Of a file system that is not local we assume only that each client caches data, lengths and names, and
+writes back whole pages; that what a client wrote is on the server after `fsync`; and that listing a folder
+past the cache renews its names, and `fsync` a file's length.
+On a local file system, all of this costs nothing.
+
+- `mounts` tells the two apart.
+- `names` looks names up afresh.
+- `folders` makes folders that other hosts may be making too.
+- `opening` gives descriptors that see what other hosts have flushed, for writers under a lock.
+- `watching` gives readers one that keeps the client's cache until the file changes.
+- `joint` lets all ranks fill a new file with no lock.
+"""
+
+from dosna_like.io.coherence.folders import is_folder, make_folder, make_folders
+from dosna_like.io.coherence.joint import JointFile
+from dosna_like.io.coherence.mounts import (
+    PAGE,
+    agree_on_remote,
+    announce_client,
+    file_system,
+    is_remote,
+    keeps_locks_local,
+    notice_clients,
+)
+from dosna_like.io.coherence.names import GONE, exists, is_unlinked, listdir, renew_names, renew_names_if_due
+from dosna_like.io.coherence.opening import flush_path, open_current
+from dosna_like.io.coherence.turns import Moment, new_call, new_read, new_write
+from dosna_like.io.coherence.watching import continue_count, count_change, open_watched, sidecar_path
+
+__all__ = [
+    "GONE",
+    "PAGE",
+    "JointFile",
+    "Moment",
+    "agree_on_remote",
+    "announce_client",
+    "continue_count",
+    "count_change",
+    "exists",
+    "file_system",
+    "flush_path",
+    "is_folder",
+    "is_remote",
+    "is_unlinked",
+    "keeps_locks_local",
+    "listdir",
+    "make_folder",
+    "make_folders",
+    "new_call",
+    "new_read",
+    "new_write",
+    "notice_clients",
+    "open_current",
+    "open_watched",
+    "renew_names",
+    "renew_names_if_due",
+    "sidecar_path",
+]

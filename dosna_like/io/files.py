@@ -1,0 +1,192 @@
+"""Files and folders that are read for a long time, within the process's limit of open files."""
+
+import functools
+import hashlib
+import os
+import resource
+import weakref
+from collections import deque
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from dosna_like._base.copying import altered
+from dosna_like._base.grid import Array
+from dosna_like.io import coherence
+from dosna_like.io.descriptor import Descriptor, Signature, statx
+from dosna_like.io.memory_maps import map_bytes, mapped_bytes
+
+Kind: TypeAlias = Literal["foreign", "stored", "written"]
+"""A user's file; a dataset, which has a version of its own; or one that ranks may write between reads."""
+
+
+class _Marks(NamedTuple):
+    """What a file was like when it was first opened."""
+
+    host: str
+    inode: int
+    born: int
+    signature: Signature
+
+    @classmethod
+    def of(cls, file: Descriptor) -> "_Marks":
+        return cls(os.uname().nodename, os.fstat(file.fd).st_ino, statx(file.fd), Descriptor.signature(file))
+
+    def fit(self, found: "_Marks", kind: Kind) -> bool:
+        """Inode numbers are reused. Another host may have a copy, which kept the length and the time."""
+        unchanged = found.signature == self.signature
+        if (found.inode, found.born) == (self.inode, self.born):
+            return bool(self.born) or unchanged or kind != "foreign"
+        return unchanged and found.host != self.host
+
+
+def origin_of_file(path: str, status: os.stat_result) -> str:
+    """Text that two processes share only if they have opened one file."""
+    real_path = os.path.realpath(path)
+    return _origin(real_path, status.st_ino, (status.st_size, status.st_mtime_ns))
+
+
+def _origin(real_path: str, inode: int, facts: object) -> str:
+    """Hosts may each have a local file of one name. Clients of a server may each number its files anew."""
+    local = "" if coherence.is_remote(os.path.dirname(real_path)) else f"{os.uname().nodename}:{inode}"
+    return f"{real_path} {local} {facts}"
+
+
+class Folder:
+    """One folder that is read for a long time. `check` raises once its name has gone to another."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._marks = os.path.abspath(path), self._found(path)
+        self.origin = _origin(os.path.realpath(path), self._marks.inode, "folder")
+
+    @staticmethod
+    def _found(path: str) -> _Marks:
+        with Descriptor(path) as folder:
+            return _Marks.of(folder)
+
+    def check(self) -> None:
+        if not self._marks.fit(self._found(self.path), "stored"):
+            raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
+
+    def stamp(self) -> str:
+        """A digest of the name, length and time of every file in it."""
+        self.check()
+        total, local = hashlib.sha256(), not coherence.is_remote(self.path)
+        for folder, inner, names in os.walk(self.path, followlinks=True):
+            inner.sort()
+            for path in (os.path.join(folder, name) for name in sorted(names)):
+                try:
+                    status = os.stat(path)
+                except FileNotFoundError:  # A writer has just given it another name.
+                    continue
+                inode = local and status.st_ino  # A file may be replaced within one tick of the clock.
+                total.update(
+                    ascii((path, inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+                )
+        return total.hexdigest()
+
+
+class File:
+    """One file that is read for a long time, whichever has its name later.
+
+    It gives up its descriptor when too many others are open. If the name has gone to another file by the
+    time that it is needed again, or is unpickled, it raises.
+    """
+
+    _recent: deque[weakref.ref["File"]] = deque()  # noqa: RUF012 (shared on purpose)
+
+    def __init__(self, path: str, kind: Kind = "foreign", marks: _Marks | None = None) -> None:
+        self.path, self.real_path = os.path.abspath(path), os.path.realpath(path)
+        self.kind, self._marks = kind, marks
+        self._descriptor: Descriptor | None = None
+        self._mapped: tuple[Descriptor, Array | None] | None = None
+        self.views: tuple[Any, ...] = ()
+        """What a reader has made of the mapping. It is kept here, so that it goes with the descriptor."""
+        self.remote = self.open().remote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.path, self.kind, self._marks)
+
+    def open(self) -> Descriptor:
+        """The descriptor. Keep it while using its number: that is what holds it open."""
+        descriptor = self._descriptor
+        if descriptor is None:
+            descriptor = self._descriptor = self._reopen()
+            self._recent.append(weakref.ref(self, self._forget))
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            # A remote file may take three descriptors.
+            while len(self._recent) > (
+                min(limit // (4 + 2 * descriptor.remote), 4096) if limit > 0 else 4096
+            ):
+                if oldest := self._recent.popleft()():
+                    oldest._descriptor, oldest._mapped, oldest.views = None, None, ()
+        return descriptor
+
+    def _reopen(self) -> Descriptor:
+        descriptor = coherence.open_watched(self.path, self.real_path, eager=self.kind == "written")
+        found = _Marks.of(descriptor)
+        self._marks = self._marks or found
+        if not self._marks.fit(found, self.kind):
+            raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
+        return descriptor
+
+    @property
+    def marks(self) -> _Marks:
+        assert self._marks
+        return self._marks
+
+    @functools.cached_property
+    def origin(self) -> str:
+        """Text that two processes share only if they have opened one file."""
+        # A dataset is written in place, and its version tells it from others.
+        return _origin(self.real_path, self.marks.inode, self.kind == "foreign" and self.marks.signature[:2])
+
+    def is_same(self, other: Descriptor) -> bool:
+        """Whether another descriptor, opened by the same path, is of this file."""
+        return os.fstat(other.fd).st_ino == self.marks.inode
+
+    def through(self, descriptor: Descriptor) -> "File":
+        """This file as a writer sees it, through the descriptor that it has opened under its lock."""
+        return altered(self, _descriptor=descriptor) if descriptor.remote else self
+
+    @classmethod
+    def _forget(cls, reference: weakref.ref["File"]) -> None:
+        try:  # noqa: SIM105 (`contextlib` may be gone at exit)
+            cls._recent.remove(reference)
+        except (ValueError, IndexError, RuntimeError):  # Another thread got there first.
+            pass
+
+    def moved_to(self, path: str) -> None:
+        self.path, self.real_path = path, os.path.realpath(path)
+        if descriptor := self._descriptor:
+            descriptor.path = path
+
+    def signature(self) -> Signature:
+        """What changes when the file does."""
+        return (self._descriptor or self.open()).signature()
+
+    def mapping(self, end: int) -> Array | None:
+        """The file's bytes, if the first `end` of them exist and can be touched without risk of SIGBUS.
+
+        A user's file has none, since its owner may truncate it at any moment.
+        """
+        if self.remote or self.kind == "foreign":
+            return None
+        descriptor, mapped = self._descriptor or self.open(), self._mapped
+        if os.lseek(descriptor.fd, 0, os.SEEK_END) < end:
+            return None
+        if mapped is None or mapped[0] is not descriptor or (mapped[1] is not None and len(mapped[1]) < end):
+            mapped = self._mapped = descriptor, self._map(descriptor)
+        return mapped[1]
+
+    def _map(self, descriptor: Descriptor) -> Array | None:
+        status = os.fstat(descriptor.fd)
+        # Reading a hole of a tmpfs file allocates a page, and there may be none left.
+        in_memory = coherence.file_system(os.path.dirname(self.real_path)) == "tmpfs"
+        if in_memory and status.st_blocks * 512 < status.st_size:
+            return None
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit > 0 and mapped_bytes() + status.st_size > limit // 4:  # The rest is for computing.
+            return None
+        try:
+            return map_bytes(descriptor.fd, status.st_size)
+        except OSError:  # Positioned reads still work.
+            return None

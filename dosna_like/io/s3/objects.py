@@ -1,0 +1,190 @@
+"""The objects under a prefix of an S3 bucket."""
+
+import contextlib
+import email.utils
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+from dosna_like._base.copying import altered
+from dosna_like._system.threads import overlapped
+from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
+from dosna_like.io.s3.client import Client, Refusal, client_for
+from dosna_like.io.urls import check_local, is_s3, refuse_keys
+
+TRIAL = ".trial-"
+"""What the key of an object starts with that shows whether conditional writes work."""
+_BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{1,254}", re.ASCII)
+
+
+class Server(NamedTuple):
+    """What users may say of a server, beside the AWS variables and files."""
+
+    endpoint_url: str | None = None
+    anonymous: bool = False
+
+    def check_unused(self, path: str) -> None:
+        if self != Server():
+            raise ValueError(f"endpoint_url and anonymous are for s3:// URLs, unlike {path}")
+
+
+def blobs_at(path: str, server: Server) -> Blobs:
+    if is_s3(path):
+        return S3Blobs(path, server)
+    server.check_unused(path)
+    return FolderBlobs(os.path.expanduser(check_local(path)))
+
+
+class S3Blobs(Blobs):
+    """It holds no keys, so it can be shown and pickled. Each process finds them for itself."""
+
+    remote, in_flight = True, 24
+
+    def __init__(self, url: str, server: Server) -> None:
+        refuse_keys(url, endpoint_url=server.endpoint_url)
+        self._bucket, *parts = url.removeprefix("s3://").rstrip("/").split("/")
+        if not _BUCKET.fullmatch(self._bucket):
+            raise ValueError(f"{url} does not start with a bucket's name, as s3://bucket/prefix does")
+        self.url, self._prefix, self._server = f"s3://{self._bucket}", "", server
+        self._connected: tuple[int, Client] | None = None
+        vars(self).update(vars(self.at("/".join(parts))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return S3Blobs, (self.url, self._server)
+
+    def at(self, key: str) -> Self:
+        return altered(self, url=f"{self.url}/{key}", _prefix=f"{self._full(key)}/") if key else self
+
+    def parent(self) -> "S3Blobs | None":
+        return S3Blobs(self.url.rpartition("/")[0], self._server) if self._prefix else None
+
+    def origin(self) -> str:
+        return f"{self.client.endpoint} {self.url}"
+
+    def _full(self, key: str) -> str:
+        if not {"", ".", ".."}.isdisjoint(key.split("/")):
+            raise ValueError(f"{self.url}/{key} has an empty part, '.' or '..', which S3 does not resolve")
+        return self._prefix + key
+
+    @property
+    def client(self) -> Client:
+        if self._connected is None or self._connected[0] != os.getpid():  # A child shares no connection.
+            self._connected = os.getpid(), client_for(*self._server)
+        return self._connected[1]
+
+    def _request(self, operation: str, key: str, **more: Any) -> dict[str, Any]:
+        url, full = f"{self.url}/{key}", self._full(key)
+        return self.client.request(url, operation, Bucket=self._bucket, Key=full, **more)
+
+    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+        span = str(start) if start < 0 else f"{start}-{'' if count is None else start + count - 1}"
+        try:
+            reply = self._request("get_object", key, **({} if span == "0-" else {"Range": f"bytes={span}"}))
+        except Refusal as refusal:
+            return None if refusal.code == "NoSuchKey" else Blob(b"", "")
+        whole = "ContentRange" not in reply  # A server may ignore the range.
+        return Blob(reply["Body"][start:][:count] if whole else reply["Body"], reply["ETag"])
+
+    def get_again(self, key: str, known: Blob | None) -> Blob | None:
+        """As `get`, but nothing is sent if the object is still the one that is known."""
+        try:
+            reply = self._request("get_object", key, **({"IfNoneMatch": known.tag} if known else {}))
+        except Refusal as refusal:
+            return None if refusal.code == "NoSuchKey" else known
+        return Blob(reply["Body"], reply["ETag"])
+
+    def get_with_age(self, key: str) -> tuple[Blob, float] | None:
+        """Also the seconds since it was written, by the server's clock."""
+        try:
+            reply = self._request("get_object", key)
+        except Refusal:
+            return None
+        headers = reply["ResponseMetadata"]["HTTPHeaders"]
+        now, then = (email.utils.parsedate_to_datetime(headers[name]) for name in ("date", "last-modified"))
+        return Blob(reply["Body"], reply["ETag"]), (now - then).total_seconds()
+
+    def put(self, key: str, data: bytes) -> Blob:
+        return Blob(data, self._request("put_object", key, Body=data)["ETag"])
+
+    def put_new(self, key: str, data: bytes) -> None:
+        """An object that is there stays, since it may have been published while this job was paused."""
+        self._put_if(key, None, data)
+
+    def swap(self, key: str, old: Blob | None, data: bytes) -> Blob | None:
+        """Write an object only if it is still `old`, and return it. None means that it was not.
+
+        A write whose reply was lost is sent again, and so may give None although it succeeded.
+        """
+        self.check_conditions()
+        return self._put_if(key, old, data)
+
+    def _put_if(self, key: str, old: Blob | None, data: bytes) -> Blob | None:
+        condition = {"IfMatch": old.tag} if old else {"IfNoneMatch": "*"}
+        try:
+            return Blob(data, self._request("put_object", key, Body=data, **condition)["ETag"])
+        except Refusal:
+            return None
+
+    def check_conditions(self) -> None:
+        """Try them before a process's first write, since some servers accept them and write anyway."""
+        if self.client.honours_conditions:
+            return
+        key = TRIAL + uuid.uuid4().hex
+        self.put(key, b"0")
+        try:
+            ignored = self._put_if(key, None, b"1") or self._put_if(key, Blob(b"", f'"{"0" * 32}"'), b"2")
+            self._put_if(key, self.get(key), b"3")
+            refused = (found := self.get(key)) is None or found.data != b"3"
+        finally:
+            self.delete(key)
+        if ignored or refused:
+            raise OSError(
+                f"cannot write to {self.url}: the server {self.client.endpoint} "
+                f"{'ignores' if ignored else 'refuses'} conditional writes (If-Match and If-None-Match), "
+                "without which two jobs would lose each other's data; it can only be read"
+            )
+        self.client.honours_conditions = True
+
+    def copy(self, source: str, key: str) -> None:
+        try:
+            self._request("copy_object", key, CopySource={"Bucket": self._bucket, "Key": self._full(source)})
+        except Refusal:
+            raise FileNotFoundError(f"another job has removed {self.url}/{source}") from None
+
+    def delete(self, *keys: str) -> None:
+        """One by one, since servers disagree on the checksum of a request for many."""
+        overlapped(self._delete, keys, self.in_flight)
+
+    def _delete(self, key: str) -> None:
+        with contextlib.suppress(Refusal):  # Some servers mind if it has gone already.
+            self._request("delete_object", key)
+
+    def _pages(self, **more: Any) -> Iterator[dict[str, Any]]:
+        more |= {"Bucket": self._bucket, "Prefix": self._prefix}
+        while True:
+            yield (page := self.client.request(self.url, "list_objects_v2", **more))
+            if not page.get("IsTruncated"):
+                return
+            more["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _tags(self) -> dict[str, str]:
+        found = (each for page in self._pages() for each in page.get("Contents", ()))
+        return {each["Key"][len(self._prefix) :]: each["ETag"] for each in found if each["Key"][-1] != "/"}
+
+    def keys(self) -> list[str]:
+        return list(self._tags())
+
+    def stamp(self) -> str:
+        return hashlib.sha256(ascii(sorted(self._tags().items())).encode()).hexdigest()
+
+    def entries(self) -> list[str]:
+        """The objects and prefixes directly under this one. A prefix ends in a slash."""
+        return [
+            name
+            for page in self._pages(Delimiter="/")
+            for each in (*page.get("CommonPrefixes", ()), *page.get("Contents", ()))
+            if (name := (each.get("Prefix") or each["Key"])[len(self._prefix) :]).strip("/")
+        ]

@@ -1,0 +1,95 @@
+"""The locks of a stored dataset, which lie in its sidecar.
+
+Byte 0 is the lock for the file's metadata and the sidecar's own content, and byte 1 + n that for chunk n.
+Locks are taken in this order: the gate, chunks, metadata.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from dosna_like.io import coherence, locks
+from dosna_like.io.descriptor import Descriptor
+
+_GATE = 1 << 62  # Whoever waits for every chunk holds it, so that a stream of writers cannot starve them.
+
+
+class _Held(threading.local):
+    path: str | None = None
+    """The file that this thread has all to itself."""
+
+
+_held = _Held()
+
+
+def create(path: str) -> Descriptor:
+    return coherence.open_current(coherence.sidecar_path(path), os.O_RDWR | os.O_CREAT, through=True)
+
+
+@contextlib.contextmanager
+def chunks_locked(path: str, chunks: range) -> Iterator[Descriptor]:
+    """The sidecar of the file at a path without links, opened anew so that its locks exclude threads too."""
+    while True:
+        with create(path) as sidecar:
+            with locks.locked(sidecar, _GATE, shared=True):
+                pass
+            with locks.locked(sidecar, 1 + chunks.start, len(chunks)):
+                if sidecar.is_at(sidecar.path):  # Otherwise it went with its dataset while we waited.
+                    yield sidecar
+                    return
+
+
+@contextlib.contextmanager
+def all_locked(path: str) -> Iterator[Descriptor]:
+    """The same, with every writer and every reader of metadata kept out."""
+    while True:
+        with create(path) as sidecar:
+            locks.acquire(sidecar, _GATE)
+            try:
+                locks.acquire(sidecar, 0, _GATE)
+                if sidecar.is_at(sidecar.path):
+                    _held.path = path
+                    yield sidecar
+                    return
+            finally:
+                _held.path = None
+                locks.release(sidecar, 0, _GATE + 1)
+
+
+def holds_all(path: str) -> bool:
+    """Whether this thread is within `all_locked`."""
+    return _held.path == path
+
+
+def await_early_readers(sidecar: Descriptor, file: Descriptor) -> None:
+    """Before the first change of metadata, wait for the readers that came when there was no sidecar."""
+    if not file.remote and not sidecar.size():
+        with locks.locked(file, 0):
+            pass
+
+
+@contextlib.contextmanager
+def read_locked(file: Descriptor) -> Iterator[Descriptor | None]:
+    """Hold off changes to a file's metadata. Gives its sidecar, if it has one that can be locked."""
+    path = os.path.realpath(file.path)
+    name = coherence.sidecar_path(path)
+    while path != _held.path:
+        with contextlib.ExitStack() as stack:
+            sidecar = None
+            with contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError):
+                if os.path.exists(name):
+                    found = stack.enter_context(coherence.open_current(name))
+                    stack.enter_context(locks.locked(found, 0, shared=True))
+                    if not file.remote and not found.is_at(name):
+                        continue
+                    sidecar = found
+                elif not file.remote:  # A remote dataset has had its sidecar from the start.
+                    own = stack.enter_context(Descriptor(path))
+                    if locks.acquire(own, 0, shared=True, wait=False):
+                        stack.callback(locks.release, own, 0)
+                    if os.path.exists(name):
+                        continue
+            yield sidecar
+            return
+    yield None

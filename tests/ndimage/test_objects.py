@@ -1,0 +1,390 @@
+"""Labels, measurements, filled holes and distances against SciPy on the whole array."""
+
+import contextlib
+import itertools
+import os
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.ndimage
+from hypothesis import strategies as st
+
+import dosna_like as dn
+from dosna_like import ndimage
+from dosna_like._graph import reduced
+from dosna_like.ndimage import _components, _distance
+from dosna_like.testing._examples import assert_same, seeds
+from dosna_like.testing._suite import from_all_ranks
+from tests.support import given_on_all_ranks
+
+NUMBERS = itertools.count()
+STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_edt]
+
+
+@contextlib.contextmanager
+def small_blocks(tile, largest=4096, longest=100):
+    """Left alone, the operations would take a small array in one block."""
+    with (
+        mock.patch.object(_components, "component_blocks", lambda *_: tile),
+        mock.patch.object(reduced, "grow", lambda *_: tile),
+        mock.patch.multiple(_distance, SMALLEST=largest // 4, LARGEST=largest, THINNEST=2, LONGEST=longest),
+    ):
+        yield
+
+
+@st.composite
+def masks(draw):
+    """An array, its chunks and blocks. Long axes cross the kernels' words and strips."""
+    shape = [draw(st.integers(1, 7)) for _ in range(draw(st.sampled_from([3, 2, 3, 1, 4])))]
+    if draw(st.booleans()):
+        shape[draw(st.integers(0, len(shape) - 1))] = draw(st.sampled_from([150, 64, 63, 20]))
+    random, share = (
+        np.random.default_rng(draw(seeds)),
+        draw(st.sampled_from([0.5, 0.3, 0.7, 0.9, 0.997, 0.1])),
+    )
+    dtype = draw(st.sampled_from(["?", "?", "i1", ">u2", "f4"]))
+    array = ((random.random(shape) < share) * random.choice([1, 2, 100], shape)).astype(dtype)
+    tile = st.tuples(*(st.integers(-(-length // 3), length) for length in shape))
+    return array, draw(tile), draw(tile)
+
+
+@st.composite
+def structures(draw, ndim):
+    if draw(st.booleans()):
+        return draw(
+            st.sampled_from([None, np.ones((3,) * ndim), scipy.ndimage.generate_binary_structure(ndim, 2)])
+        )
+    half = np.random.default_rng(draw(seeds)).random((3,) * ndim) < draw(st.sampled_from([0.1, 0.3]))
+    return half | np.flip(half)
+
+
+def exact_distances(array, sampling=None):
+    return (
+        np.full(array.shape, np.inf) if array.all() else scipy.ndimage.distance_transform_edt(array, sampling)
+    )
+
+
+def fresh():
+    """A new name, since replacing a dataset waits for the disk."""
+    return str(next(NUMBERS))
+
+
+def stored(pool, array, chunks=None):
+    return pool.create_dataset(fresh(), data=array, chunks=chunks)
+
+
+def assert_labels(ds, array, structure=None):
+    labels, count = ndimage.label(ds, fresh(), structure)
+    expected = scipy.ndimage.label(array != 0, structure)
+    assert_same(labels[...], expected[0])
+    assert count == expected[1] and type(count) is int
+    return labels, count
+
+
+@pytest.mark.collective
+@given_on_all_ranks(masks().flatmap(lambda m: st.tuples(st.just(m), structures(m[0].ndim))), 0.4)
+def test_label(pool, example):
+    (array, chunks, blocks), structure = example
+    with small_blocks(blocks):
+        assert_labels(stored(pool, array, chunks), array, structure)
+
+
+@st.composite
+def fillings(draw):
+    array, chunks, blocks = draw(masks())
+    axes = draw(st.none() | st.lists(st.integers(0, array.ndim - 1), min_size=1, unique=True))
+    structure = draw(structures(len(axes) if axes else array.ndim))
+    if structure is not None:
+        structure.flat[structure.size // 2] = True
+        structure = structure[1:2] if draw(st.integers(0, 4)) == 4 else structure
+    return array, chunks, blocks, {"structure": structure, "axes": axes}
+
+
+@pytest.mark.collective
+@given_on_all_ranks(fillings(), 0.25)
+def test_binary_fill_holes(pool, example):
+    array, chunks, blocks, given = example
+    with small_blocks(blocks):
+        filled = ndimage.binary_fill_holes(stored(pool, array, chunks), fresh(), **given)
+    assert_same(filled[...], scipy.ndimage.binary_fill_holes(array, **given))
+
+
+@pytest.mark.collective
+@given_on_all_ranks(st.tuples(masks(), st.sampled_from([4096, 256, 1 << 20]), st.booleans(), seeds), 0.3)
+def test_distance_transform_edt(pool, example):
+    (array, chunks, blocks), largest, spaced, seed = example
+    sampling = np.random.default_rng(seed).choice([0.01, 0.3, 1, 2.5, 40], array.ndim) if spaced else None
+    ds, expected = stored(pool, array, chunks), exact_distances(array, sampling)
+    given = {"sampling": sampling, "dtype": "f8" if spaced else None}
+    with small_blocks(blocks, max(largest, array.size // 2), 100 if seed % 2 else 200):
+        found = ndimage.distance_transform_edt(ds.expr != 0 if seed % 3 == 1 else ds, fresh(), **given)[...]
+    if spaced:
+        np.testing.assert_allclose(found, expected, 1e-14, strict=True)
+    else:
+        assert_same(found, expected.astype("f4"))
+
+
+def test_the_order_of_axes_does_not_turn_the_structure(disk):
+    array, given = np.eye(3) == 0, {"structure": [[0, 0, 1], [1, 1, 1], [1, 0, 0]], "axes": (1, 0)}
+    array[0, 1] = False
+    filled = ndimage.binary_fill_holes(stored(disk, array), "y", **given)
+    assert_same(filled[...], scipy.ndimage.binary_fill_holes(array, **given))
+    assert filled[1, 1]
+
+
+def assert_measured(table, labels, intensity=None):
+    found, names = table.read(), np.unique(labels[labels != 0])
+    places = [np.argwhere(labels == name) for name in names]
+    expected = {
+        "label": names.astype(names.dtype.newbyteorder("=")),
+        "size": np.array(list(map(len, places)), int),
+    }
+    for column, of, dtype in (("centroid", np.mean, float), ("start", np.min, int), ("stop", np.max, int)):
+        rows = [of(each, 0) + (column == "stop") for each in places]
+        expected[column] = np.array(rows, dtype).reshape(len(names), labels.ndim)
+    for column, values in expected.items():
+        assert_same(found.pop(column), values)
+    if intensity is not None:
+        wide = intensity.astype(float) if intensity.dtype.kind == "f" else intensity
+        for column in ("sum", "mean", "std", "min", "max"):
+            of, values = getattr(np, column), found.pop(column)
+            with np.errstate(invalid="ignore"):
+                rows = np.array([of(wide[labels == name]) for name in names], values.dtype)
+            assert (
+                values.dtype == of(np.ones(1, (intensity if column in ("min", "max") else wide).dtype)).dtype
+            )
+            if values.dtype.kind == "f":
+                np.testing.assert_allclose(values, rows, 1e-9, 1e-9)
+            else:
+                assert_same(values, rows)
+    assert not found
+
+
+@pytest.mark.collective
+@given_on_all_ranks(
+    st.tuples(
+        masks(), st.sampled_from(["i4", "u8", ">i2", "?"]), st.sampled_from(["f4", None, ">u2", "f8"]), seeds
+    ),
+    0.3,
+)
+def test_measure(pool, example):
+    (array, chunks, blocks), dtype, kind, seed = example
+    random = np.random.default_rng(seed)
+    names = random.integers(-(1 << 63), 1 << 63, 12).astype(dtype)
+    labels = np.where(
+        array, names[random.integers(0, 12, array.size).repeat(3)[: array.size]].reshape(array.shape), 0
+    )
+    labels, intensity = labels.astype(dtype), kind and (1e4 + 100 * random.random(array.shape)).astype(kind)
+    if kind == "f8":
+        intensity.flat[random.integers(0, array.size, 3)] = np.nan, np.inf, -np.inf
+    with small_blocks(blocks):
+        table = ndimage.measure(stored(pool, labels, chunks), intensity)
+    assert_measured(table, labels, intensity)
+
+
+@pytest.mark.collective
+def test_sums_and_extremes_of_large_integers_are_exact(disk):
+    labels, intensity = np.array([1, 1, 0, 2, 2, 1]), np.array([1 << 61, 1, 7, (1 << 64) - 2, 1, 3], "u8")
+    with small_blocks((2,)):
+        table = ndimage.measure(stored(disk, labels), dn.asdataset(intensity))
+    assert table["sum"].tolist() == [(1 << 61) + 4, (1 << 64) - 1]
+    assert table["max"].tolist() == [1 << 61, (1 << 64) - 2]
+    assert table.where("size > 2")["label"].tolist() == [1]
+
+
+def spiral(size):
+    """One wall, and one corridor that runs from the edge to the middle."""
+    array, place, step = np.zeros((size, size), bool), np.array([0, 0]), np.array([0, 1])
+    for length in [size - 1, *np.repeat(np.arange(size - 1, 0, -2), 2)]:
+        for _ in range(length):
+            array[tuple(place)], place = True, place + step
+        step = np.array([step[1], -step[0]])
+    return array
+
+
+@pytest.mark.collective
+def test_a_spiral_that_crosses_every_block(disk):
+    ds = stored(disk, array := spiral(41), (6, 7))
+    with small_blocks((6, 7)):
+        assert assert_labels(ds, array)[1] == 1
+        assert_same(ndimage.binary_fill_holes(ds, "open")[...], array)
+        dn.mpi_barrier()
+        ds[1, 0] = True
+        dn.mpi_barrier()
+        assert ndimage.binary_fill_holes(ds, "closed")[...].all()
+
+
+@pytest.mark.parametrize(("connectivity", "count"), [(1, 270), (2, 1)])
+def test_a_checkerboard(disk, connectivity, count):
+    array = np.indices((6, 9, 10)).sum(0) % 2 == 0
+    structure = scipy.ndimage.generate_binary_structure(3, connectivity)
+    with small_blocks((3, 4, 5)):
+        assert assert_labels(stored(disk, array), array, structure)[1] == count
+
+
+def test_blocks_that_touch_only_at_corners(disk):
+    for flips in itertools.product([1, -1], repeat=2):
+        array = np.zeros((4, 4, 4), bool)
+        array[:, :: flips[0], :: flips[1]][(range(4),) * 3] = True
+        with small_blocks((2, 2, 2)):
+            assert assert_labels(stored(disk, array), array, np.ones((3, 3, 3)))[1] == 1
+
+
+def test_many_components_in_blocks_of_the_usual_size(disk):
+    array = np.zeros((130, 130, 130), bool)
+    array[::2, ::2, ::2] = True
+    labels, count = assert_labels(stored(disk, array, (20, 65, 65)), array)
+    table = ndimage.measure(labels)
+    assert count == len(table) == 65**3
+    assert_same(table["start"], np.argwhere(array))
+
+
+@pytest.mark.parametrize("shape", [(5, 150, 160), (4200, 3), (3, 40000)])
+def test_one_background_cell_in_a_far_corner(disk, shape):
+    array = np.ones(shape, bool)
+    array.flat[-1] = False
+    with small_blocks(shape, 1 << 16, _distance.LONGEST):
+        found = ndimage.distance_transform_edt(stored(disk, array, 50), "y")
+    assert_same(found[...], exact_distances(array).astype("f4"))
+
+
+def test_rounding_of_distances_does_not_depend_on_blocks(disk):
+    ds, found = stored(disk, np.random.default_rng(0).random((4, 140, 140)) < 0.9998, 30), []
+    for largest in (1 << 16, 1 << 24):
+        with small_blocks(None, largest, 200):
+            found.append(ndimage.distance_transform_edt(ds, str(largest), (0.7, 0.1, 0.3), dtype="f8")[...])
+    assert_same(*found)
+    np.testing.assert_allclose(found[0], exact_distances(ds[...], (0.7, 0.1, 0.3)), 1e-14)
+
+
+@pytest.mark.parametrize(
+    "array", [np.zeros((4, 6)), np.full((4, 6), np.nan), np.ones((0, 6)), np.ones((4, 0))]
+)
+def test_empty_and_full_volumes(disk, array):
+    with small_blocks((2, 3), 64):
+        labels, _ = assert_labels(ds := stored(disk, array), array)
+        assert_measured(ndimage.measure(labels, ds), labels[...], array)
+        assert_same(ndimage.binary_fill_holes(ds, "filled")[...], array != 0)
+        assert_same(ndimage.distance_transform_edt(ds, "far")[...], np.where(array, np.inf, 0).astype("f4"))
+
+
+def test_output_options_and_the_geometry(pool):
+    array = np.random.default_rng(1).random((12, 30)) < 0.4
+    ds = dn.asdataset(array, geometry=dn.Geometry(("y", "x"), (2, 3)))
+    with small_blocks((5, 7), 256):
+        for call in STORED:
+            result = call(ds, call.__name__, pool=pool, dtype=">u2", chunks=(4, 4), compression="gzip")
+            result, expected = (
+                result[0] if call is ndimage.label else result,
+                getattr(scipy.ndimage, call.__name__)(array),
+            )
+            assert (result.chunks, result.compression, result.geometry) == ((4, 4), "gzip", ds.geometry)
+            assert_same(result[...], (expected[0] if call is ndimage.label else expected).astype(">u2"))
+
+
+def test_labels_are_wider_only_if_their_count_needs_it(disk):
+    ds = stored(disk, np.arange(256) % 2)
+    with pytest.raises(ValueError, match="128 components, too many for int8"):
+        ndimage.label(ds, "y", dtype="i1")
+    with mock.patch.object(ndimage._objects, "_NARROW_LABELS", np.int8):
+        assert ndimage.label(ds.lazy[:254], "narrow")[0].dtype == np.int8
+        assert_same(ndimage.label(ds, "wide")[0][1::2], np.arange(1, 129))
+
+
+@pytest.mark.parametrize("call", [*STORED, lambda ds, name: ndimage.measure(ds)])
+@pytest.mark.collective
+def test_an_expression_is_computed_once(disk, call):
+    array, seen = np.random.default_rng(2).random((12, 12)) < 0.7, []
+    counted = stored(disk, array, 4).map(lambda block: seen.append(block.size) or block, dtype=bool)
+    with small_blocks((4, 4), 256):
+        call(counted, "y")
+    assert sum(from_all_ranks(sum(seen))) == array.size
+
+
+@pytest.mark.parametrize("call", STORED)
+@pytest.mark.collective
+def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call):
+    array = np.random.default_rng(3).random((12, 12)) < 0.7
+    ds, old = stored(disk, array, 4), disk.create_dataset("y", data=[1, 2])
+    last = _distance._AlongOthers if call is ndimage.distance_transform_edt else _components.Painted
+    parts, files = last.parts, sorted(os.listdir(folder / "store/pool"))
+
+    def failing(self, region, *rest):
+        if region[0].stop == 12:
+            raise OSError("the disk is full")
+        return parts(self, region, *rest)
+
+    def fail(**output):
+        with mock.patch.object(last, "parts", failing), pytest.raises(OSError, match="disk is full"):
+            call(ds, "y", overwrite=True, **output)
+
+    with small_blocks((4, 4), 256):
+        fail()
+        assert old[...].tolist() == [1, 2] and sorted(os.listdir(folder / "store/pool")) == files
+        fail(resume=True)
+        with pytest.raises(ValueError, match=r"the input .*changed"):
+            call(ds.lazy[::-1], "y", overwrite=True, resume=True)
+        call(ds, "y", overwrite=True, resume=True)
+        call(ds, "z")
+    assert_same(disk["y"][...], disk["z"][...])
+
+
+@pytest.mark.parametrize(("shape", "chunks"), [((256, 128, 128), (16, 16, 128)), ((1 << 22,), 1 << 15)])
+def test_no_call_takes_as_much_as_half_a_byte_for_each_cell(disk, shape, chunks):
+    ds = stored(disk, (np.arange(1 << 22) % 65536 < 50000).reshape(shape), chunks)
+    for call in [*STORED, lambda ds, name: ndimage.measure(ds)]:
+        with small_blocks(ds.chunks, 1 << 17):
+            call(ds.lazy[: 2 * ds.chunks[0]], fresh())  # It loads the kernels.
+            tracemalloc.start()
+            call(ds, fresh())
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        assert peak < ds.size // 2
+
+
+@pytest.mark.parametrize("call", [*STORED, lambda ds, name: ndimage.measure(ds)])
+def test_progress_is_shown(folder, capsys, call):
+    with dn.Cluster(folder, backend="memory", progress=True) as cluster, small_blocks((2, 4), 32):
+        ds = stored(cluster.create_pool("pool"), np.eye(8, 4, dtype=int), (2, 4))
+        capsys.readouterr()
+        call(ds, "y")
+    assert "4/4" in capsys.readouterr().err
+
+
+LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda ds: ndimage.label(ds[...], "y"), TypeError, "takes a Dataset"),
+        (lambda ds: ndimage.label(ds, overwrite=True), TypeError, "overwrite= only with a name"),
+        (lambda ds: ndimage.label(ds, "y", np.ones(3)), ValueError, "2 axes of length 3"),
+        (lambda ds: ndimage.label(ds, "y", LOPSIDED), ValueError, "symmetric"),
+        (lambda ds: ndimage.label(ds, "y", dtype="f4"), TypeError, "integers"),
+        (lambda ds: ndimage.label(ds.expr * 1j, "y"), TypeError, "complex"),
+        (lambda ds: ndimage.label(ds.lazy[0, 0], "y"), ValueError, "at least one axis"),
+        (lambda ds: ndimage.label(ds, ds.name), dn.AlreadyExistsError, "overwrite"),
+        (lambda ds: ndimage.binary_fill_holes(ds, "y", np.ones((5, 5))), ValueError, "length 1 or 3"),
+        (lambda ds: ndimage.binary_fill_holes(ds, "y", RING), ValueError, "centre"),
+        (lambda ds: ndimage.binary_fill_holes(ds, "y", origin=(0, 1)), ValueError, "origin must be 0"),
+        (lambda ds: ndimage.distance_transform_edt(ds, "y", (1, 2, 3)), ValueError, "2 axes"),
+        (lambda ds: ndimage.distance_transform_edt(ds, "y", (1, 0)), ValueError, "sampling must lie"),
+        (lambda ds: ndimage.distance_transform_edt(ds, "y", "1"), TypeError, "a number"),
+        (
+            lambda ds: ndimage.distance_transform_edt(ds, "y", return_indices=True),
+            TypeError,
+            "return_indices",
+        ),
+        (lambda ds: ndimage.measure(ds.expr / 2), TypeError, "must be integers"),
+        (lambda ds: ndimage.measure(ds, np.ones(4)), ValueError, r"intensity has shape \(4,\)"),
+        (lambda ds: ndimage.measure(ds, ds.expr * 1j), TypeError, "complex"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(disk, call, error, words):
+    ds = stored(disk, np.eye(4, dtype=int))
+    with pytest.raises(error, match=words):
+        call(ds)
+    assert list(disk) == [ds.name]
