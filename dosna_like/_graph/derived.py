@@ -65,6 +65,8 @@ class Derived(Source, Cached):
     """For `work_bytes`."""
     tolerated = 3.0
     """How often its average cell may be computed before a pass through scratch is cheaper."""
+    tile: Shape | None = None
+    """If set, it is computed only in whole tiles of this shape, so those are its blocks."""
     smallest_block: int | None = None
     """In bytes, if the usual least is too small for it."""
 
@@ -137,6 +139,8 @@ class Derived(Source, Cached):
 
     def blocks(self, chunks: Shape) -> Shape:
         """The blocks in which to compute all of it, for a sink that likes multiples of `chunks`."""
+        if self.tile:
+            return self.tile
         if not self.computes:
             return planning.copy_blocks(self, chunks)
         smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(self)) or None
