@@ -1,203 +1,544 @@
-"""The part of a dataset that needs no other rank: its properties, and reading by index."""
+"""The array: an expression is lazy, and a dataset is an expression that is stored."""
 
+import copy
 import functools
-import math
-import uuid
-from collections.abc import Iterator
-from typing import Any
+import html
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like import _indexing
-from dosna_like._base.grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
-from dosna_like._dataset import arguments, growth
-from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._base.errors import escaped
+from dosna_like._base.grid import Array, Shape, clip, size_text
+from dosna_like._comm.wire import describe
+from dosna_like._dataset import arguments, attributes
+from dosna_like._dataset.arguments import HaloLike, ShapeLike
+from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, no_lazy_form
+from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
+from dosna_like._dataset.mapping import MapCall
+from dosna_like._dataset.readable import slot_of, source_of
+from dosna_like._dataset.reducing import ReducibleArray, described, listed
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
-from dosna_like._execute.holding import ready_to_read
-from dosna_like._graph.derived import computes, outline
-from dosna_like._graph.views import for_reading
+from dosna_like._dataset.statistics import Reduction, Statistics
+from dosna_like._dataset.writable import WritableArray
+from dosna_like._dataset.writing import (
+    Options,
+    OutputOptions,
+    Result,
+    check_options,
+    check_unnamed,
+    chosen_chunks,
+)
+from dosna_like._execute import exporting
+from dosna_like._execute.job import Job
+from dosna_like._execute.resolving import resolved, values_of
+from dosna_like._execute.scratch import Scratch
+from dosna_like._execute.target import check_size
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.derived import derived_layout
+from dosna_like._graph.downsampling import METHODS
+from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.shaping import Filled, reshaped
+from dosna_like._graph.views import converted, indexed, transposed
+from dosna_like._plan.explaining import Plan, explained
+from dosna_like._plan.resources import Resources
 from dosna_like._system import host
-from dosna_like.io.coherence import new_read
-from dosna_like.storage import Source, Volume
+from dosna_like.formats.export import attrs_keeper
+from dosna_like.io.s3.objects import Server, blobs_at
+from dosna_like.io.urls import refuse_keys
+from dosna_like.storage import Source
 
-_LARGE_LOAD = 64 * MIB
+# For these, NumPy's operator does more than call its ufunc.
+_OPERATORS = {np.power: operator.pow, np.equal: operator.eq, np.not_equal: operator.ne}
 
 
-class ReadableArray:
-    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None) -> None:
-        self._slot, self._context, self._pool = slot, context, pool
+def _operator(ufunc: Any, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Expression", *other: Any) -> Any:
+        operands = (*other, self) if reflected else (self, *other)
+        if ufunc in _OPERATORS:
+            return elementwise(formula(ufunc), Operation(_OPERATORS[ufunc], SYMBOLS[ufunc]), operands)
+        return _applied(ufunc, operands, {})
 
-    @functools.cached_property
-    def _reading(self) -> Slot:
-        """The slot to read from by index."""
-        return DerivedSlot([self._slot], for_reading) if isinstance(self._slot, DerivedSlot) else self._slot
+    return method
+
+
+def _both(ufunc: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(ufunc), _operator(ufunc, reflected=True)
+
+
+class Expression(ReducibleArray):
+    """The array: lazy, read-only, and split into chunks. A `Dataset` is one that is stored.
+
+    Operators, ufuncs and NumPy's functions of shape give new expressions, and read nothing. Indexing one
+    computes only what the index needs, on this rank alone. `copy(name)`, `export` and the reductions are
+    collective. It reads its datasets when it is computed, and is in the pool of the first that has one. Of
+    a NumPy array it keeps a copy, unless that is passed as `dn.asdataset(array)`.
+
+    A call that stores a dataset takes these options as `**output`. Those that you omit, but for `maxshape`,
+    default to the input's.
+
+    Options:
+        pool: Where to store the result. An input that is in no pool needs it.
+        dtype, chunks, fillvalue, compression, compression_opts, geometry, maxshape: As in `create_dataset`.
+        overwrite: Replace a dataset of that name, in one step.
+        resume: Keep the finished blocks if the call fails or is killed, and use those of an earlier one.
+            It refuses if the inputs, arguments or functions have changed; "trust" lets the functions change.
+
+    Example:
+        frames = -np.log((raw - dark) / (flat - dark))
+        preview = frames[100]
+        stored = frames.astype("f4").copy("absorption")
+    """
+
+    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None, text: str = "") -> None:
+        super().__init__(slot, context, pool)
+        self._text = text
+
+    __add__, __radd__ = _both(np.add)
+    __sub__, __rsub__ = _both(np.subtract)
+    __mul__, __rmul__ = _both(np.multiply)
+    __truediv__, __rtruediv__ = _both(np.divide)
+    __floordiv__, __rfloordiv__ = _both(np.floor_divide)
+    __mod__, __rmod__ = _both(np.remainder)
+    __divmod__, __rdivmod__ = _both(np.divmod)
+    __pow__, __rpow__ = _both(np.power)
+    __and__, __rand__ = _both(np.bitwise_and)
+    __or__, __ror__ = _both(np.bitwise_or)
+    __xor__, __rxor__ = _both(np.bitwise_xor)
+    __lshift__, __rlshift__ = _both(np.left_shift)
+    __rshift__, __rrshift__ = _both(np.right_shift)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
+    __hash__ = object.__hash__
+
+    @ForNumPyAlone
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not ufunc.signature and options.keys() <= {"dtype", "casting"}:
+            return _applied(ufunc, operands, options)
+        form = f".{method}" if method != "__call__" else "".join(f" with {name}=" for name in options)
+        return after_loading(getattr(ufunc, method), operands, options, no_lazy_form(ufunc.__name__ + form))
+
+    @ForNumPyAlone
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            if func not in FUNCTIONS:
+                raise no_lazy_form(func.__name__)
+            return FUNCTIONS[func](*args, **kwargs)
+        except TypeError as error:  # Also for arguments that the lazy form does not take.
+            refusal = error
+        return after_loading(func, args, kwargs, refusal)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value; use any() or all(), and & and | for and and or")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("an expression cannot be assigned to; use np.where, or store it with copy(name)")
 
     @property
-    def name(self) -> str:
-        """Its name in its pool. A view has that of its dataset, and a file that of its key or path."""
-        return self._slot.base.name
+    def expr(self) -> "Expression":
+        """A read-only view of all of it."""
+        return Expression(self._slot, self._context, self._pool, self._text)
 
     @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self._slot.get().layout.shape
+    def lazy(self) -> "Lazy":
+        """`x.lazy[index]` and reductions such as `x.lazy.sum(axis=0)` are expressions. Independent."""
+        return Lazy(self)
+
+    def transpose(self, *axes: Any) -> "Expression":
+        """The axes reordered, by default reversed."""
+        packed = len(axes) == 1 and (axes[0] is None or arguments.is_sequence(axes[0]))
+        order = copy.copy(axes[0] if packed else axes or None)
+        text = ".T" if order is None else f".transpose{tuple(order)}"
+        return self._view(text, lambda source: transposed(source, order))
 
     @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
+    def real(self) -> "Expression":
+        """The real parts."""
+        return elementwise("{}.real", Operation(np.real, "real"), [self])
 
     @property
-    def size(self) -> int:
-        """The number of cells."""
-        return math.prod(self.shape)
+    def imag(self) -> "Expression":
+        """The imaginary parts."""
+        return elementwise("{}.imag", Operation(np.imag, "imag"), [self])
 
     @property
-    def nbytes(self) -> int:
-        """The size of the values in memory, whatever they take when stored."""
-        return self._slot.get().layout.nbytes
+    def T(self) -> "Expression":
+        """The axes reversed."""
+        return self.transpose()
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The NumPy type of the cells."""
-        return self._slot.get().layout.dtype
+    def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> "Expression":
+        """The values in another type, converted as NumPy converts them."""
+        wanted = np.empty(0, self.dtype).astype(dtype, casting=casting).dtype
+        operation = Operation(functools.partial(_as_type, wanted), f"astype {wanted}", takes_out=True)
+        return elementwise("{}" + literal(f".astype({wanted})"), operation, [self])
 
-    @property
-    def fillvalue(self) -> Any:
-        """What a cell holds until it is written."""
-        return self._slot.get().layout.fillvalue
+    def clip(self, min: Any = None, max: Any = None) -> "Expression":
+        """The values, limited to a range. Either end may be an array, a dataset or None."""
+        return cast("Expression", np.clip(self, min, max))
 
-    @property
-    def compression(self) -> str | None:
-        """ "gzip", "zstd", "lz4" or None; for a user's file, the name of whatever it has."""
-        return self._slot.get().layout.compression
+    def round(self, decimals: int = 0) -> "Expression":
+        """The values rounded as `np.round` rounds them, with halves to even."""
+        return elementwise("round({}, {})", Operation(np.round, "round"), [self, operator.index(decimals)])
 
-    @property
-    def compression_opts(self) -> int | None:
-        """The level of the compression, or None."""
-        return self._slot.get().layout.compression_opts
+    def reshape(self, *shape: Any) -> "Expression":
+        """The same cells in C order, in another shape. One length may be -1."""
+        lengths = arguments.as_shape(shape[0] if len(shape) == 1 else shape, least=-1)
+        return self._view(f".reshape{lengths}", lambda source: reshaped(source, lengths))
 
-    @property
-    def chunks(self) -> Shape:
-        """The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name."""
-        return self._slot.get().layout.chunks
+    def clone(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
+        """Store and return a dataset of the same layout that holds only the fill value. Collective."""
 
-    chunk_size = chunks
+        def make(job: Job) -> Source:
+            layout, dtype = self._slot.get().layout, output.get("dtype")
+            dtype = layout.dtype if dtype is None else np.dtype(dtype)
+            return Filled(derived_layout(layout, layout.shape, dtype, layout.chunks))
 
-    @property
-    def chunk_grid(self) -> Shape:
-        """The number of chunks along each axis."""
-        return grid_shape(self.shape, self.chunks)
+        return self._stored("clone", _named(name), output, (), make, like=self._slot)
 
-    @property
-    def total_chunks(self) -> int:
-        """The number of chunks."""
-        return math.prod(self.chunk_grid)
+    def copy(self, name: str, **output: Unpack[OutputOptions]) -> "Dataset":
+        """Store the data and attributes under a new name, and return that dataset. Collective.
 
-    @property
-    def maxshape(self) -> tuple[int | None, ...]:
-        """The shape, with None for a first axis that may grow."""
-        source = self._slot.get()
-        grows = isinstance(source, Volume) and source.layout.growing
-        return (None, *self.shape[1:]) if grows else self.shape
-
-    def refresh(self) -> None:
-        """Show the rows that others have appended, to a dataset or to a user's file. Independent."""
-        growth.refresh(self._slot)
-
-    def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
-        """Yield a slice for each run of new rows. Independent.
-
-        It raises `OSError` if another job replaces or deletes the dataset, or if rows that it has passed go.
-
-        Args:
-            start: The first row to yield.
-            timeout: The seconds without new rows after which it ends. By default it never does.
+        With `**output`, it rechunks, recompresses, converts, or moves the data to another pool or backend.
 
         Example:
-            for rows in frames.follow(timeout=60):
-                total += frames[rows].sum(axis=0)
+            sinograms = frames.copy("sinograms", chunks=(-1, 1, -1), compression="zstd")
         """
-        len(self)  # It raises for a dataset without rows.
-        return growth.follow(self._slot, arguments.integer(start, "start", 0), timeout)
+        return self._stored("copy", _named(name), output, (), self._source, keeps_attrs=True)
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d dataset has no length")
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> Any:
-        """What NumPy would give for this index, as the caller's own array. Independent."""
-        new_read()
-        return _indexing.read(self._source_for(index), index, self._context.threads)
-
-    def __getitems__(self, rows: list[int]) -> list[Any]:
-        """Several rows in one read; torch's DataLoader asks for its batches this way."""
-        return list(self[np.asarray(rows, np.intp)])
-
-    def __iter__(self) -> Iterator[Any]:
-        count = len(self)
-        step = max(1, 4 * MIB * count // max(1, self.nbytes))
-        return (row for start in range(0, count, step) for row in self[start : start + step])
-
-    def read(self, index: Any = ..., out: Array | None = None) -> Any:
-        """Return `ds[index]`. Independent.
+    def map(
+        self,
+        func: Callable[..., Any],
+        name: str | None = None,
+        *,
+        inputs: Sequence[Any] = (),
+        halo: HaloLike = 0,
+        boundary: str = "reflect",
+        cval: Any = 0,
+        blocks: ShapeLike | None = None,
+        with_region: bool = False,
+        shape: ShapeLike | None = None,
+        axes: ShapeLike | None = None,
+        **output: Unpack[OutputOptions],
+    ) -> Any:
+        """Make a new dataset from `func(block, *input_blocks)`, which is called once per block. Collective.
 
         Args:
-            index: Any NumPy index.
-            out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
-        """
-        new_read()
-        return _indexing.read(self._source_for(index), index, self._context.threads, out)
+            func: It may change its block, and returns the result with or without the halo. It may run on
+                several threads at once.
+            name: Where to store the result. Without one, the call is independent, needs `dtype=`, and returns
+                an `Expression`, which may call `func` more than once for a block.
+            inputs: More datasets or arrays, of any chunking, which are broadcast against this one.
+            halo: The cells to add around each block: a depth, or for each axis a depth or (before, after).
+            boundary: How the halo goes on beyond the edges: one of SciPy's modes, or "none" to leave it out.
+            cval: The value for the boundary "constant".
+            blocks: The shape of the blocks; -1 is a whole axis. The default is that of the chunks, or with a
+                halo larger. It never cuts an axis that the chunks hold whole, even after lazy steps.
+            with_region: Also pass `region=`, the block's slices without the halo.
+            shape: That of the result. An axis that blocks hold whole may change its length or, at the end, be
+                dropped, and new axes may follow. With `axes`, those may change in length and in number.
+            axes: Those that `func` needs whole. It treats each index of the others on its own, apart from its
+                halo, so they may be cut anywhere.
+            output: The options that `Expression` describes. The type defaults to that of `func`'s results.
 
-    def _source_for(self, index: Any) -> Source:
-        source = self._reading.get()
-        if self._reading is self._slot or not computes(source):
-            return source
-        box = _indexing.simple_box(index, source.layout.shape)
-        if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
-            return source
-        return ready_to_read(
-            source, box[0], self._context.threads, host.planning_memory(self._context.memory)
+        Example:
+            classes = rgb.map(predict, "classes", shape=(*rgb.shape[:2], 5))
+        """
+        call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, axes, output)
+        if name is not None:
+            given = described(inputs), *call[1:-1]
+            return self._stored(
+                "map", name, output, given, lambda job: call.source(job.call, self._sources(job, inputs))
+            )
+        check_unnamed("map", output)
+        if output.get("dtype") is None:
+            raise TypeError("map() needs a name, or else dtype=, since an expression computes nothing yet")
+        call = MapCall(func, *copy.deepcopy(call[1:]))
+        form = "map(" + ", ".join(["{}"] * (1 + len(listed(inputs)))) + ")"
+        return derived(form, lambda *sources: call.source("map()", sources), [self, *inputs])
+
+    def persist(self) -> "Dataset":
+        """Compute it once, and return a read-only dataset that has no name in any pool. Collective.
+
+        The values are in memory if they fit, and else in scratch. Their room is freed at the first collective
+        call after no rank refers to them any more.
+
+        Example:
+            for _ in range(100):
+                x = (x + step * ndimage.laplace(x)).persist()
+        """
+        return self._stored("persist", None, {}, (), self._source, keeps_attrs=True)
+
+    def explain(
+        self, *, ranks: int | None = None, memory: int | str | None = None, **output: Unpack[OutputOptions]
+    ) -> Plan:
+        """Return the plan of `copy(name, **output)`, which prints as a table. Independent; it reads no data.
+
+        The plan and each of its `passes` have the `memory` of a rank, and `bytes_read`, `bytes_exchanged`,
+        `bytes_scratch` and `bytes_written`, which are summed over the ranks and counted before compression.
+
+        Args:
+            ranks, memory: Those of the job to plan for. The defaults are this job's own.
+
+        Example:
+            print(ndimage.gaussian_filter(frames, 2).explain(ranks=64, memory="4GiB"))
+        """
+        check_options("explain", output)
+        pool, source = output.get("pool") or self._pool, self._slot.get()
+        if output.get("dtype") is not None:
+            source = converted(source, np.dtype(output["dtype"]))
+        context, like = pool._session if pool else self._context, source.layout
+        count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
+        each = host.planning_memory(context.memory) if memory is None else host.as_bytes(memory, "memory")
+        pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
+        chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
+        whole_chunks = not pool or pool._session.store.whole_chunks
+        resources = Resources(count, context.threads, each, pooled)
+        return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        key: str = "data",
+        *,
+        overwrite: bool = False,
+        levels: int | None = None,
+        method: str = "mean",
+        slices: bool = False,
+        sync: bool | None = None,
+        endpoint_url: str | None = None,
+        anonymous: bool = False,
+    ) -> None:
+        """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
+
+        Args:
+            path: Its ending chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr`,
+                or `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
+            key: The array's name inside an HDF5, NeXus or Zarr file.
+            overwrite: Replace all that the file holds.
+            levels: The number of a pyramid's levels. By default it halves until one chunk is left.
+            method: How a level is made from the one before, as in `ndimage.downsample`.
+            slices: Write a TIFF for each index of axis 0, so "rec/a.tif" gives rec/a_0000.tif and so on.
+            sync: By default the file is on the disk when the call returns. False does not wait for that.
+            endpoint_url, anonymous: For S3, as in `Cluster`.
+
+        Example:
+            labels.export("labels.ome.zarr", levels=4, method="mode")
+        """
+        refuse_keys(path, endpoint_url=endpoint_url)
+        given = path, key, overwrite, levels, method, slices, sync
+        with self._context.collective(f"export({self.name!r})", self, *given, scratch=Scratch()) as job:
+            levels = None if levels is None else arguments.integer(levels, "levels", 1)
+            arguments.one_of(method, METHODS, "method")
+            source = self._source(job)
+            check_size(source.layout)
+            target = blobs_at(os.fspath(path), Server(endpoint_url, anonymous))
+            attrs = attributes.carried(job, source, attrs_keeper(target.url) or attributes.portable)
+            geometry = attributes.carried_geometry(job, source)
+            exporting.export(
+                job,
+                resolved(job, [source])[0],
+                target,
+                key,
+                attrs,
+                geometry,
+                overwrite,
+                levels=levels,
+                method=method,
+                slices=slices,
+                sync=sync is None or bool(sync),
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self._slot, self._context, None, self._text)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A handle, like an open file. xarray copies what it wraps.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def _facts(self) -> dict[str, str]:
+        layout = self._slot.get().layout
+        facts = {"shape": layout.shape, "dtype": layout.dtype, "chunks": layout.chunks}
+        shown = {name: str(value) for name, value in facts.items()}
+        return shown | ({"compression": layout.compression} if layout.compression else {})
+
+    def __repr__(self) -> str:
+        try:
+            facts = ", ".join(f"{name} {value}" for name, value in self._facts().items())
+        except (KeyError, ValueError) as error:
+            return escaped(f"<{self._title()}: {error}>")
+        return escaped(f"<{self._title()}: {facts}, {size_text(self.nbytes)}>")
+
+    def _repr_html_(self) -> str:
+        try:
+            facts = self._facts() | {"size": f"{size_text(self.nbytes)} in {self.total_chunks:,} chunks"}
+        except (KeyError, ValueError):
+            return f"<pre>{html.escape(repr(self))}</pre>"
+        return html_table(self._title(), facts)
+
+    def _title(self) -> str:
+        return f"Expression {bare(_text_of(self))}"
+
+    def _stored(
+        self,
+        verb: str,
+        name: str | None,
+        output: Options,
+        given: Sequence[object],
+        make: Callable[[Job], Source],
+        like: Slot | None = None,
+        keeps_attrs: bool = False,
+    ) -> "Dataset":
+        """Collective. Without a name, the result is kept as by `persist`."""
+        result = Result(verb, output, make, like, keeps_attrs)
+        if name is not None:
+            return Dataset(*result.write(self._pool, name, [self, *given]))
+        check_unnamed(verb, output)
+        with self._reducing(verb, *given, output) as job:
+            slot = Slot(f"{verb}({self.name})", result.persist(job, self._pool))
+        dataset = Dataset(slot, self._context, self._pool)
+        dataset._named = False
+        return dataset
+
+    def _view(self, text: str, derive: Callable[[Source], Source]) -> "Expression":
+        return derived("{}" + literal(text), derive, [self])
+
+
+class Dataset(WritableArray, Expression):
+    """An `Expression` that is stored. Get one from a `Pool`, `dn.open`, `dn.asdataset` or `persist`.
+
+    Only one that has a name in a pool can be changed. `ds[index] = values` works as in NumPy, on any rank.
+    """
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._slot, self._context)
+
+    def _title(self) -> str:
+        return f"Dataset {self.name!r}"
+
+
+class Lazy(Statistics):
+    """Each reduction takes the arguments of the array's own, but for those that store the result."""
+
+    def __init__(self, array: Expression) -> None:
+        self._view = array._view
+
+    def __getitem__(self, index: Any) -> Expression:
+        entries = index if isinstance(index, tuple) else (index,)
+        kept = tuple(np.array(x) if isinstance(x, Expression) else copy.deepcopy(x) for x in entries)
+        return self._view(f"[{', '.join(map(entry_text, kept))}]", lambda source: indexed(source, kept))
+
+    def _reduced(self, reduction: Reduction, output: Options) -> Expression:
+        check_unnamed(f"lazy.{reduction.name}", output, ())
+        text = f".{reduction.name}({'' if reduction.axis is None else reduction.axis})"
+        return self._view(text, copy.deepcopy(reduction).of)
+
+
+def compute(*arrays: Any) -> tuple[Any, ...]:
+    """Return the values of each expression, on every rank. Anything else is returned as it is. Collective.
+
+    Filters and maps that they share are computed once. Results of one shape take one pass, and so do the
+    reductions of one array along the same axes.
+
+    Example:
+        low, high, mean = dn.compute(e.lazy.min(), e.lazy.max(), e.lazy.mean())
+    """
+    expressions = [each for each in arrays if isinstance(each, Expression)]
+    if not expressions:
+        return arrays
+    with _owner(expressions)._reducing("compute", *expressions) as job:
+        values = iter(values_of(job, [each._source(job) for each in expressions]))
+    return tuple(next(values) if isinstance(each, Expression) else each for each in arrays)
+
+
+def _owner(operands: Sequence[Any]) -> Expression:
+    """The one whose ranks and pool a result has."""
+    arrays = [each for each in operands if isinstance(each, Expression)]
+    return next((each for each in arrays if each._pool is not None), arrays[0])
+
+
+def _named(name: str) -> str:
+    if name is None:
+        raise TypeError("a dataset's name must be text, not None; persist() keeps a result under no name")
+    return name
+
+
+def derived(
+    form: str, derive: Callable[..., Source], arrays: Sequence[Any], shown: Sequence[Any] = ()
+) -> Expression:
+    """An expression for `derive(*sources)`. `form` shows it, with {} for each array, or each of `shown`."""
+    owner = _owner(arrays)
+    slot = DerivedSlot([slot_of(_as_it_is(each)) for each in arrays], derive, owner._slot)
+    return Expression(slot, owner._context, owner._pool, filled(form, map(_text_of, shown or arrays)))
+
+
+def _as_it_is(operand: Any) -> Any:
+    """A copy of an array that its owner may change. A file that is mapped for reading stays where it is."""
+    if isinstance(operand, Expression | np.ma.MaskedArray) or not isinstance(source_of(operand), ArraySource):
+        return operand
+    if isinstance(operand, np.memmap) and operand.mode == "r":
+        return operand
+    array = np.asarray(operand)
+    distinct = array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+    return np.broadcast_to(distinct.copy(), array.shape)
+
+
+def elementwise(form: str, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> Expression:
+    """Scalars among the operands reach NumPy as they are, since their Python type affects the result's."""
+    given = [each if isinstance(each, Expression) or np.ndim(each) else _Scalar(each) for each in operands]
+
+    def derive(*sources: Source) -> Source:
+        remaining = iter(sources)
+        return Elementwise(
+            operation, [x.value if isinstance(x, _Scalar) else next(remaining) for x in given], shape
         )
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a dataset cannot become an array without a copy")
-        if self.nbytes > _LARGE_LOAD and self.nbytes > (free := host.host_memory()):
-            raise MemoryError(
-                f"loading {self.name!r} takes {size_text(self.nbytes)}, but this host has {size_text(free)} "
-                "of memory; index a part of it, or use map, the reductions or NumPy's lazy functions"
-            )
-        return np.asarray(self[...], dtype)
+    return derived(form, derive, [each for each in given if not isinstance(each, _Scalar)], operands)
 
-    def __dask_tokenize__(self) -> str:
-        return uuid.uuid4().hex  # The values may change at any time, so no two graphs may share results.
 
-    def regions(self, blocks: ShapeLike | None = None) -> list[Region]:
-        """Return this rank's share of the chunks, as a list of tuples of slices. Independent.
+class _Scalar:
+    def __init__(self, value: Any) -> None:
+        self.value = (
+            np.array(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value
+        )
 
-        Args:
-            blocks: A shape to deal out in place of the chunks; -1 is a whole axis.
 
-        Example:
-            for region in ds.regions():
-                ds[region] = simulate(region)
-        """
-        tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
-        return [tiling[number] for number in portion(len(tiling), group.rank, group.size)]
+def _applied(ufunc: np.ufunc, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    func, text = (
+        functools.partial(ufunc, **options) if options else ufunc,
+        f"{ufunc.__name__} {describe(options)}",
+    )
+    if ufunc.nout == 1:
+        return elementwise(formula(ufunc), Operation(func, text, takes_out=True), operands)
+    return tuple(
+        elementwise(
+            f"{formula(ufunc)}[{n}]", Operation(functools.partial(_nth, func, n), f"{text} {n}"), operands
+        )
+        for n in range(ufunc.nout)
+    )
 
-    def _blocks(self, blocks: ShapeLike | None) -> Shape:
-        return self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")
 
-    def _identity(self) -> str:
-        """What must be equal on ranks that pass this dataset to one collective call."""
-        try:
-            source = self._slot.get()
-        except (KeyError, ValueError):  # The call itself will say that it is gone.
-            return repr(self.name)
-        layout, steps = source.layout, outline(source)
-        shown = f"{self.name!r} {layout.shape} {layout.dtype} in chunks of {layout.chunks}"
-        return shown + (f" (a view or an expression, with the digest {steps[:12]})" if steps else "")
+def _nth(func: Callable[..., Sequence[Array]], number: int, *operands: Any) -> Array:
+    return func(*operands)[number]
+
+
+def _as_type(dtype: np.dtype[Any], values: Array, out: Array | None = None) -> Array:
+    if out is None:
+        return values.astype(dtype)
+    np.copyto(out, values, "unsafe")
+    return out
+
+
+def _text_of(operand: Any) -> str:
+    if isinstance(operand, Expression):
+        return operand._text or operand.name
+    return f"array{np.shape(operand)}" if np.ndim(operand) else str(operand)

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Halo, Shape, clip, grow, padded, size_text
+from dosna_like._base.grid import Halo, Shape, padded, size_text
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.writing import Options, chosen_chunks
 from dosna_like._execute.target import check_dtype
-from dosna_like._graph.blocks import LARGEST, halo_blocks
+from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.blockwise import Blocking, Blockwise, Casting, followed_axes
 from dosna_like._graph.derived import whole_axes
 from dosna_like._graph.halo import BOUNDARIES
+from dosna_like._plan.blocks import in_groups, map_blocks
 from dosna_like._system import host
 from dosna_like.storage import Layout, Source
 
@@ -31,7 +32,7 @@ class MapCall(NamedTuple):
     axes: ShapeLike | None
     output: Options
 
-    def source(self, call: str, sources: Sequence[Source], keep_type: bool = False) -> Blockwise:
+    def source(self, call: str, sources: Sequence[Source], in_place: bool = False) -> Blockwise:
         like, asked = sources[0].layout, self.output.get("dtype")
         shape = like.shape if self.shape is None else arguments.as_shape(self.shape)
         boundary = arguments.one_of(self.boundary, BOUNDARIES, "boundary")
@@ -52,31 +53,23 @@ class MapCall(NamedTuple):
         blocking = Blocking.of(sources, blocks, halo, boundary, self.cval)
         dtype = like.dtype if asked is None else check_dtype(np.dtype(asked))
         layout = blocking.layout(like, shape, dtype, follows)
-        layout = dataclasses.replace(layout, chunks=chosen_chunks(self.output, shape, layout.chunks))
-        casting: Casting = "fitting" if asked is not None else "same_kind" if keep_type else "open"
+        casting: Casting = "fitting" if asked is not None else "same_kind" if in_place else "open"
         func = arguments.function(self.func, "func")
-        return Blockwise(call, func, sources, blocking, layout, casting, self.with_region, follows)
+        source = Blockwise(call, func, sources, blocking, layout, casting, self.with_region, follows)
+        chunks = like.chunks if in_place else layout.chunks
+        if chunks != like.chunks and not source.reshapes:  # The blocks turn the data.
+            chunks = in_groups(chunks, source)
+        source.layout = dataclasses.replace(layout, chunks=chosen_chunks(self.output, shape, chunks))
+        return source
 
 
 def default_blocks(call: str, like: Layout, whole: Set[int], halo: Halo, output_chunks: Shape = ()) -> Shape:
-    """The chunks, but with these axes whole, and large enough to carry the halo."""
-    shape = like.shape
-
-    def with_whole(tile: Shape, lengths: Shape = shape) -> Shape:
-        return clip([lengths[axis] if axis in whole else n for axis, n in enumerate(tile)], shape)
-
-    blocks, ones = with_whole(like.chunks), (1,) * len(shape)
-    if blocks != like.chunks and math.prod(blocks) * like.dtype.itemsize > LARGEST:
-        blocks = grow(with_whole(ones), blocks, 8 * MIB // like.dtype.itemsize)
-    if any(map(any, halo)):  # The whole axes count as one large cell.
-        cell = math.prod(n for a, n in enumerate(padded(clip(shape, shape), halo)) if a in whole)
-        depths = tuple((0, 0) if axis in whole else depth for axis, depth in enumerate(halo))
-        unit = with_whole(output_chunks or blocks, ones)
-        blocks = with_whole(halo_blocks(with_whole(shape, ones), unit, cell * like.dtype.itemsize, depths))
+    """Raises if the whole axes make them too large."""
+    blocks = map_blocks(like, whole, halo, output_chunks)
     nbytes = math.prod(padded(blocks, halo)) * like.dtype.itemsize
     if whole and nbytes > LARGEST and 2 * nbytes > (free := host.rank_memory()):
         raise MemoryError(
-            f"{call} keeps the axes {tuple(sorted(whole))} of {shape} whole, so a block takes "
+            f"{call} keeps the axes {tuple(sorted(whole))} of {like.shape} whole, so a block takes "
             f"{size_text(nbytes)}, and its result as much; this rank has {size_text(free)} of memory. "
             "Pass blocks= or a smaller halo, or in a map name in axes= only the axes that must be whole"
         )

@@ -11,7 +11,8 @@ from dosna_like._base.errors import listing
 from dosna_like._base.grid import Array
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments
-from dosna_like._dataset.expression import FUNCTIONS, Expression, derived, elementwise
+from dosna_like._dataset.array import Expression, derived, elementwise
+from dosna_like._dataset.dispatch import FUNCTIONS
 from dosna_like._graph import shaping
 from dosna_like._graph.elementwise import Operation
 from dosna_like._graph.views import rearranged, viewed

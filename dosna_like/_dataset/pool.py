@@ -1,6 +1,5 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -11,27 +10,26 @@ from dosna_like._base.geometry import Geometry
 from dosna_like._base.grid import Region, Shape, default_chunks
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
-from dosna_like._dataset.dataset import Dataset
-from dosna_like._dataset.deriving import source_of
-from dosna_like._dataset.expression import Expression, html_table
+from dosna_like._dataset.array import Dataset, Expression
+from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.growth import asks_to_grow, growing_chunks
+from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._dataset.writing import (
     GenerateOptions,
     Options,
     OutputOptions,
+    Result,
     chosen_chunks,
     data_of,
-    prepared,
-    write,
 )
 from dosna_like._execute.job import Job
 from dosna_like._execute.storing import store_together
 from dosna_like._execute.target import check_dtype
 from dosna_like._execute.verifying import Damage, Verdict, verify
-from dosna_like._graph.blocks import no_halo
 from dosna_like._graph.blockwise import Blocking, Blockwise
+from dosna_like._graph.halo import no_halo
 from dosna_like._graph.shaping import Filled
 from dosna_like._graph.views import Cast
 from dosna_like.storage import Layout, Source
@@ -124,9 +122,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype, maxshape))
 
         given = shape, _type_name(dtype), root
-        return Dataset(
-            write(self, "create_dataset", name, options, given, make, root=root)[0], self._session, self
-        )
+        return Dataset(*Result("create_dataset", options, make).write(self, name, given, root))
 
     def generate(
         self,
@@ -159,8 +155,9 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             blocking = Blocking(layout.shape, tile, no_halo(tile))
             return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
 
-        slot, pool = write(self, "generate", name, output, (shape, _type_name(dtype), blocks), make)
-        return Dataset(slot, pool._session, pool)
+        return Dataset(
+            *Result("generate", output, make).write(self, name, (shape, _type_name(dtype), blocks))
+        )
 
     def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
         """Store several arrays, and return their datasets by name. Collective.
@@ -181,8 +178,9 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             for name, (array, options) in entries.items():
                 for option in (key for key in ("pool", "resume") if options.get(key)):
                     raise TypeError(f"store() takes no {option}=; copy() does, for one result")
-                make = functools.partial(_own_source, array)
-                ready.append(prepared(job, self, "store", name, options, make, keeps_attrs=True))
+                ready.append(
+                    Result("store", options, array._source, keeps_attrs=True).prepared(job, self, name)
+                )
             volumes = zip(entries, store_together(job, ready), strict=True)
             return {
                 name: Dataset(self._session.track(self.name, name, x), self._session, self)
@@ -255,10 +253,6 @@ def _entries(results: Mapping[str, Any], output: Options) -> dict[str, tuple[Exp
             raise TypeError(f"store() needs for {name!r} an array, or a pair of one and a dict of options")
         entries[name] = asdataset(pair[0]), {**output, **pair[1]}
     return entries
-
-
-def _own_source(array: Expression, job: Job) -> Source:
-    return array._sources(job)[0]
 
 
 def _fresh(shape: Shape, dtype: DTypeLike, maxshape: Any) -> Layout:

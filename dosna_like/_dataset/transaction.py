@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Tiling, grow
+from dosna_like._base.grid import MIB, Tiling
 from dosna_like._execute.job import Job
 from dosna_like._graph.losses import converted_with_warning
 from dosna_like._graph.patched import Patched, Write
 from dosna_like._indexing import arranged
+from dosna_like._plan.blocks import multiple_of
 from dosna_like.storage import Layout, Source
 
-_BLOCK = 4 * MIB
 _HELD = 32 * MIB  # Of writes, before they are sorted by block and leave memory.
 _OVERHEAD = 1024  # Bytes for each write that is held.
 _PIECE = MIB  # The chunks of the log that all ranks read.
@@ -26,9 +26,7 @@ class DatasetWriter:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._blocks = Tiling(
-            layout.shape, grow(layout.chunks, layout.shape, _BLOCK // layout.dtype.itemsize)
-        )
+        self._blocks = Tiling(layout.shape, multiple_of(layout.chunks, layout, 2))
         self._held: list[list[Write]] = []
         self._nbytes, self._lock, self._pid = 0, threading.Lock(), os.getpid()
         self._runs = [np.empty((0, 3), np.int64)]

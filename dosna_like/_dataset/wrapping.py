@@ -6,9 +6,8 @@ from typing import Any
 from dosna_like._base.geometry import Geometry, check_fits
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
-from dosna_like._dataset.dataset import Dataset
-from dosna_like._dataset.deriving import source_of
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Dataset, Expression
+from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import Context
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.views import Relocated, rechunked

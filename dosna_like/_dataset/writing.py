@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +15,7 @@ from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.growth import asks_to_grow
-from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.session import PoolBase, Session
 from dosna_like._dataset.slots import Slot
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
@@ -27,7 +27,7 @@ from dosna_like._graph.derived import graph
 from dosna_like._graph.locating import geometry_of
 from dosna_like._graph.origins import name_of
 from dosna_like._graph.views import Relocated, converted
-from dosna_like.storage import Source, Store, Volume
+from dosna_like.storage import Layout, Source, Store, Volume
 
 Options = Mapping[str, Any]
 
@@ -57,105 +57,87 @@ class ResultOptions(OutputOptions, total=False):
     name: str | None
 
 
-def write(
-    pool: PoolBase | None,
-    verb: str,
-    name: str,
-    options: Options,
-    given: Sequence[object],
-    make: Callable[[Job], Source],
-    *,
-    like: Slot | None = None,
-    keeps_attrs: bool = False,
-    replaces: Slot | None = None,
-    root: int | None = None,
-) -> tuple[Slot, PoolBase]:
-    """Store the source that `make` gives, in `pool` or that of the options. Collective over its ranks.
+class Result(NamedTuple):
+    """What a call stores. Options that are omitted default to the layout of the source that `make` gives."""
 
-    The ranks must agree on `given`. Options that are omitted default to the source's layout. `replaces` has
-    the version that the result must be the direct successor of. With `root`, that rank does all the work.
-    The geometry, and with `keeps_attrs` the attributes, are those of `like` if that is given.
-    """
-    call, chosen = f"{verb}({describe(name)})", options.get("pool")
-    if chosen is not None and not isinstance(chosen, PoolBase):
-        raise TypeError(f"pool must be a Pool, such as cluster[name], not {type(chosen).__name__}")
-    if (pool := chosen or pool) is None:
-        raise ValueError(f"{call} needs pool=, because this dataset is in no pool")
-    session = pool._session
-    with session.collective(call, *given, {**options, "pool": pool._name}, scratch=pool._scratch()) as job:
-        if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
-            raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
-        job = dataclasses.replace(job, only_rank=root)
-        source, target = prepared(job, pool, verb, name, options, make, like, keeps_attrs, replaces)
-        return session.track(pool._name, name, store(job, source, target)), pool
+    verb: str
+    options: Options
+    make: Callable[[Job], Source]
+    like: Slot | None = None
+    """If given, it has the geometry, and with `keeps_attrs` the attributes."""
+    keeps_attrs: bool = False
+    replaces: Slot | None = None
+    """It has the version that the result must be the direct successor of."""
 
+    def write(
+        self, pool: PoolBase | None, name: str, given: Sequence[object], root: int | None = None
+    ) -> tuple[Slot, Session, PoolBase]:
+        """Store it in `pool` or that of the options, and return the arguments of its `Dataset`. Collective.
 
-def prepared(
-    job: Job,
-    pool: PoolBase,
-    verb: str,
-    name: str,
-    options: Options,
-    make: Callable[[Job], Source],
-    like: Slot | None = None,
-    keeps_attrs: bool = False,
-    replaces: Slot | None = None,
-) -> tuple[Source, Target]:
-    """Collective. All that `write` does before it stores."""
-    session = pool._session
-    check_options(verb, options)
-    session.writable_store()
-    arguments.check_name(name, "dataset")
-    exists = job.group.first(lambda: session.store.contains(pool._name, name))
-    if exists and not options.get("overwrite"):
-        raise pool._taken(name)
-    own = replaces.get() if replaces else None
-    check = _unchanged(job, own) if replaces else None
-    source = make(job)
-    if exists and not check:  # A result that replaces one of its own inputs needs the same care.
-        key = session.name_for(pool._name, name)
-        own = next((each for each in graph(source) if name_of(each) == key), None)
-        check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
-    shape = source.layout.shape
-    growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
-    if "maxshape" in options:
-        growing = asks_to_grow(options["maxshape"], shape)
-    if growing and not session.store.grows:
-        raise NotImplementedError(
-            f"{type(session.store).__name__} cannot grow a dataset here; leave out maxshape="
-        )
-    source, attrs = _described(job, source, options, like, keeps_attrs, growing)
-    return source, _target(session.store, pool._name, name, options, source, attrs, check, growing)
+        The ranks must agree on `given`. With `root`, that rank does all the work.
+        """
+        call, chosen = f"{self.verb}({describe(name)})", self.options.get("pool")
+        if chosen is not None and not isinstance(chosen, PoolBase):
+            raise TypeError(f"pool must be a Pool, such as cluster[name], not {type(chosen).__name__}")
+        if (pool := chosen or pool) is None:
+            raise ValueError(f"{call} needs pool=, because this dataset is in no pool")
+        session, options = pool._session, {**self.options, "pool": pool._name}
+        with session.collective(call, *given, options, scratch=pool._scratch()) as job:
+            if root is not None and not 0 <= arguments.integer(root, "root") < job.group.size:
+                raise ValueError(f"root={root} is not a rank: they run from 0 to {job.group.size - 1}")
+            job = dataclasses.replace(job, only_rank=root)
+            return session.track(pool._name, name, store(job, *self.prepared(job, pool, name))), session, pool
 
+    def prepared(self, job: Job, pool: PoolBase, name: str) -> tuple[Source, Target]:
+        """Collective. All that `write` does before it stores."""
+        session, options = pool._session, self.options
+        check_options(self.verb, options)
+        place = session.writable_store()
+        arguments.check_name(name, "dataset")
+        exists = job.group.first(lambda: place.contains(pool._name, name))
+        if exists and not options.get("overwrite"):
+            raise pool._taken(name)
+        own = self.replaces.get() if self.replaces else None
+        check = _unchanged(job, own) if self.replaces else None
+        source = self.make(job)
+        if exists and not check:  # A result that replaces one of its own inputs needs the same care.
+            key = session.name_for(pool._name, name)
+            own = next((each for each in graph(source) if name_of(each) == key), None)
+            check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
+        shape = source.layout.shape
+        growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
+        if "maxshape" in options:
+            growing = asks_to_grow(options["maxshape"], shape)
+        if growing and not place.grows:
+            raise NotImplementedError(
+                f"{type(place).__name__} cannot grow a dataset here; leave out maxshape="
+            )
+        source, attrs = self._described(job, source, growing)
+        target = _target(place, pool._name, name, options, source.layout, growing)
+        return source, target._replace(attrs=attrs, check=check)
 
-def persist(
-    job: Job, pool: PoolBase | None, options: Options, source: Source, like: Slot | None, keeps_attrs: bool
-) -> Volume:
-    """Collective. Keep a source, uncompressed and under no name."""
-    source, attrs = _described(job, source, options, like, keeps_attrs, False)
+    def persist(self, job: Job, pool: PoolBase | None) -> Volume:
+        """Collective. Keep it, uncompressed and under no name."""
+        source, attrs = self._described(job, self.make(job), False)
 
-    def fill(place: Store, pool: str, name: str) -> Volume:
-        return store(job, source, _target(place, pool, name, {**options, "compression": None}, source, attrs))
+        def fill(place: Store, pool: str, name: str) -> Volume:
+            target = _target(place, pool, name, {**self.options, "compression": None}, source.layout, False)
+            return store(job, source, target._replace(attrs=attrs))
 
-    return kept(job, source.layout.nbytes, pool._folder() if pool else None, fill)
+        return kept(job, source.layout.nbytes, pool._folder() if pool else None, fill)
 
-
-def _described(
-    job: Job, source: Source, options: Options, like: Slot | None, keeps_attrs: bool, growing: bool
-) -> tuple[Source, Options]:
-    """Collective. The source in the type that is asked for, and the attributes to store with it."""
-    if options.get("dtype") is not None:
-        source = converted(source, check_dtype(np.dtype(options["dtype"])))
-    described = like.get() if like else source
-    if "geometry" in options:
-        geometry = check_fits(options["geometry"], source.layout.shape)
-        described = Relocated(described, geometry)
-    else:
-        geometry = attributes.carried_geometry(job, described)
-    attrs = attributes.carried(job, described) if keeps_attrs else {}
-    return source, attrs | (
-        {GEOMETRY_ATTR: to_text(geometry, source.layout.shape, growing)} if geometry else {}
-    )
+    def _described(self, job: Job, source: Source, growing: bool) -> tuple[Source, Options]:
+        """Collective. The source in the type that is asked for, and the attributes to store with it."""
+        if self.options.get("dtype") is not None:
+            source = converted(source, check_dtype(np.dtype(self.options["dtype"])))
+        described, shape = self.like.get() if self.like else source, source.layout.shape
+        if "geometry" in self.options:
+            geometry = check_fits(self.options["geometry"], shape)
+            described = Relocated(described, geometry)
+        else:
+            geometry = attributes.carried_geometry(job, described)
+        attrs = attributes.carried(job, described) if self.keeps_attrs else {}
+        return source, attrs | ({GEOMETRY_ATTR: to_text(geometry, shape, growing)} if geometry else {})
 
 
 def check_options(verb: str, options: Options) -> None:
@@ -175,49 +157,20 @@ def chosen_chunks(options: Options, shape: Shape, default: Shape) -> Shape:
     return default if options.get("chunks") is None else arguments.as_tile(options["chunks"], shape, "chunks")
 
 
-def _target(
-    place: Store,
-    pool: str,
-    name: str,
-    options: Options,
-    source: Source,
-    attrs: Options,
-    check: Callable[[], None] | None = None,
-    growing: bool = False,
-) -> Target:
-    like = source.layout
+def _target(place: Store, pool: str, name: str, options: Options, like: Layout, growing: bool) -> Target:
     inherited, level = writable(like.compression, like.compression_opts)
     compression = options.get("compression", inherited)  # Here None is a choice.
     if options.get("compression_opts") is not None or compression != inherited:
         level = options.get("compression_opts")
-    chunks = clip(asked := chosen_chunks(options, arguments.as_shape(like.shape), like.chunks), like.shape)
+    chunks = clip(chosen_chunks(options, arguments.as_shape(like.shape), like.chunks), like.shape)
     if growing:  # Its chunks may be deeper than it is long.
-        depth = (
-            asked[0]
-            if options.get("chunks") is None
-            else arguments.per_axis(options["chunks"], len(chunks), "chunks")[0]
-        )
-        chunks = (max(int(depth), chunks[0]), *chunks[1:])
-    return Target(
-        place,
-        pool,
-        name,
-        chunks,
-        options.get("fillvalue"),
-        compression,
-        arguments.compression_level(compression, level),
-        attrs,
-        bool(options.get("overwrite")),
-        _resume(options.get("resume")),
-        check,
-        growing,
-    )
-
-
-def _resume(value: object) -> bool | Literal["trust"]:
-    if isinstance(value, str) and value != "trust":
-        raise ValueError(f"resume must be True, False or 'trust', not {value!r}")
-    return "trust" if isinstance(value, str) else bool(value)
+        asked = like.chunks if options.get("chunks") is None else options["chunks"]
+        chunks = (max(int(arguments.per_axis(asked, len(chunks), "chunks")[0]), chunks[0]), *chunks[1:])
+    level = arguments.compression_level(compression, level)
+    if isinstance(resume := options.get("resume"), str) and resume != "trust":
+        raise ValueError(f"resume must be True, False or 'trust', not {resume!r}")
+    fill, overwrite = options.get("fillvalue"), bool(options.get("overwrite"))
+    return Target(place, pool, name, chunks, fill, compression, level, growing, overwrite, resume or False)
 
 
 def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:

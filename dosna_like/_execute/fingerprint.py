@@ -18,8 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Tiling, grow
-from dosna_like._execute.identity import values_crc
+from dosna_like._execute.identity import tile_checksums
 from dosna_like._graph.arrays import is_sliceable, wrap_array
 from dosna_like._graph.derived import Derived, graph, operands, outline
 from dosna_like.storage import Source
@@ -147,11 +146,7 @@ def _of_array(array: Any) -> Iterable[object]:
 
 
 def _of_source(source: Source) -> tuple[object, ...]:
-    shape, dtype = source.layout.shape, source.layout.dtype
-    if stamp := source.stamp():
-        return shape, str(dtype), stamp
-    tiles = Tiling(shape, grow(source.layout.chunks, shape, 4 * MIB // dtype.itemsize))
-    return shape, str(dtype), [values_crc(source.peek(region)) for region in tiles]
+    return source.layout.shape, str(source.layout.dtype), source.stamp() or tile_checksums(source)
 
 
 def _version(module: str) -> str:

@@ -11,8 +11,9 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.runner import joined, run
 from dosna_like._execute.sinks import Sink
 from dosna_like._graph.derived import computes
-from dosna_like._graph.reduced import collapsed, scan_blocks
+from dosna_like._graph.reduced import collapsed
 from dosna_like._graph.statistics import MergeTree, Nodes
+from dosna_like._plan.blocks import scan_blocks
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")

@@ -1,23 +1,31 @@
 """Whether two arrays are the same: on two ranks, or in a run and the one that resumes it.
 
 A source shows it by its `origin` between ranks, and by its `stamp` between runs. Where those prove nothing,
-every value is checksummed. Nothing is taken for the same on a sample.
+every value is checksummed. Nothing is taken for the same on a sample. Another library's array may be slow to
+read, so once the ranks have compared all of one, they only look for changes, each in its own share.
 """
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 
 import imagecodecs
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Tiling, clip, grow, portion
+from dosna_like._base.grid import Array, Tiling, clip, portion
+from dosna_like._comm.group import Group
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
+from dosna_like._graph.arrays import SlicedSource
 from dosna_like._graph.derived import graph, operands, outline
 from dosna_like._graph.origins import digest, origin_of
+from dosna_like._plan.blocks import multiple_of
 from dosna_like._system.threads import in_order
 from dosna_like.storage import Source, Volume
+
+_compared: weakref.WeakKeyDictionary[Source, tuple[Group, list[int]]] = weakref.WeakKeyDictionary()
+"""The ranks that found a source to be the same, and the checksums of its tiles."""
 
 
 def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -> None:
@@ -48,8 +56,22 @@ def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -
         forms, origins = zip(*(facts[label] for facts in everyones), strict=True)
         compare(label, forms)
         if len(set(origins)) > 1 or not origins[0]:  # Each host may have its own copy of a file.
-            teams = [origin or rank for rank, origin in enumerate(origins)]
-            compare(label, _checksums(job, inputs[label], teams))
+            source, teams = inputs[label], [origin or rank for rank, origin in enumerate(origins)]
+            if not _unchanged(job, source):
+                sums, own = _checksums(job, source, teams)
+                compare(label, sums)
+                if not any(origins) and any(isinstance(node, SlicedSource) for node in graph(source)):
+                    _compared[source] = group, own
+
+
+def _unchanged(job: Job, source: Source) -> bool:
+    """Collective. Whether the ranks have compared all of a source before, and its tiles are as they were."""
+    group, before = _compared.get(source, (None, []))
+    if not all(job.group.share(group is job.group)):
+        return False
+    share = portion(len(before), job.group.rank, job.group.size)
+    now = tile_checksums(source, share, job.threads)
+    return all(job.group.share(now == before[share.start : share.stop]))
 
 
 def _form(source: Source) -> str:
@@ -70,16 +92,17 @@ def state_of(job: Job, source: Source) -> str:
         values = sorted({stamp for stamp in stamps if stamp})
     else:
         teams = [job.only_rank in (None, rank) or None for rank in range(job.group.size)]
-        values = [_checksums(job, source, teams)[holder]]
+        values = [_checksums(job, source, teams)[0][holder]]
     return digest((source.layout.shape, str(source.layout.dtype), values))
 
 
-def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
-    """Collective. Each rank's checksum. Ranks of one team hold one array, and read a part of it each."""
-    layout, rank = source.layout, job.group.rank
+def _checksums(job: Job, source: Source, teams: Sequence[object]) -> tuple[list[str], list[int]]:
+    """Collective. Each rank's checksum, and those of the tiles that this one has read.
+
+    Ranks of one team hold one array, and read a part of it each.
+    """
+    layout, rank, tiles = source.layout, job.group.rank, _tiles(source)
     check_size(dataclasses.replace(layout, chunks=clip(layout.shape, layout.shape)))  # It would never end.
-    unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
-    tiles = Tiling(layout.shape, grow(unit, layout.shape, 4 * MIB // layout.dtype.itemsize))
     team = [other for other, each in enumerate(teams) if each == teams[rank]]
     numbers = range(0) if teams[rank] is None else portion(len(tiles), team.index(rank), len(team))
     with job.group.together():
@@ -87,12 +110,24 @@ def _checksums(job: Job, source: Source, teams: Sequence[object]) -> list[str]:
         stamp = origin and numbers and source.stamp()
         found = _memory(origin, stamp, tiles.tile, numbers) if stamp else []
         if not found:
-            found += list(in_order(lambda n: values_crc(source.peek(tiles[n])), numbers, job.threads))
+            found += tile_checksums(source, numbers, job.threads)
     sums: dict[object, list[int]] = {}
     for each, part in zip(teams, job.group.share(found), strict=True):
         sums.setdefault(each, []).extend(part)
     digests = {each: digest(parts) for each, parts in sums.items()}
-    return [digests[each] for each in teams]
+    return [digests[each] for each in teams], found
+
+
+def _tiles(source: Source) -> Tiling:
+    layout = source.layout
+    unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
+    return Tiling(layout.shape, multiple_of(unit, layout, 2))
+
+
+def tile_checksums(source: Source, numbers: range | None = None, threads: int = 1) -> list[int]:
+    tiles = _tiles(source)
+    numbers = range(len(tiles)) if numbers is None else numbers
+    return list(in_order(lambda number: values_crc(source.peek(tiles[number])), numbers, threads))
 
 
 @functools.lru_cache(4096)

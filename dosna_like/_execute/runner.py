@@ -18,7 +18,7 @@ from dosna_like._execute.sweeping import prepare, with_rings
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.derived import Derived, graph, stand_ins, with_replacements
 from dosna_like._graph.together import Together
-from dosna_like._graph.views import aligned_blocks, blocks_for
+from dosna_like._plan.blocks import aligned_blocks, blocks_for
 from dosna_like._plan.costs import block_memory
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, stages_for

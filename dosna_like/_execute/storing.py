@@ -23,7 +23,7 @@ from dosna_like._graph.blockwise import Blockwise, check_one_type
 from dosna_like._graph.derived import operands, outline
 from dosna_like._graph.shaping import Filled
 from dosna_like._graph.together import Together
-from dosna_like._graph.views import blocks_for
+from dosna_like._plan.blocks import blocks_for
 from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
 from dosna_like.storage import Draft, Layout, Source, Volume
 

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,24 +16,23 @@ _MOST_CHUNKS = 1 << 31
 _MOST_COMPRESSED_CHUNKS = 1 << 28  # Their index takes about 16 bytes on the disk for each.
 
 
-@dataclass(frozen=True, eq=False)
-class Target:
+class Target(NamedTuple):
     """A name in a store, and all about the dataset to come but its shape and type."""
 
     store: Store
     pool: str
     name: str
     chunks: Shape
-    fillvalue: Any = None
+    fillvalue: Any
     """None stands for that of the source."""
-    compression: str | None = None
-    compression_opts: int | None = None
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    overwrite: bool = False
-    resume: bool | Literal["trust"] = False
+    compression: str | None
+    compression_opts: int | None
+    growing: bool
+    overwrite: bool
+    resume: bool | Literal["trust"]
+    attrs: Mapping[str, Any] = {}
     check: Callable[[], None] | None = None
     """For a result that is derived from the version that it replaces: it raises if that has changed."""
-    growing: bool = False
 
     def layout(self, like: Layout, dtype: np.dtype[Any]) -> Layout:
         check_dtype(dtype)
@@ -43,11 +41,8 @@ class Target:
             raise ValueError(f"chunks of {self.chunks} take {size_text(nbytes)}; choose ones under 2 GiB")
         asked = self.fillvalue
         fill = fill_in(like.fillvalue, dtype) if asked is None else exact_scalar(asked, dtype, "fillvalue")
-        return check_size(
-            Layout(
-                like.shape, dtype, self.chunks, fill, self.compression, self.compression_opts, self.growing
-            )
-        )
+        compression = self.compression, self.compression_opts
+        return check_size(Layout(like.shape, dtype, self.chunks, fill, *compression, self.growing))
 
 
 def check_size(layout: Layout) -> Layout:

@@ -4,11 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._base.grid import Region, Shape, Tiling, grow
+from dosna_like._base.grid import Region, Shape, Tiling
 from dosna_like._execute.job import Job
-from dosna_like._graph.blocks import SMALLEST
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.halo import read_block
+from dosna_like._plan.blocks import multiple_of
 from dosna_like.storage import Source, Store, Volume
 
 
@@ -43,7 +43,7 @@ def damaged_chunks(job: Job, name: str, source: Source) -> Verdict:
     """Collective."""
     layout = source.layout
     chunks = Tiling(layout.shape, layout.chunks)
-    blocks = Tiling(layout.shape, grow(layout.chunks, layout.shape, SMALLEST // layout.dtype.itemsize))
+    blocks = Tiling(layout.shape, multiple_of(layout.chunks, layout))
     nothing_kept = ChunkCache(0)  # A chunk that was good when it was cached proves nothing.
 
     unchecked: list[int] = []

@@ -1,17 +1,14 @@
-"""The block shapes that suit a source. They never depend on the ranks, threads or memory."""
+"""The search for a shape of tile that repeats little work."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dosna_like._base.grid import MIB, Halo, Shape, clip, grow, padded, visits, with_axis
-from dosna_like.storage import Source
+from dosna_like._base.grid import MIB, Shape, clip, grow, visits, with_axis
 
 SMALLEST = 2 * MIB
 """Below this, the cost of a block is mostly overhead."""
 LARGEST = 48 * MIB
-TOLERATED_DECODES = 3.0
-"""Per chunk. Beyond it, an input is first decoded into a scratch dataset."""
 
 _CHEAP = 1.3
 
@@ -23,10 +20,6 @@ class Cost(NamedTuple):
     """The work, over that of doing all at once."""
     nbytes: int
     """Of the largest array for one block."""
-
-
-def no_halo(shape: Shape) -> Halo:
-    return ((0, 0),) * len(shape)
 
 
 def plan_blocks(
@@ -51,47 +44,3 @@ def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest:
             break
         now, blocks = best
     return blocks
-
-
-def cheap_blocks(
-    shape: Shape,
-    chunks: Shape,
-    itemsize: int,
-    cost: Callable[[Shape], Cost],
-    smallest: int | None = None,
-    seed: Shape | None = None,
-) -> Shape:
-    """Whole output chunks, unless blocks that grow from `seed` save much work or memory."""
-    least = (SMALLEST if smallest is None else smallest) // itemsize
-    aligned = widened(shape, grow(chunks, shape, least), cost)
-    own = cost(aligned)
-    if own.repeats <= 2.5 and own.nbytes <= 4 * LARGEST:
-        return aligned
-    free = widened(shape, grow(clip(seed or [16] * len(shape), shape), shape, least), cost)
-    # Unaligned blocks pass through a scratch dataset, which costs about as much as reading once more.
-    other = cost(free)
-    return free if own.nbytes > 4 * other.nbytes or other.repeats + 1.5 < own.repeats else aligned
-
-
-def _rereads(shape: Shape, blocks: Shape, halo: Halo) -> float:
-    sides = zip(shape, blocks, halo, strict=True)
-    return math.prod(min(n, block + sum(depth)) / block if block < n else 1.0 for n, block, depth in sides)
-
-
-def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest: int | None = None) -> Shape:
-    """Blocks for a stencil: whole output chunks, unless those are too thin to carry the halo."""
-
-    def cost(blocks: Shape) -> Cost:
-        return Cost(_rereads(shape, blocks, halo), math.prod(padded(blocks, halo)) * itemsize)
-
-    return cheap_blocks(shape, chunks, itemsize, cost, smallest, tuple(1 + sum(depth) for depth in halo))
-
-
-def copy_blocks(source: Source, chunks: Shape) -> Shape:
-    """Blocks of whole output chunks that, memory permitting, hold whole input chunks too."""
-    layout = source.layout
-    if source.decodes:
-        blocks = plan_blocks(layout.shape, chunks, layout.dtype.itemsize, layout.chunks)
-        if visits(layout.shape, layout.chunks, blocks) <= TOLERATED_DECODES:
-            return blocks
-    return plan_blocks(layout.shape, chunks, layout.dtype.itemsize)

@@ -1,6 +1,5 @@
 """Sources that call a user's function for each block."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -24,7 +23,6 @@ from dosna_like._base.grid import (
     default_chunks,
     enclosing,
     extent,
-    grow,
     padded,
     region_text,
     whole,
@@ -39,8 +37,8 @@ Casting: TypeAlias = Literal["open", "any", "fitting", "same_kind"]
 floats for integers. With "open" they stay as they are, and the type is a guess: only storing can use that."""
 Follows: TypeAlias = tuple[int | None, ...]
 """For each axis of a result, the axis of the input that it is; None if it is new, or has another length."""
-_GROUP = MIB // 2
-_FEWEST_GROUPS = 8192  # So that the ranks stay evenly loaded, and a resumed run repeats little.
+GROUP = MIB // 2
+"""The bytes of tiny blocks that are read and written at once."""
 
 
 class Blocking(NamedTuple):
@@ -77,7 +75,8 @@ class Blocking(NamedTuple):
 
     def layout(self, like: Layout, shape: Shape, dtype: np.dtype[Any], follows: Follows) -> Layout:
         """Of a result. Raises unless each axis that it changes or drops is whole in every block."""
-        if follows == tuple(range(len(self.shape))):
+        blocks = self.result_blocks(shape, follows)
+        if follows == tuple(range(len(self.shape))) and not self.turns(like.chunks):
             return derived_layout(like, shape, dtype, like.chunks)
         for axis in sorted(set(range(len(self.shape))) - set(follows)):
             if self.blocks[axis] < self.shape[axis] or any(self.halo[axis]):
@@ -85,9 +84,16 @@ class Blocking(NamedTuple):
                     f"shape={shape} changes or drops axis {axis} of {self.shape}, so each block must hold "
                     "all of that axis, with no halo; pass -1 for it in blocks=, and 0 in halo="
                 )
-        blocks = self.result_blocks(shape, follows)
         fits = math.prod(blocks) * dtype.itemsize <= 16 * MIB
         return derived_layout(like, shape, dtype, blocks if fits else default_chunks(blocks, dtype.itemsize))
+
+    def turns(self, chunks: Shape) -> bool:
+        """Whether the blocks and the chunks each hold an axis whole that the others cut."""
+        in_blocks, in_chunks = (
+            {axis for axis, length in enumerate(self.shape) if tile[axis] >= length}
+            for tile in (self.blocks, chunks)
+        )
+        return bool(in_blocks - in_chunks and in_chunks - in_blocks)
 
     def result_blocks(self, shape: Shape, follows: Follows) -> Shape:
         return clip([n if a is None else self.blocks[a] for a, n in zip(follows, shape, strict=True)], shape)
@@ -149,23 +155,13 @@ class Blockwise(Derived):
         self.casting, self._with_region = casting, with_region
         unchanged = tuple(range(len(blocking.shape)))
         self._follows = unchanged if follows is None else follows
-        self._changed = self._follows != unchanged
-        self._tiling = Tiling(layout.shape, blocking.result_blocks(layout.shape, self._follows))
+        self.reshapes = self._follows != unchanged
+        self.tile: Shape = blocking.result_blocks(layout.shape, self._follows)
+        self._tiling = Tiling(layout.shape, self.tile)
         self.decodes, self.overlaps = True, any(map(any, blocking.halo))
 
-    def blocks(self, chunks: Shape) -> Shape:
-        """Very many tiny blocks go in groups, each of which is read and written at once."""
-        tiling = self._tiling
-        itemsize = max(each.layout.dtype.itemsize for each in (self, *self.inputs))
-        size = min(len(tiling) // _FEWEST_GROUPS * math.prod(tiling.tile), _GROUP // itemsize)
-        return tiling.tile if self._changed else grow(tiling.tile, tiling.shape, size)
-
-    @functools.cached_property
-    def read_chunks(self) -> Shape:
-        return self._tiling.tile
-
     def effort(self, region: Region) -> int:
-        return cells(enclosing(region, self._tiling.tile, self.layout.shape))
+        return cells(enclosing(region, self.tile, self.layout.shape))
 
     def work_bytes(self, region: Region) -> int:
         """One block's arguments."""
@@ -180,7 +176,7 @@ class Blockwise(Derived):
 
     def needs(self, region: Region) -> Iterator[Need]:
         shape, _, halo, boundary, _ = self._blocking
-        block = self._block_of(enclosing(region, self._tiling.tile, self.layout.shape))
+        block = self._block_of(enclosing(region, self.tile, self.layout.shape))
         for number, source in enumerate(self.inputs if cells(block) else ()):
             for part in regions_with_halo(source.layout.shape, block, halo, [boundary] * len(shape)):
                 yield number, part
@@ -195,7 +191,7 @@ class Blockwise(Derived):
         """One block goes to the sink as the function gave it, though the function may reuse that array."""
         if (found := self._tiling.locate(region)) and self._tiling[found[0]] == region:
             return [(region, self._block(region, inputs, losses))]
-        if cells(region) <= _GROUP and not self._changed and self._tiling.aligned(region):
+        if cells(region) <= GROUP and not self.reshapes and self._tiling.aligned(region):
             return [(region, self._group(region, inputs, losses))]
         return super().parts(region, inputs, losses, chunks)
 
@@ -278,7 +274,7 @@ class Blockwise(Derived):
         return [Dimension() if axis is None else inputs[0][axis] for axis in self._follows]
 
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
-        whole = inputs[0] if inputs else set()
+        whole = inputs[0] if inputs and not self._blocking.turns(self.inputs[0].layout.chunks) else set()
         return {place for place, axis in enumerate(self._follows) if axis is None or axis in whole}
 
     def functions(self) -> Sequence[Callable[..., Any]]:

@@ -66,7 +66,7 @@ class Derived(Source, Cached):
     tolerated = 3.0
     """How often its average cell may be computed before a pass through scratch is cheaper."""
     tile: Shape | None = None
-    """If set, it is computed only in whole tiles of this shape, so those are its blocks."""
+    """If set, it is computed in whole tiles of this shape, so the plan takes those as its blocks."""
     smallest_block: int | None = None
     """In bytes, if the usual least is too small for it."""
 
@@ -137,20 +137,12 @@ class Derived(Source, Cached):
         """In how many pieces a region is computed, if `needs` names the reads of only one of them."""
         return 1
 
-    def blocks(self, chunks: Shape) -> Shape:
-        """The blocks in which to compute all of it, for a sink that likes multiples of `chunks`."""
-        if self.tile:
-            return self.tile
-        if not self.computes:
-            return planning.copy_blocks(self, chunks)
-        smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(self)) or None
-        itemsize = max(node.layout.dtype.itemsize for node in graph(self))
-        return planning.cheap_blocks(self.layout.shape, chunks, itemsize, self.cost, smallest)
-
     @functools.cached_property
     def read_chunks(self) -> Shape:
-        """The least multiple of its chunks that is worth computing alone."""
+        """The least part that is worth computing alone: a tile, or a multiple of its chunks."""
         layout = self.layout
+        if self.tile is not None:
+            return self.tile
         return planning.widened(layout.shape, layout.chunks, self.cost) if self.computes else layout.chunks
 
     def cost(self, blocks: Shape) -> planning.Cost:

@@ -80,6 +80,10 @@ def regions_with_halo(own: Shape, region: Region, halo: Halo, modes: Sequence[st
     return itertools.product(*axes)
 
 
+def no_halo(shape: Shape) -> Halo:
+    return ((0, 0),) * len(shape)
+
+
 def inside(region: Region, halo: Halo, shape: Shape) -> Halo:
     """The part of a block's halo that lies within the array."""
     return tuple(

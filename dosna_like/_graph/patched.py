@@ -91,13 +91,10 @@ class Patched(Derived):
 
     def __init__(self, source: Source, log: Source, runs: Array, blocks: Shape) -> None:
         super().__init__([source, log], source.layout)
-        self._tiling = Tiling(source.layout.shape, blocks)
+        self.tile, self._tiling = blocks, Tiling(source.layout.shape, blocks)
         self._runs = runs[runs[:, 0].argsort(kind="stable")]
         self._numbers = self._runs[:, 0].copy()
         self.cell_bytes = 2 * source.layout.dtype.itemsize
-
-    def blocks(self, chunks: Shape) -> Shape:
-        return self._tiling.tile
 
     def effort(self, region: Region) -> int:
         return cells(self.needs(region)[0][1])

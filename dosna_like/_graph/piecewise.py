@@ -16,14 +16,11 @@ from dosna_like._base.grid import (
     enclosing,
     middle_part,
     relative,
-    visits,
 )
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.losses import Losses
 from dosna_like.storage import Layout, Source
-
-_MOST_PIECES = 64  # In a block. Larger blocks could leave ranks without work.
 
 
 class Piecewise(Derived):
@@ -34,8 +31,8 @@ class Piecewise(Derived):
 
     def __init__(self, source: Source, layout: Layout, smallest: Shape) -> None:
         super().__init__([source], layout)
-        self._piece = clip(layout.shape, layout.shape)  # So that `cost` sees each candidate in one piece.
-        self._piece = planning.widened(layout.shape, clip(smallest, layout.shape), self.cost)
+        self.piece = clip(layout.shape, layout.shape)  # So that `cost` sees each candidate in one piece.
+        self.piece = planning.widened(layout.shape, clip(smallest, layout.shape), self.cost)
 
     @abstractmethod
     def reads(self, piece: Region) -> Iterable[Region]:
@@ -47,7 +44,7 @@ class Piecewise(Derived):
 
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
         out = self._room(region, out)
-        for piece in cut(region, self._piece):
+        for piece in cut(region, self.piece):
             self.fill(piece, inputs[0], losses, at(out, relative(piece, region)))
         return out
 
@@ -56,32 +53,25 @@ class Piecewise(Derived):
 
     def typical_piece(self, region: Region) -> Region:
         """The piece in the middle of a region, which stands for all in planning."""
-        return middle_part(region, self._piece, self.layout.shape)
+        return middle_part(region, self.piece, self.layout.shape)
 
     def piece_count(self, region: Region) -> int:
-        sides = zip(region, self._piece, strict=True)
+        sides = zip(region, self.piece, strict=True)
         return math.prod(-(-part.stop // step) - part.start // step for part, step in sides)
 
     def effort(self, region: Region) -> int:
         """A part of a piece counts by the share of the piece's input that it reads, if that is more."""
         shape, part = self.layout.shape, self.typical_piece(region)
-        if self._piece == clip(shape, shape):
+        if self.piece == clip(shape, shape):
             return cells(region)
-        piece = enclosing(part, self._piece, shape)
+        piece = enclosing(part, self.piece, shape)
         share = sum(map(cells, self.reads(part))) / max(1, sum(map(cells, self.reads(piece))))
         return max(cells(region), int(self.piece_count(region) * cells(piece) * share))
 
-    def blocks(self, chunks: Shape) -> Shape:
-        """Whole chunks, unless those would cut the pieces thin or hold very many of them."""
-        aligned = self._covering_pieces(chunks)
-        thin = visits(self.layout.shape, self._piece, aligned) > planning.TOLERATED_DECODES
-        return self._piece if thin or math.prod(aligned) > _MOST_PIECES * math.prod(self._piece) else aligned
-
     @functools.cached_property
     def read_chunks(self) -> Shape:
-        return self._covering_pieces(self.layout.chunks)
-
-    def _covering_pieces(self, chunks: Shape) -> Shape:
-        """A multiple of `chunks` that cuts through few pieces."""
+        """A multiple of its chunks that cuts through few pieces."""
         layout = self.layout
-        return planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize, self._piece, smallest=0)
+        return planning.plan_blocks(
+            layout.shape, layout.chunks, layout.dtype.itemsize, self.piece, smallest=0
+        )

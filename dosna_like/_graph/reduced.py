@@ -1,14 +1,11 @@
 """Reductions along axes as sources, for results that need not fit in memory."""
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from dosna_like._base.geometry import Dimension
 from dosna_like._base.grid import (
@@ -28,60 +25,14 @@ from dosna_like._base.grid import (
     whole,
 )
 from dosna_like._graph import blocks as planning
-from dosna_like._graph.derived import Derived, Need, computes, placed
+from dosna_like._graph.derived import Derived, Need, placed
 from dosna_like._graph.losses import Losses
 from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic
-from dosna_like._graph.views import blocks_for, converted, rearranged
 from dosna_like.storage import Layout, Source
 
-Axis: TypeAlias = int | tuple[int, ...] | None
 LARGE_RESULT = 1 << 20
 """Cells. A result that has more is in memory whole only if it is asked for."""
-_DEPTH, _MOST_CELLS = 32, 1 << 22
 _LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
-
-
-class Reduction(NamedTuple):
-    """The arguments of `sum` and its kin."""
-
-    name: str
-    axis: Axis
-    skipna: bool
-    keepdims: bool
-    ddof: float = 0
-    q: Any = None
-
-    def of(self, source: Source) -> Source:
-        name, shape = self.name, source.layout.shape
-        axis: Any = self.axis
-        axis = operator.index(axis) if name.startswith("arg") and axis is not None else axis
-        axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
-        if name in ("median", "percentile"):
-            result: Source = self._percentiles(source, axes)
-        else:
-            check_numeric(source, f"{name}()")
-            if name in ("min", "max", "argmin", "argmax") and any(shape[axis] == 0 for axis in axes):
-                raise ValueError(f"{name}() has no value along an empty axis; the shape is {shape}")
-            result = Reduced(source, name, axes, self.skipna, self.ddof)
-        ndim = len(result.layout.shape)
-        kept = [place for place in range(ndim) if place - ndim + len(shape) not in axes]
-        return result if self.keepdims else rearranged(result, kept)
-
-    def _percentiles(self, source: Source, axes: Shape) -> Source:
-        q, median = self.q, self.name == "median"
-        if q is None and not median:
-            raise TypeError("q must be a number or an array of numbers, not None")
-        if median and source.layout.dtype.kind == "b":
-            source = converted(source, np.dtype(np.uint8))
-        if (dtype := check_numeric(source, f"{self.name}()", "iuf")).itemsize > 8:
-            raise TypeError(f"{self.name}() is not defined for the type {dtype}")
-        fractions = np.asarray(np.true_divide(50 if median else q, 100, dtype=np.float64))
-        if not ((fractions >= 0) & (fractions <= 1)).all():
-            raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
-        # NumPy keeps a float type for a plain number, and gives float64 otherwise.
-        keeps_type = dtype.kind == "f" and (median or type(q) in (int, float))
-        wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), median)
-        return Percentiles(source, axes, wanted, self.skipna)
 
 
 def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[Any]:
@@ -89,18 +40,6 @@ def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[A
     if dtype.kind not in kinds:
         raise TypeError(f"{call} is not defined for the type {dtype}")
     return dtype.newbyteorder("=")
-
-
-def scan_blocks(source: Source, axes: Sequence[int] = ()) -> Shape:
-    """Blocks for a reduction, which are long in `axes` first."""
-    layout = source.layout
-    order = sorted(range(len(layout.shape)), key=lambda axis: (axis not in axes, -axis))
-    blocks = grow(layout.chunks, layout.shape, planning.SMALLEST // 2, order)
-    # Merging partial results costs as much as many cells do, so each should stand for many.
-    deep = min(_DEPTH * math.prod(collapsed(blocks, axes)), _MOST_CELLS)
-    if deep > math.prod(blocks):
-        blocks = grow(blocks, layout.shape, deep, sorted(axes, reverse=True))
-    return blocks_for(source, blocks) if computes(source) else blocks
 
 
 def collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -133,22 +72,24 @@ class AlongAxes(Derived):
 class Reduced(AlongAxes):
     """A statistic. It streams through the reduced axes, a block at a time."""
 
-    def __init__(self, source: Source, name: str, axes: Shape, skipna: bool, ddof: float) -> None:
+    def __init__(
+        self, source: Source, name: str, axes: Shape, skipna: bool, ddof: float, leaves: Shape
+    ) -> None:
         self._how, layout = (name, source.layout, axes, skipna, ddof), source.layout
         one = (1,) * len(layout.shape)
         with np.errstate(all="ignore"):
             method = self.method()
             dtype = np.asarray(method.result(method.of_block(np.zeros(one, layout.dtype), whole(one)))).dtype
         super().__init__(source, axes, dtype)
-        scan, others = scan_blocks(source, axes), [axis for axis in range(len(one)) if axis not in axes]
-        self.leaves = scan
+        others = [axis for axis in range(len(one)) if axis not in axes]
+        self.leaves = leaves
         """The blocks of the input whose results are merged. The bits depend on them alone."""
-        self._tile = collapsed(scan, axes)
-        self._steps = Tiling(collapsed(layout.shape, others), collapsed(scan, others))
+        self.piece = collapsed(leaves, axes)
+        self._steps = Tiling(collapsed(layout.shape, others), collapsed(leaves, others))
         if self.is_large:  # Small chunks leave many ranks something to do.
-            chunks = grow(self._tile, self.layout.shape, 1 << 16)
+            chunks = grow(self.piece, self.layout.shape, 1 << 16)
             self.layout = dataclasses.replace(self.layout, chunks=chunks)
-        in_work = math.prod(scan) + len(self._steps).bit_length() * math.prod(self._tile)
+        in_work = math.prod(leaves) + len(self._steps).bit_length() * math.prod(self.piece)
         self._work_bytes = 24 * in_work
 
     def work_bytes(self, region: Region) -> int:
@@ -157,12 +98,9 @@ class Reduced(AlongAxes):
     def method(self) -> Statistic:
         return statistic(*self._how)
 
-    def blocks(self, chunks: Shape) -> Shape:
-        return planning.plan_blocks(self.layout.shape, chunks, 1, self._tile, smallest=0)
-
     def needs(self, region: Region) -> list[Need]:
         """One block stands for all, which are read one by one."""
-        first = next(cut(region, self._tile))
+        first = next(cut(region, self.piece))
         return [(0, self._across(first, self._steps[len(self._steps) // 2]))] if len(self._steps) else []
 
     def share_of(self, position: int) -> float:
@@ -171,7 +109,7 @@ class Reduced(AlongAxes):
     @np.errstate(all="ignore")
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
         method, source, out = self.method(), inputs[0], self._room(region, out)
-        for piece in cut(region, self._tile):
+        for piece in cut(region, self.piece):
             tree: MergeTree[Partial] = MergeTree(len(self._steps), method.merge)
             for number, along in enumerate(list(self._steps) or [whole(source.layout.shape)]):
                 part = self._across(piece, along)
@@ -194,22 +132,13 @@ class Percentiles(AlongAxes):
         like = source.layout
         self.sorts = len(axes) < len(like.shape) and self._count * like.dtype.itemsize <= _LONGEST_SORTED
         """False if a collective call must search for the values instead."""
-        self.cell_bytes = 64 + self._count * (source.layout.dtype.itemsize + 1) // max(
-            1, wanted.fractions.size
-        )
-
-    def blocks(self, chunks: Shape) -> Shape:
-        return self.read_chunks
-
-    @functools.cached_property
-    def read_chunks(self) -> Shape:
-        """Whole chunks of the input, if those fit in a block. Otherwise, long runs of its last axes."""
-        like, lead = self.inputs[0].layout, self.wanted.fractions.shape
-        shape, line = collapsed(like.shape, self.axes), max(1, self._count) * like.dtype.itemsize
-        unit = clip(like.chunks, shape)
+        self.cell_bytes = 64 + self._count * (like.dtype.itemsize + 1) // max(1, wanted.fractions.size)
+        # A tile takes whole chunks of the input if those fit, and else long runs of its last axes.
+        shape, line = collapsed(like.shape, axes), max(1, self._count) * like.dtype.itemsize
+        unit, lead = clip(like.chunks, shape), wanted.fractions.shape
         if math.prod(unit) * line > planning.LARGEST:
             unit = grow((1,) * len(unit), unit, max(1, 8 * MIB // line))
-        return clip(lead, lead) + grow(unit, shape, planning.SMALLEST // line)
+        self.tile = clip(lead, lead) + grow(unit, shape, planning.SMALLEST // line)
 
     def needs(self, region: Region) -> list[Need]:
         return [(0, self._across(region, whole(self.inputs[0].layout.shape)))] if self._count else []

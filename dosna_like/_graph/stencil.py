@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from dosna_like._base.grid import Halo, Region, Shape, extent, padded
-from dosna_like._graph.blocks import halo_blocks
-from dosna_like._graph.derived import Derived, Need, computes
+from dosna_like._base.grid import Halo, Region, extent, padded
+from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.halo import regions_with_halo
 from dosna_like.storage import Layout, Source
 
@@ -23,11 +22,6 @@ class Stencil(Derived):
 
     def needs(self, region: Region) -> Iterator[Need]:
         return ((0, part) for part in regions_with_halo(self.layout.shape, region, self.halo, self.modes))
-
-    def blocks(self, chunks: Shape) -> Shape:
-        if computes(self.inputs[0]):
-            return super().blocks(chunks)
-        return halo_blocks(self.layout.shape, chunks, self.itemsize, self.halo, self.smallest_block)
 
     def work_bytes(self, region: Region) -> int:
         return (self.itemsize + self.cell_bytes) * math.prod(padded(extent(region), self.halo))

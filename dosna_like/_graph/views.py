@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like._base.geometry import Dimension, Geometry
-from dosna_like._base.grid import Array, Region, Shape, clip, divides
-from dosna_like._graph import blocks as planning
+from dosna_like._base.grid import Array, Region, Shape, clip
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
@@ -82,15 +81,6 @@ class View(Transparent):
         out = self._room(region, out)
         read_outer(inputs[0], self._picks_for(region), out[self._key].transpose(self._order), self._grain)
         return out
-
-    def blocks(self, chunks: Shape) -> Shape:
-        """Mere reordering leaves the choice to the source."""
-        source, shape = self.inputs[0], self.inputs[0].layout.shape
-        if not self.computes or any(len(pick) != n for pick, n in zip(self.picks, shape, strict=True)):
-            return super().blocks(chunks)
-        asked = dict(zip(self.axes, chunks, strict=True))
-        found = blocks_for(source, tuple(asked.get(axis, 1) for axis in range(len(shape))))
-        return tuple(1 if axis is None else found[axis] for axis in self.axes)
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         return [Dimension() if a is None else inputs[0][a].picked(self.picks[a]) for a in self.axes]
@@ -221,9 +211,6 @@ class Cast(Transparent):
         values = inputs[0].peek(region)
         return values if self.selects else placed(losses.converted(values, self.layout.dtype), out)
 
-    def blocks(self, chunks: Shape) -> Shape:
-        return blocks_for(self.inputs[0], chunks)
-
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
         return inputs[0] if self.layout.chunks == self.inputs[0].layout.chunks else set()
 
@@ -251,19 +238,6 @@ class Relocated(Cast, locating.Located):
         return self._geometry
 
 
-def aligned_blocks(source: Source, unit: Shape) -> Shape:
-    """For a sink that takes nothing but multiples of `unit`."""
-    shape, itemsize = source.layout.shape, source.layout.dtype.itemsize
-    if computes(source) and divides(unit, blocks := blocks_for(source, unit), shape):
-        return blocks
-    return planning.plan_blocks(shape, unit, itemsize, smallest=2 * planning.SMALLEST)
-
-
-def blocks_for(source: Source, chunks: Shape) -> Shape:
-    """The blocks in which to read all of a source, for a sink that likes multiples of `chunks`."""
-    return source.blocks(chunks) if isinstance(source, Derived) else planning.copy_blocks(source, chunks)
-
-
 def converted(source: Source, dtype: np.dtype[Any]) -> Source:
     layout = source.layout
     return (
@@ -279,11 +253,3 @@ def rechunked(source: Source, chunks: Shape) -> Source:
         return ArraySource(source.as_array(), chunks)
     layout = source.layout
     return source if chunks == layout.chunks else Cast(source, dataclasses.replace(layout, chunks=chunks))
-
-
-def for_reading(source: Source) -> Source:
-    """Readers split their work by chunk, so a computed source gets chunks that are worth computing alone."""
-    found = rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
-    if isinstance(found, Derived):
-        found.read_chunks = found.layout.chunks
-    return found

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from dosna_like._graph.derived import Derived, graph, with_replacements
 from dosna_like._graph.elementwise import Elementwise
-from dosna_like._graph.reduced import AlongAxes, Percentiles, Reduced, scan_blocks
+from dosna_like._graph.reduced import AlongAxes, Percentiles, Reduced
 from dosna_like._graph.together import Together
 from dosna_like._graph.views import Cast
+from dosna_like._plan.blocks import scan_blocks
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, kept, stages_for
 from dosna_like.storage import Source

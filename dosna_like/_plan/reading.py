@@ -4,7 +4,16 @@ import math
 
 from dosna_like._base.grid import Region, cells, enclosing, extent, grid_shape, middle_part
 from dosna_like._graph.derived import Derived, demands
+from dosna_like._graph.views import rechunked
 from dosna_like.storage import Source
+
+
+def for_reading(source: Source) -> Source:
+    """Readers split their work by chunk, so a computed source gets chunks that are worth computing alone."""
+    found = rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
+    if isinstance(found, Derived):
+        found.read_chunks = found.layout.chunks
+    return found
 
 
 def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Region] | None:

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dosna_like._base.grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
-from dosna_like._graph import blocks as planning
 from dosna_like._graph.blockwise import Blockwise
 from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
 from dosna_like._graph.together import Together
-from dosna_like._graph.views import aligned_blocks, blocks_for
 from dosna_like._plan import costs
+from dosna_like._plan.blocks import TOLERATED_DECODES, aligned_blocks, blocks_for, multiple_of, own_blocks
 from dosna_like._plan.resources import Place, Resources, Temporary
 from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep, grain_of
 from dosna_like.storage import Layout, Source
@@ -61,15 +60,14 @@ def stages_for(
     if not math.prod(source.layout.shape):
         return [Stage(source, blocks, None, makes)]
     while True:
-        stage = Stage(
-            source, own := _fitting(source, blocks, unit, resources), _sweep(source, own, resources), makes
-        )
+        own = _fitting(source, blocks, unit, resources)
+        stage = Stage(source, own, _sweep(source, own, resources), makes)
         if not (node := _wasteful(stage, resources)):
             return [*earlier, stage]
         place, asked = resources.place_for(node.layout.nbytes), _asked_of(node, stage)
         assert place
         if node is source and unit and not computes(node):
-            made, blocks = _long_runs(node.layout, _own_blocks(node), blocks, place, resources)
+            made, blocks = _long_runs(node.layout, own_blocks(node), blocks, place, resources)
             earlier += kept(node, place, resources, made, blocks)
         else:
             earlier += kept(node, place, resources, None, asked)
@@ -88,7 +86,7 @@ def kept(
     """Stages whose last keeps all of a source, for reads of about the shape `asked`."""
     layout = source.layout
     resources = resources.less(Temporary(layout, place))
-    blocks = _fitting(source, blocks or _own_blocks(source), grain_of(source), resources)
+    blocks = _fitting(source, blocks or own_blocks(source), grain_of(source), resources)
     chunks = layout.chunks if place == "every rank" else _tiles(layout, blocks, asked or blocks)
     return stages_for(source, blocks, resources, None, Temporary(scratch_layout(layout, chunks), place))
 
@@ -113,7 +111,7 @@ def stages_to_store(
             return stages_for(source, blocks, resources, chunks if aligned else None)
         # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
         place: Place = "memory" if layout.nbytes <= resources.pooled and not resumes else "scratch"
-        last = planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize)
+        last = multiple_of(chunks, layout)
         if resumes:  # The next run must find the same chunks.
             stages = stages_for(
                 source, blocks, resources, None, Temporary(scratch_layout(layout, blocks), place)
@@ -124,9 +122,7 @@ def stages_to_store(
         return [*stages, Stage(stages[-1].makes, last, regroups=True)]
 
     def in_chunks(resources: Resources) -> list[Stage]:
-        return stages_for(
-            source, planning.plan_blocks(layout.shape, chunks, layout.dtype.itemsize), resources
-        )
+        return stages_for(source, multiple_of(chunks, layout), resources)
 
     if isinstance(source, Blockwise) or not can_sweep(source) or is_small(source, resources):
         return in_own_blocks(resources)
@@ -145,15 +141,6 @@ def _time(stages: list[Stage], ranks: int) -> float:
 
 def scratch_layout(layout: Layout, chunks: Shape) -> Layout:
     return Layout(layout.shape, layout.dtype, chunks, np.zeros((), layout.dtype)[()])
-
-
-def _own_blocks(source: Source) -> Shape:
-    layout = source.layout
-    if computes(source):
-        return blocks_for(source, layout.chunks)
-    return planning.plan_blocks(
-        layout.shape, layout.chunks, layout.dtype.itemsize, smallest=4 * planning.SMALLEST
-    )
 
 
 def _fits(source: Source, blocks: Shape, resources: Resources) -> bool:
@@ -212,7 +199,7 @@ def _tolerance(node: Source, resources: Resources) -> float:
     if not node.decodes or place in (None, "every rank"):
         return math.inf
     # The ranks share the bandwidth of one file system, while that of their memory adds up.
-    return 1.1 + 1 / resources.ranks if place == "memory" else planning.TOLERATED_DECODES
+    return 1.1 + 1 / resources.ranks if place == "memory" else TOLERATED_DECODES
 
 
 def _asked_of(node: Source, stage: Stage) -> Shape | None:

@@ -140,8 +140,8 @@ def _steps(source: Source) -> list[Derived]:
 
 def grain_of(node: Source) -> Shape:
     """A source is computed or decoded in multiples of this."""
-    if isinstance(node, Blockwise):
-        return node.read_chunks
+    if isinstance(node, Derived) and node.tile is not None:
+        return node.tile
     return node.layout.chunks if node.decodes and not computes(node) else (1,) * len(node.layout.shape)
 
 

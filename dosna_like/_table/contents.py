@@ -11,7 +11,7 @@ from dosna_like._base.errors import suggestion
 from dosna_like._base.grid import MIB, Array, Region, whole
 from dosna_like._base.spans import read_box
 from dosna_like._dataset import Expression
-from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.readable import slot_of
 from dosna_like._dataset.slots import Slot
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job

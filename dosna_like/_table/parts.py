@@ -5,7 +5,7 @@ from typing import Any
 
 from dosna_like._base.errors import DatasetNotFoundError
 from dosna_like._base.grid import KIB, Array
-from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.readable import slot_of
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table.columns import Column, Grain, Nested, Part, Plain, Reading

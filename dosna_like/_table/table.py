@@ -12,7 +12,7 @@ from dosna_like._base.errors import NoColumnError, listing
 from dosna_like._base.grid import Array, portion
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, arguments
-from dosna_like._dataset.expression import html_table
+from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
 from dosna_like._system.threads import in_order

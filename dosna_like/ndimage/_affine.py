@@ -12,7 +12,7 @@ from dosna_like._base.geometry import Dimension
 from dosna_like._base.grid import Array, Halo, Region, Shape, cells, clip, extent
 from dosna_like._base.spans import c_strides
 from dosna_like._graph import blocks as planning
-from dosna_like._graph.halo import fill_outside, read_block, regions_with_halo
+from dosna_like._graph.halo import fill_outside, no_halo, read_block, regions_with_halo
 from dosna_like._graph.losses import Losses
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like.ndimage import _splines
@@ -171,7 +171,7 @@ class Affine(Piecewise):
             with np.errstate(invalid="ignore"):  # A constant border is not yet filled.
                 parts.append(part.astype(self._cell, copy=False))
             if mode == "constant":
-                fill_outside(parts[-1], halo, planning.no_halo(self._lengths), self._cval)
+                fill_outside(parts[-1], halo, no_halo(self._lengths), self._cval)
         for axis in (axis for axis in reversed(range(len(runs))) if len(runs[axis]) == 2):
             parts = [np.concatenate(pair, axis) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]

@@ -23,9 +23,9 @@ from dosna_like._base.spans import c_strides
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import run
 from dosna_like._execute.sinks import Sink
-from dosna_like._graph.blocks import halo_blocks
 from dosna_like._graph.derived import Derived, Need, Parts
 from dosna_like._graph.losses import Losses
+from dosna_like._plan.blocks import halo_blocks
 from dosna_like.ndimage import _bits
 from dosna_like.ndimage._interim import Interim
 from dosna_like.storage import Draft, Layout, Source

@@ -29,7 +29,8 @@ from dosna_like._base.grid import (
 from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
 from dosna_like._graph.losses import Losses
-from dosna_like._graph.views import blocks_for, converted
+from dosna_like._graph.views import converted
+from dosna_like._plan.blocks import blocks_for
 from dosna_like.ndimage import _parabolas
 from dosna_like.ndimage._interim import staged
 from dosna_like.storage import Layout, Source

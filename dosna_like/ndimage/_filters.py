@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._base.grid import Array
 from dosna_like._dataset.arguments import is_sequence, per_axis
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._general import scipy_filter

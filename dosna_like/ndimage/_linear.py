@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import Options
 from dosna_like.ndimage._combined import Combination
 from dosna_like.ndimage._flat_blocks import Window

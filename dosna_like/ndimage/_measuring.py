@@ -13,7 +13,7 @@ from dosna_like._execute.folding import Folding, fold_along
 from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.losses import Losses
-from dosna_like._graph.reduced import scan_blocks
+from dosna_like._plan.blocks import scan_blocks
 from dosna_like.ndimage import _bits
 from dosna_like.ndimage._on_demand import helper, kernel
 from dosna_like.storage import Layout, Source

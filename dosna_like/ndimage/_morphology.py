@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._dataset.arguments import integer
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like.ndimage._binary import BinaryMorphology
 from dosna_like.ndimage._combined import Difference

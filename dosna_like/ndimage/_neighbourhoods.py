@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._base.grid import MIB, Array, Shape, padded, size_text
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import Options
 from dosna_like._graph.losses import exact_scalar
 from dosna_like._system import host

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._base.grid import Array, Shape
 from dosna_like._dataset.arguments import per_axis
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.reducing import described
 from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
 from dosna_like._execute.job import Job

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._base.errors import warn
 from dosna_like._base.grid import clip, default_chunks, grid_shape
 from dosna_like._dataset.arguments import integer, one_of, per_axis
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.derived import derived_layout

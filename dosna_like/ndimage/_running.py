@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dosna_like._base.errors import warn
-from dosna_like._dataset.expression import Expression, derived
+from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, check_unnamed, chosen_chunks
 from dosna_like._graph.derived import derived_layout
 from dosna_like.storage import Layout, Source

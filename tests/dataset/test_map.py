@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
+from dosna_like._plan.blocks import blocks_for
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -227,8 +228,25 @@ def test_tiny_blocks_go_in_groups_and_keep_their_meaning(pool, monkeypatch, boun
 
     how = {"inputs": [np.arange(17)], "halo": [(1, 3), (2, 0)], "boundary": boundary, "with_region": True}
     expected = x.map(func, "single", **how)[...]
-    monkeypatch.setattr("dosna_like._graph.blockwise._FEWEST_GROUPS", 4)
-    assert x.map(np.negative, dtype="i8")._slot.get().blocks(x.chunks) == (6, 17)
+    monkeypatch.setattr("dosna_like._plan.blocks._FEWEST_GROUPS", 4)
+    assert blocks_for(x.map(np.negative, dtype="i8")._slot.get(), x.chunks) == (6, 17)
     assert_same(x.map(func, "grouped", **how)[...], expected)
     with pytest.raises(TypeError, match="return one type"):
         x.map(lambda block: block * (1.0 if block[0, 0] == 3 else 1), "mixed")
+
+
+@pytest.mark.collective
+def test_blocks_that_turn_the_data_become_its_chunks(pool, monkeypatch):
+    data = np.arange(6 * 8 * 10.0).reshape(6, 8, 10)
+    frames = pool.create_dataset("frames", data=data, chunks=(1, -1, -1))
+    stored = frames.map(np.negative, "stored", blocks=(-1, 1, -1))
+    lazy = frames.map(np.negative, blocks=(-1, 1, -1), dtype=float)
+    for turned in (stored, lazy):
+        assert turned.chunks == (6, 1, 10) and (turned[...] == -data).all()
+        assert turned.reduce(lambda block: {block.shape}, set.union) == {(6, 1, 10)}
+    assert frames.map(np.negative, "asked", blocks=(-1, 1, -1), chunks=frames.chunks).chunks == (1, 8, 10)
+    assert frames.map(np.negative, "cut", blocks=(2, 4, -1)).chunks == (1, 8, 10)
+    assert frames.apply(np.negative, blocks=(-1, 1, -1)).chunks == (1, 8, 10)
+    monkeypatch.setattr("dosna_like._plan.blocks._FEWEST_GROUPS", 16)
+    lines = frames.map(np.negative, "lines", blocks=(-1, 1, 1))
+    assert lines.chunks == (6, 1, 5) and (lines[...] == data).all()

@@ -29,7 +29,7 @@ def writes(draw):
 @given_on_all_ranks(writes(), 0.6)
 def test_writes_and_sums_equal_numpys(pool, monkeypatch, example):
     shape, chunks, steps, held = example
-    monkeypatch.setattr(transaction, "_BLOCK", 1)
+    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 1)
     monkeypatch.setattr(transaction, "_HELD", held)
     before = np.asarray(values(shape, ">i4"))
     x, expected = (
@@ -103,7 +103,7 @@ def test_an_error_beside_the_programs_own_barrier_ends_the_job(tmp_path):
 
 def test_writes_wait_outside_memory(disk, monkeypatch):
     monkeypatch.setattr(transaction, "_HELD", MIB)
-    monkeypatch.setattr(transaction, "_BLOCK", MIB)
+    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", MIB // 2)
     x, rows = disk.create_dataset("x", (8192, 1024), "f8"), np.random.default_rng(0).permutation(8192)
     tracemalloc.start()
     with x.writer() as writer:

@@ -14,6 +14,7 @@ import zarr
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like.testing._suite import from_all_ranks
 from tests.support import on_root, run
 
 several_ranks = pytest.mark.skipif(dn.mpi_size() == 1, reason="needs several ranks")
@@ -233,3 +234,34 @@ def test_a_file_is_closed_when_its_last_handle_goes(tmp_path, ending):
         assert dn.open(path)[0, 3] == DATA[0, 3]
     gc.collect()
     assert not [fd for fd in Path("/proc/self/fd").iterdir() if str(path) in os.path.realpath(fd)]
+
+
+class Counting:
+    """An array of a class that nobody knows."""
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype, self.cells = values, values.shape, values.dtype, 0
+
+    def __getitem__(self, index):
+        self.cells += self.values[index].size
+        return self.values[index]
+
+
+@pytest.mark.collective
+@several_ranks
+def test_an_unknown_array_is_compared_in_full_once_and_again_when_it_changes(monkeypatch):
+    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 4096)
+    array, ranks = Counting(DATA.copy()), dn.mpi_size()
+    wrapped = dn.asdataset(array)
+
+    def times_read():
+        array.cells = 0
+        assert wrapped.sum() == array.values.sum()
+        return sum(from_all_ranks(array.cells)) / DATA.size
+
+    assert [times_read(), times_read()] == [ranks + 1, 2]
+    array.values[3, 1234] += 1
+    assert [times_read(), times_read()] == [ranks + 2, 2]
+    array.values += dn.mpi_rank()
+    with pytest.raises(ValueError, match="different data on rank 0 and rank 1"):
+        wrapped.sum()

@@ -96,7 +96,7 @@ def test_the_median_of_infinities_and_flags():
 @pytest.mark.parametrize("axis", [None, 0, (1, 2)])
 def test_sums_and_spreads_have_the_same_bits_on_any_ranks(pool, monkeypatch, axis):
     monkeypatch.setattr(blocks, "SMALLEST", 1)
-    monkeypatch.setattr("dosna_like._graph.reduced._DEPTH", 1)  # So that each chunk is a block.
+    monkeypatch.setattr("dosna_like._plan.blocks._DEPTH", 1)  # So that each chunk is a block.
     array = np.random.default_rng(0).lognormal(0, 9, (23, 10, 7))
     together = pool.create_dataset("x", data=array, chunks=(2, 3, 7))
     alone = dn.asdataset(array, chunks=together.chunks, comm="self")

@@ -51,6 +51,11 @@ def test_reslicing_spills_once_and_only_if_the_ranks_cannot_hold_it(frames):
     assert [line.split()[0] for line in lines] == ["pass", "1", "2", "all"] and "62.5 GiB" in lines[1]
 
 
+def test_a_map_over_sinograms_turns_the_frames_only_once(frames):
+    plan = frames.map(np.negative, blocks=(-1, 1, -1), dtype=frames.dtype).explain(ranks=2, memory="4GiB")
+    assert (len(plan.passes), plan.bytes_scratch) == (2, frames.nbytes)
+
+
 def test_ten_gaussians_in_a_row_are_one_pass_that_repeats_little(frames):
     x = frames._pool.create_dataset("cube", (4096,) * 3, "f4", chunks=64)
     for _ in range(10):
@@ -216,7 +221,7 @@ def test_crossing_blocks_meet_in_memory_if_the_ranks_can_reach_it(disk, scaled_d
     with counting_decodes() as decoded:
         y = x.map(lambda block: block.cumsum(0), "y", blocks=(-1, 1, -1))
     assert_same(y[...], array.cumsum(0))
-    assert decoded == [40] and places == [{"in_memory": reachable}] * 2
+    assert decoded == [40] and places == [{"in_memory": reachable}]
 
 
 @pytest.mark.collective

@@ -258,9 +258,9 @@ RESUMABLE = """
     from dosna_like import ndimage
     from dosna_like._execute import stealing
     from dosna_like.formats.hdf5.journal import Journal
-    from dosna_like._graph import blocks, stencil
-    blocks.SMALLEST = 1
-    stencil.halo_blocks = lambda shape, chunks, *_: chunks
+    from dosna_like import _graph, _plan
+    _graph.blocks.SMALLEST = 1
+    _plan.blocks.halo_blocks = lambda shape, chunks, *_: chunks
     data, (stop, compression, kept) = np.arange(48 * 6.0).reshape(48, 6), sys.argv[1:]
     if stop:  # The rank that waits must hold none of the blocks that it waits for.
         stealing._WORTH_GIVING = np.inf

@@ -1,9 +1,9 @@
-"""Datasets: the arrays that are stored, and can be written in place or replaced."""
+"""The calls that change a dataset, in place or by replacing it."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,12 +13,11 @@ from dosna_like._base.errors import ReadOnlyError
 from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._dataset import arguments, attributes, growth
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
-from dosna_like._dataset.deriving import DerivableArray, source_of
-from dosna_like._dataset.expression import Expression
 from dosna_like._dataset.mapping import MapCall
-from dosna_like._dataset.reducing import described
+from dosna_like._dataset.readable import source_of
+from dosna_like._dataset.reducing import ReducibleArray, described
 from dosna_like._dataset.transaction import DatasetWriter
-from dosna_like._dataset.writing import Options, OutputOptions, data_of, write
+from dosna_like._dataset.writing import Options, OutputOptions, Result, data_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
 from dosna_like._graph import locating, views
@@ -27,19 +26,11 @@ from dosna_like._graph.shaping import Filled
 from dosna_like.storage import Source, Volume
 
 
-class Dataset(Expression):
-    """An `Expression` that is stored. Get one from a `Pool`, `dn.open`, `dn.asdataset` or `persist`.
-
-    Only one that has a name in a pool can be changed. `ds[index] = values` works as in NumPy, on any rank.
-    """
-
+class WritableArray(ReducibleArray):
     _named = True
     """False if it only belongs to its pool as an expression does."""
 
-    def __bool__(self) -> bool:
-        return True
-
-    def __iadd__(self, other: object) -> NoReturn:  # type: ignore[misc]
+    def __iadd__(self, other: object) -> NoReturn:
         raise TypeError(
             "a dataset has no operators that work in place; change it with apply, as in "
             "ds.apply(lambda block: block + 1), or make an expression with e = ds + 1"
@@ -137,7 +128,7 @@ class Dataset(Expression):
         with_region: bool = False,
         axes: ShapeLike | None = None,
         **output: Unpack[OutputOptions],
-    ) -> "Dataset":
+    ) -> Self:
         """Replace this dataset by the result of `map`, whose arguments it takes, and return it. Collective.
 
         Halos see the old values. The type stays unless `dtype=` is given, and results that it cannot hold
@@ -146,7 +137,7 @@ class Dataset(Expression):
         call = MapCall(func, halo, boundary, cval, blocks, with_region, None, axes, output)
 
         def make(job: Job) -> Source:
-            return call.source(job.call, self._sources(job, inputs), keep_type=True)
+            return call.source(job.call, self._sources(job, inputs), in_place=True)
 
         self._replace("apply", output, [described(inputs), *call[1:-1]], make)
         return self
@@ -185,12 +176,6 @@ class Dataset(Expression):
             assert self._pool
             self._pool._delete(self.name, check)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._slot, self._context)
-
-    def _title(self) -> str:
-        return f"Dataset {self.name!r}"
-
     def _volume(self) -> Volume:
         source = self._slot.get()
         if self._pool is None or not self._named or not isinstance(source, Volume):
@@ -220,18 +205,8 @@ class Dataset(Expression):
         options = {**output, "overwrite": True}
         if "pool" in output:
             raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
-        write(
-            self._pool,
-            verb,
-            self.name,
-            options,
-            [self, *given],
-            make,
-            like=self._slot,
-            keeps_attrs=True,
-            replaces=self._slot,
-            root=root,
-        )
+        result = Result(verb, options, make, self._slot, keeps_attrs=True, replaces=self._slot)
+        result.write(self._pool, self.name, [self, *given], root)
 
     def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
         with self._context.collective(f"a change to the attrs of {self.name!r}", changes, removed) as job:
@@ -244,6 +219,3 @@ class Dataset(Expression):
                 if name not in present:
                     raise attributes.missing(name, present)
             volume.update_attrs(values | dict.fromkeys(removed))
-
-
-DerivableArray._dataset_type = Dataset

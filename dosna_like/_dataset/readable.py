@@ -1,0 +1,235 @@
+"""The part of an array that needs no other rank: its properties, and reading by index."""
+
+import functools
+import math
+import uuid
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dosna_like import _indexing
+from dosna_like._base.errors import ReadOnlyError
+from dosna_like._base.geometry import Geometry
+from dosna_like._base.grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
+from dosna_like._dataset import arguments, attributes, growth
+from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._dataset.session import Context, PoolBase
+from dosna_like._dataset.slots import DerivedSlot, Slot
+from dosna_like._execute.holding import ready_to_read
+from dosna_like._graph import locating
+from dosna_like._graph.arrays import wrap_array
+from dosna_like._graph.derived import computes, outline
+from dosna_like._graph.losses import from_python
+from dosna_like._plan.reading import for_reading
+from dosna_like._system import host
+from dosna_like.io.coherence import new_read
+from dosna_like.storage import Source, Volume
+
+_LARGE_LOAD = 64 * MIB
+
+
+class ReadableArray:
+    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None) -> None:
+        self._slot, self._context, self._pool = slot, context, pool
+
+    @functools.cached_property
+    def _reading(self) -> Slot:
+        """The slot to read from by index."""
+        return DerivedSlot([self._slot], for_reading) if isinstance(self._slot, DerivedSlot) else self._slot
+
+    @property
+    def name(self) -> str:
+        """Its name in its pool. A view has that of its dataset, and a file that of its key or path."""
+        return self._slot.base.name
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._slot.get().layout.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of cells."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values in memory, whatever they take when stored."""
+        return self._slot.get().layout.nbytes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the cells."""
+        return self._slot.get().layout.dtype
+
+    @property
+    def fillvalue(self) -> Any:
+        """What a cell holds until it is written."""
+        return self._slot.get().layout.fillvalue
+
+    @property
+    def compression(self) -> str | None:
+        """ "gzip", "zstd", "lz4" or None; for a user's file, the name of whatever it has."""
+        return self._slot.get().layout.compression
+
+    @property
+    def compression_opts(self) -> int | None:
+        """The level of the compression, or None."""
+        return self._slot.get().layout.compression_opts
+
+    @property
+    def chunks(self) -> Shape:
+        """The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name."""
+        return self._slot.get().layout.chunks
+
+    chunk_size = chunks
+
+    @property
+    def chunk_grid(self) -> Shape:
+        """The number of chunks along each axis."""
+        return grid_shape(self.shape, self.chunks)
+
+    @property
+    def total_chunks(self) -> int:
+        """The number of chunks."""
+        return math.prod(self.chunk_grid)
+
+    @property
+    def maxshape(self) -> tuple[int | None, ...]:
+        """The shape, with None for a first axis that may grow."""
+        source = self._slot.get()
+        grows = isinstance(source, Volume) and source.layout.growing
+        return (None, *self.shape[1:]) if grows else self.shape
+
+    def refresh(self) -> None:
+        """Show the rows that others have appended, to a dataset or to a user's file. Independent."""
+        growth.refresh(self._slot)
+
+    def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
+        """Yield a slice for each run of new rows. Independent.
+
+        It raises `OSError` if another job replaces or deletes the dataset, or if rows that it has passed go.
+
+        Args:
+            start: The first row to yield.
+            timeout: The seconds without new rows after which it ends. By default it never does.
+
+        Example:
+            for rows in frames.follow(timeout=60):
+                total += frames[rows].sum(axis=0)
+        """
+        len(self)  # It raises for a dataset without rows.
+        return growth.follow(self._slot, arguments.integer(start, "start", 0), timeout)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d dataset has no length")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        """What NumPy would give for this index, as the caller's own array. Independent."""
+        new_read()
+        return _indexing.read(self._source_for(index), index, self._context.threads)
+
+    def __getitems__(self, rows: list[int]) -> list[Any]:
+        """Several rows in one read; torch's DataLoader asks for its batches this way."""
+        return list(self[np.asarray(rows, np.intp)])
+
+    def __iter__(self) -> Iterator[Any]:
+        count = len(self)
+        step = max(1, 4 * MIB * count // max(1, self.nbytes))
+        return (row for start in range(0, count, step) for row in self[start : start + step])
+
+    def read(self, index: Any = ..., out: Array | None = None) -> Any:
+        """Return `ds[index]`. Independent.
+
+        Args:
+            index: Any NumPy index.
+            out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
+        """
+        new_read()
+        return _indexing.read(self._source_for(index), index, self._context.threads, out)
+
+    def _source_for(self, index: Any) -> Source:
+        source = self._reading.get()
+        if self._reading is self._slot or not computes(source):
+            return source
+        box = _indexing.simple_box(index, source.layout.shape)
+        if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
+            return source
+        return ready_to_read(
+            source, box[0], self._context.threads, host.planning_memory(self._context.memory)
+        )
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a dataset cannot become an array without a copy")
+        if self.nbytes > _LARGE_LOAD and self.nbytes > (free := host.host_memory()):
+            raise MemoryError(
+                f"loading {self.name!r} takes {size_text(self.nbytes)}, but this host has {size_text(free)} "
+                "of memory; index a part of it, or use map, the reductions or NumPy's lazy functions"
+            )
+        return np.asarray(self[...], dtype)
+
+    def __dask_tokenize__(self) -> str:
+        return uuid.uuid4().hex  # The values may change at any time, so no two graphs may share results.
+
+    def regions(self, blocks: ShapeLike | None = None) -> list[Region]:
+        """Return this rank's share of the chunks, as a list of tuples of slices. Independent.
+
+        Args:
+            blocks: A shape to deal out in place of the chunks; -1 is a whole axis.
+
+        Example:
+            for region in ds.regions():
+                ds[region] = simulate(region)
+        """
+        tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
+        return [tiling[number] for number in portion(len(tiling), group.rank, group.size)]
+
+    def _blocks(self, blocks: ShapeLike | None) -> Shape:
+        return self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")
+
+    def _identity(self) -> str:
+        """What must be equal on ranks that pass this dataset to one collective call."""
+        try:
+            source = self._slot.get()
+        except (KeyError, ValueError):  # The call itself will say that it is gone.
+            return repr(self.name)
+        layout, steps = source.layout, outline(source)
+        shown = f"{self.name!r} {layout.shape} {layout.dtype} in chunks of {layout.chunks}"
+        return shown + (f" (a view or an expression, with the digest {steps[:12]})" if steps else "")
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The attributes. Changing those of a dataset is collective."""
+        return attributes.Attributes(self._slot.get, self._change_attrs)
+
+    @property
+    def geometry(self) -> Geometry | None:
+        """The names, spacing, offsets and units of the axes, if any are known."""
+        return locating.geometry_of(self._slot.get())
+
+    def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
+        raise ReadOnlyError("an expression is read-only; store it with copy(name) to change it")
+
+
+def slot_of(data: Any) -> Slot:
+    """A dataset's own slot, so that what is made from it follows it when it is replaced."""
+    return data._slot if isinstance(data, ReadableArray) else Slot("array", source_of(data))
+
+
+def source_of(data: Any, dtype: DTypeLike | None = None) -> Source:
+    """A source over a dataset or an array-like. `dtype` applies to Python's own numbers and lists."""
+    if isinstance(data, ReadableArray):
+        return data._slot.get()
+    if data is None:
+        raise TypeError("the data is None on this rank; if only one rank holds it, name that rank with root=")
+    return wrap_array(data if hasattr(data, "shape") else from_python(data, dtype))

@@ -1,0 +1,143 @@
+"""The blocks that suit a graph. They never depend on the ranks, threads or memory."""
+
+import math
+from collections.abc import Callable, Sequence, Set
+
+from dosna_like._base.grid import MIB, Halo, Shape, Tiling, clip, divides, grow, padded, visits
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.blockwise import GROUP, Blockwise
+from dosna_like._graph.derived import Derived, computes, graph
+from dosna_like._graph.piecewise import Piecewise
+from dosna_like._graph.reduced import Reduced, collapsed
+from dosna_like._graph.stencil import Stencil
+from dosna_like._graph.views import Cast, View
+from dosna_like.storage import Layout, Source
+
+TOLERATED_DECODES = 3.0
+"""Per chunk. Beyond it, an input is decoded in a stage of its own."""
+_MOST_PIECES = 64  # In a block. Larger blocks could leave ranks without work.
+_FEWEST_GROUPS = 8192  # So that the ranks stay evenly loaded, and a resumed run repeats little.
+_DEPTH, _MOST_CELLS = 32, 1 << 22
+
+
+def blocks_for(source: Source, chunks: Shape) -> Shape:
+    """The blocks in which to read all of a source, for a sink that likes multiples of `chunks`."""
+    shape, itemsize = source.layout.shape, source.layout.dtype.itemsize
+    match source:
+        case Cast():
+            return blocks_for(source.inputs[0], chunks)
+        case View() if source.computes and tuple(map(len, source.picks)) == source.inputs[0].layout.shape:
+            asked = dict(zip(source.axes, chunks, strict=True))  # It only reorders.
+            found = blocks_for(source.inputs[0], tuple(asked.get(a, 1) for a in range(len(source.picks))))
+            return tuple(1 if axis is None else found[axis] for axis in source.axes)
+        case Blockwise(reshapes=False):
+            return in_groups(source.tile, source)
+        case Derived() if source.tile is not None:
+            return source.tile
+        case Reduced():
+            return planning.plan_blocks(shape, chunks, 1, source.piece, smallest=0)
+        case Piecewise():  # Whole chunks, unless those would cut the pieces thin or hold very many of them.
+            aligned = planning.plan_blocks(shape, chunks, itemsize, source.piece, smallest=0)
+            thin = visits(shape, source.piece, aligned) > TOLERATED_DECODES
+            return (
+                source.piece
+                if thin or math.prod(aligned) > _MOST_PIECES * math.prod(source.piece)
+                else aligned
+            )
+        case Stencil() if not computes(source.inputs[0]):
+            return halo_blocks(shape, chunks, source.itemsize, source.halo, source.smallest_block)
+        case Derived(computes=True):
+            smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(source)) or None
+            itemsize = max(node.layout.dtype.itemsize for node in graph(source))
+            return _cheap_blocks(shape, chunks, itemsize, source.cost, smallest)
+    if source.decodes:  # Memory permitting, a copy takes whole chunks of its input too.
+        blocks = planning.plan_blocks(shape, chunks, itemsize, source.layout.chunks)
+        if visits(shape, source.layout.chunks, blocks) <= TOLERATED_DECODES:
+            return blocks
+    return multiple_of(chunks, source.layout)
+
+
+def in_groups(blocks: Shape, source: Blockwise) -> Shape:
+    """Very many tiny blocks of a map are read and written in groups."""
+    shape, itemsize = source.layout.shape, max(x.layout.dtype.itemsize for x in (source, *source.inputs))
+    size = len(Tiling(shape, blocks)) // _FEWEST_GROUPS * math.prod(blocks)
+    return grow(blocks, shape, min(size, GROUP // itemsize))
+
+
+def multiple_of(unit: Shape, layout: Layout, times: int = 1) -> Shape:
+    """One that is so many `times` as large as a block must be to be worth its overhead."""
+    return grow(unit, layout.shape, times * planning.SMALLEST // layout.dtype.itemsize)
+
+
+def own_blocks(source: Source) -> Shape:
+    """For a sink that takes any."""
+    layout = source.layout
+    return blocks_for(source, layout.chunks) if computes(source) else multiple_of(layout.chunks, layout, 4)
+
+
+def aligned_blocks(source: Source, unit: Shape) -> Shape:
+    """For a sink that takes nothing but multiples of `unit`."""
+    if computes(source) and divides(unit, blocks := blocks_for(source, unit), source.layout.shape):
+        return blocks
+    return multiple_of(unit, source.layout, 2)
+
+
+def scan_blocks(source: Source, axes: Sequence[int] = ()) -> Shape:
+    """For a reduction. They are long in `axes` first."""
+    layout = source.layout
+    order = sorted(range(len(layout.shape)), key=lambda axis: (axis not in axes, -axis))
+    blocks = grow(layout.chunks, layout.shape, planning.SMALLEST // 2, order)
+    # Merging partial results costs as much as many cells do, so each should stand for many.
+    deep = min(_DEPTH * math.prod(collapsed(blocks, axes)), _MOST_CELLS)
+    if deep > math.prod(blocks):
+        blocks = grow(blocks, layout.shape, deep, sorted(axes, reverse=True))
+    return blocks_for(source, blocks) if computes(source) else blocks
+
+
+def map_blocks(like: Layout, whole: Set[int], halo: Halo, output_chunks: Shape = ()) -> Shape:
+    """For a user's function: the chunks, but with these axes whole, and large enough to carry the halo."""
+    shape, itemsize = like.shape, like.dtype.itemsize
+
+    def with_whole(tile: Shape, lengths: Shape = shape) -> Shape:
+        return clip([lengths[axis] if axis in whole else n for axis, n in enumerate(tile)], shape)
+
+    blocks, ones = with_whole(like.chunks), (1,) * len(shape)
+    if blocks != like.chunks and math.prod(blocks) * itemsize > planning.LARGEST:
+        blocks = grow(with_whole(ones), blocks, 8 * MIB // itemsize)
+    if any(map(any, halo)):  # The whole axes count as one large cell.
+        cell = math.prod(n for a, n in enumerate(padded(clip(shape, shape), halo)) if a in whole)
+        depths = tuple((0, 0) if axis in whole else depth for axis, depth in enumerate(halo))
+        unit = with_whole(output_chunks or blocks, ones)
+        blocks = with_whole(halo_blocks(with_whole(shape, ones), unit, cell * itemsize, depths))
+    return blocks
+
+
+def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest: int | None = None) -> Shape:
+    """For a stencil: whole output chunks, unless those are too thin to carry the halo."""
+
+    def cost(blocks: Shape) -> planning.Cost:
+        sides = zip(shape, blocks, held := padded(blocks, halo), strict=True)
+        rereads = math.prod(min(n, read) / block for n, block, read in sides if block < n)
+        return planning.Cost(rereads, math.prod(held) * itemsize)
+
+    return _cheap_blocks(shape, chunks, itemsize, cost, smallest, tuple(1 + sum(depth) for depth in halo))
+
+
+def _cheap_blocks(
+    shape: Shape,
+    chunks: Shape,
+    itemsize: int,
+    cost: Callable[[Shape], planning.Cost],
+    smallest: int | None,
+    seed: Shape | None = None,
+) -> Shape:
+    """Whole output chunks, unless blocks that grow from `seed` save much work or memory."""
+    least = (smallest or planning.SMALLEST) // itemsize
+    aligned = planning.widened(shape, grow(chunks, shape, least), cost)
+    own = cost(aligned)
+    if own.repeats <= 2.5 and own.nbytes <= 4 * planning.LARGEST:
+        return aligned
+    free = planning.widened(shape, grow(clip(seed or [16] * len(shape), shape), shape, least), cost)
+    # Unaligned blocks are shuffled, which costs about as much as reading once more.
+    other = cost(free)
+    return free if own.nbytes > 4 * other.nbytes or other.repeats + 1.5 < own.repeats else aligned
