@@ -3,6 +3,6 @@
 from dosna_like._table.patching import patches
 from dosna_like._table.ragged import Ragged
 from dosna_like._table.table import Table
-from dosna_like._table.table_writer import TableWriter
+from dosna_like._table.writer import TableWriter
 
 __all__ = ["Ragged", "Table", "TableWriter", "patches"]

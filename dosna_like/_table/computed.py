@@ -2,30 +2,21 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import NoColumnError, suggestion
 from dosna_like._base.grid import Array
 from dosna_like._comm.wire import describe
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import in_order, in_worker
-from dosna_like._table.columns import Grain
-from dosna_like._table.contents import (
-    Blocks,
-    Contents,
-    block_rows,
-    held_by,
-    subdivided,
-    text_source,
-    together,
-)
-from dosna_like._table.conversions import converted
-from dosna_like._table.cuts import Formula
-from dosna_like._table.ragged import Ragged, Rows, Values, concatenate, copied
-from dosna_like._table.row_by_row import check_row_by_row
+from dosna_like._table.columns import Grain, together
+from dosna_like._table.contents import Contents, held_by, split, subdivided, text_source, unsorted
+from dosna_like._table.cuts.formula import Formula
+from dosna_like._table.formats.conversions import converted
+from dosna_like._table.functions import LazyColumns, check_row_by_row
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, concatenate, copied
 from dosna_like.storage import Source
 
 _TRIAL_ROWS = 64
@@ -74,11 +65,11 @@ class Computed:
     def compute(self, block: "Block") -> Values:
         count = len(block.rows)
         if isinstance(self.rule, Formula):
-            result = self.rule(BlockColumns(self._scope, block))
+            result = self.rule(block.columns(self._scope))
             return result if isinstance(result, Ragged) or np.ndim(result) else np.full(count, result)
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
-        result = self._call(count, columns := BlockColumns(self._scope, block))
+        result = self._call(count, columns := block.columns(self._scope))
         # Within the trial of a later column, the function has its own trial too.
         if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
             inputs, call = [self._scope[name] for name in columns.used], functools.partial(self._call, count)
@@ -145,6 +136,9 @@ class Block:
         """How often each column is still needed, if `fetch` has found that out."""
         self._nested = 0
 
+    def columns(self, scope: Scope) -> LazyColumns:
+        return LazyColumns(scope, lambda name: self[scope[name]])
+
     def fetch(self, wanted: Sequence[Definition]) -> None:
         """Read what these are made of, together. The steps in between are dropped once they are used."""
         columns = _made_of(wanted)
@@ -159,29 +153,24 @@ class Block:
             self._values |= {Taken(contents, name): values for name, values in found.items()}
 
     def __getitem__(self, column: Definition) -> Values:
-        if column not in self._values:
-            if isinstance(column, Taken):
-                self._read([column])
-            elif self._nested >= _MOST_NESTED:
-                raise _TooDeep(column)
-            elif self._nested:
-                self._compute(column)
-            else:
-                self._compute_chain(column)
-        return self._values[column]
-
-    def _compute_chain(self, last: Computed) -> None:
         """Only a call shows what a function needs, and a long chain of calls would exhaust the stack."""
-        pending = [last]
+        pending = [] if column in self._values else [column]
         while pending:
             try:
-                self._compute(pending[-1])
-            except _TooDeep as deeper:
-                pending.append(deeper.column)
-            else:
+                self._find(pending[-1])
                 pending.pop()
+            except _TooDeep as deeper:
+                if self._nested:
+                    raise
+                pending.append(deeper.column)
+        return self._values[column]
 
-    def _compute(self, column: Computed) -> None:
+    def _find(self, column: Definition) -> None:
+        if isinstance(column, Taken):
+            self._read([column])
+            return
+        if self._nested >= _MOST_NESTED:
+            raise _TooDeep(column)
         self._nested += 1
         try:
             self._values[column] = column.compute(self)
@@ -191,29 +180,6 @@ class Block:
             self._uses[each] -= 1
             if not self._uses[each] and isinstance(each, Computed):
                 self._values.pop(each, None)
-
-
-class BlockColumns(Mapping[str, Values]):
-    """A block's columns, each read when it is first asked for. `used` names those."""
-
-    def __init__(self, scope: Scope, block: Block) -> None:
-        self._scope, self._block = scope, block
-        self.used: dict[str, None] = {}
-
-    def __getitem__(self, name: str) -> Values:
-        if name not in self._scope:
-            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._scope)}")
-        self.used[name] = None
-        return self._block[self._scope[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._scope
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._scope)
-
-    def __len__(self) -> int:
-        return len(self._scope)
 
 
 def trial_rows(rows: Rows) -> Rows:
@@ -247,34 +213,26 @@ class Combined(Contents):
         return _stored(_made_of(self.columns[name] for name in names))
 
     def _costliest(self, names: Sequence[str]) -> tuple[Contents, list[str]]:
-        return max(self._stored(names).items(), key=lambda x: x[0].grain(x[1]), default=(self._base, []))
+        return max(self._stored(names).items(), key=lambda x: x[0].grain(x[1])[:3], default=(self._base, []))
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
-        def read_block(own: Rows) -> dict[str, Values]:
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        wanted = [self.columns[name] for name in names]
+
+        def read_block(own: Rows) -> Columns:
             block, found, seen = Block(own, threads, cache), {}, set()
-            block.fetch([self.columns[name] for name in names])
-            for name in names:  # A computed column may be a view of another.
-                column = self.columns[name]
+            block.fetch(wanted)
+            for name, column in zip(names, wanted, strict=True):  # A computed one may be a view of another.
                 is_own = isinstance(column, Taken) and column not in seen
                 found[name] = block[column] if is_own else copied(block[column])
                 seen.add(column)
             return found
 
-        computes = any(isinstance(self.columns[name], Computed) for name in names)
-        if (
-            not computes
-            or in_worker.get()
-            or len(rows) <= _TRIAL_ROWS
-            or len(rows) <= block_rows(self.grain(names))
-        ):
+        at_once = in_worker.get() or all(isinstance(column, Taken) for column in wanted)
+        if at_once or len(rows) <= _TRIAL_ROWS or len(rows) <= self.block_rows(names):
             return read_block(rows)
-        blocks = Blocks(self, names, rows)  # The inputs may be far larger than the results.
-        found = list(in_order(read_block, blocks, threads if self.suits_threads(names) else 1))
-        return {
-            name: blocks.in_given_order(concatenate([each.pop(name) for each in found])) for name in names
-        }
+        order, pieces = split(rows, self.block_edges(names))  # The inputs may be far larger than the results.
+        found = list(in_order(read_block, [x.rows for x in pieces], self.useful_threads(names, threads)))
+        return {name: unsorted(concatenate([each.pop(name) for each in found]), order) for name in names}
 
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         column = self.columns[name]
@@ -290,21 +248,11 @@ class Combined(Contents):
     def block_edges(self, names: Sequence[str]) -> Array:
         contents, own = self._costliest(names)
         edges = contents.block_edges(own)
-        return edges if len(self._stored(names)) < 2 else subdivided(edges, block_rows(self.grain(names), 8))
-
-    def suits_threads(self, names: Sequence[str]) -> bool:
-        contents, own = self._costliest(names)
-        return contents.suits_threads(own)
-
-    def entries(self, rows: Rows) -> Rows:
-        return self._base.entries(rows)
+        return edges if len(self._stored(names)) < 2 else subdivided(edges, self.block_rows(names, 8))
 
     def units(self, name: str) -> str:
         column = self.columns[name]
         return column.contents.units(column.name) if isinstance(column, Taken) else ""
-
-    def hint(self, name: str, names: Sequence[str]) -> str:
-        return self._base.hint(name, names)
 
     def held(self) -> dict[str, Source]:
         ordered = dict(sorted(self.columns.items()))
@@ -316,5 +264,5 @@ class Combined(Contents):
                 facts.append((sources[each.contents], each.name))
             else:
                 facts.append((describe(each.rule), [columns[x] for x in each.scope]))
-        found = held_by(list(dict.fromkeys([self._base, *sources])))
+        found = held_by(dict.fromkeys([self._base, *sources]))
         return found | {f"the definitions of the columns ({len(found)})": text_source(facts)}

@@ -1,28 +1,24 @@
-"""What a table selects from: named columns of one length."""
+"""What a table selects from: named columns of one length, which are read by rows.
+
+Stored columns, Parquet files and windows of images hold data. All other contents are made of contents: by
+selecting rows, by stacking them, by following a join, or by computing columns.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dosna_like._base.errors import suggestion
-from dosna_like._base.grid import MIB, Array, Region, whole
-from dosna_like._base.spans import read_box
-from dosna_like._dataset import Expression
-from dosna_like._dataset.deriving import slot_of
-from dosna_like._dataset.slots import Slot
-from dosna_like._execute.identity import check_same
-from dosna_like._execute.job import Job
+from dosna_like._base.grid import MIB, Array, grouped
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._graph.derived import demands, graph
-from dosna_like._graph.reduced import AlongAxes
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table.columns import Grain
-from dosna_like._table.ragged import Rows, Values, as_array, ascends, compose, count_before
+from dosna_like._table.ragged import Columns, Rows, Values, as_array, ascends, compose, count_before
 from dosna_like.io.files import File
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import Source
 
 BLOCK_BYTES = 2 * MIB
 _LARGEST_BLOCK = 128 * MIB
@@ -38,10 +34,20 @@ class Contents(ABC):
     """How many contents a read passes through, apart from selections."""
 
     @abstractmethod
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         """The caller's own copy of these rows. Each needed chunk is decoded once."""
+
+    @abstractmethod
+    def grain(self, names: Sequence[str]) -> Grain:
+        """The columns taken together."""
+
+    @abstractmethod
+    def units(self, name: str) -> str:
+        """Empty if the column has none."""
+
+    @abstractmethod
+    def held(self) -> dict[str, Source]:
+        """All that the rows depend on, each with its name for a message."""
 
     def read_into(self, name: str, rows: Rows, out: Array, threads: int, cache: ChunkCache) -> bool:
         """Fill `out` if the column is stored in its type and row shape. Returns whether it is."""
@@ -51,37 +57,23 @@ class Contents(ABC):
         """A column as values and how often each is repeated, if that is known without reading it."""
         return None
 
-    @abstractmethod
-    def grain(self, names: Sequence[str]) -> Grain:
-        """The columns taken together."""
-
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        """Equal for rows that share the chunks that cost most to read."""
+        """Equal for rows that share the chunks that cost most to read. A loader's order depends on them."""
         return as_array(rows) // self.grain(names).rows
 
     def block_edges(self, names: Sequence[str]) -> Array:
-        """The first row of each block of a scan, and then the length."""
-        return np.append(np.arange(0, self.length, block_rows(self.grain(names))), self.length)
+        """The first row of each block of a scan, and then the length. They depend on no rank or thread."""
+        return subdivided([0, self.length], self.block_rows(names))
 
-    def suits_threads(self, names: Sequence[str]) -> bool:
-        """False if the columns lie in such small pieces that threads would queue for the interpreter."""
-        return True
+    def block_rows(self, names: Sequence[str], blocks: int = 1) -> int:
+        """The rows of so many blocks: whole chunks, unless wide columns beside them take too much memory."""
+        grain = self.grain(names)
+        row_bytes = max(8, grain.row_bytes)
+        chunks = max(1, int(blocks * BLOCK_BYTES / row_bytes) // grain.rows)
+        return max(1, min(chunks * grain.rows, int(_LARGEST_BLOCK / row_bytes)))
 
-    def entries(self, rows: Rows) -> Rows:
-        """The number of each row in the table first opened."""
-        return rows
-
-    def units(self, name: str) -> str:
-        return ""
-
-    @abstractmethod
-    def held(self) -> dict[str, Source]:
-        """All that the rows depend on, each with its name for a message."""
-
-    def check_same(self, job: Job, remedy: str) -> None:
-        """Collective."""
-        if job.group.size > 1:
-            check_same(job, "columns", self.held(), f"use the same on all, or {remedy}")
+    def useful_threads(self, names: Sequence[str], threads: int) -> int:
+        return threads if threads > 1 and self.grain(names).suits_threads else 1
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         """The end of the message that a table with these names lacks a column."""
@@ -92,13 +84,10 @@ class Selected(Contents):
     """Some rows of other contents, numbered anew."""
 
     def __init__(self, inner: Contents, rows: Rows) -> None:
-        self._inner: Contents = inner._inner if isinstance(inner, Selected) else inner
-        self._rows: Rows = compose(inner._rows, rows) if isinstance(inner, Selected) else rows
+        self._inner, self._rows = inner, rows
         self.length, self.names, self.depth = len(rows), inner.names, inner.depth
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         return self._inner.read(names, compose(self._rows, rows), threads, cache)
 
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
@@ -112,62 +101,57 @@ class Selected(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         if not ascends(self._rows):  # Each block may need every chunk, so there are few.
-            return np.append(np.arange(0, self.length, block_rows(self.grain(names), 16)), self.length)
+            return subdivided([0, self.length], self.block_rows(names, 16))
         return np.unique(count_before(self._rows, self._inner.block_edges(names)))
-
-    def suits_threads(self, names: Sequence[str]) -> bool:
-        return self._inner.suits_threads(names)
-
-    def entries(self, rows: Rows) -> Rows:
-        return self._inner.entries(compose(self._rows, rows))
 
     def units(self, name: str) -> str:
         return self._inner.units(name)
 
     def held(self) -> dict[str, Source]:
-        rows = self._rows
+        rows, found = self._rows, self._inner.held()
         chosen = np.array([rows.start, rows.stop]) if isinstance(rows, range) else rows
-        found = self._inner.held()
         return found | {f"the selection of rows ({len(found)})": ArraySource(chosen)}
 
-    def hint(self, name: str, names: Sequence[str]) -> str:
-        return self._inner.hint(name, names)
+
+class Piece(NamedTuple):
+    """The `rows` that lie in span `number`, which starts at row `first`, and their `place` among all."""
+
+    rows: Rows
+    place: slice
+    number: int
+    first: int
+
+    @property
+    def own_rows(self) -> Rows:
+        """Counted from the start of the span."""
+        rows, first = self.rows, self.first
+        return range(rows.start - first, rows.stop - first) if isinstance(rows, range) else rows - first
 
 
-class Blocks(Sequence[Rows]):
-    """Some rows in ascending order, cut where the contents' blocks end. They depend on no rank or thread."""
+def split(rows: Rows, edges: Array, spans: Array | None = None) -> tuple[Array | None, list[Piece]]:
+    """The order that sorts the rows, unless they ascend, and those of each span between edges that has any.
 
-    def __init__(self, contents: Contents, names: Sequence[str], rows: Rows) -> None:
-        self.order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
-        """The position that each of the ascending rows had, unless they were given so."""
-        self._rows = rows if self.order is None else as_array(rows)[self.order]
-        self.edges: list[int] = np.unique(count_before(self._rows, contents.block_edges(names))).tolist()
-
-    def __len__(self) -> int:
-        return len(self.edges) - 1
-
-    def __getitem__(self, number: Any) -> Any:
-        return self._rows[self.edges[number] : self.edges[number + 1]]
-
-    def in_given_order(self, values: Values) -> Values:
-        return values if self.order is None else values[self.order.argsort()]
+    Given the span of each row, it only groups them by that, which is quicker.
+    """
+    if spans is None:
+        order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
+    else:
+        order, _ = grouped(spans)
+    rows = rows if order is None else as_array(rows).take(order)
+    counts = count_before(rows, edges)
+    used = np.flatnonzero(counts[1:] > counts[:-1]).tolist()
+    places = {number: slice(counts.item(number), counts.item(number + 1)) for number in used}
+    return order, [Piece(rows[place], place, number, edges.item(number)) for number, place in places.items()]
 
 
-class FileBytes(Source):
-    """A whole file as it was opened, for comparing the copies that hosts have of it."""
+def unsorted(values: Values, order: Array | None) -> Values:
+    """Undo the order that `split` gave."""
+    return values if order is None else values[order.argsort()]
 
-    def __init__(self, file: File) -> None:
-        self._file, size = file, file.marks.signature[0]
-        self.layout = Layout((size,), np.dtype(np.uint8), (size,), np.uint8(0))
 
-    def read_into(self, region: Region, out: Array) -> None:
-        read_box(self._file.open().read_into, 0, self.layout.shape, region, out)
-
-    def origin(self) -> str:
-        return self._file.origin
-
-    def stamp(self) -> str:
-        return str(self._file.signature())
+def subdivided(edges: Sequence[int] | Array, step: int) -> Array:
+    """Edges of blocks, with more between them so that none is longer than `step`."""
+    return np.concatenate([*(np.arange(*span, step) for span in itertools.pairwise(edges)), edges[-1:]])
 
 
 def text_source(facts: object) -> Source:
@@ -175,58 +159,12 @@ def text_source(facts: object) -> Source:
     return ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
 
 
-def subdivided(edges: Array, step: int) -> Array:
-    """Edges of blocks, with more between them so that none is longer than `step`."""
-    return np.concatenate([*(np.arange(*span, step) for span in itertools.pairwise(edges)), edges[-1:]])
-
-
-def held_by(several: Sequence[Contents]) -> dict[str, Source]:
+def held_by(several: Iterable[Contents]) -> dict[str, Source]:
     """What all of them depend on. Labels that they share are told apart."""
     found: dict[str, Source] = {}
     for label, source in (item for contents in several for item in contents.held().items()):
         found[f"{label} ({len(found)})" if label in found else label] = source
     return found
-
-
-def block_rows(grain: Grain, blocks: int = 1) -> int:
-    """The rows of so many blocks: whole chunks, unless wide columns beside them take too much memory."""
-    row_bytes = max(8, grain.row_bytes)
-    chunks = max(1, int(blocks * BLOCK_BYTES / row_bytes) // grain.rows)
-    return max(1, min(chunks * grain.rows, int(_LARGEST_BLOCK / row_bytes)))
-
-
-def together(grains: Sequence[Grain]) -> Grain:
-    """The costliest column sets the rows."""
-    costliest = max(grains, default=Grain(False, 0, 1))
-    return costliest._replace(row_bytes=sum(grain.row_bytes for grain in grains))
-
-
-def _refuse_reductions_over_rows(data: Expression) -> None:
-    """Each read would compute one anew, from all rows."""
-    source = data._slot.get()
-    shape = source.layout.shape
-    if (
-        not shape
-        or shape[0] < 2
-        or not all(shape)
-        or not any(isinstance(x, AlongAxes) for x in graph(source))
-    ):
-        return
-    first, last = (demands(source, (slice(row, row + 1), *whole(shape[1:]))) for row in (0, shape[0] - 1))
-    for one, other in zip(first, last, strict=True):
-        if isinstance(one.node, AlongAxes) and one.boxes and one.boxes == other.boxes:
-            raise ValueError(
-                f"every row of {data.name!r} needs the same lazy reduction, which each read would repeat; "
-                "compute that first, as in x - x.mean(), or persist the expression"
-            )
-
-
-def column_slot(data: Any) -> Slot:
-    """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
-    if not isinstance(data, Expression):
-        return slot_of(data)
-    _refuse_reductions_over_rows(data)
-    return Slot(data.name, data._reading.get()) if data._slot.grows else data._reading
 
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:

@@ -8,13 +8,13 @@ import numpy as np
 
 from dosna_like._base.grid import MIB, Array, size_text
 from dosna_like._execute.job import Job
+from dosna_like._graph.chunked import shared_cache
 from dosna_like._graph.statistics import MergeTree, Nodes
 from dosna_like._system import host
-from dosna_like._table import ragged_ufuncs
-from dosna_like._table.contents import Blocks, Contents
+from dosna_like._table.contents import Contents, split
+from dosna_like._table.cuts import ragged_ufuncs
 from dosna_like._table.joining import ranked
 from dosna_like._table.ragged import Ragged, Rows, Values, as_nested, innermost, kind_of, unchecked
-from dosna_like._table.scanning import scan
 from dosna_like._table.text import text_kind
 
 _T = TypeVar("_T")
@@ -72,7 +72,7 @@ def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) 
         raise ValueError(
             f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
         )
-    empty = contents.read(contents.names, range(0), 1)
+    empty = contents.read(contents.names, range(0), 1, shared_cache)
     for name, kinds in ((VALUES, "biuf"), (WEIGHTS, "biufc")):
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
@@ -94,7 +94,7 @@ def _fold(
     merge: Callable[[_T, _T], _T],
 ) -> _T:
     """Collective. Results are merged in a fixed tree, so rounding does not depend on the ranks."""
-    blocks = Blocks(contents, names, rows)
+    blocks = [piece.rows for piece in split(rows, contents.block_edges(names))[1]]
     if not blocks:
         return of_block(range(0))
     tree = MergeTree(len(blocks), merge)
@@ -105,7 +105,8 @@ def _fold(
             tree.add(*place, value)
         return own
 
-    scan(job, contents, names, len(blocks), lambda number: tree.add(0, 0, number, of_block(blocks[number])))
+    threads = contents.useful_threads(names, job.threads)
+    job.deal(lambda number: tree.add(0, 0, number, of_block(blocks[number])), range(len(blocks)), threads)
     (result,) = job.group.fold(tree.nodes, combine).values()
     return result
 
@@ -120,7 +121,7 @@ def _extremes(job: Job, contents: Contents, rows: Rows) -> tuple[Any, Any] | Non
         return np.array([values.min(), values.max()]) if len(values) else values
 
     def of_block(own: Rows) -> Array:
-        return both(_numbers(contents.read([VALUES], own, 1)[VALUES]))
+        return both(_numbers(contents.read([VALUES], own, 1, shared_cache)[VALUES]))
 
     found = _fold(job, contents, [VALUES], rows, of_block, lambda a, b: both(np.concatenate([a, b])))
     if not np.isfinite(found).all():
@@ -131,7 +132,8 @@ def _extremes(job: Job, contents: Contents, rows: Rows) -> tuple[Any, Any] | Non
 def _counted(contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
     runs = contents.runs(KEYS, rows) if KEYS in contents.names else None
     names = [name for name in contents.names if name != KEYS or not runs]
-    keys, given = np.zeros(1), {name: as_nested(own) for name, own in contents.read(names, rows, 1).items()}
+    given = {name: as_nested(own) for name, own in contents.read(names, rows, 1, shared_cache).items()}
+    keys = np.zeros(1)
     if runs:
         keys, numbers = np.unique(runs[0], return_inverse=True)
         given[KEYS] = numbers.repeat(runs[1])

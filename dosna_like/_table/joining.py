@@ -13,18 +13,18 @@ import numpy as np
 from dosna_like._base.errors import DatasetNotFoundError, listing
 from dosna_like._base.grid import Array, runs
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.chunked import ChunkCache, shared_cache
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, block_rows, subdivided
-from dosna_like._table.hdf5_tables import FilePart, Opener
+from dosna_like._table.contents import Contents, split, subdivided
+from dosna_like._table.formats.hdf5 import FilePart, Opener, absolute
 from dosna_like._table.ragged import (
+    Columns,
     Ragged,
     Rows,
     Values,
     as_array,
     as_index,
     ascends,
-    count_before,
     kind_of,
     offsets_of,
 )
@@ -66,11 +66,12 @@ class HitFinder:
     """Finds the tables and rows that pairs point to. `wanted` keeps only some keys."""
 
     def __init__(self, files: Sequence[str], group: str, wanted: Any) -> None:
-        _check_template(group)
+        if {field for _, field, _, _ in string.Formatter().parse(group) if field is not None} != {"key"}:
+            raise ValueError(
+                f"group={group!r} must have the field {{key}} and no other, as in 'ch{{key}}/hit'"
+            )
         self._files, self._group, self._opener = files, group, Opener()
-        self._wanted = (
-            None if wanted is None else np.asarray(list(wanted) if np.iterable(wanted) else [wanted])
-        )
+        self._wanted = None if wanted is None else np.array(list(wanted) if np.iterable(wanted) else [wanted])
         if self._wanted is not None and self._wanted.size and self._wanted.dtype.kind not in "iu":
             raise TypeError(f"keys must be integers, not {wanted!r:.60}")
 
@@ -92,8 +93,13 @@ class HitFinder:
             hierarchy = Hierarchy(File(self._files[places[start]]))
             with metadata.kept_open(hierarchy.file):
                 parts += [self._open(hierarchy, key) for key in distinct[start:stop].tolist()]
-        _check_rows(found := _BlockHits(events, tables, row, parts, distinct))
-        return found
+        lengths = np.array([part.length for part in parts], np.int64)
+        for hit in np.flatnonzero((row < 0) | (row >= lengths.take(tables))):
+            raise IndexError(
+                f"event {events.numbers()[hit]} points to row {row[hit]} of {parts[tables[hit]].name}, "
+                f"which has {lengths[tables[hit]]} rows"
+            )
+        return _BlockHits(events, tables, row, parts, distinct)
 
     def _open(self, hierarchy: Hierarchy, key: int) -> FilePart:
         return self._opener.open(hierarchy, self._group.format(key=key))
@@ -103,11 +109,9 @@ class HitFinder:
         hierarchy, keys, parts = Hierarchy(File(self._files[0])), self._wanted, []
         if keys is None:
             folder = self._group.partition("{")[0].rpartition("/")[0]
-            with (
-                contextlib.suppress(DatasetNotFoundError),
-                metadata.located(hierarchy.file, folder) as (_, node, _),
-            ):
-                keys = np.array([int(number) for name in node for number in re.findall("[0-9]{1,18}", name)])
+            with contextlib.suppress(DatasetNotFoundError):
+                names = " ".join(hierarchy.members(absolute(folder)) or ())
+                keys = np.array([int(number) for number in re.findall("[0-9]{1,18}", names)])
         for key in [] if keys is None else keys.tolist():
             with contextlib.suppress(DatasetNotFoundError):
                 parts.append(self._open(hierarchy, key))
@@ -121,10 +125,8 @@ class Hits(Contents):
         parts = [part for block in blocks for part in block.parts]
         firsts = itertools.accumulate((len(block.parts) for block in blocks), initial=0)
         small = np.min_scalar_type(len(parts))
-        self._tables = np.concatenate(
-            [b.tables.astype(small) + n for b, n in zip(blocks, firsts, strict=False)]
-        )
-        self._rows = np.concatenate([block.rows for block in blocks], dtype=np.int64, casting="unsafe")
+        tables = [block.tables.astype(small) + first for block, first in zip(blocks, firsts, strict=False)]
+        self._tables = np.concatenate(tables)
         self._keys = np.concatenate([block.keys for block in blocks])
         self._events = [block.events for block in blocks]
         self._edges = offsets_of(np.array([len(block.rows) for block in blocks]))
@@ -132,6 +134,8 @@ class Hits(Contents):
         layouts = list({id(part.columns): part.columns for part in parts}.values())
         shared = [name for name in layouts[0] if all(name in each for each in layouts)] if parts else []
         self._hits = Stacked(parts, shared)
+        self._rows = np.concatenate([block.rows for block in blocks], dtype=np.int64, casting="unsafe")
+        self._rows += self._hits.starts.take(self._tables)
         self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}
         self.length, self.names = len(self._rows), [*self._inner, *_OWN]
 
@@ -146,9 +150,6 @@ class Hits(Contents):
         empty = "" if self.length else " (no event points to a chosen table, so there is no hit)"
         return empty + super().hint(name, names)
 
-    def suits_threads(self, names: Sequence[str]) -> bool:
-        return self._hits.suits_threads(self._inner_names(names))
-
     def held(self) -> dict[str, Source]:
         pairs = {"the tables of the hits": self._keys.take(self._tables), "the rows of the hits": self._rows}
         pairs["the events of the hits"] = self._event_numbers
@@ -157,11 +158,9 @@ class Hits(Contents):
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         tables, inner = self._tables[as_index(rows)], self._inner_names(names)
-        found = self._hits.read_at(inner, tables, self._rows[as_index(rows)], threads, cache) if inner else {}
+        found = self._hits.gather(inner, self._rows[as_index(rows)], tables, threads, cache) if inner else {}
 
         def own(name: str) -> Array:
             return self._event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)
@@ -173,22 +172,20 @@ class Hits(Contents):
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """Each block cuts through a chunk of every table, so they are long, and end where a file does."""
-        return subdivided(self._edges, block_rows(self.grain(names), 8))
+        return subdivided(self._edges, self.block_rows(names, 8))
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        entries = self._hits.starts[self._tables[as_index(rows)]] + self._rows[as_index(rows)]
-        return self._hits.chunk_numbers(self._inner_names(names), entries)
+        return self._hits.chunk_numbers(self._inner_names(names), self._rows[as_index(rows)])
 
     def units(self, name: str) -> str:
         return "" if name in _OWN else self._hits.units(self._inner[name])
 
 
-def by_file(rows: Rows, starts: Array) -> list[tuple[range, Array]]:
+def by_file(rows: Rows, starts: Array) -> list[tuple[slice, Array]]:
     """Blocks of positions among `rows`, each with its file. Unsorted rows give one, with each row's."""
-    if not ascends(rows):
-        return [(range(len(rows)), starts.searchsorted(rows, "right") - 1)]
-    spans = itertools.starmap(range, itertools.pairwise(count_before(rows, starts).tolist()))
-    return [(span, np.array([n])) for n, span in enumerate(spans) if span] or [(range(0), np.array([0]))]
+    if not len(rows) or not ascends(rows):
+        return [(slice(0, len(rows)), starts.searchsorted(rows, "right") - 1)]
+    return [(piece.place, np.array([piece.number])) for piece in split(rows, starts)[1]]
 
 
 def ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
@@ -203,25 +200,8 @@ def ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
     if wanted is not None:
         used &= np.isin(candidates, wanted)
     count = np.count_nonzero(used)
-    return candidates[used], np.where(used, used.cumsum() - 1, count).astype(np.min_scalar_type(count)).take(
-        steps
-    )
-
-
-def _check_rows(found: _BlockHits) -> None:
-    lengths = np.array([part.length for part in found.parts], np.int64)
-    if len(outside := np.flatnonzero((found.rows < 0) | (found.rows >= lengths.take(found.tables)))):
-        hit, part = outside[0], found.parts[found.tables[outside[0]]]
-        raise IndexError(
-            f"event {found.events.numbers()[hit]} points to row {found.rows[hit]} of {part.name}, "
-            f"which has {part.length} rows"
-        )
-
-
-def _check_template(group: str) -> None:
-    fields = {field for _, field, _, _ in string.Formatter().parse(group) if field is not None}
-    if fields != {"key"}:
-        raise ValueError(f"group={group!r} must have the field {{key}} and no other, as in 'ch{{key}}/hit'")
+    places = np.where(used, used.cumsum() - 1, count).astype(np.min_scalar_type(count))
+    return candidates[used], places.take(steps)
 
 
 def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:

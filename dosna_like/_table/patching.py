@@ -14,10 +14,9 @@ from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.halo import BOUNDARIES
-from dosna_like._table.contents import column_slot
-from dosna_like._table.corners import Corners, GivenCorners, GridCorners
+from dosna_like._table.stored import column_slot
 from dosna_like._table.table import Table, _context, as_mapping
-from dosna_like._table.windows import PatchWindow, Windows
+from dosna_like._table.windows import Corners, GivenCorners, GridCorners, PatchWindow, Windows
 
 
 def patches(
@@ -67,7 +66,7 @@ def patches(
     else:
         raise ValueError("stride and origins each place the windows; give only one of them")
     contents = Windows(images, windows, corners, boundary, numbered)
-    return Table.__new__(Table)._begin(contents, _context(given[0], None))
+    return Table._of(contents, _context(given[0], None))
 
 
 def _check_names(images: list[dict[str, Slot]], numbered: bool) -> None:

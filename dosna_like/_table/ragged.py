@@ -68,7 +68,7 @@ class Ragged:
 
     def tolist(self) -> list[Any]:
         """The rows as nested lists of Python's own values."""
-        values = self._held().tolist()
+        values = (self.values[...] if isinstance(self.values, Expression) else self.values).tolist()
         return [values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def pad(self, length: int | Sequence[int | None] | None = None, fill: Any = 0) -> Array:
@@ -92,9 +92,6 @@ class Ragged:
         awkward = require("awkward", "Ragged.to_awkward", extra=None)
         return awkward.Array(awkward_layout(awkward, self))
 
-    def _held(self) -> Any:
-        return self.values[...] if isinstance(self.values, Expression) else self.values
-
     def __repr__(self) -> str:
         return f"<Ragged: {len(self)} rows of {kind_of(self)}, {len(innermost(self))} values>"
 
@@ -113,6 +110,7 @@ class Regular(Ragged):
 
 
 Values: TypeAlias = Array | Ragged
+Columns: TypeAlias = dict[str, Values]
 
 
 def unchecked(values: Any, offsets: Any) -> Ragged:
@@ -130,11 +128,9 @@ def with_values(level: Ragged, values: Any) -> Ragged:
 
 
 def copied(values: Values) -> Values:
-    return (
-        unchecked(copied(values.values), values.offsets.copy())
-        if isinstance(values, Ragged)
-        else values.copy()
-    )
+    if isinstance(values, Ragged):
+        return unchecked(copied(values.values), values.offsets.copy())
+    return values.copy()
 
 
 def awkward_layout(awkward: Any, values: Any) -> Any:
@@ -162,9 +158,9 @@ def kind_of(values: Any) -> str:
 
 
 def nbytes_of(values: Values) -> int:
-    return (
-        int(values.offsets.nbytes + nbytes_of(values.values)) if isinstance(values, Ragged) else values.nbytes
-    )
+    if isinstance(values, Ragged):
+        return int(values.offsets.nbytes + nbytes_of(values.values))
+    return values.nbytes
 
 
 def as_nested(values: Values) -> Values:

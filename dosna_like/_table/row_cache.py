@@ -10,7 +10,7 @@ from dosna_like._base.grid import Array, whole
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._indexing.read import Gathering
-from dosna_like._table.ragged import Ragged, Values, as_array, spanned, unchecked
+from dosna_like._table.ragged import Columns, Ragged, Values, as_array, spanned, unchecked
 from dosna_like.formats.watched import FileSource
 from dosna_like.storage import Source
 
@@ -62,7 +62,7 @@ class RowCache:
             first, self._count = self._count, self._count + int(np.count_nonzero(fresh))
             self._places[entries[fresh]] = np.arange(first + 1, self._count + 1)
 
-    def take(self, entries: Array) -> dict[str, Values]:
+    def take(self, entries: Array) -> Columns:
         assert self._places is not None
         places = self._places.take(entries).astype(np.int64) - 1
         return {name: buffer.take(places) for name, buffer in self._buffers.items()}

@@ -7,7 +7,7 @@ from dosna_like._execute.identity import values_crc
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table.columns import Grain
-from dosna_like._table.ragged import Ragged, Rows, Values, as_array, compose
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, compose
 from dosna_like._table.table import Table
 
 
@@ -25,13 +25,13 @@ class RowReader:
     def __len__(self) -> int:
         return len(self.entries)
 
-    def read(self, entries: Rows, cache: ChunkCache) -> dict[str, Values]:
+    def read(self, entries: Rows, cache: ChunkCache) -> Columns:
         """Every column at these entries, as the caller's own arrays. It starts no thread."""
         return self._contents.read(self.names, entries, 1, cache)
 
     def index(self, entries: Rows) -> Array:
         """What `Table.index` gives for these. It differs once a selection has been given new arrays."""
-        return np.array(as_array(self._contents.entries(entries)))
+        return np.array(as_array(compose(self.table._numbers, entries)))
 
     def grain(self) -> Grain:
         """What it costs to read a row."""
@@ -49,7 +49,7 @@ class RowReader:
 
     def check_same(self, job: Job) -> None:
         """Raise unless all ranks have the same data. Collective."""
-        self._contents.check_same(job, 'pass comm="self"')
+        self.table._check_same(job, 'pass comm="self"')
 
 
 def _checksum(values: Values) -> int:

@@ -7,24 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._base.errors import NoColumnError
-from dosna_like._base.grid import KIB, Array, grouped
+from dosna_like._base.grid import KIB, Array
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
-from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, block_rows, held_by, text_source, together
-from dosna_like._table.ragged import (
-    Ragged,
-    Rows,
-    Values,
-    as_array,
-    ascends,
-    concatenate,
-    count_before,
-    innermost,
-    kind_of,
-    offsets_of,
-    spanned,
-)
+from dosna_like._table import ragged
+from dosna_like._table.columns import Grain, together
+from dosna_like._table.contents import Contents, Piece, held_by, split, text_source, unsorted
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.storage import Source
@@ -33,22 +22,8 @@ _SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in wa
 _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
 
 
-class _PartRows(NamedTuple):
-    """The rows of one part, at `place` among all the grouped rows. Their numbers count from `first`."""
-
-    part: Contents
-    place: slice
-    numbers: Rows
-    first: int = 0
-
-    @property
-    def rows(self) -> Rows:
-        own, first = self.numbers[self.place], self.first
-        return range(own.start - first, own.stop - first) if isinstance(own, range) else own - first
-
-
-class _ColumnModel(NamedTuple):
-    """The type of a column."""
+class _ColumnType(NamedTuple):
+    """As `part` has it."""
 
     part: Contents
     empty: Values
@@ -60,13 +35,13 @@ class Stacked(Contents):
 
     def __init__(self, parts: Sequence[Contents], names: list[str]) -> None:
         self.parts, self.names = parts, names
-        self.starts = offsets_of(np.array([part.length for part in parts], np.int64))
+        self.starts = ragged.offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
-        self._models: dict[str, _ColumnModel] = {}
+        self._types: dict[str, _ColumnType] = {}
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
-        found = held_by(list({part.file: part for part in self.parts}.values()))
+        found = held_by({part.file or number: part for number, part in enumerate(self.parts)}.values())
         if len(found) < len(self.parts):
             found["the groups"] = text_source([part.name for part in self.parts])
         return found
@@ -74,13 +49,8 @@ class Stacked(Contents):
     def hint(self, name: str, names: Sequence[str]) -> str:
         return f" of {self.parts[0].name}{super().hint(name, names)}"
 
-    def _model(self, name: str) -> _ColumnModel:
-        if name not in self._models:
-            self._models[name] = self._find_model(name)
-        return self._models[name]
-
-    def _find_model(self, name: str) -> _ColumnModel:
-        return _model_in(self._holder(name), name)
+    def units(self, name: str) -> str:
+        return self._holder(name).units(name)
 
     def _holder(self, name: str) -> Contents:
         """The first part that has rows sets the type. An empty file may have been written with another."""
@@ -88,61 +58,52 @@ class Stacked(Contents):
         first = next(holders)
         return first if first.length else next((part for part in holders if part.length), first)
 
-    def _check(self, name: str, part: Contents, found: Values) -> None:
-        model = self._model(name)
-        if not self._fits(found, model):
-            raise ValueError(
-                f"column {name!r} is {kind_of(found)} in {part.name}, but {model.kind} in {model.part.name}"
-            )
+    def _type(self, name: str) -> _ColumnType:
+        if name not in self._types:
+            self._types[name] = self._find_type(name)
+        return self._types[name]
 
-    def _fits(self, found: Values, model: _ColumnModel) -> bool:
-        if _form(found) != _form(model.empty):
-            return False
-        own, wanted = innermost(found), innermost(model.empty)
-        is_sure = not own.size if own.dtype == object else own.dtype == wanted.dtype
-        return is_sure or kind_of(found) == model.kind
+    def _find_type(self, name: str) -> _ColumnType:
+        return _type_in(self._holder(name), name)
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
+    def _fits(self, found: Values, wanted: _ColumnType) -> bool:
+        own = innermost(found)
+        is_sure = not own.size if own.dtype == object else own.dtype == innermost(wanted.empty).dtype
+        return (is_sure and _form(found) == _form(wanted.empty)) or kind_of(found) == wanted.kind
+
+    def _owners(self, rows: Rows) -> Array:
+        """The number of each row's part."""
+        return self.starts.searchsorted(rows, "right") - 1
+
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         if len(self.parts) == 1:
             with metadata.kept_open(self.parts[0].file):
                 return self.parts[0].read(names, rows, threads, cache)
-        if ascends(rows):
-            return self._read_ascending(names, rows, threads, cache)
-        owners = self.starts.searchsorted(rows, "right") - 1
-        return self.read_at(names, owners, rows - self.starts[owners], threads, cache)
+        if ragged.ascends(rows):
+            return self._read_parts(names, rows, None, threads, cache)
+        return self.gather(names, ragged.as_array(rows), self._owners(rows), threads, cache)
 
-    def read_at(
-        self, names: Sequence[str], owners: Array, rows: Array, threads: int, cache: ChunkCache
-    ) -> dict[str, Values]:
-        """Like `read`, for rows that are given as the number of a part and a row in it."""
-        if len(rows) and (kept := self._row_cache(names, cache)):
-            entries = self.starts.take(owners) + rows
-            if len(missing := kept.missing(entries)):
+    def gather(
+        self, names: Sequence[str], rows: Array, owners: Array, threads: int, cache: ChunkCache
+    ) -> Columns:
+        """Like `read`, for scattered rows whose parts are known."""
+        # A loader's batch has a few rows of each part, and visiting a part costs as much as many rows.
+        if len(rows) and cache.private and len(self.parts) > _FEW_PARTS:
+            kept = cache.reserve((self, *names), RowCache(self.length, self.grain(names).row_bytes))
+            if kept and len(missing := kept.missing(rows)):
                 chunks = self._whole_chunks(names, missing)
-                kept.add(chunks, self._read_ascending(names, chunks, threads, cache))
-            return kept.take(entries)
-        order, spans = grouped(owners)
-        rows = rows if order is None else rows.take(order)
-        parts = (self.parts[owners[start if order is None else order[start]]] for start, _ in spans)
-        places = itertools.starmap(slice, spans)
-        groups = [_PartRows(part, place, rows) for part, place in zip(parts, places, strict=True)]
-        return self._read_groups(names, len(rows), order, groups, threads, cache)
+                kept.add(chunks, self._read_parts(names, chunks, None, threads, cache))
+            if kept:
+                return kept.take(rows)
+        return self._read_parts(names, rows, owners, threads, cache)
 
-    def _row_cache(self, names: Sequence[str], cache: ChunkCache) -> RowCache | None:
-        """A loader's batch has a few rows of each part, and visiting a part costs as much as many rows."""
-        if not cache.private or len(self.parts) <= _FEW_PARTS:
-            return None
-        return cache.reserve((self, *names), RowCache(self.length, self.grain(names).row_bytes))
-
-    def _whole_chunks(self, names: Sequence[str], entries: Array) -> Array:
-        """All entries of the chunks that hold these, ascending."""
-        owners = self.starts.searchsorted(entries, "right") - 1
-        used, places = np.unique(owners, return_inverse=True)
+    def _whole_chunks(self, names: Sequence[str], rows: Array) -> Array:
+        """All rows of the chunks that hold these, ascending."""
+        used, places = np.unique(owners := self._owners(rows), return_inverse=True)
         steps = self._chunk_rows(names, used.tolist())[places]
-        starts, first = np.unique(entries - (entries - self.starts[owners]) % steps, return_index=True)
-        return as_array(spanned(starts, np.minimum(starts + steps[first], self.starts[owners[first] + 1]))[0])
+        starts, first = np.unique(rows - (rows - self.starts[owners]) % steps, return_index=True)
+        stops = np.minimum(starts + steps[first], self.starts[owners[first] + 1])
+        return ragged.as_array(ragged.spanned(starts, stops)[0])
 
     def _chunk_rows(self, names: Sequence[str], numbers: Sequence[int]) -> Array:
         """For each of these parts, the rows that are best read together."""
@@ -152,97 +113,88 @@ class Stacked(Contents):
                 steps += [_having(part, names).grain(names).rows if part.length else 1 for part in run]
         return np.array(steps, np.int64)
 
-    def _read_ascending(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache
-    ) -> dict[str, Values]:
-        return self._read_groups(names, len(rows), None, self._by_part(rows), threads, cache)
-
-    def _by_part(self, rows: Rows) -> list[_PartRows]:
-        """For ascending rows."""
-        edges = count_before(rows, self.starts)
-        return [
-            _PartRows(self.parts[n], slice(edges.item(n), edges.item(n + 1)), rows, self.starts.item(n))
-            for n in np.flatnonzero(edges[1:] > edges[:-1]).tolist()
-        ]
-
-    def _read_groups(
-        self,
-        names: Sequence[str],
-        count: int,
-        order: Array | None,
-        groups: list[_PartRows],
-        threads: int,
-        cache: ChunkCache,
-    ) -> dict[str, Values]:
-        models = {name: self._model(name).empty for name in names}
+    def _read_parts(
+        self, names: Sequence[str], rows: Rows, owners: Array | None, threads: int, cache: ChunkCache
+    ) -> Columns:
+        order, pieces = split(rows, self.starts, owners)
+        empties = {name: self._type(name).empty for name in names}
         # Where every part is sure to give the same type, its rows go straight to their place.
         results: dict[str, Any] = {
-            name: np.empty((count, *model.shape[1:]), model.dtype)
-            for name, model in models.items()
-            if isinstance(model, np.ndarray) and model.dtype.kind not in "SUTO"
+            name: np.empty((len(rows), *empty.shape[1:]), empty.dtype)
+            for name, empty in empties.items()
+            if isinstance(empty, np.ndarray) and empty.dtype.kind not in "SUTO"
         }
-        pieces = {name: [models[name]] * len(groups) for name in names if name not in results}
-        threads = threads if threads > 1 and count > 1000 and self.suits_threads(names) else 1
+        others: dict[str, dict[int, Values]] = {name: {} for name in names if name not in results}
+        threads = self.useful_threads(names, threads) if len(rows) > 1000 else 1
 
-        def read_group(number: int) -> None:
-            group = groups[number]
-            part, own, place = _having(group.part, names), group.rows, group.place
+        def read_piece(piece: Piece) -> None:
+            part, own, place = _having(self.parts[piece.number], names), piece.own_rows, piece.place
             direct = results if order is None else {}
-            left = [
-                name
-                for name in names
-                if not (name in direct and part.read_into(name, own, direct[name][place], threads, cache))
-            ]
+            done = [x for x in direct if part.read_into(x, own, direct[x][place], threads, cache)]
+            left = [name for name in names if name not in done]
             for name, values in part.read(left, own, threads, cache).items() if left else ():
-                self._check(name, part, values)
+                if not self._fits(values, wanted := self._type(name)):
+                    raise ValueError(
+                        f"column {name!r} is {kind_of(values)} in {part.name}, "
+                        f"but {wanted.kind} in {wanted.part.name}"
+                    )
                 if name in results:
                     results[name][place if order is None else order[place]] = values
                 else:
-                    pieces[name][number] = values
+                    others[name][piece.number] = values
 
-        _visit([group.part for group in groups], read_group, threads)
-        for name, found in pieces.items():
-            is_final = len(found) == 1 and innermost(found[0]).dtype == innermost(models[name]).dtype
-            joined = found[0] if is_final else concatenate([*found, models[name]])
-            results[name] = joined if order is None else joined[order.argsort()]
+        self._visit(pieces, read_piece, threads)
+        for name, by_part in others.items():
+            found = [by_part[piece.number] for piece in pieces]
+            is_final = len(found) == 1 and innermost(found[0]).dtype == innermost(empties[name]).dtype
+            joined = found[0] if is_final else ragged.concatenate([*found, empties[name]])
+            results[name] = unsorted(joined, order)
         return {name: results[name] for name in names}
 
+    def _visit(self, pieces: list[Piece], task: Callable[[Piece], None], threads: int) -> None:
+        """Threads take whole files or parts if there are enough, or else share each."""
+
+        def visit_file(own: list[Piece]) -> None:
+            with metadata.kept_open(self.parts[own[0].number].file):
+                for piece in own:
+                    task(piece)
+
+        files = [list(run) for _, run in itertools.groupby(pieces, lambda x: self.parts[x.number].file)]
+        if threads > 1 and len(pieces) >= 2 * threads:
+            for_each(visit_file, files if len(files) >= 2 * threads else [[x] for x in pieces], threads)
+        else:
+            for own in files:
+                visit_file(own)
+
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
-        groups = self._by_part(rows) if ascends(rows) else []
-        found = [own for group in groups if (own := group.part.runs(name, group.rows))]
-        if not found or len(found) < len(groups):
+        pieces = split(rows, self.starts)[1] if ragged.ascends(rows) else []
+        found = [own for piece in pieces if (own := self.parts[piece.number].runs(name, piece.own_rows))]
+        if not found or len(found) < len(pieces):
             return None
         values, counts = map(np.concatenate, zip(*found, strict=True))
         return values, counts
 
     def grain(self, names: Sequence[str]) -> Grain:
-        return together([self._model(name).part.grain([name]) for name in names])
+        return together([self._grain(name) for name in names])
 
-    def suits_threads(self, names: Sequence[str]) -> bool:
-        grains = {name: self._model(name).part.grain([name]) for name in names}
-        if not grains:
-            return True
-        name = max(grains, key=grains.__getitem__)
-        is_large = self.length * grains[name].row_bytes >= _SMALL_PART * len(self.parts)
-        return is_large and self._model(name).part.suits_threads([name])
+    def _grain(self, name: str) -> Grain:
+        grain = self._type(name).part.grain([name])
+        is_large = self.length * grain.row_bytes >= _SMALL_PART * len(self.parts)
+        return grain if is_large else grain._replace(suits_threads=False)
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        steps = self._chunk_rows(names, range(len(self.parts)))
-        rows, firsts = as_array(rows), offsets_of(-(-np.diff(self.starts) // steps))
-        owners = self.starts.searchsorted(rows, "right") - 1
+        steps, rows = self._chunk_rows(names, range(len(self.parts))), ragged.as_array(rows)
+        firsts, owners = ragged.offsets_of(-(-np.diff(self.starts) // steps)), self._owners(rows)
         return np.asarray(firsts[owners] + (rows - self.starts[owners]) // steps[owners])
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """A block is a run of chunks in a large part, or several small parts of one file."""
-        step, edges, file = block_rows(self.grain(names)), [0], None
+        step, edges, file = self.block_rows(names), [0], None
         for part, start in zip(self.parts, self.starts.tolist(), strict=False):
             if part.file is not file or start + part.length - edges[-1] > step:
                 edges += range(start, start + max(1, part.length), step)
             file = part.file
         return np.unique([*edges, self.length])
-
-    def units(self, name: str) -> str:
-        return self._holder(name).units(name)
 
 
 class Concatenated(Stacked):
@@ -254,50 +206,35 @@ class Concatenated(Stacked):
         super().__init__(list(itertools.chain.from_iterable(flat)), names)
         self.depth = 1 + max(part.depth for part in self.parts)
 
-    def hint(self, name: str, names: Sequence[str]) -> str:
-        return self.parts[0].hint(name, names)
-
-    def held(self) -> dict[str, Source]:
-        return held_by(self.parts)
-
-    def _find_model(self, name: str) -> _ColumnModel:
+    def _find_type(self, name: str) -> _ColumnType:
         numbered = [(n, part) for n, part in enumerate(self.parts) if part.length] or [(0, self.parts[0])]
-        models = {number: _model_in(part, name) for number, part in numbered}
-        first, model = next(iter(models.items()))
-        for number, other in models.items():
-            if other.kind != model.kind and not _are_numbers_alike(other.empty, model.empty):
+        types = {number: _type_in(part, name) for number, part in numbered}
+        first, (part, empty, kind) = next(iter(types.items()))
+        for number, other in types.items():
+            if other.kind != kind and not _are_numbers_alike(other.empty, empty):
                 raise ValueError(
-                    f"column {name!r} is {other.kind} in table {number}, but {model.kind} in table {first}"
+                    f"column {name!r} is {other.kind} in table {number}, but {kind} in table {first}"
                 )
-        empty = concatenate([each.empty for each in models.values()])
-        return _ColumnModel(
-            model.part, empty, model.kind if innermost(empty).dtype.hasobject else kind_of(empty)
-        )
+        empty = ragged.concatenate([each.empty for each in types.values()])
+        return _ColumnType(part, empty, kind if innermost(empty).dtype.hasobject else kind_of(empty))
 
-    def _fits(self, found: Values, model: _ColumnModel) -> bool:
-        if _are_numbers_alike(found, model.empty):
-            return np.can_cast(innermost(found).dtype, innermost(model.empty).dtype)
-        return super()._fits(found, model)
+    def _fits(self, found: Values, wanted: _ColumnType) -> bool:
+        if _are_numbers_alike(found, wanted.empty):
+            return np.can_cast(innermost(found).dtype, innermost(wanted.empty).dtype)
+        return super()._fits(found, wanted)
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        rows = as_array(rows)
-        owners, numbers = self.starts.searchsorted(rows, "right") - 1, np.empty(len(rows), np.int64)
-        order, spans = grouped(owners)
-        taken = 0
-        for start, stop in spans:
-            places = np.arange(start, stop) if order is None else order[start:stop]
-            owner = owners[places[0]]
-            numbers[places] = taken + self.parts[owner].chunk_numbers(
-                names, rows[places] - self.starts[owner]
-            )
-            taken = numbers[places].max() + 1
+        order, pieces = split(rows, self.starts, self._owners(ragged.as_array(rows)))
+        numbers, taken = np.empty(len(rows), np.int64), 0
+        for piece in pieces:
+            own = taken + self.parts[piece.number].chunk_numbers(names, piece.own_rows)
+            numbers[piece.place if order is None else order[piece.place]], taken = own, own.max() + 1
         return numbers
 
     def block_edges(self, names: Sequence[str]) -> Array:
         parts = zip(self.parts, self.starts, strict=False)
-        return np.unique(
-            np.concatenate([[0], *(part.block_edges(names) + at for part, at in parts if part.length)])
-        )
+        edges = [part.block_edges(names) + start for part, start in parts if part.length]
+        return np.unique(np.concatenate([[0], *edges]))
 
     def units(self, name: str) -> str:
         found = list(dict.fromkeys(filter(None, (part.units(name) for part in self.parts))))
@@ -309,23 +246,6 @@ class Concatenated(Stacked):
         return "".join(found)
 
 
-def _visit(parts: Sequence[Contents], task: Callable[[int], None], threads: int) -> None:
-    """Do a task for each part. Threads take whole files or parts if there are enough, or else share each."""
-
-    def visit_file(numbers: list[int]) -> None:
-        with metadata.kept_open(parts[numbers[0]].file):
-            for number in numbers:
-                task(number)
-
-    files = [list(run) for _, run in itertools.groupby(range(len(parts)), lambda n: parts[n].file)]
-    if threads > 1 and len(parts) >= 2 * threads:
-        runs = files if len(files) >= 2 * threads else [[number] for number in range(len(parts))]
-        for_each(visit_file, runs, threads)
-    else:
-        for numbers in files:
-            visit_file(numbers)
-
-
 def _having(part: Contents, names: Sequence[str]) -> Contents:
     for name in names:
         if name not in part.names:
@@ -333,12 +253,12 @@ def _having(part: Contents, names: Sequence[str]) -> Contents:
     return part
 
 
-def _model_in(part: Contents, name: str) -> _ColumnModel:
+def _type_in(part: Contents, name: str) -> _ColumnType:
     """Objects show their kind of text only in a row."""
-    empty = sample = part.read([name], range(0), 1)[name]
+    empty = sample = part.read([name], range(0), 1, shared_cache)[name]
     if innermost(empty).dtype == object:
-        sample = part.read([name], range(min(part.length, 64)), 1)[name]
-    return _ColumnModel(part, empty, kind_of(sample))
+        sample = part.read([name], range(min(part.length, 64)), 1, shared_cache)[name]
+    return _ColumnType(part, empty, kind_of(sample))
 
 
 def _form(values: Values) -> tuple[int | None, ...]:

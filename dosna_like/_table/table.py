@@ -1,6 +1,5 @@
 """Tables: lazy selections of rows and columns."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dosna_like._base.copying import altered
 from dosna_like._base.errors import NoColumnError, listing
 from dosna_like._base.grid import Array, portion
 from dosna_like._comm.wire import describe
@@ -15,17 +15,21 @@ from dosna_like._dataset import Expression, arguments
 from dosna_like._dataset.expression import html_table
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
+from dosna_like._execute.identity import check_same
+from dosna_like._execute.job import Job
+from dosna_like._graph.chunked import shared_cache
 from dosna_like._system.threads import in_order
-from dosna_like._table import arrow, conversions, histograms, ragged, scanning
+from dosna_like._table import histograms, ragged, scanning
 from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
-from dosna_like._table.contents import Contents, Selected, block_rows, common_length
-from dosna_like._table.cuts import Formula
-from dosna_like._table.file_formats import file_writer, open_files
+from dosna_like._table.contents import Contents, Selected, common_length
+from dosna_like._table.cuts.formula import Formula
+from dosna_like._table.cuts.variables import comparable_form, is_constant
+from dosna_like._table.formats import arrow, conversions
+from dosna_like._table.formats.files import file_writer, open_files
 from dosna_like._table.joining import HitFinder, Hits, by_file
-from dosna_like._table.parts import HeldPart
 from dosna_like._table.ragged import Rows
 from dosna_like._table.stacking import Concatenated
-from dosna_like._table.variables import comparable_form, is_constant
+from dosna_like._table.stored import GivenColumns
 from dosna_like.formats import paths
 from dosna_like.io.coherence import new_read
 
@@ -61,12 +65,20 @@ class Table:
         files = (_files_of_all([table]) for table in given.values() if isinstance(table, Table))
         self._begin(_contents_of(given), _context(given, comm), next(filter(None, files), None))
 
-    def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
-        self._contents, self._context = _readable(contents), context
+    def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> None:
+        self._contents, self._context, self._names = _readable(contents), context, contents.names
         self._files = files or _Files((), np.array([0, contents.length]))
-        self._names = contents.names
+        self._hint = contents.hint
         self._rows: Rows = range(contents.length)
-        return self
+        """Those of the contents that the table shows."""
+        self._numbers = self._rows
+        """The entry number of each row of the contents."""
+
+    @classmethod
+    def _of(cls, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
+        table = cls.__new__(cls)
+        table._begin(contents, context, files)
+        return table
 
     @classmethod
     def open(cls, files: paths.Paths, group: str = "/", *, comm: Any = None) -> "Table":
@@ -81,7 +93,7 @@ class Table:
         """
         found = paths.expand(files)
         contents, starts = open_files(found, group)
-        return cls.__new__(cls)._begin(contents, Context(comm), _Files(found, starts))
+        return cls._of(contents, Context(comm), _Files(found, starts))
 
     @classmethod
     def concat(cls, tables: Iterable["Table"]) -> "Table":
@@ -103,7 +115,7 @@ class Table:
                     "choose the same columns in all, with table[names]"
                 )
         contents = Concatenated([table._renumbered() for table in given], first.columns)
-        return cls.__new__(cls)._begin(contents, first._context, _files_of_all(given))
+        return altered(cls._of(contents, first._context, _files_of_all(given)), _hint=first._hint)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -120,7 +132,7 @@ class Table:
 
     @property
     def _entries(self) -> Rows:
-        return self._contents.entries(self._rows)
+        return ragged.compose(self._numbers, self._rows)
 
     @property
     def units(self) -> dict[str, str]:
@@ -151,13 +163,13 @@ class Table:
             return self.__getitems__([key])[0]
         if isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key):
             self._check_columns(key)
-            return self._with(self._rows, list(dict.fromkeys(key)))
-        return self._with(ragged.compose(self._rows, ragged.select_rows(key, len(self))), self._names)
+            return altered(self, _names=list(dict.fromkeys(key)))
+        return altered(self, _rows=ragged.compose(self._rows, ragged.select_rows(key, len(self))))
 
     def _check_columns(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._names:
-                raise NoColumnError(f"there is no column {name!r}{self._contents.hint(name, self._names)}")
+                raise NoColumnError(f"there is no column {name!r}{self._hint(name, self._names)}")
 
     def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
         """Several rows in one read; torch's DataLoader asks for its batches this way."""
@@ -167,7 +179,7 @@ class Table:
     def read(self) -> dict[str, Any]:
         """A dict of every column, as an array or a `Ragged`. Independent."""
         new_read()
-        return self._contents.read(self._names, self._rows, self._context.threads)
+        return self._contents.read(self._names, self._rows, self._context.threads, shared_cache)
 
     def batches(self, rows: int | None = None) -> Iterator[dict[str, Any]]:
         """The rows in order, as dicts like that of `read`. Independent.
@@ -177,7 +189,7 @@ class Table:
             for batch in table.shard().batches(10_000):
                 total += batch["energy"].sum()
         """
-        step = block_rows(self._contents.grain(self._names), 8)
+        step = self._contents.block_rows(self._names, 8)
         rows = step if rows is None else arguments.integer(rows, "rows", 1)
         return self._batches(rows, rows * max(1, step // rows))
 
@@ -194,7 +206,7 @@ class Table:
     def shard(self) -> "Table":
         """A lazy table with this rank's contiguous share of the rows. Independent."""
         group = self._context.group_for_sharing("shard()")
-        return self._with(ragged.compose(self._rows, portion(len(self), group.rank, group.size)), self._names)
+        return altered(self, _rows=ragged.compose(self._rows, portion(len(self), group.rank, group.size)))
 
     def with_columns(self, mapping: Mapping[str, Any] | None = None, /, **columns: Any) -> "Table":
         """A lazy table with more columns, or with others under the same names. Independent.
@@ -215,22 +227,23 @@ class Table:
                     raise ValueError(
                         f"column {name!r} has {added.length} rows, but the table has {len(self)}"
                     )
-                table, new = table._over(table._renumbered()), scope_of(added, added.names)
-            table = table._showing(scope_of(table._contents, table._names) | new)
+                new = scope_of(added, added.names)
+                table = altered(
+                    table, _contents=table._renumbered(), _rows=range(len(self)), _numbers=self._entries
+                )
+            table = table._showing(table._scope() | new)
         return table
 
     def _defined(self, name: str, rule: Any) -> Definition:
         """The column that a name, an expression, a constant or a function stands for."""
-        scope = scope_of(self._contents, self._names)
+        scope = self._scope()
         if isinstance(rule, str):
             if rule in scope:
                 return scope[rule]
-            return Computed(
-                name, Formula(rule, self._names, "expression", self._contents.hint), scope, range(0)
-            )
-        if callable(rule):
-            return Computed(name, rule, scope, trial_rows(self._rows))
-        return Computed(name, Formula("value", [], "constant", variables={"value": rule}), scope, range(0))
+            rule = Formula(rule, self._names, "expression", self._hint)
+        elif not callable(rule):
+            rule = Formula("value", [], "constant", variables={"value": rule})
+        return Computed(name, rule, scope, range(0) if isinstance(rule, Formula) else trial_rows(self._rows))
 
     def rename(self, mapping: Mapping[str, str]) -> "Table":
         """A lazy table in which each column that `mapping` names has its new name. Independent.
@@ -242,8 +255,7 @@ class Table:
         if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
             raise TypeError(f"rename needs a mapping of old names to new ones, not {mapping!r:.60}")
         self._check_columns(mapping)
-        scope = scope_of(self._contents, self._names)
-        return self._showing(_distinctly((mapping.get(name, name), column) for name, column in scope.items()))
+        return self._showing(_distinctly((mapping.get(old, old), own) for old, own in self._scope().items()))
 
     def where(self, cut: _Rule, variables: Mapping[str, Any] | None = None) -> "Table":
         """A lazy table of the rows that pass a cut. Collective; every rank gets all of them.
@@ -255,9 +267,20 @@ class Table:
             table.where("energy > least and key in good and any(geds.t0 < 5)", {"least": 25, "good": [3, 5]})
         """
         with self._context.collective("where()", self, cut, comparable_form(variables)) as job:
-            self._contents.check_same(job, 'a table with comm="self"')
-            rows = scanning.passing(job, self._contents, self._names, self._rows, cut, variables)
-            return self._with(rows, self._names)
+            self._check_same(job)
+            if not isinstance(variables, Mapping | None):
+                raise TypeError(
+                    f"variables must map names to values, and cannot be {type(variables).__name__}"
+                )
+            if isinstance(cut, str):
+                cut = Formula(cut, self._names, "cut", self._hint, variables)
+            elif not callable(cut):
+                raise TypeError(
+                    f"a cut is a string or a function, not {type(cut).__name__}; for a mask, use table[mask]"
+                )
+            elif variables:
+                raise ValueError("variables= are for a cut that is a string; a function can use Python's own")
+            return altered(self, _rows=scanning.passing(job, self._contents, self._names, self._rows, cut))
 
     def histogram(
         self,
@@ -280,10 +303,8 @@ class Table:
         """
         given = {histograms.VALUES: column, histograms.WEIGHTS: weights, histograms.KEYS: by}
         with self._context.collective("histogram()", self, given, bins, range) as job:
-            self._contents.check_same(job, 'a table with comm="self"')
-            rules = {
-                name: rule for name, rule in given.items() if rule is not None or name == histograms.VALUES
-            }
+            self._check_same(job)
+            rules = {name: x for name, x in given.items() if x is not None or name == histograms.VALUES}
             for name, rule in rules.items():
                 if not isinstance(rule, str) and not callable(rule):
                     raise TypeError(
@@ -309,13 +330,13 @@ class Table:
             )
         events, finder = self[[key, row]], HitFinder(found, group, keys)
 
-        def follow(block: tuple[range, Array]) -> Any:
-            span, owners = block
-            pairs = events[span.start : span.stop].read()
-            return finder.follow(span.start, pairs[key], pairs[row], owners)
+        def follow(block: tuple[slice, Array]) -> Any:
+            place, owners = block
+            pairs = events[place].read()
+            return finder.follow(place.start, pairs[key], pairs[row], owners)
 
         blocks = list(in_order(follow, by_file(self._entries, starts), self._context.threads))
-        return Table.__new__(Table)._begin(Hits(blocks, finder), self._context)
+        return Table._of(Hits(blocks, finder), self._context)
 
     def to_pandas(self) -> Any:
         """Every column, read into a DataFrame whose `attrs["units"]` has the units. Independent.
@@ -351,7 +372,7 @@ class Table:
         """
         given = self, self._names, path, group, compression, overwrite
         with self._context.collective("export()", *given) as job:
-            self._contents.check_same(job, 'a table with comm="self" and a file for each rank')
+            self._check_same(job, 'a table with comm="self" and a file for each rank')
             write = file_writer(os.fspath(path), group, compression)
             with new_file(job.group, os.fspath(path), overwrite) as draft:
                 job.group.first(
@@ -360,7 +381,7 @@ class Table:
 
     def _blocks(self) -> Iterator[dict[str, Any]]:
         """At least one."""
-        step = block_rows(self._contents.grain(self._names), 32)
+        step = self._contents.block_rows(self._names, 32)
         return self._batches(step, step) if len(self) else iter([self.read()])
 
     def _renumbered(self) -> Contents:
@@ -368,26 +389,23 @@ class Table:
         is_whole = isinstance(self._rows, range) and len(self) == self._contents.length
         return self._contents if is_whole else Selected(self._contents, self._rows)
 
-    def _over(self, contents: Contents) -> "Table":
-        table = self._with(range(contents.length), self._names)
-        table._contents = _readable(contents)
-        return table
+    def _scope(self) -> dict[str, Definition]:
+        return scope_of(self._contents, self._names)
 
     def _showing(self, columns: Mapping[str, Definition]) -> "Table":
-        return self._over(Combined(self._contents, columns))._with(self._rows, list(columns))
+        return altered(self, _contents=_readable(Combined(self._contents, columns)), _names=list(columns))
 
-    def _with(self, rows: Rows, names: list[str]) -> "Table":
-        table = copy.copy(self)
-        table._rows, table._names = rows, names
-        return table
+    def _check_same(self, job: Job, remedy: str = 'a table with comm="self"') -> None:
+        """Collective."""
+        if job.group.size > 1:
+            check_same(job, "columns", self._contents.held(), f"use the same on all, or {remedy}")
 
     def _identity(self) -> str:
         files = f" in files {describe(np.array(self.files, str))}" if self.files else ""
-        whole = len(self) == self._contents.length
-        hint = (
-            "" if whole else " (all ranks must select the same; shard() comes last, and a Loader needs none)"
-        )
-        return f"rows {describe(self._rows)} of {self._contents.length}{files}{hint}"
+        rows = f"rows {describe(self._rows)} of {self._contents.length}{files}"
+        if len(self) == self._contents.length:
+            return rows
+        return f"{rows} (all ranks must select the same; shard() comes last, and a Loader needs none)"
 
     def __repr__(self) -> str:
         count = len(self._files.paths)
@@ -417,9 +435,9 @@ def _named(columns: Any) -> dict[str, Any]:
     return {name: Table(value) if isinstance(value, Mapping) else value for name, value in given.items()}
 
 
-def _held(columns: Sequence[conversions.Converted]) -> HeldPart:
+def _held(columns: Sequence[conversions.Converted]) -> GivenColumns:
     values = _distinctly((column.name, column.values) for column in columns)
-    return HeldPart(values, {column.name: column.units for column in columns})
+    return GivenColumns(values, {column.name: column.units for column in columns})
 
 
 def _contents_of(given: Mapping[str, Any]) -> Contents:
@@ -428,9 +446,7 @@ def _contents_of(given: Mapping[str, Any]) -> Contents:
     held = _held([column for own in groups.values() for column in own])
     if not tables:
         return held
-    lengths = dict.fromkeys(held.names[:1], held.length) | {
-        name: len(table) for name, table in tables.items()
-    }
+    lengths = dict.fromkeys(held.names[:1], held.length) | {name: len(own) for name, own in tables.items()}
     held.length = common_length(lengths, held.name)
     columns: list[tuple[str, Definition]] = []
     for name in given:
@@ -456,9 +472,8 @@ def _files_of_all(tables: Sequence[Table]) -> _Files | None:
     if not all(table.files and ragged.ascends(table._entries) for table in tables):
         return None
     lengths = [np.diff(ragged.count_before(table._entries, table._files.starts)) for table in tables]
-    return _Files(
-        [path for table in tables for path in table.files], ragged.offsets_of(np.concatenate(lengths))
-    )
+    starts = ragged.offsets_of(np.concatenate(lengths))
+    return _Files([path for table in tables for path in table.files], starts)
 
 
 def as_mapping(columns: Any) -> dict[str, Any]:

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dosna_like._base.grid import MIB, Array, Shape, at, extent, grid_shape, whole
+from dosna_like._comm.wire import describe
 from dosna_like._dataset.slots import Slot
-from dosna_like._graph.chunked import ChunkCache, shared_cache
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._graph.halo import read_broadcast
 from dosna_like._system.threads import for_each
-from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, together
-from dosna_like._table.corners import Corners
-from dosna_like._table.ragged import Rows, Values, as_array, offsets_of
+from dosna_like._table.columns import Grain, together
+from dosna_like._table.contents import Contents
+from dosna_like._table.ragged import Columns, Rows, as_array, offsets_of
 from dosna_like._table.row_cache import kept_whole
-from dosna_like.formats.hdf5.metadata import as_text
+from dosna_like._table.stored import units_of
 from dosna_like.storage import Source
 
 
@@ -63,6 +63,52 @@ def _padded(source: Source, region: Sequence[slice], boundary: str) -> Array:
     return at(read_broadcast(source, shape, tuple(inner), tuple(halo), boundary, zero), tuple(wanted))
 
 
+class GridCorners:
+    """A grid in each image, in C order. `counts` has a row per image, and all begin at the corner `first`."""
+
+    def __init__(self, counts: Array, first: Shape, stride: Shape) -> None:
+        self._counts, self._first, self._stride = counts, first, stride
+        self.count = sum(map(math.prod, counts.tolist()))
+        if self.count >= 1 << 63:
+            raise ValueError(f"{self.count:.3g} windows are too many to number; give a larger stride")
+        self._starts = offsets_of(counts.prod(axis=1))
+
+    def at(self, rows: Array) -> tuple[Array, Array]:
+        """The image of each row, and the corner of its largest window, as the caller's own arrays."""
+        images = self._starts.searchsorted(rows, "right") - 1
+        rest, positions = rows - self._starts[images], self._counts[images]
+        for axis in reversed(range(len(self._stride))):
+            rest, positions[:, axis] = np.divmod(rest, positions[:, axis])
+        return images, positions * self._stride + self._first
+
+    def per_chunk(self, chunks: Shape) -> int:
+        """About how many windows begin in a chunk of this shape."""
+        return math.prod(grid_shape(chunks, self._stride))
+
+    def identity(self) -> str:
+        """Text that is equal for equal corners in equal images."""
+        return f"stride {self._stride}"
+
+
+class GivenCorners:
+    """Like `GridCorners`, from a list. `cells` is the size of all images together."""
+
+    def __init__(self, images: Array, corners: Array, cells: int) -> None:
+        self._images, self._corners, self._cells, self.count = images, corners, cells, len(corners)
+
+    def at(self, rows: Array) -> tuple[Array, Array]:
+        return self._images.take(rows), self._corners.take(rows, axis=0)
+
+    def per_chunk(self, chunks: Shape) -> int:
+        return max(1, self.count * math.prod(chunks) // max(1, self._cells))
+
+    def identity(self) -> str:
+        return f"origins {describe(np.column_stack([self._images, self._corners]))}"
+
+
+Corners: TypeAlias = GridCorners | GivenCorners
+
+
 class Windows(Contents):
     """Each image has a slot for each column. If they are `numbered`, the column `source` tells them apart."""
 
@@ -86,22 +132,15 @@ class Windows(Contents):
         }
 
     def units(self, name: str) -> str:
-        try:
-            return as_text(self._images[0][name].get().attr("units"))
-        except KeyError:  # The column has none, or it is `origin` or `source`.
-            return ""
+        return units_of(self._images[0][name].get()) if name in self._windows else ""
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
-        images, corners = self._corners.at(rows)
-        positions = {"origin": corners, "source": images}
-        return {
-            name: self._cut(name, images, corners, threads, cache)
-            if name in self._windows
-            else positions[name]
-            for name in names
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        images, corners = self._corners.at(as_array(rows))
+        found: Columns = {"origin": corners, "source": images}
+        found |= {
+            name: self._cut(name, images, corners, threads, cache) for name in names if name in self._windows
         }
+        return {name: found[name] for name in names}
 
     def _cut(self, name: str, images: Array, corners: Array, threads: int, cache: ChunkCache) -> Array:
         window, layout = self._windows[name], self._images[0][name].get().layout
@@ -144,4 +183,4 @@ class Windows(Contents):
         stored = [name for name in names if name in self._windows]
         if not stored or not len(rows):
             return as_array(rows)
-        return self._chunks_at(max(stored, key=self._grain), *self._corners.at(rows))
+        return self._chunks_at(max(stored, key=self._grain), *self._corners.at(as_array(rows)))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.hdf5_tables import FilePart
+from dosna_like._table.formats.hdf5 import FilePart
 from dosna_like.testing._examples import assert_same, seeds, values
 from tests.backends.test_hdf5_backend import damage
 from tests.loader.test_loader import our_threads

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._table import parquet
+from dosna_like._table.formats import parquet
 from tests.support import counting_decodes, given_on_all_ranks, on_root, run
 from tests.table.test_tables import as_lists, legend, ragged  # noqa: F401 (a fixture)
 

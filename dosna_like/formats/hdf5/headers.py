@@ -32,9 +32,6 @@ class ObjectHeader:
     def has_fields(self) -> bool:
         return self.messages[structure.DATATYPE][0] & 15 == _COMPOUND
 
-    def all_of(self, kind: int) -> list[bytes]:
-        return [body for own, body in self._all if own == kind]
-
     def shapes(self) -> tuple[Shape, Shape]:
         """A dataset's shape, and its largest shape."""
         space = self.messages[structure.DATASPACE]
@@ -48,7 +45,7 @@ class ObjectHeader:
     def text_attr(self, name: str, heap_object: Callable[[int, int], bytes]) -> str:
         """An attribute that is one string, or "" if there is none. `heap_object` finds the longer ones."""
         wanted = name.encode() + b"\0"
-        for body in self.all_of(structure.ATTRIBUTE):
+        for body in (body for kind, body in self._all if kind == structure.ATTRIBUTE):
             version, flags, *sizes = _ATTRIBUTE.unpack_from(body)
             start = {1: 8, 2: 8, 3: 9}[version]
             if body[start : start + sizes[0]] == wanted:

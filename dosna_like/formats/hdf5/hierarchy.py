@@ -12,17 +12,17 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 
 from dosna_like._base.errors import CorruptDataError
 from dosna_like._base.grid import Shape
 from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.formats.foreign import ForeignRawSource
-from dosna_like.formats.hdf5 import metadata, structure
+from dosna_like.formats.hdf5 import btrees, metadata, structure
 from dosna_like.formats.hdf5.chunk_lists import KnownChunks
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import IndexDamage
 from dosna_like.formats.hdf5.headers import ObjectHeader, global_heap
-from dosna_like.formats.hdf5.links import Links, links_of
 from dosna_like.formats.hdf5.reader import StoredChunks
 from dosna_like.formats.hdf5.source import HDF5Source
 from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Superblock
@@ -59,7 +59,7 @@ class Hierarchy:
     def __init__(self, file: File) -> None:
         self.file, self._signature = file, file.signature()
         self._window = 0, b""
-        self._links: dict[str, Links] = {}
+        self._links: dict[str, dict[str, int]] = {}
         self._headers: dict[str, ObjectHeader] = {}
         self._heaps: dict[int, dict[int, bytes]] = {}
         with contextlib.suppress(*_LEFT_TO_H5PY):
@@ -71,9 +71,9 @@ class Hierarchy:
     def members(self, path: str) -> tuple[str, ...] | None:
         """The names in a group when it was first asked for, or None if the object is no group."""
         if path in self._links:
-            return tuple(self._links[path].places)
+            return tuple(self._links[path])
         with contextlib.suppress(*_LEFT_TO_H5PY):
-            return tuple(self._links_of(path).places) if self._current(path).is_group else None
+            return tuple(self._links_of(path)) if self._current(path).is_group else None
         with metadata.located(self.file, path) as (_, node, _):
             return tuple(node) if isinstance(node, h5py.Group) else None
 
@@ -84,12 +84,13 @@ class Hierarchy:
         with metadata.located(self.file, path) as (_, node, _):
             return node.shape[0] if getattr(node, "shape", None) else None
 
-    def simple_length(self, path: str) -> int | None:
-        """The number of rows, if the object is quickly seen to be a dataset without fields."""
+    def fields(self, path: str) -> list[tuple[str, ...]]:
+        """The path to each innermost member of a dataset's type, if that is compound."""
         with contextlib.suppress(*_LEFT_TO_H5PY):
-            header = self._current(path)
-            return None if header.has_fields else header.shapes()[0][0]
-        return None
+            if not self._current(path).has_fields:
+                return []
+        with metadata.located(self.file, path) as (_, node, _):
+            return _fields(node.dtype) if isinstance(node, h5py.Dataset) and node.dtype.names else []
 
     def text_attr(self, path: str, name: str) -> str:
         """An attribute as text, which is empty if there is none."""
@@ -150,29 +151,29 @@ class Hierarchy:
     def _header(self, path: str) -> ObjectHeader:
         if path and path not in self._headers:
             group, _, name = path.rpartition("/")
-            self._headers[path] = ObjectHeader(self._read, self._links_of(group).address(name))
+            self._headers[path] = ObjectHeader(self._read, self._links_of(group)[name])
         return self._headers[path]
 
-    def _links_of(self, path: str) -> Links:
+    def _links_of(self, path: str) -> dict[str, int]:
+        """The address of each member, in h5py's order. That of a soft or external link is undefined."""
         if path not in self._links:
-            header = self._header(path)
-            try:
-                self._links[path] = links_of(self._read, header)
-            except _LEFT_TO_H5PY:
-                if structure.LINK_INFO not in header.messages:
-                    raise
-                self._links[path] = self._links_by_h5py(path)
+            messages = self._header(path).messages
+            if info := messages.get(structure.LINK_INFO):
+                self._links[path] = self._links_by_h5py(path, is_ordered=bool(info[1] & 1))
+            else:
+                self._links[path] = btrees.symbol_table(self._read, messages[structure.SYMBOL_TABLE])
         return self._links[path]
 
-    def _links_by_h5py(self, path: str) -> Links:
-        found: list[tuple[bytes, int]] = []
+    def _links_by_h5py(self, path: str, is_ordered: bool) -> dict[str, int]:
+        found: dict[bytes, int] = {}
 
         def note(name: bytes, link: Any) -> None:
-            found.append((name, link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED))
+            found[name] = link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED
 
+        order = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
         with metadata.opened(self.file) as (root, _):
-            root.id.links.iterate(note, info=True, obj_name=f"{path}/".encode())
-        return Links.of(found)
+            root.id.links.iterate(note, info=True, idx_type=order, obj_name=f"{path}/".encode())
+        return {name.decode(): address for name, address in found.items()}
 
     def _heap_object(self, address: int, index: int) -> bytes:
         if address not in self._heaps:
@@ -192,6 +193,10 @@ class Hierarchy:
             return ForeignRawSource(self.file, storage.address, layout)
         check_chunk_size(name, storage.chunks.tile, layout.dtype.itemsize)
         return KnownChunks(self.file, layout, filters, self._read, storage.chunks, storage.is_fixed)
+
+
+def _fields(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
+    return [(name, *rest) for name in dtype.names for rest in _fields(dtype[name])] if dtype.names else [()]
 
 
 def _storage(header: ObjectHeader) -> _Storage:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from dosna_like._base.errors import CorruptDataError, require
-from dosna_like._base.grid import grouped
-from dosna_like._graph.chunked import ChunkCache, shared_cache
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._system.threads import in_order
-from dosna_like._table import arrow
 from dosna_like._table.columns import Grain
-from dosna_like._table.contents import Contents, FileBytes
-from dosna_like._table.draft_file import DraftFile
-from dosna_like._table.ragged import Rows, Values, as_array, concatenate, offsets_of
+from dosna_like._table.contents import Contents, Piece, split, unsorted
+from dosna_like._table.formats import arrow
+from dosna_like._table.formats.draft_file import DraftFile
+from dosna_like._table.ragged import Columns, Rows, as_array, concatenate, offsets_of
+from dosna_like._table.stored import FileBytes
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.io.files import File
 from dosna_like.storage import Source
@@ -31,9 +31,7 @@ def is_parquet(file: File) -> bool:
     return file.open().read(0, 4) == b"PAR1"
 
 
-def write(
-    path: str, blocks: Iterable[Mapping[str, Values]], units: Mapping[str, str], compression: str | None
-) -> None:
+def write(path: str, blocks: Iterable[Columns], units: Mapping[str, str], compression: str | None) -> None:
     """There must be at least one block, which may have no rows."""
     pa, parquet = _packages("writing Parquet")
     with DraftFile(path) as draft, contextlib.ExitStack() as stack:
@@ -93,33 +91,26 @@ class ParquetPart(Contents):
 
         return cache.load((self._token, number, field), decode)
 
-    def read(
-        self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache = shared_cache
-    ) -> dict[str, Values]:
-        pa, rows = arrow.pyarrow("reading Parquet"), as_array(rows)
-        order, spans = grouped(self._starts.searchsorted(rows, "right") - 1)
-        ascending = rows if order is None else rows[order]
-        fields = dict.fromkeys(self._columns[name][0][0] for name in names)
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        pa, paths = arrow.pyarrow("reading Parquet"), {name: self._columns[name][0] for name in names}
+        fields = dict.fromkeys(path[0] for path in paths.values())
 
-        def converted(arrays: Mapping[str, Any]) -> dict[str, Values]:
-            paths = {name: self._columns[name][0] for name in names}
+        def converted(arrays: Mapping[str, Any]) -> Columns:
             return {
                 name: arrow.from_array(pa, f"column {name!r} of {self.name}", arrays[path[0]], path[1:])
                 for name, path in paths.items()
             }
 
-        def read_group(span: tuple[int, int]) -> dict[str, Values]:
-            own = ascending[slice(*span)]
-            number = int(self._starts.searchsorted(own[0], "right")) - 1
-            own = own - self._starts[number]
-            return converted({field: self._decoded(number, field, cache).take(own) for field in fields})
+        def read_group(piece: Piece) -> Columns:
+            own = as_array(piece.own_rows)
+            return converted({field: self._decoded(piece.number, field, cache).take(own) for field in fields})
 
-        pieces = list(in_order(read_group, spans, threads))
-        pieces = pieces or [
+        order, pieces = split(rows, self._starts)
+        found = list(in_order(read_group, pieces, threads))
+        found = found or [
             converted({field: pa.array([], self._schema.field(field).type) for field in fields})
         ]
-        joined = {name: concatenate([piece.pop(name) for piece in pieces]) for name in names}
-        return joined if order is None else {name: values[order.argsort()] for name, values in joined.items()}
+        return {name: unsorted(concatenate([each.pop(name) for each in found]), order) for name in names}
 
     def grain(self, names: Sequence[str]) -> Grain:
         if not self._groups:

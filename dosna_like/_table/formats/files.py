@@ -8,9 +8,9 @@ import numpy as np
 from dosna_like._base.errors import DatasetNotFoundError, listing, warn
 from dosna_like._base.grid import Array
 from dosna_like._dataset import arguments
-from dosna_like._table import hdf5_tables, lh5, parquet
 from dosna_like._table.contents import Contents
-from dosna_like._table.ragged import Values, offsets_of
+from dosna_like._table.formats import hdf5, lh5, parquet
+from dosna_like._table.ragged import Columns, offsets_of
 from dosna_like._table.stacking import Stacked
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
@@ -29,8 +29,8 @@ def open_files(paths: Sequence[str], group: str) -> tuple[Stacked, Array]:
             continue
         with metadata.kept_open(file):
             hierarchy = Hierarchy(file)
-            opener = opener or hdf5_tables.Opener(hdf5_tables.is_pattern(hierarchy, group))
-            groups = hdf5_tables.matching_groups(hierarchy, group) if opener.named else [group]
+            opener = opener or hdf5.Opener(hdf5.is_pattern(hierarchy, group))
+            groups = hdf5.matching_groups(hierarchy, group) if opener.named else [group]
             by_file.append([opener.open(hierarchy, each) for each in groups])
     parts = [part for own in by_file for part in own]
     if empty := [path for path, own in zip(paths, by_file, strict=True) if not own]:
@@ -46,7 +46,7 @@ def open_files(paths: Sequence[str], group: str) -> tuple[Stacked, Array]:
 
 def file_writer(
     path: str, group: str, compression: str | None
-) -> Callable[[str, Iterable[Mapping[str, Values]], Mapping[str, str]], None]:
+) -> Callable[[str, Iterable[Columns], Mapping[str, str]], None]:
     """A function that takes a draft's path, the blocks, and the units of every column."""
     arguments.compression_level(compression, None)
     if re.search(r"\.[ct]sv(\.\w+)?$", path.lower()):

@@ -5,7 +5,6 @@ import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +14,9 @@ from dosna_like._comm import ALONE
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
 from dosna_like._execute.job import Job
-from dosna_like._table import lh5
-from dosna_like._table.file_formats import file_writer
-from dosna_like._table.ragged import Values, kind_of
+from dosna_like._table.formats import lh5
+from dosna_like._table.formats.files import file_writer
+from dosna_like._table.ragged import Columns, Values, kind_of
 from dosna_like._table.table import Table
 from dosna_like.io import coherence
 
@@ -53,17 +52,15 @@ class TableWriter:
         self._failure: BaseException | None = None
         self._names: list[str] = []
         self._kinds: Any = None
-        self._empty: dict[str, Values] = {}
+        self._empty: Columns = {}
 
     def __enter__(self) -> Self:
         self._block = self._writing()
         self._block.__enter__()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._block.__exit__(kind, error, trace)
+    def __exit__(self, *failure: Any) -> None:
+        self._block.__exit__(*failure)
 
     def append(self, columns: Mapping[str, Any], index: ArrayLike | None = None) -> None:
         """Add rows. Independent.
@@ -129,13 +126,13 @@ class TableWriter:
             coherence.flush_path(own)
             self._join(job, draft, job.group.share((own, self._kinds, self._names, self._empty)))
 
-    def _join(self, job: Job, draft: str, ranks: list[tuple[str, Any, list[str], dict[str, Values]]]) -> None:
+    def _join(self, job: Job, draft: str, ranks: list[tuple[str, Any, list[str], Columns]]) -> None:
         filled = [(rank, *own) for rank, own in enumerate(ranks) if own[1]]
         for rank, _, kinds, _, _ in filled:
             _check_alike(filled[0][2], kinds, f"rank {filled[0][0]}", f"rank {rank}")
         _, _, names, empty = ranks[filled[0][0]] if filled else max(ranks, key=lambda own: len(own[3]))
 
-        def blocks() -> Iterator[Mapping[str, Values]]:
+        def blocks() -> Iterator[Columns]:
             if not filled:
                 yield empty
                 return

@@ -10,9 +10,9 @@ import numpy as np
 from dosna_like._base.errors import require
 from dosna_like._base.grid import KIB, Array
 from dosna_like._system.interrupts import deferred_interrupt
-from dosna_like._table.draft_file import DraftFile
-from dosna_like._table.hdf5_tables import ENDS, VALUES
-from dosna_like._table.ragged import Ragged, Values, as_nested, innermost
+from dosna_like._table.formats.draft_file import DraftFile
+from dosna_like._table.formats.hdf5 import ENDS, VALUES
+from dosna_like._table.ragged import Columns, Ragged, Values, as_nested
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
 from dosna_like.formats.hdf5.codecs import CODECS
 from dosna_like.formats.hdf5.create import LIBVER
@@ -22,18 +22,14 @@ _ANY_LENGTH: np.dtype[Any] = h5py.string_dtype("ascii")
 
 
 def write(
-    path: str,
-    group: str,
-    blocks: Iterable[Mapping[str, Values]],
-    units: Mapping[str, str],
-    compression: str | None,
+    path: str, group: str, blocks: Iterable[Columns], units: Mapping[str, str], compression: str | None
 ) -> None:
     """`units` names every column. There must be at least one block, which may have no rows."""
     keys_of(units)
     with table_file(path, group, compression) as file:
         for block in blocks:
             file.append({name: block[name] for name in units})
-        file.set_units(units)
+        file.units = units
 
 
 @contextlib.contextmanager
@@ -57,6 +53,7 @@ class TableFile:
     def __init__(self, draft: DraftFile, root: Any, group: str, compression: str | None) -> None:
         self._draft, self._root, self._compression = draft, root, compression
         self._table = root.require_group(group) if group.strip("/") else root
+        self.units: Mapping[str, str] = {}
         self._keys: dict[str, str] = {}
         self._text_bytes: dict[str, int] = {}
 
@@ -103,15 +100,12 @@ class TableFile:
             return _ANY_LENGTH
         return np.dtype(f"S{width}")
 
-    def set_units(self, units: Mapping[str, str]) -> None:
+    def label(self) -> None:
+        """Give the columns their units, and the table and each group around it the list of its members."""
         with deferred_interrupt():
-            for name, unit in units.items():
+            for name, unit in self.units.items():
                 if unit:
                     self._table[self._keys[name]].attrs["units"] = unit
-
-    def label(self) -> None:
-        """Give the table, and each group around it, the attribute that lists its members."""
-        with deferred_interrupt():
             _label(table := self._table, list(self._keys.values()))
             while table != self._root:
                 table, member = table.parent, table.name.rpartition("/")[2]
@@ -151,7 +145,7 @@ def _datatype(values: Values) -> str:
     if isinstance(values, Ragged):
         return f"array<1>{{{_datatype(values.values)}}}"
     kinds = dict.fromkeys("iuf", "real") | dict.fromkeys("SUTO", "string") | {"b": "bool", "c": "complex"}
-    if innermost(values).dtype.kind not in kinds:
+    if values.dtype.kind not in kinds:
         raise TypeError(
             f"LH5 cannot hold a column of {values.dtype}; give its fields as columns of their own"
         )

@@ -1,41 +1,51 @@
-"""Finding out that a user's function lets rows depend on each other, so that blocks would change it."""
+"""Users' functions of a block of rows: what they are given, and whether they treat each row on its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
+from dosna_like._base.errors import NoColumnError, suggestion
 from dosna_like._base.grid import Array
 from dosna_like._table.ragged import Ragged, Values
 
 _REPEATS = 8  # A function that draws random numbers differs in one of so many calls.
 
 
-class _Rearranged(Mapping[str, Values]):
-    def __init__(self, columns: Mapping[str, Values], rows: Array) -> None:
-        self._columns, self._rows = columns, rows
+class LazyColumns(Mapping[str, Values]):
+    """Each is read when it is asked for. `used` names those."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Values]) -> None:
+        self._names, self._read = names, read
+        self.used: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> Values:
-        return self._columns[name][self._rows]
+        if name not in self._names:
+            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._names)}")
+        self.used[name] = None
+        return self._read(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._columns
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self._names)
+
+    def at(self, rows: Array) -> "LazyColumns":
+        return LazyColumns(self, lambda name: self[name][rows])
 
 
 def check_row_by_row(
-    what: str, call: Callable[[Mapping[str, Values]], Values], columns: Mapping[str, Values], found: Values
+    what: str, call: Callable[[LazyColumns], Values], columns: LazyColumns, found: Values
 ) -> None:
     """`found` is `call(columns)`. Its second half must not change when the rows before it are replaced.
 
     The number of rows stays, since libraries may round differently for another.
     """
     rows, half = np.arange(len(found)), len(found) // 2
-    both = _Rearranged(columns, rows), _Rearranged(columns, np.where(rows < half, len(rows) - 1, rows))
+    both = columns.at(rows), columns.at(np.where(rows < half, len(rows) - 1, rows))
     try:
         if not half or _alike(found[half:], (other := call(both[1]))[half:]):
             return

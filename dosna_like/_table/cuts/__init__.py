@@ -1,0 +1,1 @@
+"""The cut language, in which cuts, new columns and histograms are written."""

@@ -1,0 +1,278 @@
+"""Contents whose columns are made of arrays, each of which is a `Source`."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import h5py
+import numpy as np
+
+from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like._base.grid import KIB, MIB, Array, Region, whole
+from dosna_like._base.spans import CHEAP_GAP, read_box
+from dosna_like._dataset import Expression
+from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.slots import Slot
+from dosna_like._graph.chunked import ChunkCache, through
+from dosna_like._graph.derived import demands, graph
+from dosna_like._graph.reduced import AlongAxes
+from dosna_like._indexing import read_region, take_rows
+from dosna_like._table.columns import Column, Grain, together
+from dosna_like._table.contents import Contents, common_length, split, unsorted
+from dosna_like._table.ragged import (
+    Columns,
+    Ragged,
+    Rows,
+    Values,
+    concatenate,
+    offsets_of,
+    spanned,
+    unchecked,
+)
+from dosna_like._table.row_cache import kept_whole
+from dosna_like._table.text import without_padding
+from dosna_like.formats.hdf5.metadata import as_text
+from dosna_like.io.files import File
+from dosna_like.storage import Layout, Source
+
+_T = TypeVar("_T")
+
+_SMALL_CHUNK = 8 * KIB  # A smaller one is decoded sooner than the interpreter passes to another thread.
+_RECORDS_AT_ONCE = 64 * MIB
+
+
+class StoredColumns(Contents):
+    """A column is first looked at when it is used."""
+
+    columns: Mapping[str, Column]
+
+    @abstractmethod
+    def source(self, key: str) -> Source:
+        """One of the arrays."""
+
+    def holds_flags(self, key: str) -> bool:
+        """Whether an array's integers stand for Booleans."""
+        return False
+
+    def length_of(self, column: Column) -> int:
+        if column.refusal:
+            raise ValueError(f"cannot read {column.key!r} of {self.name}: {column.refusal}")
+        shape = self.source(column.key).layout.shape
+        return shape[0] if shape else -1
+
+    def _column(self, name: str) -> Column:
+        column = self.columns[name]
+        try:
+            length = self.length_of(column)
+        except DatasetNotFoundError as error:  # The layout may be that of an earlier file.
+            raise DatasetNotFoundError(
+                f"column {name!r} of {self.name} is missing, or unlike in other files: {error}"
+            ) from None
+        if length != self.length:
+            raise ValueError(
+                f"column {name!r} of {self.name} has {length} rows, but the others have {self.length}"
+            )
+        return column
+
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        reading = _Reading(self, self.useful_threads(names, threads), cache)
+        return {name: reading.take(self._column(name), rows) for name in names}
+
+    def read_into(self, name: str, rows: Rows, out: Array, threads: int, cache: ChunkCache) -> bool:
+        column = self._column(name)
+        if column.values or column.field or self.holds_flags(column.key):
+            return False
+        layout = self.source(column.key).layout
+        if layout.dtype != out.dtype or layout.shape[1:] != out.shape[1:]:
+            return False
+        _Reading(self, threads, cache).rows_of(column.key, rows, out)
+        return True
+
+    def grain(self, names: Sequence[str]) -> Grain:
+        return together([self._grain(self._column(name)) for name in names])
+
+    def _grain(self, column: Column) -> Grain:
+        source = self.source(column.key)
+        layout, decodes = source.layout, source.decodes
+        row_bytes: float = math.prod(layout.shape[1:]) * layout.dtype.itemsize
+        rows = layout.chunks[0]
+        if column.values:
+            mean = self.length_of(column.values) / max(1, self.length_of(column))
+            inner = self._grain(column.values)
+            decodes, row_bytes = decodes or inner.decodes, row_bytes + mean * inner.row_bytes
+            # Rows straddle the chunks of their values. Over four chunks, that wastes at most a quarter.
+            rows = math.ceil(4 * inner.rows / mean) if mean else rows
+        return Grain(decodes, row_bytes, rows, not decodes or rows * row_bytes >= _SMALL_CHUNK)
+
+
+class _Reading:
+    """One read of stored columns. Those that share an array, such as the fields of a record, read it once."""
+
+    def __init__(self, part: StoredColumns, threads: int, cache: ChunkCache) -> None:
+        self._part, self._threads, self._cache = part, threads, cache
+        self._done: dict[tuple[object, int], tuple[Rows, Any]] = {}
+
+    def take(self, column: Column, rows: Rows) -> Values:
+        """The caller's own copy of these rows."""
+        if values := column.values:
+            count = self._part.length_of(values)
+            inner, offsets = self._once((column.key, count), rows, lambda: self._spans(column, values, rows))
+            return unchecked(self.take(values, inner), offsets.copy())
+        if column.field:
+            return self._field(column, rows)
+        found = self.rows_of(column.key, rows)
+        return found.astype(bool) if self._part.holds_flags(column.key) else _unpacked(found)
+
+    def rows_of(self, key: str, rows: Rows, out: Array | None = None) -> Array:
+        source, cache = self._part.source(key), self._cache
+        shape = source.layout.shape
+        if out is None:
+            out = np.empty((len(rows), *shape[1:]), source.layout.dtype)
+        if not out.size:
+            return out
+        if isinstance(rows, range):
+            region = slice(rows.start, rows.stop), *whole(shape[1:])
+            read_region(through(source, cache), region, out, self._threads)
+        else:
+            is_short = cache.private and not source.decodes and out.nbytes < len(rows) * CHEAP_GAP
+            view = kept_whole if is_short and np.ptp(rows) > 2 * len(rows) else through
+            take_rows(view(source, cache), rows, out, self._threads)
+        return out
+
+    def _once(self, what: object, rows: Rows, read: Callable[[], _T]) -> _T:
+        if (what, id(rows)) not in self._done:
+            self._done[what, id(rows)] = rows, read()  # Holding the rows keeps their id unique.
+        result: _T = self._done[what, id(rows)][1]
+        return result
+
+    def _field(self, column: Column, rows: Rows) -> Values:
+        def picked(records: Array) -> Values:
+            for name in column.field:
+                if name not in (records.dtype.names or ()):
+                    field, place = ".".join(column.field), column.key or "its records"
+                    raise ValueError(f"{self._part.name} has no field {field!r} in {place}")
+                records = records[name]
+            return _unpacked(records.copy())
+
+        layout = self._part.source(column.key).layout
+        if len(rows) <= (step := max(1, _RECORDS_AT_ONCE // layout.dtype.itemsize)):
+            return picked(self._once(column.key, rows, lambda: self.rows_of(column.key, rows)))
+        # The records may be far larger than the field, so they pass through in ascending batches.
+        order, (piece,) = split(rows, np.array([0, layout.shape[0]]))
+        batches = (piece.rows[start : start + step] for start in range(0, len(rows), step))
+        return unsorted(concatenate([picked(self.rows_of(column.key, own)) for own in batches]), order)
+
+    def _spans(self, column: Column, values: Column, rows: Rows) -> tuple[Rows, Array]:
+        starts, stops = (self._extents if column.extents else self._ends)(column.key, rows)
+        if len(rows) and (
+            starts.min() < 0 or stops.max() > self._part.length_of(values) or (stops < starts).any()
+        ):
+            raise CorruptDataError(
+                f"in {self._part.name}, {column.key} points outside {values.key}, or runs backwards"
+            )
+        return spanned(starts, stops)
+
+    def _extents(self, key: str, rows: Rows) -> tuple[Array, Array]:
+        first, count = (np.asarray(self.take(Column(key, (x,)), rows), np.int64) for x in ("first", "N"))
+        return first, first + count
+
+    def _ends(self, key: str, rows: Rows) -> tuple[Array, Array]:
+        """A row starts where the one before it ends. Both are read at once, so no chunk is decoded twice."""
+        if isinstance(rows, range):
+            ends = self.rows_of(key, range(max(0, rows.start - 1), rows.stop))
+            ends = np.concatenate([np.zeros(0 if rows.start else 1, int), ends], dtype=int, casting="unsafe")
+            return ends[:-1], ends[1:]
+        both = self.rows_of(key, np.concatenate([np.maximum(rows - 1, 0), rows]))
+        starts, stops = both.astype(np.int64).reshape(2, -1)
+        return np.where(rows > 0, starts, 0), stops
+
+
+def _unpacked(values: Array) -> Values:
+    """h5py gives an array for each row of a variable-length type. Those become one Ragged."""
+    base = h5py.check_vlen_dtype(values.dtype)
+    if not isinstance(base, np.dtype) or values.ndim != 1:
+        return values
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    return unchecked(np.concatenate([np.empty(0, base), *values[lengths > 0]]), offsets_of(lengths))
+
+
+class GivenColumns(StoredColumns):
+    """Datasets, arrays and Ragged. `units` has those of the columns that cannot tell their own."""
+
+    def __init__(self, given: Mapping[str, Any], units: Mapping[str, str]) -> None:
+        self._slots: dict[str, Slot] = {}
+        self._units = units
+        self.columns = {name: self._hold(name, data) for name, data in given.items()}
+        lengths = {name: self.length_of(column) for name, column in self.columns.items()}
+        self.length, self.names = common_length(lengths, self.name), list(given)
+
+    def _hold(self, name: str, data: Any, depth: int = 0) -> Column:
+        key = repr(name) + (f", at depth {depth}" if depth else "")
+        if isinstance(data, Ragged):
+            self._slots[key] = slot_of(data.offsets[1:])
+            return Column(key, values=self._hold(name, data.values, depth + 1))
+        self._slots[key] = column_slot(without_padding(data) if isinstance(data, list) and data else data)
+        if not self.source(key).layout.shape:
+            raise ValueError(f"column {name!r} has no rows: it is a single value")
+        return Column(key)
+
+    def source(self, key: str) -> Source:
+        return self._slots[key].get()
+
+    def units(self, name: str) -> str:
+        return self._units.get(name) or units_of(self.source(self.columns[name].values_key or ""))
+
+    def held(self) -> dict[str, Source]:
+        return {key: self.source(key) for key in sorted(self._slots)}
+
+
+def units_of(source: Source) -> str:
+    try:
+        return as_text(source.attr("units"))
+    except KeyError:
+        return ""
+
+
+def column_slot(data: Any) -> Slot:
+    """A dataset's own slot, so that the table follows it when it is replaced, unless it grows."""
+    if not isinstance(data, Expression):
+        return slot_of(data)
+    if _reduces_over_rows(data._slot.get()):
+        raise ValueError(
+            f"every row of {data.name!r} needs the same lazy reduction, which each read would repeat; "
+            "compute that first, as in x - x.mean(), or persist the expression"
+        )
+    return Slot(data.name, data._reading.get()) if data._slot.grows else data._reading
+
+
+def _reduces_over_rows(source: Source) -> bool:
+    """Whether its first and last row need the same part of a reduction."""
+    shape = source.layout.shape
+    if (
+        not shape
+        or shape[0] < 2
+        or not all(shape)
+        or not any(isinstance(x, AlongAxes) for x in graph(source))
+    ):
+        return False
+    first, last = (demands(source, (slice(row, row + 1), *whole(shape[1:]))) for row in (0, shape[0] - 1))
+    pairs = zip(first, last, strict=True)
+    return any(isinstance(a.node, AlongAxes) and a.boxes and a.boxes == b.boxes for a, b in pairs)
+
+
+class FileBytes(Source):
+    """A whole file as it was opened, for comparing the copies that hosts have of it."""
+
+    def __init__(self, file: File) -> None:
+        self._file, size = file, file.marks.signature[0]
+        self.layout = Layout((size,), np.dtype(np.uint8), (size,), np.uint8(0))
+
+    def read_into(self, region: Region, out: Array) -> None:
+        read_box(self._file.open().read_into, 0, self.layout.shape, region, out)
+
+    def origin(self) -> str:
+        return self._file.origin
+
+    def stamp(self) -> str:
+        return str(self._file.signature())
