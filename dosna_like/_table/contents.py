@@ -7,12 +7,12 @@ selecting rows, by stacking them, by following a join, or by computing columns.
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dosna_like._base.errors import suggestion
-from dosna_like._base.grid import MIB, Array, grouped
+from dosna_like._base.grid import MIB, Array
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table.columns import Grain
@@ -119,7 +119,7 @@ class Piece(NamedTuple):
     rows: Rows
     place: slice
     number: int
-    first: int
+    first: int = 0
 
     @property
     def own_rows(self) -> Rows:
@@ -128,15 +128,13 @@ class Piece(NamedTuple):
         return range(rows.start - first, rows.stop - first) if isinstance(rows, range) else rows - first
 
 
-def split(rows: Rows, edges: Array, spans: Array | None = None) -> tuple[Array | None, list[Piece]]:
-    """The order that sorts the rows, unless they ascend, and those of each span between edges that has any.
+Split: TypeAlias = tuple[Array | None, list[Piece]]
+"""The order in which some rows were put, unless they were in it, and their pieces."""
 
-    Given the span of each row, it only groups them by that, which is quicker.
-    """
-    if spans is None:
-        order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
-    else:
-        order, _ = grouped(spans)
+
+def split(rows: Rows, edges: Array) -> Split:
+    """Sorted rows, with a piece for each span between two edges that has any."""
+    order = None if ascends(rows) else as_array(rows).argsort(kind="stable")
     rows = rows if order is None else as_array(rows).take(order)
     counts = count_before(rows, edges)
     used = np.flatnonzero(counts[1:] > counts[:-1]).tolist()
@@ -145,7 +143,7 @@ def split(rows: Rows, edges: Array, spans: Array | None = None) -> tuple[Array |
 
 
 def unsorted(values: Values, order: Array | None) -> Values:
-    """Undo the order that `split` gave."""
+    """Undo the order of a `Split`."""
     return values if order is None else values[order.argsort()]
 
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,20 +14,11 @@ from dosna_like._base.errors import DatasetNotFoundError, listing
 from dosna_like._base.grid import Array, runs
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
+from dosna_like._table import ragged
 from dosna_like._table.columns import Grain
 from dosna_like._table.contents import Contents, split, subdivided
 from dosna_like._table.formats.hdf5 import FilePart, Opener, absolute
-from dosna_like._table.ragged import (
-    Columns,
-    Ragged,
-    Rows,
-    Values,
-    as_array,
-    as_index,
-    ascends,
-    kind_of,
-    offsets_of,
-)
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_index, kind_of
 from dosna_like._table.stacking import Stacked
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
@@ -37,23 +28,11 @@ from dosna_like.storage import Source
 _OWN = ("event", "key")
 
 
-class _Events(NamedTuple):
-    """Which event each hit of a block belongs to. Many queries never ask, so it is kept in short form."""
-
-    first: int
-    pairs: Array
-    """How many each event has."""
-    kept: Array
-    """A mask over the pairs."""
-
-    def numbers(self) -> Array:
-        return np.arange(self.first, self.first + len(self.pairs)).repeat(self.pairs).compress(self.kept)
-
-
 class _BlockHits(NamedTuple):
     """The hits of a block of events."""
 
-    events: _Events
+    events: Callable[[], Array]
+    """Gives each hit's event. Many queries never ask, so that is kept in short form."""
     tables: Array
     """For each hit, its place in `parts`."""
     rows: Array
@@ -79,30 +58,27 @@ class HitFinder:
         """For the events from number `first` on. `owners` has the position of each one's file, or of all."""
         counts, key, row = _pairs(keys, rows)
         distinct, tables = ranked(key, self._wanted)
-        events = _Events(first, counts, tables < len(distinct))
+        events = functools.partial(_events_of, first, counts, is_kept := tables < len(distinct))
         if self._wanted is not None:
-            kept = np.flatnonzero(events.kept)
+            kept = np.flatnonzero(is_kept)
             tables, row = tables.take(kept), row.take(kept)
         if len(owners) == 1:
             places = owners.repeat(len(distinct))
         else:
-            used, tables = ranked(owners[events.numbers() - first] * len(distinct) + tables)
+            used, tables = ranked(owners[events() - first] * len(distinct) + tables)
             places, distinct = used // max(1, len(distinct)), distinct[used % max(1, len(distinct))]
         parts: list[FilePart] = []
         for start, stop in runs(places):
-            hierarchy = Hierarchy(File(self._files[places[start]]))
+            hierarchy, own = Hierarchy(File(self._files[places[start]])), distinct[start:stop].tolist()
             with metadata.kept_open(hierarchy.file):
-                parts += [self._open(hierarchy, key) for key in distinct[start:stop].tolist()]
+                parts += [self._opener.open(hierarchy, self._group.format(key=key)) for key in own]
         lengths = np.array([part.length for part in parts], np.int64)
         for hit in np.flatnonzero((row < 0) | (row >= lengths.take(tables))):
             raise IndexError(
-                f"event {events.numbers()[hit]} points to row {row[hit]} of {parts[tables[hit]].name}, "
+                f"event {events()[hit]} points to row {row[hit]} of {parts[tables[hit]].name}, "
                 f"which has {lengths[tables[hit]]} rows"
             )
         return _BlockHits(events, tables, row, parts, distinct)
-
-    def _open(self, hierarchy: Hierarchy, key: int) -> FilePart:
-        return self._opener.open(hierarchy, self._group.format(key=key))
 
     def examples(self) -> list[FilePart]:
         """Without a hit, the first file's tables can still say which columns there are."""
@@ -114,7 +90,7 @@ class HitFinder:
                 keys = np.array([int(number) for number in re.findall("[0-9]{1,18}", names)])
         for key in [] if keys is None else keys.tolist():
             with contextlib.suppress(DatasetNotFoundError):
-                parts.append(self._open(hierarchy, key))
+                parts.append(self._opener.open(hierarchy, self._group.format(key=key)))
         return parts
 
 
@@ -127,21 +103,20 @@ class Hits(Contents):
         small = np.min_scalar_type(len(parts))
         tables = [block.tables.astype(small) + first for block, first in zip(blocks, firsts, strict=False)]
         self._tables = np.concatenate(tables)
+        self._rows = np.concatenate([block.rows for block in blocks], dtype=np.int64, casting="unsafe")
         self._keys = np.concatenate([block.keys for block in blocks])
         self._events = [block.events for block in blocks]
-        self._edges = offsets_of(np.array([len(block.rows) for block in blocks]))
+        self._edges = ragged.offsets_of(np.array([len(block.rows) for block in blocks]))
         parts = parts or finder.examples()
         layouts = list({id(part.columns): part.columns for part in parts}.values())
         shared = [name for name in layouts[0] if all(name in each for each in layouts)] if parts else []
         self._hits = Stacked(parts, shared)
-        self._rows = np.concatenate([block.rows for block in blocks], dtype=np.int64, casting="unsafe")
-        self._rows += self._hits.starts.take(self._tables)
         self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}
         self.length, self.names = len(self._rows), [*self._inner, *_OWN]
 
     @functools.cached_property
     def _event_numbers(self) -> Array:
-        return np.concatenate([events.numbers() for events in self._events])
+        return np.concatenate([events() for events in self._events])
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         lacking = [part.name for part in self._hits.parts if name not in part.names]
@@ -160,7 +135,7 @@ class Hits(Contents):
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         tables, inner = self._tables[as_index(rows)], self._inner_names(names)
-        found = self._hits.gather(inner, self._rows[as_index(rows)], tables, threads, cache) if inner else {}
+        found = self._hits.gather(inner, tables, self._rows[as_index(rows)], threads, cache) if inner else {}
 
         def own(name: str) -> Array:
             return self._event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)
@@ -175,7 +150,8 @@ class Hits(Contents):
         return subdivided(self._edges, self.block_rows(names, 8))
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        return self._hits.chunk_numbers(self._inner_names(names), self._rows[as_index(rows)])
+        entries = self._hits.starts[self._tables[as_index(rows)]] + self._rows[as_index(rows)]
+        return self._hits.chunk_numbers(self._inner_names(names), entries)
 
     def units(self, name: str) -> str:
         return "" if name in _OWN else self._hits.units(self._inner[name])
@@ -183,7 +159,7 @@ class Hits(Contents):
 
 def by_file(rows: Rows, starts: Array) -> list[tuple[slice, Array]]:
     """Blocks of positions among `rows`, each with its file. Unsorted rows give one, with each row's."""
-    if not len(rows) or not ascends(rows):
+    if not len(rows) or not ragged.ascends(rows):
         return [(slice(0, len(rows)), starts.searchsorted(rows, "right") - 1)]
     return [(piece.place, np.array([piece.number])) for piece in split(rows, starts)[1]]
 
@@ -202,6 +178,11 @@ def ranked(values: Array, wanted: Array | None = None) -> tuple[Array, Array]:
     count = np.count_nonzero(used)
     places = np.where(used, used.cumsum() - 1, count).astype(np.min_scalar_type(count))
     return candidates[used], places.take(steps)
+
+
+def _events_of(first: int, counts: Array, is_kept: Array) -> Array:
+    """The event of each pair that is kept, from the number of pairs in each event."""
+    return np.arange(first, first + len(counts)).repeat(counts).compress(is_kept)
 
 
 def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dosna_like._base.errors import NoColumnError
-from dosna_like._base.grid import KIB, Array
+from dosna_like._base.grid import KIB, Array, grouped
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._system.threads import for_each
 from dosna_like._table import ragged
 from dosna_like._table.columns import Grain, together
-from dosna_like._table.contents import Contents, Piece, held_by, split, text_source, unsorted
+from dosna_like._table.contents import Contents, Piece, Split, held_by, split, text_source, unsorted
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
 from dosna_like.formats.hdf5 import metadata
@@ -38,6 +38,7 @@ class Stacked(Contents):
         self.starts = ragged.offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
         self._types: dict[str, _ColumnType] = {}
+        self._grains: dict[str, Grain] = {}
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
@@ -71,37 +72,39 @@ class Stacked(Contents):
         is_sure = not own.size if own.dtype == object else own.dtype == innermost(wanted.empty).dtype
         return (is_sure and _form(found) == _form(wanted.empty)) or kind_of(found) == wanted.kind
 
-    def _owners(self, rows: Rows) -> Array:
-        """The number of each row's part."""
-        return self.starts.searchsorted(rows, "right") - 1
+    def _located(self, rows: Rows) -> tuple[Array, Array]:
+        """The number of each row's part, and its number in that part."""
+        owners = self.starts.searchsorted(rows := ragged.as_array(rows), "right") - 1
+        return owners, rows - self.starts[owners]
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         if len(self.parts) == 1:
             with metadata.kept_open(self.parts[0].file):
                 return self.parts[0].read(names, rows, threads, cache)
         if ragged.ascends(rows):
-            return self._read_parts(names, rows, None, threads, cache)
-        return self.gather(names, ragged.as_array(rows), self._owners(rows), threads, cache)
+            return self._read_parts(names, split(rows, self.starts), threads, cache)
+        return self.gather(names, *self._located(rows), threads, cache)
 
     def gather(
-        self, names: Sequence[str], rows: Array, owners: Array, threads: int, cache: ChunkCache
+        self, names: Sequence[str], owners: Array, rows: Array, threads: int, cache: ChunkCache
     ) -> Columns:
-        """Like `read`, for scattered rows whose parts are known."""
+        """Like `read`, for rows that are given as the number of a part and a row in it."""
         # A loader's batch has a few rows of each part, and visiting a part costs as much as many rows.
-        if len(rows) and cache.private and len(self.parts) > _FEW_PARTS:
-            kept = cache.reserve((self, *names), RowCache(self.length, self.grain(names).row_bytes))
-            if kept and len(missing := kept.missing(rows)):
-                chunks = self._whole_chunks(names, missing)
-                kept.add(chunks, self._read_parts(names, chunks, None, threads, cache))
-            if kept:
-                return kept.take(rows)
-        return self._read_parts(names, rows, owners, threads, cache)
+        suits = len(rows) and cache.private and len(self.parts) > _FEW_PARTS
+        kept = suits and cache.reserve((self, *names), RowCache(self.length, self.grain(names).row_bytes))
+        if not kept:
+            return self._read_parts(names, _by_owner(owners, rows), threads, cache)
+        if len(missing := kept.missing(entries := self.starts.take(owners) + rows)):
+            chunks = self._whole_chunks(names, missing)
+            kept.add(chunks, self._read_parts(names, split(chunks, self.starts), threads, cache))
+        return kept.take(entries)
 
     def _whole_chunks(self, names: Sequence[str], rows: Array) -> Array:
         """All rows of the chunks that hold these, ascending."""
-        used, places = np.unique(owners := self._owners(rows), return_inverse=True)
+        owners, own_rows = self._located(rows)
+        used, places = np.unique(owners, return_inverse=True)
         steps = self._chunk_rows(names, used.tolist())[places]
-        starts, first = np.unique(rows - (rows - self.starts[owners]) % steps, return_index=True)
+        starts, first = np.unique(rows - own_rows % steps, return_index=True)
         stops = np.minimum(starts + steps[first], self.starts[owners[first] + 1])
         return ragged.as_array(ragged.spanned(starts, stops)[0])
 
@@ -113,19 +116,18 @@ class Stacked(Contents):
                 steps += [_having(part, names).grain(names).rows if part.length else 1 for part in run]
         return np.array(steps, np.int64)
 
-    def _read_parts(
-        self, names: Sequence[str], rows: Rows, owners: Array | None, threads: int, cache: ChunkCache
-    ) -> Columns:
-        order, pieces = split(rows, self.starts, owners)
+    def _read_parts(self, names: Sequence[str], rows: Split, threads: int, cache: ChunkCache) -> Columns:
+        order, pieces = rows
+        count = pieces[-1].place.stop if pieces else 0
         empties = {name: self._type(name).empty for name in names}
         # Where every part is sure to give the same type, its rows go straight to their place.
         results: dict[str, Any] = {
-            name: np.empty((len(rows), *empty.shape[1:]), empty.dtype)
+            name: np.empty((count, *empty.shape[1:]), empty.dtype)
             for name, empty in empties.items()
             if isinstance(empty, np.ndarray) and empty.dtype.kind not in "SUTO"
         }
         others: dict[str, dict[int, Values]] = {name: {} for name in names if name not in results}
-        threads = self.useful_threads(names, threads) if len(rows) > 1000 else 1
+        threads = self.useful_threads(names, threads) if count > 1000 else 1
 
         def read_piece(piece: Piece) -> None:
             part, own, place = _having(self.parts[piece.number], names), piece.own_rows, piece.place
@@ -178,14 +180,16 @@ class Stacked(Contents):
         return together([self._grain(name) for name in names])
 
     def _grain(self, name: str) -> Grain:
-        grain = self._type(name).part.grain([name])
-        is_large = self.length * grain.row_bytes >= _SMALL_PART * len(self.parts)
-        return grain if is_large else grain._replace(suits_threads=False)
+        if name not in self._grains:
+            grain = self._type(name).part.grain([name])
+            is_large = self.length * grain.row_bytes >= _SMALL_PART * len(self.parts)
+            self._grains[name] = grain._replace(suits_threads=grain.suits_threads and is_large)
+        return self._grains[name]
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        steps, rows = self._chunk_rows(names, range(len(self.parts))), ragged.as_array(rows)
-        firsts, owners = ragged.offsets_of(-(-np.diff(self.starts) // steps)), self._owners(rows)
-        return np.asarray(firsts[owners] + (rows - self.starts[owners]) // steps[owners])
+        steps, (owners, own_rows) = self._chunk_rows(names, range(len(self.parts))), self._located(rows)
+        firsts = ragged.offsets_of(-(-np.diff(self.starts) // steps))
+        return np.asarray(firsts[owners] + own_rows // steps[owners])
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """A block is a run of chunks in a large part, or several small parts of one file."""
@@ -224,7 +228,7 @@ class Concatenated(Stacked):
         return super()._fits(found, wanted)
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
-        order, pieces = split(rows, self.starts, self._owners(ragged.as_array(rows)))
+        order, pieces = _by_owner(*self._located(rows))
         numbers, taken = np.empty(len(rows), np.int64), 0
         for piece in pieces:
             own = taken + self.parts[piece.number].chunk_numbers(names, piece.own_rows)
@@ -244,6 +248,15 @@ class Concatenated(Stacked):
                 "convert one with with_columns before concat"
             )
         return "".join(found)
+
+
+def _by_owner(owners: Array, rows: Array) -> Split:
+    """Grouping is quicker than sorting."""
+    order, spans = grouped(owners)
+    rows = rows if order is None else rows.take(order)
+    numbers = (owners.item(start if order is None else order[start]) for start, _ in spans)
+    places = itertools.starmap(slice, spans)
+    return order, [Piece(rows[place], place, number) for place, number in zip(places, numbers, strict=True)]
 
 
 def _having(part: Contents, names: Sequence[str]) -> Contents:

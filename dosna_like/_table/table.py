@@ -59,7 +59,7 @@ class Table:
 
     def __init__(self, columns: Any, *, comm: Any = None) -> None:
         if (foreign := conversions.foreign_table(columns)) is not None:
-            self._begin(_held(foreign), Context(comm))
+            self._begin(_given(foreign), Context(comm))
             return
         given = _named(columns)
         files = (_files_of_all([table]) for table in given.values() if isinstance(table, Table))
@@ -435,7 +435,7 @@ def _named(columns: Any) -> dict[str, Any]:
     return {name: Table(value) if isinstance(value, Mapping) else value for name, value in given.items()}
 
 
-def _held(columns: Sequence[conversions.Converted]) -> GivenColumns:
+def _given(columns: Sequence[conversions.Converted]) -> GivenColumns:
     values = _distinctly((column.name, column.values) for column in columns)
     return GivenColumns(values, {column.name: column.units for column in columns})
 
@@ -443,7 +443,7 @@ def _held(columns: Sequence[conversions.Converted]) -> GivenColumns:
 def _contents_of(given: Mapping[str, Any]) -> Contents:
     tables = {name: value for name, value in given.items() if isinstance(value, Table)}
     groups = {name: list(conversions.converted(name, x)) for name, x in given.items() if name not in tables}
-    held = _held([column for own in groups.values() for column in own])
+    held = _given([column for own in groups.values() for column in own])
     if not tables:
         return held
     lengths = dict.fromkeys(held.names[:1], held.length) | {name: len(own) for name, own in tables.items()}

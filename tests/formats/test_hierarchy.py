@@ -14,7 +14,7 @@ from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
 from dosna_like.io.files import File
 from dosna_like.testing._examples import seeds
-from tests.table.test_tables import write
+from tests.table.test_tables import as_lists, write
 
 TYPES = ["u1", ">i2", "f4", "f8", "?", "S3", [("a", "u1"), ("b", "f8")]]
 TEXTS = [None, "keV", "", "µs" * 900, np.bytes_("mm"), np.array(["m"], "S1"), 3]
@@ -116,3 +116,32 @@ def test_a_file_that_changes_after_it_was_opened(tmp_path):
             del file[key]
             file.create_dataset(key, data=np.full(9, 10**9), compression="gzip", chunks=(2,))
     assert table["a"].sum() == table["b"].sum() == 36 + 9 * 10**9
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+@pytest.mark.parametrize("track_order", [False, True])
+def test_columns_come_in_h5pys_order_and_through_links(tmp_path, version, track_order):
+    write(tmp_path / "other.h5", {"g/x": [5, 6], "g/r/cumulative_length": [0, 1], "g/r/flattened_data": [7]})
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=version) as file:
+        group = file.create_group("t", track_order=track_order)
+        group.update({name: [1, 2] for name in "zyxwvutsrq"}, single=3, soft=h5py.SoftLink("/t/z"))
+        group.update(far=h5py.ExternalLink("other.h5", "g"), lost=h5py.ExternalLink("lost.h5", "g"))
+        expected = [name for name in group if name != "single"]
+    table = dn.Table.open(path, "t")
+    assert list(dict.fromkeys(name.partition(".")[0] for name in table.columns)) == expected
+    assert as_lists(table[["soft", "far.x", "far.r"]]) == {
+        "soft": [1, 2],
+        "far.x": [5, 6],
+        "far.r": [[], [7]],
+    }
+    with pytest.raises(FileNotFoundError, match=r"lost\.h5"):
+        table["lost"]
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_groups_that_form_a_loop(tmp_path, is_soft):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["t/x"] = [1]
+        file["t/again"] = h5py.SoftLink("/t") if is_soft else file["t"]
+    with pytest.raises((ValueError, OSError), match="form a loop"):
+        dn.Table.open(path, "t")

@@ -25,6 +25,7 @@ ENDS, VALUES = "cumulative_length", "flattened_data"
 
 _GROUP = Column("/")
 """The path of the group, in every row. No array in a file has this key."""
+_Named = tuple[str, Column]
 _DEEPEST = 32
 _BROKEN_LINK = FileNotFoundError, DatasetNotFoundError
 _LARCV = (
@@ -94,7 +95,7 @@ def _under(path: str, key: str) -> str:
 
 
 def _place(hierarchy: Hierarchy, group: str) -> str:
-    return f"{hierarchy.file.path}::{group}" if metadata.path_parts(group) else hierarchy.file.path
+    return f"{hierarchy.file.path}::{group}" if group.strip("/.") else hierarchy.file.path
 
 
 def is_pattern(hierarchy: Hierarchy, group: str) -> bool:
@@ -138,8 +139,8 @@ class Opener:
             return FilePart(hierarchy, group, schema, length)
         schema = _Schema(hierarchy, group, self.named)
         part = FilePart(hierarchy, group, schema, common_length(schema.lengths, _place(hierarchy, group)))
-        for name in [] if schema.lengths else schema.names:
-            part.length_of(schema.columns[name])  # It raises, and says why no column can be read.
+        if schema.names and not schema.lengths:
+            part.length_of(schema.columns[schema.names[0]])  # It raises, and says why no column can be read.
         if members and part.length:  # An empty file may have been written with other types.
             self._known[members] = schema
         return part
@@ -185,7 +186,7 @@ class _Schema:
         with metadata.located(self._hierarchy.file, self._path) as (_, node, _):
             return str(node.name).rpartition("/")[2]
 
-    def _columns(self, key: str, name: str, depth: int) -> Iterator[tuple[str, Column]]:
+    def _columns(self, key: str, name: str, depth: int) -> Iterator[_Named]:
         hierarchy, path = self._hierarchy, self._at(key)
         if depth > _DEEPEST:
             raise ValueError(
@@ -197,8 +198,9 @@ class _Schema:
             yield name, Column(key)
             return
         if members is None:
-            for field in [] if hierarchy.length(path) is None else hierarchy.fields(path) or [()]:
-                yield _dotted(name, *field), Column(key, field)
+            if hierarchy.length(path) is not None:
+                for field in hierarchy.fields(path) or [()]:
+                    yield _dotted(name, *field), Column(key, field)
         elif "_encoded_" in (datatype := hierarchy.text_attr(path, "datatype")) or "{encoded_" in datatype:
             yield name, Column(key, refusal=f"it is encoded ({datatype}); the LEGEND packages can decode it")
         elif ENDS in members and VALUES in members:
@@ -222,13 +224,10 @@ class _Schema:
                 return Column(_child(key, ENDS), values=self._ragged(_child(key, VALUES), depth + 1))
         return Column(key, refusal="it is no LH5 array")
 
-    def _larcv(
-        self, key: str, name: str, chain: Sequence[str], has_meta: bool
-    ) -> Iterator[tuple[str, Column]]:
+    def _larcv(self, key: str, name: str, chain: Sequence[str], has_meta: bool) -> Iterator[_Named]:
         *levels, records = (_child(key, member) for member in chain)
-        found = [
-            (levels, Column(records, path)) for path in self._hierarchy.fields(self._at(records)) or [()]
-        ]
+        fields = self._hierarchy.fields(self._at(records)) or [()]
+        found = [(levels, Column(records, field)) for field in fields]
         if has_meta:  # It has a row for each projection.
             found.append((levels[:1], Column(_child(key, "image_meta"), ("number_of_voxels",))))
         for outer, column in found:

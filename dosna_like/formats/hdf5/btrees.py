@@ -45,18 +45,21 @@ def _children(entries: bytes, key_size: int) -> list[int]:
 def symbol_table(read: Read, message: bytes) -> dict[str, int]:
     """The address of each member of the group with this header message. A soft link's is undefined."""
     root, heap = struct.unpack_from("<QQ", message)
+    nodes = _children(leaves(read, root, _OF_GROUP, 8), 8)  # The heap lies behind, so one read has both.
     signature, size, start = _LOCAL_HEAP.unpack(read(heap, _LOCAL_HEAP.size))
     if signature != b"HEAP\0":
         raise ValueError(f"the heap at {heap} is damaged")
     names, found = read(start, size), []
-    for address in _children(leaves(read, root, _OF_GROUP, 8), 8):
+    for address in nodes:
         signature, count = _SYMBOL_NODE.unpack(read(address, _SYMBOL_NODE.size))
         found.append(read(address + _SYMBOL_NODE.size, count * _SYMBOL.itemsize))
         if signature != b"SNOD\1" or len(found[-1]) < count * _SYMBOL.itemsize:
             raise ValueError(f"the symbols at {address} are damaged")
     symbols = np.frombuffer(b"".join(found), _SYMBOL)
-    addresses = np.where(symbols["cached"] == _SOFT_LINK, np.uint64(UNDEFINED), symbols["address"])
-    return dict(zip(_names(names, symbols["name"].tobytes()), addresses.tolist(), strict=True))
+    addresses = symbols["address"].tolist()
+    if _SOFT_LINK in (cached := symbols["cached"].tolist()):
+        addresses = [UNDEFINED if c == _SOFT_LINK else a for a, c in zip(addresses, cached, strict=True)]
+    return dict(zip(_names(names, symbols["name"].tobytes()), addresses, strict=True))
 
 
 @functools.lru_cache(16)  # The tables of one file mostly have the same.
