@@ -2,11 +2,10 @@
 
 from dosna_like._indexing.read import outer_regions, read, read_outer, read_region
 from dosna_like._indexing.rows import take_rows
-from dosna_like._indexing.selection import Selection, select, simple_box
+from dosna_like._indexing.selection import select, simple_box
 from dosna_like._indexing.write import arranged, write
 
 __all__ = [
-    "Selection",
     "arranged",
     "outer_regions",
     "read",

@@ -9,21 +9,14 @@ import numpy as np
 from h5py._objects import phil
 
 from dosna_like._base.grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
-from dosna_like._indexing.selection import (
-    Piece,
-    Selection,
-    field_names,
-    pieces,
-    points_first,
-    select,
-    simple_box,
-)
+from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
 from dosna_like._system.threads import in_worker, overlapped
 from dosna_like.storage import Layout, Source
 
 _TASK = 4 * MIB
 _DECODING_TASK = 256 * KIB
 _CALL = 4 * KIB  # A client fetches at least a page.
+_Move = Callable[[Region, Array], None]
 
 
 class CellTaking:
@@ -49,12 +42,8 @@ def read_cell(source: Source, index: Shape) -> Any:
 def read(source: Source, index: Any, threads: int, out: Array | None = None) -> Any:
     """What `array[index]` would give, as a new array or in `out`."""
     layout = source.layout
-    if (
-        out is None
-        and type(index) is tuple
-        and len(index) == len(layout.shape) > 0
-        and not layout.dtype.names
-    ):
+    as_scalar = out is None and not layout.dtype.names  # A record would be a view.
+    if as_scalar and type(index) is tuple and len(index) == len(layout.shape) > 0:
         # Loops over single elements are common, and each microsecond shows.
         for entry, length in zip(index, layout.shape):  # noqa: B905 (a hot path)
             if type(entry) is not int or not 0 <= entry < length:
@@ -63,28 +52,23 @@ def read(source: Source, index: Any, threads: int, out: Array | None = None) -> 
             return read_cell(source, index)
     if out is None and (box := simple_box(index, layout.shape)):
         region, sizes, shape = box
-        if not shape and not layout.dtype.names:  # A record would be a view.
+        if as_scalar and not shape:
             return source.peek(region).flat[0]
         out = np.empty(sizes, layout.dtype)
-        read_region(source, region, out, threads)
+        in_parts(source.read_into, source, region, out, threads)
         return out if len(shape) == len(sizes) else out.reshape(shape) if shape else out.flat[0]
     if field_names(index, layout.dtype):
         return _read_fields(source, index, out)
 
     selection = select(index, layout.shape)
-    if out is not None:
-        _check_out(out, selection.shape, layout.dtype)
-    direct = (
-        out is not None and out.dtype == layout.dtype and (out.flags.c_contiguous or not selection.points)
-    )
-    result = out if direct and out is not None else np.empty(selection.shape, layout.dtype)
-    if result.size:
-        gather(source, selection, selection.arrange(result), threads)
-    if out is None:
-        return result[()] if selection.scalar else result
-    if not direct:
-        out[...] = result
-    return out
+    result = _checked_out(out, selection.shape, layout.dtype)
+    is_direct = result.dtype == layout.dtype and (result.flags.c_contiguous or not selection.points)
+    values = result if is_direct else np.empty(selection.shape, layout.dtype)
+    if values.size:
+        gather(source, selection, selection.arrange(values), threads)
+    if not is_direct:
+        result[...] = values
+    return result[()] if out is None and selection.scalar else result
 
 
 def split(source: Source, region: Region, threads: int = 1) -> list[Region]:
@@ -107,13 +91,17 @@ def thread_count(source: Source, nbytes: int, threads: int) -> int:
     return threads if large and threads > 1 and not in_worker.get() and not phil._is_owned() else 1
 
 
-def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
-    if (threads := thread_count(source, out.nbytes, threads)) > 1 and len(
-        parts := split(source, region, threads)
-    ) > 1:
-        overlapped(lambda part: source.read_into(part, out[relative(part, region)]), parts, threads)
+def in_parts(move: _Move, source: Source, region: Region, data: Array, threads: int) -> None:
+    """Read or write a region, on threads if it is large."""
+    threads = thread_count(source, data.nbytes, threads)
+    if threads > 1 and len(parts := split(source, region, threads)) > 1:
+        overlapped(lambda part: move(part, data[relative(part, region)]), parts, threads)
     else:
-        source.read_into(region, out)
+        move(region, data)
+
+
+def read_region(source: Source, region: Region, out: Array, threads: int) -> None:
+    in_parts(source.read_into, source, region, out, threads)
 
 
 def _outer(picks: Sequence[range | Array]) -> Selection:
@@ -130,7 +118,7 @@ def read_outer(
     Unless the picks form a box, they are read by tiles of the shape that `grain` gives.
     """
     selection = _outer(picks)
-    arranged = selection.ascending(points_first(out, selection) if selection.points else out[None])
+    arranged = selection.ascending(selection.points_first(out) if selection.points else out[None])
     gather(source, selection, arranged, 1, grain() if selection.box() is None else None)
 
 
@@ -151,18 +139,15 @@ def gather(
     if (array := source.as_array()) is not None:
         spans = (span if span.step > 0 else span[::-1] for span in selection.ranges.values())
         key = (*(selection.points.values() or [None]), *(slice(s.start, s.stop, s.step) for s in spans))
-        out[...] = points_first(array, selection)[key]
+        out[...] = selection.points_first(array)[key]
         return
-    if (
-        not source.decodes
-        and isinstance(reader := source.pinned(), Gathering)
-        and reader.gather(selection, out)
-    ):
+    reader = None if source.decodes else source.pinned()
+    if isinstance(reader, Gathering) and reader.gather(selection, out):
         return
 
     def copy(batch: list[Piece]) -> None:
         for region, key, target in batch:
-            out[target] = points_first(source.peek(region), selection)[key]
+            out[target] = selection.points_first(source.peek(region))[key]
 
     found = list(pieces(selection, grain or source.layout.chunks))
     if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
@@ -194,16 +179,15 @@ def _finer(layout: Layout, selection: Selection, found: list[Piece], wanted: int
 def _read_fields(source: Source, names: Any, out: Array | None) -> Array:
     layout = source.layout
     model = np.empty(0, layout.dtype)[names]
-    shape = layout.shape + model.shape[1:]
-    if out is None:
-        out = np.empty(shape, model.dtype)
-    _check_out(out, shape, model.dtype)
+    out = _checked_out(out, layout.shape + model.shape[1:], model.dtype)
     for region in split(source, whole(layout.shape)):
         at(out, region)[...] = source.peek(region)[names]
     return out
 
 
-def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def _checked_out(out: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    if out is None:
+        return np.empty(shape, dtype)
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
     if out.shape != shape:
@@ -212,3 +196,4 @@ def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None
         raise ValueError("out is read-only")
     if not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot read {dtype} data into an array of {out.dtype}")
+    return out

@@ -38,6 +38,10 @@ class Selection(NamedTuple):
         flips = (slice(None, None, -1 if span.step < 0 else 1) for span in self.ranges.values())
         return array[(slice(None), *flips)]
 
+    def points_first(self, box: Array) -> Array:
+        """The view of a piece's bounding box to which its key applies."""
+        return box.transpose((*self.points, *self.ranges))
+
     def box(self) -> Region | None:
         """The region, if a non-empty selection is one."""
         spans = self.ranges.values()
@@ -229,14 +233,7 @@ def _split_points(points: dict[int, Array], chunks: Shape) -> Iterator[tuple[lis
         )
 
 
-def points_first(box: Array, selection: Selection) -> Array:
-    """The view of a piece's bounding box to which its key applies."""
-    return box.transpose((*selection.points, *selection.ranges))
-
-
 def field_names(index: Any, dtype: np.dtype[Any]) -> bool:
     """Whether `index` names fields of a structured type."""
-    if dtype.names is None:
-        return False
     names = index if isinstance(index, list) else [index]
-    return bool(names) and all(isinstance(name, str) for name in names)
+    return dtype.names is not None and bool(names) and all(isinstance(name, str) for name in names)

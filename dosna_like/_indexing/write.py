@@ -4,17 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, at, extent, relative, whole
-from dosna_like._indexing.read import split, thread_count
-from dosna_like._indexing.selection import (
-    Piece,
-    Selection,
-    field_names,
-    pieces,
-    points_first,
-    select,
-    simple_box,
-)
+from dosna_like._base.grid import Array, at, extent, whole
+from dosna_like._indexing.read import in_parts, split, thread_count
+from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
 from dosna_like._system.threads import overlapped
 from dosna_like.io.coherence import new_read
 from dosna_like.storage import Layout, Volume
@@ -25,7 +17,7 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
     layout = volume.layout
     box = simple_box(index, layout.shape)
     if box and type(value) is np.ndarray and value.shape == box[2] and value.dtype == layout.dtype:
-        _write_region(volume, box[0], value.reshape(box[1]), threads)
+        in_parts(volume.write, volume, box[0], value.reshape(box[1]), threads)
         return
     if field_names(index, layout.dtype):
         _write_fields(volume, index, value)
@@ -35,13 +27,13 @@ def write(volume: Volume, index: Any, value: Any, threads: int) -> None:
     if not data.size:
         return
     if (region := selection.box()) is not None:
-        _write_region(volume, region, data[0, ...], threads)
+        in_parts(volume.write, volume, region, data[0, ...], threads)
         return
 
     def scatter(piece: Piece) -> None:
         values, mask = np.empty(extent(piece.region), layout.dtype), np.zeros(extent(piece.region), bool)
-        points_first(values, selection)[piece.key] = data[piece.target]
-        points_first(mask, selection)[piece.key] = True
+        selection.points_first(values)[piece.key] = data[piece.target]
+        selection.points_first(mask)[piece.key] = True
         if mask.all():
             volume.write(piece.region, values)
         else:
@@ -58,15 +50,6 @@ def arranged(layout: Layout, index: Any, value: Any) -> tuple[Selection, Array]:
         raise TypeError(f"a mask is assigned one value or a 1-D array, not a {ndim}-D array")
     data = _convert(value, selection, layout.dtype)
     return selection, selection.arrange(data) if data.size else data
-
-
-def _write_region(volume: Volume, region: Region, data: Array, threads: int) -> None:
-    if (threads := thread_count(volume, data.nbytes, threads)) > 1 and len(
-        parts := split(volume, region, threads)
-    ) > 1:
-        overlapped(lambda part: volume.write(part, data[relative(part, region)]), parts, threads)
-    else:
-        volume.write(region, data)
 
 
 def _is_lone_mask(index: Any, ndim: int) -> bool:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dosna_like._base.grid import Array
-from dosna_like._loader.orders import row_seeds
 from dosna_like._loader.sharding import Shard
-from dosna_like._table.ragged import as_array
+from dosna_like._table.ragged import as_array, nbytes_of
 
 EXTRAS = ("index", "mask", "seeds", "global_count")
 
@@ -28,7 +27,9 @@ class Batch(dict[str, Any]):
     global_count: int
     """The valid rows of this step on all ranks. Divide a sum by it for the global mean."""
     _shard: Shard
-    _key: tuple[int, int]
+    _seed: int
+    _epoch: int
+    _bytes_read: int
 
     @functools.cached_property
     def mask(self) -> Array:
@@ -38,7 +39,11 @@ class Batch(dict[str, Any]):
     @functools.cached_property
     def seeds(self) -> Array:
         """An integer per row for augmentation: new in each epoch, and the same on any number of ranks."""
-        return row_seeds(*self._key, as_array(self._shard.positions()))
+        mixed = as_array(self._shard.positions()).astype(np.uint32)
+        for key in np.random.SeedSequence(self._seed, spawn_key=[self._epoch, 1]).generate_state(3):
+            mixed = (mixed + key) * np.uint32(0x9E3779B1)  # Each step can be undone, so the seeds differ.
+            mixed ^= mixed >> 15
+        return mixed.astype(np.int64)
 
     def copy(self) -> "Batch":
         """Return a new batch with the same columns and attributes. The arrays are shared, as for a dict."""
@@ -59,15 +64,13 @@ class Batch(dict[str, Any]):
 
 def new_batch(columns: dict[str, Any], index: Array, shard: Shard, seed: int, epoch: int) -> Batch:
     batch = Batch(columns)
-    batch.index, batch.global_count = index, shard.global_count
-    batch._shard, batch._key = shard, (seed, epoch)
+    batch.index, batch.global_count, batch._shard = index, shard.global_count, shard
+    batch._seed, batch._epoch, batch._bytes_read = seed, epoch, sum(map(nbytes_of, columns.values()))
     return batch
 
 
 def transformed(batch: Batch, result: object) -> Batch:
     """A transform's result as a batch. A new dict gets the attributes of the batch it was made from."""
-    if result is batch:
-        return batch
     if not isinstance(result, dict):
         raise TypeError(
             f"transform must return the batch, or a dict of columns, but returned {type(result).__name__}"
@@ -83,8 +86,3 @@ def check_room_for_extras(names: Collection[str]) -> None:
             raise ValueError(
                 f"extras=True adds the key {name!r}, but the batch has a column of that name; rename that"
             )
-
-
-def add_extras(batch: Batch) -> None:
-    check_room_for_extras(batch)
-    batch.update({name: getattr(batch, name) for name in EXTRAS})

@@ -1,25 +1,117 @@
 """The order of an epoch. It depends on the seed and the epoch, and never on the ranks."""
 
+import functools
+import zlib
+from typing import Any
+
 import numpy as np
 
 from dosna_like._base.grid import Array
+from dosna_like._loader.sharding import Position
+from dosna_like._table.ragged import Rows, select_rows
+from dosna_like._table.row_reader import RowReader
 
 
-def generator(seed: int, epoch: int) -> np.random.RandomState:
-    """NumPy keeps this class's draws the same in every version, so a saved state outlives an upgrade."""
-    return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=[epoch])))
+class Order:
+    """The rows of each epoch, as positions in the table. The arguments are those of a `Loader`."""
+
+    def __init__(
+        self, reader: RowReader, batch_size: int, seed: int, shuffle: object, sampler: Any, weights: Any
+    ) -> None:
+        self._reader, self._batch_size, self._seed = reader, batch_size, seed
+        self.kind = _kind(shuffle, sampler, weights)
+        self.lanes = min(batch_size, 16 * min(max(1, batch_size // 128), 8)) if self.kind == "chunks" else 0
+        self._sampler = sampler if sampler is None or callable(sampler) else _sampled(sampler, len(reader))
+        self._totals = None if weights is None else _running_totals(weights, len(reader))
+        self._latest: dict[int, Rows] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": {}}
+
+    def length(self, epoch: int) -> int:
+        return len(self._reader if self._sampler is None else self.rows(epoch))
+
+    def rows(self, epoch: int) -> Rows:
+        if epoch not in self._latest:
+            self._latest = {epoch: self._draw(epoch)}
+        return self._latest[epoch]
+
+    def _draw(self, epoch: int) -> Rows:
+        count, seeds = len(self._reader), np.random.SeedSequence(self._seed, spawn_key=[epoch])
+        # NumPy keeps this class's draws the same in every version, so a saved state outlives an upgrade.
+        random = np.random.RandomState(np.random.PCG64(seeds))
+        if self._sampler is not None:
+            return _sampled(self._sampler(epoch), count) if callable(self._sampler) else self._sampler
+        if self._totals is not None:
+            return self._totals.searchsorted(random.random_sample(count) * self._totals[-1:], "right")
+        if self.kind == "chunks":
+            return _by_chunks(self._chunks, self._batch_size, self.lanes, random)
+        return random.permutation(count) if self.kind == "shuffled" else range(count)
+
+    @functools.cached_property
+    def _chunks(self) -> Array:
+        return self._reader.chunk_numbers()
+
+    def facts(self) -> dict[str, Any]:
+        """What the order depends on, beside the arrays."""
+        facts = dict(length=len(self._reader), batch_size=self._batch_size, seed=self._seed, order=self.kind)
+        return facts | ({"chunking": zlib.crc32(self._chunks.tobytes())} if self.kind == "chunks" else {})
+
+    def digests(self, position: Position) -> dict[str, int]:
+        """Of the arrays that the order depends on. Within an epoch, so is a sampler function's result."""
+        if position.step and callable(self._sampler):
+            return self._fixed_digests | {"samples": _checksum(self.rows(position.epoch))}
+        return self._fixed_digests
+
+    @functools.cached_property
+    def _fixed_digests(self) -> dict[str, int]:
+        samples = None if callable(self._sampler) else self._sampler
+        arrays = {"rows": self._reader.entries, "weights": self._totals, "samples": samples}
+        return {name: _checksum(array) for name, array in arrays.items() if array is not None}
 
 
-def weighted(totals: Array, random: np.random.RandomState) -> Array:
-    """Draws with replacement, from the running totals of the weights."""
-    return totals.searchsorted(random.random_sample(len(totals)) * totals[-1:], "right")
+def _kind(shuffle: object, sampler: object, weights: object) -> str:
+    if not isinstance(shuffle, bool | np.bool_) and shuffle != "chunks":
+        raise ValueError(f"shuffle must be False, True or 'chunks', not {shuffle!r}")
+    kinds = ["sampler"] * (sampler is not None) + ["weights"] * (weights is not None)
+    if shuffle == "chunks" or (shuffle and weights is None):  # Weighted draws are shuffled as it is.
+        kinds.append("chunks" if shuffle == "chunks" else "shuffled")
+    if len(kinds) > 1:
+        raise ValueError("shuffle, sampler and weights each set the order; give only one of them")
+    is_sequence = hasattr(sampler, "__getitem__") or hasattr(sampler, "__next__")
+    if not (sampler is None or callable(sampler) or is_sequence):
+        raise TypeError(  # One of torch's samplers would be read once, and would differ between ranks.
+            f"sampler must be a sequence of rows or a function of the epoch, not {type(sampler).__name__}; "
+            "the loader shuffles and shards by itself, with shuffle= or weights="
+        )
+    return kinds[0] if kinds else "sequential"
 
 
-def lane_count(batch_size: int) -> int:
-    return min(batch_size, 16 * min(max(1, batch_size // 128), 8))
+def _sampled(rows: Any, count: int) -> Rows:
+    return select_rows(rows if hasattr(rows, "shape") else list(rows), count)
 
 
-def by_chunks(chunks: Array, batch_size: int, random: np.random.RandomState) -> Array:
+def _running_totals(weights: Any, count: int) -> Array:
+    values = np.asarray(weights, np.float64)
+    if values.shape != (count,):
+        raise ValueError(
+            f"weights must have one entry for each of the {count} rows, but has shape {values.shape}"
+        )
+    if not np.isfinite(values).all() or (values < 0).any() or (count and not values.any()):
+        raise ValueError("weights must be finite and not negative, and at least one must be positive")
+    return np.cumsum(values / values.max(initial=0))
+
+
+def _checksum(values: Rows) -> int:
+    """A range and the array of its numbers give the same."""
+    if not isinstance(values, range):
+        steps, kind = np.diff(values), values.dtype.kind
+        if not (kind == "i" and len(values) and steps.all() and (steps == steps[:1]).all()):
+            return zlib.crc32(values.astype("<f8" if kind == "f" else "<i8").tobytes())
+    return zlib.crc32(str([*map(int, values[:2]), len(values)]).encode())
+
+
+def _by_chunks(chunks: Array, batch_size: int, lanes: int, random: np.random.RandomState) -> Array:
     """An order for rows that lie in these chunks, in which each lane of a batch streams through its own.
 
     A lane is a fixed run of slots, so it falls to the same rank, or two, in every step.
@@ -27,19 +119,10 @@ def by_chunks(chunks: Array, batch_size: int, random: np.random.RandomState) -> 
     if not len(chunks):
         return np.empty(0, np.int64)
     mixed = random.permutation(len(chunks))
-    turns = random.permutation(int(chunks.max()) + 1).astype(np.min_scalar_type(int(chunks.max())))
-    stream = mixed[turns[chunks[mixed]].argsort(kind="stable")]
-    lanes, (steps, rest) = lane_count(batch_size), divmod(len(chunks), batch_size)
+    places = random.permutation(int(chunks.max()) + 1).astype(np.min_scalar_type(int(chunks.max())))
+    stream = mixed[places[chunks[mixed]].argsort(kind="stable")]
+    steps, rest = divmod(len(chunks), batch_size)
     full, short = (np.arange(size) * lanes // max(1, size) for size in (batch_size if steps else 0, rest))
     order = np.empty_like(stream)
     order[np.concatenate([np.tile(full, steps), short]).astype(np.uint8).argsort(kind="stable")] = stream
     return order
-
-
-def row_seeds(seed: int, epoch: int, positions: Array) -> Array:
-    """A number below 2**32 for each position in the order. Positions below that all get different ones."""
-    mixed = positions.astype(np.uint32)
-    for key in np.random.SeedSequence(seed, spawn_key=[epoch, 1]).generate_state(3):
-        mixed = (mixed + key) * np.uint32(0x9E3779B1)  # Each of these steps can be undone.
-        mixed ^= mixed >> 15
-    return mixed.astype(np.int64)

@@ -43,24 +43,17 @@ def step_count(count: int, batch_size: int, last: str) -> int:
     return count // batch_size if last == "drop" else -(-count // batch_size)
 
 
-def first_position(
-    count: int, batch_size: int, last: str, step: int, ranks: int, start: Position = _BEGINNING
-) -> int:
-    """Where a step begins in the order, in a pass that begins at `start`.
-
-    With "short", the steps before the last give up rows until every rank has one in each step, if they can.
-    """
-    steps = step_count(count, batch_size, last)
-    position = start.step * batch_size - start.rows_moved
-    least = ranks if last == "short" and count - position >= (steps - start.step) * ranks else 1
-    return min(position + (step - start.step) * batch_size, count - (steps - step) * least)
-
-
 def shard_of(
     count: int, batch_size: int, last: str, step: int, rank: int, ranks: int, start: Position = _BEGINNING
 ) -> Shard:
-    """A step's rows go to the ranks in contiguous runs, and the first ranks take the remainder."""
-    first, end = (first_position(count, batch_size, last, each, ranks, start) for each in (step, step + 1))
+    """A step's rows go to the ranks in contiguous runs, and the first ranks take the remainder.
+
+    With "short", the steps before the last give up rows until every rank has one in each step, if they can.
+    """
+    steps, moved = step_count(count, batch_size, last), start.rows_moved
+    left = count - start.step * batch_size + moved
+    least = ranks if last == "short" and left >= (steps - start.step) * ranks else 1
+    first, end = (min(n * batch_size - moved, count - (steps - n) * least) for n in (step, step + 1))
     own = portion(rows := end - first, rank, ranks)
     wanted = -(-batch_size // ranks) if last == "pad" else max(1, len(own))
     return Shard(range(first + own.start, first + own.stop), wanted - len(own), first + own.stop - 1, rows)

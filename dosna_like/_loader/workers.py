@@ -14,72 +14,78 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NoReturn
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import chain
+from typing import IO, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from dosna_like._loader.prefetching import PrefetchThread, stop, wait_until_idle
+from dosna_like._loader.prefetching import PrefetchThread, prefetched, stop, wait_until_idle
 from dosna_like.io.descriptor import libc
 
+_R = TypeVar("_R")
 _SET_PARENT_DEATH_SIGNAL = 1
 _CLOSE_ON_EXEC = 1
 _GRACE = 2.0
 """Seconds in which a worker that is no longer needed may finish its item, before it is killed."""
 
 
-class Workers:
-    """Linux kills a worker when the thread that forked it ends, so a thread of their own forks them."""
+def in_workers(
+    work: Callable[[range], Iterator[Any]], finish: Callable[..., _R], spans: Sequence[range], count: int
+) -> Generator[_R, None, None]:
+    """Yield `finish(*item)` for each step, in order. In a worker, `work` yields the items of a span of steps.
 
-    def __init__(self) -> None:
-        self._workers: list[_Worker] = []
-        self._owner, self._parent = os.getpid(), PrefetchThread(self._fork)
+    Each worker has a thread here, which copies its items out of shared memory and finishes them.
+    """
+    workers: list[_Worker] = []
+    count, owner = min(count, len(spans)), os.getpid()
 
-    def start(self, tasks: Iterable[Iterator[Any]]) -> None:
+    def receive(number: int) -> list[tuple[Any, BaseException | None]]:
+        return list(_outcomes(finish(*workers[number % count].receive()) for _ in spans[number]))
+
+    def cancel() -> None:
+        """Tell the workers to end, and make every `receive` raise."""
+        for worker in workers if os.getpid() == owner else ():
+            worker.socket.shutdown(socket.SHUT_RDWR)
+
+    # Linux kills a worker when the thread that forked it ends, so a thread of their own forks them.
+    parent = PrefetchThread(workers.extend)
+    try:
         wait_until_idle(10)  # A lock that another loader's thread holds would stay locked in the workers.
         _flush_output()
-        self._parent.submit(tasks)
-        self._parent.result()
-
-    def _fork(self, tasks: Iterable[Iterator[Any]]) -> None:
-        self._workers.extend(_Worker(number, task) for number, task in enumerate(tasks))
-
-    def receive(self, number: int) -> Any:
-        """That worker's next item. Raises what its iterator raised, or RuntimeError if it has died."""
-        return self._workers[number].receive()
-
-    def cancel(self) -> None:
-        """Tell the workers to end, and make every `receive` raise."""
-        if os.getpid() == self._owner:
-            for worker in self._workers:
-                worker.cancel()
-
-    def close(self) -> None:
-        if os.getpid() != self._owner:  # A process that the user has forked is ending.
-            return
-        self.cancel()
-        deadline = time.monotonic() + _GRACE
-        try:
-            for worker in self._workers:
-                worker.wait(deadline)
-        finally:
-            stop([self._parent])
-            for worker in self._workers:
-                worker.close()
+        parent.submit(_Worker(n, chain.from_iterable(map(work, spans[n::count]))) for n in range(count))
+        parent.result()
+        with contextlib.closing(prefetched(receive, range(len(spans)), count, cancel)) as received:
+            for item, error in chain.from_iterable(received):
+                if error is not None:
+                    raise error
+                yield item
+    finally:
+        if os.getpid() == owner:  # Otherwise a process that the user has forked is ending.
+            try:
+                cancel()
+                deadline = time.monotonic() + _GRACE
+                for worker in workers:
+                    worker.wait(deadline)
+            finally:
+                stop([parent])
+                for worker in workers:
+                    worker.close()
 
 
 class _Worker:
     def __init__(self, number: int, task: Iterator[Any]) -> None:
         self._number, self._memory = number, _shared_memory()
-        self._socket, theirs = socket.socketpair()
+        self.socket, theirs = socket.socketpair()
         parent = os.getpid()
         with theirs:
             self._pid = os.fork()
             if not self._pid:
                 _serve(parent, task, theirs, self._memory)
-        self._socket.settimeout(0.2)
+        self.socket.settimeout(0.2)
 
     def receive(self) -> Any:
+        """The next item. Raises what the iterator raised, or RuntimeError if the worker has died."""
         if not self._announced():
             raise RuntimeError(
                 f"worker {self._number} of the Loader (process {self._pid}) "
@@ -89,7 +95,7 @@ class _Worker:
         with _from_start(self._memory, "rb") as file:
             item, error = pickle.load(file)
         with contextlib.suppress(OSError):  # The worker ends after its last item.
-            self._socket.send(b"\0", socket.MSG_NOSIGNAL)
+            self.socket.send(b"\0", socket.MSG_NOSIGNAL)
         if error is not None:
             raise error
         return item
@@ -99,7 +105,7 @@ class _Worker:
         while True:
             ended = self._ending()
             try:
-                return bool(self._socket.recv(1))
+                return bool(self.socket.recv(1))
             except TimeoutError:
                 if ended:
                     return False
@@ -124,15 +130,12 @@ class _Worker:
             time.sleep(0.0005)
         return ending
 
-    def cancel(self) -> None:
-        self._socket.shutdown(socket.SHUT_RDWR)
-
     def close(self) -> None:
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             if not self._ending():
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
-        self._socket.close()
+        self.socket.close()
         self._memory.close()
 
 
@@ -160,7 +163,7 @@ def _serve(parent: int, task: Iterator[Any], channel: socket.socket, memory: IO[
                 _flush_output()
                 if number and not channel.recv(1):  # The parent has yet to copy the item before.
                     break
-                _write(memory, item, error)
+                _write(memory, item, None if error is None else _portable(error))
                 channel.send(b"\0", socket.MSG_NOSIGNAL)
         status = 0
     except BaseException:
@@ -183,12 +186,13 @@ def _detach(parent: int) -> None:
 
 
 def _outcomes(task: Iterator[Any]) -> Iterator[tuple[Any, BaseException | None]]:
+    """Each item, and then any error, so that it can be raised in its turn."""
     try:
         yield from ((item, None) for item in task)
     except GeneratorExit:
         raise
     except BaseException as error:
-        yield None, _portable(error)
+        yield None, error
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from dosna_like._base.grid import Array, Shape
 from dosna_like._comm.helpers import mpi_barrier, mpi_rank, mpi_size
@@ -17,7 +16,7 @@ from dosna_like.testing._examples import assert_same, outcome, seeds, values
 from dosna_like.testing._lockstep import SEEDED, lockstep
 
 _names = st.sampled_from(["a", "b.c"])
-_compressions = st.sampled_from(_examples.COMPRESSIONS)
+_STEPS = 16
 
 
 class Model:
@@ -39,8 +38,7 @@ class Model:
 
     def restart(self) -> None:
         self.arrays.clear()
-        names = list(self.pool)
-        for name in names:
+        for name in list(self.pool):
             self.pool.del_dataset(name)
 
     def delete(self, name: str) -> None:
@@ -90,63 +88,40 @@ class Model:
         self.pool[name].attrs[key] = self.attrs[name][key] = value
 
 
+def _layouts(shape: Shape) -> st.SearchStrategy[dict[str, Any]]:
+    compressions = st.sampled_from(_examples.COMPRESSIONS)
+    return st.fixed_dictionaries({"chunks": _examples.tiles(shape), "compression": compressions})
+
+
+@st.composite
+def _calls(draw: st.DrawFn, arrays: dict[str, Array]) -> list[tuple[Any, ...]]:
+    """The next calls of a model that has these arrays, each as a method's name and its arguments."""
+    actions = ["write", "create", "load", "clear", "copy", "roll", "annotate", "delete"]
+    action = draw(st.sampled_from(actions)) if arrays else "create"
+    name = draw(_names if action == "create" else st.sampled_from(sorted(arrays)))
+    shape = draw(_examples.shapes()) if action == "create" else arrays[name].shape
+    arguments: dict[str, list[st.SearchStrategy[Any]]] = {
+        "create": [st.just(shape), st.sampled_from(_examples.TYPES), seeds, _layouts(shape)],
+        "write": [_examples.indices(shape), seeds],
+        "load": [seeds],
+        "copy": [_names, _layouts(shape)],
+        "roll": [st.integers(1, 4), _examples.tiles(shape)],
+        "annotate": [_names, st.integers(-9, 9) | st.sampled_from(["", "µm", 1.5])],
+    }
+    call = action, name, *map(draw, arguments.get(action, []))
+    return [call, ("read", name, draw(_examples.indices(shape)))] if action == "write" else [call]
+
+
 def check_against_model(pool: Pool, examples: int) -> None:
     """Collective."""
     model = Model(pool)
-    limits = settings(SEEDED, max_examples=examples, stateful_step_count=15)
-    lockstep(model.step, lambda call: run_state_machine_as_test(_machine(model, call), settings=limits))
 
+    @settings(SEEDED, max_examples=examples)
+    @given(data=st.data())
+    def drive(on_all_ranks: Callable[..., None], data: st.DataObject) -> None:
+        on_all_ranks("restart")
+        for _ in range(_STEPS):
+            for call in data.draw(_calls(model.arrays)):
+                on_all_ranks(*call)
 
-def _machine(model: Model, call: Callable[..., None]) -> type[RuleBasedStateMachine]:
-    def pick(data: st.DataObject) -> tuple[str, Shape]:
-        name = data.draw(st.sampled_from(sorted(model.arrays)))
-        return name, model.arrays[name].shape
-
-    def layout(data: st.DataObject, shape: Shape) -> dict[str, Any]:
-        return {"chunks": data.draw(_examples.tiles(shape)), "compression": data.draw(_compressions)}
-
-    class Machine(RuleBasedStateMachine):
-        @initialize(data=st.data())
-        def begin(self, data: st.DataObject) -> None:
-            call("restart")
-            self.create(data)
-
-        @rule(data=st.data())
-        def create(self, data: st.DataObject) -> None:
-            shape, dtype = data.draw(_examples.shapes()), data.draw(st.sampled_from(_examples.TYPES))
-            call("create", data.draw(_names), shape, dtype, data.draw(seeds), layout(data, shape))
-
-        @rule(data=st.data(), seed=seeds)
-        def write_and_read(self, data: st.DataObject, seed: int) -> None:
-            name, shape = pick(data)
-            call("write", name, data.draw(_examples.indices(shape)), seed)
-            call("read", name, data.draw(_examples.indices(shape)))
-
-        @rule(data=st.data(), seed=seeds)
-        def load(self, data: st.DataObject, seed: int) -> None:
-            call("load", pick(data)[0], seed)
-
-        @rule(data=st.data())
-        def clear(self, data: st.DataObject) -> None:
-            call("clear", pick(data)[0])
-
-        @rule(data=st.data(), target_name=_names)
-        def copy(self, data: st.DataObject, target_name: str) -> None:
-            name, shape = pick(data)
-            call("copy", name, target_name, layout(data, shape))
-
-        @rule(data=st.data(), shift=st.integers(1, 4))
-        def roll(self, data: st.DataObject, shift: int) -> None:
-            name, shape = pick(data)
-            call("roll", name, shift, data.draw(_examples.tiles(shape)))
-
-        @rule(data=st.data(), key=_names, value=st.integers(-9, 9) | st.sampled_from(["", "µm", 1.5]))
-        def annotate(self, data: st.DataObject, key: str, value: Any) -> None:
-            call("annotate", pick(data)[0], key, value)
-
-        @rule(data=st.data())
-        def delete_one_of_two(self, data: st.DataObject) -> None:
-            if len(model.arrays) > 1:
-                call("delete", pick(data)[0])
-
-    return Machine
+    lockstep(model.step, drive)

@@ -1,10 +1,10 @@
 """What every backend must do, on any number of ranks."""
 
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -78,11 +78,8 @@ class BackendSuite:
     def test_datasets_form_a_sorted_mapping(self, pool: dn.Pool) -> None:
         for name in ("smooth", "é b.h5", "a"):
             pool.create_dataset(name, data=[len(name)])
-        assert [(name, dataset[0]) for name, dataset in pool.items()] == [
-            ("a", 1),
-            ("smooth", 6),
-            ("é b.h5", 6),
-        ]
+        found = [(name, dataset[0]) for name, dataset in pool.items()]
+        assert found == [("a", 1), ("smooth", 6), ("é b.h5", 6)]
         with pytest.raises(dn.DatasetNotFoundError, match="did you mean 'smooth'"):
             pool["smoth"]
         with pytest.raises(dn.AlreadyExistsError):
@@ -140,11 +137,8 @@ class BackendSuite:
             for row in range(12):
                 dataset[row, lane] = row * lanes + lane
 
-        threads = [threading.Thread(target=write, args=(3 * dn.mpi_rank() + n,)) for n in range(3)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(write, range(3 * dn.mpi_rank(), 3 * dn.mpi_rank() + 3)))
         dn.mpi_barrier()
         assert_same(dataset[...], np.arange(12 * lanes, dtype="i2").reshape(12, lanes))
 
