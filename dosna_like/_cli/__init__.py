@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         if arguments.traceback:
             raise
-        _complain(str(error) or type(error).__name__)
+        _complain(str(error).replace("overwrite=True", "--overwrite") or type(error).__name__)
         return 1
     finally:
         warnings.formatwarning = plain

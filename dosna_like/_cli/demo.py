@@ -9,7 +9,6 @@ from argparse import Namespace
 import numpy as np
 
 from dosna_like import ndimage
-from dosna_like._base.errors import escaped
 from dosna_like._base.grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._cli import pictures, places, report
 from dosna_like._comm import ALONE, group_of
@@ -48,10 +47,9 @@ def run(given: Namespace) -> int:
         with MpiTimer() as loading:
             volume = _load(pool, source, given)
         report.say(
-            f"{escaped(given.source or 'A noisy phantom')}: {report.summary(volume)}, "
-            f"{size_text(volume.nbytes)}, "
-            f"in chunks of {report.shape_text(volume.chunks)}; loaded in {loading.time:.2f} s\n"
-            f"Backend {given.backend}; ranks {group_of().size}; threads per rank {volume._context.threads}\n"
+            f"{given.source or 'A noisy phantom'}: {report.summary(volume)}, {size_text(volume.nbytes)}, "
+            f"in chunks of {report.shape_text(volume.chunks)}; loaded in {loading.time:.2f} s",
+            f"Backend {given.backend}; ranks {group_of().size}; threads per rank {volume._context.threads}",
         )
         agrees = _compare(pool, volume, given.sigma)
         _draw(volume, pool["smooth"], given)
@@ -94,7 +92,7 @@ def _compare(pool: Pool, volume: Expression, sigma: float) -> bool:
         for axis in range(volume.ndim):
             passed = ndimage.gaussian_filter1d(passed, f"pass{axis}", sigma, axis)
     planes = min(len(volume), max(1, _MOST_CHECKED // math.prod(volume.shape[1:])))
-    seconds, errors = group_of().first(lambda: _scipy(volume, sigma, planes, [smooth, passed]))
+    seconds, *errors = group_of().first(lambda: _scipy(volume, sigma, planes, [smooth, passed]))
     rows = [[f"Gaussian, sigma {sigma:g}", "seconds", "against SciPy", "largest error"]]
     labels = f"one {volume.ndim}-D filter", f"{volume.ndim} passes of 1-D"
     for label, timer, error in zip(labels, (once, in_turn), errors, strict=True):
@@ -104,14 +102,12 @@ def _compare(pool: Pool, volume: Expression, sigma: float) -> bool:
     rows.append([f"SciPy, one core, in memory{part}", f"{seconds:.3f}", ""])
     agrees = all(error <= _TOLERANCE for error in errors)
     verdict = "Both equal SciPy's result to rounding." if agrees else "A result DIFFERS from SciPy's."
-    report.say(f"{report.columns(rows)}\n\n{verdict} Errors are relative to the largest value.")
+    report.say("", *report.columns(rows), "", f"{verdict} Errors are relative to the largest value.")
     return agrees
 
 
-def _scipy(
-    volume: Expression, sigma: float, planes: int, results: list[Expression]
-) -> tuple[float, list[float]]:
-    """SciPy's time for the first planes, and how far each result is from its answer."""
+def _scipy(volume: Expression, sigma: float, planes: int, results: list[Expression]) -> list[float]:
+    """SciPy's time for the first planes, and then how far each result is from its answer."""
     from scipy.ndimage import gaussian_filter
 
     data, started = volume[: planes + math.ceil(4 * sigma) + 1], time.perf_counter()
@@ -119,18 +115,18 @@ def _scipy(
     seconds, finite = time.perf_counter() - started, np.isfinite(expected)
     scale = float(abs(expected).max(initial=0, where=finite)) or 1
     with np.errstate(invalid="ignore"):
-        return seconds, [
-            float(abs(r[:planes] - expected).max(initial=0, where=finite)) / scale for r in results
-        ]
+        errors = [abs(each[:planes] - expected).max(initial=0, where=finite) for each in results]
+    return [seconds, *(float(error) / scale for error in errors)]
 
 
 def _draw(volume: Expression, smooth: Expression, given: Namespace) -> None:
-    path, middle = os.path.join(given.output, "demo.png"), pictures.middle_slice(volume.shape)
+    path = os.path.join(given.output, "demo.png")
+    middle = pictures.middle_slice(dict(enumerate(volume.shape)))
     panels = {"before": (volume, middle), f"after, sigma {given.sigma:g}": (smooth, middle)}
     title = f"The middle slice of {os.path.basename(given.source or 'a noisy phantom')}"
     try:
-        pictures.save(path, title, panels, Namespace(range=None, labels=False, overwrite=True))
+        pictures.save(path, title, panels, limits=None, labels=False, overwrite=True)
     except ImportError as error:
         report.say(f"No picture: {error}")
     else:
-        report.say(f"The picture is {escaped(path)}")
+        report.say(f"The picture is {path}")

@@ -42,7 +42,7 @@ def run(given: Namespace) -> int:
     with group.collective("dosna-like doctor"):
         findings += [*_hosts(group), *_files(group, os.path.abspath(given.folder))]
     if group.rank == 0 and launch.declared_rank() == 0:
-        print(report.json_text([f._asdict() for f in findings]) if given.json else report.columns(findings))
+        print(*report.as_asked(given, [x._asdict() for x in findings], report.columns(findings)), sep="\n")
     return 1 if any(finding.status == "problem" for finding in findings) else 0
 
 
@@ -63,10 +63,8 @@ def _launcher(mpi: Any) -> Finding:
 
 
 def _hosts(group: Group) -> Iterator[Finding]:
-    shared = shutil.disk_usage(host.SHARED_FOLDER).free
-    names, threads, rooms = zip(
-        *group.share((socket.gethostname(), host.default_threads(), shared)), strict=True
-    )
+    own = socket.gethostname(), host.default_threads(), shutil.disk_usage(host.SHARED_FOLDER).free
+    names, threads, rooms = zip(*group.share(own), strict=True)
     hosts = list(dict.fromkeys(names))
     yield Finding("hosts", "ok", f"{len(hosts)} ({listing(hosts, 6)}); ranks: {group.size}")
     counts = " to ".join(map(str, sorted({min(threads), max(threads)})))
@@ -89,9 +87,8 @@ def _files(group: Group, folder: str) -> list[Finding]:
             excluded = not local and probing.locks_exclude(folder, group)
             lost, counts = probing.lost_counts(folder, group) if excluded else (0, 0)
     except OSError as error:
-        return [
-            Finding("file system", "problem", f"cannot write and lock from every rank in {place}: {error}")
-        ]
+        detail = f"cannot write and lock from every rank in {place}: {error}"
+        return [Finding("file system", "problem", detail)]
     hosts = len(set(group.share(socket.gethostname())))
     untried = hosts == 1 and coherence.is_remote(folder)
     status = "note" if untried else "ok"

@@ -28,7 +28,7 @@ Node = dict[str, Any]
 def ls(given: Namespace) -> None:
     path, key = places.split_key(given.path)
     if key is None and places.holds_pools(path, given):
-        with places.pools_in(path, given, places.backend_of(path), mode="r") as pools:
+        with places.pools_in(path, given, mode="r") as pools:
             tree = _folder(path, pools) if mpi_is_root() else {}
     elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
@@ -39,7 +39,7 @@ def ls(given: Namespace) -> None:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
         tree = tree if given.depth is None else _pruned(tree, arguments.integer(given.depth, "--depth", 0))
-        report.say(report.json_text(tree) if given.json else report.columns(list(_rows(tree, "", ""))))
+        report.say(*report.as_asked(given, tree, report.columns(_rows(tree, "", ""))))
 
 
 def _pruned(node: Node, depth: int) -> Node:
@@ -52,10 +52,8 @@ def _pruned(node: Node, depth: int) -> Node:
 
 def _zarr(name: str, node: Any) -> Node:
     if hasattr(node, "members"):
-        return {
-            "name": name,
-            "children": [_zarr(*member) for member in sorted(node.members(), key=lambda m: m[0])],
-        }
+        members = sorted(node.members(), key=lambda member: member[0])
+        return {"name": name, "children": [_zarr(*member) for member in members]}
     return _array(name, found_layout(name, node.shape, node.dtype, [max(1, n) for n in node.chunks]))
 
 

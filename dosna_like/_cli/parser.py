@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from argparse import BooleanOptionalAction
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -10,15 +11,12 @@ import numpy as np
 
 from dosna_like import __version__
 from dosna_like._base.compression import LEVELS
-from dosna_like._cli import filter_kinds
 from dosna_like._comm import launch
 from dosna_like._graph.halo import BOUNDARIES
 from dosna_like.io.urls import refuse_keys
 
 _SOURCE = "FILE, FILE::KEY, a quoted glob or an s3:// URL of Zarr; a store's dataset is store/pool/name.h5"
-_TARGET = (
-    "ends in .h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr; FILE::KEY names the dataset in it"
-)
+_ENDINGS = ".h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +29,10 @@ class _Parser(argparse.ArgumentParser):
     def _print_message(self, message: str, file: Any = None) -> None:
         if launch.declared_rank() == 0:
             super()._print_message(message, file)
+
+    def add_shared(self, *names: str) -> None:
+        for name in names:
+            self.add_argument(name, **_SHARED[name])
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -73,59 +75,71 @@ def _dtype(text: str) -> np.dtype[Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a NumPy type, such as float32 or uint16") from None
 
 
-_FILTER_OPTIONS: dict[str, dict[str, Any]] = {
-    "mode": {"choices": BOUNDARIES[:-1], "default": "reflect", "help": "beyond the edges"},
-    "cval": {"type": float, "default": 0.0, "help": "the value for --mode constant"},
-    "sigma": {"type": _numbers, "required": True, "help": "in cells: one value, or one per axis"},
-    "size": {"type": _lengths, "default": 3, "help": "of the box (default: 3)"},
-    "axis": {"type": int, "default": -1, "help": "(default: the last)"},
-    "rank": {"type": int, "required": True, "help": "0 is the smallest value, and -1 the largest"},
-    "percentile": {"type": float, "required": True, "help": "from 0 to 100"},
-    "iterations": {"type": int, "default": 1, "help": "(default: 1)"},
-    "sampling": {"type": _numbers, "help": "the spacing of the cells (default: 1)"},
+_SHARED: dict[str, dict[str, Any]] = {
+    "source": {"help": _SOURCE},
+    "target": {"help": f"ends in {_ENDINGS}; FILE::KEY names the dataset in it"},
+    "--json": {"action": "store_true", "help": "print JSON"},
+    "--threads": {"type": int, "metavar": "N", "help": "per rank (default: a share of the cores)"},
+    "--progress": {"action": BooleanOptionalAction, "help": "show it (default: for long work)"},
+    "--mode": {"choices": BOUNDARIES[:-1], "default": "reflect", "help": "beyond the edges"},
+    "--cval": {"type": float, "default": 0.0, "help": "the value for --mode constant"},
+    "--sigma": {"type": _numbers, "required": True, "help": "in cells: one value, or one per axis"},
+    "--size": {"type": _lengths, "default": 3, "help": "of the box (default: 3)"},
+    "--axis": {"type": int, "default": -1, "help": "(default: the last)"},
+    "--rank": {"type": int, "required": True, "help": "0 is the smallest value, and -1 the largest"},
+    "--percentile": {"type": float, "required": True, "help": "from 0 to 100"},
+    "--iterations": {"type": int, "default": 1, "help": "(default: 1)"},
+    "--sampling": {"type": _numbers, "help": "the spacing of the cells (default: 1)"},
 }
-_EXAMPLES = {
-    "sigma": "--sigma 0,1.5,1.5",
-    "size": "--size 1x5x5",
-    "axis": "--axis 0",
-    "rank": "--rank 1",
-    "percentile": "--percentile 20",
+"""The arguments that several commands, or several kinds of filter, have."""
+_WORK = "--threads", "--progress"
+_EXAMPLES = {"sigma": "0,1.5,1.5", "size": "1x5x5", "axis": "0", "rank": "1", "percentile": "20"}
+_EDGES = "mode", "cval"
+_SIGMA, _BOX, _STEPS = (*_EDGES, "sigma"), (*_EDGES, "size"), ("iterations",)
+
+_KINDS = {
+    "gaussian": ("gaussian_filter", "smooth with a Gaussian", _SIGMA),
+    "uniform": ("uniform_filter", "take the mean over a box", _BOX),
+    "median": ("median_filter", "take the median over a box", _BOX),
+    "sobel": ("sobel", "take the Sobel derivative along an axis", (*_EDGES, "axis")),
+    "minimum": ("minimum_filter", "take the minimum over a box", _BOX),
+    "maximum": ("maximum_filter", "take the maximum over a box", _BOX),
+    "rank": ("rank_filter", "take the value of some rank in a box", (*_BOX, "rank")),
+    "percentile": ("percentile_filter", "take a percentile over a box", (*_BOX, "percentile")),
+    "laplace": ("laplace", "add up the second differences", _EDGES),
+    "gaussian-laplace": ("gaussian_laplace", "take the Laplacian of a Gaussian", _SIGMA),
+    "gradient": ("gaussian_gradient_magnitude", "take the size of a Gaussian's gradient", _SIGMA),
+    "grey-erosion": ("grey_erosion", "shrink what is bright", _BOX),
+    "grey-dilation": ("grey_dilation", "widen what is bright", _BOX),
+    "grey-opening": ("grey_opening", "remove bright details", _BOX),
+    "grey-closing": ("grey_closing", "remove dark details", _BOX),
+    "white-tophat": ("white_tophat", "keep only bright details", _BOX),
+    "black-tophat": ("black_tophat", "keep only dark details", _BOX),
+    "binary-erosion": ("binary_erosion", "shrink a mask", _STEPS),
+    "binary-dilation": ("binary_dilation", "widen a mask", _STEPS),
+    "binary-opening": ("binary_opening", "remove the thin parts of a mask", _STEPS),
+    "binary-closing": ("binary_closing", "close the narrow gaps of a mask", _STEPS),
+    "fill-holes": ("binary_fill_holes", "fill the holes of a mask", ()),
+    "distance": ("distance_transform_edt", "find the distance to the nearest zero", ("sampling",)),
 }
+"""For each kind of filter: its function, its summary and its options."""
 
 
-def _command(
-    commands: Any, name: str, run: str | None, summary: str, *examples: str
-) -> argparse.ArgumentParser:
+def _command(commands: Any, name: str, run: str | None, summary: str, *examples: str) -> _Parser:
     """`run` names a function of this package, whose module is loaded only if the command is given."""
-    epilog = "\n  ".join(["examples:", *examples])
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
-    )
+    description, epilog = f"{summary[0].upper()}{summary[1:]}.", "\n  ".join(["examples:", *examples])
+    parser: _Parser = commands.add_parser(name, help=summary, description=description, epilog=epilog)
     if run:
         parser.set_defaults(run=run)
         parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     if run and name != "doctor":
-        parser.add_argument(
-            "--endpoint-url", metavar="URL", help="the server for s3:// (default: AWS's settings)"
-        )
+        parser.add_argument("--endpoint-url", metavar="URL", help="the server for s3:// (default: as in AWS)")
         parser.add_argument("--anonymous", action="store_true", help="use no keys for s3://")
     return parser
 
 
-def _add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def _add_progress(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=int, metavar="N", help="per rank (default: a share of the cores)")
-    parser.add_argument(
-        "--progress", action=argparse.BooleanOptionalAction, help="show it (default: for long work)"
-    )
-
-
-def _add_transform(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help=_SOURCE)
-    parser.add_argument("target", help=_TARGET)
+def _add_output(parser: _Parser) -> None:
+    parser.add_shared("source", "target", *_WORK)
     group = parser.add_argument_group("output (what is left out takes after the source)")
     group.add_argument("--chunks", type=_lengths, metavar="SHAPE", help="64x64x64 or 64; -1 is a whole axis")
     group.add_argument("--dtype", type=_dtype, metavar="TYPE", help="such as float32")
@@ -134,44 +148,42 @@ def _add_transform(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--levels", type=int, metavar="N", help="of an .ome.zarr pyramid")
     group.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
     group.add_argument("--resume", action="store_true", help="keep finished blocks, and use any kept before")
-    _add_progress(parser)
+
+
+def _add_explain(parser: _Parser) -> None:
+    group = parser.add_argument_group("planning")
+    group.add_argument("--explain", action="store_true", help="print the plan, and write nothing")
+    group.add_argument("--ranks", type=int, metavar="N", help="to plan for (default: this job's)")
+    group.add_argument("--memory", metavar="SIZE", help="of a rank to plan for, such as 4GiB")
 
 
 def _add_inspecting(commands: Any) -> None:
     summary = "show a store, a pool, an HDF5 file or a Zarr group as a tree"
-    parser = _command(
-        commands, "ls", "listing.ls", summary, "dosna-like ls store", "dosna-like ls a.nxs::entry"
-    )
+    examples = "dosna-like ls store", "dosna-like ls a.nxs::entry"
+    parser = _command(commands, "ls", "listing.ls", summary, *examples)
     parser.add_argument("path", nargs="?", default=".", help="a folder, FILE or FILE::GROUP (default: .)")
     parser.add_argument("--depth", type=int, metavar="N", help="show only so many levels")
-    _add_json(parser)
+    parser.add_shared("--json")
 
     summary = "describe one dataset, with its axes and attributes"
     parser = _command(commands, "info", "inspecting.info", summary, "dosna-like info 'frames/*.tif'")
-    parser.add_argument("source", help=_SOURCE)
-    _add_json(parser)
+    parser.add_shared("source", "--json")
 
     summary = "compute the minimum, maximum, mean and standard deviation"
     example = "dosna-like stats store/scan/raw.h5 --percentiles 1,50,99"
     parser = _command(commands, "stats", "inspecting.stats", summary, example)
-    parser.add_argument("source", help=_SOURCE)
     parser.add_argument("--percentiles", type=_numbers, default=(), metavar="Q,...", help="exact ones to add")
     parser.add_argument("--skipna", action="store_true", help="ignore NaN")
-    _add_progress(parser)
-    _add_json(parser)
+    parser.add_shared("source", *_WORK, "--json")
 
     summary = "save a picture of a slice, or of three orthogonal ones"
     examples = "dosna-like show map.mrc map.png", "dosna-like show raw.h5 sino.png --axis 1 --index 200"
     parser = _command(commands, "show", "pictures.show", summary, *examples)
-    parser.add_argument("source", help=_SOURCE)
+    parser.add_shared("source")
     parser.add_argument("picture", nargs="?", help="a .png file (default: named after the source, here)")
     parser.add_argument("--axis", type=int, help="show one slice, across this axis")
-    parser.add_argument(
-        "--index", type=_index, help="of that slice (default: the middle), or such as 2,0,:,40,:"
-    )
-    parser.add_argument(
-        "--labels", action=argparse.BooleanOptionalAction, help="give each value a colour (default: guess)"
-    )
+    parser.add_argument("--index", type=_index, help="of that slice (default: the middle), or as 2,0,:,40,:")
+    parser.add_argument("--labels", action=BooleanOptionalAction, help="colour each value (default: guess)")
     parser.add_argument("--range", type=_numbers, metavar="LOW,HIGH", help="the values for black and white")
     parser.add_argument("--overwrite", action="store_true", help="replace the picture if it exists")
 
@@ -180,43 +192,33 @@ def _add_transforming(commands: Any) -> None:
     examples = (
         "dosna-like copy 'frames/*.tif' store/scan/raw.h5 --chunks 64 --compression zstd",
         "mpiexec -n 8 dosna-like copy raw.h5 sinograms.h5 --chunks -1,1,-1 --resume",
+        "dosna-like copy raw.h5 sinograms.h5 --chunks -1,1,-1 --explain --ranks 64 --memory 4GiB",
         "dosna-like copy store/scan/smooth.h5 smooth.mrc",
     )
     summary = "import, export, rechunk or recompress, by extension"
-    _add_transform(parser := _command(commands, "copy", "transforming.copy", summary, *examples))
+    _add_output(parser := _command(commands, "copy", "transforming.copy", summary, *examples))
+    _add_explain(parser)
     group = parser.add_argument_group("changes, in this order")
     group.add_argument("--index", type=_index, help="a crop as in NumPy, such as 10:200,...,::2")
-    group.add_argument(
-        "--bin", type=_lengths, metavar="FACTORS", help="take means; one factor is for the axes of space"
-    )
-    group.add_argument(
-        "--clip",
-        type=_numbers,
-        nargs="?",
-        const=(),
-        metavar="LOW,HIGH",
-        help="limit the values (default: to --dtype)",
-    )
+    text = "take means; one factor is for the axes of space"
+    group.add_argument("--bin", type=_lengths, metavar="FACTORS", help=text)
+    text = "limit the values (default: to --dtype)"
+    group.add_argument("--clip", type=_numbers, nargs="?", const=(), metavar="LOW,HIGH", help=text)
 
     example = "mpiexec -n 4 dosna-like filter gaussian scan.nxs::entry/data/data smooth.h5 --sigma 1.5"
     summary = "filter a dataset, with the result of scipy.ndimage"
     kinds = _command(commands, "filter", None, summary, example).add_subparsers(dest="kind", required=True)
+    for kind, (function, summary, settings) in _KINDS.items():
+        shown = (f"--{name} {_EXAMPLES[name]}" for name in settings if name in _EXAMPLES)
+        example = " ".join([f"dosna-like filter {kind} raw.h5 out.h5", *shown])
+        _add_output(parser := _command(kinds, kind, "transforming.filtered", summary, example))
+        _add_explain(parser)
+        parser.add_shared(*(f"--{name}" for name in settings))
+        parser.set_defaults(function=function, settings=settings)
 
-    for kind, (function, summary, options) in filter_kinds.KINDS.items():
-        example = " ".join(
-            [f"dosna-like filter {kind} raw.h5 out.h5", *(_EXAMPLES.get(name, "") for name in options)]
-        )
-        parser = _command(kinds, kind, "transforming.filtered", summary, " ".join(example.split()))
-        parser.set_defaults(function=function)
-        _add_transform(parser)
-        for name in options:
-            parser.add_argument(f"--{name}", **_FILTER_OPTIONS[name])
-
-
-def _add_label(commands: Any) -> None:
     example = "mpiexec -n 4 dosna-like label smooth.h5 labels.h5 --threshold 0.5 --table objects.h5"
-    parser = _command(commands, "label", "labelling.label", "number the objects above a threshold", example)
-    _add_transform(parser)
+    summary = "number the objects above a threshold"
+    _add_output(parser := _command(commands, "label", "transforming.label", summary, example))
     parser.add_argument("--threshold", type=float, required=True, metavar="T", help="objects lie above it")
     parser.add_argument("--table", metavar="FILE", help="an HDF5 file for their sizes, places and values")
 
@@ -225,18 +227,17 @@ def _add_upkeep(commands: Any) -> None:
     summary = "read every chunk, and report those that are damaged"
     parser = _command(commands, "verify", "inspecting.verify", summary, "dosna-like verify store")
     parser.add_argument("path", help="a store, a pool or one dataset")
-    _add_progress(parser)
-    _add_json(parser)
+    parser.add_shared(*_WORK, "--json")
 
     summary = "remove what ended jobs left behind, resumable work included"
     parser = _command(commands, "cleanup", "transforming.cleanup", summary, "dosna-like cleanup store")
     parser.add_argument("path", help="a store, a pool, or a folder that was written to")
-    _add_json(parser)
+    parser.add_shared("--json")
 
     summary = "check MPI, its launcher, threads, shared memory and file locks"
     parser = _command(commands, "doctor", "doctor.run", summary, "mpiexec -n 4 dosna-like doctor /scratch")
     parser.add_argument("folder", nargs="?", default=".", help="where stores will be kept (default: .)")
-    _add_json(parser)
+    parser.add_shared("--json")
 
     summary = "smooth a volume, check it against SciPy, and save a picture"
     parser = _command(commands, "demo", "demo.run", summary, "mpiexec -n 2 dosna-like demo --size 384")
@@ -248,10 +249,10 @@ def _add_upkeep(commands: Any) -> None:
     parser.add_argument(
         "--output", default="demo-output", metavar="FOLDER", help="or an s3:// URL (default: demo-output)"
     )
-    _add_progress(parser)
+    parser.add_shared(*_WORK)
 
 
-def build() -> argparse.ArgumentParser:
+def _build() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="dosna-like",
         description="Inspect, convert and filter arrays that outgrow memory, alone or under mpiexec.",
@@ -259,19 +260,21 @@ def build() -> argparse.ArgumentParser:
         "  mpiexec -n 4 dosna-like filter gaussian scan.nxs::entry/data/data smooth.h5 --sigma 1.5",
     )
     parser.add_argument("--version", action="version", version=f"dosna-like {__version__}")
-    parser.set_defaults(threads=None, progress=None)
+    parser.set_defaults(threads=None, progress=None, ranks=None, memory=None)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_inspecting(commands)
     _add_transforming(commands)
-    _add_label(commands)
     _add_upkeep(commands)
     return parser
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser, words = build(), list(sys.argv[1:] if argv is None else argv)
+    parser, words = _build(), list(sys.argv[1:] if argv is None else argv)
     try:
         refuse_keys(*(word.removeprefix("--endpoint-url=") for word in words))
     except ValueError as error:
         parser.error(str(error))
-    return parser.parse_args(words or ["--help"])
+    given = parser.parse_args(words or ["--help"])
+    if (given.ranks, given.memory) != (None, None) and not given.explain:
+        parser.error("--ranks and --memory go with --explain; a run takes mpiexec -n and DOSNA_LIKE_MEMORY")
+    return given

@@ -12,13 +12,16 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from dosna_like._base.errors import escaped, require
 from dosna_like._base.geometry import dimensions
-from dosna_like._base.grid import Array, Shape
+from dosna_like._base.grid import Array
 from dosna_like._cli import places, report
 from dosna_like._comm import group_of
 from dosna_like._dataset import Expression
 from dosna_like._execute.exporting import new_file
 
 _MOST_PIXELS = 1024  # Along a side. Longer axes are sampled.
+_ByAxis = dict[int, int]
+_Panels = Mapping[str, tuple[Expression, _ByAxis]]
+"""By caption: a dataset, and the index on the axes that are not shown."""
 
 
 def show(given: Namespace) -> None:
@@ -31,15 +34,14 @@ def show(given: Namespace) -> None:
     path = given.picture or (re.sub(r"[*?[\]]", "", stem).strip("_-. ") or "picture") + ".png"
     if not path.lower().endswith(".png"):
         raise ValueError(f"a picture's name must end in .png, unlike {path}")
-    samples = _samples_axis(dataset)
-    shape = tuple(n for axis, n in enumerate(dataset.shape) if axis != samples)
-    views = [
-        {axis + (samples is not None and axis >= samples): index for axis, index in fixed.items()}
-        for fixed in _chosen_slices(shape, given.axis, given.index)
-    ]
+    lengths = {axis: length for axis, length in enumerate(dataset.shape) if axis != _samples_axis(dataset)}
+    panels = {
+        "[" + ", ".join(str(fixed.get(axis, ":")) for axis in range(dataset.ndim)) + "]": (dataset, fixed)
+        for fixed in _chosen_slices(lengths, given.axis, given.index)
+    }
     title = f"{given.source[-70:]}   {report.summary(dataset)}"
-    save(path, title, {_label(fixed, dataset.ndim): (dataset, fixed) for fixed in views}, given)
-    report.say(f"wrote {escaped(path)}")
+    save(path, title, panels, given.range, given.labels, given.overwrite)
+    report.say(f"wrote {path}")
 
 
 def _samples_axis(dataset: Expression) -> int | None:
@@ -50,50 +52,38 @@ def _samples_axis(dataset: Expression) -> int | None:
     return 2 if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) > 4 and not names[2] else None
 
 
-def _chosen_slices(shape: Shape, axis: int | None, index: tuple[Any, ...] | None) -> list[dict[int, int]]:
+def _chosen_slices(lengths: _ByAxis, axis: int | None, index: tuple[Any, ...] | None) -> list[_ByAxis]:
     """For each panel, the index on the axes that it does not show."""
+    axes, shape = list(lengths), tuple(lengths.values())
     if index is not None and (len(index) > 1 or not isinstance(index[0], int)):
-        fixed = {place: entry for place, entry in enumerate(index) if isinstance(entry, int)}
+        fixed = {each: entry for each, entry in zip(axes, index, strict=False) if isinstance(entry, int)}
+        free = {each: length for each, length in lengths.items() if each not in fixed}
         whole = all(isinstance(entry, int) or entry == slice(None) for entry in index)
-        if axis is not None or not whole or len(index) > len(shape) or len(fixed) == len(shape):
+        if axis is not None or not whole or len(index) > len(axes) or not free:
             raise ValueError(f"--index takes a number or : for the first axes of {shape}, and then no --axis")
-        free = [place for place in range(len(shape)) if place not in fixed]
-        cuts = _chosen_slices(tuple(shape[place] for place in free), None, None)
-        return [fixed | {free[place]: entry for place, entry in cut.items()} for cut in cuts]
+        return [fixed | cut for cut in _chosen_slices(free, None, None)]
     if axis is None and index is None:
-        if len(shape) < 3:
-            return [{}]
-        cuts = [middle_slice(shape, across) for across in range(len(shape) - 3, len(shape))]
-        return [cut for cut in cuts if all(n > 1 for a, n in enumerate(shape) if a not in cut)] or cuts[:1]
-    across = normalize_axis_index(axis or 0, len(shape))
-    if len(shape) == 1:
+        cuts = [middle_slice(lengths, across) for across in axes[-3:]] if len(axes) > 2 else [{}]
+        return [cut for cut in cuts if all(lengths[each] > 1 for each in axes if each not in cut)] or cuts[:1]
+    across = axes[normalize_axis_index(axis or 0, len(axes))]
+    if len(axes) == 1:
         raise ValueError("a 1-D dataset has no slices; leave out --axis and --index")
-    return [middle_slice(shape, across) | {across: shape[across] // 2 if index is None else index[0]}]
+    return [middle_slice(lengths, across) | {across: lengths[across] // 2 if index is None else index[0]}]
 
 
-def middle_slice(shape: tuple[int, ...], across: int = 0) -> dict[int, int]:
+def middle_slice(lengths: _ByAxis, across: int = 0) -> _ByAxis:
     """The middle of every axis but the last two, where `across` does not count among those."""
-    shown = [axis for axis in range(len(shape)) if axis != across or len(shape) <= 2][-2:]
-    return {axis: length // 2 for axis, length in enumerate(shape) if axis not in shown}
+    shown = [axis for axis in lengths if axis != across or len(lengths) <= 2][-2:]
+    return {axis: length // 2 for axis, length in lengths.items() if axis not in shown}
 
 
-def _label(fixed: dict[int, int], ndim: int) -> str:
-    return "[" + ", ".join(str(fixed.get(axis, ":")) for axis in range(ndim)) + "]"
+def save(path: str, title: str, panels: _Panels, limits: Any, labels: bool | None, overwrite: bool) -> None:
+    """Collective. Draw slices side by side, on one scale."""
+    with new_file(group_of(), path, overwrite) as draft:
+        group_of().first(lambda: _figure(title, panels, limits, labels).savefig(draft, dpi=110))
 
 
-def save(
-    path: str, title: str, panels: Mapping[str, tuple[Expression, dict[int, int]]], given: Namespace
-) -> None:
-    """Collective. Draw slices side by side, on one scale. `given` has `range`, `labels` and `overwrite`."""
-    group = group_of()
-    group.first(lambda: places.check_new(path, os.path.lexists(path), given.overwrite))
-    with new_file(group, path, given.overwrite) as draft:
-        group.first(lambda: _figure(title, panels, given.range, given.labels).savefig(draft, dpi=110))
-
-
-def _figure(
-    title: str, panels: Mapping[str, tuple[Expression, dict[int, int]]], limits: Any, labels: bool | None
-) -> Any:
+def _figure(title: str, panels: _Panels, limits: Any, labels: bool | None) -> Any:
     size = 4.2 * len(panels) + 1.4, 4.7
     figure = require("matplotlib.figure", "drawing a picture").Figure(size, layout="constrained")
     figure.suptitle(escaped(title), parse_math=False)
@@ -118,7 +108,7 @@ def _figure(
         if plane.ndim == 3:
             frame.imshow(np.clip((plane[..., :3].astype(float) - low) / ((high - low) or 1), 0, 1), **how)
         elif labels:
-            frame.imshow(label_colours(plane), interpolation="nearest", **how)
+            frame.imshow(_label_colours(plane), interpolation="nearest", **how)
         else:
             image = frame.imshow(plane.astype(float), cmap="gray", vmin=low, vmax=high, **how)
             image.set_cmap(image.get_cmap().with_extremes(bad="tab:red"))
@@ -152,24 +142,22 @@ def _look_like_labels(planes: list[Array]) -> bool:
     return any(plane.min() == 0 for plane in planes) and bool(len(inside)) and inside.mean() > 0.7
 
 
-def label_colours(labels: Array) -> Array:
+def _label_colours(labels: Array) -> Array:
     """Black for 0. The hues of neighbouring numbers lie far apart."""
     numbers = labels.astype(np.uint64) % 100_003
-    hsv = np.stack(
-        [numbers * 0.618034 % 1, 0.55 + numbers % 3 * 0.2, (1 - numbers % 2 * 0.2) * (labels != 0)], -1
-    )
+    hue, saturation, value = numbers * 0.618034 % 1, 0.55 + numbers % 3 * 0.2, 1 - numbers % 2 * 0.2
+    hsv = np.stack([hue, saturation, value * (labels != 0)], -1)
     return np.asarray(require("matplotlib.colors", "drawing a picture").hsv_to_rgb(hsv))
 
 
-def _sampled(dataset: Expression, fixed: dict[int, int]) -> Array:
+def _sampled(dataset: Expression, fixed: _ByAxis) -> Array:
     """With any samples of colour last."""
     steps = (slice(None, None, math.ceil(length / _MOST_PIXELS)) for length in dataset.shape)
     plane = dataset[tuple(fixed.get(axis, step) for axis, step in enumerate(steps))]
     if (samples := _samples_axis(dataset)) is not None and samples not in fixed:
         plane = np.moveaxis(plane, samples - sum(axis < samples for axis in fixed), -1)
-    return np.asarray(
-        plane if plane.dtype.kind in "iu" else abs(plane) if plane.dtype.kind == "c" else plane.astype(float)
-    )
+    kind = plane.dtype.kind
+    return np.asarray(plane if kind in "iu" else abs(plane) if kind == "c" else plane.astype(float))
 
 
 def _contrast(planes: list[Array]) -> tuple[float, float]:

@@ -6,8 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like import _dataset as _handles
-from dosna_like._base.errors import AlreadyExistsError
+import dosna_like as dn
 from dosna_like._dataset import Cluster, Dataset, Pool, arguments
 from dosna_like._dataset.session import Context
 from dosna_like.formats import dosna
@@ -43,7 +42,7 @@ def blobs_of(path: str, given: Namespace) -> Blobs:
 
 
 def open_dataset(text: str, given: Namespace) -> Dataset:
-    dataset = _handles.open(*split_key(text), **server_options(text, given))
+    dataset = dn.open(*split_key(text), **server_options(text, given))
     threads = None if given.threads is None else arguments.integer(given.threads, "--threads", 1)
     return Dataset(dataset._slot, Context(None, threads, given.progress))
 
@@ -73,12 +72,11 @@ def cluster_at(place: str, given: Namespace, **options: Any) -> Cluster:
 
 
 @contextlib.contextmanager
-def pools_in(
-    folder: str, given: Namespace, backend: str = "hdf5", **options: Any
-) -> Iterator[dict[str, Pool]]:
+def pools_in(folder: str, given: Namespace, backend: str = "", **options: Any) -> Iterator[dict[str, Pool]]:
     """Collective. A folder as a pool, and its subfolders as more, so that a store and a pool both work."""
     if not is_s3(folder) and not os.path.isdir(folder):
         raise FileNotFoundError(f"there is no folder {folder}")
+    backend = backend or ("zarr" if is_s3(folder) else backend_at(folder))
     with cluster_at(folder, given, backend=backend, **options) as cluster:
         names = [ITSELF, *cluster]
         if isinstance(root := blobs_of(folder, given), S3Blobs):
@@ -86,10 +84,6 @@ def pools_in(
         else:
             names = [name for name in names if os.access(os.path.join(folder, name), os.R_OK | os.X_OK)]
         yield {name: Pool(cluster._session, name) for name in names}
-
-
-def backend_of(folder: str) -> str:
-    return "zarr" if is_s3(folder) else backend_at(folder)
 
 
 def other_files(folder: str, pool: Pool) -> list[str]:
@@ -104,8 +98,3 @@ def other_files(folder: str, pool: Pool) -> list[str]:
 def dataset_path(folder: str, pool: Pool, name: str) -> str:
     inner = os.path.normpath(os.path.join(pool.name, name + getattr(pool._session.store, "suffix", "")))
     return f"{folder.rstrip('/')}/{inner}" if is_s3(folder) else os.path.normpath(os.path.join(folder, inner))
-
-
-def check_new(path: str, exists: bool, overwrite: bool) -> None:
-    if exists and not overwrite:
-        raise AlreadyExistsError(f"{path} already exists; pass --overwrite to replace it")

@@ -1,7 +1,8 @@
-"""`copy`, `filter` and `cleanup`: the commands that write."""
+"""`copy`, `filter`, `label` and `cleanup`: the commands that write."""
 
 import contextlib
 import functools
+import math
 import os
 import time
 from argparse import Namespace
@@ -11,64 +12,49 @@ from typing import Any
 import numpy as np
 
 from dosna_like import ndimage
-from dosna_like._base.errors import escaped
 from dosna_like._base.geometry import dimensions
 from dosna_like._base.grid import Array
 from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
 from dosna_like._comm import group_of
-from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, Pool, arguments
 from dosna_like._execute.exporting import check_target
-from dosna_like._execute.identity import state_of
-from dosna_like._graph.derived import operands, outline
 from dosna_like._graph.origins import digest
 from dosna_like.formats.export import EXTENSIONS, by_extension
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.source import dataset_names
-from dosna_like.formats.zarr.catalog import Catalog
 from dosna_like.formats.zarr.uploading import check_prefix
-from dosna_like.io import coherence
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.files import File
 from dosna_like.io.s3.objects import S3Blobs
 from dosna_like.io.syncing import make_folders
-from dosna_like.io.urls import is_s3
+from dosna_like.io.urls import check_local, is_s3
 from dosna_like.io.workspace import Workspace
 
 Operation = Callable[..., Expression]
-"""Takes the source, the result's name, and `**output`."""
+"""Takes the options of a call that stores its result, with `name=`."""
 
-_SETTINGS = ("sigma", "size", "axis", "rank", "percentile", "iterations", "sampling", "mode", "cval")
-"""The options of the kinds of `filter`, which are also the arguments of their functions."""
 _HDF5 = (".h5", ".hdf5", ".nxs")
 
 
 def copy(given: Namespace) -> None:
-    transform(given, None, _changed(places.open_dataset(given.source, given), given))
-
-
-def _changed(source: Expression, given: Namespace) -> Expression:
+    source: Expression = places.open_dataset(given.source, given)
     source = source if given.index is None else source.lazy[given.index]
-    if given.bin is not None:
-        names = (axis.name for axis in dimensions(source.geometry, source.ndim))
-        factors = (
-            given.bin
-            if np.ndim(given.bin)
-            else [1 if name in ("t", "c", "s") else given.bin for name in names]
-        )
+    if (factors := given.bin) is not None:
+        if not np.ndim(factors):
+            axes = dimensions(source.geometry, source.ndim)
+            factors = [1 if axis.name in ("t", "c", "s") else given.bin for axis in axes]
         source = ndimage.downsample(source, factors=factors)
     if given.clip == () and given.dtype is not None and given.dtype.kind in "iu":
-        within: Expression = source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)
-        return within
-    if given.clip is not None:
+        source = source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)
+    elif given.clip is not None:
         if np.shape(given.clip) != (2,) or not given.clip[0] <= given.clip[1]:
             raise ValueError(
                 "--clip takes a low value and a higher one, such as 0,255; or else an integer --dtype"
             )
         whole = source.dtype.kind in "iu" and all(end.is_integer() for end in given.clip)
         source = source.clip(*(map(int, given.clip) if whole else given.clip))
-    return source
+    (_explain if given.explain else _write)(given, source, None)
 
 
 def _within(limits: Any, block: Array) -> Array:
@@ -77,61 +63,90 @@ def _within(limits: Any, block: Array) -> Array:
     inside = np.where(low | high, 0, block)
     if np.isnan(inside).any():
         raise ValueError(f"NaN has no value in {limits.dtype}")
-    return np.select(
-        [low, high], np.array([limits.min, limits.max], limits.dtype), inside.astype(limits.dtype)
-    )
+    ends = np.array([limits.min, limits.max], limits.dtype)
+    return np.select([low, high], ends, inside.astype(limits.dtype))
 
 
 def filtered(given: Namespace) -> None:
-    function = getattr(ndimage, given.function)
-    settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
-    transform(
-        given,
-        lambda source, name, **output: function(source, name, **settings, **output),
-        places.open_dataset(given.source, given),
-    )
+    if given.explain and given.kind in ("fill-holes", "distance"):
+        raise ValueError(f"filter {given.kind} has no plan before it runs; leave out --explain")
+    source = places.open_dataset(given.source, given)
+    settings = {name: getattr(given, name) for name in given.settings}
+    operation = functools.partial(getattr(ndimage, given.function), source, **settings)
+    (_explain if given.explain else _write)(given, source, operation)
 
 
-def transform(
-    given: Namespace, operation: Operation | None, source: Expression, method: str = "mean"
-) -> None:
-    """Write the target. `method` makes the levels of a pyramid."""
+def label(given: Namespace) -> None:
+    if math.isnan(given.threshold):
+        raise ValueError("--threshold must be a number, not nan")
+    source = places.open_dataset(given.source, given)
+    if source.dtype.kind not in "biuf":
+        raise TypeError(f"label needs real numbers, but {given.source} is {report.summary(source)}")
+
+    def operation(**output: Any) -> Expression:
+        if given.table:
+            group_of().first(lambda: _prepare_table(given))
+        labels, count = ndimage.label(source > given.threshold, **output)
+        report.say(f"found {report.counted(count, 'object')} above {given.threshold:g}")
+        if given.table:
+            ndimage.measure(labels, source).export(given.table, overwrite=given.overwrite)
+            report.say(f"wrote {given.table}")
+        return labels
+
+    _write(given, source, operation, "mode" if _is_pyramid(given.target) else "mean")
+
+
+def _prepare_table(given: Namespace) -> None:
+    """Raise now what would otherwise come after the labelling."""
+    if not check_local(given.table).lower().endswith((".h5", ".hdf5", ".lh5")):
+        raise ValueError(f"a table's name must end in .h5, .hdf5 or .lh5, unlike {given.table}")
+    paths = (places.split_key(each)[0] for each in (given.source, given.target, given.table))
+    if len(set(map(os.path.realpath, paths))) < 3:
+        raise ValueError("the source, the target and --table must be three different files")
+    make_folders(os.path.dirname(os.path.abspath(given.table)), sync=True)
+    check_target(given.table, given.overwrite)
+
+
+def _explain(given: Namespace, source: Expression, operation: Operation | None) -> None:
+    output = _output_options(given, places.split_key(given.target)[0])
+    if operation:
+        source = operation(dtype=output.pop("dtype", None), chunks=given.chunks)
+    report.say(*str(source.explain(ranks=given.ranks, memory=given.memory, **output)).splitlines())
+
+
+def _write(given: Namespace, source: Expression, operation: Operation | None, method: str = "mean") -> None:
+    """Write the operation's result, or else the source. `method` makes the levels of a pyramid."""
     started = time.perf_counter()
-    path, key = places.split_key(given.target)
-    target, server = places.blobs_of(path, given), places.server_options(path, given)
-    output, anchor = _output_options(given, path), _anchor(target)
-    receipt = Receipt(target, anchor, _job(given, source, output, key)) if given.resume else None
+    (path, key), store = places.split_key(given.target), operation or source.copy
+    target, output = places.blobs_of(path, given), _output_options(given, path)
+    receipt = Receipt(given, source, target, _anchor(target)) if given.resume else None
     if receipt and group_of().first(receipt.holds):
-        report.say(f"{escaped(given.target)} is done already: this command made it, from the same input")
+        report.say(f"{given.target} is done already: this command made it, from the same input")
         return
     group_of().first(lambda: _prepare(target, key, given.overwrite))
-    how = {"overwrite": given.overwrite, "levels": given.levels, "method": method, **server}
     with contextlib.ExitStack() as stack:
-        if found := _in_a_pool(stack, target, key, given):
-            output |= {"pool": found[0], "overwrite": given.overwrite}
-            source = (operation or Expression.copy)(source, found[1], **output)
+        if place := _in_a_pool(stack, target, key, given):
+            source = store(name=place[1], pool=place[0], overwrite=given.overwrite, **output)
         else:
             if operation or output:
-                scratch = stack.enter_context(_scratch(anchor, given.resume))
-                pools = stack.enter_context(
-                    places.pools_in(scratch, given, sync=None if given.resume else False)
-                )
-                output |= {"pool": pools[places.ITSELF], "overwrite": True}
-                source = (operation or Expression.copy)(source, "result", **output)
-            source.export(path, key or "data", **how)
+                scratch = stack.enter_context(_scratch(_anchor(target), given))
+                source = store(name="result", pool=scratch, overwrite=True, **output)
+            how = {"levels": given.levels, "method": method, **places.server_options(path, given)}
+            source.export(path, key or "data", overwrite=given.overwrite, **how)
         made = report.summary(source)
     if receipt:
         group_of().first(receipt.write)
-    report.say(f"wrote {escaped(given.target)}: {made}, in {time.perf_counter() - started:.1f} s")
+    report.say(f"wrote {given.target}: {made}, in {time.perf_counter() - started:.1f} s")
+
+
+def _is_pyramid(path: str) -> bool:
+    return os.path.normpath(path).lower().endswith(".ome.zarr")
 
 
 def _anchor(target: Blobs) -> str:
     """The path beside which unfinished work is kept."""
-    if isinstance(target, S3Blobs):
-        return os.path.join(
-            os.path.abspath(os.environ.get("DOSNA_LIKE_SCRATCH", ".")), digest(target.origin())
-        )
-    return target.url
+    scratch = os.path.abspath(os.environ.get("DOSNA_LIKE_SCRATCH", "."))
+    return os.path.join(scratch, digest(target.origin())) if isinstance(target, S3Blobs) else target.url
 
 
 def _is_dataset_on_s3(path: str) -> bool:
@@ -151,20 +166,8 @@ def _in_a_pool(
         store, pool = os.path.split(folder)
         return stack.enter_context(places.cluster_at(store, given)).create_pool(pool, exist_ok=True), name
     if name.endswith(".h5") and key in (None, "data") and arguments.is_name(name[:-3]):
-        return stack.enter_context(places.pools_in(folder, given))[places.ITSELF], name[:-3]
+        return stack.enter_context(places.pools_in(folder, given, "hdf5"))[places.ITSELF], name[:-3]
     return None
-
-
-def _job(given: Namespace, source: Expression, output: dict[str, Any], key: str | None) -> str:
-    """All that the result depends on. Collective."""
-    settings = {
-        name: getattr(given, name, None) for name in ("kind", "levels", "threshold", "table", *_SETTINGS)
-    }
-    with source._context.collective("--resume") as job:
-        graph = source._slot.get()
-        return describe(
-            ([state_of(job, each) for each in operands(graph)], outline(graph), settings, output, key)
-        )
 
 
 def _output_options(given: Namespace, path: str) -> dict[str, Any]:
@@ -175,7 +178,7 @@ def _output_options(given: Namespace, path: str) -> dict[str, Any]:
         raise ValueError(f"--compression and --level are for HDF5 targets, not {extension}")
     if extension not in (*_HDF5, ".zarr") and given.chunks is not None:
         raise ValueError(f"--chunks is for HDF5 and Zarr targets, not {extension}")
-    if given.levels is not None and not os.path.normpath(path).lower().endswith(".ome.zarr"):
+    if given.levels is not None and not _is_pyramid(path):
         raise ValueError("--levels is for a target that ends in .ome.zarr")
     options = {"chunks": given.chunks, "dtype": given.dtype, "compression_opts": given.level}
     options |= {"compression": given.compression, "resume": given.resume or None}
@@ -187,9 +190,7 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
     """A missing folder is made, so that a copy can begin a store or a pool."""
     path = target.url
     if isinstance(target, S3Blobs):
-        places.check_new(
-            path, check_prefix(target, True) or (_is_dataset_on_s3(path) and _is_listed(target)), overwrite
-        )
+        check_prefix(target, overwrite)
         return
     if key and places.is_hdf5(path):  # FILE::KEY looks as if it would add to the file.
         with metadata.located(File(path), "/") as (_, root, _):
@@ -197,33 +198,23 @@ def _prepare(target: Blobs, key: str | None, overwrite: bool) -> None:
         if len(names) > 1 or not all(f"/{name}".endswith(f"/{key.strip('/')}") for name in names):
             raise ValueError(f"{path} holds other data, and a target is always a whole file; name a new one")
     make_folders(os.path.dirname(os.path.abspath(path)), sync=True)
-    places.check_new(path, coherence.exists(path), overwrite)
     check_target(path, overwrite)
 
 
-def _is_listed(dataset: S3Blobs) -> bool:
-    pool = dataset.parent()
-    return bool(
-        pool
-        and (catalog := Catalog(pool)).exists()
-        and os.path.basename(dataset.url) in catalog.read().datasets
-    )
-
-
 @contextlib.contextmanager
-def _scratch(target: str, resume: bool) -> Iterator[str]:
-    """Collective. A hidden folder beside the target. With `resume`, a failure leaves it for the next run."""
+def _scratch(target: str, given: Namespace) -> Iterator[Pool]:
+    """Collective. A hidden pool beside the target. With --resume, a failure leaves it for the next run."""
 
     def claim() -> Workspace:
-        space = Workspace.resumable(target) if resume else Workspace.create(os.path.dirname(target))
+        space = Workspace.resumable(target) if given.resume else Workspace.create(os.path.dirname(target))
         os.makedirs(space.path, exist_ok=True)
         return space
 
-    group, keep = group_of(), resume
-    space = Workspace.shared(group, claim)
+    space, keep = Workspace.shared(group_of(), claim), given.resume
     assert space
     try:
-        yield space.path
+        with places.pools_in(space.path, given, "hdf5", sync=None if given.resume else False) as pools:
+            yield pools[places.ITSELF]
         keep = False
     finally:
         (space.release if keep else space.leave)()
@@ -232,7 +223,7 @@ def _scratch(target: str, resume: bool) -> Iterator[str]:
 def cleanup(given: Namespace) -> None:
     if is_s3(given.path) and not places.holds_pools(given.path, given):
         raise FileNotFoundError(f"there is no store or pool at {given.path}")
-    with places.pools_in(given.path, given, places.backend_of(given.path)) as pools:
+    with places.pools_in(given.path, given) as pools:
         removed = [path for pool in pools.values() for path in pool.cleanup()]
-    text = "\n".join(f"removed {escaped(path)}" for path in removed) or "nothing to remove"
-    report.say(report.json_text({"removed": removed}) if given.json else text)
+    lines = [f"removed {path}" for path in removed] or ["nothing to remove"]
+    report.say(*report.as_asked(given, {"removed": removed}, lines))

@@ -11,6 +11,7 @@ import scipy.ndimage
 import tifffile
 
 import dosna_like as dn
+from dosna_like import ndimage
 from dosna_like._cli import main, parser
 from dosna_like.testing._examples import assert_same, values
 from tests.support import run
@@ -137,6 +138,34 @@ def test_filters(command, line, name, arguments):
         )
 
 
+@pytest.mark.parametrize("target", ["new/pool/out.h5", "new/out.tif", "store/p/frames.h5"])
+def test_explain_prints_the_plan_and_writes_nothing(command, tmp_path, target):
+    pool = dn.Cluster("store").create_pool("p")
+    frames = pool.create_dataset("frames", (200, 512, 512), "u2", chunks=(1, -1, -1), compression="zstd")
+    before, job = sorted(tmp_path.rglob("*")), {"ranks": 2, "memory": "32MiB"}
+    chunks = {} if target.endswith(".tif") else {"chunks": (-1, 1, -1)}
+    options = "--explain --ranks 2 --memory 32MiB" + " --chunks -1,1,-1" * bool(chunks)
+    smooth = ndimage.gaussian_filter(frames, 2, dtype="f8")
+    for line, plan in {
+        "copy": frames.explain(**job, **chunks),
+        "copy --resume --dtype f4": frames.explain(resume=True, dtype="f4", **job, **chunks),
+        "copy --index :50 --bin 2": ndimage.downsample(frames.lazy[:50], 2).explain(**job, **chunks),
+        "filter gaussian --sigma 2 --dtype f8": smooth.explain(**job, **chunks),
+    }.items():
+        assert command(f"{line} store/p/frames.h5 {target} {options}") == f"{plan}\n"
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("kind", sorted(parser._KINDS.keys() - {"distance", "fill-holes"}))
+def test_explain_computes_no_filter(command, kind):
+    """The chunks are damaged, so that reading one would fail."""
+    with h5py.File("a.h5", "w") as file:
+        damaged = file.create_dataset("x", (8, 8, 8), "u2", chunks=(8, 8, 8), compression="gzip")
+        damaged.id.write_direct_chunk((0, 0, 0), b"?")
+    example = command(f"filter {kind} --help").partition("raw.h5 out.h5")[2]
+    assert command(f"filter {kind} a.h5 b.h5 {example} --explain").startswith("pass")
+
+
 def test_show_keeps_its_contrast_beside_a_hot_pixel(command):
     ramp = np.broadcast_to(np.linspace(0, 1, 60), (50, 50, 60)).copy()
     ramp[25, 25, 30] = 1e9
@@ -146,6 +175,7 @@ def test_show_keeps_its_contrast_beside_a_hot_pixel(command):
     three, one = (matplotlib.image.imread(name)[..., 0] for name in ("ramp.png", "one.png"))
     assert three.shape[1] > 2 * one.shape[1] and ((one > 0.3) & (one < 0.7)).mean() > 0.1
     command("show 'é scan.h5::entry/keys' line.png")
+    assert "already exists; pass --overwrite" in command("show ramp.npy", 1)
 
 
 def test_files_that_are_not_of_the_store_are_named(command):
@@ -184,6 +214,13 @@ def test_verify_and_cleanup(command):
         (f"copy {SOURCE} out.h5 --threads 0", 1, "at least 1"),
         (f"filter gaussian {SOURCE} out.h5", 2, "--sigma"),
         (f"filter gaussian {SOURCE} out.h5 --sigma -1", 1, "not negative"),
+        (f"copy {SOURCE} out.h5 --ranks 4", 2, "go with --explain"),
+        (f"filter median {SOURCE} out.h5 --memory 1GiB", 2, "go with --explain"),
+        (f"copy {SOURCE} out.h5 --explain --ranks 0", 1, "ranks must be at least 1"),
+        (f"copy {SOURCE} out.h5 --explain --memory plenty", 1, 'such as "8GiB"'),
+        (f"copy {SOURCE} out.png --explain", 1, "end its name with one of"),
+        (f"filter distance {SOURCE} out.h5 --explain", 1, "leave out --explain"),
+        (f"filter fill-holes {SOURCE} out.h5 --explain", 1, "leave out --explain"),
         (f"show {SOURCE} --index 6", 1, "out of bounds"),
         ("cleanup absent", 1, "there is no folder"),
         ("verify .", 1, "holds no dataset of a store"),
@@ -205,6 +242,7 @@ def test_help_has_examples_that_parse(command):
         "copy",
         "filter",
         "filter median",
+        "label",
         "verify",
         "cleanup",
         "doctor",
@@ -224,6 +262,9 @@ def test_only_rank_0_speaks(command):
 
     assert len(under_mpiexec(f"filter uniform {SOURCE} 'out é.mrc'")) == 1
     assert len(under_mpiexec(f"copy {SOURCE} 'out é.mrc'", ok=False)) == len(under_mpiexec("--version")) == 1
+    line = f"copy {SOURCE} new/x.h5 --chunks 2 --explain --memory 1GiB --threads 1"
+    assert under_mpiexec(line) == command(f"{line} --ranks 3").splitlines()
+    assert not os.path.exists("new")
     findings = {each["check"]: each for each in json.loads("".join(under_mpiexec("doctor --json")))}
     assert "3 ranks" in findings["launcher"]["detail"] and findings["file locks"]["status"] == "ok"
 
