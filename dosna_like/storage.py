@@ -56,6 +56,8 @@ class Ranks(Protocol):
     size: int
     comm: Any
     """The library's own mpi4py communicator, or None on one rank and on torch's ranks."""
+    mpi: Any
+    """The module `mpi4py.MPI` if there is a `comm`, and else None."""
 
     def share(self, value: _T) -> list[_T]:
         """Collective. Every rank's value, in rank order; also a barrier."""
@@ -68,6 +70,9 @@ class Ranks(Protocol):
 
     def together(self) -> AbstractContextManager[None]:
         """Collective. A block that all ranks leave in the same way: normally, or with one exception."""
+
+    def at_exit(self, action: Callable[[], None]) -> None:
+        """Under MPI, call this once at the end of the program, when all ranks are there and MPI works."""
 
 
 class Source(ABC):

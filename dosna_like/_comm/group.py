@@ -19,9 +19,9 @@ import numpy as np
 
 from dosna_like._base.errors import CollectiveError
 from dosna_like._base.grid import Array
-from dosna_like._comm.over_mpi import MpiTransport
-from dosna_like._comm.transport import Done, LostRanksError, Transport
-from dosna_like._comm.wire import Failure, describe, ranks_text
+from dosna_like._comm.over_mpi import Done, MpiTransport
+from dosna_like._comm.over_torch import LostRanksError, TorchTransport
+from dosna_like._comm.wire import describe, portable, ranks_text
 from dosna_like._system.threads import in_worker
 from dosna_like.io.coherence import new_call
 
@@ -29,9 +29,10 @@ _T = TypeVar("_T")
 
 EXIT = "the end of the program"
 _WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
-STOP, PROGRESS, REQUEST, GIFT, _WAITING, _NOTED = _TAGS = range(
-    1, 7
-)  # Tags of the notes that ranks post to each other.
+# Tags of the notes that ranks post to each other.
+STOP, PROGRESS, REQUEST, GIFT, _WAITING, _NOTED = _TAGS = range(1, 7)
+
+exit_actions: list[Callable[[], None]] = []
 
 
 def patience() -> float:
@@ -63,9 +64,10 @@ def poll(done: Callable[[], bool], meanwhile: Callable[[float], bool | None] = l
 class Group:
     """The ranks that a transport connects. Without one it is this process alone."""
 
-    def __init__(self, transport: Transport | None = None) -> None:
-        self.rank = transport.rank if transport else 0
-        self.size = transport.size if transport else 1
+    def __init__(self, transport: MpiTransport | TorchTransport | None = None) -> None:
+        self.rank: int = transport.rank if transport else 0
+        self.size: int = transport.size if transport else 1
+        self.mpi: Any = transport and transport.mpi
         self.connected = False
         """Whether the ranks have met, which they do in their first collective call."""
         self.comm: Any = None
@@ -75,17 +77,13 @@ class Group:
         self.on_wait: Callable[[], bool | None] = lambda: None
         self._transport = transport
         self._pid = os.getpid()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._signature = EXIT
         self._agreed: BaseException | None = None
         self._interrupted = False
 
     @property
-    def uses_mpi(self) -> bool:
-        return isinstance(self._transport, MpiTransport)
-
-    @property
-    def _link(self) -> Transport:
+    def _link(self) -> MpiTransport | TorchTransport:
         assert self._transport is not None, "a process on its own sends nothing"
         return self._transport
 
@@ -100,7 +98,7 @@ class Group:
             return
         if os.getpid() != self._pid:
             raise RuntimeError(f"{call} is collective, so it cannot be called in a forked worker")
-        with self._turn:
+        with self._lock:
             outer = self.call, self._signature
             self.call = call
             self._signature = f"{call} with {describe(arguments)}" if arguments else call
@@ -123,7 +121,7 @@ class Group:
         try:
             yield
         except BaseException as error:
-            payload, settled = pickle.dumps(Failure.of(error, self.rank, self.call)), self._interrupted
+            payload, settled = pickle.dumps(portable(error, self.rank, self.call)), self._interrupted
             while not settled:
                 done, headers = self._announce(payload, _LEAVING)
                 poll(done, _RollCall(self))
@@ -201,6 +199,10 @@ class Group:
         since = self.exchanges if since is None else since
         return {sender: value for exchanges, sender, value in arrived if exchanges >= since}
 
+    def at_exit(self, action: Callable[[], None]) -> None:
+        if action not in exit_actions:
+            exit_actions.append(action)
+
     def leave(self) -> Iterator[None]:
         """Meet the others at the end of the program, yielding while they are awaited.
 
@@ -222,25 +224,20 @@ class Group:
             self.notes(tag)
 
     def _connect(self) -> None:
-        done = self._link.connect()
-        told = False
-
-        def meanwhile(waited: float) -> None:
-            nonlocal told
-            if waited > patience() and not told:
-                told = True
-                say(
-                    f"rank {self.rank} has waited {waited:.0f} s in {self.call}, the first collective call "
-                    f"of {self.size} ranks; the missing ranks are those that do not print this. "
-                    'A call that one rank makes alone needs comm="self"'
-                )
-
-        poll(done, meanwhile)
+        done, start = self._link.connect(), time.monotonic()
+        poll(lambda: done() or time.monotonic() > start + patience())
+        if not done():
+            say(
+                f"rank {self.rank} has waited {time.monotonic() - start:.0f} s in {self.call}, the first "
+                f"collective call of {self.size} ranks; the missing ranks are those that do not print this. "
+                'A call that one rank makes alone needs comm="self"'
+            )
+            poll(done)
         self.connected, self.comm = True, self._link.comm
 
     def _exchange(self, value: Any, error: BaseException | None = None) -> list[Any]:
         if error is not None:
-            value = Failure.of(error, self.rank, self.call)
+            value = portable(error, self.rank, self.call)
         payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         done, headers = self._announce(payload, _WELL if error is None else _FAILED)
         poll(done, _RollCall(self))
@@ -255,27 +252,24 @@ class Group:
         digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
         self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
         self._headers = np.empty((self.size, 3), np.int64)  # Both stay in use after an interruption.
-        return self._link.allgather(self._header, self._headers), self._headers
+        return self._link.allgather(self._header, self._headers.reshape(-1)), self._headers
 
     def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
+        if failed := np.flatnonzero(headers[:, 1]).tolist():
+            self._agreed = self._common_error(failed[0], self._receive(payload, headers), error)
+            if self._agreed is error:
+                return []
+            raise self._agreed from (error.__cause__ or error if error else None)
         values = self._receive(payload, headers)
-        failed = np.flatnonzero(headers[:, 1]).tolist()
-        agree = (headers[:, 0] == headers[0, 0]).all()
-        if not agree and not failed:
+        if (headers[:, 0] != headers[0, 0]).any():
             self._agreed = CollectiveError(_mismatch(self._link.fold([self._signature], operator.add)))
             raise self._agreed
-        if failed:
-            self._agreed = self._common_error(failed[0], values[failed[0]], error)
-            if self._agreed is not error:
-                raise self._agreed from (error.__cause__ or error if error else None)
         return values
 
-    def _common_error(self, rank: int, failure: Failure, own: BaseException | None) -> BaseException:
-        if own is not None and (
-            not isinstance(own, Exception) or Failure.of(own, self.rank, self.call) == failure
-        ):
+    def _common_error(self, rank: int, errors: list[Exception], own: BaseException | None) -> BaseException:
+        error = errors[rank]
+        if own is not None and (not isinstance(own, Exception) or repr(errors[self.rank]) == repr(error)):
             return own
-        error = failure.rebuild()
         if not isinstance(error, CollectiveError) and own is None:
             error.add_note(f"(raised by rank {rank} in {self.call})")
         return error
@@ -285,7 +279,7 @@ class Group:
         lengths, values = headers[:, 2], [None] * self.size
         if lengths.any():
             mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
-            poll(self._link.concatenate(mine, joined, lengths.tolist()), lambda _: self.on_wait())
+            poll(self._link.allgather(mine, joined, lengths.tolist()), lambda _: self.on_wait())
             parts = np.split(joined, lengths.cumsum()[:-1])
             values = [pickle.loads(part.data) if len(part) else None for part in parts]
         self.exchanges += 1

@@ -9,20 +9,16 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
 from dosna_like._base.errors import CollectiveError
 from dosna_like._comm import launch, over_torch
-from dosna_like._comm.group import Group, patience, poll, say
+from dosna_like._comm.group import Group, exit_actions, patience, poll, say
 from dosna_like._comm.over_mpi import MpiTransport
 from dosna_like._system import launcher
 
 ALONE = Group()
-before_finalize: list[Callable[[], None]] = []
-"""Run on every rank, in order, after all have arrived at the end and while MPI still works."""
-
 _groups: list[Group] = []
 _lock = threading.Lock()
 _left = False
@@ -35,7 +31,7 @@ def mpi_group(comm: Any) -> Group:
     with _lock:
         group: Group | None = comm.Get_attr(_key())
         if group is None:
-            group = Group(MpiTransport(comm))
+            group = Group(MpiTransport(launch.load_mpi(), comm))
             comm.Set_attr(_key(), group)
             _groups.append(group)
     return group
@@ -105,7 +101,7 @@ def _leave() -> None:
     except BaseException as error:
         say(str(error) or repr(error))
         abort()
-    for action in before_finalize:
+    for action in exit_actions:
         action()
 
 
@@ -150,8 +146,7 @@ def guard_job() -> None:
             say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
             abort()
 
-    launch.claim_rank()
-    launch.choose_network()
+    launch.prepare_environment()
     sys.excepthook = report_and_abort
     over_torch.guard_exit()
     atexit.register(_leave)

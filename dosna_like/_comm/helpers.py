@@ -19,9 +19,7 @@ def mpi_comm(comm: Any = None) -> Any:
     """
     if comm is not None:
         return comm
-    if launch.setting() in ("self", "torch"):
-        return None
-    if torch_groups.is_worker() and not group_of().uses_mpi:
+    if launch.setting() in ("self", "torch") or (torch_groups.is_worker() and not group_of().mpi):
         return None
     if launch.world() is None and launch.may_start_mpi():
         with contextlib.suppress(CollectiveError):

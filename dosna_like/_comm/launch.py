@@ -38,14 +38,11 @@ def setting() -> str | None:
     return name
 
 
-def claim_rank() -> None:
-    """Mark this process as the one that the launcher meant, for its children to see."""
+def prepare_environment() -> None:
+    """Mark this process as the one that the launcher meant, for its children to see, and set up MPICH."""
     if (launcher.may_have_peers() or launcher.by_torchrun()) and not is_child():
         os.environ[_CLAIM] = f"{os.getpid()} {launcher.signature()}"
-
-
-def choose_network() -> None:
-    """With its default network, the 'mpich' package sends Slurm addresses so long that a job may hang."""
+    # With its default network, the 'mpich' package sends Slurm addresses so long that a job may hang.
     if launcher.by_srun() and _may_be_awaited() and _loads_mpich_package():
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
 

@@ -22,9 +22,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dosna_like._base.errors import CollectiveError
 from dosna_like._base.grid import Array
 from dosna_like._comm import launch, torch_groups
-from dosna_like._comm.transport import Done, LostRanksError, Transport
+from dosna_like._comm.over_mpi import Done
 from dosna_like._comm.wire import ranks_text
 from dosna_like._system import launcher
 
@@ -38,8 +39,14 @@ _busy: "set[TorchTransport]" = set()
 """Kept alive, because freeing Gloo's connections waits for the operation that they are in."""
 
 
-class TorchTransport(Transport):
-    """`members` are the numbers that the ranks have among all of torch's workers."""
+class LostRanksError(CollectiveError):
+    """Some rank is gone, so the transport is of no more use."""
+
+
+class TorchTransport:
+    """As `MpiTransport`. `members` are the numbers that the ranks have among all of torch's workers."""
+
+    mpi = comm = None
 
     def __init__(self, rank: int, size: int, find_store: Callable[[], Any], members: Sequence[int]) -> None:
         self.rank, self.size, self._find_store, self._members = rank, size, find_store, members
@@ -52,47 +59,37 @@ class TorchTransport(Transport):
     def connect(self) -> Done:
         if torch_groups.is_helper():
             raise RuntimeError("a collective call cannot be made in a forked worker")
-        steps, start, due = self._connecting(), time.monotonic(), 0.0
-
-        def done() -> bool:
-            nonlocal due
-            if (waited := time.monotonic() - start) < due:  # One server answers all ranks.
-                return False
-            due = waited + min(waited / 10, 1)
-            with self._guarded():
-                return next(steps, True) is True
-
-        return done
+        steps = self._connecting()
+        return lambda: next(steps, True) is True
 
     def _connecting(self) -> Iterator[None]:
-        distributed, store = torch_groups.distributed(), self._find_store()
-        token, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
-        if self.rank == 0:
-            store.set(_INVITATION, token)
-        # The store outlives a failed attempt, so each meeting has a token that only a live rank 0 confirms.
-        while not store.check([f"{token}/confirmed"]):
-            if self.rank != 0:
-                token = store.compare_set(_INVITATION, "", "").decode() or token
-                store.set(f"{token}/{self.rank}", "")
-            elif store.check([f"{token}/{rank}" for rank in range(1, self.size)]):
-                store.set(_INVITATION, "")
-                store.set(f"{token}/confirmed", "")
-                break
-            if self._exited():
-                raise RuntimeError("a rank exited before the first collective call")
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"not all ranks came within the process group's timeout, {store.timeout}")
-            yield
-        self._store = distributed.PrefixStore(token, store)
-        self._gloo = distributed.ProcessGroupGloo(self._store, self.rank, self.size, store.timeout)
+        with self._guarded():
+            distributed, store = torch_groups.distributed(), self._find_store()
+            token, start = uuid.uuid4().hex, time.monotonic()
+            if self.rank == 0:
+                store.set(_INVITATION, token)
+            # The store outlives a failed attempt, so a meeting has a token that only a live rank 0 confirms.
+            while not store.check([f"{token}/confirmed"]):
+                if self.rank != 0:
+                    token = store.compare_set(_INVITATION, "", "").decode() or token
+                    store.set(f"{token}/{self.rank}", "")
+                elif store.check([f"{token}/{rank}" for rank in range(1, self.size)]):
+                    store.set(_INVITATION, "")
+                    store.set(f"{token}/confirmed", "")
+                    break
+                if self._exited():
+                    raise RuntimeError("a rank exited before the first collective call")
+                if (waited := time.monotonic() - start) > (limit := store.timeout).total_seconds():
+                    raise RuntimeError(f"not all ranks came within the process group's timeout, {limit}")
+                while time.monotonic() < start + waited + min(waited / 10, 1):  # One server answers all.
+                    yield
+            self._store = distributed.PrefixStore(token, store)
+            self._gloo = distributed.ProcessGroupGloo(self._store, self.rank, self.size, store.timeout)
         _connected.add(self)
 
-    def allgather(self, mine: Array, rows: Array) -> Done:
-        return self.concatenate(mine, rows.reshape(-1), [len(mine)] * self.size)
-
-    def concatenate(self, mine: Array, joined: Array, lengths: list[int]) -> Done:
+    def allgather(self, mine: Array, joined: Array, lengths: list[int] | None = None) -> Done:
         """Gloo gathers only equal lengths, so this is a sum in which each rank is zero outside its part."""
-        start = sum(lengths[: self.rank])
+        start = sum(lengths[: self.rank]) if lengths else self.rank * len(mine)
         joined[:] = 0
         joined[start : start + len(mine)] = mine
         options = torch_groups.distributed().AllreduceOptions()
@@ -184,8 +181,9 @@ class TorchTransport(Transport):
     def _exited(self) -> list[int]:
         """The ranks that have told the store of their exit."""
         with contextlib.suppress(RuntimeError):
-            if (store := _exits_store()) and store.check([_exits_key()]):
-                gone = set(map(int, store.get(_exits_key()).split()))
+            store, key = _exit_record()
+            if store and store.check([key]):
+                gone = set(map(int, store.get(key).split()))
                 return [rank for rank, member in enumerate(self._members) if member in gone]
         return []
 
@@ -218,12 +216,14 @@ def _leave() -> None:
 
 
 def _announce_exit() -> None:
-    world = torch_groups.default_group()
     if torch_groups.agent_serves_ranks():
-        if _ends_a_worker():
-            _exits_store().append(_exits_key(), f"{launcher.number('RANK')} ")
-    elif world and world.rank() and not torch_groups.is_helper() and not is_connected() and _is_served():
-        _exits_store().append(_exits_key(), f"{world.rank()} ")
+        rank, awaited = launcher.number("RANK"), _ends_a_worker()
+    else:
+        rank = (world := torch_groups.default_group()) and world.rank()
+        awaited = bool(rank) and not torch_groups.is_helper() and not is_connected() and _is_served()
+    if awaited:
+        store, key = _exit_record()
+        store.append(key, f"{rank} ")
 
 
 def _is_served() -> bool:
@@ -234,23 +234,18 @@ def _is_served() -> bool:
     return False
 
 
-def _exits_store() -> Any:
-    if torch_groups.agent_serves_ranks():
-        return torch_groups.launch_store()
+def _exit_record() -> tuple[Any, str]:
+    """The store, if any, and the key under which ranks list their exits."""
+    if torch_groups.agent_serves_ranks():  # Torchrun keeps its store when it restarts the workers.
+        attempt = f"{launcher.number('TORCHELASTIC_RESTART_COUNT')}/{launcher.number('WORLD_SIZE')}"
+        return torch_groups.launch_store(), f"dosna_like/exits/{attempt}"
     world = torch_groups.default_group()
-    return world and world.get_group_store()
+    return world and world.get_group_store(), "dosna_like/exits"
 
 
 def _ends_a_worker() -> bool:
     """Whether torchrun started this very process, so that its end is the end of a rank."""
     return torch_groups.agent_has_store() and not launch.is_child() and launcher.is_parent()
-
-
-def _exits_key() -> str:
-    """Torchrun keeps its store when it restarts the workers, after a failure or to change their number."""
-    if not torch_groups.agent_serves_ranks():
-        return "dosna_like/exits"
-    return f"dosna_like/exits/{launcher.number('TORCHELASTIC_RESTART_COUNT')}/{launcher.number('WORLD_SIZE')}"
 
 
 def _tensor(array: Array) -> Any:

@@ -5,7 +5,6 @@ import os
 import traceback
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -36,35 +35,19 @@ def describe(value: object) -> str:
     return str(identity()) if identity else "function" if callable(value) else type(value).__name__
 
 
-class Failure(NamedTuple):
-    """An exception in a form that always pickles."""
-
-    kind: str
-    message: str
-    errno: int | None = None
-
-    @classmethod
-    def of(cls, error: BaseException, rank: int, call: str) -> "Failure":
-        if not isinstance(error, Exception):
-            return cls("CollectiveError", f"rank {rank} was stopped in {call} by {error!r}")
-        kind = next(base for base in type(error).__mro__ if _known(base.__name__) is base)
-        kind = ValueError if issubclass(kind, UnicodeError) else kind  # Those need five arguments.
-        if isinstance(error, OSError) and error.errno:
-            return cls(kind.__name__, str(error).removeprefix(f"[Errno {error.errno}] "), error.errno)
-        only_text = len(error.args) == 1 and isinstance(error, KeyError)
-        return cls(kind.__name__, str(error.args[0] if only_text else error))
-
-    def rebuild(self) -> Exception:
-        arguments = (self.message,) if self.errno is None else (self.errno, self.message)
-        try:
-            error: Exception = _known(self.kind)(*arguments)
-        except TypeError:
-            error = CollectiveError(f"{self.kind}: {self.message}")
-        return error
-
-
-def _known(name: str) -> type:
-    return getattr(_errors, name, None) or getattr(builtins, name, Exception)
+def portable(error: BaseException, rank: int, call: str) -> Exception:
+    """An exception's text, in the nearest of Python's types or ours. Unlike the original, it pickles."""
+    if not isinstance(error, Exception):
+        return CollectiveError(f"rank {rank} was stopped in {call} by {error!r}")
+    known = vars(builtins) | vars(_errors)
+    kind: type[Exception] = next(base for base in type(error).__mro__ if known.get(base.__name__) is base)
+    if isinstance(error, OSError) and error.errno:
+        return kind(error.errno, str(error).removeprefix(f"[Errno {error.errno}] "))
+    text = str(error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else error)
+    try:
+        return ValueError(text) if isinstance(error, UnicodeError) else kind(text)
+    except TypeError:  # Like a UnicodeError, it needs more arguments.
+        return CollectiveError(f"{kind.__name__}: {text}")
 
 
 def user_failure(error: Exception, rank: int, call: str, place: str) -> CollectiveError:

@@ -128,11 +128,8 @@ def planning_memory(setting: int | None = None) -> int:
 def pooled_memory(each: int, ranks: int) -> int:
     """How much of the memory of ranks that have `each` may hold data that all of them read."""
     room = each * ranks // 2
-    return (
-        room
-        if ranks == 1
-        else min(room, shutil.disk_usage(SHARED_FOLDER).free * ranks // (2 * local_ranks()))
-    )
+    shared = shutil.disk_usage(SHARED_FOLDER).free * ranks // (2 * local_ranks()) if ranks > 1 else room
+    return min(room, shared)
 
 
 @functools.cache

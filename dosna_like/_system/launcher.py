@@ -113,7 +113,8 @@ def process_id() -> int:
     own, pid = place(_strings(os.getpid(), "environ")), os.getppid()
     with contextlib.suppress(OSError):
         while own and pid > 1 and place(_strings(pid, "environ")) == own:
-            pid = name_and_parent(pid)[1]
+            after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+            pid = int(after_name.split()[1])
     return pid
 
 
@@ -133,12 +134,6 @@ def is_parent() -> bool:
         peer: int = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         return peer == os.getppid()
     return False
-
-
-def name_and_parent(pid: int) -> tuple[str, int]:
-    """A process's name, and its parent's id. Raises OSError if the system does not tell."""
-    name, _, rest = Path(f"/proc/{pid}/stat").read_text(errors="replace").partition("(")[2].rpartition(")")
-    return name, int(rest.split()[1])
 
 
 def _strings(pid: int, name: str) -> list[str]:

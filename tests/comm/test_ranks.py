@@ -1,5 +1,6 @@
 """The helpers, sub-communicators, and ranks that disagree."""
 
+import errno
 import time
 
 import h5py
@@ -8,6 +9,7 @@ import pytest
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._comm import group_of
 from dosna_like.testing._suite import from_all_ranks
 from dosna_like_hdf5._draft import HDF5Draft
 
@@ -97,3 +99,19 @@ def test_ranks_that_read_different_data_are_refused(disk, folder, kind):
     ):
         with pytest.raises(ValueError, match=r"got different \w+ on rank 0 and rank 1"):
             call()
+
+
+@several
+@pytest.mark.parametrize(
+    ("error", "kind", "words"),
+    [
+        (type("Own", (KeyError,), {})("lost"), KeyError, "'lost'"),
+        (OSError(errno.ENOSPC, "full", "x.h5"), OSError, r"\[Errno 28\] full: 'x.h5'"),
+        (UnicodeDecodeError("ascii", b"x", 0, 1, "odd"), ValueError, "can't decode"),
+        (ExceptionGroup("both", [TypeError()]), (ExceptionGroup, dn.CollectiveError), "both"),
+    ],
+)
+def test_an_error_on_one_rank_reaches_all_as_the_nearest_known_type(error, kind, words):
+    with pytest.raises(kind, match=words), group_of().collective("failing"):
+        if dn.mpi_rank() == 1:
+            raise error

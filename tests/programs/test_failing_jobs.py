@@ -259,3 +259,29 @@ def test_a_cluster_across_hosts_need_not_be_closed():
     code += "x = p.create_dataset('x', data=np.arange(8), chunks=1)"
     done = run(f"{code}\ntime.sleep(dn.mpi_rank() / 2)\ndn.pprint(x[:])", 2, TWO_HOSTS)
     assert (done.stdout, done.stderr) == (f"{np.arange(8)}\n" * 2, "")
+
+
+def test_across_hosts_a_thread_runs_only_while_there_are_datasets(tmp_path):
+    code = """
+        import threading
+        def threads():
+            return sum(each.name == "dosna_like-memory" for each in threading.enumerate())
+
+        pool = dn.Cluster("m", backend="memory").create_pool("p")
+        assert threads() == 0
+        x = pool.create_dataset("x", data=np.arange(8), chunks=1)
+        kept = (x + 1).persist()
+        x.delete()
+        assert threads() == 1 and kept.sum() == 36
+        del kept
+        pool.cleanup()
+        assert threads() == 0
+
+        x = pool.create_dataset("x", data=np.arange(8), chunks=1)
+        if dn.mpi_rank() == 0:
+            assert x[7] == 7
+            open("read", "w").close()
+        while not os.path.exists("read"):  # The owner makes no call of MPI meanwhile.
+            time.sleep(0.01)
+    """
+    run(code, 2, TWO_HOSTS, cwd=tmp_path)

@@ -8,9 +8,8 @@ import numpy as np
 from dosna_like._base.errors import AlreadyExistsError, PoolNotFoundError
 from dosna_like._base.grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
-from dosna_like_memory._hosts import Hosts
-from dosna_like_memory._memory_volume import MemoryVolume, SharedVolume, TiledVolume
-from dosna_like_memory._shared_rows import SharedRows
+from dosna_like_memory._volumes import GrowingVolume, MemoryVolume, PlainVolume, TiledVolume
+from dosna_like_memory._windows import WindowVolume, free_windows, ranks_on_host
 
 
 class MemoryStore(Store):
@@ -20,8 +19,8 @@ class MemoryStore(Store):
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._pools: dict[str, dict[str, MemoryVolume]] = {}
         self.suspended: dict[tuple[str, str], MemoryDraft] = {}
-        self._hosts = Hosts.if_several(ranks)
-        self.grows = not self._hosts
+        self._local_ranks = ranks_on_host(ranks)
+        self.grows = self._local_ranks == ranks.size
 
     def volumes(self, pool: str) -> dict[str, MemoryVolume]:
         if pool not in self._pools:
@@ -67,8 +66,11 @@ class MemoryStore(Store):
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
-        kind = SharedRows if layout.growing else TiledVolume if TiledVolume.suits(layout) else SharedVolume
-        volume = self._hosts.allocate(layout) if self._hosts else kind(layout, self.ranks)
+        if self._local_ranks < self.ranks.size:
+            volume: MemoryVolume = WindowVolume(layout, self, self._local_ranks)
+        else:
+            fixed = TiledVolume if TiledVolume.suits(layout) else PlainVolume
+            volume = (GrowingVolume if layout.growing else fixed)(layout, self.ranks)
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)
 
@@ -83,8 +85,8 @@ class MemoryStore(Store):
         return names
 
     def close(self, together: bool) -> None:
-        if self._hosts and together:  # Otherwise other ranks may still read ours; it goes at the end.
-            self._hosts.close()
+        if together:  # Otherwise other ranks may still read our windows, which go at the end.
+            free_windows(self)
         self._pools.clear()
         self.suspended.clear()
 

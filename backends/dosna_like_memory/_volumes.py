@@ -1,0 +1,244 @@
+"""Datasets in the memory of one host, which all of its ranks map."""
+
+import contextlib
+import copy
+import dataclasses
+import errno
+import functools
+import math
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from dosna_like._base.copying import altered
+from dosna_like._base.grid import KIB, Array, Region, Shape, Tiling, at, copy_masked, portion, size_text
+from dosna_like._base.spans import copy_rows
+from dosna_like._graph.arrays import Tiled
+from dosna_like._system.host import SHARED_FOLDER, host_memory
+from dosna_like.io import locks
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.memory_maps import HUGE_PAGE, map_bytes, populate
+from dosna_like.storage import Layout, Ranks, Volume
+
+_HEAD = 64  # Bytes before the rows of a dataset that grows. The first eight hold its length.
+
+
+class MemoryVolume(Volume):
+    """Every rank keeps its own copy of the attributes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._attrs: dict[str, Any] = {}
+        self._version, self._writes = uuid.uuid4().hex, 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a dataset of the memory backend cannot be pickled; copy it to an hdf5 pool first")
+
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._attrs)
+
+    def attr(self, name: str) -> Any:
+        return copy.deepcopy(self._attrs[name])
+
+    def update_attrs(self, changes: Mapping[str, Any]) -> None:
+        self._attrs.update(changes)  # In place, since a volume at another length shares them.
+        for name in [name for name, value in changes.items() if value is None]:
+            del self._attrs[name]
+
+    def stamp(self) -> str | None:
+        return f"{self._version}:{self._writes}"
+
+    def free(self) -> None:
+        """Collective. Give back what reference counting alone would not."""
+
+
+class _MappedVolume(MemoryVolume):
+    """Its pages are freed when the last rank lets go of it, so no use can come too late."""
+
+    def _views(self, region: Region, values: Array) -> list[tuple[Array, Array]]:
+        """The stored cells of a region, in as many views as that takes, each with its part of `values`."""
+        return [(self.peek(region), values)]
+
+    def read_into(self, region: Region, out: Array) -> None:
+        for stored, part in self._views(region, out):
+            copy_rows(part, stored)
+
+    def write(self, region: Region, data: Array) -> None:
+        self._writes += 1
+        for stored, part in self._views(region, data):
+            copy_rows(stored, part.astype(self.layout.dtype, copy=False))
+
+    def write_where(self, region: Region, data: Array, mask: Array) -> None:
+        self._writes += 1
+        np.copyto(self.peek(region), data, where=mask)
+
+    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
+        self._writes += 1
+        for stored, part in self._views(region, data):
+            copy_masked(stored, part, list(names))
+
+
+class PlainVolume(_MappedVolume):
+    """One array, in C order."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout)
+        self._array = _zeros(layout.shape, layout.dtype, ranks)
+
+    def as_array(self) -> Array:
+        return self._array
+
+
+class TiledVolume(_MappedVolume, Tiled):
+    """Each chunk in one piece. In a plain array, its short rows would each wait for memory."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout)
+        self._tiling = Tiling(layout.shape, layout.chunks)
+        self._tiles = _zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks)
+
+    @staticmethod
+    def suits(layout: Layout) -> bool:
+        """Large chunks with short rows, which waste little on the edges."""
+        if layout.chunk_nbytes < 128 * KIB or layout.chunks[1:] == layout.shape[1:]:
+            return False
+        nbytes = len(Tiling(layout.shape, layout.chunks)) * layout.chunk_nbytes
+        return layout.chunks[-1] * layout.dtype.itemsize <= KIB and nbytes < 1.25 * layout.nbytes
+
+    def as_tiles(self) -> tuple[Array, Shape]:
+        return self._tiles, self.layout.chunks
+
+    def peek(self, region: Region) -> Array:
+        found = self._tiling.locate(region)
+        return at(self._tiles[found[0]], found[1]) if found else super().peek(region)
+
+    def _views(self, region: Region, values: Array) -> list[tuple[Array, Array]]:
+        return [(self._tiles[n][inner], at(values, outer)) for n, inner, outer in self._tiling.pieces(region)]
+
+
+class GrowingVolume(_MappedVolume):
+    """Rows in a file that every rank has open. It never shrinks, so no mapping of it loses a page."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        super().__init__(layout)
+        self._ranks, self._file, self._lock = ranks, _shared_file(ranks), threading.Lock()
+        self._row, self._pid = math.prod(layout.shape[1:]) * layout.dtype.itemsize, os.getpid()
+        self._mapped = [np.empty(0, np.uint8)]
+        """Shared with this volume at other lengths."""
+        ranks.first(lambda: self._set_length(len(self._make_room(layout.shape[0]))))
+
+    def _bytes(self, count: int) -> memoryview:
+        """The file, mapped far enough for so many rows."""
+        if len(mapped := self._mapped[0]) < _HEAD + count * self._row:
+            mapped = self._mapped[0] = map_bytes(self._file.fd, self._file.size(), writable=True)
+        return mapped.data
+
+    def _set_length(self, length: int) -> None:
+        np.frombuffer(self._bytes(0), np.int64, 1)[0] = length
+
+    def _rows(self, count: int) -> Array:
+        return np.ndarray((count, *self.layout.shape[1:]), self.layout.dtype, self._bytes(count), _HEAD)
+
+    def _make_room(self, count: int) -> Array:
+        size, needed = self._file.size(), _HEAD + count * self._row
+        if needed > size:
+            wanted = max(needed, size + size // 4)
+            check_room(wanted - size, shared=True)
+            _allocate(self._file, wanted)
+        return self._rows(count)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked worker cannot append to a dataset of the memory backend")
+        with self._lock, locks.locked(self._file, 0):
+            yield
+
+    def as_array(self) -> Array:
+        return self._rows(self.layout.shape[0])
+
+    def current_length(self) -> int:
+        return int(np.frombuffer(self._bytes(0), np.int64, 1)[0])
+
+    def at_length(self, length: int) -> Self:
+        return altered(self, layout=dataclasses.replace(self.layout, shape=(length, *self.layout.shape[1:])))
+
+    def append_rows(self, rows: Array) -> int:
+        with self._alone():
+            first = self.current_length()
+            self._make_room(first + len(rows))[first:] = rows
+            self._set_length(first + len(rows))
+        return first
+
+    def resize_rows(self, length: int) -> None:
+        def resize() -> None:
+            with self._alone():
+                self.check_resize(length)
+                self._make_room(length)[self.current_length() :] = self.layout.fillvalue
+                self._set_length(length)
+
+        self._ranks.first(resize)
+
+    def stamp(self) -> None:
+        """Other ranks append at any time, so a resumed call compares the values."""
+
+
+def check_room(nbytes: int, *, shared: bool) -> None:
+    """Refuse now what would end in SIGBUS or the out-of-memory killer."""
+    if nbytes > host_memory():
+        raise MemoryError(
+            f"the dataset needs {size_text(nbytes)} on this host, which has {size_text(host_memory())} of "
+            "memory free; use the hdf5 backend, or more hosts"
+        )
+    if shared and nbytes > shutil.disk_usage(SHARED_FOLDER).free:
+        raise _short_of_shared_memory(nbytes)
+
+
+def _short_of_shared_memory(nbytes: int) -> MemoryError:
+    return MemoryError(
+        f"the dataset needs {size_text(nbytes)} of shared memory, but {SHARED_FOLDER} has "
+        f"{size_text(shutil.disk_usage(SHARED_FOLDER).free)} free; enlarge it (in Docker, with --shm-size), "
+        "delete datasets, or use the hdf5 backend"
+    )
+
+
+def _shared_file(ranks: Ranks) -> Descriptor:
+    """An empty file that every rank has open. It has lost its name already, so a kill leaks no memory."""
+    with contextlib.ExitStack() as stack:
+        create = functools.partial(tempfile.NamedTemporaryFile, prefix="dosna_like-", dir=SHARED_FOLDER)
+        file = Descriptor(ranks.first(lambda: stack.enter_context(create()).name), os.O_RDWR)
+        ranks.share(None)
+    return file
+
+
+def _zeros(shape: Shape, dtype: np.dtype[Any], ranks: Ranks) -> Array:
+    """Collective. An array that every rank maps."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    ranks.first(lambda: check_room(nbytes, shared=ranks.size > 1))
+    if ranks.size == 1 or not nbytes:
+        return np.zeros(shape, dtype)
+    with _shared_file(ranks) as file:
+        ranks.first(lambda: file.resize(nbytes))
+        try:
+            mapped = map_bytes(file.fd, nbytes, writable=True)
+        except OSError as error:
+            raise MemoryError(f"cannot map another dataset ({error.strerror}); delete some first") from None
+        # Each rank takes the pages that it is likely to write. `posix_fallocate` would let only one work.
+        pages = portion(-(-nbytes // HUGE_PAGE), ranks.rank, ranks.size)
+        if not all(ranks.share(populate(mapped[pages.start * HUGE_PAGE : pages.stop * HUGE_PAGE]))):
+            ranks.first(lambda: _allocate(file, nbytes))
+    return np.ndarray(shape, dtype, mapped.data)
+
+
+def _allocate(file: Descriptor, nbytes: int) -> None:
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fd, 0, nbytes)
+    except OSError as error:
+        raise _short_of_shared_memory(nbytes) if error.errno == errno.ENOSPC else error from None
