@@ -5,7 +5,7 @@ import hashlib
 import os
 import resource
 import weakref
-from collections import deque
+from collections import OrderedDict
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dosna_like._base.copying import altered
@@ -17,6 +17,10 @@ from dosna_like.io.memory_maps import map_bytes, mapped_bytes
 Kind: TypeAlias = Literal["foreign", "stored", "written"]
 """A user's file; a dataset, which has a version of its own; or one that ranks may write between reads."""
 
+_MOST_OPEN = 4096
+_open_files: OrderedDict[weakref.ref["File"], None] = OrderedDict()
+"""Those that have a descriptor, from the oldest on."""
+
 
 class _Marks(NamedTuple):
     """What a file was like when it was first opened."""
@@ -27,8 +31,12 @@ class _Marks(NamedTuple):
     signature: Signature
 
     @classmethod
-    def of(cls, file: Descriptor) -> "_Marks":
-        return cls(os.uname().nodename, os.fstat(file.fd).st_ino, statx(file.fd), Descriptor.signature(file))
+    def of(cls, file: Descriptor, kind: Kind, earlier: "_Marks | None") -> "_Marks":
+        """Those of a file that is new to us, or else the `earlier` ones, which it must fit."""
+        found = cls(os.uname().nodename, os.fstat(file.fd).st_ino, statx(file.fd), Descriptor.signature(file))
+        if earlier and not earlier.fit(found, kind):
+            raise OSError(f"{file.path} has been replaced since this handle was made; open it again")
+        return earlier or found
 
     def fit(self, found: "_Marks", kind: Kind) -> bool:
         """Inode numbers are reused. Another host may have a copy, which kept the length and the time."""
@@ -54,17 +62,14 @@ class Folder:
     """One folder that is read for a long time. `check` raises once its name has gone to another."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._marks = os.path.abspath(path), self._found(path)
+        self.path = os.path.abspath(path)
+        with Descriptor(path) as folder:
+            self._marks = _Marks.of(folder, "stored", None)
         self.origin = _origin(os.path.realpath(path), self._marks.inode, "folder")
 
-    @staticmethod
-    def _found(path: str) -> _Marks:
-        with Descriptor(path) as folder:
-            return _Marks.of(folder)
-
     def check(self) -> None:
-        if not self._marks.fit(self._found(self.path), "stored"):
-            raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
+        with Descriptor(self.path) as folder:
+            _Marks.of(folder, "stored", self._marks)
 
     def stamp(self) -> str:
         """A digest of the name, length and time of every file in it."""
@@ -91,47 +96,32 @@ class File:
     time that it is needed again, or is unpickled, it raises.
     """
 
-    _recent: deque[weakref.ref["File"]] = deque()  # noqa: RUF012 (shared on purpose)
-
     def __init__(self, path: str, kind: Kind = "foreign", marks: _Marks | None = None) -> None:
-        self.path, self.real_path = os.path.abspath(path), os.path.realpath(path)
-        self.kind, self._marks = kind, marks
+        self.path, self.real_path, self.kind = os.path.abspath(path), os.path.realpath(path), kind
         self._descriptor: Descriptor | None = None
         self._mapped: tuple[Descriptor, Array | None] | None = None
         self.views: tuple[Any, ...] = ()
         """What a reader has made of the mapping. It is kept here, so that it goes with the descriptor."""
-        self.remote = self.open().remote
+        self.remote = self._open(marks).remote
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return File, (self.path, self.kind, self._marks)
+        return File, (self.path, self.kind, self.marks)
 
     def open(self) -> Descriptor:
         """The descriptor. Keep it while using its number: that is what holds it open."""
-        descriptor = self._descriptor
-        if descriptor is None:
-            descriptor = self._descriptor = self._reopen()
-            self._recent.append(weakref.ref(self, self._forget))
-            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            # A remote file may take three descriptors.
-            while len(self._recent) > (
-                min(limit // (4 + 2 * descriptor.remote), 4096) if limit > 0 else 4096
-            ):
-                if oldest := self._recent.popleft()():
-                    oldest._descriptor, oldest._mapped, oldest.views = None, None, ()
-        return descriptor
+        return self._descriptor or self._open(self.marks)
 
-    def _reopen(self) -> Descriptor:
+    def _open(self, marks: _Marks | None) -> Descriptor:
         descriptor = coherence.open_watched(self.path, self.real_path, eager=self.kind == "written")
-        found = _Marks.of(descriptor)
-        self._marks = self._marks or found
-        if not self._marks.fit(found, self.kind):
-            raise OSError(f"{self.path} has been replaced since this handle was made; open it again")
+        self.marks = _Marks.of(descriptor, self.kind, marks)
+        self._descriptor, forget = descriptor, _open_files.pop  # This module's names may be gone at exit.
+        _open_files[weakref.ref(self, lambda gone: forget(gone, None))] = None
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        share = limit // (6 if descriptor.remote else 4)  # A remote file may take three descriptors.
+        while len(_open_files) > (min(share, _MOST_OPEN) if limit > 0 else _MOST_OPEN):
+            if oldest := _open_files.popitem(last=False)[0]():
+                oldest._descriptor, oldest._mapped, oldest.views = None, None, ()
         return descriptor
-
-    @property
-    def marks(self) -> _Marks:
-        assert self._marks
-        return self._marks
 
     @functools.cached_property
     def origin(self) -> str:
@@ -146,13 +136,6 @@ class File:
     def through(self, descriptor: Descriptor) -> "File":
         """This file as a writer sees it, through the descriptor that it has opened under its lock."""
         return altered(self, _descriptor=descriptor) if descriptor.remote else self
-
-    @classmethod
-    def _forget(cls, reference: weakref.ref["File"]) -> None:
-        try:  # noqa: SIM105 (`contextlib` may be gone at exit)
-            cls._recent.remove(reference)
-        except (ValueError, IndexError, RuntimeError):  # Another thread got there first.
-            pass
 
     def moved_to(self, path: str) -> None:
         self.path, self.real_path = path, os.path.realpath(path)

@@ -22,7 +22,7 @@ import dosna_like as dn
 from dosna_like._cli import doctor
 from dosna_like._comm import group_of
 from dosna_like.io import coherence, locks
-from dosna_like.io.coherence import mounts, opening, turns, watching
+from dosna_like.io.coherence import descriptors, moments, mounts
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -71,8 +71,9 @@ def test_a_slow_collective_write(disk, folder, compression):
 
 def test_zarr_chunks_in_new_folders_are_not_waited_for(folder, monkeypatch):
     pauses, data = [], values((40, 3, 4), "u2")
-    clock = types.SimpleNamespace(sleep=lambda seconds: pauses.append(time.sleep(seconds)))
-    monkeypatch.setattr(opening, "time", clock)
+    clock = types.SimpleNamespace(**vars(time))
+    clock.sleep = lambda seconds: pauses.append(time.sleep(seconds))
+    monkeypatch.setattr(descriptors, "time", clock)
     dn.asdataset(data, chunks=(1, -1, -1)).export(folder / "x.zarr")
     assert len(pauses) < 10
     assert_same(dn.open(folder / "x.zarr")[...], data)
@@ -158,7 +159,7 @@ def test_writers_lose_nothing_beside_readers_that_keep_the_cache_full(disk, fold
 @plain_and_zstd
 @pytest.mark.parametrize("cells", [10, 100_000])
 def test_reads_after_any_barrier_are_fresh(disk, own, monkeypatch, compression, cells):
-    monkeypatch.setattr(watching, "_QUIET", 0.001)  # So that the cache is in use again at each change.
+    monkeypatch.setattr(descriptors, "_QUIET", 0.001)  # So that the cache is in use again at each change.
     dataset = disk.create_dataset("x", cells, "i4", compression=compression)
     table, alone = dn.Table(disk), own["x"]
     for value in range(1, 11):
@@ -177,7 +178,7 @@ def test_reads_after_any_barrier_are_fresh(disk, own, monkeypatch, compression, 
 @pytest.mark.parametrize("reading", ["item", "in", "names", "all"])
 def test_attributes_are_fresh_after_a_barrier_of_the_user(disk, own, monkeypatch, compression, reading):
     """No call of the library comes between the change and the read, which is the first of its kind."""
-    monkeypatch.setattr(watching, "_QUIET", 0.001)
+    monkeypatch.setattr(descriptors, "_QUIET", 0.001)
     attrs, alone = disk.create_dataset("x", 10, "i4", compression=compression).attrs, own["x"].attrs
     for value in range(1, 7):
         assert attrs.get("value", 0) == value - 1
@@ -195,7 +196,7 @@ def test_attributes_are_fresh_after_a_barrier_of_the_user(disk, own, monkeypatch
 
 @plain_and_zstd
 def test_readers_are_fresh_after_a_collective_call_or_a_second(disk, folder, monkeypatch, compression):
-    monkeypatch.setattr(turns, "PATIENCE", 0.3)
+    monkeypatch.setattr(moments, "PATIENCE", 0.3)
     dataset = disk.create_dataset("x", 10, "i4", compression=compression)
     with dn.Cluster(folder / "store", mode="r") as cluster:
         readers = cluster["pool"]["x"], dn.open(folder / "store/pool/x.h5")
@@ -209,12 +210,12 @@ def test_readers_are_fresh_after_a_collective_call_or_a_second(disk, folder, mon
 
 
 def test_the_server_is_asked_no_more_often_than_needed(disk, folder, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 100)
+    monkeypatch.setattr(moments, "PATIENCE", 100)
     dataset = disk.create_dataset("x", data=np.arange(4000), chunks=10, compression="zstd")
-    reader, asked, status = dn.open(folder / "store/pool/x.h5"), [], opening.Remote.status
+    reader, asked, status = dn.open(folder / "store/pool/x.h5"), [], descriptors.Remote.status
     assert dataset[1] == reader[1] == 1
-    monkeypatch.setattr(opening.Remote, "status", lambda file: (asked.append(file.path), status(file))[1])
-    monkeypatch.setattr(opening.Remote, "drop_cache", lambda file: asked.append("dropped"))
+    monkeypatch.setattr(descriptors.Remote, "status", lambda file: (asked.append(file.path), status(file))[1])
+    monkeypatch.setattr(descriptors.Remote, "drop_cache", lambda file: asked.append("dropped"))
     assert [reader[n] for n in range(50)] == [*range(50)] and not asked
     assert dataset[::7].sum() == sum(range(0, 4000, 7)) and len(asked) == 1
     assert dataset.sum() == sum(range(4000)) and len(asked) <= 5 and "dropped" not in asked
@@ -369,8 +370,7 @@ def test_doctor_approves_only_what_it_saw(folder, monkeypatch):
     assert findings(folder) == dict.fromkeys(["file system", "file names", "file locks"], "note")
     monkeypatch.setattr(doctor.socket, "gethostname", lambda: f"host{RANK}")
     assert set(findings(folder).values()) == {"ok" if SIZE > 1 else "note"}
-    monkeypatch.setattr(opening.Remote, "read", lambda file, offset, count: bytes(count))
-    monkeypatch.setattr(watching.Watched, "read", lambda file, offset, count: bytes(count))
+    monkeypatch.setattr(descriptors.Remote, "read", lambda file, offset, count: bytes(count))
     assert set(findings(folder).values()) == {"problem"}
     assert on_root(lambda: os.listdir(folder)) == []
 
@@ -400,7 +400,7 @@ def rows_in(kind, count, disk, folder):
 @pytest.mark.parametrize("kind", ["dataset", "tif", "joined datasets", "joined npy", "joined tif"])
 def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, kind, reading):
     count = 32768 if (kind, reading) == ("dataset", "epoch") and "SHARED" in os.environ else 2048
-    monkeypatch.setattr(watching, "_remembered", {})  # A reused inode would be read in whole pages at first.
+    monkeypatch.setattr(descriptors, "_remembered", {})  # A reused inode is read in whole pages at first.
     dataset = rows_in(kind, count, disk, folder)
     fetched, preadv, pread = [], os.preadv, os.pread
     monkeypatch.setattr(os, "preadv", lambda *args: fetched.append(done := preadv(*args)) or done)

@@ -6,15 +6,22 @@ past the cache renews its names, and `fsync` a file's length.
 On a local file system, all of this costs nothing.
 
 - `mounts` tells the two apart.
-- `names` looks names up afresh.
-- `folders` makes folders that other hosts may be making too.
-- `opening` gives descriptors that see what other hosts have flushed, for writers under a lock.
-- `watching` gives readers one that keeps the client's cache until the file changes.
+- `moments` says for how long an answer of the server holds.
+- `names` looks names up afresh, and makes folders that other hosts may be making too.
+- `descriptors` see what other hosts have flushed. Those for readers keep the cache until the file changes.
 - `joint` lets all ranks fill a new file with no lock.
 """
 
-from dosna_like.io.coherence.folders import is_folder, make_folder, make_folders
+from dosna_like.io.coherence.descriptors import (
+    continue_count,
+    count_change,
+    flush_path,
+    open_current,
+    open_watched,
+    sidecar_path,
+)
 from dosna_like.io.coherence.joint import JointFile
+from dosna_like.io.coherence.moments import Moment, new_call, new_read, new_write
 from dosna_like.io.coherence.mounts import (
     PAGE,
     agree_on_remote,
@@ -24,10 +31,17 @@ from dosna_like.io.coherence.mounts import (
     keeps_locks_local,
     notice_clients,
 )
-from dosna_like.io.coherence.names import GONE, exists, is_unlinked, listdir, renew_names, renew_names_if_due
-from dosna_like.io.coherence.opening import flush_path, open_current
-from dosna_like.io.coherence.turns import Moment, new_call, new_read, new_write
-from dosna_like.io.coherence.watching import continue_count, count_change, open_watched, sidecar_path
+from dosna_like.io.coherence.names import (
+    GONE,
+    exists,
+    is_folder,
+    is_unlinked,
+    listdir,
+    make_folder,
+    make_folders,
+    renew_names,
+    renew_names_if_due,
+)
 
 __all__ = [
     "GONE",

@@ -4,16 +4,16 @@ import os
 import struct
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from dosna_like._base.grid import portion
+from dosna_like.io.coherence.descriptors import open_current
 from dosna_like.io.coherence.mounts import PAGE
-from dosna_like.io.coherence.opening import open_current
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Ranks
 
-_Scraps: TypeAlias = dict[int, bytes]
+_Fragments: TypeAlias = dict[int, bytes]
 """Parts of pages, by offset."""
 _ENTRY = struct.Struct("<QI")  # An offset and a length, and then the bytes. No bytes: that page is written.
 
@@ -32,7 +32,7 @@ class JointFile:
         self._group, self._log_path = group, log
         self._log: Descriptor | None = None
         self._logged = 0
-        self._held: dict[int, _Scraps] = defaultdict(dict)
+        self._held: dict[int, _Fragments] = defaultdict(dict)
         self._filled: dict[int, int] = defaultdict(int)
         self._lock = threading.Lock()
 
@@ -49,27 +49,35 @@ class JointFile:
             if start < stop:
                 self._hold(offset + start, bytes(data[start:stop]))
 
-    def _hold(self, offset: int, scrap: bytes) -> None:
+    def _hold(self, offset: int, fragment: bytes) -> None:
         page = offset // PAGE
         with self._lock:
-            self._note(offset, scrap)
-            self._held[page][offset] = scrap
-            self._filled[page] += len(scrap)
+            self._note(offset, fragment)
+            self._held[page][offset] = fragment
+            self._filled[page] += len(fragment)
             if self._filled[page] < PAGE:
                 return
-            scraps, _ = self._held.pop(page), self._filled.pop(page)
-        self._write_scraps(scraps)
+            fragments, _ = self._held.pop(page), self._filled.pop(page)
+        self._write_fragments(fragments)
         with self._lock:
             self._note(offset, b"")
 
-    def _note(self, offset: int, scrap: bytes) -> None:
+    def _note(self, offset: int, fragment: bytes) -> None:
         if self._log_path:
             self._log = self._log or open_current(self._log_path, os.O_WRONLY | os.O_CREAT)
-            self._log.write(self._logged, _ENTRY.pack(offset, len(scrap)), scrap)
-            self._logged += _ENTRY.size + len(scrap)
+            self._log.write(self._logged, _ENTRY.pack(offset, len(fragment)), fragment)
+            self._logged += _ENTRY.size + len(fragment)
 
-    def _write_scraps(self, scraps: _Scraps) -> None:
-        for offset, run in _joined(scraps):
+    def _write_fragments(self, fragments: _Fragments) -> None:
+        """Each run of neighbours in one call."""
+        runs: list[tuple[int, list[bytes]]] = []
+        end = None
+        for offset, fragment in sorted(fragments.items()):
+            if offset != end:
+                runs.append((offset, []))
+            runs[-1][1].append(fragment)
+            end = offset + len(fragment)
+        for offset, run in runs:
             self.file.write(offset, *run)
 
     def settle(self) -> None:
@@ -81,21 +89,19 @@ class JointFile:
     def recover(self, logs: Sequence[str]) -> None:
         """Collective. Write what the ranks of an earlier job still held, and remove their logs."""
         mine = [logs[number] for number in portion(len(logs), self._group.rank, self._group.size)]
-        self._settle([scraps for path in mine for scraps in _still_held(path)])
+        self._settle([fragments for path in mine for fragments in _still_held(path)])
         for path in mine:
             os.unlink(path)
 
-    def _settle(self, pages: Iterable[_Scraps]) -> None:
+    def _settle(self, pages: Iterable[_Fragments]) -> None:
         if not self.file.remote:
             self._group.share(None)
             return
         self.file.flush()
-        everyone = self._group.gather(list(pages))
+        everyone = self._group.gather({at: data for page in pages for at, data in page.items()})
         if everyone:
             self.file.renew()
-            self._write_scraps(
-                {at: data for pages in everyone for page in pages for at, data in page.items()}
-            )
+            self._write_fragments({at: data for held in everyone for at, data in held.items()})
             self.file.flush()
         self._group.share(None)
         self.file.renew()
@@ -106,22 +112,7 @@ class JointFile:
             file.close()
 
 
-def _joined(scraps: _Scraps) -> Iterator[tuple[int, list[bytes]]]:
-    """Each run of neighbours, with its offset."""
-    start = end = 0
-    run: list[bytes] = []
-    for offset in sorted(scraps):
-        if run and offset != end:
-            yield start, run
-            run = []
-        start = start if run else offset
-        run.append(scraps[offset])
-        end = offset + len(run[-1])
-    if run:
-        yield start, run
-
-
-def _still_held(path: str) -> list[_Scraps]:
+def _still_held(path: str) -> list[_Fragments]:
     held: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
     with open_current(path) as log:
         log.renew()

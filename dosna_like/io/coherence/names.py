@@ -6,14 +6,14 @@ import os
 import re
 import time
 
-from dosna_like.io.coherence import turns
+from dosna_like.io.coherence.moments import Moment
 from dosna_like.io.coherence.mounts import is_remote
 from dosna_like.io.descriptor import Descriptor, statx
 
 GONE = (errno.ENOENT, errno.ESTALE)
 _TICK = 2.0  # Seconds. No server's clock for times of change is coarser.
-_listed: dict[str, tuple[int, float]] = {}
-"""By folder: the call in which it was last listed, and the time until which that listing holds."""
+_TRIES = 20
+_listed: dict[str, Moment] = {}
 _changed: dict[str, tuple[object, float]] = {}
 """By folder: its times of change, and when they were first seen; or 0 once it was listed a tick later."""
 
@@ -85,10 +85,57 @@ def renew_names(folder: str) -> None:
 
 def renew_names_if_due(folder: str) -> None:
     """The same, but once for many lookups. Listing a large folder takes at most a tenth of the time."""
-    call, started = turns.call, time.monotonic()
-    last_call, until = _listed.get(folder, (-1, 0.0))
-    if last_call != call or started > until:
+    if not ((listed := _listed.get(folder)) and listed.holds(eager=False)):
+        listed, started = Moment.now(), time.monotonic()
         renew_names(folder)
         if len(_listed) > 1024:
             _listed.clear()
-        _listed[folder] = call, started + max(turns.PATIENCE, 10 * (time.monotonic() - started))
+        _listed[folder] = listed._replace(due=max(listed.due, started + 10 * (time.monotonic() - started)))
+
+
+def is_folder(path: str) -> bool:
+    """Whether a folder is there for certain. Its names are renewed on the way."""
+    if not is_remote(path):
+        return os.path.isdir(path)
+    try:
+        listdir(path)
+    except OSError:
+        return False
+    return True
+
+
+def make_folder(path: str) -> bool:
+    """Make a folder, unless the name is taken. Returns whether this call made it.
+
+    GlusterFS undoes a `mkdir` during which another host looks the name up, and answers that the name exists.
+    The other host sees the folder for a second. So neither that answer nor `stat` is proof, only a listing.
+    """
+    parent = os.path.dirname(os.path.abspath(path))
+    for attempt in range(1, _TRIES + 1):
+        try:
+            os.mkdir(path)
+            break
+        except OSError as error:
+            if exists(path) or is_folder(path):  # A share that ignores case may list another spelling.
+                return False
+            if error.errno in GONE and not (is_remote(parent) and exists(parent)):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
+            if error.errno not in (*GONE, errno.EEXIST) or attempt == _TRIES:
+                raise
+            time.sleep(0.01 * attempt)
+    return True
+
+
+def make_folders(path: str, below: str = "/") -> None:
+    """Make a folder and those that lead to it, as far as they lie below the absolute path `below`."""
+    if (path := os.path.abspath(path)) == below:
+        return
+    if not os.path.isdir(parent := os.path.dirname(path)):
+        make_folders(parent, below)
+    try:
+        make_folder(path)
+    except FileNotFoundError:  # The parent only seemed to be there.
+        make_folders(parent, below)
+        make_folder(path)
+    if not os.path.isdir(path) and os.path.lexists(path):  # A file or a broken link has the name.
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
