@@ -1,5 +1,6 @@
 """Short-lived worker threads. None outlives the call that started it, so forking stays safe."""
 
+import contextlib
 import contextvars
 import itertools
 import threading
@@ -37,10 +38,11 @@ def for_each(
 
     `keep_going` is asked on the calling thread alone, between its tasks.
     """
-    pending, stopped = iter(items), threading.Event()
+    pending, handing_out, stopped = iter(items), threading.Lock(), threading.Event()
     errors: list[BaseException] = []
+    helpers: list[threading.Thread] = []
 
-    def work(ask: Callable[[], bool]) -> None:
+    def work(ask: Callable[[], bool] = lambda: True) -> None:
         try:
             while not stopped.is_set():
                 with handing_out:
@@ -54,15 +56,12 @@ def for_each(
             errors.append(error)
             stopped.set()
 
-    handing_out = threading.Lock()
-    count = 1 if in_worker.get() else min(threads, len(items))
-    helpers = [
-        threading.Thread(target=worker_context().run, args=(work, lambda: True), name="dosna_like")
-        for _ in range(count - 1)
-    ]
-    for helper in helpers:
-        helper.start()
     try:
+        with contextlib.suppress(RuntimeError):  # If threads run out, those that have started do the work.
+            for _ in range(0 if in_worker.get() else min(threads, len(items)) - 1):
+                helper = threading.Thread(target=worker_context().run, args=[work], name="dosna_like")
+                helper.start()
+                helpers.append(helper)
         worker_context().run(work, keep_going)
         for helper in helpers:
             helper.join()
