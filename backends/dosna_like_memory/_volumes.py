@@ -61,13 +61,17 @@ class MemoryVolume(Volume):
 class _MappedVolume(MemoryVolume):
     """Its pages are freed when the last rank lets go of it, so no use can come too late."""
 
+    _array: Array
+
+    def as_array(self) -> Array | None:
+        return self._array
+
     def _views(self, region: Region, values: Array) -> list[tuple[Array, Array]]:
         """The stored cells of a region, in as many views as that takes, each with its part of `values`."""
-        return [(self.peek(region), values)]
+        return [(at(self._array, region), values)]
 
     def read_into(self, region: Region, out: Array) -> None:
-        for stored, part in self._views(region, out):
-            copy_rows(part, stored)
+        copy_rows(out, at(self._array, region))
 
     def write(self, region: Region, data: Array) -> None:
         self._writes += 1
@@ -91,9 +95,6 @@ class PlainVolume(_MappedVolume):
         super().__init__(layout)
         self._array = _zeros(layout.shape, layout.dtype, ranks)
 
-    def as_array(self) -> Array:
-        return self._array
-
 
 class TiledVolume(_MappedVolume, Tiled):
     """Each chunk in one piece. In a plain array, its short rows would each wait for memory."""
@@ -101,7 +102,7 @@ class TiledVolume(_MappedVolume, Tiled):
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
         super().__init__(layout)
         self._tiling = Tiling(layout.shape, layout.chunks)
-        self._tiles = _zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks)
+        self._array = _zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks)
 
     @staticmethod
     def suits(layout: Layout) -> bool:
@@ -111,15 +112,22 @@ class TiledVolume(_MappedVolume, Tiled):
         nbytes = len(Tiling(layout.shape, layout.chunks)) * layout.chunk_nbytes
         return layout.chunks[-1] * layout.dtype.itemsize <= KIB and nbytes < 1.25 * layout.nbytes
 
+    def as_array(self) -> None:
+        return None
+
     def as_tiles(self) -> tuple[Array, Shape]:
-        return self._tiles, self.layout.chunks
+        return self._array, self.layout.chunks
 
     def peek(self, region: Region) -> Array:
         found = self._tiling.locate(region)
-        return at(self._tiles[found[0]], found[1]) if found else super().peek(region)
+        return at(self._array[found[0]], found[1]) if found else super().peek(region)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        for number, inner, outer in self._tiling.pieces(region):
+            copy_rows(out[outer], self._array[number][inner])
 
     def _views(self, region: Region, values: Array) -> list[tuple[Array, Array]]:
-        return [(self._tiles[n][inner], at(values, outer)) for n, inner, outer in self._tiling.pieces(region)]
+        return [(self._array[n][inner], at(values, outer)) for n, inner, outer in self._tiling.pieces(region)]
 
 
 class GrowingVolume(_MappedVolume):
@@ -132,6 +140,7 @@ class GrowingVolume(_MappedVolume):
         self._mapped = [np.empty(0, np.uint8)]
         """Shared with this volume at other lengths."""
         ranks.first(lambda: self._set_length(len(self._make_room(layout.shape[0]))))
+        self._array = self._rows(layout.shape[0])
 
     def _bytes(self, count: int) -> memoryview:
         """The file, mapped far enough for so many rows."""
@@ -160,14 +169,12 @@ class GrowingVolume(_MappedVolume):
         with self._lock, locks.locked(self._file, 0):
             yield
 
-    def as_array(self) -> Array:
-        return self._rows(self.layout.shape[0])
-
     def current_length(self) -> int:
         return int(np.frombuffer(self._bytes(0), np.int64, 1)[0])
 
     def at_length(self, length: int) -> Self:
-        return altered(self, layout=dataclasses.replace(self.layout, shape=(length, *self.layout.shape[1:])))
+        rows = self._rows(length)
+        return altered(self, layout=dataclasses.replace(self.layout, shape=rows.shape), _array=rows)
 
     def append_rows(self, rows: Array) -> int:
         with self._alone():
