@@ -12,7 +12,7 @@ from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
 from dosna_like._base.grid import KIB, MIB, Array, Region, whole
 from dosna_like._base.spans import CHEAP_GAP, read_box
 from dosna_like._dataset import Expression
-from dosna_like._dataset.deriving import slot_of
+from dosna_like._dataset.readable import slot_of
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.derived import demands, graph
