@@ -1,9 +1,8 @@
 """The `zarr` backend of dosna_like: each dataset is a plain Zarr 3 array, in a folder or on S3."""
 
-from dosna_like._comm import Group
 from dosna_like.io.s3.objects import Server
 from dosna_like.io.urls import is_s3
-from dosna_like.storage import Store
+from dosna_like.storage import Ranks, Store
 from dosna_like_zarr._in_folders import ZarrFolderStore
 from dosna_like_zarr._on_s3 import S3Store
 
@@ -12,7 +11,7 @@ __all__ = ["open_store"]
 
 def open_store(
     name: str,
-    ranks: Group,
+    ranks: Ranks,
     *,
     readonly: bool,
     sync: bool | None,

@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,6 @@ from dosna_like._base.grid import Array, Tiling, whole
 from dosna_like._system.threads import overlapped
 from dosna_like.formats.folder_store import FolderStore, check_in_place
 from dosna_like.formats.zarr.documents import DOCUMENT
-from dosna_like.formats.zarr.encoding import Document
-from dosna_like.formats.zarr.stored import NOTE, with_note, written_in
 from dosna_like.io import coherence, sidecar
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.syncing import IN_FLIGHT, sync_if_present
@@ -27,9 +25,8 @@ class FolderVolume(ZarrVolume):
     blobs: FolderBlobs
 
     def __init__(self, path: str, store: FolderStore) -> None:
-        super().__init__(
-            FolderBlobs(path, not store.readonly), store.ranks, not store.readonly, store.unflushed
-        )
+        writers = 1 if store.sync is False else IN_FLIGHT
+        super().__init__(FolderBlobs(path, not store.readonly), store, store.unflushed, writers)
         self._path, self._real_path = path, os.path.realpath(path)
         self._sync, self._unsafe = store.sync, store.unsafe
         self._unsynced: set[str] = set()
@@ -46,11 +43,12 @@ class FolderVolume(ZarrVolume):
         if not coherence.exists(self._path):
             raise DatasetNotFoundError(f"{self._path} has been deleted, so it cannot be written")
         try:
-            self.document()
+            self.metadata()
         except FileNotFoundError:
             raise self._replaced() from None
 
-    def _changing(self, chunks: range | None, change: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def _changing(self, chunks: range | None = None) -> Iterator[None]:
         check_in_place(self._path, self._unsafe)
         path = self._real_path
         try:
@@ -58,7 +56,7 @@ class FolderVolume(ZarrVolume):
                 self.check_current()
                 if chunks:
                     self.check()
-                change()
+                yield
         except OSError as error:
             if error.errno in coherence.GONE:
                 self.check_current()
@@ -67,10 +65,6 @@ class FolderVolume(ZarrVolume):
             raise ReadOnlyError(f"cannot write {self._path}: {error.strerror}") from None
         finally:
             coherence.new_write()
-
-    @property
-    def _writes_in_flight(self) -> int:
-        return 1 if self._sync is False else IN_FLIGHT
 
     def _replace(self, key: str, data: bytes) -> None:
         """The description may speak only of chunks whose names are on the disk."""
@@ -104,24 +98,19 @@ class FolderVolume(ZarrVolume):
 
     def append_rows(self, rows: Array) -> int:
         """The chunks come first. No reader looks beyond the length, which comes last."""
-        first, step = 0, self.layout.chunks[0]
-
-        def append() -> None:
-            nonlocal first
-            first = self.current_length()
+        with self._changing():
+            first, step = self.current_length(), self.layout.chunks[0]
             if len(rows):
                 self._store_rows(first, rows)
-                self._set_length(
-                    first + len(rows),
-                    range(self._count(first - first % step), self._count(first + len(rows))),
-                )
-
-        self._changing(None, append)
+                self._set_length(first + len(rows), written_from=first - first % step)
         self._flush_later()
         return first
 
     def resize_rows(self, length: int) -> None:
-        def resize() -> None:
+        self._ranks.first(lambda: self._resize(length))
+
+    def _resize(self, length: int) -> None:
+        with self._changing():
             self.check_resize(length)
             old = self.current_length()
             if length < old:
@@ -131,8 +120,6 @@ class FolderVolume(ZarrVolume):
             self._set_length(length)
             self._sync_names()
 
-        self._group.first(lambda: self._changing(None, resize))
-
     def _count(self, rows: int) -> int:
         return len(Tiling((rows, *self.layout.shape[1:]), self.layout.chunks))
 
@@ -140,16 +127,11 @@ class FolderVolume(ZarrVolume):
         region = (slice(first, first + len(rows)), *whole(rows.shape[1:]))
         self._store(self.tiling.pieces(region), rows, None)
 
-    def _set_length(self, length: int, new: range = range(0)) -> None:
-        """`new` are the chunks that have been written for it."""
-
-        def resized(document: Document) -> Document:
-            written = written_in(document).below(self._count(length)).joined([new])
-            shrinks = document["attributes"][NOTE].get("shrinks", 0) + (length < document["shape"][0])
-            document = with_note(document, written=str(written), shrinks=shrinks)
-            return document | {"shape": [length, *self.layout.shape[1:]]}
-
-        self._describe(resized)
+    def _set_length(self, length: int, written_from: int | None = None) -> None:
+        """The chunks from the row `written_from` on have been written for it."""
+        old, count = self.metadata(), self._count(length)
+        new = range(count if written_from is None else self._count(written_from), count)
+        self._replace(DOCUMENT, old.with_chunks(old.written.below(count).joined([new]), length))
 
     def _clear_from(self, row: int) -> None:
         """What a killed append or an earlier length has left must not show."""
@@ -161,10 +143,3 @@ class FolderVolume(ZarrVolume):
             if name.isdecimal() and int(name) * step >= row:
                 (shutil.rmtree if len(layout.shape) > 1 else os.unlink)(os.path.join(top, name))
                 self._unsynced.update([top] * (self._sync is not False))
-
-
-def remove_array(path: str) -> None:
-    """The description goes first, so that no reader takes a chunk that has gone for the fill value."""
-    with contextlib.suppress(OSError):
-        os.unlink(path if os.path.islink(path) or os.path.isfile(path) else os.path.join(path, DOCUMENT))
-    shutil.rmtree(path, ignore_errors=True)

@@ -1,26 +1,24 @@
 """A store in a folder: `store/pool/name` is a plain Zarr array."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._base.grid import Array
 from dosna_like.formats import folder_store
 from dosna_like.formats.folder_store import ZARR_MARK, FolderStore, deletion_named
-from dosna_like.formats.zarr.documents import DOCUMENT, as_text
-from dosna_like.formats.zarr.stored import new_document
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.stored import Metadata
 from dosna_like.io import coherence, workspace
 from dosna_like.io.blobs import PART, FolderBlobs
 from dosna_like.io.syncing import sync_tree
 from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Volume
-from dosna_like_hdf5._draft import HDF5Draft
+from dosna_like_hdf5 import HDF5Store
 from dosna_like_zarr import _naming as naming
-from dosna_like_zarr._folder_volume import FolderVolume, remove_array
+from dosna_like_zarr._folder_volume import FolderVolume
 from dosna_like_zarr._zarr_volume import ZarrDraft
 
 _DATA = "data"
@@ -40,7 +38,7 @@ class ZarrFolderStore(FolderStore):
         return _is_sidecar(entry) or naming.is_dataset(os.path.join(folder, entry))
 
     def _remove(self, path: str, space: Workspace) -> None:
-        remove_array(path)
+        naming.remove_array(path)
 
     def create_pool(self, pool: str) -> None:
         """The mark tells a cluster that names no backend, even while there is no dataset."""
@@ -106,7 +104,7 @@ class ZarrFolderStore(FolderStore):
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
-        path, text = self._new_path(pool, name), as_text(new_document(layout, attrs))
+        path, text = self._new_path(pool, name), Metadata.new(layout, attrs)
 
         def prepare() -> None:
             assert space
@@ -115,9 +113,8 @@ class ZarrFolderStore(FolderStore):
                 folder_store.write_plan(space, {"plan": plan}, self.sync is not False)
 
         self._use(pool)
-        space = Workspace.shared(
-            self.ranks, lambda: folder_store.fresh_space(path, resumable=plan is not None)
-        )
+        resumable = plan is not None
+        space = Workspace.shared(self.ranks, lambda: folder_store.fresh_space(path, resumable=resumable))
         assert space
         try:
             with self.ranks.together():
@@ -127,9 +124,13 @@ class ZarrFolderStore(FolderStore):
             space.leave()
             raise
 
+    @functools.cached_property
+    def _as_hdf5(self) -> HDF5Store:
+        return HDF5Store(self._root, self.ranks, readonly=False, sync=False)
+
     def scratch(self, pool: str, layout: Layout) -> Draft:
         """It is read back in other blocks, and HDF5 gives a part of a chunk without reading the whole."""
-        return HDF5Draft.scratch(self._folder(pool), layout, self.ranks)
+        return self._as_hdf5.scratch(pool, layout)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         path = self._path(pool, name)
@@ -157,9 +158,7 @@ class ZarrFolderStore(FolderStore):
 
 def _tidied(path: str) -> list[str]:
     """Remove what killed writers left of one dataset, and name it. Taking its locks does most of that."""
-    hidden = [
-        each for each in (naming.aside_path(path), coherence.sidecar_path(path)) if coherence.exists(each)
-    ]
+    hidden = list(filter(coherence.exists, (naming.aside_path(path), coherence.sidecar_path(path))))
     with naming.renaming(path):
         entries = coherence.listdir(path) if coherence.exists(path) else []
         parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
@@ -184,29 +183,21 @@ class _FolderDraft(ZarrDraft):
     def _describe(self, text: bytes) -> None:
         self._blobs.replace(DOCUMENT, text, self._durable)
 
-    def written(self) -> Array:
+    def _intact(self, numbers: list[int]) -> list[int]:
         """A kill or a power cut may have left a file short, so each is read."""
-        group, array = self._group, self._array
 
         def is_whole(number: int) -> bool:
             with contextlib.suppress(CorruptDataError):
-                return array.decode(number, None) is not None
+                return self._array.decode(number, None) is not None
             return False
 
-        numbers = group.first(lambda: self._numbers(array.blobs.keys()))
-        shares = group.share(list(filter(is_whole, numbers[group.rank :: group.size])))
-        return self._note(np.array([number for share in shares for number in share], np.int64))
+        shares = self._ranks.share(list(filter(is_whole, numbers[self._ranks.rank :: self._ranks.size])))
+        return [number for share in shares for number in share]
 
-    def publish(self, overwrite: bool) -> Volume:
-        return self._publish(overwrite, lambda: None)
-
-    def publish_if(self, check: Callable[[], None]) -> Volume:
-        return self._publish(True, check)
-
-    def _publish(self, overwrite: bool, check: Callable[[], None]) -> Volume:
+    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
         volume = FolderVolume(self._space.file(_DATA), self._store)  # Its name may soon go to another job's.
-        self._group.share(None)
-        self._group.first(lambda: self._move(overwrite, check))
+        self._ranks.share(None)
+        self._ranks.first(lambda: self._move(overwrite, check or (lambda: None)))
         coherence.renew_names(os.path.dirname(self._path))
         self.discard()
         return volume.moved_to(self._path)
@@ -224,8 +215,8 @@ class _FolderDraft(ZarrDraft):
 
     def discard(self) -> None:
         self._space.leave()
-        self._group.share(None)
+        self._ranks.share(None)
 
     def suspend(self) -> None:
         self._space.release()
-        self._group.share(None)
+        self._ranks.share(None)

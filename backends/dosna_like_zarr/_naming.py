@@ -6,6 +6,7 @@ missing, that folder is the dataset: readers open it there, and the next writer 
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 
 from dosna_like._base.errors import AlreadyExistsError
@@ -14,7 +15,6 @@ from dosna_like.formats.zarr.stored import is_stored
 from dosna_like.io import coherence, locks, sidecar
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.workspace import Workspace
-from dosna_like_zarr._folder_volume import remove_array
 
 LOCK, ASIDE = ".lock", ".old"
 
@@ -92,3 +92,10 @@ def move(source: str, path: str, overwrite: bool) -> None:
             raise AlreadyExistsError(f"{path} already exists; pass overwrite=True to replace it")
         os.rename(path, aside_path(path))
     os.rename(source, path)
+
+
+def remove_array(path: str) -> None:
+    """The description goes first, so that no reader takes a chunk that has gone for the fill value."""
+    with contextlib.suppress(OSError):
+        os.unlink(path if os.path.islink(path) or os.path.isfile(path) else os.path.join(path, DOCUMENT))
+    shutil.rmtree(path, ignore_errors=True)

@@ -3,45 +3,45 @@
 import contextlib
 import errno
 import itertools
+import re
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from dosna_like._base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
-from dosna_like._base.grid import Array
-from dosna_like._comm import Group
 from dosna_like._system.threads import in_order
-from dosna_like.formats.zarr.catalog import Catalog, Listing, is_version, new_version
-from dosna_like.formats.zarr.documents import DOCUMENT, as_text
-from dosna_like.formats.zarr.stored import new_document
-from dosna_like.io.s3.leases import LEASE, Lease, is_alive
-from dosna_like.io.s3.objects import TRIAL, S3Blobs, Server
+from dosna_like.formats.zarr.catalog import Listing
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.stored import Metadata
+from dosna_like.io import coherence
+from dosna_like.io.s3.client import pause
+from dosna_like.io.s3.leases import LEASE, Lease
+from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.io.syncing import Unflushed
-from dosna_like.storage import Draft, Layout, Store, Volume
-from dosna_like_zarr._s3_volume import S3Volume
-from dosna_like_zarr._zarr_volume import ZarrDraft
+from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
+from dosna_like_zarr._s3_catalog import PoolCatalog
+from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrVolume
+
+_Enter: TypeAlias = Callable[[Listing, str], None]
+"""Lists a draft under an owner."""
 
 
 class S3Store(Store):
     whole_chunks, keeps_scratch = True, False
-    ranks: Group
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None, server: Server) -> None:
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None, server: Server) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._root = S3Blobs(name, server)
-        self._catalogs: dict[str, Catalog] = {}
-        self._unflushed = Unflushed()
+        self._root, self.unflushed = S3Blobs(name, server), Unflushed()
+        self._catalogs: dict[str, PoolCatalog] = {}
         if not ranks.first(self._root.entries) and readonly:
             raise FileNotFoundError(f"there is no store at {self._root.url}")
 
-    def _catalog(self, pool: str) -> Catalog:
+    def _catalog(self, pool: str) -> PoolCatalog:
         """The command line calls the store's own prefix "."."""
-        return self._catalogs.setdefault(pool, Catalog(self._root if pool == "." else self._root.at(pool)))
+        return self._catalogs.setdefault(pool, PoolCatalog(self._root.at("" if pool == "." else pool)))
 
     def flush(self) -> None:
-        self._unflushed.flush()
+        self.unflushed.flush()
 
     def pools(self) -> list[str]:
         names = [entry[:-1] for entry in self._root.entries() if entry[-1] == "/" and entry[0] != "."]
@@ -49,44 +49,33 @@ class S3Store(Store):
         return list(itertools.compress(names, exists))
 
     def create_pool(self, pool: str) -> None:
-        catalog = self._catalog(pool)
-
         def create(listing: Listing) -> None:
             if listing.exists:
-                raise AlreadyExistsError(f"{catalog.blobs.url} already exists")
+                raise AlreadyExistsError(f"{self._catalog(pool).blobs.url} already exists")
             listing.exists = True
 
-        self.ranks.first(lambda: catalog.change(create, must_exist=False))
+        self.ranks.first(lambda: self._catalog(pool).change(create, must_exist=False))
 
     def delete_pool(self, pool: str) -> None:
-        catalog = self._catalog(pool)
-
         def delete(listing: Listing) -> None:
             if listing.drafts:
                 raise OSError(errno.EBUSY, f"pool {pool!r} was not deleted, as another job is writing to it")
-            for name in list(listing.datasets):
-                listing.drop(name)
-            listing.exists = False
+            listing.exists, listing.datasets = False, {}
 
-        def sweep_and_delete() -> None:
-            self._cleanup(pool)
-            _change_and_sweep(catalog, delete)
-
-        self.ranks.first(sweep_and_delete)
+        self.cleanup(pool)
+        self.ranks.first(lambda: self._catalog(pool).change(delete))
 
     def names(self, pool: str) -> list[str]:
         return list(self._catalog(pool).read().datasets)
 
     def contains(self, pool: str, name: str) -> bool:
-        with contextlib.suppress(PoolNotFoundError):
-            return name in self.names(pool)
-        return False
+        return name in self._catalog(pool).load()[1].datasets
 
     def open(self, pool: str, name: str) -> Volume:
         catalog = self._catalog(pool)
         while prefix := catalog.read().datasets.get(name):
             try:
-                return S3Volume(catalog, name, prefix, self.ranks, not self.readonly, self._unflushed)
+                return _S3Volume(self, catalog, name, prefix)
             except FileNotFoundError:  # Another job may have replaced it since.
                 if catalog.read().datasets.get(name) == prefix:
                     raise
@@ -97,249 +86,210 @@ class S3Store(Store):
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def delete(listing: Listing) -> None:
-            if name not in listing.datasets:
+            if not listing.datasets.pop(name, None):
                 raise _deleted(pool, name)
             check()
-            listing.drop(name)
 
-        self.ranks.first(lambda: _change_and_sweep(self._catalog(pool), delete))
+        self.ranks.first(lambda: self._catalog(pool).change(delete))
 
     def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
-        catalog = self._catalog(pool)
-
         def rename(listing: Listing) -> None:
             if old not in listing.datasets:
                 raise _deleted(pool, old)
-            _give_name(catalog, listing, new, listing.datasets.pop(old), overwrite)
+            self._catalog(pool).give_name(listing, new, listing.datasets.pop(old), overwrite)
 
-        self.ranks.first(lambda: _change_and_sweep(catalog, rename))
+        self.ranks.first(lambda: self._catalog(pool).change(rename))
 
     def stage(
         self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Draft:
-        catalog, text = self._catalog(pool), as_text(new_document(layout, attrs))
-        prefix = self.ranks.first(lambda: new_version(name))
-
-        def enter(lease: Lease) -> None:
-            def add(listing: Listing) -> None:
-                if plan is not None and _resumable(listing, name):
-                    raise _still_building(catalog, name)
-                listing.drafts[prefix] = {"name": name, "owner": lease.owner, "plan": plan}
-
+        def new_prefix() -> str:
+            """It hints at the dataset's first name. No other text of a user's becomes part of a key."""
             if plan is not None:
-                _abandon_dead(catalog, _resumable(catalog.read(), name))
-            catalog.change(add)
-            catalog.blobs.at(prefix).put(DOCUMENT, text)
+                catalog.abandon_dead(_resumable(catalog.read(), name))
+            return f"{re.sub(r'[^A-Za-z0-9-]', '_', name)[:40]}.{uuid.uuid4().hex}"
 
-        return self._draft(catalog, name, prefix, enter)
+        def add(listing: Listing, owner: str) -> None:
+            if plan is not None and _resumable(listing, name):
+                raise _still_building(catalog, name)
+            listing.drafts[prefix] = {"name": name, "owner": owner, "plan": plan}
+
+        catalog, text = self._catalog(pool), Metadata.new(layout, attrs)
+        prefix = self.ranks.first(new_prefix)
+        return _S3Draft(self, catalog, name, prefix, add, text)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
-        catalog = self._catalog(pool)
-
-        def find() -> tuple[str, str | None] | None:
+        def find() -> list[tuple[str, str]]:
             listing = catalog.read()
-            found = [each for each in _resumable(listing, name) if catalog.blobs.at(each).get(DOCUMENT)]
-            return (found[0], listing.drafts[found[0]]["plan"]) if found else None
+            described = (each for each in _resumable(listing, name) if catalog.blobs.at(each).get(DOCUMENT))
+            return [(each, str(listing.drafts[each]["plan"])) for each in described]
 
-        def enter(lease: Lease) -> None:
-            def take_over(listing: Listing) -> None:
-                if prefix not in listing.drafts:
-                    raise AlreadyExistsError(f"another job has just finished or removed {name!r}; try again")
-                listing.drafts[prefix]["owner"] = lease.owner
+        def take_over(listing: Listing, owner: str) -> None:
+            if prefix not in listing.drafts:
+                raise AlreadyExistsError(f"another job has just finished or removed {name!r}; try again")
+            listing.drafts[prefix]["owner"] = owner
 
-            catalog.change(take_over)
-
+        catalog = self._catalog(pool)
         if not (found := self.ranks.first(find)):
             return None
-        prefix = found[0]
-        return self._draft(catalog, name, prefix, enter), str(found[1])
-
-    def _draft(self, catalog: Catalog, name: str, prefix: str, enter: Callable[[Lease], None]) -> Draft:
-        """Collective. Rank 0 takes the lease, and then enters the draft into the catalog as its own."""
-        lease = None
-        try:
-            with self.ranks.together():
-                if not self.ranks.rank:
-                    if not (lease := Lease.take(catalog.blobs.at(prefix))):
-                        raise _still_building(catalog, name)
-                    enter(lease)
-                self.ranks.share(None)
-                return _S3Draft(catalog, name, prefix, self.ranks, lease, self._unflushed)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                if lease:
-                    lease.release()
-            raise
+        prefix, plan = found[0]
+        return _S3Draft(self, catalog, name, prefix, take_over, b""), plan
 
     def cleanup(self, pool: str) -> list[str]:
-        return self.ranks.first(lambda: self._cleanup(pool))
-
-    def _cleanup(self, pool: str) -> list[str]:
-        """A prefix that the catalog lacks was left by a kill, or by a write that came too late."""
-        catalog = self._catalog(pool)
-        entries = catalog.blobs.entries()
-        stored = [entry[:-1] for entry in entries if is_version(entry[:-1])]
-        listing = catalog.read()
-        strays = set(stored) - listing.prefixes()
-        removed = _abandon_dead(catalog, [*listing.drafts, *strays])
-        trials = [
-            entry for entry in entries if entry.startswith(TRIAL) and not is_alive(catalog.blobs, entry)
-        ]
-        catalog.blobs.delete(*trials)
-        return [f"{catalog.blobs.url}/{prefix}" for prefix in sorted(removed + trials)]
+        return self.ranks.first(self._catalog(pool).cleanup)
 
 
 def _deleted(pool: str, name: str) -> DatasetNotFoundError:
     return DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted")
 
 
-def _still_building(catalog: Catalog, name: str) -> AlreadyExistsError:
-    return AlreadyExistsError(
-        f"another job is still building {catalog.blobs.url}/{name}, so it cannot be resumed"
-    )
+def _still_building(catalog: PoolCatalog, name: str) -> AlreadyExistsError:
+    url = f"{catalog.blobs.url}/{name}"
+    return AlreadyExistsError(f"another job is still building {url}, so it cannot be resumed")
 
 
 def _resumable(listing: Listing, name: str) -> list[str]:
     return [prefix for prefix, draft in listing.drafts.items() if draft["name"] == name and draft["plan"]]
 
 
-def _give_name(catalog: Catalog, listing: Listing, name: str, prefix: str, overwrite: bool) -> None:
-    if name in listing.datasets and not overwrite:
-        raise AlreadyExistsError(
-            f"{catalog.blobs.url}/{name} already exists; pass overwrite=True to replace it"
-        )
-    listing.drop(name)
-    listing.datasets[name] = prefix
+class _S3Volume(ZarrVolume):
+    """A part of a chunk is written by compare-and-swap, again and again until it holds."""
 
+    blobs: S3Blobs
 
-def _change_and_sweep(catalog: Catalog, edit: Callable[[Listing], None]) -> list[str]:
-    """Also removes the versions and drafts that the change has taken out of the catalog, and names them."""
+    def __init__(self, store: S3Store, catalog: PoolCatalog, name: str, prefix: str) -> None:
+        super().__init__(catalog.blobs.at(prefix), store, store.unflushed, catalog.blobs.in_flight)
+        self._catalog, self._name, self._prefix = catalog, name, prefix
 
-    def dropped(listing: Listing) -> set[str]:
-        before = listing.prefixes()
-        edit(listing)
-        return before - listing.prefixes()
+    def check_current(self) -> None:
+        if not (prefix := self._catalog.load()[1].datasets.get(self._name)):
+            url = f"{self._catalog.blobs.url}/{self._name}"
+            raise DatasetNotFoundError(f"{url} has been deleted, so it cannot be written") from None
+        if prefix != self._prefix:
+            raise self._replaced() from None
 
-    prefixes = sorted(catalog.change(dropped))
-    with contextlib.suppress(OSError):  # The change stands, and `cleanup` removes the rest.
-        for prefix in prefixes:
-            _remove(catalog.blobs.at(prefix))
-    return prefixes
+    @contextlib.contextmanager
+    def _changing(self, chunks: range | None = None) -> Iterator[None]:
+        """A write counts only if the version is still current afterwards, and is not about to be replaced.
 
+        A job that replaces a version by a result of its own marks it, and then checks that nothing was
+        written. Removing the mark makes that job check again.
+        """
 
-def _remove(blobs: S3Blobs) -> None:
-    """The description goes first, so that no reader takes a chunk that has gone for the fill value."""
-    blobs.delete(DOCUMENT)
-    blobs.delete(*blobs.keys())
+        def confirm(listing: Listing) -> None:
+            if self._prefix not in listing.datasets.values():  # A rename loses no write.
+                raise FileNotFoundError(self.url)
+            listing.seals.pop(self._prefix, None)
 
+        self.blobs.check_conditions()
+        try:
+            yield
+            self._catalog.change(confirm)
+        except (FileNotFoundError, PoolNotFoundError):
+            # MinIO lets a swap bring back the description of a version that has just been removed.
+            if not chunks and self._prefix not in self._catalog.load()[1].prefixes():
+                self.blobs.delete(DOCUMENT)
+            self.check_current()
+            raise
+        finally:
+            coherence.new_write()
 
-def _abandon_dead(catalog: Catalog, prefixes: list[str]) -> list[str]:
-    """Remove those of some drafts that no live job holds. One that is resumed meanwhile has a new owner."""
-    drafts = catalog.read().drafts if prefixes else {}
-    dead = {each: drafts.get(each) for each in prefixes if not is_alive(catalog.blobs.at(each))}
+    def _replace(self, key: str, data: bytes) -> None:
+        self.blobs.put(key, data)
 
-    def abandon(listing: Listing) -> list[str]:
-        found = [each for each, draft in dead.items() if listing.drafts.get(each) == draft]
-        for each in found:
-            listing.drafts.pop(each, None)
-        return [each for each in found if each not in listing.datasets.values()]
-
-    removed = catalog.change(abandon) if dead else []
-    for prefix in removed:
-        _remove(catalog.blobs.at(prefix))
-    return removed
+    def _edit(self, key: str, edit: Edit) -> None:
+        for attempt in itertools.count(-3):
+            old = self.blobs.get(key)
+            if (new := edit(old)) == (old and old.data) or self.blobs.swap(key, old, new):
+                return
+            pause(min(attempt, 4))
 
 
 class _S3Draft(ZarrDraft):
     def __init__(
-        self,
-        catalog: Catalog,
-        name: str,
-        prefix: str,
-        group: Group,
-        lease: Lease | None,
-        unflushed: Unflushed,
+        self, store: S3Store, catalog: PoolCatalog, name: str, prefix: str, enter: _Enter, text: bytes
     ) -> None:
-        super().__init__(catalog.blobs.at(prefix), group)
-        self._unflushed = unflushed
-        self._catalog, self._name, self._prefix, self._lease = catalog, name, prefix, lease
-        self._outdated: list[str] = []
-        """The resumable drafts of its name that there were when it was published."""
+        """Collective. Rank 0 takes the lease, enters the draft as its own, and describes a new one."""
+        self._store, self._catalog, self._name, self._prefix = store, catalog, name, prefix
+        self._lease: Lease | None = None
+        blobs = catalog.blobs.at(prefix)
 
-    def written(self) -> Array:
-        numbers = self._group.first(lambda: self._numbers(self._array.blobs.keys()))
-        return self._note(np.array(numbers, np.int64))
+        def claim() -> None:
+            self._lease = lease = Lease.take(blobs)
+            if not lease:
+                raise _still_building(catalog, name)
+            catalog.change(lambda listing: enter(listing, lease.owner))
+            if text:
+                blobs.put(DOCUMENT, text)
+
+        try:
+            with store.ranks.together():
+                store.ranks.first(claim)
+                super().__init__(blobs, store.ranks)
+        except BaseException:
+            self._let_go(Lease.release)
+            raise
 
     def _describe(self, text: bytes) -> None:
         self._array.blobs.put(DOCUMENT, text)
 
-    def _is_ours(self, listing: Listing) -> bool:
-        return bool(self._lease and listing.drafts.get(self._prefix, {}).get("owner") == self._lease.owner)
+    def _take_out(self, listing: Listing) -> bool:
+        """Remove the draft from the listing. False if it is no longer this job's."""
+        is_ours = self._lease and listing.drafts.get(self._prefix, {}).get("owner") == self._lease.owner
+        return bool(is_ours and listing.drafts.pop(self._prefix))
 
-    def publish(self, overwrite: bool) -> Volume:
-        return self._published(lambda: self._swap(overwrite, None))
+    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
+        def tidy(lease: Lease) -> None:
+            lease.stop()
+            volume.blobs.delete(LEASE)
+            self._catalog.abandon_dead(outdated)
 
-    def publish_if(self, check: Callable[[], None]) -> Volume:
-        def sealed_and_checked() -> None:
-            while True:
-                seal = self._catalog.change(self._seal)
-                check()
-                with contextlib.suppress(_Unsealed):
-                    return self._swap(True, seal)
-
-        return self._published(sealed_and_checked)
-
-    def _seal(self, listing: Listing) -> str:
-        """Jobs that replace one version share its seal, and the first to publish wins."""
-        prefix = listing.datasets.get(self._name)
-        return listing.seals.setdefault(prefix, uuid.uuid4().hex) if prefix else ""
-
-    def _swap(self, overwrite: bool, seal: str | None) -> None:
-        def publish(listing: Listing) -> None:
-            if not self._is_ours(listing):
-                raise FileNotFoundError(
-                    f"another job has removed the unfinished work in {self._array.blobs.url}"
-                )
-            if seal is not None and listing.seals.get(listing.datasets.get(self._name, "")) != seal:
-                raise _Unsealed
-            del listing.drafts[self._prefix]
-            self._outdated = _resumable(listing, self._name)
-            _give_name(self._catalog, listing, self._name, self._prefix, overwrite)
-
-        _change_and_sweep(self._catalog, publish)
-
-    def _published(self, publish: Callable[[], None]) -> Volume:
-        volume = S3Volume(self._catalog, self._name, self._prefix, self._group, True, self._unflushed)
-        self._group.share(None)
-        self._group.first(publish)
-        if self._lease:
-            self._lease.stop()
-            with contextlib.suppress(OSError, PoolNotFoundError):
-                volume.blobs.delete(LEASE)
-                _abandon_dead(self._catalog, self._outdated)
+        volume = _S3Volume(self._store, self._catalog, self._name, self._prefix)
+        self._ranks.share(None)
+        outdated = self._ranks.first(lambda: self._swap(overwrite, check))
+        self._let_go(tidy)
         return volume
 
-    def discard(self) -> None:
-        def abandon(listing: Listing) -> None:
-            if self._is_ours(listing):
-                del listing.drafts[self._prefix]
+    def _swap(self, overwrite: bool, check: Callable[[], None] | None) -> list[str]:
+        """Gives the other resumable drafts that the name had then."""
 
-        self._end(lambda lease: _change_and_sweep(self._catalog, abandon))
+        def marked(listing: Listing) -> str:
+            """Jobs that replace one version share its mark, and the first to publish wins."""
+            prefix = listing.datasets.get(self._name)
+            return listing.seals.setdefault(prefix, uuid.uuid4().hex) if prefix else ""
+
+        def publish(listing: Listing) -> list[str] | None:
+            if check and listing.seals.get(listing.datasets.get(self._name, "")) != mark:
+                return None  # A write in place, or another job's result, has come since the check.
+            if not self._take_out(listing):
+                url = self._array.blobs.url
+                raise FileNotFoundError(f"another job has removed the unfinished work in {url}")
+            self._catalog.give_name(listing, self._name, self._prefix, overwrite)
+            return _resumable(listing, self._name)
+
+        while True:
+            if check:
+                mark = self._catalog.change(marked)
+                check()
+            if (outdated := self._catalog.change(publish)) is not None:
+                return outdated
+
+    def discard(self) -> None:
+        self._end(lambda lease: self._catalog.change(self._take_out))
 
     def suspend(self) -> None:
         self._end(Lease.release)
 
     def _end(self, last: Callable[[Lease], object]) -> None:
-        """If the server cannot be reached, the lease runs out, and the first error is the one to show."""
-        self._filler.close()
+        self._writer.close()
         if self._lease:
             self._lease.stop()
-        self._group.share(None)
+        self._ranks.share(None)
+        self._let_go(last)
+        self._ranks.share(None)
+
+    def _let_go(self, last: Callable[[Lease], object]) -> None:
+        """If the server cannot be reached, the lease runs out, and an earlier error is the one to show."""
         with contextlib.suppress(OSError, PoolNotFoundError):
             if self._lease:
                 last(self._lease)
-        self._group.share(None)
-
-
-class _Unsealed(Exception):
-    """A write in place, or another job's result, has come since the check."""

@@ -3,23 +3,20 @@
 import contextlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dosna_like._base.errors import DatasetNotFoundError, ReadOnlyError
 from dosna_like._base.grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
-from dosna_like._comm import Group
 from dosna_like._system.threads import overlapped
-from dosna_like.formats.zarr.documents import DOCUMENT, as_text
-from dosna_like.formats.zarr.encoding import Document
-from dosna_like.formats.zarr.filling import ChunkFiller
-from dosna_like.formats.zarr.ranges import Ranges
-from dosna_like.formats.zarr.stored import NOTE, StoredArray, with_attrs, with_note, written_in
+from dosna_like.formats.zarr.chunks import ChunkWriter
+from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.stored import Metadata, Ranges, StoredArray
 from dosna_like.io.blobs import Blob, Blobs
 from dosna_like.io.syncing import Unflushed
-from dosna_like.storage import Draft, Source, Volume
+from dosna_like.storage import Draft, Ranks, Source, Store, Volume
 
 Edit: TypeAlias = Callable[[Blob | None], bytes]
 """Gives a blob's new content from its present one. It may be called again if another job comes between."""
@@ -28,15 +25,17 @@ Edit: TypeAlias = Callable[[Blob | None], bytes]
 class ZarrVolume(StoredArray, Volume):
     """Subclasses keep writers from losing each other's changes."""
 
-    def __init__(self, blobs: Blobs, group: Group, eager: bool, unflushed: Unflushed) -> None:
+    def __init__(self, blobs: Blobs, store: Store, unflushed: Unflushed, writers: int) -> None:
+        """`writers` is how many chunks to store at once."""
         super().__init__(blobs)
-        self._group, self.eager, self.url, self._unflushed = group, eager, blobs.url, unflushed
+        self._ranks, self.eager, self.url = store.ranks, not store.readonly, blobs.url
+        self._unflushed, self._writers = unflushed, writers
         self._unrecorded: dict[int, int] = {}
         """The new chunks that the description lacks, each with its count of shrinks at the time."""
 
     @abstractmethod
-    def _changing(self, chunks: range | None, change: Callable[[], None]) -> None:
-        """Change these chunks, or else anything. Raises if this version has been replaced or deleted."""
+    def _changing(self, chunks: range | None = None) -> contextlib.AbstractContextManager[None]:
+        """Around a change of these chunks, or else of anything. Raises if this version has gone."""
 
     @abstractmethod
     def _replace(self, key: str, data: bytes) -> None:
@@ -46,47 +45,40 @@ class ZarrVolume(StoredArray, Volume):
     def _edit(self, key: str, edit: Edit) -> None:
         """In one step, and with no other write between reading and writing."""
 
-    def write(self, region: Region, data: Array) -> None:
-        self._write(region, data, None)
+    def write(self, region: Region, data: Array, mask: Mask = None) -> None:
+        if not (pieces := self.tiling.pieces(region)):
+            return
+        with self._changing(range(pieces[0][0], pieces[-1][0] + 1)):
+            known = self.metadata(fresh=False)
+            self._store(pieces, data, mask)
+            if known.shrinks is not None:
+                self._unrecorded.update({n: known.shrinks for n, _, _ in pieces if not known.written.has(n)})
+        self._flush_later()
 
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
-        self._write(region, data, mask)
+        self.write(region, data, mask)
 
     def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
-        self._write(region, data, list(names))
-
-    def _write(self, region: Region, data: Array, mask: Mask) -> None:
-        def write() -> None:
-            document = self._latest[1]
-            self._store(pieces, data, mask)
-            if (shrinks := document["attributes"][NOTE].get("shrinks")) is not None:
-                written = written_in(document)
-                self._unrecorded.update({n: shrinks for n, _, _ in pieces if not written.has(n)})
-
-        if pieces := self.tiling.pieces(region):
-            self._changing(range(pieces[0][0], pieces[-1][0] + 1), write)
-            self._flush_later()
+        self.write(region, data, list(names))
 
     def _flush_later(self) -> None:
         self._unflushed.add(id(self._unrecorded), self.flush)
 
     def flush(self) -> None:
-        """Record the new chunks. Doing that for each write would make all writers take turns."""
-        new = dict(self._unrecorded)
+        """Record the new chunks. Doing that for each write would make all writers wait for each other."""
 
-        def recorded(document: Document) -> Document:
-            shrinks = document["attributes"][NOTE]["shrinks"]
-            written = written_in(document).including(n for n, then in new.items() if then == shrinks)
-            return with_note(document, written=str(written))
+        def recorded(old: Metadata) -> bytes:
+            runs = (range(number, number + 1) for number, shrinks in new.items() if shrinks == old.shrinks)
+            return old.with_chunks(old.written.joined(runs))
 
-        if new:
+        if new := dict(self._unrecorded):
             with contextlib.suppress(FileNotFoundError, DatasetNotFoundError, ReadOnlyError):  # It has gone.
-                self._changing_description(recorded)
+                self._describe(recorded)
             for number in new:
                 self._unrecorded.pop(number, None)
 
     def was_written(self, number: int) -> bool:
-        shrinks = self._latest[1]["attributes"][NOTE].get("shrinks")
+        shrinks = self.metadata(fresh=False).shrinks
         return self._unrecorded.get(number, -1) == shrinks or super().was_written(number)
 
     def check_stored(self, region: Region) -> int:
@@ -97,37 +89,29 @@ class ZarrVolume(StoredArray, Volume):
             number, inner, outer = piece
 
             def merged(old: Blob | None) -> bytes:
+                if old is None and must_exist:
+                    self.check_never_written(number)
                 tile = np.array(self.decoded(number, old.data if old else None), self.layout.dtype)
                 copy_masked(at(tile, inner), at(data, outer), mask)
                 return self.encoding.encode(tile)
 
-            def edited(old: Blob | None) -> bytes:
-                if old is None and written:
-                    self.check_never_written(number)
-                return merged(old)
-
-            written = self.was_written(number)  # Before the chunk is read, as another job may write it next.
             if mask is None and extent(inner) == self.tiling.tile:
                 self._replace(self.key(number), self.encoding.encode(at(data, outer)))
             elif mask is None and not self.layout.growing and extent(inner) == extent(self.tiling[number]):
+                must_exist = False
                 self._replace(self.key(number), merged(None))
             else:
-                self._edit(self.key(number), edited)
+                must_exist = self.was_written(number)  # Before it is read, as another job may write it next.
+                self._edit(self.key(number), merged)
 
-        overlapped(store, pieces, self._writes_in_flight)
+        overlapped(store, pieces, self._writers)
 
-    @property
-    def _writes_in_flight(self) -> int:
-        return self.in_flight
-
-    def _describe(self, edit: Callable[[Document], Document]) -> None:
-        self._edit(DOCUMENT, lambda old: as_text(edit(self.document_in(old))))
-
-    def _changing_description(self, edit: Callable[[Document], Document]) -> None:
-        self._changing(None, lambda: self._describe(edit))
+    def _describe(self, edit: Callable[[Metadata], bytes]) -> None:
+        with self._changing():
+            self._edit(DOCUMENT, lambda old: edit(self.metadata_in(old)))
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
-        self._group.first(lambda: self._changing_description(lambda document: with_attrs(document, changes)))
+        self._ranks.first(lambda: self._describe(lambda old: old.with_attrs(changes)))
 
     def _replaced(self) -> ReadOnlyError:
         return ReadOnlyError(
@@ -141,41 +125,53 @@ class ZarrDraft(Draft):
 
     prefilled = True
 
-    def __init__(self, blobs: Blobs, group: Group) -> None:
-        blob = blobs.get(DOCUMENT)
-        self._array, self._group = StoredArray(blobs, blob), group
-        self.layout = self._array.layout
-        self._filler = ChunkFiller(blobs, self.layout, self._array.document_in(blob))
+    def __init__(self, blobs: Blobs, ranks: Ranks) -> None:
+        self._array, self._ranks = StoredArray(blobs), ranks
+        self.layout, self._writer = self._array.layout, ChunkWriter(self._array)
         self._written: list[range] = []
-
-    def write(self, region: Region, data: Array) -> None:
-        self._filler.write(region, data)
-        self._note(self._array.tiling.numbers(region))
-
-    def _note(self, numbers: Array) -> Array:
-        numbers = np.unique(numbers) if len(numbers) > 1 else numbers
-        self._written += [range(numbers[a], numbers[b - 1] + 1) for a, b in stretches(numbers)]
-        return numbers
 
     @abstractmethod
     def _describe(self, text: bytes) -> None:
         """Replace the description, in one step."""
 
-    def _numbers(self, keys: Iterable[str]) -> list[int]:
-        """Of the chunks among these keys."""
-        positions = [tuple(map(int, key.split("/")[1:])) for key in keys if key.split("/")[0] == "c"]
-        grid = self._array.tiling.grid
+    @abstractmethod
+    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
+        """Collective."""
+
+    def _intact(self, numbers: list[int]) -> list[int]:
+        """Collective. Those of the chunks of an earlier job that can be kept."""
+        return numbers
+
+    def write(self, region: Region, data: Array) -> None:
+        self._writer.write(region, data)
+        self._note(self._array.tiling.numbers(region))
+
+    def _note(self, numbers: Array) -> None:
+        self._written += [range(numbers[a], numbers[b - 1] + 1) for a, b in stretches(numbers)]
+
+    def written(self) -> Array:
+        self._note(numbers := np.unique(np.array(self._intact(self._ranks.first(self._present)), np.int64)))
+        return numbers
+
+    def _present(self) -> list[int]:
+        grid, keys = self._array.tiling.grid, (key.split("/") for key in self._array.blobs.keys())  # noqa: SIM118
+        positions = [tuple(map(int, parts[1:])) for parts in keys if parts[0] == "c"]
         return [int(np.ravel_multi_index(position, grid)) if grid else 0 for position in positions]
 
     def finish(self) -> Source:
-        with self._group.together():
-            self._filler.flush()
-        everyone = self._group.gather(Ranges().joined(self._written).runs())
-
         def record() -> None:
             written = Ranges().joined(itertools.chain.from_iterable(everyone))
-            if written != written_in(document := self._array.document()):
-                self._describe(as_text(with_note(document, written=str(written))))
+            if written != (metadata := self._array.metadata()).written:
+                self._describe(metadata.with_chunks(written))
 
-        self._group.first(record)
+        with self._ranks.together():
+            self._writer.finish()
+        everyone = self._ranks.gather(Ranges().joined(self._written).runs())
+        self._ranks.first(record)
         return self._array
+
+    def publish(self, overwrite: bool) -> Volume:
+        return self._publish(overwrite, None)
+
+    def publish_if(self, check: Callable[[], None]) -> Volume:
+        return self._publish(True, check)

@@ -1,22 +1,26 @@
-"""The arrays of several files as one, along axis 0."""
+"""The arrays of several files as one, along axis 0, with the attributes on which they agree."""
 
 import bisect
 import copy
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
+from dosna_like._base.errors import listing, warn
 from dosna_like._base.geometry import Dimension, Geometry, dimensions, from_dimensions, joined
 from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.chunked import Cached, through
 from dosna_like._graph.layouts import found_layout
 from dosna_like._graph.locating import Located, geometry_of, visible
 from dosna_like._graph.shaping import read_converted
-from dosna_like.formats.joined_attrs import check_units, shared_attrs
 from dosna_like.storage import Source
 
 Join: TypeAlias = Literal["stack", "rows"] | None
+Named: TypeAlias = Sequence[tuple[str, Mapping[str, Any]]]
+"""The name of each part, with its attributes."""
 
 
 class Member(NamedTuple):
@@ -55,22 +59,19 @@ class JoinedSource(Source, Cached, Located):
             model.name, shape, first.dtype, chunks, first.fillvalue, first.compression, first.compression_opts
         )
         named = [(member.name, visible(member.attrs)) for member in filled]
-        check_units(named)
+        _check_units(named)
         self._attrs = shared_attrs(named)
 
     def read_into(self, region: Region, out: Array) -> None:
-        start, stop = region[0].start, region[0].stop
-        for number in range(
-            bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
-        ):
-            part, first = through(self._parts[number], self.cache), self._starts[number]
-            low, high = max(start, first), min(stop, self._starts[number + 1])
+        start, stop, starts = region[0].start, region[0].stop, self._starts
+        for number in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            part, first = through(self._parts[number], self.cache), starts[number]
+            low, high = max(start, first), min(stop, starts[number + 1])
             if len(part.layout.shape) < len(region):
                 read_converted(part, region[1:], out[low - start, ...])
             elif low < high:
-                read_converted(
-                    part, (slice(low - first, high - first), *region[1:]), out[low - start : high - start]
-                )
+                rows = slice(low - first, high - first)
+                read_converted(part, (rows, *region[1:]), out[low - start : high - start])
 
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)
@@ -114,3 +115,47 @@ def _row_count(member: Member, model: Member, row: Shape, stacked: bool) -> int:
         f"{member.name} holds {member.shape} {dtype}, which cannot be joined to the "
         f"{model.shape} {wanted} of {model.name}{remedy}"
     )
+
+
+def shared_attrs(parts: Named) -> dict[str, Any]:
+    """The attributes that all parts have, with one value. The others are named in a warning."""
+    (first, model), differing = parts[0], {}
+    for name, attrs in parts[1:]:
+        for key in {**model, **attrs}:
+            if key not in differing and not (key in model and key in attrs and _same(model[key], attrs[key])):
+                differing[key] = name
+    if differing:
+        key, name = next(iter(differing.items()))
+        warn(
+            f"the join leaves out the attributes {listing(differing, len(differing))}, which are not the "
+            f"same in all parts: {key!r} differs between {first} and {name}"
+        )
+    return {key: value for key, value in model.items() if key not in differing}
+
+
+def _check_units(parts: Named) -> None:
+    """Refuse to join numbers that are stated in different units."""
+    units_of = ((name, _plain(attrs.get("units"))) for name, attrs in parts)
+    stated = [(name, units) for name, units in units_of if units not in (None, "")]
+    for name, units in stated:
+        if not _same(units, stated[0][1]):
+            raise ValueError(
+                f"{name} has the units {units!r}, which cannot be joined to the {stated[0][1]!r} of "
+                f"{stated[0][0]}; open them apart, and convert one"
+            )
+
+
+def _plain(value: Any) -> Any:
+    """A value in Python's own types. Writers differ in how they store the same text or number."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 else value.tolist()
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def _same(first: Any, second: Any) -> bool:
+    first, second = _plain(first), _plain(second)
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return bool(first == second or (first != first and second != second))  # NaN equals NaN.

@@ -1,5 +1,10 @@
-"""Attributes as JSON, which is how Zarr, TIFF and the command line hold them."""
+"""Attributes as JSON, which is how Zarr, TIFF and the command line hold them.
 
+The `zarr` backend keeps an exact form beside each, with what it takes to give NumPy's value back.
+"""
+
+import base64
+import contextlib
 import json
 import math
 import re
@@ -46,3 +51,47 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.astype(float).tolist() if value.dtype.char == "g" else value.tolist()
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def type_as_json(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype:
+        return [type_as_json(dtype.base), list(dtype.shape)]
+    if not dtype.fields:
+        return dtype.str
+    formats = [type_as_json(field[0]) for field in dtype.fields.values()]
+    offsets = [field[1] for field in dtype.fields.values()]
+    return {"names": list(dtype.fields), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+
+
+def type_from_json(given: Any) -> np.dtype[Any]:
+    if isinstance(given, dict):
+        given = given | {"formats": list(map(type_from_json, given["formats"]))}
+    elif isinstance(given, list):
+        given = type_from_json(given[0]), tuple(given[1])
+    dtype: np.dtype[Any] = np.dtype(given)
+    return dtype
+
+
+def exact_form(value: Any) -> dict[str, Any]:
+    """The type and shape of a NumPy value, and its bytes where its JSON would not give them back."""
+    array = np.asarray(value)
+    form = {"dtype": type_as_json(array.dtype), "shape": list(array.shape)}
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if array.dtype.hasobject or _rebuilt(as_json(value), form).tobytes() == array.tobytes():
+            return form
+    return form | {"bytes": base64.b64encode(array.tobytes()).decode()}
+
+
+def _rebuilt(plain: Any, form: Mapping[str, Any]) -> Any:
+    dtype = type_from_json(form["dtype"])
+    if "bytes" in form:
+        return np.frombuffer(base64.b64decode(form["bytes"]), dtype).reshape(form["shape"]).copy()
+    return np.array(plain, dtype).reshape(form["shape"])
+
+
+def exact_value(plain: Any, form: Mapping[str, Any] | None) -> Any:
+    """A value that another program has changed since keeps its JSON."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError, KeyError):
+        if form and as_json(value := _rebuilt(plain, form)[()]) == plain:
+            return value
+    return plain

@@ -3,28 +3,35 @@
 import contextlib
 import math
 import struct
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dosna_like._base.errors import CorruptDataError, require, warn
 from dosna_like._base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
-from dosna_like._base.grid import size_text
+from dosna_like._base.grid import Array, size_text
 from dosna_like._graph.layouts import check_stored, found_layout
 from dosna_like._graph.locating import Located, along_xyz
 from dosna_like.formats.foreign import ForeignRawSource
+from dosna_like.formats.paths import Candidate
 from dosna_like.formats.units import factor
+from dosna_like.io.coherence import JointFile
 from dosna_like.io.files import File
+from dosna_like.storage import Ranks
 
 _HEADER = 1024
 _EXTENSIONS = (".mrc", ".mrcs", ".map", ".rec", ".st", ".ali")
 _OTHER_MODES = {3: "complex 16-bit integers", 16: "RGB bytes", 101: "4-bit values"}
 _IMOD_STAMP, _IMOD_SIGNED = 1146047817, 1  # At byte 152, and a flag in the word after it.
+_EXTREMES, _SPREAD = 76, 216  # Offsets in the header.
+MODES = {"b1": 0, "i1": 0, "i2": 1, "f4": 2, "c8": 4, "u1": 6, "u2": 6, "f2": 12}  # It has no unsigned bytes.
 
 
-def is_mrc(head: bytes, path: str) -> bool:
+def is_mrc(found: Candidate) -> bool:
     """Files from before the 2000 standard lack the mark, so their names must tell."""
-    return len(head) >= _HEADER and (head[208:211] == b"MAP" or path.lower().endswith(_EXTENSIONS))
+    is_marked = found.head[208:211] == b"MAP" or found.path.lower().endswith(_EXTENSIONS)
+    return is_marked and len(found.head) >= _HEADER
 
 
 class MrcSource(ForeignRawSource, Located):
@@ -59,10 +66,8 @@ class MrcSource(ForeignRawSource, Located):
     def attrs(self) -> dict[str, Any]:
         header = self._header
         cells = np.maximum([header.mx, header.my, header.mz], 1)
-        return {
-            "voxel_size": np.array(header.cella.tolist()) / cells,
-            "origin": np.array(header.origin.tolist()),
-        }
+        voxel_size = np.array(header.cella.tolist()) / cells
+        return {"voxel_size": voxel_size, "origin": np.array(header.origin.tolist())}
 
     def geometry(self) -> Geometry | None:
         """The offsets come from the origin, or if that is zero, from the numbers of the first cell."""
@@ -79,13 +84,23 @@ class MrcSource(ForeignRawSource, Located):
             axes.append(Dimension("xyz"[axis], *((scale, offset, "angstrom") if scale else ())))
         axes = axes[-len(self.layout.shape) :]
         angles = [angle or 90 for angle in header.cellb.tolist()]
-        return from_dimensions(
-            axes, UnitCell([a.name for a in axes], by_start, header.cella.tolist(), angles)
-        )
+        cell = UnitCell([axis.name for axis in axes], by_start, header.cella.tolist(), angles)
+        return from_dimensions(axes, cell)
 
 
-def describe_in(header: Any, geometry: Geometry) -> None:
-    """Fill in a new header. Lengths are converted to angstrom, unless their unit is unknown."""
+def describe(file: Any, geometry: Geometry | None, attrs: Mapping[str, Any]) -> None:
+    """Fill in a new file's header. The attributes count only if the geometry has no scale."""
+    if geometry:
+        _place(file.header, geometry)
+    if not (geometry and any(geometry.scale)):
+        if "voxel_size" in attrs:
+            file.voxel_size = tuple(np.broadcast_to(attrs["voxel_size"], 3).tolist())
+        if "origin" in attrs:
+            file.header.origin = tuple(attrs["origin"])
+
+
+def _place(header: Any, geometry: Geometry) -> None:
+    """Lengths are converted to angstrom, unless their unit is unknown."""
     axes, cell = along_xyz(geometry), geometry._cell
     factors = [factor(axis.unit, "angstrom") or 1 for axis in axes]
     scale, offset = np.array([(axis.scale or 0, axis.offset or 0) for axis in axes]).T * factors
@@ -102,6 +117,29 @@ def describe_in(header: Any, geometry: Geometry) -> None:
         header.nxstart, header.nystart, header.nzstart = starts.round()[order]
     else:
         header.origin = tuple(offset)
+
+
+class Statistics:
+    """Those for a new header, taken as the blocks pass. They stay unknown unless all is real and finite."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[float, ...]] = []
+
+    @np.errstate(all="ignore")
+    def add(self, data: Array) -> None:
+        if data.dtype.kind != "c":
+            moments = data.mean(dtype=float), data.var(dtype=float)
+            self._blocks.append((data.size, data.min(), data.max(), *moments))
+
+    def write(self, file: JointFile, ranks: Ranks) -> None:
+        """Collective."""
+        blocks = np.array(sorted(block for own in ranks.gather(self._blocks) for block in own), float)
+        if len(blocks) and np.isfinite(blocks).all():
+            sizes, lows, highs, means, variances = blocks.T
+            mean = np.average(means, weights=sizes)
+            spread = np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5
+            file.write(_EXTREMES, struct.pack("=3f", lows.min(), highs.max(), mean))
+            file.write(_SPREAD, struct.pack("=f", spread))
 
 
 def _byte_order(mrcfile: Any, raw: bytes, size: int) -> str:

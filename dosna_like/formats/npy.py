@@ -10,11 +10,15 @@ from dosna_like._base.errors import CorruptDataError
 from dosna_like._base.grid import KIB, Array, Region, Shape
 from dosna_like._graph.layouts import check_stored, found_layout
 from dosna_like.formats.foreign import ForeignRawSource
+from dosna_like.formats.paths import Candidate
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
-MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 32 * KIB  # More than NumPy parses.
+
+
+def is_npy(found: Candidate) -> bool:
+    return found.head.startswith(b"\x93NUMPY")
 
 
 def parse(file: File) -> Source:

@@ -8,6 +8,8 @@ import numpy as np
 from dosna_like._base.geometry import Dimension, Geometry, from_dimensions
 from dosna_like.formats.units import long_name, unit_of
 
+_TYPES = {"t": "time", "time": "time", "c": "channel", "s": "channel", "channel": "channel"}
+
 
 def pyramid_in(attrs: Mapping[str, Any]) -> Any:
     """The first of a group's multiscale images, or None."""
@@ -25,27 +27,18 @@ def read_geometry(pyramid: Any, path: str) -> Geometry | None:
     scale, offset = np.ones(len(listed)), np.zeros(len(listed))
     for step in (*level.get("coordinateTransformations", ()), *pyramid.get("coordinateTransformations", ())):
         factor = step["scale"] if step["type"] == "scale" else 1
-        scale, offset = (
-            scale * factor,
-            offset * factor + (step["translation"] if step["type"] == "translation" else 0),
-        )
-    return from_dimensions(
-        [
-            Dimension(
-                axis["name"], *(() if axis.get("type") == "channel" else (a, b, long_name(axis.get("unit"))))
-            )
-            for axis, a, b in zip(listed, scale, offset, strict=True)
-        ]
-    )
+        shift = step["translation"] if step["type"] == "translation" else 0
+        scale, offset = scale * factor, offset * factor + shift
+    axes = []
+    for axis, step, start in zip(listed, scale, offset, strict=True):
+        located = Dimension(axis["name"], step, start, long_name(axis.get("unit")))
+        axes.append(Dimension(axis["name"]) if axis.get("type") == "channel" else located)
+    return from_dimensions(axes)
 
 
 def axis_types(axes: Sequence[Dimension]) -> list[str | None]:
     """The last three that are neither time nor channel are space."""
-    types: list[str | None] = [{"t": "time", "time": "time"}.get(a.name or "") for a in axes]
-    types = [
-        "channel" if axis.name in ("c", "s", "channel") else kind
-        for axis, kind in zip(axes, types, strict=True)
-    ]
+    types = [_TYPES.get(axis.name or "") for axis in axes]
     for place in [place for place, kind in enumerate(types) if kind is None][-3:]:
         types[place] = "space"
     if types.count("space") < 2 or types.count("time") > 1 or types.count("channel") + types.count(None) > 1:
@@ -62,19 +55,11 @@ def group_attrs(levels: Sequence[Sequence[Dimension]], method: str) -> dict[str,
     for axis, kind in zip(levels[0], axis_types(levels[0]), strict=True):
         unit = unit_of(axis.unit)
         fits = unit and kind == ("time" if unit.is_time else "space")
-        axes.append(
-            {"name": axis.name}
-            | ({"type": kind} if kind else {})
-            | ({"unit": unit.name} if unit and fits else {})
-        )
-    datasets = [
-        {
-            "path": str(number),
-            "coordinateTransformations": [
-                {"type": "scale", "scale": [axis.scale for axis in level]},
-                {"type": "translation", "translation": [axis.offset for axis in level]},
-            ],
-        }
-        for number, level in enumerate(levels)
-    ]
+        fields = {"name": axis.name, "type": kind, "unit": unit.name if unit and fits else None}
+        axes.append({name: value for name, value in fields.items() if value})
+    datasets = []
+    for number, level in enumerate(levels):
+        scale = {"type": "scale", "scale": [axis.scale for axis in level]}
+        translation = {"type": "translation", "translation": [axis.offset for axis in level]}
+        datasets.append({"path": str(number), "coordinateTransformations": [scale, translation]})
     return {"ome": {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets, "type": method}]}}

@@ -1,13 +1,16 @@
 """From a path, a glob or a list to the files that are meant."""
 
+import functools
 import glob
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
 
 from dosna_like._base.errors import warn
+from dosna_like.io.files import File
 from dosna_like.io.publishing import set_aside
 from dosna_like.io.urls import is_s3, refuse_keys
 
@@ -16,6 +19,28 @@ Paths: TypeAlias = Path | Iterable[Path]
 
 _WHOLE = re.compile("([0-9]+)")
 _SIGNED_DECIMAL = re.compile(r"((?:(?<![^\W_])-)?[0-9]+(?:\.[0-9]+)?)")
+
+
+@dataclass
+class Candidate:
+    """A file or a folder, of which each format says whether it can open it."""
+
+    path: str
+    key: str | None
+    alone: bool = True
+    """False for a member of a join."""
+
+    @functools.cached_property
+    def file(self) -> File:
+        if not os.path.isfile(self.path):
+            hint = "; give the key as a second argument" if "::" in self.path else ""
+            raise FileNotFoundError(f"there is no file {self.path}{hint}")
+        return File(self.path)
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        """The first bytes. A folder has none."""
+        return b"" if os.path.isdir(self.path) else self.file.open().read(0, 1024)
 
 
 def natural(paths: Iterable[str]) -> list[str]:

@@ -363,7 +363,7 @@ def test_a_job_that_wakes_after_another_took_over_changes_nothing(bucket, resume
     make = make if resumed else f"dn.asdataset(np.ones(4), chunks=1).map(func, dtype='i8').export({url!r})"
     other = f"pool, func = dn.Cluster({bucket!r})['p'], lambda _: [2]\nx = {make}\nif x: x[:] = 2"
     turns = iter([other])
-    impatient = "from dosna_like._system import leases\nleases._term, leases.Lease._keep = lambda: -1, id\n"
+    impatient = "from dosna_like.io.s3 import leases\nleases._term, leases.Lease._keep = lambda: -1, id\n"
 
     def func(_):
         for code in turns:
@@ -386,6 +386,22 @@ def test_an_overwrite_that_fails_late_leaves_the_new_array(bucket, proxy, monkey
     dn.open(str(caught.value).split()[-1]).export(url, overwrite=True)
     assert_same(dn.open(url)[...], DATA + 1)
     assert blobs(url).entries() == ["c/", "zarr.json"]
+
+
+def test_writes_to_a_pool_that_is_then_deleted_leave_nothing_to_flush(bucket):
+    with dn.Cluster(bucket) as cluster:
+        other, x = dn.Cluster(bucket), cluster.create_pool("p").create_dataset("x", (4,), "i4", chunks=2)
+        x[0] = 1
+        run(f"dn.Cluster({bucket!r}).del_pool('p')")
+    assert list(other) == [] and blobs(bucket).keys() == ["p/zarr.json"]
+
+
+def test_a_pool_is_deleted_although_the_reply_is_lost(bucket, monkeypatch):
+    cluster, swap = dn.Cluster(bucket), S3Blobs.swap
+    cluster.create_pool("p").create_dataset("x", data=DATA)
+    monkeypatch.setattr(S3Blobs, "swap", lambda *given: swap(*given) and False)
+    cluster.del_pool("p")
+    assert blobs(bucket).keys() == ["p/zarr.json"]
 
 
 def test_pools_and_users_groups_do_not_replace_each_other(bucket, tmp_path):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dosna_like._base.errors import DatasetNotFoundError, Error, listing, require, warn
-from dosna_like.formats.joined_attrs import shared_attrs
+from dosna_like.formats.joined import shared_attrs
 from dosna_like.formats.tiff.directories import damaged, directory_offsets
 from dosna_like.io.files import File
 
@@ -83,9 +83,8 @@ class Catalogue:
         """Those in the description of each series, or else in ImageJ's of the whole file."""
         if id(series[0]) not in self._shaped:
             return dict(self.tif.imagej_metadata or {})
-        named = [
-            (f"series {n} of {self._file.path}", self._shaped[id(each)]) for n, each in enumerate(series)
-        ]
+        path = self._file.path
+        named = [(f"series {n} of {path}", self._shaped[id(each)]) for n, each in enumerate(series)]
         return {name: value for name, value in shared_attrs(named).items() if name != "shape"}
 
     def _is_own(self, page: Any) -> bool:

@@ -1,13 +1,17 @@
-"""Reading the chunks of a Zarr array, with many requests under way where each takes long."""
+"""Reading and writing the chunks of a Zarr array, with many requests under way where each takes long."""
 
+import contextlib
 import functools
+import threading
+from concurrent import futures
+from typing import Self
 
 import google_crc32c
 import imagecodecs
 import numpy as np
 
 from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import Array, Overlap, Region, Shape, at, extent
+from dosna_like._base.grid import MIB, Array, Overlap, Region, Shape, at, extent
 from dosna_like._base.spans import copy_rows
 from dosna_like._graph.chunked import ChunkedSource, Prefetching
 from dosna_like._system.threads import in_worker, overlapped
@@ -17,6 +21,7 @@ from dosna_like.io.coherence import Moment
 from dosna_like.storage import Layout
 
 _REMEMBERED = 4096
+_UNDER_WAY = 128 * MIB
 _ABSENT = (1 << 64) - 1  # In a shard's index.
 
 
@@ -106,13 +111,10 @@ class ZarrChunks(ChunkedSource, Prefetching):
 
     def tile(self, number: int, keep: bool = True) -> Array:
         cache, known = self.cache, None if self.cache.private else self._fetched.get(number)
-        fresh = known and known[0].holds(self.eager)
-        if (
-            known
-            and fresh
-            and (found := self._fill if known[1] is None else cache.find(known[1])) is not None
-        ):
-            return found
+        if known and known[0].holds(self.eager):
+            found = self._fill if known[1] is None else cache.find(known[1])
+            if found is not None:
+                return found
         if cache.private or not keep:
             return super().tile(number, keep)
         now, stored = Moment.now(), self._fetch(number)
@@ -150,3 +152,54 @@ class ZarrChunks(ChunkedSource, Prefetching):
 def _fingerprint(stored: bytes) -> tuple[int, int, int]:
     """A chunk may end in either of these checksums, and that one is then the same for any content."""
     return len(stored), imagecodecs.deflate_crc32(stored), google_crc32c.value(stored)
+
+
+class ChunkWriter:
+    """One rank's part in filling a new array. What goes to S3 is sent while the next blocks are computed."""
+
+    def __init__(self, array: ZarrChunks) -> None:
+        self._array, self._lock = array, threading.Lock()
+        self._senders = futures.ThreadPoolExecutor(array.in_flight, "dosna_like")
+        self._sending: set[futures.Future[None]] = set()
+        self._most = max(2, min(2 * array.in_flight, _UNDER_WAY // array.layout.chunk_nbytes))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close() if kind else self.finish()
+
+    def write(self, region: Region, data: Array) -> None:
+        """Whole chunks."""
+        array, layout = self._array, self._array.layout
+        put = array.blobs.put_new if array.in_flight == 1 else self._send
+        for number, inner, outer in array.tiling.pieces(region):
+            tile = at(data, outer)
+            if extent(inner) != layout.chunks:
+                tile, inside = np.full(layout.chunks, layout.fillvalue, layout.dtype), tile
+                tile[inner] = inside
+            put(array.key(number), array.encoding.encode(tile))
+
+    def _send(self, key: str, stored: bytes) -> None:
+        with self._lock:
+            if len(self._sending) >= self._most:
+                self._collect(futures.FIRST_COMPLETED)
+            self._sending.add(self._senders.submit(self._array.blobs.put_new, key, stored))
+
+    def _collect(self, until: str) -> None:
+        """A request that has failed stays, so that each later call raises too."""
+        for request in futures.wait(self._sending, return_when=until).done:
+            request.result()
+            self._sending.remove(request)
+
+    def finish(self) -> None:
+        """Wait until all that this rank has written is stored."""
+        try:
+            self._collect(futures.FIRST_EXCEPTION)
+        finally:
+            self._senders.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        """After an error. What was written is still stored if it can be, for a job that resumes."""
+        with contextlib.suppress(Exception):
+            self.finish()

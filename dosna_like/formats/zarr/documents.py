@@ -14,7 +14,7 @@ from dosna_like.storage import Layout
 
 DOCUMENT = "zarr.json"
 _ZSTD_BLOCK = 1 << 19  # Blosc sets zstd up anew for each block, and its own choice is smaller.
-CHECKSUM = {"name": "crc32c"}
+_CHECKSUM = {"name": "crc32c"}
 
 
 def as_text(document: Document) -> bytes:
@@ -88,23 +88,17 @@ def portable_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def blosc(name: str, level: int, itemsize: int, blocksize: int = 0) -> Document:
     typesize = itemsize if itemsize < 256 else 1
-    settings = {
-        "cname": name,
-        "clevel": level,
-        "shuffle": "shuffle",
-        "typesize": typesize,
-        "blocksize": blocksize,
-    }
+    settings = dict(cname=name, clevel=level, shuffle="shuffle", typesize=typesize, blocksize=blocksize)
     return {"name": "blosc", "configuration": settings}
 
 
 def codecs_for(compression: str | None, level: int | None, itemsize: int) -> list[Document]:
     """Blosc's levels end at 9. Its level n is zstd's level 2n - 1, and LZ4's acceleration 10 - n."""
     if compression is None:
-        return [CHECKSUM]
+        return [_CHECKSUM]
     assert level is not None
     if compression == "gzip":
-        return [{"name": "gzip", "configuration": {"level": level}}, CHECKSUM]
+        return [{"name": "gzip", "configuration": {"level": level}}, _CHECKSUM]
     if compression == "zstd":
-        return [blosc("zstd", min(9, (level + 1) // 2), itemsize, _ZSTD_BLOCK), CHECKSUM]
-    return [blosc("lz4", max(1, 10 - level), itemsize), CHECKSUM]
+        return [blosc("zstd", min(9, (level + 1) // 2), itemsize, _ZSTD_BLOCK), _CHECKSUM]
+    return [blosc("lz4", max(1, 10 - level), itemsize), _CHECKSUM]

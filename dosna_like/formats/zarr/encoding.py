@@ -82,11 +82,8 @@ class Encoding:
             raise ValueError(f"it decodes to {len(data)} bytes instead of {nbytes}")
         if not self.order:
             return data.view(self.dtype).reshape(self.tile)
-        return (
-            data.view(self.dtype)
-            .reshape([self.tile[n] for n in self.order])
-            .transpose(np.argsort(self.order))
-        )
+        cells = data.view(self.dtype).reshape([self.tile[axis] for axis in self.order])
+        return cells.transpose(np.argsort(self.order))
 
 
 def without_checksum(stored: bytes) -> Array:

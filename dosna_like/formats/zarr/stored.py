@@ -1,12 +1,13 @@
 """The arrays of the `zarr` backend: plain Zarr 3, with one attribute for what Zarr has no place for."""
 
 import base64
+import bisect
 import dataclasses
-import functools
+import itertools
 import json
 import uuid
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,13 +16,11 @@ from dosna_like._base.errors import CorruptDataError
 from dosna_like._base.geometry import GEOMETRY_ATTR, from_text
 from dosna_like._base.grid import Tiling
 from dosna_like._graph.layouts import check_chunk_size, found_layout
-from dosna_like.formats.json_attrs import as_json
+from dosna_like.formats.json_attrs import as_json, exact_form, exact_value, type_as_json, type_from_json
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ZarrChunks
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.encoding import Document, encoding_of
-from dosna_like.formats.zarr.ranges import Ranges
-from dosna_like.formats.zarr.typed_attrs import exact_form, exact_value, type_as_json, type_from_json
 from dosna_like.io.blobs import Blob, Blobs
 from dosna_like.storage import Layout
 
@@ -31,52 +30,96 @@ NOTE = "dosna_like_store"
 """The name of our attribute."""
 
 
-def new_document(layout: Layout, attrs: Mapping[str, Any]) -> Document:
-    """That of an array with every chunk written."""
-    note = {
-        "format": FORMAT,
-        "id": uuid.uuid4().hex,
-        "dtype": type_as_json(layout.dtype),
-        "compression": [layout.compression, layout.compression_opts],
-        "growing": layout.growing,
-        "forms": {},
-        "written": str(Ranges().joined([range(len(Tiling(layout.shape, layout.chunks)))])),
-        "shrinks": 0,
-    }
-    codecs = documents.codecs_for(layout.compression, layout.compression_opts, layout.dtype.itemsize)
-    return with_attrs(documents.array_document(layout, codecs, {NOTE: note}), attrs)
+class Ranges(NamedTuple):
+    """A set of chunk numbers, as the ascending starts and stops of its runs. As text, "0:100,105:106"."""
+
+    edges: tuple[int, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Ranges":
+        edges = tuple(map(int, text.replace(":", ",").split(","))) if text else ()
+        if len(edges) % 2 or any(a >= b for a, b in itertools.pairwise(edges)):
+            raise ValueError(f"{text[:40]!r} is no list of ranges")
+        return cls(edges)
+
+    def __str__(self) -> str:
+        return ",".join(f"{run.start}:{run.stop}" for run in self.runs())
+
+    def runs(self) -> list[range]:
+        return list(map(range, self.edges[::2], self.edges[1::2]))
+
+    def has(self, number: int) -> bool:
+        return bool(bisect.bisect(self.edges, number) % 2)
+
+    def joined(self, runs: Iterable[range]) -> "Ranges":
+        edges: list[int] = []
+        for run in sorted(filter(None, (*self.runs(), *runs)), key=lambda run: run.start):
+            if edges and run.start <= edges[-1]:
+                edges[-1] = max(edges[-1], run.stop)
+            else:
+                edges += run.start, run.stop
+        return Ranges(tuple(edges))
+
+    def below(self, stop: int) -> "Ranges":
+        return Ranges().joined(range(run.start, min(run.stop, stop)) for run in self.runs())
 
 
-def with_attrs(document: Document, changes: Mapping[str, Any]) -> Document:
-    """None removes an attribute."""
-    if NOTE in changes:
-        raise ValueError(f"the attribute {NOTE!r} is reserved by the zarr backend; choose another name")
-    attrs, document = document["attributes"], dict(document)
-    kept, forms = (
-        {n: x for n, x in each.items() if n not in changes} for each in (attrs, attrs[NOTE]["forms"])
-    )
-    kept |= {name: as_json(value) for name, value in changes.items() if value is not None}
-    forms |= {name: exact_form(value) for name, value in changes.items() if not isinstance(value, str | None)}
-    if GEOMETRY_ATTR in changes:
-        document.pop("dimension_names", None)
-        text = changes[GEOMETRY_ATTR]
-        if (geometry := text and from_text(text, tuple(document["shape"]))) and any(geometry.names):
-            document["dimension_names"] = list(geometry.names)
-    return document | {"attributes": kept | {NOTE: attrs[NOTE] | {"forms": forms}}}
+class Metadata:
+    """The `zarr.json` of a dataset. Those methods that give bytes give the text of a changed one."""
 
+    def __init__(self, document: Document) -> None:
+        self.document, self._attrs = document, dict(document["attributes"])
+        self.note = self._attrs.pop(NOTE)
+        self.written = Ranges.parse(self.note.get("written", ""))
+        self.shrinks: int | None = self.note.get("shrinks")
+        """None in version 1, which records neither that nor the chunks that are written."""
 
-def with_note(document: Document, **changes: object) -> Document:
-    """An array of version 1 has none of these fields, and stays as it is."""
-    attrs = document["attributes"]
-    kept = {name: value for name, value in changes.items() if name in attrs[NOTE]}
-    return document | {"attributes": attrs | {NOTE: attrs[NOTE] | kept}}
+    @classmethod
+    def new(cls, layout: Layout, attrs: Mapping[str, Any]) -> bytes:
+        """For an array with every chunk written."""
+        note = {
+            "format": FORMAT,
+            "id": uuid.uuid4().hex,
+            "dtype": type_as_json(layout.dtype),
+            "compression": [layout.compression, layout.compression_opts],
+            "growing": layout.growing,
+            "forms": {},
+            "written": str(Ranges().joined([range(len(Tiling(layout.shape, layout.chunks)))])),
+            "shrinks": 0,
+        }
+        codecs = documents.codecs_for(layout.compression, layout.compression_opts, layout.dtype.itemsize)
+        return cls(documents.array_document(layout, codecs, {NOTE: note})).with_attrs(attrs)
 
+    def attrs(self) -> dict[str, Any]:
+        return {name: self.attr(name) for name in self._attrs}
 
-def written_in(document: Document) -> Ranges:
-    return _parsed(document["attributes"][NOTE].get("written", ""))
+    def attr(self, name: str) -> Any:
+        plain = json.loads(json.dumps(self._attrs[name]))  # The caller may change its lists.
+        return exact_value(plain, self.note["forms"].get(name))
 
+    def with_attrs(self, changes: Mapping[str, Any]) -> bytes:
+        """None removes an attribute."""
+        if NOTE in changes:
+            raise ValueError(f"the attribute {NOTE!r} is reserved by the zarr backend; choose another name")
+        attrs = {name: plain for name, plain in self._attrs.items() if name not in changes}
+        attrs |= {name: as_json(value) for name, value in changes.items() if value is not None}
+        forms = {name: form for name, form in self.note["forms"].items() if name not in changes}
+        forms |= {name: exact_form(x) for name, x in changes.items() if not isinstance(x, str | None)}
+        document: Document = self.document | {"attributes": attrs | {NOTE: self.note | {"forms": forms}}}
+        if GEOMETRY_ATTR in changes:
+            document.pop("dimension_names", None)
+            text = changes[GEOMETRY_ATTR]
+            if (geometry := text and from_text(text, tuple(document["shape"]))) and any(geometry.names):
+                document["dimension_names"] = list(geometry.names)
+        return documents.as_text(document)
 
-_parsed = functools.lru_cache(16)(Ranges.parse)
+    def with_chunks(self, written: Ranges, length: int | None = None) -> bytes:
+        """With these chunks recorded, and perhaps another length."""
+        old, note = self.document["shape"], self.note
+        shape = old if length is None else [length, *old[1:]]
+        if self.shrinks is not None:
+            note = note | {"written": str(written), "shrinks": self.shrinks + (shape < old)}
+        return documents.as_text(self.document | {"shape": shape, "attributes": self._attrs | {NOTE: note}})
 
 
 def is_stored(blob: Blob | None) -> bool:
@@ -96,20 +139,17 @@ def check_format(url: str, number: object, latest: int = FORMAT) -> None:
 
 def _layout(url: str, document: Document) -> Layout:
     note, plain = document["attributes"][NOTE], document["fill_value"]
-    check_format(url, note["format"])
-    dtype, chunks = (
-        type_from_json(note["dtype"]),
-        tuple(document["chunk_grid"]["configuration"]["chunk_shape"]),
-    )
+    dtype = type_from_json(note["dtype"])
+    chunks = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
     check_chunk_size(url, chunks, dtype.itemsize)
     if dtype.hasobject or documents.stored_type(dtype) != document["data_type"]:
         raise TypeError(f"its data_type is not the {dtype} that its attribute {NOTE} names")
     if not isinstance(document["data_type"], str):
         fill = np.frombuffer(base64.b64decode(plain).ljust(dtype.itemsize, b"\0"), dtype)[0]
+    elif dtype.kind == "c":
+        fill = complex(*map(float, plain))
     else:
-        fill = (
-            complex(*map(float, plain)) if dtype.kind == "c" else float(plain) if dtype.kind == "f" else plain
-        )
+        fill = float(plain) if dtype.kind == "f" else plain
     layout = found_layout(url, document["shape"], dtype, chunks, fill, *note["compression"])
     return dataclasses.replace(layout, chunks=chunks, growing=bool(note["growing"]))
 
@@ -120,8 +160,8 @@ class StoredArray(ZarrChunks):
     def __init__(self, blobs: Blobs, blob: Blob | None = None, version: str | None = None) -> None:
         """`blob` is its `zarr.json`, if the caller has read that."""
         self.blobs, self.version = blobs, version
-        self._latest: tuple[bytes, Document] = b"", {}
-        document = self.document_in(blob or blobs.get(DOCUMENT))
+        self._latest: tuple[Blob, Metadata] | None = None
+        document = self.metadata_in(blob or blobs.get(DOCUMENT)).document
         try:
             layout = _layout(blobs.url, document)
             encoding = encoding_of(document, layout.dtype)
@@ -137,30 +177,29 @@ class StoredArray(ZarrChunks):
     def _unreadable(self, reason: object) -> CorruptDataError:
         return CorruptDataError(f"{self.blobs.url} has damaged Zarr metadata: {reason}")
 
-    def document_in(self, blob: Blob | None) -> Document:
+    def metadata_in(self, blob: Blob | None) -> Metadata:
         """Raises unless the blob describes this version."""
-        text, document = self._latest
-        if blob and blob.data == text and document:
-            return document
+        if blob and (latest := self._latest) and blob.data == latest[0].data:
+            return latest[1]
         try:
             document = json.loads(blob.data) if blob else {}
-            version = document["attributes"][NOTE]["id"] if is_stored(blob) else None
-            if version and document["attributes"][NOTE].get("format") == FORMAT:
-                written_in(document)
+            note = document["attributes"][NOTE] if is_stored(blob) else None
+            if not blob or note is None or self.version not in (None, note["id"]):
+                raise FileNotFoundError(
+                    f"{self.blobs.url} has been replaced or deleted since this handle was made; open it again"
+                )
+            check_format(self.blobs.url, note["format"])
+            self.version, self._latest = note["id"], (blob, metadata := Metadata(document))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._unreadable(error) from None
-        if not blob or version is None or self.version not in (None, version):
-            raise FileNotFoundError(
-                f"{self.blobs.url} has been replaced or deleted since this handle was made; open it again"
-            )
-        self.version, self._latest = version, (blob.data, document)
-        return document
+        return metadata
 
-    def document(self) -> Document:
-        return self.document_in(self.blobs.get(DOCUMENT))
+    def metadata(self, fresh: bool = True) -> Metadata:
+        """Unless `fresh`, that which was last read."""
+        return self.metadata_in(self.blobs.get(DOCUMENT)) if fresh or not self._latest else self._latest[1]
 
     def check(self) -> None:
-        shape, own = tuple(self.document()["shape"]), self.layout.shape
+        shape, own = tuple(self.metadata().document["shape"]), self.layout.shape
         if shape[:1] < own[:1] or shape[1:] != own[1:]:
             raise OSError(
                 f"{self.blobs.url} has shrunk or changed from {own} to {shape}; call refresh() on it"
@@ -175,27 +214,22 @@ class StoredArray(ZarrChunks):
 
     def was_written(self, number: int) -> bool:
         """As far as the description that was last read says."""
-        return written_in(self._latest[1]).has(number)
+        return self.metadata(fresh=False).written.has(number)
 
     def check_never_written(self, number: int) -> None:
         """For a chunk that is absent. It may have gone with its version, or in a shrink."""
-        self.document()
+        self.metadata()
         if self.was_written(number):
             raise self.damaged(number, f"it was written, but {self.key(number)} has since been deleted")
 
     def attrs(self) -> dict[str, Any]:
-        attrs = json.loads(json.dumps(self.document()["attributes"]))  # The caller may change its lists.
-        forms = attrs.pop(NOTE)["forms"]
-        return {name: exact_value(plain, forms.get(name)) for name, plain in attrs.items()}
+        return self.metadata().attrs()
 
     def attr(self, name: str) -> Any:
-        attrs = self.document()["attributes"]
-        if name == NOTE:
-            raise KeyError(name)
-        return exact_value(json.loads(json.dumps(attrs[name])), attrs[NOTE]["forms"].get(name))
+        return self.metadata().attr(name)
 
     def current_length(self) -> int:
-        return int(self.document()["shape"][0])
+        return int(self.metadata().document["shape"][0])
 
     def at_length(self, length: int) -> Self:
         layout = dataclasses.replace(self.layout, shape=(length, *self.layout.shape[1:]))
@@ -208,7 +242,7 @@ class StoredArray(ZarrChunks):
         try:
             return f"{self.version}:{self.blobs.stamp()}"
         finally:
-            self.document()
+            self.metadata()
 
 
 def _unpickled(blobs: Blobs, version: str, shape: tuple[int, ...]) -> StoredArray:

@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from dosna_like._base.errors import AlreadyExistsError
-from dosna_like._comm import Group
 from dosna_like._system.threads import overlapped
 from dosna_like.formats.zarr.catalog import is_catalog
-from dosna_like.formats.zarr.documents import DOCUMENT
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.encoding import Document
 from dosna_like.formats.zarr.nodes import DESCRIPTIONS
 from dosna_like.formats.zarr.stored import is_stored
 from dosna_like.io.blobs import Blobs
@@ -55,20 +55,17 @@ def check_prefix(target: S3Blobs, overwrite: bool) -> bool:
 
 
 class Upload:
-    """Each method is collective. Rank 0 holds the lease."""
+    """One rank holds the lease, and calls these methods."""
 
-    def __init__(self, group: Group, target: S3Blobs, overwrite: bool) -> None:
-        self._group, self._target, self._overwrite = group, target, overwrite
+    def __init__(self, target: S3Blobs, overwrite: bool) -> None:
+        self._target, self._overwrite = target, overwrite
         self._lease: Lease | None = None
         self._draft, self._replaces = "", False
         self._only_copy = False
         """Whether the old array has given way to the draft, which is not yet in its place."""
 
-    def begin(self) -> S3Blobs:
-        """Where to write."""
-        return self._target.at(self._group.first(self._claim))
-
-    def _claim(self) -> str:
+    def begin(self) -> str:
+        """The key under which to write."""
         target = self._target
         check_prefix(target, self._overwrite)
         self._lease = Lease.take(target)
@@ -85,24 +82,19 @@ class Upload:
             self._lease.check_held()
             overlapped(action, keys[first : first + _BATCH], self._target.in_flight)
 
-    def publish(self, document: bytes) -> None:
-        self._group.first(lambda: self._publish(document))
-
-    def _publish(self, document: bytes) -> None:
-        target, own = self._target, f"{self._draft}/"
+    def publish(self, document: Document) -> None:
+        target, own, text = self._target, f"{self._draft}/", as_text(document)
         keys = [key for key in target.keys() if not key.startswith((LEASE, TRIAL))]  # noqa: SIM118
-        new, old = (
-            [key.removeprefix(own) for key in keys if key.startswith(own)],
-            [key for key in keys if not key.startswith(own)],
-        )
+        new = [key.removeprefix(own) for key in keys if key.startswith(own)]
+        old = [key for key in keys if not key.startswith(own)]
         if self._replaces:
-            self._for_each(lambda key: target.put(key, document), [own + DOCUMENT])
+            self._for_each(lambda key: target.put(key, text), [own + DOCUMENT])
             self._only_copy = True
         try:
             self._for_each(target.delete, [key for key in old if key.endswith(DESCRIPTIONS)])
             self._for_each(target.delete, [key for key in old if not key.endswith(DESCRIPTIONS)])
             self._for_each(lambda key: target.copy(own + key, key), new)
-            self._for_each(lambda key: target.put(key, document), [DOCUMENT])
+            self._for_each(lambda key: target.put(key, text), [DOCUMENT])
         except OSError as error:
             if self._only_copy:
                 raise OSError(f"{error}; the new array is whole at {target.url}/{self._draft}") from None
@@ -116,8 +108,6 @@ class Upload:
         lease.stop()
         with contextlib.suppress(OSError):
             if self._draft and not self._only_copy:
-                draft = self._target.at(self._draft)
-                draft.delete(DOCUMENT)
-                draft.delete(*draft.keys())
+                self._target.at(self._draft).clear(first=DOCUMENT)
             if lease.release() and (self._target.get(DOCUMENT) or not _other_entries(self._target)):
                 self._target.delete(LEASE)

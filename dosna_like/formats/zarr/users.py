@@ -23,7 +23,7 @@ from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.encoding import Encoding, encoding_of
 from dosna_like.formats.zarr.stored import NOTE, StoredArray, is_stored
 from dosna_like.formats.zarr.uploading import whole_draft
-from dosna_like.io.blobs import Blob, Blobs
+from dosna_like.io.blobs import Blobs
 from dosna_like.io.coherence import Moment
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import S3Blobs
@@ -33,8 +33,9 @@ from dosna_like.storage import Source
 def open_zarr(root: Blobs, key: str | None) -> Source:
     """Without a key, a group must hold exactly one array, or a pyramid, whose finest level is meant."""
     blob = root.get(DOCUMENT)
-    if key is None and (ours := _of_a_store(root, blob)):
-        return ours
+    if key is None and is_stored(blob):
+        with contextlib.suppress(CorruptDataError):  # People copy our attribute to arrays of their own.
+            return StoredArray(root, blob)
     if isinstance(root, S3Blobs) and (found := _in_a_pool(root, key, described=blob is not None)):
         return StoredArray(found)
     try:
@@ -45,13 +46,6 @@ def open_zarr(root: Blobs, key: str | None) -> Source:
         with contextlib.suppress(PermissionError):
             root = whole_draft(root) or root
     return _opened(UsersArray(root, key))  # The job that was replacing it may have finished.
-
-
-def _of_a_store(blobs: Blobs, blob: Blob | None) -> Source | None:
-    """Our attribute proves nothing by itself, since people copy attributes to arrays of their own."""
-    with contextlib.suppress(CorruptDataError):
-        return StoredArray(blobs, blob) if is_stored(blob) else None
-    return None
 
 
 def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> S3Blobs | None:
@@ -76,52 +70,37 @@ class UsersArray:
     def __init__(self, root: Blobs, key: str | None, folder: Folder | None = None) -> None:
         self._root, self._key, self.url = root, key, root.url
         self._folder = None if isinstance(root, S3Blobs) else folder or Folder(root.url)
-        self._check_folder()
+        if folder:
+            folder.check()
         array, path = nodes.find_array(root, key)
-        self.array, self.blobs = array, root.at(path)
+        self.array, self.blobs, self.encoding = array, root.at(path), _encoding_of(array)
         self._name = ".zarray" if array.metadata.zarr_format == 2 else DOCUMENT
         check_chunk_size(self.url, array.chunks, array.dtype.itemsize)
-        chunks = [max(1, n) for n in array.chunks]
-        self.layout = found_layout(self.url, array.shape, array.dtype, chunks, array.fill_value)
+        self.tile = tuple(max(1, n) for n in array.chunks)
+        self.layout = found_layout(self.url, array.shape, array.dtype, self.tile, array.fill_value)
         self._text, self._checked = self._description(), Moment.now()
-        self.encoding = self._encoding()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UsersArray, (self._root, self._key, self._folder)
-
-    def _check_folder(self) -> None:
-        if self._folder:
-            self._folder.check()
 
     def _description(self) -> bytes | None:
         """None from the start if only a group's consolidated metadata describes the array."""
         blob = self.blobs.get(self._name)
         return blob.data if blob else None
 
-    def _encoding(self) -> Encoding | None:
-        dtype = self.array.dtype
-        document = json.loads(json.dumps(self.array.metadata.to_dict() | {"fill_value": 0}, default=_plain))
-        return encoding_of(document, dtype) if dtype.kind in "biufc" else None
-
     def check(self) -> None:
-        self._check_folder()
+        if self._folder:
+            self._folder.check()
         self._checked = Moment.now()
-        if (text := self._description()) != self._text:
-            if text is None:
-                raise FileNotFoundError(f"{self.url} has been replaced or deleted since it was opened")
-            before, self.array = self.array, nodes.find_array(self._root, self._key)[0]
-            try:
-                check_only_grown(self.url, self.layout, self.array.shape, self.array.dtype)
-                if self._encoding() != self.encoding or repr(self.array.fill_value) != repr(
-                    before.fill_value
-                ):
-                    raise OSError(
-                        f"{self.url} has got other chunks or codecs since it was opened; open it again"
-                    )
-            except OSError:
-                self.array = before
-                raise
-            self._text = text
+        if (text := self._description()) == self._text:
+            return
+        if text is None:
+            raise FileNotFoundError(f"{self.url} has been replaced or deleted since it was opened")
+        array = nodes.find_array(self._root, self._key)[0]
+        check_only_grown(self.url, self.layout, array.shape, array.dtype)
+        if _encoding_of(array) != self.encoding or repr(array.fill_value) != repr(self.array.fill_value):
+            raise OSError(f"{self.url} has got other chunks or codecs since it was opened; open it again")
+        self.array, self._text = array, text
 
     def check_if_due(self) -> None:
         if not self.blobs.remote or not self._checked.holds(eager=False):
@@ -138,6 +117,11 @@ class UsersArray:
             if pyramid:
                 yield pyramid, posixpath.relpath(self.blobs.url, group.url)
             group = group.parent()
+
+
+def _encoding_of(array: Any) -> Encoding | None:
+    document = json.loads(json.dumps(array.metadata.to_dict() | {"fill_value": 0}, default=_plain))
+    return encoding_of(document, array.dtype) if array.dtype.kind in "biufc" else None
 
 
 def _plain(value: Any) -> Any:
@@ -203,7 +187,7 @@ class _ThroughZarr(_OfAUser):
 
     def __init__(self, opened: UsersArray) -> None:
         self.opened = opened
-        super().__init__(opened.layout, tuple(max(1, n) for n in opened.array.chunks))
+        super().__init__(opened.layout, opened.tile)
 
     def _read(self, region: Region) -> Array:
         self.opened.check_if_due()

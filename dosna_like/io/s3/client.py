@@ -6,8 +6,10 @@ import itertools
 import os
 import random
 import re
+import socket
 import threading
 import time
+import urllib.parse
 from typing import Any
 
 from dosna_like._base.errors import require
@@ -16,29 +18,20 @@ from dosna_like.io.urls import refuse_keys
 MOST_REQUESTS = 32
 """That one process has under way."""
 # A bare 404 may be a reply that was cut short, or a proxy's. It does not say that the object is absent.
-_PASSING = {
-    "404",
-    "RequestTimeout",
-    "SlowDown",
-    "ConditionalRequestConflict",
-    "OperationAborted",
-    "IncompleteBody",
-}
-_WRONG_KEYS = {
-    "InvalidAccessKeyId",
-    "SignatureDoesNotMatch",
-    "ExpiredToken",
-    "InvalidToken",
-    "InvalidTokenId",
-}
+_PASSING = {"404", "RequestTimeout", "SlowDown", "IncompleteBody"}
+_CONTENDED = {"ConditionalRequestConflict", "OperationAborted"}
+_WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
+_WRONG_TOKEN = {"ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _ANSWERS = {"NoSuchKey", "PreconditionFailed", "304", "412", "InvalidRange"}
+_METHODS = {"get_object": "GET", "put_object": "PUT"}
+_HEADERS = {"Range": "Range", "IfMatch": "If-Match", "IfNoneMatch": "If-None-Match"}
 
 
 class Refusal(Exception):
     """An answer that says something about the object: it is absent, or a condition does not hold."""
 
     def __init__(self, code: str) -> None:
-        self.code = code
+        self.is_absent = code == "NoSuchKey"
 
 
 def pause(attempt: int) -> None:
@@ -51,18 +44,9 @@ class Client:
 
     def __init__(self, endpoint_url: str | None, anonymous: bool) -> None:
         botocore = require("botocore", "S3", "s3")
-        from botocore import config, exceptions, handlers, session
-        from urllib3.exceptions import SSLError  # Within a reply's body, botocore lets it pass.
+        from botocore import config, exceptions, handlers, httpsession, session, utils
 
-        from dosna_like.io.s3.direct import DirectRequests
-
-        self._errors, self._room = exceptions, threading.Semaphore(MOST_REQUESTS)
-        self._cut = (
-            exceptions.ConnectionError,
-            exceptions.HTTPClientError,
-            exceptions.IncompleteReadError,
-            SSLError,
-        )
+        self._room = threading.Semaphore(MOST_REQUESTS)
         self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
         seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
         settings = config.Config(
@@ -80,7 +64,7 @@ class Client:
         try:
             found = session.Session()
             self._client = found.create_client("s3", endpoint_url=endpoint_url, config=settings)
-            self._direct = DirectRequests(self._client, None if anonymous else found.get_credentials())
+            self._credentials = None if anonymous else found.get_credentials()
         except exceptions.BotoCoreError as error:
             raise OSError(f"cannot set up a connection to S3: {error}") from None
         # Asking before each body is sent would double the wait for a chunk.
@@ -88,23 +72,37 @@ class Client:
         self.endpoint: str = self._client.meta.endpoint_url
         refuse_keys(endpoint_url=self.endpoint)
         self.honours_conditions = False
+        self._connections = httpsession.URLLib3Session(
+            verify=found.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or True,
+            proxies=utils.get_environ_proxies(self.endpoint),
+            timeout=(settings.connect_timeout, settings.read_timeout),
+            max_pool_connections=MOST_REQUESTS,
+            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+        )
+        self._roots: dict[str, str] = {}
+        """The URL of each bucket; empty if the server wants it addressed or signed in another way."""
 
     def request(self, url: str, operation: str, **parameters: Any) -> dict[str, Any]:
         """The reply, with its body read. `url` is what the request is about."""
-        errors = self._errors
+        from botocore import exceptions as errors
+        from urllib3.exceptions import SSLError  # Within a reply's body, botocore lets it pass.
+
+        cut = errors.ConnectionError, errors.HTTPClientError, errors.IncompleteReadError, SSLError
         for attempt in itertools.count(1):
             try:
                 with self._room:
-                    return self._attempt(operation, parameters, first=attempt == 1)
+                    reply = self._directly(operation, parameters) if attempt == 1 else None
+                    return reply or self._through_client(operation, parameters)
             except errors.ClientError as error:
                 code = error.response["Error"].get("Code", "")
                 status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
                 if code in _ANSWERS:
                     raise Refusal(code) from None
-                if code not in _PASSING and status not in (408, 429) and (status < 500 or status == 501):
+                is_busy = status in (408, 429) or (status >= 500 and status != 501)
+                if not is_busy and code not in _PASSING | _CONTENDED:
                     raise self._refused(url, code, status) from None
                 reason = f"status {status}, {code}"
-            except self._cut as error:
+            except cut as error:
                 if doubt := re.search(r"certificate verify failed[^(]*", str(error)):
                     raise OSError(
                         f"cannot trust {self.endpoint} for {url} ({doubt[0].rstrip('. ')}); "
@@ -123,21 +121,50 @@ class Client:
             pause(attempt)
         raise OSError(errno.EIO, f"{self.endpoint} failed {attempt} times on {url}; the last was: {reason}")
 
-    def _attempt(self, operation: str, parameters: dict[str, Any], first: bool) -> dict[str, Any]:
-        reply = self._direct.send(operation, parameters) if first else None
-        if isinstance(reply, str):
-            raise Refusal(reply)
-        if reply is None:
-            reply = getattr(self._client, operation)(**parameters)
-            reply |= {"Body": reply["Body"].read()} if "Body" in reply else {}
-        return dict(reply)
+    def _through_client(self, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        reply: dict[str, Any] = getattr(self._client, operation)(**parameters)
+        return reply | ({"Body": reply["Body"].read()} if "Body" in reply else {})
+
+    def _directly(self, operation: str, parameters: dict[str, Any]) -> dict[str, Any] | None:
+        """Get or put an object without botocore's client. None for any reply but the few known here.
+
+        The client resolves the endpoint and parses some forty fields anew for each request, which takes more
+        time than decoding a chunk.
+        """
+        from botocore import auth, awsrequest, response
+
+        if operation not in _METHODS or not (root := self._root(bucket := parameters["Bucket"])):
+            return None
+        headers = {header: parameters[name] for name, header in _HEADERS.items() if name in parameters}
+        url, data = root + urllib.parse.quote(parameters["Key"], safe="/~"), parameters.get("Body")
+        request = awsrequest.AWSRequest(_METHODS[operation], url, headers, data, stream_output=True)
+        if self._credentials:
+            keys = self._credentials.get_frozen_credentials()
+            auth.S3SigV4Auth(keys, "s3", self._client.meta.region_name).add_auth(request)
+        reply = self._connections.send(request.prepare())
+        status, found = reply.status_code, reply.headers
+        body = response.StreamingBody(reply.raw, None).read()  # In parts, threads would queue after each.
+        if status in (200, 206) and "ETag" in found and found.get("Content-Length") == str(len(body)):
+            part = {"ContentRange": found["Content-Range"]} if status == 206 else {}
+            return {"Body": body, "ETag": found["ETag"], "ResponseMetadata": {"HTTPHeaders": found}} | part
+        if status in (304, 412) or (status == 404 and b"<Code>NoSuchKey</Code>" in body):
+            raise Refusal("NoSuchKey" if status == 404 else str(status))
+        if status in (301, 307, 400, 403):
+            self._roots[bucket] = ""
+        return None
+
+    def _root(self, bucket: str) -> str:
+        if bucket not in self._roots:
+            url = self._client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "k"})
+            self._roots[bucket] = url.partition("?")[0].removesuffix("k")
+        return self._roots[bucket]
 
     def _refused(self, url: str, code: str, status: int) -> OSError:
         """The server's own text is left out, since it may quote the keys."""
         where = f"{url} at {self.endpoint}"
         if code == "NoSuchBucket":
             return FileNotFoundError(f"there is no bucket for {where}; create it, or check the endpoint")
-        if code in _WRONG_KEYS:
+        if code in _WRONG_KEYS | _WRONG_TOKEN:
             return PermissionError(f"the keys for {where} are wrong or have expired ({code})")
         if status in (401, 403):
             return PermissionError(f"access to {where} is denied ({code}); check the keys and their rights")

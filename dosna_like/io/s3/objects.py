@@ -79,22 +79,18 @@ class S3Blobs(Blobs):
         url, full = f"{self.url}/{key}", self._full(key)
         return self.client.request(url, operation, Bucket=self._bucket, Key=full, **more)
 
-    def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
+    def get(
+        self, key: str, start: int = 0, count: int | None = None, known: Blob | None = None
+    ) -> Blob | None:
+        """Nothing is sent if the object is still the one that is `known`."""
         span = str(start) if start < 0 else f"{start}-{'' if count is None else start + count - 1}"
+        more = {} if span == "0-" else {"Range": f"bytes={span}"}
         try:
-            reply = self._request("get_object", key, **({} if span == "0-" else {"Range": f"bytes={span}"}))
+            reply = self._request("get_object", key, **more, **({"IfNoneMatch": known.tag} if known else {}))
         except Refusal as refusal:
-            return None if refusal.code == "NoSuchKey" else Blob(b"", "")
+            return None if refusal.is_absent else known or Blob(b"", "")
         whole = "ContentRange" not in reply  # A server may ignore the range.
         return Blob(reply["Body"][start:][:count] if whole else reply["Body"], reply["ETag"])
-
-    def get_again(self, key: str, known: Blob | None) -> Blob | None:
-        """As `get`, but nothing is sent if the object is still the one that is known."""
-        try:
-            reply = self._request("get_object", key, **({"IfNoneMatch": known.tag} if known else {}))
-        except Refusal as refusal:
-            return None if refusal.code == "NoSuchKey" else known
-        return Blob(reply["Body"], reply["ETag"])
 
     def get_with_age(self, key: str) -> tuple[Blob, float] | None:
         """Also the seconds since it was written, by the server's clock."""
@@ -106,27 +102,27 @@ class S3Blobs(Blobs):
         now, then = (email.utils.parsedate_to_datetime(headers[name]) for name in ("date", "last-modified"))
         return Blob(reply["Body"], reply["ETag"]), (now - then).total_seconds()
 
-    def put(self, key: str, data: bytes) -> Blob:
-        return Blob(data, self._request("put_object", key, Body=data)["ETag"])
+    def put(self, key: str, data: bytes) -> None:
+        self._request("put_object", key, Body=data)
 
     def put_new(self, key: str, data: bytes) -> None:
         """An object that is there stays, since it may have been published while this job was paused."""
         self._put_if(key, None, data)
 
-    def swap(self, key: str, old: Blob | None, data: bytes) -> Blob | None:
-        """Write an object only if it is still `old`, and return it. None means that it was not.
+    def swap(self, key: str, old: Blob | None, data: bytes) -> bool:
+        """Write an object only if it is still `old`.
 
-        A write whose reply was lost is sent again, and so may give None although it succeeded.
+        A write whose reply was lost is sent again, and so may give False although it succeeded.
         """
         self.check_conditions()
         return self._put_if(key, old, data)
 
-    def _put_if(self, key: str, old: Blob | None, data: bytes) -> Blob | None:
+    def _put_if(self, key: str, old: Blob | None, data: bytes) -> bool:
         condition = {"IfMatch": old.tag} if old else {"IfNoneMatch": "*"}
         try:
-            return Blob(data, self._request("put_object", key, Body=data, **condition)["ETag"])
+            return bool(self._request("put_object", key, Body=data, **condition))
         except Refusal:
-            return None
+            return False
 
     def check_conditions(self) -> None:
         """Try them before a process's first write, since some servers accept them and write anyway."""
@@ -157,6 +153,11 @@ class S3Blobs(Blobs):
     def delete(self, *keys: str) -> None:
         """One by one, since servers disagree on the checksum of a request for many."""
         overlapped(self._delete, keys, self.in_flight)
+
+    def clear(self, first: str) -> None:
+        """Delete all, but one object before the others."""
+        self.delete(first)
+        self.delete(*self.keys())
 
     def _delete(self, key: str) -> None:
         with contextlib.suppress(Refusal):  # Some servers mind if it has gone already.
