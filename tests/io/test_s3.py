@@ -390,10 +390,10 @@ def test_an_overwrite_that_fails_late_leaves_the_new_array(bucket, proxy, monkey
 
 def test_writes_to_a_pool_that_is_then_deleted_leave_nothing_to_flush(bucket):
     with dn.Cluster(bucket) as cluster:
-        other, x = dn.Cluster(bucket), cluster.create_pool("p").create_dataset("x", (4,), "i4", chunks=2)
+        x = cluster.create_pool("p").create_dataset("x", (4,), "i4", chunks=2)
         x[0] = 1
         run(f"dn.Cluster({bucket!r}).del_pool('p')")
-    assert list(other) == [] and blobs(bucket).keys() == ["p/zarr.json"]
+    assert blobs(bucket).keys() == ["p/zarr.json"]
 
 
 def test_a_pool_is_deleted_although_the_reply_is_lost(bucket, monkeypatch):

@@ -105,7 +105,7 @@ class Metadata:
         attrs |= {name: as_json(value) for name, value in changes.items() if value is not None}
         forms = {name: form for name, form in self.note["forms"].items() if name not in changes}
         forms |= {name: exact_form(x) for name, x in changes.items() if not isinstance(x, str | None)}
-        document: Document = self.document | {"attributes": attrs | {NOTE: self.note | {"forms": forms}}}
+        document: Document = self.document | {"attributes": {NOTE: self.note | {"forms": forms}, **attrs}}
         if GEOMETRY_ATTR in changes:
             document.pop("dimension_names", None)
             text = changes[GEOMETRY_ATTR]
@@ -119,7 +119,7 @@ class Metadata:
         shape = old if length is None else [length, *old[1:]]
         if self.shrinks is not None:
             note = note | {"written": str(written), "shrinks": self.shrinks + (shape < old)}
-        return documents.as_text(self.document | {"shape": shape, "attributes": self._attrs | {NOTE: note}})
+        return documents.as_text(self.document | {"shape": shape, "attributes": {NOTE: note, **self._attrs}})
 
 
 def is_stored(blob: Blob | None) -> bool:
