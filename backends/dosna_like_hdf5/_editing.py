@@ -1,41 +1,75 @@
-"""Changes to a published file that are no writes of chunks: its attributes, its name, and repairs."""
+"""Changes to the metadata of a published file: its superblock, its attributes, and its name."""
 
 import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import h5py
 
-from dosna_like._base.errors import ReadOnlyError
+from dosna_like import CorruptDataError, ReadOnlyError
 from dosna_like._system.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import create, redo
+from dosna_like.formats.hdf5.library import is_locked
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
 from dosna_like.io import coherence, locks, sidecar
 from dosna_like.io.descriptor import Descriptor
+from dosna_like_hdf5._space import Space
 
 _CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
-def change_attrs(file: Descriptor, side: Descriptor, changes: Mapping[str, Any], sync: bool) -> None:
-    """HDF5 edits a copy in memory, since a kill would leave its own edit torn. The caller holds all locks."""
-    with deferred_interrupt():
-        view, size = _edited(file, changes), file.size()
-        patches = []
-        for offset, data in view.changes():
-            # What lies past the old end is not referred to yet, so it can be written directly.
-            start, stop = max(0, SUPERBLOCK_SIZE - offset), min(len(data), max(0, size - offset))
-            file.write(offset + stop, data[stop:])
-            if start < stop:
-                patches.append((offset + start, data[start:stop]))
-        file.resize(view.size)
-        redo.commit(side, file, [*patches, (0, view.get(0, SUPERBLOCK_SIZE))], sync)
+class Edit:
+    """A file that is open for writing, and its sidecar, in which some chunks are locked, or else all."""
+
+    superblock: Superblock
+    end: int
+    """The file's length, with what this change has added."""
+
+    def __init__(self, file: Descriptor, side: Descriptor, sync: bool, all_locked: bool) -> None:
+        self.file, self.side, self.sync, self._all_locked = file, side, sync, all_locked
+
+    def metadata_locked(self) -> contextlib.AbstractContextManager[None]:
+        """The other methods need this lock."""
+        return contextlib.nullcontext() if self._all_locked else locks.locked(self.side, 0)
+
+    def begin(self, *, renew: bool = True) -> None:
+        """Before each change, complete that of a killed writer, and find the superblock and the end."""
+        file = self.file
+        if renew:
+            file.renew(self.side)
+        redo.replay(self.side, file, self.sync)
+        self.superblock, self.end = Superblock.read(file.read), file.size()
+        if not self.superblock.recognised:
+            raise restructured(file)
+        if self.superblock.flags:
+            raise _left_open(file)
+        check_length(file, self.superblock.end)
+
+    def commit(self, changes: Iterable[tuple[int, bytes]]) -> None:
+        redo.commit(self.side, self.file, changes, self.sync)
+
+    def change_attrs(self, changes: Mapping[str, Any]) -> None:
+        """HDF5 edits a copy in memory, since a kill would leave its own edit torn. All must be locked."""
+        self.begin(renew=False)  # The file has only just been opened, inside the locks.
+        file, space, patches = self.file, Space.load(self.file, self.side), []
+        with deferred_interrupt():
+            view = _with_attrs(file, changes)
+            for offset, data in view.changes():
+                # What lies past the old end is not referred to yet, so it can be written directly.
+                start, stop = max(0, SUPERBLOCK_SIZE - offset), min(len(data), max(0, self.end - offset))
+                file.write(offset + stop, data[stop:])
+                if start < stop:
+                    patches.append((offset + start, data[start:stop]))
+            file.resize(view.size)
+            self.commit([*patches, (0, view.get(0, SUPERBLOCK_SIZE))])
+        space.save(file, self.side)
 
 
-def _edited(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
+def _with_attrs(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
     """HDF5 fails to flush some changes among many large attributes. Storing them all afresh avoids that."""
     view = Overlay(file.read, file.size())
     try:
@@ -50,8 +84,27 @@ def _edited(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = Fals
     except RuntimeError as error:
         if afresh or "Pinned entry count" not in str(error):
             raise
-        return _edited(file, changes, afresh=True)
+        return _with_attrs(file, changes, afresh=True)
     return view
+
+
+def check_length(file: Descriptor, end: int) -> None:
+    if file.size() < end:
+        raise CorruptDataError(f"{file.path} is truncated, so it cannot be changed in place")
+
+
+def restructured(file: Descriptor) -> ReadOnlyError:
+    return ReadOnlyError(
+        f"another tool has changed the structure of {file.path}, so it cannot be written in place; "
+        "make a writable one with ds.copy(name), or ds.copy(ds.name, overwrite=True)"
+    )
+
+
+def _left_open(file: Descriptor) -> ReadOnlyError:
+    return ReadOnlyError(
+        f"{file.path} is open for writing in h5py or another HDF5 program; close it there first "
+        "(if that program crashed, run 'h5clear -s' on the file)"
+    )
 
 
 @contextlib.contextmanager
@@ -60,28 +113,15 @@ def kept_from_hdf5(file: Descriptor) -> Iterator[bool]:
 
     Gives whether the file bears the mark of a change of ours that was cut short.
     """
-    busy = False
     try:
-        fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        busy = isinstance(error, BlockingIOError)
-    try:
-        block = Superblock.read(file.read)
-        flagged = any(block.raw[11:12]) and block.recognised
-        marked = flagged and redo.is_marked(block)
-        if busy or (flagged and not marked):
-            raise left_open(file)
-        yield marked
+        busy, block = is_locked(file), Superblock.read(file.read)
+        flags = block.flags if block.flags and block.recognised else 0
+        if busy or flags not in (0, redo.MARK):
+            raise _left_open(file)
+        yield flags == redo.MARK
     finally:
         with contextlib.suppress(OSError):
             fcntl.flock(file.fd, fcntl.LOCK_UN)
-
-
-def left_open(file: Descriptor) -> ReadOnlyError:
-    return ReadOnlyError(
-        f"{file.path} is open for writing in h5py or another HDF5 program; close it there first "
-        "(if that program crashed, run 'h5clear -s' on the file)"
-    )
 
 
 @contextlib.contextmanager

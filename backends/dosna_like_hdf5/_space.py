@@ -11,7 +11,6 @@ for the very state of the file that they were saved with, so a kill or another p
 import contextlib
 import struct
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -32,6 +31,21 @@ class Space:
 
     def __init__(self, places: Array | None = None) -> None:
         self.places = np.empty((0, 4), "<i8") if places is None else places
+
+    @classmethod
+    def load(cls, file: Descriptor, side: Descriptor) -> "Space":
+        """The places that the last writer left. The caller holds the lock for metadata until `save`."""
+        magic, *state, count, checksum = _HEAD.unpack(side.read(0, _HEAD.size).ljust(_HEAD.size, b"\0"))
+        if magic == _MAGIC and 32 * count < side.size() and state == _state(file):
+            body = side.read(_HEAD.size, 32 * count)
+            if zlib.crc32(body) == checksum:
+                return cls(np.frombuffer(body, "<i8").reshape(-1, 4).copy())
+        return cls()
+
+    def save(self, file: Descriptor, side: Descriptor) -> None:
+        if body := self.kept().tobytes():
+            with contextlib.suppress(OSError):  # The change stands.
+                side.write(0, _HEAD.pack(_MAGIC, *_state(file), len(body) // 32, zlib.crc32(body)), body)
 
     def take(self, size: int, old: Entry | None, complete: bool, end: int, reuse: bool) -> tuple[int, int]:
         """The address for a chunk that lies at `old` now, and the file's new end.
@@ -103,21 +117,6 @@ class Space:
 def _smallest(places: Array, among: Array, count: int) -> Array:
     order: Array = (places[among, _END] - places[among, _START]).argsort()
     return among[order[: max(0, count)]]
-
-
-@contextlib.contextmanager
-def handed_on(file: Descriptor, side: Descriptor) -> Iterator[Space]:
-    """The places that the last writer left, for one change. The caller holds the lock for metadata."""
-    head, space = side.read(0, _HEAD.size).ljust(_HEAD.size, b"\0"), Space()
-    magic, *state, count, checksum = _HEAD.unpack(head)
-    if magic == _MAGIC and 32 * count < side.size() and state == _state(file):
-        body = side.read(_HEAD.size, 32 * count)
-        if zlib.crc32(body) == checksum:
-            space = Space(np.frombuffer(body, "<i8").reshape(-1, 4).copy())
-    yield space
-    if body := space.kept().tobytes():
-        with contextlib.suppress(OSError):  # The change stands.
-            side.write(0, _HEAD.pack(_MAGIC, *_state(file), len(body) // 32, zlib.crc32(body)), body)
 
 
 def _state(file: Descriptor) -> list[int]:

@@ -6,15 +6,14 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dosna_like._base.errors import AlreadyExistsError, CorruptDataError
-from dosna_like._comm import Group
+from dosna_like import AlreadyExistsError, CorruptDataError
 from dosna_like.formats.folder_store import FolderStore, deletion_named, remove_if_orphan
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.create import VERSION_ATTR
 from dosna_like.io import coherence, workspace
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_path
-from dosna_like.storage import Draft, Layout, Volume
+from dosna_like.storage import Draft, Layout, Ranks, Volume
 from dosna_like_hdf5._draft import HDF5Draft
 from dosna_like_hdf5._editing import finish_killed_change, renaming
 from dosna_like_hdf5._growing import open_volume
@@ -28,9 +27,9 @@ class HDF5Store(FolderStore):
 
     suffix = SUFFIX
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None) -> None:
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._access = Access(ranks, "stored" if readonly else "written", sync, self.unsafe, self.unflushed)
+        self._access = Access("stored" if readonly else "written", ranks, sync, self.unsafe, self.unflushed)
 
     def _belongs(self, folder: str, entry: str) -> bool:
         return _is_sidecar(entry) or bool(_is_ours(folder, entry))
@@ -97,7 +96,7 @@ class HDF5Store(FolderStore):
         return HDF5Draft.scratch(self._folder(pool), layout, self.ranks)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
-        return HDF5Draft.resume(self._path(pool, name), self._access)
+        return HDF5Draft.resume(self._path(pool, name), self.ranks, self._access)
 
     def cleanup(self, pool: str) -> list[str]:
         return self.ranks.first(lambda: self._cleanup(pool))

@@ -17,7 +17,6 @@ from dosna_like._base.errors import (
     ReadOnlyError,
     listing,
 )
-from dosna_like._comm import Group
 from dosna_like.formats.hdf5.create import VERSION_ATTR
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import NOTE
@@ -27,7 +26,7 @@ from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import Unflushed, make_folders, sync_path, sync_tree
 from dosna_like.io.urls import check_local
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Store
+from dosna_like.storage import Ranks, Store
 
 PLAN = "plan.json"
 ZARR_MARK = ".zarr-backend"
@@ -40,9 +39,8 @@ class FolderStore(Store):
 
     whole_chunks = grows = True
     suffix = ""
-    ranks: Group
 
-    def __init__(self, name: str, ranks: Group, *, readonly: bool, sync: bool | None) -> None:
+    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._root = os.path.abspath(check_local(name))
         if os.path.exists(self._root) and not os.path.isdir(self._root):
@@ -102,10 +100,8 @@ class FolderStore(Store):
         return os.path.normpath(os.path.join(self._root, pool))
 
     def _entries(self, pool: str) -> list[str]:
-        try:
+        with deletion_named(pool):
             return sorted(coherence.listdir(self._folder(pool)))
-        except FileNotFoundError:
-            raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
 
     def pools(self) -> list[str]:
         names = (name for name in coherence.listdir(self._root) if name[0] != ".")
@@ -129,13 +125,12 @@ class FolderStore(Store):
         self._check_deletable(pool, folder)
         workspace.sweep_drafts(self._root)  # What NFS kept of earlier pools, for files that were open.
         space = Workspace.create(self._root)
-        try:
-            os.rename(folder, aside := space.file("pool"))
-        except OSError as error:
-            space.remove()
-            if error.errno in coherence.GONE:
-                raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
-            raise
+        with deletion_named(pool):
+            try:
+                os.rename(folder, aside := space.file("pool"))
+            except OSError:
+                space.remove()
+                raise
         try:
             if os.path.islink(aside):  # Its target is named from the store's folder.
                 aside = os.path.join(self._root, os.readlink(aside))
@@ -154,14 +149,10 @@ class FolderStore(Store):
         space.unlink(path)
 
     def _check_deletable(self, pool: str, folder: str) -> None:
-        try:
+        with deletion_named(pool):
             files = [entry for entry in coherence.listdir(folder) if not workspace.workspace_of(entry)]
-        except FileNotFoundError:
-            raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
-        foreign = [
-            entry for entry in files if not coherence.is_unlinked(entry) and not self._belongs(folder, entry)
-        ]
-        if foreign := [entry for entry in foreign if coherence.exists(os.path.join(folder, entry))]:
+        others = (x for x in files if not coherence.is_unlinked(x) and not self._belongs(folder, x))
+        if foreign := [entry for entry in others if coherence.exists(os.path.join(folder, entry))]:
             reason = f"pool {pool!r} was not deleted, as it holds files that are not its datasets"
             raise OSError(errno.ENOTEMPTY, f"{reason}: {listing(sorted(foreign))}")
         if not all(list(map(workspace.remove_if_dead, workspace.found_in(folder)))):
@@ -188,12 +179,14 @@ def backend_at(folder: str) -> str:
 
 
 @contextlib.contextmanager
-def deletion_named(pool: str, name: str) -> Iterator[None]:
+def deletion_named(pool: str, name: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in coherence.GONE:
             raise
+        if name is None:
+            raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
         raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted") from None
 
 

@@ -148,7 +148,7 @@ def test_stores_of_the_latest_formats(tmp_path, name):
 
 KILLED_SWAP = """
     import ctypes, itertools
-    from dosna_like._system import publishing
+    from dosna_like.io import publishing
 
     publishing.libc, rename, count = None, os.rename, itertools.count()
     os.rename = lambda *names: os._exit(9) if next(count) == {stop} else rename(*names)

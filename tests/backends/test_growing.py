@@ -283,6 +283,45 @@ def test_the_first_release_refuses_only_what_grows(tmp_path):
         assert x[50] == -435
 
 
+def repack(path, filters):
+    if not shutil.which("h5repack"):
+        pytest.skip("h5repack is not installed")
+    command = ["h5repack", "--latest", "-m", "1", "-f", filters, path, f"{path}.new"]
+    subprocess.run(command, check=True, timeout=60)
+    os.replace(f"{path}.new", path)
+
+
+def test_a_repacked_file_without_an_index_reads(disk, folder):
+    disk.create_dataset("x", (4, 3), fillvalue=7, maxshape=(None, 3))
+    repack(folder / "store/pool/x.h5", "FLET")
+    assert disk["x"][...].tolist() == [[7] * 3] * 4
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("filters", ["GZIP=1", "FLET"])
+def test_a_file_that_is_repacked_with_other_filters_is_not_written(disk, folder, compression, filters):
+    data = values((10, 400), "i8")
+    disk.create_dataset("x", data=data, chunks=(2, -1), maxshape=(None, 400), compression=compression)
+    repack(folder / "store/pool/x.h5", filters)
+    x = disk["x"]
+    for change in (lambda: x.__setitem__(0, 7), lambda: x.append(data), lambda: x.resize(11)):
+        with pytest.raises(dn.ReadOnlyError, match=r"ds\.copy"):
+            change()
+    assert_same(x[...], data)
+    assert x.copy("x", overwrite=True).append(data) == 10
+
+
+@plain_and_compressed
+def test_growing_names_a_damaged_index(disk, folder, compression):
+    disk.create_dataset("x", data=np.arange(6), chunks=2, maxshape=(None,), compression=compression)
+    raw = bytearray((path := folder / "store/pool/x.h5").read_bytes())
+    raw[raw.index(b"FADB") + 20] ^= 1
+    path.write_bytes(raw)
+    for change in (lambda: disk["x"].append(np.arange(99)), lambda: disk["x"].resize(8)):
+        with pytest.raises(dn.CorruptDataError, match=r"x\.h5: .*index is damaged"):
+            change()
+
+
 def test_a_reader_that_holds_an_index_which_has_moved_reads_right(disk):
     x = disk.create_dataset("x", data=[[1] * 99], maxshape=(None, 99), chunks=(1, 99), compression="lz4")
     earlier = x._slot.get().reader()

@@ -15,19 +15,11 @@ from dosna_like.formats.hdf5.structure import Read
 from dosna_like.io.descriptor import Descriptor
 
 _HEAD = struct.Struct("<8s32sQ")  # Magic, the dataset's id, the number of checksums.
-_MAGIC = b"DNSUMS01"
+_MAGIC, HEAD_SIZE = b"DNSUMS01", _HEAD.size
 
 
 def checksum(chunk: Any) -> int:
     return int(imagecodecs.deflate_crc32(chunk))
-
-
-def head(version: str, count: int) -> bytes:
-    return _HEAD.pack(_MAGIC, version.encode(), count)
-
-
-def size_for(count: int) -> int:
-    return _HEAD.size + 4 * count
 
 
 class Checksums(NamedTuple):
@@ -39,25 +31,23 @@ class Checksums(NamedTuple):
     @classmethod
     def at(cls, read: Read, address: Any, version: str) -> "Checksums":
         """There are none in a file that a tool has repacked."""
-        found = read(int(address), _HEAD.size) if isinstance(address, np.integer) and address > 0 else b""
-        count = int.from_bytes(found[-8:], "little")
-        return cls(int(address) + _HEAD.size, count) if found == head(version, count) else cls()
+        found = read(int(address), HEAD_SIZE) if isinstance(address, np.integer) and address > 0 else b""
+        table = cls(int(address) + HEAD_SIZE, int.from_bytes(found[-8:], "little")) if found else cls()
+        return table if found == table.head(version) else cls()
 
     @property
     def start(self) -> int:
-        return self.address and self.address - _HEAD.size
+        return self.address and self.address - HEAD_SIZE
+
+    def head(self, version: str) -> bytes:
+        return _HEAD.pack(_MAGIC, version.encode(), self.chunks)
 
     def read(self, read: Read, numbers: Array) -> Array:
-        """For ascending chunk numbers."""
-        found = np.zeros(len(numbers), "<u4")
-        for start, stop in stretches(numbers[numbers < self.chunks]):
-            data = read(self.address + 4 * int(numbers[start]), 4 * (stop - start))
-            found[start:stop] = np.frombuffer(data.ljust(4 * (stop - start), b"\0"), "<u4")
-        return found
-
-    def any_within(self, read: Read, numbers: range) -> bool:
-        count = min(numbers.stop, self.chunks) - numbers.start
-        return count > 0 and bool(read(self.address + 4 * numbers.start, 4 * count).strip(b"\0"))
+        """For ascending chunk numbers, of which there is at least one."""
+        first, stop = int(numbers[0]), int(numbers[-1]) + 1
+        count = min(stop, self.chunks) - first
+        data = read(self.address + 4 * first, 4 * count) if count > 0 else b""
+        return np.frombuffer(data.ljust(4 * (stop - first), b"\0"), "<u4").take(numbers - first)
 
     def write(self, file: Descriptor, numbers: Array, values: Array) -> None:
         """For distinct, ascending chunk numbers."""

@@ -1,4 +1,9 @@
-"""HDF5's filter pipeline, run outside HDF5 so that it can use every core."""
+"""HDF5's filter pipeline, run outside HDF5 so that it can use every core.
+
+Each chunk that we compress carries its own number, which shows when it lies in another chunk's place. This
+tag follows the compressed stream, inside the checksum. To zstd it is a skippable frame, and HDF5's filters
+for deflate and LZ4 stop before it.
+"""
 
 import struct
 from collections.abc import Callable
@@ -8,12 +13,16 @@ import imagecodecs
 import numpy as np
 
 from dosna_like._base.grid import KIB, Array
+from dosna_like.formats.hdf5.structure import Read
+from dosna_like.storage import Layout
 
 GZIP, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALEOFFSET = range(1, 7)
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 _BLOSC_SNAPPY = 3  # The one compressor of Blosc that imagecodecs may be built without.
 _BLOSC_SHUFFLED = 2, 1, 0x11  # The versions of format and compressor, and flags: shuffled, and not split.
 _LARGEST_BLOCK = 256 * KIB  # Blosc allocates three times a block, and fresh pages are slow.
+_TAG = struct.Struct("<8sQ")
+_TAG_MAGIC = struct.pack("<II", 0x184D2A5D, 8)  # The kind of frame, and its length.
 
 NAMES = {
     GZIP: "gzip",
@@ -47,20 +56,31 @@ class Filter(NamedTuple):
     values: tuple[int, ...]
 
 
-def written_filters(compression: str, level: int, itemsize: int) -> list[Filter]:
+def written_filters(layout: Layout) -> list[Filter]:
     """The pipeline of our own files. Without the checksum, damaged LZ4 data decodes silently wrong."""
-    codec = CODECS[compression].filter
-    return [
-        Filter(SHUFFLE, (itemsize,)),
-        Filter(codec, () if codec == LZ4 else (level,)),
-        Filter(FLETCHER32, ()),
-    ]
+    if layout.compression not in CODECS or layout.compression_opts is None:
+        return []
+    codec = CODECS[layout.compression].filter
+    compression = Filter(codec, () if codec == LZ4 else (layout.compression_opts,))
+    return [Filter(SHUFFLE, (layout.dtype.itemsize,)), compression, Filter(FLETCHER32, ())]
 
 
-def encode(chunk: Array, itemsize: int, compression: str, level: int, tag: bytes = b"") -> bytes:
-    """The stored form, under `written_filters`, of a full-size chunk given as flat bytes."""
-    data = CODECS[compression].encode(_shuffle(chunk, itemsize), level) + tag
-    return data + struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))
+def encode(layout: Layout, numbers: Array, chunks: Array) -> list[Any]:
+    """The stored forms, under `written_filters`, of full-size chunks that are given as rows of bytes."""
+    if not layout.compression or layout.compression_opts is None:
+        return list(chunks)
+    compress, stored = CODECS[layout.compression].encode, []
+    for number, chunk in zip(numbers.tolist(), chunks, strict=True):
+        data = compress(_shuffle(chunk, layout.dtype.itemsize), layout.compression_opts)
+        data += _TAG.pack(_TAG_MAGIC, number)
+        stored.append(data + struct.pack("<I", imagecodecs.h5checksum_fletcher32(data)))
+    return stored
+
+
+def tagged_number(read: Read, address: int, size: int) -> int | None:
+    """None for a chunk without a tag, such as one that h5py wrote."""
+    found = read(address + size - 4 - _TAG.size, _TAG.size) if size > 4 + _TAG.size else b""
+    return int(_TAG.unpack(found)[1]) if len(found) == _TAG.size and found.startswith(_TAG_MAGIC) else None
 
 
 def compression_name(filters: list[Filter]) -> str | None:

@@ -12,9 +12,8 @@ import numpy as np
 
 from dosna_like._base.grid import KIB, MIB, grid_shape
 from dosna_like._system.interrupts import deferred_interrupt
-from dosna_like.formats.hdf5 import checksums, codecs, structure
-from dosna_like.formats.hdf5.checksums import Checksums
-from dosna_like.formats.hdf5.extent import DatasetHeader
+from dosna_like.formats.hdf5 import codecs, structure
+from dosna_like.formats.hdf5.checksums import HEAD_SIZE, Checksums
 from dosna_like.formats.hdf5.fixed_array import FixedArray
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.reader import header_address
@@ -52,7 +51,7 @@ def create_skeleton(
     """Write a valid file with no chunk written. If `checked`, uncompressed chunks get room for checksums."""
     version, count = uuid.uuid4().hex, math.prod(grid_shape(layout.shape, layout.chunks))
     checked = checked and bool(layout.shape and layout.nbytes) and not layout.compression
-    view = Overlay()
+    view, checksums = Overlay(), Checksums()
     # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
     alignment = 2 * MIB if layout.nbytes >= 64 * MIB and not layout.compression else 4 * KIB
     threshold, alignment = (64 * KIB, alignment) if layout.nbytes >= 64 * KIB else (1, _WIDEST_NUMBER)
@@ -61,27 +60,27 @@ def create_skeleton(
         if key.strip("/") == "data":
             _mark_as_ours(root, layout, version, checked)
         if checked:  # They come after the dataset's header, and before the chunks, where a truncation hits.
-            gap, room = _reserved(root, KIB, h5py.h5d.COMPACT), _reserved(root, checksums.size_for(count))
-            root.attrs.modify(CHECKSUMS_ATTR, table := room.get_offset())
+            gap, room = _reserved(root, KIB, h5py.h5d.COMPACT), _reserved(root, HEAD_SIZE + 4 * count)
+            checksums = Checksums(room.get_offset() + HEAD_SIZE, count)
+            root.attrs.modify(CHECKSUMS_ATTR, checksums.start)
             gap.close()
         dataset = _create_dataset(root, key, layout)
         set_attrs(dataset, attrs)
         annotate(dataset)
         if is_indexed(layout):  # HDF5 allocates the index for the first chunk that is written.
-            dataset.id.write_direct_chunk(
-                (0,) * dataset.ndim, b"\0" * (1 if layout.compression else layout.chunk_nbytes)
-            )
+            size = 1 if layout.compression else layout.chunk_nbytes
+            dataset.id.write_direct_chunk((0,) * dataset.ndim, bytes(size))
         elif not layout.shape:  # h5py drops the request for early allocation.
             dataset[()] = layout.fillvalue
         header, offset = header_address(dataset), dataset.id.get_offset()
         if checked:  # HDF5 forgets free space when it closes a file.
             room.close()
     if checked:
-        view.put(table, checksums.head(version, count))
+        view.put(checksums.start, checksums.head(version))
     if layout.growing:  # It was made with at least one row, for that chunk.
-        described = DatasetHeader.read(view.get, header)
+        described = structure.DatasetHeader.read(view.get, header)
         assert described
-        for start, data in described.changes(described.extent._replace(rows=layout.shape[0])):
+        for start, data in described.changed_to(described.extent._replace(rows=layout.shape[0]))[1]:
             view.put(start, data)
     message = structure.index_message(view.get, header)
     address: int = message.address if message else offset or 0
@@ -93,7 +92,7 @@ def create_skeleton(
                 file.write(start, data)
         file.resize(view.size)
     coherence.flush_path(path)
-    return Skeleton(address, Checksums.at(view.get, np.int64(table), version) if checked else Checksums())
+    return Skeleton(address, checksums)
 
 
 def _reserved(root: Any, size: int, storage: int = h5py.h5d.CONTIGUOUS) -> Any:
@@ -108,15 +107,12 @@ def _reserved(root: Any, size: int, storage: int = h5py.h5d.CONTIGUOUS) -> Any:
 def _mark_as_ours(root: Any, layout: Layout, version: str, checked: bool) -> None:
     """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
     root["data"] = h5py.SoftLink("/keeps room for the link")
-    root.attrs[VERSION_ATTR] = (
-        CHECKED_VERSION if checked else GROWING_VERSION if layout.growing else FIXED_VERSION
-    )
-    root.attrs[ID_ATTR] = np.bytes_(version)
+    number = CHECKED_VERSION if checked else GROWING_VERSION if layout.growing else FIXED_VERSION
+    root.attrs.update({VERSION_ATTR: number, ID_ATTR: np.bytes_(version)})
     if checked:
         root.attrs.update({CHECKSUMS_ATTR: 0, GROWING_ATTR: np.uint8(layout.growing)})
-    root.attrs[LAYOUT_ATTR] = np.bytes_(
-        json.dumps([layout.chunks, layout.compression, layout.compression_opts])
-    )
+    note = json.dumps([layout.chunks, layout.compression, layout.compression_opts])
+    root.attrs[LAYOUT_ATTR] = np.bytes_(note)
     del root["data"]
 
 
@@ -131,19 +127,14 @@ def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
         options |= {"chunks": layout.chunks, "maxshape": ((2 + shape[0] // step) * step, *shape[1:])}
     elif layout.shape and layout.nbytes:
         options["chunks"] = layout.chunks
-    if is_indexed(layout) and layout.compression:
-        assert layout.compression_opts is not None
-        for each in codecs.written_filters(
-            layout.compression, layout.compression_opts, layout.dtype.itemsize
-        ):
+        if layout.compression and math.prod(grid_shape(shape, layout.chunks)) == 1:  # It would get no index.
+            options["maxshape"] = (2 * shape[0], *shape[1:])
+    if is_indexed(layout):
+        for each in codecs.written_filters(layout):
             # An optional filter need not be installed here. The checksum must never be skipped.
             flags = h5py.h5z.FLAG_MANDATORY if each.id == codecs.FLETCHER32 else h5py.h5z.FLAG_OPTIONAL
             plist.set_filter(each.id, flags, each.values)
-        if (
-            math.prod(grid_shape(layout.shape, layout.chunks)) == 1 and not layout.growing
-        ):  # It would get no index.
-            options["maxshape"] = (2 * layout.shape[0], *layout.shape[1:])
-    elif not layout.growing:  # This gives a sparse file, with chunks at offsets that can be computed.
+    else:  # This gives a sparse file, with chunks at offsets that can be computed.
         plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         options["fill_time"] = "never"
     dataset = root.create_dataset(key, shape, layout.dtype, dcpl=plist, track_times=False, **options)

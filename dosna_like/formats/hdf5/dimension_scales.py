@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from dosna_like._base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
-from dosna_like.formats.hdf5.metadata import text_attr
+from dosna_like.formats.hdf5.metadata import local_member, text_attr
 
 _LONGEST = 1 << 22  # Coordinates that are read or written for one axis.
 _NETCDF_EMPTY = "This is a netCDF dimension but not a netCDF variable"
@@ -30,13 +30,9 @@ def _nexus_axes(dataset: Any) -> list[Dimension]:
         raise ValueError(f"{group.name} names the axes {names} for the shape {dataset.shape}")
     names += ["."] * (dataset.ndim - len(names)) if names else []
     return [
-        Dimension() if name == "." else _described(name.strip(), _member(group, name.strip()), length)
+        Dimension() if name == "." else _described(name.strip(), local_member(group, name.strip()), length)
         for name, length in zip(names, dataset.shape, strict=False)
     ]
-
-
-def _member(group: Any, name: str) -> Any:
-    return None if isinstance(group.get(name, getlink=True), h5py.ExternalLink) else group.get(name)
 
 
 def _scale_of(dataset: Any, axis: int) -> Dimension:
@@ -46,9 +42,8 @@ def _scale_of(dataset: Any, axis: int) -> Dimension:
     if not len(scales):
         return Dimension(scales.label or None)
     name, scale = scales.label or scales[0].name.rpartition("/")[2], scales[0]
-    return _described(
-        name, None if text_attr(scale, "NAME").startswith(_NETCDF_EMPTY) else scale, dataset.shape[axis]
-    )
+    is_empty = text_attr(scale, "NAME").startswith(_NETCDF_EMPTY)
+    return _described(name, None if is_empty else scale, dataset.shape[axis])
 
 
 def _described(name: str, field: Any, length: int) -> Dimension:

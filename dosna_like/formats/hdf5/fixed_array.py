@@ -1,7 +1,6 @@
 """HDF5's fixed array: a chunk index with an entry for each chunk that the dataset has room for."""
 
 import struct
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -35,13 +34,8 @@ class FixedArray:
         if header[:5] != b"FAHD\0" or len(header) != _HEADER_SIZE or not is_sound(header):
             raise IndexDamage("the header of the chunk index is damaged")
         filtered, self.width, bits, self.count, self.block = struct.unpack("<BBBQQ", header[5:24])
-        widths = range(13, 21) if filtered else (8,)
-        if (
-            filtered > 1
-            or self.width not in widths
-            or not 0 < bits <= 20
-            or not count <= self.count < 1 << 40
-        ):
+        is_possible = filtered <= 1 and self.width in (range(13, 21) if filtered else (8,)) and 0 < bits <= 20
+        if not is_possible or not count <= self.count < 1 << 40:
             raise IndexDamage("the header of the chunk index contradicts the dataset")
         if self.block != UNDEFINED and self.block >= 1 << 62:
             raise IndexDamage("the chunk index lies outside the file")
@@ -57,9 +51,7 @@ class FixedArray:
 
     def has_every_page(self, read: Read) -> bool:
         """HDF5 leaves out pages until it needs them; we create them all, so that we never have to add one."""
-        if self.block == UNDEFINED or self.pages == 1:
-            return bool(self.block != UNDEFINED)
-        return bool(self._bitmap(read)[: self.pages].all())
+        return self.block != UNDEFINED and (self.pages == 1 or bool(self._bitmap(read)[: self.pages].all()))
 
     def lookup(self, read: Read, number: int) -> Entry | None:
         """Where a chunk is, or None if it was never written."""
@@ -82,79 +74,66 @@ class FixedArray:
 
     def changes(self, read: Read, entries: Mapping[int, Entry]) -> Iterator[tuple[int, bytes]]:
         """The (offset, bytes) that would put these entries into the index."""
-        by_page: dict[int, list[int]] = defaultdict(list)
-        for number in sorted(entries):
-            by_page[number // self.per_page].append(number)
-        for page, numbers in by_page.items():
-            old = self._read_page(read, page)
-            if old is None:
+        numbers = sorted(entries)
+        for page, slots, rows in self._by_page(np.array(numbers), [entries[number] for number in numbers]):
+            if (old := self._read_page(read, page)) is None:
                 raise IndexDamage("a page of the chunk index is missing")
-            body, (offset, _) = bytearray(old[:-4]), self._page_span(page)
-            starts = [self._lead + number % self.per_page * self.width for number in numbers]
-            for number, start in zip(numbers, starts, strict=True):
-                address, size = entries[number].address, entries[number].size * (self.width > 8)
-                body[start : start + self.width] = struct.pack("<Q", address) + size.to_bytes(
-                    self.width - 8, "little"
-                )
-            new = sealed(bytes(body))
-            yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
-            yield offset + len(body), new[-4:]
+            table, offset = self._table(page, old), self._page_span(page)[0]
+            table[slots] = rows
+            yield offset + self._lead + int(slots[0]) * self.width, table[slots[0] : slots[-1] + 1].tobytes()
+            yield offset + len(old) - 4, self._page(table)[-4:]
 
     def emptied(self) -> Iterator[tuple[int, bytes]]:
         """The (offset, bytes) of a data block without a chunk, a few pages at a time."""
-        if self.pages > 1:
-            yield self.block, sealed(self._prefix + np.packbits(np.ones(self.pages, bool)).tobytes())
-        full = self._page(self._table(self.per_page))
-        for page in range(0, self.pages - 1, _KEPT_PAGES):
-            yield self._page_span(page)[0], full * min(_KEPT_PAGES, self.pages - 1 - page)
-        yield self._page_span(self.pages - 1)[0], self._page(self._table(self._entries_in(self.pages - 1)))
+        yield self.block, self._head()
+        full, last = self._page(self._table(0)), self.pages - 1
+        for page in range(0, last, _KEPT_PAGES):
+            yield self._page_span(page)[0], full * min(_KEPT_PAGES, last - page)
+        yield self._page_span(last)[0], self._page(self._table(last))
 
-    def filled(self, numbers: Array, addresses: Array, sizes: Array) -> Iterator[tuple[int, bytes]]:
-        """The (offset, bytes) of the pages that hold these chunks and no others. The numbers ascend."""
-        for start, stop in runs(numbers // self.per_page):
-            page, slots = int(numbers[start]) // self.per_page, numbers[start:stop] % self.per_page
-            table = self._table(self._entries_in(page))
-            table[slots, :8] = addresses[start:stop].astype("<u8").view(np.uint8).reshape(-1, 8)
-            if self.width > 8:
-                lengths = sizes[start:stop].astype("<u8").view(np.uint8).reshape(-1, 8)
-                table[slots, 8:-4] = lengths[:, : self.width - 12]
+    def filled(self, numbers: Array, entries: Array) -> Iterator[tuple[int, bytes]]:
+        """The (offset, bytes) of the pages that hold these chunks and no others."""
+        for page, slots, rows in self._by_page(numbers, entries):
+            table = self._table(page)
+            table[slots] = rows
             yield self._page_span(page)[0], self._page(table)
 
     def stored_from(self, read: Read, first: int) -> Iterator[int]:
         """The numbers of the chunks that have a place, from this one on."""
         for page in range(first // self.per_page, self.pages):
-            if found := self._read_page(read, page):
-                addresses = np.ndarray(self._entries_in(page), "<u8", found, self._lead, (self.width,))
-                numbers = page * self.per_page + np.flatnonzero(addresses != UNDEFINED)
-                yield from numbers[numbers >= first].tolist()
+            addresses = self._table(page, self._read_page(read, page))[:, :8]
+            numbers = page * self.per_page + np.flatnonzero((addresses != 0xFF).any(axis=1))
+            yield from numbers[numbers >= first].tolist()
 
-    def copied(self, read: Read, address: int, count: int, kept: int) -> bytes:
-        """A whole index of `count` entries, to be written at `address`, with the first `kept` of these."""
+    def copied(self, read: Read, address: int, count: int) -> bytes:
+        """A whole index, to be written at `address`, that has these entries and room for `count`."""
         fields = self._prefix[5], self.width, self.per_page.bit_length() - 1, count, address + _HEADER_SIZE
         header = sealed(b"FAHD\0" + struct.pack("<BBBQQ", *fields))
-        table = self._table(count)
-        for first in range(0, kept, self.per_page):
-            if page := self._read_page(read, first // self.per_page):
-                entries = np.frombuffer(page[self._lead : -4], np.uint8).reshape(-1, self.width)[
-                    : kept - first
-                ]
-                table[first : first + len(entries)] = entries
-        return header + FixedArray(lambda *_: header, address, count)._block_of(table)
+        other = FixedArray(lambda *_: header, address, self.count)
+        tables = [other._table(page) for page in range(other.pages)]
+        for page in range(self.pages):
+            tables[page][: self._entries_in(page)] = self._table(page, self._read_page(read, page))
+        return b"".join([header, other._head(), *map(other._page, tables)])
 
-    def _block_of(self, table: Array) -> bytes:
-        if self.pages == 1:
-            return sealed(self._prefix + table.tobytes())
-        bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()
-        pages = (
-            table[start : start + self.per_page].tobytes() for start in range(0, self.count, self.per_page)
-        )
-        return b"".join(map(sealed, [self._prefix + bitmap, *pages]))
+    def _by_page(self, numbers: Array, entries: Array | list[Entry]) -> Iterator[tuple[int, Array, Array]]:
+        """For ascending numbers: each page, the slots in it, and the bytes of their entries."""
+        rows = np.array(entries, "<u8").reshape(-1, 3).view(np.uint8)[:, : self.width]
+        pages, slots = np.divmod(numbers, self.per_page)
+        for start, stop in runs(pages):
+            yield int(pages[start]), slots[start:stop], rows[start:stop]
 
-    def _table(self, count: int) -> Array:
-        """The entries of chunks that were never written."""
-        table = np.zeros((count, self.width), np.uint8)
+    def _table(self, page: int, data: bytes | None = None) -> Array:
+        """A row of bytes for each entry of a page. Without `data`, no chunk has been written."""
+        if data:
+            return np.frombuffer(data, np.uint8)[self._lead : -4].reshape(-1, self.width).copy()
+        table = np.zeros((self._entries_in(page), self.width), np.uint8)
         table[:, :8] = 0xFF
         return table
+
+    def _head(self) -> bytes:
+        """What comes before the pages, if all are present."""
+        bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()
+        return sealed(self._prefix + bitmap) if self.pages > 1 else b""
 
     def _page(self, table: Array) -> bytes:
         return sealed(self._prefix[: self._lead] + table.tobytes())

@@ -1,10 +1,11 @@
 """Opening a file's metadata with h5py for a moment, and following its links."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
@@ -16,60 +17,50 @@ from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.structure import Superblock
 from dosna_like.io.files import File
 
+Located: TypeAlias = contextlib.AbstractContextManager[tuple[File, Any, Overlay]]
 _MOST_LINKS = 32
 
 
-class _OpenFiles(threading.local):
+class _KeptOpen(threading.local):
     file: File | None = None
-    stack = contextlib.ExitStack()
-    opening: tuple[Any, Overlay] | None = None
+    opening: Callable[[], tuple[Any, Overlay]] | None = None
 
 
-_kept = _OpenFiles()
-_turns = [threading.RLock()]
-os.register_at_fork(after_in_child=lambda: _turns.insert(0, threading.RLock()))
+_kept = _KeptOpen()
+_locks = [threading.RLock()]
+"""h5py serves one thread at a time anyway, and threads that swap at each of its calls are far slower."""
+os.register_at_fork(after_in_child=lambda: _locks.insert(0, threading.RLock()))
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """h5py serves one thread at a time anyway, and threads that swap at each of its calls are far slower.
-
-    Only speed depends on it, so the wait is short: the caller may hold h5py's lock, which the other needs.
-    """
-    lock = _turns[0]
-    taken = lock.acquire(timeout=0.05)
+def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
+    """The root group, and the bytes that h5py sees."""
+    # Only speed depends on the lock, so the wait is short: we may hold h5py's, which the other thread needs.
+    taken = (lock := _locks[0]).acquire(timeout=0.05)
     try:
-        yield
+        kept = _kept.opening if _kept.file is file else None
+        with contextlib.nullcontext(kept()) if kept else _opened(file) as found:
+            yield found
+    except Error:
+        raise
+    except (RuntimeError, KeyError) as error:  # What h5py makes of a failed metadata checksum.
+        raise unreadable(file, error) from None
     finally:
         if taken:
             lock.release()
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[tuple[Any, Overlay]]:
-    """The root group, and the bytes that h5py sees."""
-    with _turn(), _damage_named(file):
-        if _kept.file is file:
-            _kept.opening = _kept.opening or _kept.stack.enter_context(_opened(file))
-            yield _kept.opening
-        else:
-            with _opened(file) as found:
-                yield found
-
-
-@contextlib.contextmanager
 def kept_open(file: File | None) -> Iterator[None]:
     """Let this thread's lookups in the block share one opening, which is made if one of them needs it."""
-    if file is None or file is _kept.file:
-        yield
-        return
-    outer = _kept.file, _kept.stack, _kept.opening
+    outer = _kept.file, _kept.opening
     with contextlib.ExitStack() as stack:
-        _kept.file, _kept.stack, _kept.opening = file, stack, None
+        if file is not None and file is not _kept.file:
+            _kept.file, _kept.opening = file, functools.cache(lambda: stack.enter_context(_opened(file)))
         try:
             yield
         finally:
-            _kept.file, _kept.stack, _kept.opening = outer
+            _kept.file, _kept.opening = outer
 
 
 @contextlib.contextmanager
@@ -97,10 +88,14 @@ def _make_presentable(view: Overlay) -> None:
         view.size = block.end
 
 
+def status(file: File) -> int:
+    descriptor = file.open()
+    return structure.status(descriptor.read, descriptor.size())
+
+
 def unreadable(file: File, reason: object, verdict: str = "is damaged") -> OSError:
     """The error for what HDF5 cannot parse. That is no damage while a writer has yet to flush."""
-    descriptor = file.open()
-    if structure.status(descriptor.read, descriptor.size()) in (structure.WRITING, structure.SWMR_WRITING):
+    if status(file) in (structure.WRITING, structure.SWMR_WRITING):
         return OSError(
             f"{file.path} is open for writing, or its writer was killed, and it cannot be read in this "
             f"state; flush or close it, and try again: {reason}"
@@ -130,16 +125,6 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
     raise OSError(f"the links of {asked} form a loop")
 
 
-@contextlib.contextmanager
-def _damage_named(file: File) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except (RuntimeError, KeyError) as error:  # What h5py makes of a failed metadata checksum.
-        raise unreadable(file, error) from None
-
-
 def path_parts(key: str) -> list[str]:
     return [part for part in key.split("/") if part not in ("", ".")]
 
@@ -158,6 +143,11 @@ def _walk(node: Any, parts: list[str], file: File) -> tuple[Any, Any, list[str]]
         except KeyError as error:
             raise unreadable(file, error, f"is damaged at {part!r}") from None
     return node, None, []
+
+
+def local_member(group: Any, name: str) -> Any:
+    """None if it is missing, or lies in another file."""
+    return None if isinstance(group.get(name, getlink=True), h5py.ExternalLink) else group.get(name)
 
 
 def linked_path(origin: str, name: str, asked: str) -> str:

@@ -68,9 +68,6 @@ class Overlay(io.RawIOBase):
         self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
-    def tell(self) -> int:
-        return self._position
-
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
         view[:] = self.get(self._position, len(view)).ljust(len(view), b"\0")

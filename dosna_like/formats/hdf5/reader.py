@@ -11,15 +11,15 @@ import numpy as np
 
 from dosna_like._base.copying import altered
 from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import Array, Region, Shape, Tiling, at, extent
+from dosna_like._base.grid import Array, Region, Shape, at
 from dosna_like._base.spans import as_bytes, read_box
 from dosna_like._graph.chunked import ChunkCache, ChunkedSource
 from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.formats.foreign import ForeignTiles
-from dosna_like.formats.hdf5 import codecs, held, metadata, redo, structure
+from dosna_like.formats.hdf5 import codecs, metadata, redo, structure
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
-from dosna_like.formats.hdf5.library import LibrarySource
+from dosna_like.formats.hdf5.library import HeldSource, LibrarySource, is_held
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.raw import RawSource
 from dosna_like.io.files import File
@@ -34,13 +34,13 @@ def dataset_reader(file: File, dataset: Any, view: Overlay, raw: type[RawSource]
 
     `raw` is the class that reads uncompressed data in one piece.
     """
-    filters = filters_of(dataset)
-    layout = dataset_layout(f"{file.path}::{dataset.name}", dataset, filters)
-    if held.is_held(file) if filters else file.kind == "foreign" and held.is_held_here(file):
-        return held.HeldSource(file, dataset, layout)
-    reader = None
+    name, filters = f"{file.path}::{dataset.name}", filters_of(dataset)
+    layout, reader = dataset_layout(name, dataset, filters), None
+    if (filters or file.kind == "foreign") and is_held(file, only_here=not filters):
+        return HeldSource(file, dataset, layout)
     if layout.nbytes and _is_plain(dataset, layout):
         if dataset.chunks is not None:
+            check_chunk_size(name, dataset.chunks, layout.dtype.itemsize)
             reader = _chunk_reader(file, dataset, view, layout, filters, raw)
         elif _is_one_block(dataset, layout):
             reader = raw(file, dataset.id.get_offset(), layout)
@@ -57,8 +57,11 @@ def _chunk_reader(
     file: File, dataset: Any, view: Overlay, layout: Layout, filters: list[Filter], raw: type[RawSource]
 ) -> Source | None:
     """The list of the chunked layouts that have a fast path."""
-    check_chunk_size(f"{file.path}::{dataset.name}", dataset.chunks, layout.dtype.itemsize)
-    base, index = _index_message(dataset, view)
+    plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
+    if plist.get_sizes() != (8, 8):
+        return None
+    base = plist.get_userblock()
+    index = structure.index_message(lambda at, count: view.get(base + at, count), header_address(dataset))
     if index is None or not index.filters_edges or not codecs.can_decode(filters):
         return None
     # An index numbers its chunks over the largest shape, which then agrees with our numbering.
@@ -110,16 +113,6 @@ def _is_plain(dataset: Any, layout: Layout) -> bool:
 
 def header_address(node: Any) -> int:
     return int(h5py.h5g.get_objinfo(node.id).objno[0])
-
-
-def _index_message(dataset: Any, view: Overlay) -> tuple[int, structure.IndexMessage | None]:
-    plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
-    base: int = plist.get_userblock()
-    if plist.get_sizes() != (8, 8):
-        return base, None
-    return base, structure.index_message(
-        lambda at, count: view.get(base + at, count), header_address(dataset)
-    )
 
 
 class StoredChunks(ChunkedSource, ForeignTiles):
@@ -203,23 +196,19 @@ class StoredChunks(ChunkedSource, ForeignTiles):
     def read_into(self, region: Region, out: Array) -> None:
         if self.by_position:
             self.read_tiles(region, out)
-            return
-        if self.filters or self.file.mapping(0) is not None:
+        elif self.filters or self.file.mapping(0) is not None:
             super().read_into(region, out)
-            return
-        descriptor = self.file.open()
-        for number, inner, outer in self.tiling.pieces(region):
-            if (address := self.address(number)) is None:
-                at(out, outer)[...] = self.layout.fillvalue
-            else:
-                read_box(descriptor.read_into, address, self.tiling.tile, inner, at(out, outer))
+        else:
+            descriptor = self.file.open()
+            for number, inner, outer in self.tiling.pieces(region):
+                if (address := self.address(number)) is None:
+                    at(out, outer)[...] = self.layout.fillvalue
+                else:
+                    read_box(descriptor.read_into, address, self.tiling.tile, inner, at(out, outer))
 
     def peek(self, region: Region) -> Array:
-        if self.filters or self.file.mapping(0) is not None:
-            return super().peek(region)
-        out = np.empty(extent(region), self.layout.dtype)
-        self.read_into(region, out)
-        return out
+        in_tiles = self.filters or self.file.mapping(0) is not None
+        return super().peek(region) if in_tiles else Source.peek(self, region)
 
 
 class IndexedChunks(StoredChunks):
@@ -232,19 +221,12 @@ class IndexedChunks(StoredChunks):
         self._read_mapped: structure.Read | None = None
 
     def pinned(self) -> Source:
-        """Lookups in a mapping are just as fresh, and spare threads the turns that system calls cost."""
+        """Lookups in a mapping are just as fresh, and spare threads the switches that system calls cost."""
         mapping = self.file.mapping(self.file.open().size()) if self._index else None
         if mapping is None:
             return self
         memory = mapping.data
         return altered(self, _read_mapped=lambda offset, count: memory[offset : offset + count].tobytes())
-
-    def over(self, layout: Layout, address: int) -> "IndexedChunks":
-        """The same chunks at another length, and with an index that may have moved."""
-        other = altered(self, layout=layout, tiling=Tiling(layout.shape, self.tiling.tile))
-        if address != self._address:
-            other._address, other._index = address, None
-        return other
 
     def decode(self, number: int, place: Any) -> Array:
         """A writer may have moved the chunk since it was found, and filled its room with another."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dosna_like.formats.hdf5.overlay import Overlay
-from dosna_like.formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock, sealed
+from dosna_like.formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.sidecar import await_early_readers, read_locked
@@ -22,7 +22,7 @@ from dosna_like.io.syncing import sync_path
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
 _PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
 _MAGIC = b"DNREDO01"
-_MARK = b"\3"  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
+MARK = 3  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
 _HEADERS = b"OHDR", b"OCHK"  # How the blocks of a dataset's header start.
 
 
@@ -32,11 +32,7 @@ class Patch(NamedTuple):
     new: bytes
 
 
-def is_marked(block: Superblock) -> bool:
-    return block.recognised and block.raw[11:12] == _MARK
-
-
-def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
+def _pending(sidecar: Descriptor, read: Read) -> list[Patch]:
     """The change that a killed writer recorded, if the file is still somewhere between before and after."""
     head = sidecar.read(0, _HEAD.size)
     if len(head) < _HEAD.size or not head.startswith(_MAGIC):
@@ -48,12 +44,11 @@ def pending(sidecar: Descriptor, read: Read) -> list[Patch]:
     patches, position = [], 0
     while position + _PATCH.size <= len(body):
         offset, size = _PATCH.unpack_from(body, position)
-        position += _PATCH.size + 2 * size
+        old, new = position + _PATCH.size, position + _PATCH.size + size
+        position = new + size
         if position > len(body) or offset >= 1 << 62:
             return []
-        patches.append(
-            Patch(offset, body[position - 2 * size : position - size], body[position - size : position])
-        )
+        patches.append(Patch(offset, body[old:new], body[new:position]))
     return _applicable(patches, read)
 
 
@@ -63,7 +58,7 @@ def _applicable(patches: list[Patch], read: Read) -> list[Patch]:
     def found(patch: Patch) -> bytes:
         data = read(patch.offset, len(patch.old))
         block = Superblock(data[:SUPERBLOCK_SIZE])
-        return block.closed() + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
+        return block.with_flags(0) + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
 
     def under_way(some: Iterable[Patch]) -> bool:
         return all(_in_between(found(patch), patch) for patch in some)
@@ -91,7 +86,7 @@ def settled(file: Descriptor) -> Iterator[Overlay]:
             file.renew(sidecar)
         view = Overlay(file.read, file.size())
         if sidecar and is_recorded(sidecar) and file.is_at(file.path):
-            patches = pending(sidecar, file.read)
+            patches = _pending(sidecar, file.read)
             for offset, old, _ in patches[-1:]:
                 # Chunks are looked up in the file itself, so an append shows only once its length is there.
                 if old.startswith(_HEADERS) and file.read(offset, len(old)) == old:
@@ -108,7 +103,7 @@ def is_recorded(sidecar: Descriptor) -> bool:
 def replay(sidecar: Descriptor, file: Descriptor, sync: bool) -> None:
     """Complete a killed writer's change. The caller holds the metadata lock."""
     if is_recorded(sidecar):
-        _apply(sidecar, file, pending(sidecar, file.read), sync)
+        _apply(sidecar, file, _pending(sidecar, file.read), sync)
 
 
 def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, bytes]], sync: bool) -> None:
@@ -142,8 +137,7 @@ def _undo(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: boo
 
 def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
     if patches and not patches[-1].offset:
-        block = patches[-1].old
-        file.write(0, sealed(block[:11] + _MARK + block[12 : SUPERBLOCK_SIZE - 4]))
+        file.write(0, Superblock(patches[-1].old).with_flags(MARK))
     for patch in patches:
         if sync and patch is patches[-1] and patch.new.startswith((SIGNATURE, *_HEADERS)):
             file.sync()  # This one shows readers the rest.

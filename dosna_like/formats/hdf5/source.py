@@ -10,6 +10,7 @@ from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, from_text
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.dimension_scales import read_geometry
+from dosna_like.formats.hdf5.metadata import text_attr
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.reader import dataset_reader
 from dosna_like.formats.hdf5.virtual import VirtualSource
@@ -23,7 +24,10 @@ _DEEPEST = 16  # Virtual datasets behind each other.
 class HDF5Source(FileSource):
     """The dataset at `key`, which `first` reads until the file changes. `depth` virtual ones led to it."""
 
-    def __init__(self, file: File, key: str, first: Source, depth: int = 0) -> None:
+    has_scales = True
+    """Whether NeXus's axes and dimension scales give it a geometry, if it has none of ours."""
+
+    def __init__(self, file: File, key: str, first: Source | None = None, depth: int = 0) -> None:
         self.key, self._depth = key, depth
         super().__init__(file, first)
 
@@ -35,24 +39,25 @@ class HDF5Source(FileSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return open_hdf5, (self.file, self.key)
 
+    def _located(self) -> metadata.Located:
+        return metadata.located(self.file, self.key)
+
     def parse(self) -> Source:
-        with metadata.located(self.file, self.key) as found:
+        with self._located() as found:
             return _reader(*found, self._depth)
 
-    def attrs(self) -> dict[str, Any]:
-        with metadata.located(self.file, self.key) as (_, dataset, _):
-            return metadata.read_attrs(dataset)
+    def attrs(self, only: str | None = None) -> dict[str, Any]:
+        with self._located() as (_, dataset, _):
+            return metadata.read_attrs(dataset, only)
 
     def attr(self, name: str) -> Any:
-        with metadata.located(self.file, self.key) as (_, dataset, _):
-            found = metadata.read_attrs(dataset, name)
-        return found[name]
+        return self.attrs(name)[name]
 
     def geometry(self) -> Geometry | None:
-        with metadata.located(self.file, self.key) as (_, dataset, _):
-            if text := metadata.text_attr(dataset, GEOMETRY_ATTR):
+        with self._located() as (_, dataset, _):
+            if text := text_attr(dataset, GEOMETRY_ATTR):
                 return from_text(text, self.layout.shape)
-            return read_geometry(dataset, len(self.layout.shape))
+            return read_geometry(dataset, len(self.layout.shape)) if self.has_scales else None
 
     def origin(self) -> str:
         return f"{super().origin()}::{self.key}"
@@ -111,24 +116,16 @@ def dataset_names(group: Any) -> list[str]:
     return sorted(sizes, key=lambda name: -sizes[name])
 
 
-def _members(group: Any, kind: type) -> dict[str, Any]:
-    local = (name for name in group if not isinstance(group.get(name, getlink=True), h5py.ExternalLink))
-    return {name: node for name in local if isinstance(node := group.get(name), kind)}
-
-
 def _nexus_signal(group: Any, depth: int = 0) -> str | None:
     """Follow `default` attributes, or else the only entry and its only NXdata, to the signal."""
-    if (signal := metadata.text_attr(group, "signal")) and group.id.links.exists(signal.encode()):
+    if (signal := text_attr(group, "signal")) and group.id.links.exists(signal.encode()):
         return signal
-    if metadata.text_attr(group, "NX_class") == "NXdata":  # Older files mark the dataset itself.
-        fields = _members(group, h5py.Dataset)
-        return next(
-            (name for name, node in fields.items() if metadata.text_attr(node, "signal") == "1"), None
-        )
-    groups, default = _members(group, h5py.Group), metadata.text_attr(group, "default")
-    names = [
-        name for name, node in groups.items() if metadata.text_attr(node, "NX_class") in ("NXentry", "NXdata")
-    ]
-    names = [default] if default in groups else names
-    inner = _nexus_signal(groups[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
+    members = {name: metadata.local_member(group, name) for name in group}
+    if text_attr(group, "NX_class") == "NXdata":  # Older files mark the dataset itself.
+        fields = (name for name, node in members.items() if isinstance(node, h5py.Dataset))
+        return next((name for name in fields if text_attr(members[name], "signal") == "1"), None)
+    groups = [name for name, node in members.items() if isinstance(node, h5py.Group)]
+    names = [name for name in groups if text_attr(members[name], "NX_class") in ("NXentry", "NXdata")]
+    names = [default] if (default := text_attr(group, "default")) in groups else names
+    inner = _nexus_signal(members[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
     return inner and f"{names[0]}/{inner}"

@@ -23,6 +23,7 @@ SHARED = -1
 """Stands for the kind of a message that only refers to one elsewhere."""
 
 _PREFIX_1, _PREFIX_2, _ORDERED_PREFIX_2 = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
+_NUMBER = struct.Struct("<Q")
 
 
 def sealed(body: bytes) -> bytes:
@@ -66,12 +67,8 @@ def without_writer(raw: bytes) -> bytes | None:
     width = raw[9] if raw[:9] in (SIGNATURE + b"\2", SIGNATURE + b"\3") and len(raw) > 11 else 0
     if not width or not raw[11] or not is_sound(raw[: 16 + 4 * width]):
         return None
-    body = bytearray(raw[: 12 + 4 * width])
-    body[11], body[12 + 2 * width : 12 + 3 * width] = (
-        0,
-        min(1 << 61, 256**width - 2).to_bytes(width, "little"),
-    )
-    return sealed(bytes(body))
+    end = min(1 << 61, 256**width - 2).to_bytes(width, "little")
+    return sealed(raw[:11] + b"\0" + raw[12 : 12 + 2 * width] + end + raw[12 + 3 * width : 12 + 4 * width])
 
 
 class Superblock(NamedTuple):
@@ -84,15 +81,15 @@ class Superblock(NamedTuple):
         return self.raw[:11] in (SIGNATURE + b"\2\b\b", SIGNATURE + b"\3\b\b") and is_sound(self.raw)
 
     @property
-    def open_for_writing(self) -> bool:
-        return bool(self.raw[11])
+    def flags(self) -> int:
+        return int.from_bytes(self.raw[11:12])
 
     @property
     def end(self) -> int:
         return int.from_bytes(self.raw[28:36], "little")
 
-    def closed(self) -> bytes:
-        return sealed(self.raw[:11] + b"\0" + self.raw[12:44])
+    def with_flags(self, flags: int) -> bytes:
+        return sealed(self.raw[:11] + bytes([flags]) + self.raw[12:44])
 
     def ending_at(self, end: int) -> bytes:
         return sealed(self.raw[:28] + struct.pack("<Q", end) + self.raw[36:44])
@@ -112,27 +109,22 @@ class IndexMessage(NamedTuple):
     """The size of a filtered single chunk, and its mask of skipped filters."""
 
 
-def header_span(read: Read, address: int) -> tuple[int, int] | None:
-    """Where the messages of a version 2 object header's first block start and stop."""
-    prefix = read(address, 34)
-    if prefix[:5] != b"OHDR\2":
-        return None
-    flags = prefix[5]
-    start = 6 + (16 if flags & 0x20 else 0) + (4 if flags & 0x10 else 0)
-    width = 1 << (flags & 3)
-    first = address + start + width
-    return first, first + int.from_bytes(prefix[start : start + width], "little")
-
-
 def messages(read: Read, address: int) -> list[tuple[int, bytes]]:
     """The kind and body of each message in an object header. Raises ValueError if that is damaged."""
-    head = read(address, 16)
+    return [each[:2] for each in _placed_messages(read, address)]
+
+
+def _placed_messages(read: Read, address: int) -> list[tuple[int, bytes, int, int]]:
+    """Also gives the address of each message's block, and the offset of its body in that."""
+    head = read(address, 34)
     if head[:1] == b"\1":
         prefix, blocks = _PREFIX_1, {address + 16: int.from_bytes(head[8:12], "little")}
         lead = frame = 0
-    elif span := header_span(read, address):  # Each block has a signature first, and a checksum last.
-        prefix, blocks = _ORDERED_PREFIX_2 if head[5] & 4 else _PREFIX_2, {address: span[1] + 4 - address}
-        lead, frame = span[0] - address, 4
+    elif head[:5] == b"OHDR\2":  # Each block has a signature first, and a checksum last.
+        flags, frame = head[5], 4
+        start = 6 + (16 if flags & 0x20 else 0) + (4 if flags & 0x10 else 0)
+        prefix, lead = _ORDERED_PREFIX_2 if flags & 4 else _PREFIX_2, start + (1 << (flags & 3))
+        blocks = {address: lead + int.from_bytes(head[start:lead], "little") + frame}
     else:
         raise ValueError(f"there is no object header at {address}")
     found, pending = [], list(blocks)
@@ -144,7 +136,7 @@ def messages(read: Read, address: int) -> list[tuple[int, bytes]]:
             position += prefix.size + size
             body = block[position - size : position]
             if kind != CONTINUATION:
-                found.append((SHARED if flags & 2 else kind, body))
+                found.append((SHARED if flags & 2 else kind, body, start, position - size))
             elif (offset := int.from_bytes(body[:8], "little")) not in blocks:
                 blocks[offset] = int.from_bytes(body[8:16], "little")
                 pending.append(offset)
@@ -174,3 +166,60 @@ def chunk_index(layout: bytes) -> IndexMessage | None:
     position += 1 + parameters.get(kind, 0)
     address = int.from_bytes(layout[position : position + 8], "little")
     return IndexMessage(kind, address, not flags & 1, tuple(tile), single)
+
+
+class Extent(NamedTuple):
+    """The parts of a dataset's header that change as it grows."""
+
+    rows: int
+    capacity: int
+    """The rows for which the index has entries."""
+    address: int
+    """Of the index."""
+
+
+class DatasetHeader(NamedTuple):
+    """A version 2 object header. A change of attributes may move its messages, so they are sought anew."""
+
+    address: int
+    blocks: dict[int, bytes]
+    extent: Extent
+    places: list[tuple[int, int]]
+    """The block and the offset in it of each field of the extent."""
+
+    @classmethod
+    def read(cls, read: Read, address: int) -> "DatasetHeader | None":
+        """None if it is being patched this instant, is damaged, or has no fixed array."""
+        blocks: dict[int, bytes] = {}
+
+        def read_block(start: int, size: int) -> bytes:
+            blocks[start] = read(start, min(size, 1 << 20))
+            return blocks[start]
+
+        try:
+            found = {each[0]: each[1:] for each in _placed_messages(read_block, address)}
+            (space, one, first), (layout, other, second) = found[DATASPACE], found[LAYOUT]
+        except (ValueError, LookupError):
+            return None
+        if blocks[address][:4] != b"OHDR" or space[0] != 2 or not space[2] & 1 or layout[:2] != b"\4\2":
+            return None
+        # `h5repack` may give a dataset that was never written no index at all.
+        kind = 5 + layout[3] * layout[4]
+        if layout[kind] != FIXED_ARRAY or layout[kind + 2 : kind + 10] == _NUMBER.pack(UNDEFINED):
+            return None
+        places = [(one, first + 4), (one, first + 4 + 8 * space[1]), (other, second + kind + 2)]
+        extent = Extent(*(_NUMBER.unpack_from(blocks[start], offset)[0] for start, offset in places))
+        return cls(address, blocks, extent, places)
+
+    def is_current(self, read: Read) -> bool:
+        return all(read(start, len(block)) == block for start, block in self.blocks.items())
+
+    def changed_to(self, extent: Extent) -> "tuple[DatasetHeader, list[tuple[int, bytes]]]":
+        """The header with another extent, and the (offset, bytes) that differ. The length comes last."""
+        changed: dict[int, bytes] = {}
+        for field in (2, 1, 0):
+            if extent[field] != self.extent[field]:
+                start, offset = self.places[field]
+                old = changed.get(start, self.blocks[start])
+                changed[start] = sealed(old[:offset] + _NUMBER.pack(extent[field]) + old[offset + 8 : -4])
+        return DatasetHeader(self.address, self.blocks | changed, extent, self.places), list(changed.items())

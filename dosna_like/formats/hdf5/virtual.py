@@ -27,7 +27,6 @@ class _Link(NamedTuple):
     """What is taken from a source of that shape."""
     file: str
     key: str
-    growing: bool
 
 
 class VirtualSource(Source, Cached):
@@ -36,22 +35,17 @@ class VirtualSource(Source, Cached):
     def __init__(self, path: str, dataset: Any, open_source: Callable[[str, str], Source]) -> None:
         self._path, self._name = path, f"{dataset.name!r} in {path}"
         self.layout = dataset_layout(self._name, dataset, [])
-        self._open, type_axes = functools.cache(open_source), dataset.dtype.ndim
-        self._mappings = [
-            _Link(
-                _axes(entry.vspace, type_axes)(self.layout.shape),
-                _axes(entry.src_space, type_axes),
-                entry.file_name,
-                entry.dset_name,
-                _is_unlimited(entry.vspace),
-            )
-            for entry in dataset.virtual_sources()
-            if entry.vspace.get_select_type() != h5py.h5s.SEL_NONE
-        ]
-        if any(mapping.growing for mapping in self._mappings):
+        self._open, type_axes, shape = functools.cache(open_source), dataset.dtype.ndim, self.layout.shape
+        entries = dataset.virtual_sources()
+        if any(_is_unlimited(entry.vspace) for entry in entries):
             raise ValueError(f"{self._name} is a virtual dataset of unlimited extent; open its source files")
+        self._mappings = [
+            _Link(_axes(place, type_axes)(shape), _axes(origin, type_axes), file, key)
+            for place, file, key, origin in entries
+            if place.get_select_type() != h5py.h5s.SEL_NONE
+        ]
         bounds = [[(axis[0], axis[-1]) for axis in mapping.place] for mapping in self._mappings]
-        self._bounds = np.array(bounds, np.int64).reshape(len(bounds), len(self.layout.shape), 2)
+        self._bounds = np.array(bounds, np.int64).reshape(len(bounds), len(shape), 2)
 
     def _source(self, mapping: _Link) -> Source:
         name = mapping.file.replace("%%", "%")
@@ -141,7 +135,7 @@ def _is_unlimited(space: Any) -> bool:
 
 
 def _axes(space: Any, type_axes: int) -> Callable[[Shape], Axes]:
-    if space.get_select_type() == h5py.h5s.SEL_ALL or _is_unlimited(space):
+    if space.get_select_type() == h5py.h5s.SEL_ALL:
         return lambda shape: [range(length) for length in shape]
     axes: Axes = []
     if space.is_regular_hyperslab():

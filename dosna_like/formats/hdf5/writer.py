@@ -24,8 +24,7 @@ from dosna_like._base.grid import (
     whole,
 )
 from dosna_like._base.spans import as_bytes, copy_rows
-from dosna_like._comm import Group
-from dosna_like.formats.hdf5 import codecs, placing
+from dosna_like.formats.hdf5 import codecs
 from dosna_like.formats.hdf5.checksums import checksum
 from dosna_like.formats.hdf5.create import Skeleton, is_indexed
 from dosna_like.formats.hdf5.fixed_array import FixedArray
@@ -33,10 +32,10 @@ from dosna_like.formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed,
 from dosna_like.formats.hdf5.structure import Superblock
 from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.storage import Layout
+from dosna_like.storage import Layout, Ranks
 
 _ALLOCATION_LOCK = 1
-_PART, _SCRAPS = "part-", "scraps-"
+_PART, _PAGE_LOG = "part-", "scraps-"
 
 
 def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
@@ -66,18 +65,6 @@ def as_chunks(layout: Layout, data: Array) -> Array:
     return as_bytes(tiles).reshape(-1, layout.chunk_nbytes)
 
 
-def encode_chunks(layout: Layout, numbers: Array, chunks: Array) -> list[Any]:
-    """The bytes to store for each."""
-    if not layout.compression:
-        return list(chunks)
-    assert layout.compression_opts is not None
-    how = layout.dtype.itemsize, layout.compression, layout.compression_opts
-    return [
-        codecs.encode(row, *how, placing.tag(number))
-        for number, row in zip(numbers.tolist(), chunks, strict=True)
-    ]
-
-
 def write_plain(file: Descriptor | coherence.JointFile, address: int, numbers: Array, chunks: Array) -> None:
     """Write uncompressed chunks, neighbours in one call."""
     for start, stop in stretches(numbers):
@@ -93,15 +80,14 @@ class ChunkWriter:
     """
 
     def __init__(
-        self, path: str, layout: Layout, skeleton: Skeleton, group: Group, sync: bool, journaled: bool = False
+        self, path: str, layout: Layout, skeleton: Skeleton, group: Ranks, sync: bool, journaled: bool = False
     ) -> None:
         self._layout, (self._address, self._checksums), self._group = layout, skeleton, group
         self._checked = journaled or bool(self._checksums.chunks)
         self._tiling, self._folder = Tiling(layout.shape, layout.chunks), os.path.dirname(path)
         token = uuid.uuid4().hex
-        self._joint = coherence.JointFile(
-            path, group, sync, self._beside(_SCRAPS + token) if journaled else None
-        )
+        log = self._beside(_PAGE_LOG + token) if journaled else None
+        self._joint = coherence.JointFile(path, group, sync, log)
         self.file = self._appended_to = self._joint.file
         if self.file.remote and group.rank and is_indexed(layout):
             self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
@@ -111,26 +97,24 @@ class ChunkWriter:
         self._lock = threading.Lock()
         self._free = self._free_end = self._appended_to.size()
         self._appended = 0
+        self.prefilled = is_indexed(layout) or layout.zero_filled
 
     def _beside(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
-    @property
-    def prefilled(self) -> bool:
-        return is_indexed(self._layout) or self._layout.zero_filled
-
     def write(self, region: Region, data: Array) -> None:
-        layout, encoded, written = self._layout, is_indexed(self._layout), []
+        layout, written = self._layout, []
         for part in batches(layout, self._tiling, region):
             numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
-            if encoded:
-                written.append(self._append(numbers, encode_chunks(layout, numbers, chunks)))
-                continue
-            write_plain(self._joint, self._address, numbers, chunks)
-            if self._checked:
-                written.append(
-                    self._describe(numbers, self._address + numbers * chunks.shape[1], list(chunks))
-                )
+            if is_indexed(layout):
+                stored = codecs.encode(layout, numbers, chunks)
+                ends = list(itertools.accumulate(map(len, stored), initial=0))
+                self._appended_to.write(address := self._reserve(ends[-1]), b"".join(stored))
+                written.append(self._describe(numbers, stored, address + np.array(ends[:-1])))
+            else:
+                write_plain(self._joint, self._address, numbers, chunks)
+                if self._checked:
+                    written.append(self._describe(numbers, list(chunks)))
         self._note(written)
 
     def _note(self, written: list[Array]) -> None:
@@ -140,28 +124,22 @@ class ChunkWriter:
 
     def write_chunks(self, chunks: Sequence[tuple[Region, Array]]) -> None:
         """Neighbours go out in one call. One large write per block keeps ranks from queueing at the file."""
-        layout = self._layout
-        if is_indexed(layout):
+        if is_indexed(self._layout):
             for region, data in chunks:
                 self.write(region, data)
             return
         numbers = np.concatenate([self._tiling.numbers(region) for region, _ in chunks])
-        addresses = self._address + numbers * layout.chunk_nbytes
-        stored = [as_chunks(layout, data)[0] for _, data in chunks]
+        stored = [as_chunks(self._layout, data)[0] for _, data in chunks]
         for start, stop in stretches(numbers):
-            self._joint.write(int(addresses[start]), *stored[start:stop])
+            self._joint.write(self._address + int(numbers[start]) * len(stored[0]), *stored[start:stop])
         if self._checked:
-            self._note([self._describe(numbers, addresses, stored)])
+            self._note([self._describe(numbers, stored)])
 
-    def _append(self, numbers: Array, stored: list[bytes]) -> Array:
-        ends = list(itertools.accumulate(map(len, stored), initial=0))
-        address = self._reserve(ends[-1])
-        self._appended_to.write(address, b"".join(stored))
-        return self._describe(numbers, address + np.array(ends[:-1]), stored)
-
-    def _describe(self, numbers: Array, addresses: Array, stored: list[bytes]) -> Array:
+    def _describe(self, numbers: Array, stored: list[Any], addresses: Array | None = None) -> Array:
+        """Without `addresses`, the chunks are uncompressed and lie in C order."""
         records = np.zeros(len(numbers), RECORD)
-        records["number"], records["address"], records["size"] = numbers, addresses, list(map(len, stored))
+        records["number"], records["size"] = numbers, list(map(len, stored))
+        records["address"] = self._address + numbers * len(stored[0]) if addresses is None else addresses
         if self._checked:
             records["checksum"] = list(map(checksum, stored))
         return records
@@ -179,11 +157,11 @@ class ChunkWriter:
             self._appended += size
             return self._free - size
 
-    def recover(self) -> Array:
+    def written(self) -> Array:
         """Collective. Take over the chunks that earlier jobs have finished, and return their numbers."""
         group = self._group
         names = group.first(lambda: sorted(coherence.listdir(self._folder)))
-        self._joint.recover([self._beside(name) for name in names if name.startswith(_SCRAPS)])
+        self._joint.recover([self._beside(name) for name in names if name.startswith(_PAGE_LOG)])
         journals = [self._beside(name) for name in names if name.startswith(JOURNAL)]
         for journal, records in dealt_records(journals, group.rank, group.size):
             part = _PART + os.path.basename(journal).removeprefix(JOURNAL)
@@ -239,7 +217,8 @@ class ChunkWriter:
             index = FixedArray(self.file.read, self._address, len(self._tiling))
             block = Superblock.read(self.file.read)
             end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
-            for offset, page in index.filled(records["number"], records["address"], records["size"]):
+            entries = np.stack([records["address"], records["size"], np.zeros(len(records), int)], axis=1)
+            for offset, page in index.filled(records["number"], entries):
                 self.file.write(offset, page)
             self.file.write(0, block.ending_at(end))
             self.file.resize(end)
