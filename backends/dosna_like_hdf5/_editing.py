@@ -176,3 +176,15 @@ def finish_killed_change(path: str, sync: bool) -> None:
                 return
         with _at_rest(path, sync):
             pass
+
+
+def remove_if_orphan(path: str) -> bool:
+    """A job that is about to publish a dataset holds the lock on its sidecar."""
+    folder = os.path.dirname(path)
+    with contextlib.suppress(FileNotFoundError), coherence.open_current(path, os.O_RDWR) as side:
+        if locks.acquire(side, 0, 0, wait=False) and side.is_at(path):
+            names = (os.path.join(folder, entry) for entry in coherence.listdir(folder))
+            if path not in map(coherence.sidecar_path, names):
+                os.unlink(path)
+                return True
+    return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dosna_like import AlreadyExistsError, CorruptDataError
-from dosna_like.formats.folder_store import FolderStore, deletion_named, remove_if_orphan
+from dosna_like.formats.folder_store import FolderStore, deletion_named
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.create import VERSION_ATTR
 from dosna_like.io import coherence, workspace
@@ -15,7 +15,7 @@ from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_path
 from dosna_like.storage import Draft, Layout, Ranks, Volume
 from dosna_like_hdf5._draft import HDF5Draft
-from dosna_like_hdf5._editing import finish_killed_change, renaming
+from dosna_like_hdf5._editing import finish_killed_change, remove_if_orphan, renaming
 from dosna_like_hdf5._growing import open_volume
 from dosna_like_hdf5._volume import Access
 

@@ -7,7 +7,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import h5py
 import numpy as np
@@ -147,7 +147,7 @@ class HDF5Volume(HDF5Source, Volume):
         file = self.file.open()
         if checksum(file.read(address, self.layout.chunk_nbytes)) != expected:
             file.renew()
-            if self._checksums.read(file.read, np.array([number])).any():
+            if self._checksums.any_of(file.read, np.array([number])):
                 raise CorruptDataError(
                     f"chunk {self._tiling.position(number)} of {self.file.path} fails its checksum: it "
                     "is damaged, or another program has changed it"
@@ -163,10 +163,10 @@ class HDF5Volume(HDF5Source, Volume):
     def write(self, region: Region, data: Array, mask: Mask = None) -> None:
         check_in_place(self.file.path, self._access.unsafe)
         coherence.notice_clients(self._store)
-        self._clear_checksums(region)
+        self._clear_checksums(numbers := self._tiling.numbers(region))
         parts = list(batches(self.layout, self._tiling, region))
         for part in parts:
-            with self._editing(self._to_lock(self._tiling.numbers(part))) as edit:
+            with self._editing(self._to_lock(self._tiling.numbers(part) if parts[1:] else numbers)) as edit:
                 edit.file.write_behind = self._access.durable
                 write_region(edit, self._writer(edit.file), part, at(data, relative(part, region)), mask)
                 if part is parts[-1] and not self.decodes:
@@ -181,13 +181,15 @@ class HDF5Volume(HDF5Source, Volume):
             if self.layout.growing:  # Its chunks lie in any order.
                 return None
             margin = -(-coherence.PAGE // self.layout.chunk_nbytes)
-        return range(numbers[0], numbers[-1] + 1 + margin)
+        return range(numbers.item(0), numbers.item(-1) + 1 + margin)
 
-    def _clear_checksums(self, region: Region) -> None:
+    def _clear_checksums(self, numbers: Array) -> None:
         """They are only ever cleared, so a look without a lock can find too many, but never too few."""
-        with self._errors_explained():
-            if not self._checksums.read(self.file.open().read, numbers := self._tiling.numbers(region)).any():
+        try:
+            if not self._checksums.any_of(self.file.open().read, numbers):
                 return
+        except OSError as error:
+            self._raise_explained(error)
         with self._editing(None) as edit:
             edit.begin()
             self._writer(edit.file)
@@ -222,29 +224,27 @@ class HDF5Volume(HDF5Source, Volume):
         if not chunks:
             coherence.notice_clients(self._store)
         path = self.file.real_path
-        locked = sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path)
-        with self._errors_explained(), locked as side:
-            if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
-                self._check_named()
-            with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
-                edit = Edit(file, side, self._access.durable, all_locked=not chunks)
-                if marked and chunks:
-                    with edit.metadata_locked():
-                        edit.begin()
-                yield edit
-
-    @contextlib.contextmanager
-    def _errors_explained(self) -> Iterator[None]:
         try:
-            yield
+            with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path) as side:
+                if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
+                    self._check_named()
+                with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
+                    edit = Edit(file, side, self._access.durable, all_locked=not chunks)
+                    if marked and chunks:
+                        with edit.metadata_locked():
+                            edit.begin()
+                    yield edit
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {self.file.path}: {error}") from None
         except OSError as error:
-            if error.errno in coherence.GONE:  # An NFS server frees a file that another host has replaced.
-                self.check_current()
-            if error.errno in (errno.EACCES, errno.EPERM):
-                raise ReadOnlyError(f"cannot write {self.file.path}: {error.strerror}") from None
-            raise
+            self._raise_explained(error)
+
+    def _raise_explained(self, error: OSError) -> NoReturn:
+        if error.errno in coherence.GONE:  # An NFS server frees a file that another host has replaced.
+            self.check_current()
+        if error.errno in (errno.EACCES, errno.EPERM):
+            raise ReadOnlyError(f"cannot write {self.file.path}: {error.strerror}") from None
+        raise error
 
     def _opened(self, flags: int) -> Descriptor:
         """The file that has the name now, if it is this version."""

@@ -20,7 +20,7 @@ from dosna_like._base.errors import (
 from dosna_like.formats.hdf5.create import VERSION_ATTR
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import NOTE
-from dosna_like.io import coherence, locks, probing, workspace
+from dosna_like.io import coherence, probing, workspace
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import Unflushed, make_folders, sync_path, sync_tree
@@ -188,18 +188,6 @@ def deletion_named(pool: str, name: str | None = None) -> Iterator[None]:
         if name is None:
             raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
         raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted") from None
-
-
-def remove_if_orphan(path: str) -> bool:
-    """A job that is about to publish a dataset holds the lock on its sidecar."""
-    folder = os.path.dirname(path)
-    with contextlib.suppress(FileNotFoundError), coherence.open_current(path, os.O_RDWR) as side:
-        if locks.acquire(side, 0, 0, wait=False) and side.is_at(path):
-            names = (os.path.join(folder, entry) for entry in coherence.listdir(folder))
-            if path not in map(coherence.sidecar_path, names):
-                os.unlink(path)
-                return True
-    return False
 
 
 @contextlib.contextmanager

@@ -44,10 +44,16 @@ class Checksums(NamedTuple):
 
     def read(self, read: Read, numbers: Array) -> Array:
         """For ascending chunk numbers, of which there is at least one."""
-        first, stop = int(numbers[0]), int(numbers[-1]) + 1
-        count = min(stop, self.chunks) - first
-        data = read(self.address + 4 * first, 4 * count) if count > 0 else b""
-        return np.frombuffer(data.ljust(4 * (stop - first), b"\0"), "<u4").take(numbers - first)
+        first, last = numbers.item(0), numbers.item(-1)
+        sums = np.frombuffer(self._span(read, numbers).ljust(4 * (last + 1 - first), b"\0"), "<u4")
+        return np.asarray(sums[numbers - first])
+
+    def any_of(self, read: Read, numbers: Array) -> bool:
+        return bool(self._span(read, numbers).strip(b"\0") and self.read(read, numbers).any())
+
+    def _span(self, read: Read, numbers: Array) -> bytes:
+        count = min(numbers.item(-1) + 1, self.chunks) - numbers.item(0)
+        return read(self.address + 4 * numbers.item(0), 4 * count) if count > 0 else b""
 
     def write(self, file: Descriptor, numbers: Array, values: Array) -> None:
         """For distinct, ascending chunk numbers."""

@@ -1,5 +1,6 @@
 """HDF5's fixed array: a chunk index with an entry for each chunk that the dataset has room for."""
 
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -74,14 +75,16 @@ class FixedArray:
 
     def changes(self, read: Read, entries: Mapping[int, Entry]) -> Iterator[tuple[int, bytes]]:
         """The (offset, bytes) that would put these entries into the index."""
-        numbers = sorted(entries)
-        for page, slots, rows in self._by_page(np.array(numbers), [entries[number] for number in numbers]):
+        for page, numbers in itertools.groupby(sorted(entries), lambda number: number // self.per_page):
             if (old := self._read_page(read, page)) is None:
                 raise IndexDamage("a page of the chunk index is missing")
-            table, offset = self._table(page, old), self._page_span(page)[0]
-            table[slots] = rows
-            yield offset + self._lead + int(slots[0]) * self.width, table[slots[0] : slots[-1] + 1].tobytes()
-            yield offset + len(old) - 4, self._page(table)[-4:]
+            body, offset, starts = bytearray(old[:-4]), self._page_span(page)[0], []
+            for number in numbers:
+                starts.append(start := self._lead + number % self.per_page * self.width)
+                body[start : start + self.width] = struct.pack("<3Q", *entries[number])[: self.width]
+            new = sealed(bytes(body))
+            yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
+            yield offset + len(body), new[-4:]
 
     def emptied(self) -> Iterator[tuple[int, bytes]]:
         """The (offset, bytes) of a data block without a chunk, a few pages at a time."""
@@ -91,11 +94,12 @@ class FixedArray:
             yield self._page_span(page)[0], full * min(_KEPT_PAGES, last - page)
         yield self._page_span(last)[0], self._page(self._table(last))
 
-    def filled(self, numbers: Array, entries: Array) -> Iterator[tuple[int, bytes]]:
-        """The (offset, bytes) of the pages that hold these chunks and no others."""
-        for page, slots, rows in self._by_page(numbers, entries):
-            table = self._table(page)
-            table[slots] = rows
+    def filled(self, numbers: Array, addresses: Array, sizes: Array) -> Iterator[tuple[int, bytes]]:
+        """The (offset, bytes) of the pages that hold these chunks and no others. The numbers ascend."""
+        entries = np.stack([addresses, sizes, 0 * sizes], axis=1).astype("<u8").view(np.uint8)
+        for start, stop in runs(numbers // self.per_page):
+            table = self._table(page := int(numbers[start]) // self.per_page)
+            table[numbers[start:stop] % self.per_page] = entries[start:stop, : self.width]
             yield self._page_span(page)[0], self._page(table)
 
     def stored_from(self, read: Read, first: int) -> Iterator[int]:
@@ -115,17 +119,10 @@ class FixedArray:
             tables[page][: self._entries_in(page)] = self._table(page, self._read_page(read, page))
         return b"".join([header, other._head(), *map(other._page, tables)])
 
-    def _by_page(self, numbers: Array, entries: Array | list[Entry]) -> Iterator[tuple[int, Array, Array]]:
-        """For ascending numbers: each page, the slots in it, and the bytes of their entries."""
-        rows = np.array(entries, "<u8").reshape(-1, 3).view(np.uint8)[:, : self.width]
-        pages, slots = np.divmod(numbers, self.per_page)
-        for start, stop in runs(pages):
-            yield int(pages[start]), slots[start:stop], rows[start:stop]
-
     def _table(self, page: int, data: bytes | None = None) -> Array:
         """A row of bytes for each entry of a page. Without `data`, no chunk has been written."""
         if data:
-            return np.frombuffer(data, np.uint8)[self._lead : -4].reshape(-1, self.width).copy()
+            return np.frombuffer(data, np.uint8)[self._lead : -4].reshape(-1, self.width)
         table = np.zeros((self._entries_in(page), self.width), np.uint8)
         table[:, :8] = 0xFF
         return table

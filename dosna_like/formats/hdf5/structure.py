@@ -8,6 +8,8 @@ import imagecodecs
 
 Read: TypeAlias = Callable[[int, int], bytes]
 """Gives up to so many bytes from an offset."""
+_Place: TypeAlias = tuple[int, int]
+"""The address of a block of an object header, and an offset in it."""
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 UNDEFINED = (1 << 64) - 1
@@ -109,13 +111,11 @@ class IndexMessage(NamedTuple):
     """The size of a filtered single chunk, and its mask of skipped filters."""
 
 
-def messages(read: Read, address: int) -> list[tuple[int, bytes]]:
-    """The kind and body of each message in an object header. Raises ValueError if that is damaged."""
-    return [each[:2] for each in _placed_messages(read, address)]
+def messages(read: Read, address: int, places: dict[int, _Place] | None = None) -> list[tuple[int, bytes]]:
+    """The kind and body of each message in an object header. Raises ValueError if that is damaged.
 
-
-def _placed_messages(read: Read, address: int) -> list[tuple[int, bytes, int, int]]:
-    """Also gives the address of each message's block, and the offset of its body in that."""
+    `places` is told where the body of each kind lies.
+    """
     head = read(address, 34)
     if head[:1] == b"\1":
         prefix, blocks = _PREFIX_1, {address + 16: int.from_bytes(head[8:12], "little")}
@@ -136,7 +136,9 @@ def _placed_messages(read: Read, address: int) -> list[tuple[int, bytes, int, in
             position += prefix.size + size
             body = block[position - size : position]
             if kind != CONTINUATION:
-                found.append((SHARED if flags & 2 else kind, body, start, position - size))
+                found.append((SHARED if flags & 2 else kind, body))
+                if places is not None:
+                    places[kind] = start, position - size
             elif (offset := int.from_bytes(body[:8], "little")) not in blocks:
                 blocks[offset] = int.from_bytes(body[8:16], "little")
                 pending.append(offset)
@@ -184,21 +186,22 @@ class DatasetHeader(NamedTuple):
     address: int
     blocks: dict[int, bytes]
     extent: Extent
-    places: list[tuple[int, int]]
-    """The block and the offset in it of each field of the extent."""
+    places: list[_Place]
+    """Of each field of the extent."""
 
     @classmethod
     def read(cls, read: Read, address: int) -> "DatasetHeader | None":
         """None if it is being patched this instant, is damaged, or has no fixed array."""
         blocks: dict[int, bytes] = {}
+        bodies: dict[int, _Place] = {}
 
         def read_block(start: int, size: int) -> bytes:
             blocks[start] = read(start, min(size, 1 << 20))
             return blocks[start]
 
         try:
-            found = {each[0]: each[1:] for each in _placed_messages(read_block, address)}
-            (space, one, first), (layout, other, second) = found[DATASPACE], found[LAYOUT]
+            found = dict(messages(read_block, address, bodies))
+            space, layout = found[DATASPACE], found[LAYOUT]
         except (ValueError, LookupError):
             return None
         if blocks[address][:4] != b"OHDR" or space[0] != 2 or not space[2] & 1 or layout[:2] != b"\4\2":
@@ -207,6 +210,7 @@ class DatasetHeader(NamedTuple):
         kind = 5 + layout[3] * layout[4]
         if layout[kind] != FIXED_ARRAY or layout[kind + 2 : kind + 10] == _NUMBER.pack(UNDEFINED):
             return None
+        (one, first), (other, second) = bodies[DATASPACE], bodies[LAYOUT]
         places = [(one, first + 4), (one, first + 4 + 8 * space[1]), (other, second + kind + 2)]
         extent = Extent(*(_NUMBER.unpack_from(blocks[start], offset)[0] for start, offset in places))
         return cls(address, blocks, extent, places)

@@ -217,8 +217,7 @@ class ChunkWriter:
             index = FixedArray(self.file.read, self._address, len(self._tiling))
             block = Superblock.read(self.file.read)
             end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
-            entries = np.stack([records["address"], records["size"], np.zeros(len(records), int)], axis=1)
-            for offset, page in index.filled(records["number"], entries):
+            for offset, page in index.filled(records["number"], records["address"], records["size"]):
                 self.file.write(offset, page)
             self.file.write(0, block.ending_at(end))
             self.file.resize(end)
