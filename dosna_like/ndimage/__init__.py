@@ -11,23 +11,15 @@ without `output`.
 `persist` would.
 """
 
-from dosna_like.ndimage._filters import (
+from dosna_like.ndimage._derivatives import gaussian_gradient_magnitude, gaussian_laplace, laplace, sobel
+from dosna_like.ndimage._linear import (
     convolve,
     convolve1d,
     correlate,
     correlate1d,
     gaussian_filter,
     gaussian_filter1d,
-    gaussian_gradient_magnitude,
-    gaussian_laplace,
-    laplace,
-    maximum_filter,
-    median_filter,
-    minimum_filter,
-    percentile_filter,
-    rank_filter,
     separable_filter,
-    sobel,
     uniform_filter,
 )
 from dosna_like.ndimage._morphology import (
@@ -43,6 +35,13 @@ from dosna_like.ndimage._morphology import (
     white_tophat,
 )
 from dosna_like.ndimage._objects import binary_fill_holes, distance_transform_edt, label, measure
+from dosna_like.ndimage._ranks import (
+    maximum_filter,
+    median_filter,
+    minimum_filter,
+    percentile_filter,
+    rank_filter,
+)
 from dosna_like.ndimage._resampling import affine_transform, downsample, rotate, shift, zoom
 
 __all__ = [

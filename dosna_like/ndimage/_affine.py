@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from dosna_like._graph.losses import Losses
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like.ndimage import _splines
 from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
-from dosna_like.ndimage._transforms import Transform
 from dosna_like.storage import Layout, Source
 
 Runs: TypeAlias = list[list[range]]
@@ -28,6 +27,18 @@ _ROUNDING = 4 * np.finfo(float).eps  # Of a coordinate, relative to its terms.
 _MOST_SLACK = 1e-3  # Cells.
 _SHORT_ROW = 16
 _ROW_COST = 64  # Starting a row takes about as long as this many cells.
+
+
+class Transform(NamedTuple):
+    """Result cell i lies at matrix @ (i + lead) + origin. SciPy's functions split the offset differently."""
+
+    shape: Shape
+    """Of the result."""
+    matrix: Array
+    origin: Array
+    lead: Array
+    axes: Sequence[int]
+    """The input's axes that are interpolated. Along the others, coordinates are whole numbers."""
 
 
 class Affine(Piecewise):
@@ -99,21 +110,16 @@ class Affine(Piecewise):
         old, found = inputs[0], []
         for axis, column in enumerate(self.matrix.T):
             rows = np.flatnonzero(column).tolist()
-            if len(rows) == 1 and np.count_nonzero(self.matrix[rows[0]]) == 1:
-                found.append(
-                    old[rows[0]].resampled(self.offset[rows[0]] + self._paddings[rows[0]], column[rows[0]])
-                )
+            if len(rows) == 1 and np.count_nonzero(self.matrix[row := rows[0]]) == 1:
+                found.append(old[row].resampled(self.offset[row] + self._paddings[row], column[row]))
                 continue
-            name, units = (
-                old[axis].name if len(old) == len(self.matrix.T) else None,
+            name = old[axis].name if len(old) == len(self.matrix.T) else None
+            units, steps = (
                 {old[row].unit for row in rows},
+                [(old[row].scale or 0) * column[row] for row in rows],
             )
-            steps = [(old[row].scale or 0) * column[row] for row in rows]
-            found.append(
-                Dimension(name, math.hypot(*steps), None, *units)
-                if all(steps) and len(units) == 1
-                else Dimension(name)
-            )
+            spaced = all(steps) and len(units) == 1
+            found.append(Dimension(name, math.hypot(*steps), None, *units) if spaced else Dimension(name))
         return found
 
     def reads(self, piece: Region) -> Iterator[Region]:
@@ -178,37 +184,33 @@ class Affine(Piecewise):
 
     def _axes(self, runs: Runs, strides: Shape) -> Array:
         """The kernels' description of a block."""
-        from dosna_like.ndimage._interpolation import AXIS
+        from dosna_like._kernels.interpolation import AXIS
 
         axes = np.empty(len(runs), AXIS)
         for axis, ((first, *more), order) in enumerate(zip(runs, self._orders, strict=True)):
-            own, last_place = (
-                (self._lengths[axis], self._paddings[axis], self._slacks[axis], order),
-                sum(map(len, runs[axis])) - 1 - order,
-            )
+            own = self._lengths[axis], self._paddings[axis], self._slacks[axis], order
+            last_place = sum(map(len, runs[axis])) - 1 - order
             second = (more[0].start, more[0].start - first.stop) if more else (math.inf, 0)
             axes[axis] = (*own, strides[axis], last_place, first.start, *second)
         return axes
 
     def _picked(self, block: Array, runs: Runs, piece: Region) -> Array:
-        from dosna_like.ndimage._interpolation import nearest_offsets
+        from dosna_like._kernels.interpolation import MODES, nearest_offsets
 
-        axes, terms = (
-            self._axes(runs, (1,) * block.ndim),
-            self._terms([np.arange(p.start, p.stop) for p in piece]),
-        )
+        axes = self._axes(runs, (1,) * block.ndim)
+        terms = self._terms([np.arange(p.start, p.stop) for p in piece])
         growing = [axis for axis, term in enumerate(terms) if term.shape[1] > block.shape[axis]]
         # Picking along the last axis is slowest, so it comes when the block is smallest.
         for axis in [axis for axis in range(block.ndim) if axis not in growing] + growing[::-1]:
             coordinates = self._transform.origin[axis] + terms[axis][axis]
-            places = nearest_offsets(coordinates, axes[axis : axis + 1], self._mode)
+            places = nearest_offsets(coordinates, axes[axis : axis + 1], MODES.index(self._mode))
             block = block.take(np.maximum(places, 0).astype(np.intp), axis, mode="clip")
             if (outside := places < 0).any():
                 block.swapaxes(0, axis)[outside] = self._cval
         return block
 
     def _interpolated(self, block: Array, runs: Runs, piece: Region, cval: Any) -> Array:
-        from dosna_like.ndimage._interpolation import MODES, interpolation
+        from dosna_like._kernels.interpolation import MODES, interpolate
 
         strides, row = c_strides(block.shape, 1), self._row_axis
         axes, terms = self._axes(runs, strides), self._terms([np.arange(p.start, p.stop) for p in piece])
@@ -218,9 +220,8 @@ class Affine(Piecewise):
         inner = terms[-1] if row < len(terms) - 1 else np.zeros((block.ndim, 1))
         values = np.empty((inner.shape[1], outer.shape[1], terms[row].shape[1]), block.dtype)
         lines, step = _lines(self._transform.axes, strides, self._order)
-        settings = self._order, MODES.index(self._mode), cval, _rounding(self.layout.dtype)
-        kernel = interpolation(block.dtype)
-        kernel(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
+        settings = self._order, MODES.index(self._mode), float(cval), _rounding(self.layout.dtype)
+        interpolate(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
         return np.moveaxis(values, 0, -1).reshape(extent(piece))
 
 

@@ -1,6 +1,5 @@
 """Filters that join the results of others, cell by cell, in the result's type as SciPy does."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,8 +10,8 @@ from dosna_like._graph.losses import Losses
 from dosna_like.storage import Layout, Source
 
 
-class Combination(Derived):
-    """The inputs have the result's shape."""
+class Total(Derived):
+    """The sum of inputs that have the result's shape. Subclasses join them in other ways."""
 
     local = True
 
@@ -20,12 +19,12 @@ class Combination(Derived):
         super().__init__(inputs, layout)
         self.decodes, self.cell_bytes = True, (32 if layout.dtype.kind in "iu" else 2 * layout.dtype.itemsize)
 
-    @abstractmethod
-    def joined(self, terms: Sequence[Array]) -> Array: ...
+    def joined(self, terms: Sequence[Array]) -> Array:
+        return sum(terms[1:], terms[0])
 
-    @abstractmethod
     def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
-        """For a result of an integer type."""
+        exact = self.joined([term.astype(np.float64) for term in terms])
+        return not np.allclose(exact, result, rtol=1e-9, atol=1)
 
     def needs(self, region: Region) -> list[Need]:
         return [(position, region) for position in range(len(self.inputs))]
@@ -45,15 +44,6 @@ class Combination(Derived):
         return None
 
 
-class Total(Combination):
-    def joined(self, terms: Sequence[Array]) -> Array:
-        return sum(terms[1:], terms[0])
-
-    def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
-        exact = self.joined([term.astype(np.float64) for term in terms])
-        return not np.allclose(exact, result, rtol=1e-9, atol=1)
-
-
 class Magnitude(Total):
     """The root of the sum of squares."""
 
@@ -65,7 +55,7 @@ class Magnitude(Total):
         return squares
 
 
-class Difference(Combination):
+class Difference(Total):
     """The first input less the second. For two of booleans, it is where they differ."""
 
     def joined(self, terms: Sequence[Array]) -> Array:

@@ -1,108 +1,278 @@
-"""The sources for separable filters, and for those that join a separable filter for each axis."""
+"""Smoothing, convolution and correlation."""
 
-import dataclasses
+import math
+import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._dataset.expression import Expression
-from dosna_like._dataset.writing import Options
-from dosna_like.ndimage._combined import Combination
-from dosna_like.ndimage._flat_blocks import Window
-from dosna_like.ndimage._general import Filter, ThroughScipy, result_type, scipy_filter
-from dosna_like.ndimage._neighbourhoods import correlated
-from dosna_like.ndimage._parameters import as_axes, as_modes, window_modes
-from dosna_like.ndimage._running import own_arguments, result_layout, result_of
+from dosna_like._base.grid import Array
+from dosna_like._dataset.arguments import integer, is_sequence, per_axis
+from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_axis, as_mode, as_modes, window_length
+from dosna_like.ndimage._block_filter import BlockFilter, natural_type
+from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
+from dosna_like.ndimage._windows import Correlation, border_of, table_bytes, window_of
 from dosna_like.storage import Layout, Source
 
-Passes: TypeAlias = Sequence[AxisPass | None]
+_LONGEST_RADIUS = 1 << 21
+_HIGHEST_ORDER = 1000  # From about 300 on, the weights are no longer finite.
+_LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips the weights that are no larger.
 
 
-def separable(
-    verb: str,
-    ds: Expression,
-    output: Options,
-    given: Options,
-    plan: Callable[[int], Passes],
-    fallback: Callable[[Options], Filter] | None = None,
-) -> Expression:
-    """`plan` gives the passes for a number of axes. `fallback` takes `given`, if SciPy has no such filter."""
-
-    def make(source: Source) -> Source:
-        own, passes = own_arguments(verb, source, output, given), plan(len(source.layout.shape))
-        run = fallback(own) if fallback else scipy_filter(verb, own)
-        layout = result_layout(verb, source, output, _natural_type(source, passes, run, own["cval"]))
-        return _in_passes(source, layout, passes, verb, run, own)
-
-    return result_of(verb, ds, output, given, make)
-
-
-def joined_over_axes(
-    verb: str,
-    ds: Expression,
-    output: Options,
-    given: Options,
-    term: Callable[[Options, int, int, str], tuple[str, Options, Passes]],
-    join: type[Combination],
-    shortcut: Callable[[Source, Layout, Options], Source | None] | None = None,
-) -> Expression:
-    """`term(given, ndim, axis, mode)` gives a separable filter of SciPy's: its name, arguments and passes.
-
-    `shortcut` may give a faster source for the same values.
-    """
-
-    def make(source: Source) -> Source:
-        own, ndim = own_arguments(verb, source, output, given), len(source.layout.shape)
-        axes = as_axes(own["axes"], ndim)
-        layout = result_layout(
-            verb, source, output, _natural_type(source, [], scipy_filter(verb, own), own["cval"])
-        )
-        if shortcut and (faster := shortcut(source, layout, own)):
-            return faster
-        inner = dataclasses.replace(layout, dtype=np.dtype("f4")) if layout.dtype.char == "e" else layout
-        terms = []
-        for axis, mode in zip(axes, as_modes(own["mode"], len(axes)), strict=True):
-            kind, arguments, passes = term(own, ndim, axis, mode)
-            arguments = {**arguments, "mode": mode, "cval": own["cval"]}
-            terms.append(_in_passes(source, inner, passes, kind, scipy_filter(kind, arguments), arguments))
-        return (
-            join(terms, layout)
-            if terms
-            else _in_passes(source, layout, [], verb, scipy_filter(verb, own), own)
-        )
-
-    return result_of(verb, ds, output, given, make)
-
-
-def laplace_at_once(source: Source, layout: Layout, own: Options) -> Source | None:
-    """One correlation with a cross. Only for float32, where its order of summing cannot be seen."""
-    ndim = len(layout.shape)
-    axes = as_axes(own["axes"], ndim)
-    if layout.dtype != np.float32 or not 1 <= len(axes) <= 4:
-        return None
-    box = Window(tuple((1, 1) if axis in axes else (0, 0) for axis in range(ndim)))
-    steps = abs(np.indices((3,) * len(axes)) - 1).sum(axis=0).reshape(box.shape)
-    weights = np.where(steps[steps <= 1], 1.0, -2.0 * len(axes))
-    modes = window_modes(own["mode"], axes, ndim)
-    return correlated(source, layout, box._replace(footprint=steps <= 1), modes, own["cval"], weights)
-
-
-def _natural_type(source: Source, passes: Passes, run: Filter, cval: Any) -> np.dtype[Any]:
-    dtype = source.layout.dtype
-    if dtype.kind == "c" or any(map(np.iscomplexobj, [cval, *(each.weights for each in passes if each)])):
-        return result_type(run, source)
-    return dtype.newbyteorder("=") if dtype.kind == "f" else np.dtype(np.float32)
-
-
-def _in_passes(
-    source: Source, layout: Layout, planned: Passes, name: str, run: Filter, own: Options
+@image_filter
+def gaussian_filter(
+    input: Input,
+    sigma: float | Sequence[float],
+    order: Integers = 0,
+    output: DTypeLike | None = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | Sequence[int | None] | None = None,
+    axes: Integers | None = None,
 ) -> Source:
-    passes, ndim = [each for each in planned if each], len(layout.shape)
-    modes = [next((each.mode for each in passes if each.axis == axis), "constant") for axis in range(ndim)]
-    if passes and layout.dtype.kind == "f" and not np.iscomplexobj(own["cval"]):
-        return Separable(source, layout, passes, modes, own["cval"])
+    """Smooth with a Gaussian, or take its derivatives.
+
+    Integer input gives float32.
+
+    Args:
+        input: A dataset or an expression.
+        sigma: The standard deviation in cells: one value, or one for each of `axes`. 0 skips an axis.
+        order: The derivative along each axis; 0 only smooths.
+        mode: What lies beyond the edges: "reflect", "nearest", "mirror", "wrap", or "constant" for `cval`.
+        truncate: The kernel's radius, in multiples of `sigma`.
+        radius: The same in cells, in place of `truncate`.
+        axes: The axes to filter. The default is all.
+        output: The type of the result, which `dtype=` gives too.
+        options: `name=`, which stores the result, and the options that `Expression` describes.
+
+    Example:
+        smooth = ndimage.gaussian_filter(frames, (0, 1.5, 1.5))
+    """
+    chosen = as_axes(axes, input.ndim)
+    each = (per_axis(input.arguments[name], len(chosen), name) for name in ("sigma", "order", "radius"))
+    settings = zip(*each, chosen, as_modes(mode, len(chosen)), [truncate] * len(chosen), strict=True)
+    return separable(input, [found for setting in settings if (found := _gaussian(*setting))])
+
+
+@image_filter
+def gaussian_filter1d(
+    input: Input,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    output: DTypeLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+) -> Source:
+    """Apply `gaussian_filter`, whose arguments it takes, along one `axis`.
+
+    Integer input gives float32.
+    """
+    if only := _gaussian(sigma, order, radius, as_axis(axis, input.ndim), as_mode(mode), truncate):
+        return separable(input, [only])
+    raise ValueError(f"sigma must be positive, not {sigma}")
+
+
+@image_filter
+def uniform_filter(
+    input: Input,
+    size: Integers = 3,
+    output: DTypeLike | None = None,
+    mode: Modes = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+) -> Source:
+    """The mean over a box of `size`, which `origin` shifts. A NaN affects only the boxes that hold it.
+
+    Integer input gives float32.
+    """
+    count = len(chosen := as_axes(axes, input.ndim))
+    sizes = [window_length(length, 0) for length in per_axis(size, count, "size")]
+    settings = zip(sizes, chosen, as_modes(mode, count), per_axis(origin, count, "origin"), strict=True)
+    passes = [correlation(np.full(n, 1 / n), axis, own, shift) for n, axis, own, shift in settings if n > 1]
+    return separable(input, passes)
+
+
+@image_filter
+def convolve1d(
+    input: Input,
+    weights: ArrayLike,
+    axis: int = -1,
+    output: DTypeLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Source:
+    """Convolve along one `axis` with the 1-D `weights`, which `origin` shifts.
+
+    Integer input gives float32.
+    """
+    return separable(input, [_convolution(weights, as_axis(axis, input.ndim), as_mode(mode), origin)])
+
+
+@image_filter
+def correlate1d(
+    input: Input,
+    weights: ArrayLike,
+    axis: int = -1,
+    output: DTypeLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Source:
+    """Correlate along one `axis` with the 1-D `weights`, which `origin` shifts.
+
+    Integer input gives float32.
+    """
+    return separable(input, [correlation(weights, as_axis(axis, input.ndim), as_mode(mode), origin)])
+
+
+@image_filter
+def separable_filter(
+    input: Input, kernels: Sequence[ArrayLike | None], mode: Modes = "reflect", cval: float = 0.0
+) -> Source:
+    """Convolve each axis in turn with its entry of `kernels`, and leave out those that have None.
+
+    Integer input gives float32.
+    """
+    if not is_sequence(kernels):
+        raise TypeError(f"kernels must be a list with a kernel, or None, for each axis; not {kernels!r}")
+    ndim = input.ndim
+    settings = zip(per_axis(kernels, ndim, "kernels"), range(ndim), as_modes(mode, ndim), strict=True)
+    return separable(input, [_convolution(*each) for each in settings if each[0] is not None], _in_turn)
+
+
+def _in_turn(block: Array, output: Any, kernels: Sequence[Any], mode: Modes, cval: float) -> Array:
+    from scipy import ndimage
+
+    for axis, (kernel, own) in enumerate(zip(kernels, as_modes(mode, block.ndim), strict=True)):
+        block = block if kernel is None else ndimage.convolve1d(block, kernel, axis, output, own, cval)
+    return block
+
+
+@image_filter
+def convolve(
+    input: Input,
+    weights: ArrayLike,
+    output: DTypeLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+) -> Source:
+    """Convolve with `weights`, which have an axis for each of `axes`, by default all.
+
+    As in SciPy, the result has the input's type unless `dtype=` is given.
+    """
+    return _weighted_sums(input, weights, mirrored=True)
+
+
+@image_filter
+def correlate(
+    input: Input,
+    weights: ArrayLike,
+    output: DTypeLike | None = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: Integers = 0,
+    *,
+    axes: Integers | None = None,
+) -> Source:
+    """Correlate with `weights`, which have an axis for each of `axes`, by default all.
+
+    As in SciPy, the result has the input's type unless `dtype=` is given.
+    """
+    return _weighted_sums(input, weights, mirrored=False)
+
+
+def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
+    if given is None:
+        raise ValueError(f"{input.verb} needs weights")
+    weights = np.asarray(given, complex if np.iscomplexobj(given) else float)
+    taken = abs(weights) > _LEAST_WEIGHT
+    window, taps = window_of(input, weights.shape, taken), weights[taken]
+    if mirrored:
+        window, taps = window.mirrored(), taps[::-1].copy()
+    by_scipy = BlockFilter(input, window.halo, weights=[weights], table_bytes=table_bytes(input, window))
+    dtype = by_scipy.layout.dtype
+    if dtype.kind in "bc" or dtype.str[1:] in ("f2", "u8") or not len(taps) or window.dwarfs(input.shape):
+        return by_scipy
+    return Correlation(input, by_scipy.layout, window, border_of(input, window), taps)
+
+
+def separable(input: Input, passes: Sequence[AxisPass], kernel: Callable[..., Array] | None = None) -> Source:
+    """At most one pass for each axis. `kernel` is that of a `BlockFilter`, for what is not compiled."""
+    layout, modes = linear_layout(input, passes, kernel), ["constant"] * input.ndim
+    for each in passes:
+        modes[each.axis] = each.mode
+    if passes and layout.dtype.kind == "f" and not np.iscomplexobj(cval := input.arguments["cval"]):
+        return Separable(input.source, layout, passes, modes, cval)
     # SciPy truncates an integer result after each pass, so only its own arithmetic gives its answer.
-    kernels = [each.weights for each in passes]
-    return ThroughScipy(source, layout, halo_of(passes, ndim), modes, name, run, own, kernels)
+    return BlockFilter(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], modes, layout)
+
+
+def linear_layout(
+    input: Input, passes: Sequence[AxisPass] = (), kernel: Callable[..., Array] | None = None
+) -> Layout:
+    """Integers give float32."""
+    dtype, factors = input.source.layout.dtype, [input.arguments["cval"], *(each.weights for each in passes)]
+    if dtype.kind == "c" or any(map(np.iscomplexobj, factors)):
+        return input.result_layout(natural_type(input, kernel))
+    return input.result_layout(dtype.newbyteorder("=") if dtype.kind == "f" else np.dtype(np.float32))
+
+
+def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
+    taps = np.array(weights, np.complex128 if np.iscomplexobj(weights) else np.float64)
+    if taps.ndim != 1 or not len(taps):
+        raise ValueError(f"a kernel must be a 1-D array with at least one weight, but has shape {taps.shape}")
+    before = len(taps) // 2 + integer(origin, "origin")
+    if not 0 <= before < len(taps):
+        raise ValueError(f"origin={origin} lies outside a kernel of length {len(taps)}")
+    return AxisPass(axis, taps, before, mode)
+
+
+def _convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
+    mirrored = correlation(weights, axis, mode, origin)
+    return mirrored._replace(weights=mirrored.weights[::-1], before=mirrored.after)
+
+
+def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> AxisPass | None:
+    """None for a sigma of zero, which leaves its axis alone."""
+    sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
+    reach = _size(truncate, "truncate") * sigma + 0.5 if radius is None else integer(radius, "radius", 0)
+    if sigma <= 1e-15:
+        return None
+    if reach >= _LONGEST_RADIUS + 1:
+        given = f"sigma={sigma:g} with truncate={truncate}" if radius is None else f"radius={radius}"
+        raise ValueError(
+            f"{given} reaches too far along axis {axis}: the limit is a radius of {_LONGEST_RADIUS:,} cells; "
+            "pass a smaller radius=, or filter a thinned view such as ds.lazy[::100]"
+        )
+    if order > _HIGHEST_ORDER:
+        raise ValueError(f"order={order} is too high for axis {axis}: the limit is {_HIGHEST_ORDER}")
+    radius = int(reach)
+    places = np.arange(-radius, radius + 1) / sigma
+    bell = np.exp(-0.5 * places**2)
+    # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
+    hermite: Array = np.polynomial.hermite_e.hermeval(places, [0] * order + [1])
+    return _convolution(bell / bell.sum() * hermite * (-1 / sigma) ** order, axis, mode)
+
+
+def _size(value: Any, what: str) -> float:
+    number = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"{what} must be finite and not negative, but is {value}")
+    return float(number)

@@ -1,29 +1,32 @@
-"""Grey and binary morphology, with SciPy's signatures."""
+"""Grey and binary morphology."""
 
-from collections.abc import Sequence
-from typing import TypeAlias, Unpack
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dosna_like._base.grid import Array, Region, at, extent, relative, whole
+from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import integer
 from dosna_like._dataset.expression import Expression
-from dosna_like._dataset.writing import Options, ResultOptions
-from dosna_like.ndimage._binary import BinaryMorphology
+from dosna_like._graph.derived import Need, placed
+from dosna_like._graph.halo import core, fill_outside, inside
+from dosna_like._graph.losses import Losses
+from dosna_like._graph.stencil import Stencil
+from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_footprint, cross
+from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._combined import Difference
-from dosna_like.ndimage._filters import Integers, Modes
-from dosna_like.ndimage._flat_blocks import Window
-from dosna_like.ndimage._neighbourhoods import grey, windowed
-from dosna_like.ndimage._parameters import as_axes, as_footprint, as_window, mirrored_origins, window_lengths
-from dosna_like.ndimage._running import in_scipys_order, own_arguments, result_layout, result_of
-from dosna_like.storage import Source
+from dosna_like.ndimage._ranks import extremes
+from dosna_like.ndimage._windows import window_of
+from dosna_like.storage import Layout, Source
 
 Mask: TypeAlias = Expression | ArrayLike | None
 
 
-@in_scipys_order
+@image_filter
 def grey_erosion(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -33,22 +36,18 @@ def grey_erosion(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """The minimum over a window, of the values less `structure` if that is given.
 
     The window is a box of `size`, the true cells of `footprint`, or all of `structure`. The result has the
     input's type, and is NaN where the window holds one.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("grey_erosion", input, options, given, grey, dilates=False)
+    return extremes(input, "grey_erosion")
 
 
-@in_scipys_order
+@image_filter
 def grey_dilation(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -58,21 +57,17 @@ def grey_dilation(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """The maximum over the mirrored window, of the values plus `structure` if that is given.
 
     The arguments and the result are as for `grey_erosion`.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("grey_dilation", input, options, given, grey, dilates=True)
+    return extremes(input, "grey_dilation")
 
 
-@in_scipys_order
+@image_filter
 def grey_opening(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -82,21 +77,17 @@ def grey_opening(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """An erosion and then a dilation, which removes bright details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("grey_opening", input, options, given, _there_and_back, closes=False)
+    return _in_turn(input, "grey_erosion", "grey_dilation")
 
 
-@in_scipys_order
+@image_filter
 def grey_closing(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -106,21 +97,17 @@ def grey_closing(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """A dilation and then an erosion, which removes dark details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("grey_closing", input, options, given, _there_and_back, closes=True)
+    return _in_turn(input, "grey_dilation", "grey_erosion")
 
 
-@in_scipys_order
+@image_filter
 def white_tophat(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -130,21 +117,18 @@ def white_tophat(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """The input less its opening: the bright details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("white_tophat", input, options, given, _tophat, closes=False)
+    opened = _in_turn(input, "grey_erosion", "grey_dilation")
+    return _difference(input, [input.source, opened], opened.layout)
 
 
-@in_scipys_order
+@image_filter
 def black_tophat(
-    input: Expression,
+    input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
@@ -154,35 +138,32 @@ def black_tophat(
     origin: Integers = 0,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """The closing less the input: the dark details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
     """
-    given = dict(
-        size=size, footprint=footprint, structure=structure, mode=mode, cval=cval, origin=origin, axes=axes
-    )
-    return windowed("black_tophat", input, options, given, _tophat, closes=True)
+    closed = _in_turn(input, "grey_dilation", "grey_erosion")
+    return _difference(input, [closed, input.source], closed.layout)
 
 
-def _there_and_back(verb: str, source: Source, output: Options, own: Options, closes: bool) -> Source:
-    return grey(verb, grey(verb, source, {}, own, closes), output, own, not closes)
+def _in_turn(input: Input, first: str, second: str) -> Source:
+    return extremes(input._replace(source=extremes(input._replace(options={}), first)), second)
 
 
-def _tophat(verb: str, source: Source, output: Options, own: Options, closes: bool) -> Source:
-    smooth = _there_and_back(verb, source, output, own, closes)
-    given, asked = source.layout.dtype, smooth.layout.dtype
+def _difference(input: Input, terms: Sequence[Source], layout: Layout) -> Source:
+    given, asked = input.source.layout.dtype, layout.dtype
     if not np.can_cast(np.result_type(given, asked), asked, "same_kind"):
         raise TypeError(
-            f"{verb} cannot give {asked} for {given}; leave dtype= out, and convert the result with astype"
+            f"{input.verb} cannot give {asked} for {given}; "
+            "leave dtype= out, and convert the result with astype"
         )
-    return Difference([smooth, source] if closes else [source, smooth], smooth.layout)
+    return Difference(terms, layout)
 
 
-@in_scipys_order
+@image_filter
 def binary_erosion(
-    input: Expression,
+    input: Input,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     mask: Mask = None,
@@ -192,23 +173,19 @@ def binary_erosion(
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """True where all cells under `structure` are nonzero: by default, a cell and its face neighbours.
 
     It is repeated `iterations` times, at least once. Only cells where `mask` is true may change; the mask
     is a dataset or an array of the input's shape. `border_value` stands beyond the edges. `brute_force` only
     chooses between SciPy's algorithms, so it has no effect. The result is boolean.
     """
-    given = dict(
-        structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
-    )
-    return _binary("binary_erosion", input, options, given, mask, dilates=[False])
+    return _Binary(input, dilates=False)
 
 
-@in_scipys_order
+@image_filter
 def binary_dilation(
-    input: Expression,
+    input: Input,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     mask: Mask = None,
@@ -218,21 +195,17 @@ def binary_dilation(
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """True where any cell under the mirrored `structure` is nonzero.
 
     The arguments and the result are as for `binary_erosion`.
     """
-    given = dict(
-        structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
-    )
-    return _binary("binary_dilation", input, options, given, mask, dilates=[True])
+    return _Binary(input, dilates=True)
 
 
-@in_scipys_order
+@image_filter
 def binary_opening(
-    input: Expression,
+    input: Input,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     output: DTypeLike | None = None,
@@ -242,21 +215,17 @@ def binary_opening(
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Erosions and then as many dilations, which removes small objects and thin bridges.
 
     The arguments and the result are as for `binary_erosion`.
     """
-    given = dict(
-        structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
-    )
-    return _binary("binary_opening", input, options, given, mask, dilates=[False, True])
+    return _Binary(input._replace(source=_Binary(input._replace(options={}), dilates=False)), dilates=True)
 
 
-@in_scipys_order
+@image_filter
 def binary_closing(
-    input: Expression,
+    input: Input,
     structure: ArrayLike | None = None,
     iterations: int = 1,
     output: DTypeLike | None = None,
@@ -266,58 +235,73 @@ def binary_closing(
     brute_force: bool = False,
     *,
     axes: Integers | None = None,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Dilations and then as many erosions, which fills small holes and thin gaps.
 
     The arguments and the result are as for `binary_erosion`.
     """
-    given = dict(
-        structure=structure, iterations=iterations, border_value=border_value, origin=origin, axes=axes
-    )
-    return _binary("binary_closing", input, options, given, mask, dilates=[True, False])
+    return _Binary(input._replace(source=_Binary(input._replace(options={}), dilates=True)), dilates=False)
 
 
-def _binary(
-    verb: str,
-    ds: Expression,
-    output: Options,
-    given: Options,
-    mask: Mask,
-    dilates: Sequence[bool],
-) -> Expression:
-    """`dilates` has an entry for each step."""
+class _Binary(Stencil):
+    """Sets a cell if any cell of its window is set (`dilates`), or else if all are.
 
-    def make(source: Source, mask: Source | None = None) -> Source:
-        own, shape = own_arguments(verb, source, output, given), source.layout.shape
-        for each in (source,) if mask is None else (source, mask):
-            if each.layout.dtype.kind not in "biuf":
-                raise TypeError(f"{verb} is not defined for the type {each.layout.dtype}")
-        if mask is not None and mask.layout.shape != shape:
-            raise ValueError(f"mask has shape {mask.layout.shape}, but the input has shape {shape}")
-        if (iterations := integer(own["iterations"], "iterations")) < 1:
+    All iterations are done on one block.
+    """
+
+    cell_bytes = 5
+
+    def __init__(self, input: Input, dilates: bool) -> None:
+        own, sources = input.arguments, [each for each in (input.source, input.mask) if each is not None]
+        for layout in (each.layout for each in sources):
+            if layout.dtype.kind not in "biuf":
+                raise TypeError(f"{input.verb} is not defined for the type {layout.dtype}")
+            if layout.shape != input.shape:
+                raise ValueError(f"mask has shape {layout.shape}, but the input has shape {input.shape}")
+        if (count := integer(own["iterations"], "iterations")) < 1:
             raise ValueError(
-                f"iterations={iterations}, which repeats until nothing changes, is not supported; "
+                f"iterations={count}, which repeats until nothing changes, is not supported; "
                 "pass a count of at least 1"
             )
-        border = own["border_value"]
-        border = bool(border if isinstance(border, bool | np.bool_) else integer(border, "border_value"))
-        for number, step in enumerate(dilates, 1):
-            layout = result_layout(verb, source, output if number == len(dilates) else {}, np.dtype(bool))
-            source = BinaryMorphology(
-                source, mask, layout, _element(own, len(shape), step), step, iterations, border
-            )
-        return source
+        border, structure = own["border_value"], own["structure"]
+        self._border = bool(
+            border if isinstance(border, bool | np.bool_) else integer(border, "border_value")
+        )
+        structure = cross(len(as_axes(own["axes"], input.ndim))) if structure is None else structure
+        footprint = as_footprint(structure, "structure")
+        self._window = window_of(input, footprint.shape, footprint, mirrored=dilates)
+        self._dilates, self._iterations = dilates, count
+        sides = zip(self._window.halo, input.shape, strict=True)
+        halo = tuple((min(count * before, n), min(count * after, n)) for (before, after), n in sides)
+        super().__init__(input.source, input.result_layout(np.dtype(bool)), halo, ["constant"] * len(halo))
+        self._connect(sources)
 
-    return result_of(verb, ds, output, given, make, [] if mask is None else [mask])
+    def needs(self, region: Region) -> Iterator[Need]:
+        return ((position, self._surroundings(region)) for position in range(len(self.inputs)))
 
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        if not all(extent(region)):
+            return self._room(region, out)
+        around, halo = self._surroundings(region), self._window.halo
+        state, *masks = (each.peek(around).astype(bool) for each in inputs)
+        block = self._window.block(state.shape, np.dtype(bool))
+        # The border is wrong where the array goes on, but the error spreads only as far as the halo is deep.
+        for remaining in reversed(range(self._iterations)):
+            at(block.array, core(whole(state.shape), halo))[...] = state
+            fill_outside(block.array, halo, ((0, 0),) * len(halo), self._border)
+            changes = block.extremes(self._dilates) ^ state
+            for mask in masks:
+                changes &= mask
+            state ^= changes
+            if remaining and not changes.any():
+                break
+        return placed(at(state, relative(region, around)).astype(self.layout.dtype, copy=False), out)
 
-def _element(own: Options, ndim: int, mirrored: bool) -> Window:
-    axes, structure, origin = as_axes(own["axes"], ndim), own["structure"], own["origin"]
-    if structure is None:
-        structure = abs(np.indices((3,) * len(axes)) - 1).sum(axis=0) <= 1
-    structure = as_footprint(structure, "structure")
-    lengths = window_lengths(structure.shape, len(axes))
-    if mirrored:
-        structure, origin = np.flip(structure), mirrored_origins(lengths, origin)
-    return as_window(lengths, structure, origin, axes, ndim)
+    def _surroundings(self, region: Region) -> Region:
+        depths = inside(region, self.halo, self.layout.shape)
+        return tuple(
+            slice(part.start - a, part.stop + b) for part, (a, b) in zip(region, depths, strict=True)
+        )
+
+    def settings(self) -> object:
+        return describe([self._window, self._dilates, self._iterations, self._border])

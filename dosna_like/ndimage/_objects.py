@@ -16,8 +16,8 @@ from dosna_like._execute.target import check_size
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.shaping import Filled
 from dosna_like._table import Table
-from dosna_like.ndimage._parameters import as_axes
-from dosna_like.ndimage._running import check_array, in_scipys_order
+from dosna_like.ndimage._arguments import as_axes
+from dosna_like.ndimage._calls import check_array, in_scipys_order
 from dosna_like.storage import Layout, Source
 
 _NARROW_LABELS = np.int32
@@ -55,7 +55,6 @@ def label(
             if options.get("dtype") is not None:
                 raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
             dtype = np.dtype(np.int64)
-        layout = derived_layout(layout, layout.shape, dtype, layout.chunks)
         return Painted(found, layout, found.labels(dtype.newbyteorder("=")).astype(dtype, copy=False), 0)
 
     return _stored("label", input, options, [structure], _NARROW_LABELS, make), count
@@ -96,8 +95,7 @@ def binary_fill_holes(
         if not layout.nbytes:
             return Filled(layout)
         found = find_components(job, source, layout.chunks, offsets, holes=True)
-        flags = derived_layout(layout, layout.shape, np.dtype(bool), layout.chunks)
-        return Painted(found, flags, found.enclosed(), True)
+        return Painted(found, layout, found.enclosed(), True)
 
     return _stored("binary_fill_holes", input, options, [structure, origin, axes], bool, make)
 
@@ -120,11 +118,8 @@ def distance_transform_edt(
             raise TypeError(f"sampling must be a number, or one for each axis, not {sampling!r}")
         if not all(1e-100 <= step <= 1e100 for step in spacing.tolist()):
             raise ValueError(f"sampling must lie between 1e-100 and 1e100, not {sampling!r}")
-        return (
-            distances(job, source, layout, spacing.astype(float).tolist())
-            if layout.nbytes
-            else Filled(layout)
-        )
+        steps = spacing.astype(float).tolist()
+        return distances(job, source, layout, steps) if layout.nbytes else Filled(layout)
 
     return _stored("distance_transform_edt", input, options, [sampling], np.float32, make)
 
@@ -169,8 +164,8 @@ def _stored(
 ) -> Expression:
     """`make` gets the input and the layout that is asked for. Its result is converted to any `dtype=`."""
     check_array(verb, ds)
-    name, output = output.get("name"), {key: value for key, value in output.items() if key != "name"}
-    asked = output.get("dtype")
+    output = dict(output)
+    name, asked = output.pop("name", None), output.get("dtype")
 
     def checked(job: Job) -> Source:
         source, dtype = ds._inputs(job)[0], np.dtype(natural if asked is None else asked)

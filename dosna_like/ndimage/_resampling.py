@@ -1,32 +1,31 @@
 """The functions that put a dataset on another grid. Those that SciPy has take its arguments."""
 
-import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Unpack
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._base.errors import warn
-from dosna_like._base.grid import clip, default_chunks, grid_shape
-from dosna_like._dataset.arguments import integer, one_of, per_axis
-from dosna_like._dataset.expression import Expression
-from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
+from dosna_like._base.grid import Array, clip, default_chunks, grid_shape
+from dosna_like._dataset.arguments import as_shape, integer, is_sequence, one_of, per_axis
+from dosna_like._dataset.writing import chosen_chunks
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.downsampling import METHODS, Downsampled
 from dosna_like._graph.views import converted, rechunked
-from dosna_like.ndimage import _transforms
-from dosna_like.ndimage._affine import Affine
+from dosna_like.ndimage._affine import Affine, Transform
+from dosna_like.ndimage._arguments import as_axis
 from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._running import in_scipys_order, own_arguments, result_of
+from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.storage import Source
 
 
-@in_scipys_order
+@image_filter
 def affine_transform(
-    input: Expression,
+    input: Input,
     matrix: ArrayLike,
     offset: ArrayLike = 0.0,
     output_shape: Sequence[int] | None = None,
@@ -35,8 +34,7 @@ def affine_transform(
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Take each cell from the input at `matrix @ index + offset`.
 
     `matrix` has a row for each axis of the input and a column for each axis of the result. It may also be
@@ -48,15 +46,32 @@ def affine_transform(
 
     The result has the input's type unless `dtype=` is given. Integers are rounded and clipped.
     """
-    given = dict(matrix=matrix, offset=offset, output_shape=output_shape)
-    return _resampled(
-        "affine_transform", input, options, _transforms.general, given, order, mode, cval, prefilter
-    )
+    ndim, result = input.ndim, input.shape if output_shape is None else as_shape(output_shape, "output_shape")
+    matrix, offset = _finite(matrix, "matrix"), _for_each_axis(offset, ndim, "offset")
+    if not result:
+        raise ValueError("output_shape needs at least one axis")
+    if matrix.shape == (ndim,) and len(result) == ndim:
+        if matrix.all():
+            scaling = Transform(result, np.diag(matrix), np.zeros(ndim), offset / matrix, range(ndim))
+            return _resampled(input, scaling)
+        matrix = np.diag(matrix)
+    if matrix.shape in ((ndim, ndim + 1), (ndim + 1, ndim + 1)) and len(result) == ndim:
+        if len(matrix) > ndim and matrix[-1].tolist() != (row := [0] * ndim + [1]):
+            raise ValueError(f"the last row of a homogeneous matrix must be {row}, not {matrix[-1].tolist()}")
+        if offset.any():
+            raise ValueError("a homogeneous matrix holds the offset in its last column, so leave out offset=")
+        matrix, offset = matrix[:ndim, :ndim], matrix[:ndim, ndim]
+    if matrix.shape != (ndim, len(result)):
+        raise ValueError(
+            f"matrix has the shape {matrix.shape}, but needs a row for each of the input's {ndim} axes "
+            f"and a column for each of the result's {len(result)}"
+        )
+    return _resampled(input, Transform(result, matrix, offset, np.zeros(len(result)), range(ndim)))
 
 
-@in_scipys_order
+@image_filter
 def zoom(
-    input: Expression,
+    input: Input,
     zoom: float | Sequence[float],
     output: DTypeLike | None = None,
     order: int = 3,
@@ -65,8 +80,7 @@ def zoom(
     prefilter: bool = True,
     *,
     grid_mode: bool = False,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Multiply the lengths of the axes by `zoom`, and round them.
 
     `zoom` is a number, or one for each axis. The centres of the first and last cells stay in place, or with
@@ -75,33 +89,38 @@ def zoom(
     """
     if grid_mode and isinstance(mode, str) and mode in ("constant", "wrap"):
         warn(f"zoom with grid_mode=True reaches beyond the edge cells, so mode='grid-{mode}' suits it better")
-    given = dict(zoom=zoom, grid_mode=grid_mode)
-    return _resampled("zoom", input, options, _transforms.zooming, given, order, mode, cval, prefilter)
+    shape, ndim = input.shape, input.ndim
+    if (_for_each_axis(zoom, ndim, "zoom") < 0).any():
+        raise ValueError(f"zoom must not be negative, but is {zoom!r}; flip an axis with ds.lazy[::-1]")
+    result = tuple(round(n * each) for n, each in zip(shape, per_axis(zoom, ndim, "zoom"), strict=True))
+    ends, half = (0, 0.5) if grid_mode else (1, 0.0)
+    steps = [(a - ends) / (b - ends) if b != ends else 1.0 for a, b in zip(shape, result, strict=True)]
+    transform = Transform(result, np.diag(steps), np.full(ndim, -half), np.full(ndim, half), range(ndim))
+    return _resampled(input, transform, copies=prefilter and bool(np.all(np.equal(zoom, 1))))  # As in SciPy.
 
 
-@in_scipys_order
+@image_filter
 def shift(
-    input: Expression,
+    input: Input,
     shift: float | Sequence[float],
     output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Move the values by `shift` cells, towards higher indices.
 
     `shift` is a number, or one for each axis. The result has the input's shape. The other arguments and the
     result's type are those of `affine_transform`.
     """
-    given = dict(shift=shift)
-    return _resampled("shift", input, options, _transforms.shifting, given, order, mode, cval, prefilter)
+    origin = -_for_each_axis(shift, ndim := input.ndim, "shift")
+    return _resampled(input, Transform(input.shape, np.eye(ndim), origin, np.zeros(ndim), range(ndim)))
 
 
-@in_scipys_order
+@image_filter
 def rotate(
-    input: Expression,
+    input: Input,
     angle: float,
     axes: Sequence[int] = (1, 0),
     reshape: bool = True,
@@ -110,21 +129,32 @@ def rotate(
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
-    **options: Unpack[ResultOptions],
-) -> Expression:
+) -> Source:
     """Turn each plane of two `axes` about its centre.
 
     `angle` is in degrees. With `reshape` the result is large enough to hold all of the input, and otherwise
     it has the input's shape. The other arguments and the result's type are those of `affine_transform`.
     """
-    given = dict(angle=angle, axes=axes, reshape=reshape)
-    return _resampled("rotate", input, options, _transforms.rotating, given, order, mode, cval, prefilter)
+    from scipy.special import cosdg, sindg  # They are exact at right angles.
+
+    ndim = input.ndim
+    plane = sorted(as_axis(axis, ndim) for axis in axes) if is_sequence(axes) and ndim > 1 else []
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise ValueError(f"axes must be two different axes of the input, which has {ndim}, not {axes!r}")
+    if _finite(angle, "angle").ndim:
+        raise TypeError(f"angle must be one number, not {angle!r}")
+    turn = np.array([[cosdg(angle), sindg(angle)], [-sindg(angle), cosdg(angle)]])
+    matrix, offset, result = np.eye(ndim), np.zeros(ndim), np.array(input.shape)
+    old = result[plane]
+    if reshape:
+        corners = turn @ (old[:, None] * [[0, 0, 1, 1], [0, 1, 0, 1]])
+        result[plane] = np.ptp(corners, axis=1) + 0.5
+    matrix[np.ix_(plane, plane)], offset[plane] = turn, (old - 1) / 2 - turn @ ((result[plane] - 1) / 2)
+    return _resampled(input, Transform(tuple(result.tolist()), matrix, offset, np.zeros(ndim), plane))
 
 
-@in_scipys_order
-def downsample(
-    input: Expression, factors: int | Sequence[int], method: str = "mean", **options: Unpack[ResultOptions]
-) -> Expression:
+@functools.partial(image_filter, any_type=True)
+def downsample(input: Input, factors: int | Sequence[int], method: str = "mean") -> Source:
     """Make one cell of each window of `factors` cells.
 
     `factors` is a positive integer, or one for each axis. `method` is "mean", "sum", "min", "max", "mode"
@@ -134,65 +164,50 @@ def downsample(
     type, and the other methods keep the input's. The mean of integers is rounded half to even, unless
     `dtype=` is a float type.
     """
-
-    given = copy.deepcopy(dict(factors=factors, method=method))
-
-    def make(source: Source) -> Source:
-        like = source.layout
-        steps = tuple(
-            integer(each, "each factor", 1) for each in per_axis(given["factors"], len(like.shape), "factors")
-        )
-        chunks = chosen_chunks(options, grid_shape(like.shape, steps), ())
-        dtype = None if options.get("dtype") is None else check_dtype(np.dtype(options["dtype"]))
-        adds = one_of(method, METHODS, "method") in ("mean", "sum") and like.dtype.kind in "biufc"
-        if adds and dtype is not None and dtype.kind in "fc":
-            source = converted(source, np.promote_types(like.dtype, dtype))
-        result = Downsampled(source, steps, method, chunks)
-        return result if dtype is None else converted(result, dtype)
-
-    return result_of("downsample", input, options, given, make)
+    source, like = input.source, input.source.layout
+    steps = tuple(integer(each, "each factor", 1) for each in per_axis(factors, input.ndim, "factors"))
+    chunks = chosen_chunks(input.options, grid_shape(like.shape, steps), ())
+    dtype = None if (asked := input.options.get("dtype")) is None else check_dtype(np.dtype(asked))
+    adds = one_of(method, METHODS, "method") in ("mean", "sum") and like.dtype.kind in "biufc"
+    if adds and dtype is not None and dtype.kind in "fc":
+        source = converted(source, np.promote_types(like.dtype, dtype))
+    result = Downsampled(source, steps, method, chunks)
+    return result if dtype is None else converted(result, dtype)
 
 
-def _resampled(
-    verb: str,
-    ds: Expression,
-    output: Options,
-    plan: Callable[..., _transforms.Transform],
-    given: Options,
-    order: int,
-    mode: str,
-    cval: complex,
-    prefilter: bool,
-) -> Expression:
-    """`plan` makes the transform from the input's shape and `given`."""
-    given = copy.deepcopy(given)  # An expression uses them again when its input is replaced.
-    shared = dict(order=order, mode=mode, cval=cval, prefilter=prefilter)
+def _resampled(input: Input, transform: Transform, copies: bool = False) -> Source:
+    verb, own, like, shape = input.verb, input.arguments, input.source.layout, transform.shape
+    dtype, cval = input.result_type(like.dtype.newbyteorder("=")), np.asarray(own["cval"]).item()
+    if (order := integer(own["order"], "order")) not in (0, 1, 3):
+        raise ValueError(f"{verb} interpolates with order 0, 1 or 3, not {order}")
+    mode = one_of(own["mode"], [*CELL_MODES, "grid-mirror"], "mode").replace("grid-mirror", "reflect")
+    if like.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{verb} of complex values needs a complex dtype=, not {dtype}")
+    if like.dtype.kind != "c" and isinstance(cval, complex):
+        raise TypeError(f"cval={cval!r} is complex, but the input has the type {like.dtype}")
+    if not like.shape:
+        raise ValueError(f"{verb} needs an input with at least one axis")
+    if all(shape) and not all(like.shape):
+        raise ValueError(f"{verb} cannot fill a shape of {shape} from an empty input of shape {like.shape}")
+    if math.prod(shape) >= 1 << 63:
+        raise ValueError(f"{verb} would give a result of more than 2**63 cells, which is the limit")
+    chunks = clip(like.chunks, shape) if len(shape) == input.ndim else default_chunks(shape, dtype.itemsize)
+    layout = derived_layout(like, shape, dtype, chosen_chunks(input.options, shape, chunks))
+    if copies:
+        return rechunked(converted(input.source, dtype), layout.chunks)
+    return Affine(input.source, layout, transform, order, mode, cval, bool(own["prefilter"]))
 
-    def make(source: Source) -> Source:
-        like, value = source.layout, np.asarray(own_arguments(verb, source, output, shared)["cval"]).item()
-        dtype = like.dtype.newbyteorder("=") if output.get("dtype") is None else np.dtype(output["dtype"])
-        if integer(order, "order") not in (0, 1, 3):
-            raise ValueError(f"{verb} interpolates with order 0, 1 or 3, not {order}")
-        boundary = one_of(mode, [*CELL_MODES, "grid-mirror"], "mode").replace("grid-mirror", "reflect")
-        if like.dtype.kind == "c" and dtype.kind != "c":
-            raise TypeError(f"{verb} of complex values needs a complex dtype=, not {dtype}")
-        if like.dtype.kind != "c" and isinstance(value, complex):
-            raise TypeError(f"cval={cval!r} is complex, but the input has the type {like.dtype}")
-        if not like.shape:
-            raise ValueError(f"{verb} needs an input with at least one axis")
-        transform = plan(like.shape, **given)
-        shape = transform.shape
-        if all(shape) and not all(like.shape):
-            raise ValueError(
-                f"{verb} cannot fill a shape of {shape} from an empty input of shape {like.shape}"
-            )
-        if math.prod(shape) >= 1 << 63:
-            raise ValueError(f"{verb} would give a result of more than 2**63 cells, which is the limit")
-        alike = len(shape) == len(like.shape)
-        chunks = clip(like.chunks, shape) if alike else default_chunks(shape, dtype.itemsize)
-        layout = derived_layout(like, shape, dtype, chosen_chunks(output, shape, chunks))
-        if prefilter and np.all(np.equal(given.get("zoom", 0), 1)):  # SciPy returns a plain copy.
-            return rechunked(converted(source, dtype), layout.chunks)
-        return Affine(source, layout, transform, int(order), boundary, value, bool(prefilter))
 
-    return result_of(verb, ds, output, {**given, **shared}, make)
+def _for_each_axis(value: Any, ndim: int, what: str) -> Array:
+    numbers = _finite(per_axis(value, ndim, what), what)
+    if numbers.ndim > 1:
+        raise ValueError(f"{what} must be a number, or one for each axis, not {value!r}")
+    return numbers
+
+
+def _finite(value: Any, what: str) -> Array:
+    if np.asarray(value).dtype.kind not in "biuf":
+        raise TypeError(f"{what} must consist of real numbers, not {value!r}")
+    if not np.isfinite(value).all():
+        raise ValueError(f"{what} must be finite, but is {value!r}")
+    return np.array(value, float, order="C")

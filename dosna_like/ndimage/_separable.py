@@ -117,14 +117,14 @@ class _Work:
     """
 
     def __init__(self, filtering: Separable, source: Source, region: Region, tile: Shape | None) -> None:
-        from dosna_like.ndimage import _kernel
+        from dosna_like._kernels import separable as kernels
 
-        self._kernel, self._filtering, self._source = _kernel, filtering, source
+        self._kernels, self._filtering, self._source = kernels, filtering, source
         passes, self._tile = filtering.passes, tile
         self._sizes = sizes = extent(region)
         self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
-        self._wide = math.prod(sizes[1:]) >= _kernel.SHORT_ROW
+        self._wide = math.prod(sizes[1:]) >= kernels.SHORT_ROW
         self._reaches = _reaches(passes, region, source.layout.shape, _VECTOR)
         needed = tuple(slice(each.reads[0][0].start, each.reads[-1][0].stop) for each in self._reaches)
         if not (stored := in_place(source, needed) if self._wide and not self._early else None):
@@ -135,14 +135,12 @@ class _Work:
         self._allocate()
 
     def _allocate(self) -> None:
-        from dosna_like.ndimage._vectors import TOGETHER
-
         passes, itemsize = self._filtering.passes, self._filtering.cell.itemsize
         plane, taps = math.prod(self._lengths[1:]), max(len(each.weights) for each in passes)
         planes = max(_PLANES, len(passes[self._early].weights) // 2, _BATCH // itemsize // plane)
-        self._batch = min(planes - planes % TOGETHER, self._sizes[0])
+        self._batch = min(planes - planes % self._kernels.TOGETHER, self._sizes[0])
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
-        longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernel.SHORT_ROW
+        longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernels.SHORT_ROW
         self._rows = np.empty(longest, np.int64)
         self._work, self._at = _workspace(
             self._filtering.cell,
@@ -188,7 +186,8 @@ class _Work:
         else:
             data, runs = work, np.array([[0, 0, plane]])
             planes = np.where(places < 0, self._at["constant"], origin + places * plane)
-        sum_planes = self._kernel.planes(data.dtype, work.dtype, weights.dtype)
+        sum_planes, data = self._kernels.sum_planes, data.view()
+        data.flags.writeable = False  # One variant of the kernel then serves mapped files too.
         if not len(table):
             sum_planes(data, planes, runs, weights, work, self._at["result"], plane)
             return
@@ -211,8 +210,9 @@ class _Work:
         work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
-        run = self._kernel.passes(work.dtype, weights.dtype)
-        run(work, places, np.array(lengths), table, weights, self._edges, self._rows, starts)
+        self._kernels.run_passes(
+            work, places, np.array(lengths), table, weights, self._edges, self._rows, starts
+        )
 
     def _table(self) -> Array:
         rows, taken = [], 0

@@ -15,7 +15,8 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import outline
-from dosna_like.ndimage import _flat_blocks, _general, _medians
+from dosna_like._kernels import windows as kernels
+from dosna_like.ndimage import _block_filter, _windows
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from tests.ndimage.test_ndimage import PADDING, assert_close, modes, origins
@@ -35,7 +36,7 @@ def filtered(pool, name, array, tiles, **arguments):
 
 
 def without_scipy():
-    return mock.patch.object(_general.ThroughScipy, "compute", None)
+    return mock.patch.object(_block_filter.BlockFilter, "compute", None)
 
 
 def extreme_values(shape, dtype, seed):
@@ -91,14 +92,14 @@ def rank_calls(draw):
     size = int(footprint.sum())
     rank = draw(st.sampled_from([size // 2, 0, -1]) | st.integers(-size, size - 1))
     border = {"origin": [draw(origins(n)) for n in footprint.shape], "mode": draw(modes), "cval": 1}
-    return array, tiles, footprint, rank, border, draw(st.sampled_from([_medians.LARGEST_NETWORK, 0]))
+    return array, tiles, footprint, rank, border, draw(st.sampled_from([kernels.LARGEST_NETWORK, 0]))
 
 
 @pytest.mark.collective
 @given_on_all_ranks(rank_calls(), 0.7)
 def test_ranks_by_network_and_by_bisection(pool, example):
     array, tiles, footprint, rank, border, largest = example
-    with without_scipy(), mock.patch.multiple(_medians, LARGEST_NETWORK=largest, _SHORTEST_SPACING=1):
+    with without_scipy(), mock.patch.multiple(kernels, LARGEST_NETWORK=largest, _SHORTEST_SPACING=1):
         found = filtered(pool, "rank_filter", array, tiles, rank=rank, footprint=footprint, **border)
     assert_same(found, at_rank(sorted_windows(array, footprint, **border), rank))
 
@@ -125,7 +126,7 @@ def test_the_median_of_large_windows(dtype, size):
     ],
 )
 def test_a_window_that_dwarfs_the_data_is_left_to_scipy(monkeypatch, name, arguments):
-    monkeypatch.setattr(_flat_blocks.WindowFilter, "compute", None)
+    monkeypatch.setattr(_windows.WindowFilter, "compute", None)
     array = values((3, 4), "f8")
     found = getattr(ndimage, name)(dn.asdataset(array), mode="constant", **arguments)[...]
     assert_same(found, getattr(scipy.ndimage, name)(array, mode="constant", **arguments))

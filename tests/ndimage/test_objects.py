@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._graph import blocks as planning
 from dosna_like._graph import reduced
+from dosna_like._plan import resources
 from dosna_like.ndimage import _components, _distance
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._suite import from_all_ranks
@@ -27,9 +29,10 @@ STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_e
 def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
-        mock.patch.object(_components, "component_blocks", lambda *_: tile),
+        mock.patch.object(_components, "component_tile", lambda *_: tile),
         mock.patch.object(reduced, "grow", lambda *_: tile),
-        mock.patch.multiple(_distance, SMALLEST=largest // 4, LARGEST=largest, THINNEST=2, LONGEST=longest),
+        mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
+        mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),
     ):
         yield
 
@@ -303,11 +306,28 @@ def test_an_expression_is_computed_once(disk, call):
     assert sum(from_all_ranks(sum(seen))) == array.size
 
 
-@pytest.mark.parametrize("call", STORED)
+def keeping_in(place):
+    """Left alone, the plan would keep all that passes between the steps of a small call on every rank."""
+    return mock.patch.object(resources.Resources, "place_for", lambda *_: place)
+
+
+@pytest.mark.parametrize("place", ["memory", "scratch"])
 @pytest.mark.collective
-def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call):
+def test_steps_meet_in_any_place(pool, place):
+    array = np.random.default_rng(4).random((9, 20, 24)) < 0.8
+    ds = stored(pool, array, (3, 5, 6)).expr != 0
+    with small_blocks((3, 10, 12), 1024), keeping_in(place):
+        assert_labels(~ds, ~array)
+        assert_same(ndimage.binary_fill_holes(ds, "solid")[...], scipy.ndimage.binary_fill_holes(array))
+        assert_same(ndimage.distance_transform_edt(ds, "far")[...], exact_distances(array).astype("f4"))
+
+
+@pytest.mark.parametrize(("call", "lazy"), [*((call, False) for call in STORED), (STORED[-1], True)])
+@pytest.mark.collective
+def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call, lazy):
     array = np.random.default_rng(3).random((12, 12)) < 0.7
     ds, old = stored(disk, array, 4), disk.create_dataset("y", data=[1, 2])
+    ds = ~ds if lazy else ds
     last = _distance._AlongOthers if call is ndimage.distance_transform_edt else _components.Painted
     parts, files = last.parts, sorted(os.listdir(folder / "store/pool"))
 
@@ -320,12 +340,15 @@ def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call
         with mock.patch.object(last, "parts", failing), pytest.raises(OSError, match="disk is full"):
             call(ds, "y", overwrite=True, **output)
 
-    with small_blocks((4, 4), 256):
+    with small_blocks((4, 4), 256), keeping_in("scratch"):
         fail()
         assert old[...].tolist() == [1, 2] and sorted(os.listdir(folder / "store/pool")) == files
         fail(resume=True)
         with pytest.raises(ValueError, match=r"the input .*changed"):
             call(ds.lazy[::-1], "y", overwrite=True, resume=True)
+        for place in ("scratch", "memory", "every rank"):
+            with keeping_in(place):
+                fail(resume=True)
         call(ds, "y", overwrite=True, resume=True)
         call(ds, "z")
     assert_same(disk["y"][...], disk["z"][...])
@@ -335,7 +358,7 @@ def test_a_failure_leaves_nothing_and_the_call_can_be_resumed(disk, folder, call
 def test_no_call_takes_as_much_as_half_a_byte_for_each_cell(disk, shape, chunks):
     ds = stored(disk, (np.arange(1 << 22) % 65536 < 50000).reshape(shape), chunks)
     for call in [*STORED, lambda ds, name: ndimage.measure(ds)]:
-        with small_blocks(ds.chunks, 1 << 17):
+        with small_blocks(ds.chunks, 1 << 17), keeping_in("scratch"):
             call(ds.lazy[: 2 * ds.chunks[0]], fresh())  # It loads the kernels.
             tracemalloc.start()
             call(ds, fresh())

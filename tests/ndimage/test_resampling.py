@@ -1,6 +1,5 @@
 """The affine transforms against SciPy on the whole array."""
 
-import inspect
 import itertools
 import math
 import pickle
@@ -19,7 +18,6 @@ from dosna_like._base.grid import extent
 from dosna_like._graph import blocks
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._plan import resources
-from dosna_like.ndimage import _transforms
 from tests.support import counting_decodes, given_on_all_ranks, warned
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]
@@ -103,10 +101,8 @@ def by_scipy(array, name, given, dtype):
 
 def rounded_across_an_edge(shape, name, given):
     """The cells of the result whose coordinates rounding alone has put outside."""
-    plan = {"zoom": _transforms.zooming, "shift": _transforms.shifting, "rotate": _transforms.rotating}
-    plan = plan.get(name, _transforms.general)
-    given = {"offset": 0, "output_shape": None, "grid_mode": False, "axes": (1, 0), "reshape": True} | given
-    transform = plan(shape, **{key: given[key] for key in list(inspect.signature(plan).parameters)[1:]})
+    plain = getattr(ndimage, name)(dn.asdataset(np.zeros(shape)), **given | {"cval": 0, "prefilter": False})
+    transform = plain._slot.get()._transform
     indices, found = np.indices(transform.shape), np.zeros(transform.shape, bool)
     for row, origin, length in zip(transform.matrix, transform.origin, shape, strict=True):
         at = sum((x * (i + lead) for x, i, lead in zip(row, indices, transform.lead, strict=True)), origin)

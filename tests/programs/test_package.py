@@ -11,11 +11,12 @@ from tests.support import ROOT, finish, run, script, start
 
 FILTERING = """
     from dosna_like import ndimage
-    from dosna_like.ndimage import _kernel
+    from dosna_like._kernels import compiling
+    kernels, variant = set(), compiling._variant
+    compiling._variant = lambda *given: kernels.add(variant(*given)) or variant(*given)
     pool = dn.Cluster("m", backend="memory").create_pool("p")
     smooth = ndimage.gaussian_filter(pool.create_dataset("x", (8, 64), fillvalue=2, chunks=4), "y", 1)
     assert np.allclose(smooth[:], 2)
-    kernels = _kernel.passes(*[smooth.dtype] * 2), _kernel.planes(*[smooth.dtype] * 3)
     dn.pprint(sum(sum(kernel.stats.cache_hits.values()) for kernel in kernels), dn.__file__)
 """
 
@@ -56,7 +57,7 @@ def test_filters_work_where_no_cache_can_be_written(tmp_path):
     shutil.copytree(
         ROOT / "dosna_like", tmp_path / "dosna_like", ignore=shutil.ignore_patterns("__pycache__")
     )
-    blocked = tmp_path / "dosna_like/ndimage/__pycache__"
+    blocked = tmp_path / "dosna_like/_kernels/__pycache__"
     blocked.touch()
     env = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(blocked))
     hits, origin = run(FILTERING, None, env, cwd=tmp_path).stdout.split()

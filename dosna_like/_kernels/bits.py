@@ -1,4 +1,4 @@
-"""Kernels that find runs and connected components in strings of bits. Importing it loads Numba.
+"""Runs and connected components in strings of bits.
 
 A string is an array of 64-bit words, lowest bit first, that ends in a word of zeros. A forest is an array
 of each node's parent, in which no parent has a higher number than its child.
@@ -9,12 +9,15 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from dosna_like._base.grid import Array
-from dosna_like.ndimage._on_demand import helper, kernel
+from dosna_like._kernels.compiling import helper, instructions, kernel
 
 _ONE, _ZERO = np.uint64(1), np.uint64(0)
+_count = instructions(lambda builder, word: builder.ctpop(word), numba.int64)
+"""The number of set bits."""
+_lowest = instructions(lambda builder, word: builder.cttz(word, cgutils.false_bit), numba.int64)
+"""The place of the lowest set bit, or 64."""
 
 
 def packed(flags: Array) -> Array:
@@ -22,18 +25,6 @@ def packed(flags: Array) -> Array:
     words, octets = np.zeros(flags.size // 64 + 2, np.uint64), np.packbits(flags, None, "little")
     words.view(np.uint8)[: len(octets)] = octets
     return words
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _count(context: Any, word: Any) -> Any:
-    """The number of set bits."""
-    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.ctpop(given[0])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _lowest(context: Any, word: Any) -> Any:
-    """The place of the lowest set bit, or 64."""
-    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.cttz(given[0], cgutils.false_bit)
 
 
 @helper

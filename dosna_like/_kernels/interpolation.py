@@ -1,25 +1,18 @@
-"""The compiled part of the affine transforms. Importing it loads Numba.
+"""Interpolation at the coordinates of an affine transform.
 
 A strip of results goes through a few simple loops, which stay in cache. Coordinates and linear sums are
 rounded step by step as SciPy's are, since the last bit decides ties between cells and between integers.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from dosna_like._base.grid import Array
-from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._on_demand import for_types
-from dosna_like.ndimage._vectors import inlined
+from dosna_like._kernels.compiling import inlined, kernel
 
-MODES = list(CELL_MODES)
-_CONSTANT, _MIRROR, _REFLECT, _WRAP, _GRID_WRAP = map(
-    MODES.index, ["constant", "mirror", "reflect", "wrap", "grid-wrap"]
-)
+MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "wrap", "grid-wrap"]
+_CONSTANT, _, _, _MIRROR, _REFLECT, _WRAP, _GRID_WRAP = range(len(MODES))
 _STRIP = 256  # Cells.
 
 AXIS = np.dtype(
@@ -133,7 +126,8 @@ def _add(sums: Array, count: int, taps: Array, weights: Array, line: Array, orde
             sums[x] += (low + high) * weights[a, x] * weights[b, x]
 
 
-def _interpolate(
+@kernel
+def interpolate(
     data: Array,
     result: Array,
     outer: Array,
@@ -190,22 +184,9 @@ def _interpolate(
                 result[k, i, start + np.uint64(x)] = sums[x]
 
 
-def _find_nearest(coordinates: Array, axes: Array, mode: int, places: Array) -> None:
-    """`_locate` alone, for one axis of order 0."""
+@kernel
+def nearest_offsets(coordinates: Array, axes: Array, mode: int) -> Array:
+    """The offset of each coordinate's cell on one axis, or minus infinity for `cval`. It changes them."""
+    places = np.empty(len(coordinates))
     _locate(coordinates, len(coordinates), axes[0], mode, places, np.empty((0, 0)))
-
-
-@functools.cache
-def interpolation(cell: np.dtype[Any]) -> Callable[..., None]:
-    """`_interpolate` for a block and a result of one float type."""
-    own, real, integer = numba.from_dtype(cell), numba.float64, numba.int64
-    arrays = [own[::1], own[:, :, ::1], *[real[:, ::1]] * 3, numba.from_dtype(AXIS)[::1], integer[:, ::1]]
-    return for_types(_interpolate, (*arrays, *[integer] * 3, real, real[::1]))
-
-
-def nearest_offsets(coordinates: Array, axis: Array, mode: str) -> Array:
-    """For evenly spaced coordinates, the offset of each one's cell, or minus infinity for `cval`."""
-    reals = numba.float64[::1]
-    find = for_types(_find_nearest, (reals, numba.from_dtype(AXIS)[::1], numba.int64, reals))
-    find(coordinates.copy(), axis, MODES.index(mode), offsets := np.empty(len(coordinates)))
-    return offsets
+    return places

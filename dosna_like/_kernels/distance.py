@@ -1,17 +1,18 @@
-"""The kernels of the distance transform. Importing it loads Numba.
+"""The kernels of the distance transform.
 
 Each takes a block as (outer, length, inner), and works along its middle axis.
 """
 
+import functools
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
+from numba.core import cgutils
 
 from dosna_like._base.grid import Array
-from dosna_like.ndimage._on_demand import helper, kernel
+from dosna_like._kernels.compiling import helper, instructions, kernel
+from dosna_like._kernels.vectors import Memory, Value, Vectors, int64
 
 _LANES = 64
 _REACH = 64  # Cells. Up to here, trying every neighbour is quicker than building the envelope.
@@ -55,61 +56,28 @@ def sweep(flags: Array, behind: Array, ahead: Array, step: Any, out: Array) -> N
                     found[cell] = (nearest * step) * (nearest * step)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@functools.partial(instructions, returns=numba.boolean)
 def _try_neighbours(
-    context: Any, strip: Any, place: Any, count: Any, stride: Any, costs: Any, out: Any
-) -> Any:
+    builder: Any, strip: Memory, place: Value, count: Value, stride: Value, costs: Memory, out: Memory
+) -> Value:
     """For `count` cells of `strip` from `place` on, put the least of `costs[k] + neighbour k` in `out`.
 
-    It ends once no cell can gain, and returns False if it has come to the last cost before that.
-    LLVM would not keep the cells in registers by itself, so this is written as its own instructions.
+    It ends once no cell can gain, and returns True if some still could at the last cost.
+    LLVM would not keep the cells in registers by itself.
     """
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        cells, table, result = (context.make_array(strip)(context, builder, given[n]) for n in (0, 4, 5))
-        start, number = given[1], ir.IntType(64)
-        vector = ir.VectorType(context.get_value_type(strip.dtype), _LANES)
-
-        def pointer(array: Any, offset: Any) -> Any:
-            return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
-
-        def spread(value: Any) -> Any:
-            lone = builder.insert_element(ir.VectorType(value.type, _LANES)(None), value, number(0))
-            return builder.shuffle_vector(lone, lone, ir.VectorType(ir.IntType(32), _LANES)(None))
-
-        def least(a: Any, b: Any) -> Any:
-            return builder.select(builder.fcmp_ordered("<", a, b), a, b)
-
-        lanes = ir.VectorType(ir.IntType(32), _LANES)(list(range(_LANES)))
-        used = builder.icmp_signed("<", lanes, spread(builder.trunc(given[2], ir.IntType(32))))
-        own = builder.select(used, builder.load(pointer(cells, start), align=1), vector(None))
-        entry, (test, body, end) = builder.block, [builder.append_basic_block() for _ in range(3)]
-        builder.branch(test)
-
-        builder.position_at_end(test)
-        k, best = builder.phi(number), builder.phi(vector)
-        cost = spread(builder.load(builder.gep(table.data, [k])))
-        gains = builder.bitcast(builder.fcmp_ordered(">", best, cost), ir.IntType(_LANES))
-        settled = builder.icmp_unsigned("==", gains, gains.type(0))
-        following = builder.add(k, number(1))
-        builder.cbranch(builder.or_(settled, builder.icmp_signed("==", following, table.nitems)), end, body)
-
-        builder.position_at_end(body)
-        away = builder.mul(k, given[3])
-        sides = (
-            builder.load(pointer(cells, move(start, away)), align=1) for move in (builder.sub, builder.add)
-        )
-        better = least(builder.fadd(least(*sides), cost), best)
-        builder.branch(test)
-        for phi, first, then in ((k, number(1), following), (best, own, better)):
-            phi.add_incoming(first, entry)
-            phi.add_incoming(then, body)
-
-        builder.position_at_end(end)
-        builder.store(best, pointer(result, start), align=1)
-        return settled
-
-    return numba.boolean(strip, numba.int64, numba.int64, numba.int64, costs, out), generate
+    code, last, word = Vectors(builder, _LANES), builder.sub(costs.length, int64(1)), np.dtype(np.int32)
+    lanes = code.type(word)(list(range(_LANES)))
+    used = builder.icmp_signed("<", lanes, code.spread(builder.trunc(count, lanes.type.element)))
+    own = builder.select(used, code.load(strip, place), code.constant(0, strip.dtype))
+    best = cgutils.alloca_once_value(builder, own)
+    with cgutils.for_range(builder, last, start=int64(1)) as loop:
+        cost, away = code.spread(code.item(costs, loop.index)), builder.mul(loop.index, stride)
+        with builder.if_then(builder.not_(code.anywhere(code.less(cost, builder.load(best))))):
+            loop.do_break()
+        nearer = code.minimum(*(code.load(strip, move(place, away)) for move in (builder.sub, builder.add)))
+        builder.store(code.minimum(builder.fadd(nearer, cost), builder.load(best)), best)
+    code.store(out, place, builder.load(best))
+    return code.anywhere(code.less(code.spread(code.item(costs, last)), builder.load(best)))
 
 
 @helper
@@ -163,13 +131,13 @@ def add_axis(block: Array, step: float) -> None:
                 width = min(columns, inner - left)
                 for place in range(len(strip)):
                     strip[place] = np.inf
-            start, stop, settled = reach * width, (reach + length) * width, True
+            start, stop, far = reach * width, (reach + length) * width, False
             rows, run = (1, length * width) if width == inner else (length, width)
             for row in range(rows):
                 _move(strip[start + row * width :], cells[left + row * inner :], run)
             for place in range(start, stop, _LANES):
-                settled &= _try_neighbours(strip, place, min(_LANES, stop - place), width, costs, found)
-            for first in range(start, start if settled else start + width):
+                far |= _try_neighbours(strip, place, min(_LANES, stop - place), width, costs, found)
+            for first in range(start, start + width if far else start):
                 _envelope(strip[first:stop:width], step, costs[-1], found[first:stop:width], apexes, bounds)
             for row in range(rows):
                 _move(cells[left + row * inner :], found[start + row * width :], run)

@@ -1,0 +1,244 @@
+"""Correlations along one axis after another.
+
+Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from dosna_like._base.grid import Array
+from dosna_like._kernels.compiling import inlined, instructions, kernel
+from dosna_like._kernels.vectors import FEATURES, Memory, Value, Vectors, int64
+
+SHORT_ROW = 64
+"""Rows of fewer cells are first copied end to end, so that vectors can run across them."""
+TOGETHER = 4
+"""Results that share the loads of their rows."""
+
+_STRIP = 2048  # Bytes of a row. Neighbouring results share most of their rows, which then stay in cache.
+_NARROW, _AHEAD = 32, 1024  # Bytes.
+
+
+@kernel
+def sum_planes(
+    data: Array, planes: Array, runs: Array, weights: Array, work: Array, target: int, plane: int
+) -> None:
+    """Correlate along axis 0, giving planes of `plane` cells from `target` on.
+
+    `planes` has the offset in `data` of each plane that this takes. Each row of `runs` has a run's offset
+    from there, its offset in a plane of the result, and its length.
+    """
+    results, strip = len(planes) - len(weights) + 1, _STRIP // work.itemsize
+    for run in range(len(runs)):
+        origin, place, length = runs[run, 0], runs[run, 1], runs[run, 2]
+        for left in range(0, length, strip):
+            count = min(strip, length - left)
+            _sum_rows(
+                work, data, planes, weights, target + place + left, plane, results, origin + left, count
+            )
+
+
+@inlined
+def _copy(work: Array, target: int, origin: int, count: int) -> None:
+    into, out_of = work[target : target + count], work[origin : origin + count]
+    for cell in range(count):
+        into[cell] = out_of[cell]
+
+
+@kernel
+def run_passes(
+    work: Array,
+    places: Array,
+    lengths: Array,
+    passes: Array,
+    weights: Array,
+    edges: Array,
+    rows: Array,
+    starts: Array,
+) -> None:
+    """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
+
+    `places` has the offsets of the block, the result, two slabs, a line and a row of `cval`; the
+    thickness of a slab; and the width and the number of rows of a tile.
+    Each row of `passes` has: the axis; the result's length; where the result starts in the block; the taps
+    before the centre; all taps; and where its part of `weights` and `edges` starts.
+    `edges` has the block's index of each cell before and after the result, or -1 for `cval`.
+    Only the first pass may be along axis 0.
+
+    `starts` is empty, or asks a last pass along the last axis to lay the result out as tiles. It then has
+    where each row of the result starts.
+    """
+    block, result, slab_a, slab_b, line, constant, thickness, tile_width, tile_rows = places
+    height = passes[0, 1] if passes[0, 0] == 0 else lengths[0]
+    shape = np.empty(len(lengths), np.int64)
+    for top in range(0, height, thickness):
+        plane = 1
+        for axis in range(1, len(lengths)):
+            shape[axis] = lengths[axis]
+            plane *= lengths[axis]
+        shape[0] = min(thickness, height - top)
+        origin = block if passes[0, 0] == 0 else block + top * plane
+        for number in range(len(passes)):
+            axis, length, core, before, taps, at_weights, at_edges = passes[number]
+            start, count = (top, shape[0]) if axis == 0 else (0, length)
+            stored, shape[axis] = shape[axis], count
+            outer = inner = 1
+            for other in range(len(shape)):
+                outer *= shape[other] if other < axis else 1
+                inner *= shape[other] if other > axis else 1
+            target = result if number == len(passes) - 1 else slab_b if number % 2 else slab_a
+            factors = weights[at_weights : at_weights + taps]
+            low = max(0, before - start)  # The steps from low to high need no table.
+            high = max(low, min(count + taps - 1, before + length - start))
+            for _ in range(outer):
+                if inner < SHORT_ROW:
+                    first = origin + (core + start + low - before) * inner
+                    _copy(work, line + low * inner, first, (high - low) * inner)
+                step = 0
+                while step < count + taps - 1:
+                    if low <= step < high and inner < SHORT_ROW:
+                        step = high
+                        continue
+                    index = core + start + step - before
+                    if not low <= step < high:
+                        index = edges[at_edges + start + step - (0 if step < low else length)]
+                    row = constant if index < 0 else origin + index * inner
+                    if inner >= SHORT_ROW:
+                        rows[step] = row
+                    else:
+                        for cell in range(inner):
+                            work[np.uint64(line + step * inner + cell)] = work[np.uint64(row + cell)]
+                    step += 1
+                runs, run = (count, inner) if inner >= SHORT_ROW else (1, count * inner)
+                if inner < SHORT_ROW:
+                    for tap in range(taps):
+                        rows[tap] = line + tap * inner
+                strip, start_at, spread = run if runs == 1 else _STRIP // work.itemsize, target, 1
+                if len(starts) and number == len(passes) - 1:
+                    strip, spread = tile_width, tile_rows
+                    start_at = places[1] + starts[(target - places[1]) // count]
+                for left in range(0, run, strip):
+                    to = start_at + left * spread
+                    _sum_rows(work, work, rows, factors, to, run, runs, left, min(strip, run - left))
+                origin += stored * inner
+                target += count * inner
+            if number == len(passes) - 1:
+                result = target
+            origin = target - outer * count * inner
+
+
+@inlined
+def _sum_rows(
+    work: Array,
+    data: Array,
+    rows: Array,
+    weights: Array,
+    target: int,
+    spacing: int,
+    results: int,
+    shift: int,
+    count: int,
+) -> None:
+    """Set `work[target + n * spacing + i]` to the sum of `weights[k] * data[rows[n + k] + shift + i]`,
+    for each n below `results` and i below `count`. The terms are always added in the order of k."""
+    done = 0
+    while done + TOGETHER <= results and len(weights) >= TOGETHER - 1:
+        _sum_together(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
+        done += TOGETHER
+    while done < results:
+        _sum_single(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
+        done += 1
+
+
+def _sum_vectors(results: int, nbytes: int, builder: Any, *arguments: Any) -> None:
+    """One vector for each of several results. See `_sum_rows` for the arguments.
+
+    LLVM will not keep sums in registers across a loop of unknown length by itself, and unrolling that loop
+    would take a compilation for each kernel length.
+    """
+    work, data, rows, weights, target, spacing, first, shift = arguments
+    code = Vectors(builder, max(1, nbytes // weights.dtype.itemsize))
+    totals = [cgutils.alloca_once_value(builder, code.constant(-0.0, weights.dtype)) for _ in range(results)]
+
+    def add(step: Value, which: range) -> None:
+        place = builder.add(code.item(rows, builder.add(first, step)), shift)
+        values = code.converted(code.load(data, place), data.dtype, weights.dtype)
+        if not data.writeable:  # It is the source's own memory, and not yet in cache.
+            _prefetch(code, data, place)
+        for result in which:
+            factors = code.spread(code.item(weights, builder.sub(step, int64(result))))
+            builder.store(
+                _multiply_add(builder, values, factors, builder.load(totals[result])), totals[result]
+            )
+
+    for result in range(results - 1):  # The first rows, and the last, belong to only some results.
+        add(int64(result), range(result + 1))
+    with cgutils.for_range(builder, weights.length, start=int64(results - 1)) as loop:
+        add(loop.index, range(results))
+    for result in range(results - 1):
+        add(builder.add(weights.length, int64(result)), range(result + 1, results))
+    for total in totals:
+        code.store(work, target, code.converted(builder.load(total), weights.dtype, work.dtype))
+        target = builder.add(target, spacing)
+
+
+def _multiply_add(builder: Any, values: Any, factors: Any, total: Any) -> Any:
+    """Left to itself, LLVM fuses either product of the first two, and the bits would depend on the block."""
+    vector = values.type
+    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
+    return builder.call(function, [values, factors, total])
+
+
+def _prefetch(code: Vectors, data: Memory, place: Value) -> None:
+    """Ask for what a later vector of this row needs. The processor cannot follow so many rows by itself."""
+    builder, byte, word = code.builder, ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    start = builder.bitcast(builder.gep(data.data, [place]), byte)
+    for line in range(_AHEAD, _AHEAD + code.lanes * data.dtype.itemsize, 64):
+        builder.call(prefetch, [builder.gep(start, [word(line)]), word(0), word(2), word(1)])
+
+
+def _along_rows(results: int, nbytes: int) -> Callable[..., None]:
+    sum_wide, sum_narrow, sum_one = (
+        instructions(functools.partial(_sum_vectors, results, width)) for width in (nbytes, _NARROW, 0)
+    )
+
+    @inlined
+    def sum_along(
+        work: Array,
+        data: Array,
+        rows: Array,
+        weights: Array,
+        target: int,
+        spacing: int,
+        first: int,
+        shift: int,
+        count: int,
+    ) -> None:
+        wide = nbytes // 4 if weights.itemsize == 4 else nbytes // 8  # Constants, not a division per call.
+        narrow = _NARROW // 4 if weights.itemsize == 4 else _NARROW // 8
+        done = 0
+        while done + wide <= count:
+            sum_wide(work, data, rows, weights, target + done, spacing, first, shift + done)
+            done += wide
+        while done < count:
+            if count < narrow:
+                sum_one(work, data, rows, weights, target + done, spacing, first, shift + done)
+                done += 1
+            else:
+                done = min(done, count - narrow)  # The last vector overlaps its neighbour.
+                sum_narrow(work, data, rows, weights, target + done, spacing, first, shift + done)
+                done += narrow
+
+    return sum_along
+
+
+_sum_single = _along_rows(1, 256)
+_sum_together = _along_rows(TOGETHER, 256 if "+avx512f" in FEATURES else 64)  # Half of the registers.

@@ -1,0 +1,144 @@
+"""Vector code in LLVM's own instructions, for where it would not find that code by itself.
+
+It becomes either a step of a Numba kernel, by `compiling.instructions`, or a `standalone` function.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from llvmlite import binding, ir
+
+from dosna_like._base.grid import Array
+
+Value: TypeAlias = Any
+"""A number or a vector in the code that is being written."""
+int64 = ir.IntType(64)
+_ZERO, _ONE = int64(0), int64(1)
+PROCESSOR, FEATURES = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+class Memory(NamedTuple):
+    """A flat array in the code that is being written."""
+
+    data: Value
+    length: Value
+    dtype: np.dtype[Any]
+    writeable: bool = True
+
+
+def _scalar(dtype: np.dtype[Any]) -> Any:
+    return {"f": ir.FloatType(), "d": ir.DoubleType()}.get(dtype.char, ir.IntType(8 * dtype.itemsize))
+
+
+class Vectors:
+    """Writes the instructions for vectors of so many `lanes`."""
+
+    def __init__(self, builder: Any, lanes: int) -> None:
+        self.builder, self.lanes = builder, lanes
+
+    def type(self, dtype: np.dtype[Any]) -> Any:
+        return ir.VectorType(_scalar(dtype), self.lanes)
+
+    def constant(self, number: float, dtype: np.dtype[Any]) -> Value:
+        return self.type(dtype)([number] * self.lanes)
+
+    def spread(self, number: Value) -> Value:
+        """A vector with the number in every lane."""
+        single = self.builder.insert_element(ir.VectorType(number.type, self.lanes)(None), number, int64(0))
+        return self.builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), self.lanes)(None))
+
+    def item(self, array: Memory, place: Value) -> Value:
+        return self.builder.load(self.builder.gep(array.data, [place]))
+
+    def load(self, array: Memory, place: Value) -> Value:
+        return self.builder.load(self._pointer(array, place), align=1)
+
+    def store(self, array: Memory, place: Value, values: Value) -> None:
+        self.builder.store(values, self._pointer(array, place), align=1)
+
+    def _pointer(self, array: Memory, place: Value) -> Value:
+        start = self.builder.gep(array.data, [place])
+        return self.builder.bitcast(start, self.type(array.dtype).as_pointer())
+
+    def converted(self, values: Value, old: np.dtype[Any], new: np.dtype[Any]) -> Value:
+        """From or to a float type."""
+        builder = self.builder
+        if old.kind != "f":
+            return (builder.sitofp if old.kind == "i" else builder.uitofp)(values, self.type(new))
+        if new.kind != "f":
+            return (builder.fptosi if new.kind == "i" else builder.fptoui)(values, self.type(new))
+        return (builder.fpext if old.itemsize < new.itemsize else builder.fptrunc)(values, self.type(new))
+
+    def less(self, a: Value, b: Value) -> Value:
+        return self.builder.fcmp_ordered("<", a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return self.builder.select(self.less(a, b), a, b)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        return self.builder.select(self.less(b, a), a, b)
+
+    def anywhere(self, condition: Value) -> Value:
+        bits = ir.IntType(self.lanes)
+        return self.builder.icmp_unsigned("!=", self.builder.bitcast(condition, bits), bits(0))
+
+    def repeat(
+        self,
+        stop: Value,
+        first: Value,
+        update: Callable[[Value, Value], Value],
+        start: Value = _ZERO,
+        step: Value = _ONE,
+    ) -> Value:
+        """`value = update(number, value)` for each number of a range that is not empty. Returns the last."""
+        builder, before = self.builder, self.builder.block
+        loop, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        number, value = builder.phi(int64), builder.phi(first.type)
+        last, following = update(number, value), builder.add(number, step)
+        for variable, initial, then in ((number, start, following), (value, first, last)):
+            variable.add_incoming(initial, before)
+            variable.add_incoming(then, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, stop), loop, after)
+        builder.position_at_end(after)
+        return last
+
+
+def standalone(
+    write: Callable[..., Value], dtypes: Sequence[np.dtype[Any]], count: int
+) -> Callable[..., bool]:
+    """A function of arrays of `dtypes` and `count` integers, whose code is `write(builder, *arguments)`.
+
+    It is for code that is unrolled for each size of window. LLVM alone compiles that in hundredths of a
+    second, so nothing is cached on disk. Numba would take seconds for each size, and one more to start.
+    """
+    module, total = ir.Module(), 2 * len(dtypes) + count
+    function = ir.Function(module, ir.FunctionType(int64, [int64] * total), "kernel")
+    builder, given = ir.IRBuilder(function.append_basic_block()), iter(function.args)
+    arrays = [Memory(builder.inttoptr(next(given), _scalar(x).as_pointer()), next(given), x) for x in dtypes]
+    builder.ret(builder.zext(write(builder, *arrays, *given), int64))
+
+    with contextlib.suppress(RuntimeError):  # Newer releases of llvmlite initialise themselves, and say so.
+        binding.initialize()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target, parsed = (
+        binding.Target.from_triple(binding.get_process_triple()),
+        binding.parse_assembly(str(module)),
+    )
+    parsed.verify()
+    engine = binding.create_mcjit_compiler(
+        parsed, target.create_target_machine(PROCESSOR, FEATURES, jit=True)
+    )
+    engine.finalize_object()
+    code = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + total))(engine.get_function_address("kernel"))
+
+    def call(arrays: Sequence[Array], *numbers: int, _owner: object = engine) -> bool:
+        """It runs without the interpreter's lock. The engine owns the code's memory."""
+        return bool(code(*(fact for each in arrays for fact in (each.ctypes.data, len(each))), *numbers))
+
+    return call

@@ -1,0 +1,148 @@
+"""Filters that a function of arrays computes, on blocks with enough halo to give the whole array's answer."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._base.grid import Array, Halo, Region, at
+from dosna_like._comm.wire import describe
+from dosna_like._graph.derived import placed
+from dosna_like._graph.halo import core, inside, read_block
+from dosna_like._graph.losses import Losses, holds, losses_of
+from dosna_like._graph.stencil import Stencil
+from dosna_like.ndimage._arguments import as_axes, as_modes
+from dosna_like.ndimage._calls import Input
+from dosna_like.storage import Layout, Source
+
+
+class BlockFilter(Stencil):
+    """`kernel(block, output=dtype, **input.arguments)`, which by default is SciPy's function of that name.
+
+    `modes` default to what the arguments say, and the result's type to the kernel's own. A linear filter
+    names the `weights` of each of its passes. `table_bytes` is the memory that SciPy needs for a window.
+    """
+
+    def __init__(
+        self,
+        input: Input,
+        halo: Halo,
+        kernel: Callable[..., Array] | None = None,
+        weights: Sequence[Array] = (),
+        modes: Sequence[str] | None = None,
+        layout: Layout | None = None,
+        table_bytes: int = 0,
+    ) -> None:
+        modes = modes_of(input) if modes is None else modes
+        super().__init__(
+            input.source, layout or input.result_layout(natural_type(input, kernel)), halo, modes
+        )
+        self._run = functools.partial(_filtered, kernel or input.verb, input.arguments)
+        self._weights, self._table_bytes = weights, table_bytes
+        self._settings, self.cell_bytes = (
+            (input.verb, describe(input.arguments)),
+            2 * self.layout.dtype.itemsize,
+        )
+        constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
+        self._cvals = [input.arguments["cval"]] if constant else []
+
+    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+        # The kernel adds a constant border itself, as the block's type may not hold `cval`.
+        depth, dtype = halo_that_is_read(self, region), self.layout.dtype
+        block = read_block(inputs[0], region, depth, self.modes)
+        block = block.astype(supported(block.dtype), copy=False)
+        values = self._checked(block, core(region, depth), supported(dtype), losses)
+        return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
+
+    @np.errstate(all="ignore")
+    def _checked(self, block: Array, part: Region, dtype: np.dtype[Any], losses: Losses) -> Array:
+        """SciPy wraps what does not fit, or makes it infinite, without a word.
+
+        So the result is compared with one in double precision, unless the input shows that it must fit.
+        """
+        wide = np.promote_types(dtype, np.float64)
+        if dtype == wide or self._must_fit(block, dtype):
+            return at(self._run(block, dtype), part)
+        exact = at(self._run(block, wide), part)
+        truncated = not note_losses(losses, exact, dtype) and dtype.kind in "iu"
+        if truncated and len(self._weights) == 1:  # SciPy would only truncate these same sums.
+            return exact.astype(dtype)
+        result, error = at(self._run(block, dtype), part), 1.0
+        for weights in self._weights[1:]:  # Each pass truncates its own result.
+            error = error * _gain(weights) + 1
+        if truncated and (abs(exact - result) > error).any():
+            losses.add(f"Values between the filter's passes do not fit {dtype}; pass a wider dtype=.")
+        return result
+
+    def _must_fit(self, block: Array, dtype: np.dtype[Any]) -> bool:
+        """False may be a false alarm."""
+        if dtype.kind in "fc":
+            if not self._weights and np.can_cast(block.dtype, dtype) and not any(self._cvals):
+                return True
+            largest = max([float(np.fmax.reduce(abs(block), None)), *map(abs, self._cvals)])
+            return largest * math.prod(map(_gain, self._weights)) <= float(np.finfo(dtype).max)
+        ends = np.array([block.min(), block.max(), *self._cvals], np.float64)
+        if dtype.kind == "b":
+            return not np.isnan(ends).any()
+        for weights in self._weights or [np.ones(1)]:
+            up, down = weights[weights > 0].sum(), weights[weights < 0].sum()
+            sums = np.array([up * ends.min() + down * ends.max(), up * ends.max() + down * ends.min()])
+            if not all(holds(dtype, each * (1 + 1e-12)) for each in sums):  # The margin is for rounding.
+                return False
+            ends = np.array([*np.trunc(sums), *self._cvals])
+        return True
+
+    def work_bytes(self, region: Region) -> int:
+        return super().work_bytes(region) + self._table_bytes
+
+    def settings(self) -> object:
+        return self._settings, self.halo
+
+
+def _filtered(
+    kernel: Callable[..., Array] | str, arguments: Mapping[str, Any], block: Array, dtype: Any
+) -> Array:
+    from scipy import ndimage
+
+    function = getattr(ndimage, kernel) if isinstance(kernel, str) else kernel
+    return np.asarray(function(block, output=dtype, **arguments))
+
+
+def natural_type(input: Input, kernel: Callable[..., Array] | None) -> np.dtype[Any]:
+    """Found on a single cell, which also makes the kernel check the arguments before any work is done."""
+    own = input.source.layout.dtype
+    found = _filtered(
+        kernel or input.verb, input.arguments, np.zeros((1,) * input.ndim, supported(own)), None
+    )
+    return own.newbyteorder("=") if found.dtype == supported(own) else found.dtype
+
+
+def modes_of(input: Input) -> list[str]:
+    """One for each axis of the data."""
+    axes = as_axes(input.arguments.get("axes"), input.ndim)
+    modes = dict(zip(axes, as_modes(input.arguments["mode"], len(axes)), strict=True))
+    return [modes.get(axis, "constant") for axis in range(input.ndim)]
+
+
+def halo_that_is_read(stencil: Stencil, region: Region) -> Halo:
+    """All but a constant border."""
+    sides = zip(inside(region, stencil.halo, stencil.layout.shape), stencil.halo, stencil.modes, strict=True)
+    return tuple(within if mode == "constant" else full for within, full, mode in sides)
+
+
+def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which values of `dtype` are filtered."""
+    return np.dtype(np.float32) if dtype.char == "e" else dtype.newbyteorder("=")
+
+
+def note_losses(losses: Losses, exact: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether converting would lose any values."""
+    for kind, example in (found := list(losses_of(exact, dtype))):
+        losses.add(kind, example)
+    return bool(found)
+
+
+def _gain(weights: Array) -> float:
+    return float(abs(weights).sum())

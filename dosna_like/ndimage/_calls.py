@@ -1,0 +1,136 @@
+"""From a function that makes a source to a public one, which gives an expression or stores a dataset."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+import numpy as np
+
+from dosna_like._base.errors import warn
+from dosna_like._dataset.expression import Expression, derived
+from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
+from dosna_like._graph.derived import derived_layout
+from dosna_like.storage import Layout, Source
+
+_R = TypeVar("_R")
+_OPTIONS = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD, annotation=Unpack[ResultOptions])
+
+
+class Input(NamedTuple):
+    """What the body of a filter gets in place of the user's array: its source, and the rest of the call."""
+
+    source: Source
+    verb: str
+    arguments: Options
+    """The body's own, by name, without `output` and `mask`."""
+    options: Options
+    """Of the result. `output` is there as `dtype`."""
+    mask: Source | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def result_type(self, natural: np.dtype[Any]) -> np.dtype[Any]:
+        return natural if self.options.get("dtype") is None else np.dtype(self.options["dtype"])
+
+    def result_layout(self, natural: np.dtype[Any]) -> Layout:
+        """As in SciPy, a real `dtype=` for a complex result gives way to a complex type that holds it."""
+        like, dtype = self.source.layout, self.result_type(natural)
+        if natural.kind == "c" and dtype.kind != "c":
+            asked, dtype = dtype, np.promote_types(dtype, np.complex64)
+            warn(
+                f"{self.verb} has a complex result, so it is stored as {dtype} and not as {asked}; "
+                "pass a complex dtype=, or take the real part with .real"
+            )
+        return derived_layout(like, like.shape, dtype, chosen_chunks(self.options, like.shape, like.chunks))
+
+    def through(self, other: Callable[..., Expression], dtype: np.dtype[Any], **arguments: Any) -> Source:
+        """The source that another filter makes of it."""
+        own = Input(self.source, other.__name__, arguments, {**self.options, "dtype": dtype})
+        return inspect.unwrap(other)(own, **arguments)  # type: ignore[no-any-return]
+
+
+def image_filter(body: Callable[..., Source], any_type: bool = False) -> Callable[..., Expression]:
+    """For a function with SciPy's parameters that makes a source from an `Input`.
+
+    The public function takes an array in its place, and the options of a result too. It refuses arrays of
+    anything but numbers, unless it takes `any_type`.
+    """
+    verb, (first, *parameters) = body.__name__, inspect.signature(body).parameters.values()
+
+    @functools.wraps(body)
+    def call(input: Expression, **options: Any) -> Expression:
+        check_array(verb, input)
+        given = {each.name: options.pop(each.name) for each in parameters if each.name in options}
+        masks = [] if (mask := given.pop("mask", None)) is None else [mask]
+        given = copy.deepcopy(given)  # An expression uses them again when its input is replaced.
+
+        def make(source: Source, mask: Source | None = None) -> Source:
+            own = Input(source, verb, given, options, mask)
+            if not any_type:
+                _check_types(own)
+            return body(own, **given)
+
+        rest = {key: value for key, value in options.items() if key not in ("name", "dtype")}
+        if (name := options.get("name")) is None:
+            check_unnamed(verb, rest)
+            return derived(verb + "({})", make, [input, *masks])
+        compared = [given, options.get("dtype"), *(each for each in masks if isinstance(each, Expression))]
+        return input._stored(verb, name, rest, compared, lambda job: make(*input._sources(job, masks)))
+
+    public = [first.replace(annotation=Expression), *parameters, _OPTIONS]
+    call.__signature__ = inspect.Signature(public, return_annotation=Expression)  # type: ignore[attr-defined]
+    return in_scipys_order(call)
+
+
+def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
+    """For a function with SciPy's parameters, of which it can ignore `output`: that reaches it as `dtype=`.
+
+    Text in second place names the result. The parameters then follow without `output`.
+    """
+    verb, signature = function.__name__, inspect.signature(function)
+    after_a_name = [x.name for x in signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD][1:]
+    after_a_name = [name for name in after_a_name if name != "output"]
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> _R:
+        try:
+            if len(args) > 1 and isinstance(args[1], str):
+                if len(args) - 2 > len(after_a_name):
+                    raise TypeError("too many positional arguments")
+                args, options = args[:1], dict(name=args[1], **dict(zip(after_a_name, args[2:])), **options)  # noqa: B905
+            bound = signature.bind(*args, **options)
+        except TypeError as error:
+            raise TypeError(f"{verb}(): {error}") from None
+        bound.apply_defaults()
+        options = bound.arguments.pop("options")
+        if (output := bound.arguments.pop("output", None)) is None:
+            return function(**bound.arguments, **options)
+        if hasattr(output, "shape") and not isinstance(output, type | np.dtype):
+            raise TypeError(f"{verb}() writes to no array; pass a type as output=, or a name")
+        return function(**bound.arguments, **options, dtype=output)
+
+    return call
+
+
+def check_array(verb: str, ds: object) -> None:
+    if not isinstance(ds, Expression):
+        raise TypeError(
+            f"{verb} takes a Dataset or an Expression, not {type(ds).__name__}; "
+            "wrap an array with dn.asdataset"
+        )
+
+
+def _check_types(input: Input) -> None:
+    for dtype in (own := input.source.layout.dtype, input.result_type(own)):
+        if dtype.kind not in "biufc" or dtype.char in "gG":
+            raise TypeError(f"{input.verb} is not defined for the type {dtype}")
+    if np.ndim(cval := input.arguments.get("cval", 0)) or np.asarray(cval).dtype.kind not in "biufc":
+        raise TypeError(f"cval must be a number, not {cval!r}")
