@@ -140,6 +140,29 @@ def number_trees(forest: Array) -> Array:
 
 
 @kernel
+def mark_runs(starts: Array, before: Array, runs: Array, marks: Array) -> None:
+    """Set in `marks` the first bit of each of these runs, which ascend."""
+    number = 0
+    for run in runs:
+        while number + 1 < len(before) and before[number + 1] <= run:
+            number += 1
+        word = starts[number]
+        for _ in range(run - before[number]):
+            word &= word - _ONE
+        marks[number] |= word & ~(word - _ONE)
+
+
+@kernel
+def pairs(ones: Array, others: Array) -> Array:
+    """Where neither is negative, both 32-bit numbers as one. A pair that repeats in a row comes once."""
+    found, count, last = np.empty(len(ones), np.int64), 0, -1
+    for place in range(len(ones)):
+        found[count] = pair = np.int64(ones[place]) << 32 | others[place]
+        count, last = count + ((pair >= 0) & (pair != last)), pair
+    return found[:count]
+
+
+@kernel
 def paint(
     words: Array, joined: bool, starts: Array, before: Array, colours: Array, rows: Array, out: Array
 ) -> None:

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dosna_like._base.grid import Array, Halo, Region, at
 from dosna_like._comm.wire import describe
+from dosna_like._dataset.writing import Options
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import core, inside, read_block
 from dosna_like._graph.losses import Losses, holds, losses_of
@@ -16,6 +17,8 @@ from dosna_like._graph.stencil import Stencil
 from dosna_like.ndimage._arguments import as_axes, as_modes
 from dosna_like.ndimage._calls import Input
 from dosna_like.storage import Layout, Source
+
+Kernel: TypeAlias = Callable[..., Array]
 
 
 class BlockFilter(Stencil):
@@ -29,22 +32,18 @@ class BlockFilter(Stencil):
         self,
         input: Input,
         halo: Halo,
-        kernel: Callable[..., Array] | None = None,
+        kernel: Kernel | None = None,
         weights: Sequence[Array] = (),
         modes: Sequence[str] | None = None,
         layout: Layout | None = None,
         table_bytes: int = 0,
     ) -> None:
         modes = modes_of(input) if modes is None else modes
-        super().__init__(
-            input.source, layout or input.result_layout(natural_type(input, kernel)), halo, modes
-        )
-        self._run = functools.partial(_filtered, kernel or input.verb, input.arguments)
-        self._weights, self._table_bytes = weights, table_bytes
-        self._settings, self.cell_bytes = (
-            (input.verb, describe(input.arguments)),
-            2 * self.layout.dtype.itemsize,
-        )
+        layout = layout or input.result_layout(natural_type(input, kernel))
+        super().__init__(input.source, layout, halo, modes)
+        self._run = functools.partial(_filtered, input.verb, kernel, input.arguments)
+        self._weights, self._table_bytes, self.cell_bytes = weights, table_bytes, 2 * layout.dtype.itemsize
+        self._settings = input.verb, describe(input.arguments)
         constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
         self._cvals = [input.arguments["cval"]] if constant else []
 
@@ -98,25 +97,20 @@ class BlockFilter(Stencil):
         return super().work_bytes(region) + self._table_bytes
 
     def settings(self) -> object:
-        return self._settings, self.halo
+        return self._settings
 
 
-def _filtered(
-    kernel: Callable[..., Array] | str, arguments: Mapping[str, Any], block: Array, dtype: Any
-) -> Array:
+def _filtered(verb: str, kernel: Kernel | None, arguments: Options, block: Array, dtype: Any) -> Array:
     from scipy import ndimage
 
-    function = getattr(ndimage, kernel) if isinstance(kernel, str) else kernel
-    return np.asarray(function(block, output=dtype, **arguments))
+    return np.asarray((kernel or getattr(ndimage, verb))(block, output=dtype, **arguments))
 
 
-def natural_type(input: Input, kernel: Callable[..., Array] | None) -> np.dtype[Any]:
+def natural_type(input: Input, kernel: Kernel | None) -> np.dtype[Any]:
     """Found on a single cell, which also makes the kernel check the arguments before any work is done."""
-    own = input.source.layout.dtype
-    found = _filtered(
-        kernel or input.verb, input.arguments, np.zeros((1,) * input.ndim, supported(own)), None
-    )
-    return own.newbyteorder("=") if found.dtype == supported(own) else found.dtype
+    cell = np.zeros((1,) * input.ndim, supported(own := input.source.layout.dtype))
+    found = _filtered(input.verb, kernel, input.arguments, cell, None).dtype
+    return own.newbyteorder("=") if found == cell.dtype else found
 
 
 def modes_of(input: Input) -> list[str]:

@@ -13,7 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -114,8 +114,7 @@ class _Pieces:
         self._first_runs = bits.number_trees(self.of_run)
 
     def mark_first_cells(self, words: Array) -> None:
-        places = bits.places(self._runs[2])[self._first_runs]
-        np.add.at(words, places >> 6, np.uint64(1) << (places & 63).astype(np.uint64))
+        bits.mark_runs(*self._runs[2:], self._first_runs, words)
 
     def painted(self, region: Region, colours: Array, background: Any) -> Array:
         """A region of the tile, with a colour for each run."""
@@ -161,7 +160,7 @@ class _Survey(TileByTile):
 
 
 def _contacts(form: _Format, records: Source, record: Array, region: Region) -> _Contacts:
-    """Of one tile, with the tiles beyond its high faces. A pair is two 32-bit numbers in one."""
+    """Of one tile, with the tiles beyond its high faces."""
     tiles, number, pairs = form.tiles, int(form.records.numbers(region)[0]), dict[int, list[Array]]()
     tile, marks = tiles[number], record.ravel()[form.firsts].copy().view(np.uint64)
     places = map(np.add, np.unravel_index(bits.places(marks), form.padded), [part.start for part in tile])
@@ -175,53 +174,41 @@ def _contacts(form: _Format, records: Source, record: Array, region: Region) -> 
             sides = zip(moved, tiles.shape, strict=True)
             reached = tuple(slice(max(part.start, 0), min(part.stop, length)) for part, length in sides)
             for other, theirs, ours in tiles.pieces(reached) if cells(reached) else ():
-                here, there = (
-                    own[relative(reached, moved)][ours],
-                    form.face(records, other, axis, False)[theirs],
-                )
-                touch = (here | there) >= 0
-                pairs.setdefault(other, []).append(here[touch].astype(np.int64) << 32 | there[touch])
+                here, there = own[relative(reached, moved)], form.face(records, other, axis, False)
+                pairs.setdefault(other, []).append(bits.pairs(here[ours].ravel(), there[theirs].ravel()))
     return {number: (firsts, {other: np.unique(np.concatenate(each)) for other, each in pairs.items()})}
 
 
-class Components(NamedTuple):
-    """The same on every rank."""
+class Components:
+    """Those of the nonzero cells; or with `holes`, those of the zeros. They are the same on every rank."""
 
-    form: _Format
-    records: Source
-    starts: Array
-    """The first piece of each tile."""
-    of_piece: Array
-    firsts: Array
-    """The first cell of each component."""
+    def __init__(self, job: Job, source: Source, chunks: Shape, offsets: Array, holes: bool) -> None:
+        """Collective."""
+        shape = source.layout.shape
+        self.form = form = _Format(Tiling(shape, component_tile(shape, chunks)), offsets, holes)
+        self.records = computed_once(job, _Survey(source, form))
+        folding = Folding(self.records, functools.partial(_contacts, form, self.records), operator.ior)
+        [[(_, found)]] = fold_along(job, [folding], tuple(range(len(shape) + 1)), form.records.tile)
+        self.starts = starts = np.cumsum([0, *(len(found[number][0]) for number in range(len(found)))])
+        """The first piece of each tile."""
+        forest, first_cells = np.arange(starts[-1]), np.empty(starts[-1], np.int64)
+        for number in range(len(found)):
+            first_cells[starts[number] : starts[number + 1]], neighbours = found.pop(number)
+            for other, pairs in neighbours.items():
+                bits.unite(forest, starts[number] + (pairs >> 32), starts[other] + (pairs & 0xFFFFFFFF))
+        self._firsts, self._of_piece = first_cells[bits.number_trees(forest)], forest
+        np.minimum.at(self._firsts, forest, first_cells)
+        self.count = len(self._firsts)
 
     def labels(self, dtype: np.dtype[Any]) -> Array:
         """SciPy's number for each piece: the components count in the order of their first cells."""
-        numbers = np.empty(len(self.firsts), dtype)
-        numbers[np.argsort(self.firsts, kind="stable")] = np.arange(1, len(numbers) + 1, dtype=dtype)
-        return numbers[self.of_piece]
+        numbers = np.empty(self.count, dtype)
+        numbers[np.argsort(self._firsts, kind="stable")] = np.arange(1, self.count + 1)
+        return numbers[self._of_piece]
 
     def enclosed(self) -> Array:
         """Whether each piece belongs to a hole."""
-        return np.asarray((self.firsts != _OUTSIDE)[self.of_piece])
-
-
-def find_components(job: Job, source: Source, chunks: Shape, offsets: Array, holes: bool) -> Components:
-    """Collective. Those of the nonzero cells; or with `holes`, those of the zeros."""
-    shape = source.layout.shape
-    form = _Format(Tiling(shape, component_tile(shape, chunks)), offsets, holes)
-    records = computed_once(job, _Survey(source, form))
-    folding = Folding(records, functools.partial(_contacts, form, records), operator.ior)
-    [[(_, found)]] = fold_along(job, [folding], tuple(range(len(shape) + 1)), form.records.tile)
-    starts = np.cumsum([0, *(len(found[number][0]) for number in range(len(found)))])
-    forest, first_cells = np.arange(starts[-1]), np.empty(starts[-1], np.int64)
-    for number in range(len(found)):
-        first_cells[starts[number] : starts[number + 1]], neighbours = found.pop(number)
-        for other, pairs in neighbours.items():
-            bits.unite(forest, starts[number] + (pairs >> 32), starts[other] + (pairs & 0xFFFFFFFF))
-    firsts = first_cells[bits.number_trees(forest)]
-    np.minimum.at(firsts, forest, first_cells)
-    return Components(form, records, starts, forest, firsts)
+        return np.asarray((self._firsts != _OUTSIDE)[self._of_piece])
 
 
 class Painted(TileByTile):
@@ -232,17 +219,12 @@ class Painted(TileByTile):
     def __init__(self, found: Components, layout: Layout, colours: Array, background: int) -> None:
         layout = derived_layout(layout, layout.shape, colours.dtype, layout.chunks)
         super().__init__([found.records], layout, found.form.tiles.tile)
-        self._form, self._starts, self._colours, self._background = (
-            found.form,
-            found.starts,
-            colours,
-            background,
-        )
+        self._form, self._starts = found.form, found.starts
+        self._colours, self._background = colours, background
 
     def reads(self, tiles: Region) -> list[Need]:
-        return [
-            (0, (*self._form.records[n][:-1], self._form.cells)) for n in self.tiles.numbers(tiles).tolist()
-        ]
+        records, numbers = self._form.records, self.tiles.numbers(tiles).tolist()
+        return [(0, (*records[number][:-1], self._form.cells)) for number in numbers]
 
     def _painted(self, tile: Region, regions: Sequence[Region], records: Source) -> Parts:
         number = int(self.tiles.numbers(tile)[0])

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._base.grid import Array
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_axis, as_mode, as_modes, window_length
-from dosna_like.ndimage._block_filter import BlockFilter, natural_type
+from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
 from dosna_like.ndimage._windows import Correlation, border_of, table_bytes, window_of
@@ -211,7 +211,7 @@ def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
     return Correlation(input, by_scipy.layout, window, border_of(input, window), taps)
 
 
-def separable(input: Input, passes: Sequence[AxisPass], kernel: Callable[..., Array] | None = None) -> Source:
+def separable(input: Input, passes: Sequence[AxisPass], kernel: Kernel | None = None) -> Source:
     """At most one pass for each axis. `kernel` is that of a `BlockFilter`, for what is not compiled."""
     layout, modes = linear_layout(input, passes, kernel), ["constant"] * input.ndim
     for each in passes:
@@ -222,9 +222,7 @@ def separable(input: Input, passes: Sequence[AxisPass], kernel: Callable[..., Ar
     return BlockFilter(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], modes, layout)
 
 
-def linear_layout(
-    input: Input, passes: Sequence[AxisPass] = (), kernel: Callable[..., Array] | None = None
-) -> Layout:
+def linear_layout(input: Input, passes: Sequence[AxisPass] = (), kernel: Kernel | None = None) -> Layout:
     """Integers give float32."""
     dtype, factors = input.source.layout.dtype, [input.arguments["cval"], *(each.weights for each in passes)]
     if dtype.kind == "c" or any(map(np.iscomplexobj, factors)):

@@ -41,7 +41,7 @@ def label(
     count = 0
 
     def make(job: Job, source: Source, layout: Layout) -> Source:
-        from dosna_like.ndimage._components import Painted, find_components
+        from dosna_like.ndimage._components import Components, Painted
 
         nonlocal count
         dtype = layout.dtype
@@ -50,12 +50,12 @@ def label(
         offsets = _offsets("label", structure, len(layout.shape), (3,))
         if not layout.nbytes:
             return Filled(layout)
-        found = find_components(job, source, layout.chunks, offsets, holes=False)
-        if (count := len(found.firsts)) > np.iinfo(dtype).max:
+        found = Components(job, source, layout.chunks, offsets, holes=False)
+        if (count := found.count) > np.iinfo(dtype).max:
             if options.get("dtype") is not None:
                 raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
             dtype = np.dtype(np.int64)
-        return Painted(found, layout, found.labels(dtype.newbyteorder("=")).astype(dtype, copy=False), 0)
+        return Painted(found, layout, found.labels(dtype), 0)
 
     return _stored("label", input, options, [structure], _NARROW_LABELS, make), count
 
@@ -78,7 +78,7 @@ def binary_fill_holes(
     """
 
     def make(job: Job, source: Source, layout: Layout) -> Source:
-        from dosna_like.ndimage._components import Painted, find_components
+        from dosna_like.ndimage._components import Components, Painted
 
         chosen = sorted(as_axes(axes, len(layout.shape)))  # SciPy does not reorder the structure.
         if not chosen:
@@ -94,7 +94,7 @@ def binary_fill_holes(
         offsets[:, chosen] = along
         if not layout.nbytes:
             return Filled(layout)
-        found = find_components(job, source, layout.chunks, offsets, holes=True)
+        found = Components(job, source, layout.chunks, offsets, holes=True)
         return Painted(found, layout, found.enclosed(), True)
 
     return _stored("binary_fill_holes", input, options, [structure, origin, axes], bool, make)

@@ -11,7 +11,8 @@ from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Derived, Need, graph
 from dosna_like._graph.losses import Losses
 from dosna_like._graph.views import Cast
-from dosna_like._plan.stages import kept
+from dosna_like._plan.resources import Resources
+from dosna_like._plan.stages import Stage, kept
 from dosna_like.storage import Layout, Source
 
 
@@ -49,9 +50,13 @@ class TileByTile(Derived):
 
 def computed_once(job: Job, source: Source) -> Source:
     """Collective. The values of a source, which the plan keeps for the rest of the call."""
-    nbytes = source.layout.nbytes
-    stages = runner.planned(job, [source], lambda own: kept(source, own.place_for(nbytes) or "scratch", own))
-    values = runner.keep(job, last := runner.up_to_last(job, stages))
+
+    def plan(resources: Resources) -> list[Stage]:
+        nbytes = source.layout.nbytes  # A rank reads only parts of it, so it is spread even if it is small.
+        place = "memory" if nbytes <= resources.pooled else resources.place_for(nbytes)
+        return kept(source, place or "scratch", resources)
+
+    values = runner.keep(job, last := runner.up_to_last(job, runner.planned(job, [source], plan)))
     for each in graph(last.source):
         job.scratch.free(each)
     return _Unstamped(values, source.layout)

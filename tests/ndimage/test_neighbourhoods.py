@@ -302,6 +302,14 @@ def test_a_nan_reaches_as_far_as_the_windows_do(name, window):
     assert_same(getattr(ndimage, name)(dn.asdataset(array), **window)[...], expected)
 
 
+@pytest.mark.parametrize("name", GREY)
+def test_a_cval_of_nan_counts_only_in_the_constant_mode(name):
+    array, arguments = values((4, 6), "i2"), {"structure": np.eye(3), "mode": "wrap", "cval": np.nan}
+    with warned(None):
+        found = getattr(ndimage, name)(dn.asdataset(array), dtype="f8", **arguments)[...]
+    assert_same(found, getattr(scipy.ndimage, name)(array, output="f8", **arguments))
+
+
 @pytest.mark.parametrize(
     ("array", "name", "arguments", "words"),
     [
