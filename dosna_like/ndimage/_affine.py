@@ -114,10 +114,8 @@ class Affine(Piecewise):
                 found.append(old[row].resampled(self.offset[row] + self._paddings[row], column[row]))
                 continue
             name = old[axis].name if len(old) == len(self.matrix.T) else None
-            units, steps = (
-                {old[row].unit for row in rows},
-                [(old[row].scale or 0) * column[row] for row in rows],
-            )
+            units = {old[row].unit for row in rows}
+            steps = [(old[row].scale or 0) * column[row] for row in rows]
             spaced = all(steps) and len(units) == 1
             found.append(Dimension(name, math.hypot(*steps), None, *units) if spaced else Dimension(name))
         return found

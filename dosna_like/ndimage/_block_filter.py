@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._base.grid import Array, Halo, Region, at
 from dosna_like._comm.wire import describe
+from dosna_like._dataset.arguments import HaloLike, as_halo
 from dosna_like._dataset.writing import Options
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import core, inside, read_block
@@ -25,13 +26,14 @@ class BlockFilter(Stencil):
     """`kernel(block, output=dtype, **input.arguments)`, which by default is SciPy's function of that name.
 
     `modes` default to what the arguments say, and the result's type to the kernel's own. A linear filter
-    names the `weights` of each of its passes. `table_bytes` is the memory that SciPy needs for a window.
+    names the `weights` of each of its passes, so that an overflow is noticed; any other is taken to stay
+    within the range of its input. `table_bytes` is the memory that SciPy needs for a window.
     """
 
     def __init__(
         self,
         input: Input,
-        halo: Halo,
+        halo: HaloLike,
         kernel: Kernel | None = None,
         weights: Sequence[Array] = (),
         modes: Sequence[str] | None = None,
@@ -40,12 +42,11 @@ class BlockFilter(Stencil):
     ) -> None:
         modes = modes_of(input) if modes is None else modes
         layout = layout or input.result_layout(natural_type(input, kernel))
-        super().__init__(input.source, layout, halo, modes)
+        super().__init__(input.source, layout, as_halo(halo, input.ndim, "constant"), modes)
         self._run = functools.partial(_filtered, input.verb, kernel, input.arguments)
         self._weights, self._table_bytes, self.cell_bytes = weights, table_bytes, 2 * layout.dtype.itemsize
         self._settings = input.verb, describe(input.arguments)
-        constant = any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
-        self._cvals = [input.arguments["cval"]] if constant else []
+        self._cvals = [input.arguments["cval"]] if meets_cval(self.halo, modes) else []
 
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
         # The kernel adds a constant border itself, as the block's type may not hold `cval`.
@@ -118,6 +119,10 @@ def modes_of(input: Input) -> list[str]:
     axes = as_axes(input.arguments.get("axes"), input.ndim)
     modes = dict(zip(axes, as_modes(input.arguments["mode"], len(axes)), strict=True))
     return [modes.get(axis, "constant") for axis in range(input.ndim)]
+
+
+def meets_cval(halo: Halo, modes: Sequence[str]) -> bool:
+    return any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
 
 
 def halo_that_is_read(stencil: Stencil, region: Region) -> Halo:

@@ -36,6 +36,7 @@ from dosna_like._execute.job import Job
 from dosna_like._graph.blocks import halo_blocks
 from dosna_like._graph.derived import Need, Parts, derived_layout
 from dosna_like._graph.losses import Losses
+from dosna_like._graph.together import Together
 from dosna_like._kernels import bits
 from dosna_like.ndimage._passes import TileByTile, computed_once
 from dosna_like.storage import Layout, Source
@@ -75,10 +76,11 @@ class _Format:
         for axis, count in enumerate(tiles.grid):
             for high in (False, True) if (count > 1 or holes) and offsets[:, axis].any() else ():
                 self.faces[axis, high], length = length, length + math.prod(tile) // tile[axis]
-        self.records = Tiling((*tiles.grid, length), (*[1] * len(tile), length))
+        self.layout = Layout((len(tiles), length), np.dtype(np.int32), (1, length), np.int32(0))
+        """Of the records: a row for each tile."""
 
     def read(self, records: Source, number: int, part: slice) -> Array:
-        return records.peek((*self.records[number][:-1], part)).flatten()
+        return records.peek((slice(number, number + 1), part)).flatten()
 
     def face(self, records: Source, number: int, axis: int, high: bool) -> Array:
         """The piece of each cell on a face of a tile, or -1."""
@@ -126,22 +128,18 @@ class _Pieces:
         return out
 
 
-class _Survey(TileByTile):
-    """The record of each tile, along a new last axis."""
+class _Survey(Together):
+    """For each tile of its input, it gives the tile's record. It is planned as the input itself would be."""
 
-    local = True
+    cell_bytes = _CELL_BYTES
 
     def __init__(self, source: Source, form: _Format) -> None:
-        self._form, records, dtype = form, form.records, np.dtype(np.int32)
-        super().__init__([source], Layout(records.shape, dtype, records.tile, dtype.type(0)), records.tile)
+        super().__init__([source])
+        self._form, self.tile = form, form.tiles.tile
 
-    def reads(self, tiles: Region) -> list[Need]:
-        sides = zip(tiles[:-1], self._form.tiles.tile, self._form.tiles.shape, strict=True)
-        return [(0, tuple(slice(x.start * step, min(x.stop * step, length)) for x, step, length in sides))]
-
-    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
-        form, values, record = self._form, inputs[0].peek(self.reads(tile)[0][1]), out.reshape(-1)
-        own, flags, record[:] = whole(values.shape), np.zeros(form.padded, bool), 0
+    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+        form, values, own = self._form, inputs[0].peek(region), whole(extent(region))
+        flags, record = np.zeros(form.padded, bool), np.zeros(form.layout.shape[1], np.int32)
         if values.dtype == bool:
             values = values.view(np.uint8)  # NumPy would compare it as 64-bit numbers.
         (np.equal if form.holes else np.not_equal)(values, 0, out=flags[own])
@@ -151,18 +149,14 @@ class _Survey(TileByTile):
         for (axis, high), start in form.faces.items():
             face = pieces.painted(_face(own, axis, high), colours, -1)
             record[start : start + face.size] = face.ravel()
-
-    def work_bytes(self, region: Region) -> int:
-        return _CELL_BYTES * math.prod(self._form.padded)
-
-    def settings(self) -> object:
-        return self._form.offsets.tolist(), self._form.holes
+        number = int(form.tiles.numbers(region)[0])
+        return [((slice(number, number + 1), slice(0, len(record))), record[None])]
 
 
 def _contacts(form: _Format, records: Source, record: Array, region: Region) -> _Contacts:
     """Of one tile, with the tiles beyond its high faces."""
-    tiles, number, pairs = form.tiles, int(form.records.numbers(region)[0]), dict[int, list[Array]]()
-    tile, marks = tiles[number], record.ravel()[form.firsts].copy().view(np.uint64)
+    tiles, number, pairs = form.tiles, region[0].start, dict[int, list[Array]]()
+    tile, marks = tiles[number], record[0, form.firsts].copy().view(np.uint64)
     places = map(np.add, np.unravel_index(bits.places(marks), form.padded), [part.start for part in tile])
     firsts = np.ravel_multi_index(tuple(places), tiles.shape)
     for axis, high in form.faces:
@@ -186,9 +180,9 @@ class Components:
         """Collective."""
         shape = source.layout.shape
         self.form = form = _Format(Tiling(shape, component_tile(shape, chunks)), offsets, holes)
-        self.records = computed_once(job, _Survey(source, form))
+        self.records = computed_once(job, _Survey(source, form), form.layout)
         folding = Folding(self.records, functools.partial(_contacts, form, self.records), operator.ior)
-        [[(_, found)]] = fold_along(job, [folding], tuple(range(len(shape) + 1)), form.records.tile)
+        [[(_, found)]] = fold_along(job, [folding], (0, 1), form.layout.chunks)
         self.starts = starts = np.cumsum([0, *(len(found[number][0]) for number in range(len(found)))])
         """The first piece of each tile."""
         forest, first_cells = np.arange(starts[-1]), np.empty(starts[-1], np.int64)
@@ -223,8 +217,7 @@ class Painted(TileByTile):
         self._colours, self._background = colours, background
 
     def reads(self, tiles: Region) -> list[Need]:
-        records, numbers = self._form.records, self.tiles.numbers(tiles).tolist()
-        return [(0, (*records[number][:-1], self._form.cells)) for number in numbers]
+        return [(0, (slice(n, n + 1), self._form.cells)) for n in self.tiles.numbers(tiles).tolist()]
 
     def _painted(self, tile: Region, regions: Sequence[Region], records: Source) -> Parts:
         number = int(self.tiles.numbers(tile)[0])

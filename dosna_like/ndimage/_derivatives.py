@@ -113,4 +113,4 @@ def _joined(
     dtype = np.dtype(np.float32) if layout.dtype.char == "e" else layout.dtype
     sides = zip(axes, as_modes(input.arguments["mode"], len(axes)), strict=True)
     terms = [input.through(term, dtype, **along(axis), mode=mode, cval=cval) for axis, mode in sides]
-    return join(terms, layout) if terms else BlockFilter(input, ((0, 0),) * input.ndim, layout=layout)
+    return join(terms, layout) if terms else BlockFilter(input, 0, layout=layout)

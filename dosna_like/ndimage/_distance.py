@@ -114,9 +114,8 @@ class _Nearest(TileByTile):
         super().__init__([ends], ends.layout, _tile_of_lines(ends.layout, unit, [0, self._axis]))
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
-        (firsts, lasts), (after, before) = (
-            np.moveaxis(x, self._axis, 1) for x in (inputs[0].peek(tile), out)
-        )
+        firsts, lasts = np.moveaxis(inputs[0].peek(tile), self._axis, 1)
+        after, before = np.moveaxis(out, self._axis, 1)
         after[-1], before[0] = np.inf, -np.inf
         for stretch in range(1, len(before)):
             before[stretch] = np.maximum(before[stretch - 1], lasts[stretch - 1])

@@ -60,16 +60,9 @@ def _tally(blocks: Iterable[Array], region: Region) -> Tally:
     for values in intensities:
         own = values.dtype.newbyteorder("=")
         wide = values.astype({"f": "f8", "u": "u8"}.get(own.kind, "i8"), "C").reshape(-1)
-        total, mean, squares, low, high = measuring.add_values(
-            wide, edges, runs, rows, size, wide[edges[firsts]]
-        )
-        tally |= {
-            "sum": total,
-            "mean": mean,
-            "squares": squares,
-            "min": low.astype(own),
-            "max": high.astype(own),
-        }
+        found = measuring.add_values(wide, edges, runs, rows, size, wide[edges[firsts]])
+        tally["sum"], tally["mean"], tally["squares"], low, high = found
+        tally["min"], tally["max"] = low.astype(own), high.astype(own)
     order = np.argsort(tally["label"])
     return {name: column.take(order, 0) for name, column in tally.items()}
 

@@ -11,7 +11,7 @@ from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import integer
 from dosna_like._dataset.expression import Expression
 from dosna_like._graph.derived import Need, placed
-from dosna_like._graph.halo import core, fill_outside, inside
+from dosna_like._graph.halo import core, fill_outside
 from dosna_like._graph.losses import Losses
 from dosna_like._graph.stencil import Stencil
 from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_footprint, cross
@@ -277,12 +277,12 @@ class _Binary(Stencil):
         self._connect(sources)
 
     def needs(self, region: Region) -> Iterator[Need]:
-        return ((position, self._surroundings(region)) for position in range(len(self.inputs)))
+        return ((position, part) for _, part in super().needs(region) for position in range(len(self.inputs)))
 
     def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
         if not all(extent(region)):
             return self._room(region, out)
-        around, halo = self._surroundings(region), self._window.halo
+        (_, around), halo = next(self.needs(region)), self._window.halo
         state, *masks = (each.peek(around).astype(bool) for each in inputs)
         block = self._window.block(state.shape, np.dtype(bool))
         # The border is wrong where the array goes on, but the error spreads only as far as the halo is deep.
@@ -296,12 +296,6 @@ class _Binary(Stencil):
             if remaining and not changes.any():
                 break
         return placed(at(state, relative(region, around)).astype(self.layout.dtype, copy=False), out)
-
-    def _surroundings(self, region: Region) -> Region:
-        depths = inside(region, self.halo, self.layout.shape)
-        return tuple(
-            slice(part.start - a, part.stop + b) for part, (a, b) in zip(region, depths, strict=True)
-        )
 
     def settings(self) -> object:
         return describe([self._window, self._dilates, self._iterations, self._border])

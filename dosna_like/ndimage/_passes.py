@@ -10,9 +10,9 @@ from dosna_like._execute import runner
 from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Derived, Need, graph
 from dosna_like._graph.losses import Losses
-from dosna_like._graph.views import Cast
-from dosna_like._plan.resources import Resources
-from dosna_like._plan.stages import Stage, kept
+from dosna_like._graph.views import Cast, blocks_for
+from dosna_like._plan.resources import Resources, Temporary
+from dosna_like._plan.stages import Stage, scratch_layout, stages_for
 from dosna_like.storage import Layout, Source
 
 
@@ -48,18 +48,23 @@ class TileByTile(Derived):
         return out
 
 
-def computed_once(job: Job, source: Source) -> Source:
-    """Collective. The values of a source, which the plan keeps for the rest of the call."""
+def computed_once(job: Job, source: Source, layout: Layout | None = None) -> Source:
+    """Collective. The values of a source, which the plan keeps for the rest of the call.
+
+    `layout` is that of the `parts` that it gives for its blocks, if those are not its own cells.
+    """
+    blocks = blocks_for(source, source.layout.chunks)
+    layout = layout or scratch_layout(source.layout, blocks)
 
     def plan(resources: Resources) -> list[Stage]:
-        nbytes = source.layout.nbytes  # A rank reads only parts of it, so it is spread even if it is small.
-        place = "memory" if nbytes <= resources.pooled else resources.place_for(nbytes)
-        return kept(source, place or "scratch", resources)
+        # A rank reads only parts of it, so even a small result does not go to every rank.
+        makes = Temporary(layout, "memory" if layout.nbytes <= resources.pooled else "scratch")
+        return stages_for(source, blocks, resources.less(makes), None, makes)
 
     values = runner.keep(job, last := runner.up_to_last(job, runner.planned(job, [source], plan)))
     for each in graph(last.source):
         job.scratch.free(each)
-    return _Unstamped(values, source.layout)
+    return _Unstamped(values, layout)
 
 
 class _Unstamped(Cast):

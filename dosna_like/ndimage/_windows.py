@@ -16,7 +16,7 @@ from dosna_like._graph.losses import Losses, exact_scalar
 from dosna_like._graph.stencil import Stencil
 from dosna_like._system import host
 from dosna_like.ndimage._arguments import as_axes, window_length
-from dosna_like.ndimage._block_filter import halo_that_is_read, modes_of, note_losses, supported
+from dosna_like.ndimage._block_filter import halo_that_is_read, meets_cval, modes_of, note_losses, supported
 from dosna_like.ndimage._calls import Input
 from dosna_like.storage import Layout, Source
 
@@ -53,9 +53,8 @@ class Window(NamedTuple):
 
     def dwarfs(self, shape: Shape) -> bool:
         """Whether it is large, and so much wider than the data that a kernel would work mostly on padding."""
-        return self.size > LARGE_WINDOW and math.prod(padded(shape[1:], self.halo[1:])) > 32 * math.prod(
-            shape[1:]
-        )
+        plane = shape[1:]
+        return self.size > LARGE_WINDOW and math.prod(padded(plane, self.halo[1:])) > 32 * math.prod(plane)
 
     def block(self, shape: Shape, dtype: np.dtype[Any]) -> "FlatBlock":
         """Room for a kernel to make results of this shape."""
@@ -97,9 +96,7 @@ def window_of(
 def table_bytes(input: Input, window: Window) -> int:
     """SciPy lists the offsets of a window's cells, once for each way that the window can cross an edge."""
     sides = zip(window.shape, input.shape, modes_of(input), strict=True)
-    crossings = math.prod(
-        min(reach, length) if mode == "constant" else reach for reach, length, mode in sides
-    )
+    crossings = math.prod(min(reach, n) if mode == "constant" else reach for reach, n, mode in sides)
     if (nbytes := 8 * window.size * crossings) > MIB and nbytes > host.rank_memory():
         raise MemoryError(
             f"{input.verb} needs about {size_text(nbytes)} for a window of {window.shape}, but this rank has "
@@ -110,8 +107,7 @@ def table_bytes(input: Input, window: Window) -> int:
 
 def border_of(input: Input, window: Window) -> Any:
     """`cval`, or 0 if the window never meets it."""
-    meets = any(mode == "constant" and n > 1 for mode, n in zip(modes_of(input), window.shape, strict=True))
-    return input.arguments["cval"] if meets else 0
+    return input.arguments["cval"] if meets_cval(window.halo, modes_of(input)) else 0
 
 
 def is_exact(value: Any, dtype: np.dtype[Any]) -> bool:

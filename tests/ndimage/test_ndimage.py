@@ -14,6 +14,8 @@ from dosna_like import ndimage
 from dosna_like._graph import stencil
 from dosna_like._graph.arrays import ArraySource
 from dosna_like.ndimage import _cells, _separable
+from dosna_like.ndimage._block_filter import BlockFilter
+from dosna_like.ndimage._calls import image_filter
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
@@ -445,6 +447,28 @@ def test_arguments_go_by_position_with_a_name_in_second_place_or_without(pool, n
         assert each.dtype == dtype
         np.testing.assert_allclose(each[...], expected, atol=1e-9)
     assert list(pool) == ["a", "b", "x"]
+
+
+def _range(block, output, **arguments):
+    return scipy.ndimage.morphological_gradient(block, output=output, **arguments)
+
+
+@image_filter
+def local_range(input, size=3, output=None, mode="reflect", cval=0.0):
+    return BlockFilter(input, halo=size // 2, kernel=_range)
+
+
+@image_filter
+def prewitt(input, axis=-1, output=None, mode="reflect", cval=0.0):
+    return BlockFilter(input, halo=1)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "constant"])
+def test_a_new_filter_states_only_its_halo_and_its_kernel(disk, mode):
+    x = disk.create_dataset("x", data=(array := values((9, 8), "f4")), chunks=3)
+    with blocks_of((3, 3)):
+        assert_same(local_range(x, "y", 5, mode)[...], _range(array, None, size=5, mode=mode))
+    assert_same(prewitt(x, 0, "f8", mode)[2:5], scipy.ndimage.prewitt(array, 0, "f8", mode)[2:5])
 
 
 def test_labels_holes_and_distances_need_no_name():

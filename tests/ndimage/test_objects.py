@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._execute import runner
+from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._graph import reduced
 from dosna_like._plan import resources
@@ -306,9 +308,26 @@ def test_an_expression_is_computed_once(disk, call):
     assert sum(from_all_ranks(sum(seen))) == array.size
 
 
+@contextlib.contextmanager
 def keeping_in(place):
-    """Left alone, the plan would keep all that passes between the steps of a small call on every rank."""
-    return mock.patch.object(resources.Resources, "place_for", lambda *_: place)
+    """A small array then stands for one whose steps can meet only in that place."""
+    found = resources.Resources(dn.mpi_size(), 1, 1 << 30, 1 << 28 if place == "memory" else 0)
+    with (
+        mock.patch.object(resources, "SMALL", resources.SMALL if place == "every rank" else 0),
+        mock.patch.object(Job, "resources", lambda *_: found),
+    ):
+        yield
+
+
+def test_filters_sweep_on_their_way_into_labels(disk, monkeypatch):
+    array, kept, keep = np.random.default_rng(5).random((200, 20, 24)), [], runner.keep
+    frames = disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression="lz4")
+    mask = ndimage.gaussian_filter(ndimage.median_filter(frames, 3), 2) > 0.5
+    expected = mask[...]
+    monkeypatch.setattr(runner, "keep", lambda job, stage: kept.append(stage) or keep(job, stage))
+    with small_blocks((4, 10, 24), 1024), keeping_in("scratch"):
+        assert_labels(mask, expected)
+    assert [bool(stage.sweep) for stage in kept] == [True]
 
 
 @pytest.mark.parametrize("place", ["memory", "scratch"])
