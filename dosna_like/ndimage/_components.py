@@ -57,8 +57,8 @@ class _Format:
     """How the tiles of an array are recorded. `offsets` has a row for each neighbour of a cell.
 
     A tile is one string of bits, with a spare cell at the end of each axis to keep its lines apart. Its
-    record, of 32-bit numbers, has that string, one of the pieces' first cells, and the pieces on each face
-    that a component can cross. With `holes`, it is the zeros that connect, also to the outside.
+    record, of 32-bit numbers, has that string, another that marks the pieces' first cells, and the pieces on
+    each face that a component can cross. With `holes`, it is the zeros that connect, also to the outside.
     """
 
     def __init__(self, tiles: Tiling, offsets: Array, holes: bool) -> None:
@@ -226,7 +226,7 @@ class Painted(TileByTile):
         return [(each, pieces.painted(relative(each, tile), colours, self._background)) for each in regions]
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
-        [(_, out[...])] = self._painted(tile, [tile], inputs[0])
+        out[...] = self._painted(tile, [tile], inputs[0])[0][1]
 
     def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
         """Painting large chunks one by one saves the sink a copy."""

@@ -70,5 +70,9 @@ def computed_once(job: Job, source: Source, layout: Layout | None = None) -> Sou
 class _Unstamped(Cast):
     """Scratch has a new stamp in every run, so a resumed call must know it again by its values."""
 
+    def __init__(self, source: Source, layout: Layout) -> None:
+        super().__init__(source, layout)
+        self.decodes = False  # Its checksum must not depend on where it was kept.
+
     def stamp(self) -> None:
         return None
