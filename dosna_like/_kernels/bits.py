@@ -1,4 +1,4 @@
-"""Kernels that find runs and connected components in strings of bits. Importing it loads Numba.
+"""Runs and connected components in strings of bits.
 
 A string is an array of 64-bit words, lowest bit first, that ends in a word of zeros. A forest is an array
 of each node's parent, in which no parent has a higher number than its child.
@@ -9,12 +9,15 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from dosna_like._base.grid import Array
-from dosna_like.ndimage._on_demand import helper, kernel
+from dosna_like._kernels.compiling import helper, instructions, kernel
 
 _ONE, _ZERO = np.uint64(1), np.uint64(0)
+_count = instructions(lambda builder, word: builder.ctpop(word), numba.int64)
+"""The number of set bits."""
+_lowest = instructions(lambda builder, word: builder.cttz(word, cgutils.false_bit), numba.int64)
+"""The place of the lowest set bit, or 64."""
 
 
 def packed(flags: Array) -> Array:
@@ -22,18 +25,6 @@ def packed(flags: Array) -> Array:
     words, octets = np.zeros(flags.size // 64 + 2, np.uint64), np.packbits(flags, None, "little")
     words.view(np.uint8)[: len(octets)] = octets
     return words
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _count(context: Any, word: Any) -> Any:
-    """The number of set bits."""
-    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.ctpop(given[0])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _lowest(context: Any, word: Any) -> Any:
-    """The place of the lowest set bit, or 64."""
-    return numba.int64(numba.uint64), lambda _, builder, __, given: builder.cttz(given[0], cgutils.false_bit)
 
 
 @helper
@@ -146,6 +137,29 @@ def number_trees(forest: Array) -> Array:
         forest[node] = count if parent == node else forest[np.uint64(parent)]
         count += parent == node
     return roots[:count].copy()
+
+
+@kernel
+def mark_runs(starts: Array, before: Array, runs: Array, marks: Array) -> None:
+    """Set in `marks` the first bit of each of these runs, which ascend."""
+    number = 0
+    for run in runs:
+        while number + 1 < len(before) and before[number + 1] <= run:
+            number += 1
+        word = starts[number]
+        for _ in range(run - before[number]):
+            word &= word - _ONE
+        marks[number] |= word & ~(word - _ONE)
+
+
+@kernel
+def pairs(ones: Array, others: Array) -> Array:
+    """Where neither is negative, both 32-bit numbers as one. A pair that repeats in a row comes once."""
+    found, count, last = np.empty(len(ones), np.int64), 0, -1
+    for place in range(len(ones)):
+        found[count] = pair = np.int64(ones[place]) << 32 | others[place]
+        count, last = count + ((pair >= 0) & (pair != last)), pair
+    return found[:count]
 
 
 @kernel
