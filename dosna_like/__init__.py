@@ -8,17 +8,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from dosna_like import storage as storage
-from dosna_like._base.errors import (
-    AlreadyExistsError,
-    CollectiveError,
-    CorruptDataError,
-    DatasetNotFoundError,
-    DataWarning,
-    Error,
-    PoolNotFoundError,
-    ReadOnlyError,
-)
-from dosna_like._base.geometry import Geometry
 from dosna_like._comm.guard import guard_job as _guard_job
 from dosna_like._comm.helpers import (
     MpiTimer,
@@ -30,6 +19,17 @@ from dosna_like._comm.helpers import (
     mpi_size,
     pprint,
 )
+from dosna_like.base.errors import (
+    AlreadyExistsError,
+    CollectiveError,
+    CorruptDataError,
+    DatasetNotFoundError,
+    DataWarning,
+    Error,
+    PoolNotFoundError,
+    ReadOnlyError,
+)
+from dosna_like.base.geometry import Geometry
 
 _LOADED_WHEN_USED = {
     "_dataset": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "compute", "open"),

@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, at, extent, runs
+from dosna_like.base.grid import Array, Region, Shape, at, extent, runs
 
 __all__ = ["Draft", "Layout", "Ranks", "Source", "Store", "Volume"]
 

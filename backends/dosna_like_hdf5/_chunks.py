@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like import CorruptDataError
-from dosna_like._base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
-from dosna_like._base.spans import as_bytes, write_box
+from dosna_like.base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
+from dosna_like.base.spans import as_bytes, write_box
 from dosna_like.formats.hdf5 import codecs
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.reader import IndexedChunks

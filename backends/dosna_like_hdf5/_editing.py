@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 
 from dosna_like import CorruptDataError, ReadOnlyError
-from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import create, redo
 from dosna_like.formats.hdf5.library import is_locked
 from dosna_like.formats.hdf5.overlay import Overlay

@@ -13,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from dosna_like import CorruptDataError
-from dosna_like._base.copying import altered
-from dosna_like._base.grid import MIB, Array, Shape, Tiling, whole
+from dosna_like.base.copying import altered
+from dosna_like.base.grid import MIB, Array, Shape, Tiling, whole
 from dosna_like.formats.folder_store import check_in_place
 from dosna_like.formats.hdf5 import codecs, metadata, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray

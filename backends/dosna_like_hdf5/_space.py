@@ -14,7 +14,7 @@ import zlib
 
 import numpy as np
 
-from dosna_like._base.grid import Array
+from dosna_like.base.grid import Array
 from dosna_like.formats.hdf5.fixed_array import Entry
 from dosna_like.io.descriptor import Descriptor
 

@@ -13,9 +13,9 @@ import h5py
 import numpy as np
 
 from dosna_like import CorruptDataError, DatasetNotFoundError, ReadOnlyError
-from dosna_like._base.compression import LEVELS
-from dosna_like._base.copying import altered
-from dosna_like._base.grid import Array, Mask, Region, Tiling, at, relative
+from dosna_like.base.compression import LEVELS
+from dosna_like.base.copying import altered
+from dosna_like.base.grid import Array, Mask, Region, Tiling, at, relative
 from dosna_like.formats.folder_store import check_in_place
 from dosna_like.formats.hdf5 import codecs, create, metadata
 from dosna_like.formats.hdf5.checksums import Checksums, checksum

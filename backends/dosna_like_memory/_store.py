@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import AlreadyExistsError, PoolNotFoundError
-from dosna_like._base.grid import Array, Region, Tiling
+from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError
+from dosna_like.base.grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
 from dosna_like_memory._volumes import GrowingVolume, MemoryVolume, PlainVolume, TiledVolume
 from dosna_like_memory._windows import WindowVolume, free_windows, ranks_on_host

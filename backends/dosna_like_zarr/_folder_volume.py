@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError, ReadOnlyError
-from dosna_like._base.grid import Array, Tiling, whole
-from dosna_like._system.threads import overlapped
+from dosna_like.base.errors import DatasetNotFoundError, ReadOnlyError
+from dosna_like.base.grid import Array, Tiling, whole
+from dosna_like.base.threads import overlapped
 from dosna_like.formats.folder_store import FolderStore, check_in_place
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.io import coherence, sidecar

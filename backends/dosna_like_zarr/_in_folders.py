@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
 from dosna_like.formats import folder_store
 from dosna_like.formats.folder_store import ZARR_MARK, FolderStore, deletion_named
 from dosna_like.formats.zarr.documents import DOCUMENT

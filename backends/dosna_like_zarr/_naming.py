@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 
-from dosna_like._base.errors import AlreadyExistsError
+from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import is_stored
 from dosna_like.io import coherence, locks, sidecar

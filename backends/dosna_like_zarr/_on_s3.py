@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from dosna_like._base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
-from dosna_like._system.threads import in_order
+from dosna_like.base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
+from dosna_like.base.threads import in_order
 from dosna_like.formats.zarr.catalog import Listing
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Callable
 from typing import TypeVar
 
-from dosna_like._base.errors import AlreadyExistsError
-from dosna_like._system.threads import in_order
+from dosna_like.base.errors import AlreadyExistsError
+from dosna_like.base.threads import in_order
 from dosna_like.formats.zarr.catalog import Catalog, Listing, is_catalog, is_version
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.io.s3.client import pause

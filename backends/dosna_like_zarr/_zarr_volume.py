@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError, ReadOnlyError
-from dosna_like._base.grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
-from dosna_like._system.threads import overlapped
+from dosna_like.base.errors import DatasetNotFoundError, ReadOnlyError
+from dosna_like.base.grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
+from dosna_like.base.threads import overlapped
 from dosna_like.formats.zarr.chunks import ChunkWriter
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata, Ranges, StoredArray

@@ -7,10 +7,10 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
-from dosna_like._base.errors import Error, escaped
 from dosna_like._cli.parser import parse
 from dosna_like._comm import group_of, launch
 from dosna_like._comm.guard import abort
+from dosna_like.base.errors import Error, escaped
 
 _MISTAKES = (Error, OSError, ValueError, TypeError, IndexError, MemoryError, ImportError)
 

@@ -9,11 +9,11 @@ from argparse import Namespace
 import numpy as np
 
 from dosna_like import ndimage
-from dosna_like._base.grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like._cli import pictures, places, report
 from dosna_like._comm import ALONE, group_of
 from dosna_like._comm.helpers import MpiTimer
 from dosna_like._dataset import Cluster, Expression, Pool, arguments
+from dosna_like.base.grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like.io import coherence
 from dosna_like.io.urls import check_local, is_s3
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dosna_like import __version__
-from dosna_like._base.errors import CollectiveError, listing
-from dosna_like._base.grid import MIB, size_text
 from dosna_like._cli import report
 from dosna_like._comm import ALONE, Group, group_of, launch
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import CollectiveError, listing
+from dosna_like.base.grid import MIB, size_text
 from dosna_like.io import coherence, probing
 
 

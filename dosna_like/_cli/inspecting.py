@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import listing
-from dosna_like._base.geometry import Dimension, dimensions
-from dosna_like._base.grid import size_text
 from dosna_like._cli import places, report
 from dosna_like._execute.verifying import Damage, damaged_chunks
 from dosna_like._graph.locating import visible
+from dosna_like.base.errors import listing
+from dosna_like.base.geometry import Dimension, dimensions
+from dosna_like.base.grid import size_text
 
 
 def info(given: Namespace) -> None:

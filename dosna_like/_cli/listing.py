@@ -8,11 +8,11 @@ from typing import Any
 
 import h5py
 
-from dosna_like._base.grid import size_text
 from dosna_like._cli import places, report
 from dosna_like._comm.helpers import mpi_is_root
 from dosna_like._dataset import Pool, arguments
 from dosna_like._graph.layouts import found_layout
+from dosna_like.base.grid import size_text
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.reader import dataset_layout, filters_of
 from dosna_like.formats.zarr import nodes

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dosna_like import __version__
-from dosna_like._base.compression import LEVELS
 from dosna_like._comm import launch
 from dosna_like._graph.halo import BOUNDARIES
+from dosna_like.base.compression import LEVELS
 from dosna_like.io.urls import refuse_keys
 
 _SOURCE = "FILE, FILE::KEY, a quoted glob or an s3:// URL of Zarr; a store's dataset is store/pool/name.h5"

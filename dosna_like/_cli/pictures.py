@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from dosna_like._base.errors import escaped, require
-from dosna_like._base.geometry import dimensions
-from dosna_like._base.grid import Array
 from dosna_like._cli import places, report
 from dosna_like._comm import group_of
 from dosna_like._dataset import Expression
 from dosna_like._execute.exporting import new_file
+from dosna_like.base.errors import escaped, require
+from dosna_like.base.geometry import dimensions
+from dosna_like.base.grid import Array
 
 _MOST_PIXELS = 1024  # Along a side. Longer axes are sampled.
 _ByAxis = dict[int, int]

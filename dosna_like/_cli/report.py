@@ -6,9 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dosna_like._base.errors import escaped
 from dosna_like._comm.helpers import pprint
 from dosna_like._dataset import Expression
+from dosna_like.base.errors import escaped
 from dosna_like.formats.json_attrs import as_json
 
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from dosna_like import ndimage
-from dosna_like._base.geometry import dimensions
-from dosna_like._base.grid import Array
 from dosna_like._cli import places, report
 from dosna_like._cli.receipts import Receipt
 from dosna_like._comm import group_of
 from dosna_like._dataset import Expression, Pool, arguments
 from dosna_like._execute.exporting import check_target
 from dosna_like._graph.origins import digest
+from dosna_like.base.geometry import dimensions
+from dosna_like.base.grid import Array
 from dosna_like.formats.export import EXTENSIONS, by_extension
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.source import dataset_names

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like._base.errors import CollectiveError, suggestion
 from dosna_like._comm import launch, lightning, torch_groups
 from dosna_like._comm.group import Group
 from dosna_like._comm.guard import ALONE, mpi_group
 from dosna_like._comm.over_torch import TorchTransport
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.errors import CollectiveError, suggestion
 
 _NOT_A_MEMBER = -100  # What torch's `new_group` returns to the ranks that it leaves out.
 

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dosna_like._base.errors import CollectiveError
-from dosna_like._base.grid import Array
 from dosna_like._comm.over_mpi import Done, MpiTransport
 from dosna_like._comm.over_torch import LostRanksError, TorchTransport
 from dosna_like._comm.wire import describe, portable, ranks_text
-from dosna_like._system.threads import in_worker
+from dosna_like.base.errors import CollectiveError
+from dosna_like.base.grid import Array
+from dosna_like.base.threads import in_worker
 from dosna_like.io.coherence import new_call
 
 _T = TypeVar("_T")
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 EXIT = "the end of the program"
 _WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
 # Tags of the notes that ranks post to each other.
-STOP, PROGRESS, REQUEST, GIFT, _WAITING, _NOTED = _TAGS = range(1, 7)
+STOP, PROGRESS, REQUEST, TASKS, _WAITING, _NOTED = _TAGS = range(1, 7)
 
 exit_actions: list[Callable[[], None]] = []
 

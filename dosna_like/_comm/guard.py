@@ -12,11 +12,11 @@ import weakref
 from types import TracebackType
 from typing import Any, NoReturn
 
-from dosna_like._base.errors import CollectiveError
 from dosna_like._comm import launch, over_torch
 from dosna_like._comm.group import Group, exit_actions, patience, poll, say
 from dosna_like._comm.over_mpi import MpiTransport
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.errors import CollectiveError
 
 ALONE = Group()
 _groups: list[Group] = []

@@ -6,9 +6,9 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from dosna_like._base.errors import CollectiveError
 from dosna_like._comm import launch, torch_groups
 from dosna_like._comm.choice import group_of
+from dosna_like.base.errors import CollectiveError
 
 
 def mpi_comm(comm: Any = None) -> Any:

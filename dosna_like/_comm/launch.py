@@ -8,8 +8,8 @@ import subprocess
 import sys
 from typing import Any
 
-from dosna_like._base.errors import CollectiveError, suggestion
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.errors import CollectiveError, suggestion
 
 NAMES = ("self", "torch", "mpi")
 SETTING = "DOSNA_LIKE_COMM"

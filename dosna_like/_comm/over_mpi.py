@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
-from dosna_like._base.grid import Array
+from dosna_like.base.grid import Array
 
 _T = TypeVar("_T")
 

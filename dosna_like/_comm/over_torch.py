@@ -22,12 +22,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dosna_like._base.errors import CollectiveError
-from dosna_like._base.grid import Array
 from dosna_like._comm import launch, torch_groups
 from dosna_like._comm.over_mpi import Done
 from dosna_like._comm.wire import ranks_text
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.errors import CollectiveError
+from dosna_like.base.grid import Array
 
 _T = TypeVar("_T")
 

@@ -5,9 +5,9 @@ import os
 import sys
 from typing import Any
 
-from dosna_like._base.errors import require
 from dosna_like._comm import lightning
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.errors import require
 
 _inherited: list[Any] = []
 """Default groups that came through a fork. They belong to the parent."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dosna_like._base import errors as _errors
-from dosna_like._base.errors import CollectiveError
+from dosna_like.base import errors as _errors
+from dosna_like.base.errors import CollectiveError
 
 
 def describe(value: object) -> str:

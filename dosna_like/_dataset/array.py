@@ -11,8 +11,6 @@ from typing import Any, Self, Unpack, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._base.errors import escaped
-from dosna_like._base.grid import Array, Shape, clip, size_text
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
@@ -46,7 +44,9 @@ from dosna_like._graph.shaping import Filled, reshaped
 from dosna_like._graph.views import converted, indexed, transposed
 from dosna_like._plan.explaining import Plan, explained
 from dosna_like._plan.resources import Resources
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import escaped
+from dosna_like.base.grid import Array, Shape, clip, size_text
 from dosna_like.formats.export import attrs_keeper
 from dosna_like.io.s3.objects import Server, blobs_at
 from dosna_like.io.urls import refuse_keys

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import listing, suggestion, warn
-from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, is_skewed
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.locating import geometries, visible
 from dosna_like._graph.views import attrs_left_out
+from dosna_like.base.errors import listing, suggestion, warn
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, is_skewed
 from dosna_like.formats.export import Kept
 from dosna_like.storage import Source
 

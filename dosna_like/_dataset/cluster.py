@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from dosna_like._base.errors import AlreadyExistsError
 from dosna_like._dataset import arguments
 from dosna_like._dataset.pool import Pool
 from dosna_like._dataset.session import Session
 from dosna_like._execute.backends import store_type
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.formats.folder_store import backend_at
 from dosna_like.io.urls import is_s3, refuse_keys
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import KIB, Shape, default_chunks
 from dosna_like._comm import Group
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.locating import SHRINKS_ATTR
 from dosna_like._graph.origins import name_of, register
+from dosna_like.base.grid import KIB, Shape, default_chunks
 from dosna_like.formats.watched import FileSource
 from dosna_like.io import coherence
 from dosna_like.io.coherence import new_read

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Halo, Shape, padded, size_text
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.writing import Options, chosen_chunks
@@ -17,7 +16,8 @@ from dosna_like._graph.blockwise import Blocking, Blockwise, Casting, followed_a
 from dosna_like._graph.derived import whole_axes
 from dosna_like._graph.halo import BOUNDARIES
 from dosna_like._plan.blocks import in_groups, map_blocks
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.grid import Halo, Shape, padded, size_text
 from dosna_like.storage import Layout, Source
 
 

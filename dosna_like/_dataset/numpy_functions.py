@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from dosna_like._base.errors import listing
-from dosna_like._base.grid import Array
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments
 from dosna_like._dataset.array import Expression, derived, elementwise
@@ -16,6 +14,8 @@ from dosna_like._dataset.dispatch import FUNCTIONS
 from dosna_like._graph import shaping
 from dosna_like._graph.elementwise import Operation
 from dosna_like._graph.views import rearranged, viewed
+from dosna_like.base.errors import listing
+from dosna_like.base.grid import Array
 from dosna_like.storage import Source
 
 _F = TypeVar("_F", bound=Callable[..., Any])

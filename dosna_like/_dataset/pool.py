@@ -6,8 +6,6 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._base.geometry import Geometry
-from dosna_like._base.grid import Region, Shape, default_chunks
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
@@ -32,6 +30,8 @@ from dosna_like._graph.blockwise import Blocking, Blockwise
 from dosna_like._graph.halo import no_halo
 from dosna_like._graph.shaping import Filled
 from dosna_like._graph.views import Cast
+from dosna_like.base.geometry import Geometry
+from dosna_like.base.grid import Region, Shape, default_chunks
 from dosna_like.storage import Layout, Source
 
 

@@ -10,9 +10,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._base.errors import ReadOnlyError
-from dosna_like._base.geometry import Geometry
-from dosna_like._base.grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
 from dosna_like._dataset import arguments, attributes, growth
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
@@ -20,10 +17,13 @@ from dosna_like._dataset.slots import DerivedSlot, Slot
 from dosna_like._execute.holding import ready_to_read
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import wrap_array
+from dosna_like._graph.conversions import from_python
 from dosna_like._graph.derived import computes, outline
-from dosna_like._graph.losses import from_python
 from dosna_like._plan.reading import for_reading
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import ReadOnlyError
+from dosna_like.base.geometry import Geometry
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, grid_shape, portion, size_text
 from dosna_like.io.coherence import new_read
 from dosna_like.storage import Source, Volume
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from dosna_like._base.grid import Array
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.mapping import default_blocks
@@ -22,6 +21,7 @@ from dosna_like._execute.scratch import Scratch
 from dosna_like._graph.blockwise import Blocking
 from dosna_like._graph.derived import whole_axes
 from dosna_like._graph.halo import no_halo
+from dosna_like.base.grid import Array
 from dosna_like.storage import Source
 
 

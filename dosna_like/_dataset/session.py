@@ -9,14 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dosna_like._base.errors import (
-    AlreadyExistsError,
-    CollectiveError,
-    DatasetNotFoundError,
-    PoolNotFoundError,
-    ReadOnlyError,
-    suggestion,
-)
 from dosna_like._comm import ALONE, Group, group_of, launch
 from dosna_like._comm.choice import check_can_divide, current_group, follows_workers
 from dosna_like._dataset.arguments import is_name
@@ -26,8 +18,17 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.persisting import free_unused
 from dosna_like._execute.scratch import Scratch
 from dosna_like._graph.chunked import shared_cache
+from dosna_like._graph.conversions import noting_losses
 from dosna_like._graph.origins import register
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import (
+    AlreadyExistsError,
+    CollectiveError,
+    DatasetNotFoundError,
+    PoolNotFoundError,
+    ReadOnlyError,
+    suggestion,
+)
 from dosna_like.formats.folder_store import FolderStore
 from dosna_like.storage import Store, Volume
 
@@ -91,7 +92,10 @@ class Context:
             self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
             free_unused(group)
             job = Job(call, group, self.threads, self.progress)
-            with job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job:
+            with (
+                noting_losses(),
+                job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job,
+            ):
                 yield job
 
 

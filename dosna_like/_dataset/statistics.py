@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from dosna_like._base.grid import Shape
 from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like._graph.reduced import Percentiles, Reduced, check_numeric
 from dosna_like._graph.statistics import Quantiles
 from dosna_like._graph.views import converted, rearranged
 from dosna_like._plan.blocks import scan_blocks
+from dosna_like.base.grid import Shape
 from dosna_like.storage import Source
 
 Axis: TypeAlias = int | tuple[int, ...] | None

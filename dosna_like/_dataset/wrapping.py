@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from dosna_like._base.geometry import Geometry, check_fits
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
@@ -11,6 +10,7 @@ from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import Context
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.views import Relocated, rechunked
+from dosna_like.base.geometry import Geometry, check_fits
 from dosna_like.formats.detect import open_source
 from dosna_like.formats.joined import Join
 from dosna_like.formats.paths import Paths

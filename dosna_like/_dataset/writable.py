@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like import _indexing
-from dosna_like._base.errors import ReadOnlyError
-from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like._dataset import arguments, attributes, growth
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.mapping import MapCall
@@ -21,8 +19,10 @@ from dosna_like._dataset.writing import Options, OutputOptions, Result, data_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
 from dosna_like._graph import locating, views
-from dosna_like._graph.losses import converted_with_warning
+from dosna_like._graph.conversions import converted_with_warning
 from dosna_like._graph.shaping import Filled
+from dosna_like.base.errors import ReadOnlyError
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like.storage import Source, Volume
 
 

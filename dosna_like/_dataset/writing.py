@@ -7,10 +7,6 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._base.compression import writable
-from dosna_like._base.errors import ReadOnlyError, suggestion
-from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
-from dosna_like._base.grid import Shape, clip
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes
 from dosna_like._dataset.arguments import ShapeLike
@@ -27,6 +23,10 @@ from dosna_like._graph.derived import graph
 from dosna_like._graph.locating import geometry_of
 from dosna_like._graph.origins import name_of
 from dosna_like._graph.views import Relocated, converted
+from dosna_like.base.compression import writable
+from dosna_like.base.errors import ReadOnlyError, suggestion
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
+from dosna_like.base.grid import Shape, clip
 from dosna_like.storage import Layout, Source, Store, Volume
 
 Options = Mapping[str, Any]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from dosna_like._base.errors import suggestion
+from dosna_like.base.errors import suggestion
 from dosna_like.storage import Store
 
 BACKEND_GROUP = "dosna_like.backends"

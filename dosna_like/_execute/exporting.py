@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dosna_like._base.errors import AlreadyExistsError, warn
-from dosna_like._base.geometry import Geometry, is_skewed
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import run_in_multiples
 from dosna_like._execute.scratch import Scratch
 from dosna_like._execute.sinks import Sink
 from dosna_like._execute.target import check_dtype
+from dosna_like.base.errors import AlreadyExistsError, warn
+from dosna_like.base.geometry import Geometry, is_skewed
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.formats.export import Export, Write, by_extension, write_slices, write_tiff
 from dosna_like.formats.zarr.nodes import is_zarr
 from dosna_like.formats.zarr.saving import in_a_folder, write_array, write_pyramid

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from dosna_like._base.grid import Region, Tiling
 from dosna_like._graph.chunked import Prefetching, shared_cache
 from dosna_like._graph.derived import Demand, demands, graph
+from dosna_like.base.grid import Region, Tiling
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")

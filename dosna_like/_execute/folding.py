@@ -6,7 +6,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, Tiling, whole
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import joined, run
 from dosna_like._execute.sinks import Sink
@@ -14,6 +13,7 @@ from dosna_like._graph.derived import computes
 from dosna_like._graph.reduced import collapsed
 from dosna_like._graph.statistics import MergeTree, Nodes
 from dosna_like._plan.blocks import scan_blocks
+from dosna_like.base.grid import Array, Region, Shape, Tiling, whole
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")

@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 import imagecodecs
 import numpy as np
 
-from dosna_like._base.grid import Array, Tiling, clip, portion
 from dosna_like._comm.group import Group
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
@@ -21,7 +20,8 @@ from dosna_like._graph.arrays import SlicedSource
 from dosna_like._graph.derived import graph, operands, outline
 from dosna_like._graph.origins import digest, origin_of
 from dosna_like._plan.blocks import multiple_of
-from dosna_like._system.threads import in_order
+from dosna_like.base.grid import Array, Tiling, clip, portion
+from dosna_like.base.threads import in_order
 from dosna_like.storage import Source, Volume
 
 _compared: weakref.WeakKeyDictionary[Source, tuple[Group, list[int]]] = weakref.WeakKeyDictionary()

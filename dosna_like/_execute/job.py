@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from dosna_like._base.errors import BlockError
-from dosna_like._base.grid import MIB, Shape, portion, size_text
 from dosna_like._comm import Group
 from dosna_like._comm.wire import user_failure
 from dosna_like._execute.progress import Progress, display_for
 from dosna_like._execute.scratch import Scratch, held_in_memory
 from dosna_like._execute.stealing import Queue
-from dosna_like._graph.losses import Losses
+from dosna_like._graph.conversions import warn_of_losses
 from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import is_small
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.errors import BlockError
+from dosna_like.base.grid import MIB, Shape, portion, size_text
 from dosna_like.storage import Source
 
 
@@ -29,7 +29,6 @@ class Job:
     progress: bool | None = None
     only_rank: int | None = None
     """The rank that does all the work, because it alone holds the input."""
-    losses: Losses = field(default_factory=Losses)
     scratch: Scratch = field(default_factory=Scratch)
 
     @contextlib.contextmanager
@@ -40,7 +39,7 @@ class Job:
 
     def report_losses(self) -> None:
         """Collective."""
-        self.losses.warn(self.call, self.group.share)
+        warn_of_losses(self.call, self.group.share)
 
     def resources(self, sources: Sequence[Source] | None = None) -> Resources:
         """Collective. The ranks are spared the question if these graphs are too small for it to matter."""

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._execute.folding import fold
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import gathered
 from dosna_like._graph.reduced import Percentiles, collapsed
 from dosna_like._graph.statistics import Quantiles
 from dosna_like._graph.views import indexed
+from dosna_like.base.grid import Array
 from dosna_like.storage import Source
 
 _BINS = 1 << 18  # Per pass, over all wanted values.

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dosna_like._base.copying import altered
 from dosna_like._comm import Group
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import POOL, Scratch, holding, memory_store
 from dosna_like._graph.origins import register
+from dosna_like.base.copying import altered
 from dosna_like.storage import Store, Volume
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from dosna_like._comm import Group
 from dosna_like._comm.group import PROGRESS, STOP, say
-from dosna_like._system import launcher
+from dosna_like.base import launcher
 
 _REPORT_EVERY, _LINE_EVERY = 0.25, 30.0  # Seconds.
 

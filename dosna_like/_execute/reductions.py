@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Region, Tiling, portion, size_text
 from dosna_like._execute.fetching import fetching_ahead
 from dosna_like._execute.folding import fold
 from dosna_like._execute.job import Job
@@ -15,8 +14,9 @@ from dosna_like._execute.sinks import Collector
 from dosna_like._graph.blockwise import Blocking, Blockwise, called
 from dosna_like._graph.derived import Derived, stand_ins
 from dosna_like._graph.reduced import check_numeric
-from dosna_like._system import host
-from dosna_like._system.threads import in_order
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array, Region, Tiling, portion, size_text
+from dosna_like.base.threads import in_order
 from dosna_like.storage import Source
 
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
@@ -101,7 +101,7 @@ def user_fold(
 
     def visit(region: Region) -> Any:
         assert isinstance(graph, Derived)
-        blocks = blocking.read(stand_ins(graph, region, job.losses), region)
+        blocks = blocking.read(stand_ins(graph, region), region)
         return called(func, region, *blocks, **({"region": region} if with_region else {}))
 
     work, threads = fetching_ahead(visit, graph, tiling, threads)

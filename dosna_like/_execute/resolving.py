@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, at, size_text
 from dosna_like._execute.folding import Folding, fold_along
 from dosna_like._execute.job import Job
 from dosna_like._execute.percentile import percentiles
@@ -17,7 +16,8 @@ from dosna_like._graph.reduced import Percentiles, Reduced
 from dosna_like._indexing import read
 from dosna_like._plan.ordering import Prelude, Reductions, grouped, needs_prelude, prelude
 from dosna_like._plan.stages import Stage
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array, at, size_text
 from dosna_like.storage import Source
 
 

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, Tiling, at, bounding
 from dosna_like._execute.fetching import fetching_ahead
 from dosna_like._execute.job import Job
 from dosna_like._execute.sinks import Collector, DraftSink, Sink, Sinks
@@ -23,8 +22,9 @@ from dosna_like._plan.costs import block_memory
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, stages_for
 from dosna_like._plan.sweeps import Sweep, thread_memory
-from dosna_like._system import spare_memory
-from dosna_like._system.threads import overlapped
+from dosna_like.base import spare_memory
+from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding
+from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[int] | None = None) -> None:
     """Collective. Give the sink every block of the source, or those with these C-order numbers."""
     if all(source.layout.shape):
-        run_stage(job, with_rings(last_stage(job, source, blocks), job.losses), sink, numbers)
+        run_stage(job, with_rings(last_stage(job, source, blocks)), sink, numbers)
 
 
 def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
@@ -46,7 +46,7 @@ def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
 
 def run_stages(job: Job, stages: Sequence[Stage], sink: Sink) -> None:
     """Collective."""
-    run_stage(job, with_rings(up_to_last(job, stages), job.losses), sink)
+    run_stage(job, with_rings(up_to_last(job, stages)), sink)
 
 
 def joined(outputs: Sequence[tuple[Source, Sink]]) -> tuple[Source, Sink]:
@@ -116,7 +116,7 @@ def bound(stage: Stage, made: Mapping[Source, Source]) -> Stage:
 def keep(job: Job, stage: Stage) -> Source:
     """Collective. Run a stage into the place of its temporary."""
     assert isinstance(stage.makes, Temporary)
-    layout, place, stage = stage.makes.layout, stage.makes.place, with_rings(stage, job.losses)
+    layout, place, stage = stage.makes.layout, stage.makes.place, with_rings(stage)
     if place == "every rank":
         run_stage(job, stage, collector := Collector())
         return ArraySource(_assembled(job, stage.source, collector), layout.chunks)
@@ -136,8 +136,8 @@ def run_stage(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None 
 
     def task(region: Region) -> None:
         if isinstance(source, Derived):
-            inputs = stand_ins(source, region, job.losses)
-            sink.write_parts(source.parts(region, inputs, job.losses, sink.chunks))
+            inputs = stand_ins(source, region)
+            sink.write_parts(source.parts(region, inputs, sink.chunks))
         else:
             sink.write(region, source.peek(region))
 

@@ -7,10 +7,10 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 
-from dosna_like._base.grid import Shape, size_text
 from dosna_like._comm import Group
 from dosna_like._execute.backends import store_type
 from dosna_like._plan.stages import Stage
+from dosna_like.base.grid import Shape, size_text
 from dosna_like.io import coherence, workspace
 from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Source, Store

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.derived import Parts
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.storage import Draft
 
 

@@ -2,7 +2,7 @@
 
 A rank with nothing to do asks a few others, at distances 1, 2, 4 and so on. A request stands until that
 rank can spare half of what it has left. No rank ever waits for an answer: it waits in an exchange of the
-numbers of finished tasks, and works on gifts meanwhile. The work ends when those numbers add up.
+numbers of finished tasks, and works on what it has stolen meanwhile. The work ends when those numbers add up.
 """
 
 import threading
@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from dosna_like._comm import Group
-from dosna_like._comm.group import GIFT, REQUEST
+from dosna_like._comm.group import REQUEST, TASKS
 from dosna_like._execute.progress import Progress
-from dosna_like._system.threads import for_each
+from dosna_like.base.threads import for_each
 
-_WORTH_GIVING = 0.005  # Seconds of work. Less is done sooner than it is handed over.
+_WORTH_STEALING = 0.005  # Seconds of work. Less is done sooner than it is handed over.
 
 
 class Queue:
@@ -72,12 +72,12 @@ class Queue:
     def work_with_others(self, total: int) -> None:
         """Collective. A failure is raised on its own rank, once all have stopped."""
         self._work_and_ask()
-        with self._group.waiting(self._take_gifts):
+        with self._group.waiting(self._take_stolen):
             while True:
                 states = self._group.share((self._progress.done, self._failure is not None))
                 if any(failed for _, failed in states) or sum(done for done, _ in states) == total:
                     break
-                self._take_gifts()
+                self._take_stolen()
         if self._failure:
             raise self._failure
 
@@ -94,20 +94,20 @@ class Queue:
                 group.post(rank, REQUEST)
             self._asked |= others
 
-    def _take_gifts(self) -> bool:
+    def _take_stolen(self) -> bool:
         """Returns whether there was work."""
-        gifts = self._group.notes(GIFT, self._since) if self._progress.keep_going() else {}
-        if gifts:
-            self._asked -= gifts.keys()
-            self._left += gifts.values()
+        stolen = self._group.notes(TASKS, self._since) if self._progress.keep_going() else {}
+        if stolen:
+            self._asked -= stolen.keys()
+            self._left += stolen.values()
             self._work_and_ask()
-        return bool(gifts)
+        return bool(stolen)
 
     def _give(self) -> None:
         if (now := time.monotonic()) < self._next_look:
             return
         self._hungry += self._group.notes(REQUEST, self._since)
-        while self._hungry and len(self) * self._pace > _WORTH_GIVING * self._threads:
+        while self._hungry and len(self) * self._pace > _WORTH_STEALING * self._threads:
             with self._lock:
                 if not self._left or not (last := self._left[-1]) or len(last) < 2 * self._least - 1:
                     break
@@ -115,5 +115,5 @@ class Queue:
                 self._left[-1] = last[:-count]
                 if count == len(last):
                     self._left.pop()
-            self._group.post(self._hungry.pop(0), GIFT, last[-count:])
+            self._group.post(self._hungry.pop(0), TASKS, last[-count:])
         self._next_look = now + 50 * min(time.monotonic() - now, 0.002)  # Looking takes little of the time.

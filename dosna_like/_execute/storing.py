@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, Tiling, clip
 from dosna_like._execute import runner
 from dosna_like._execute.fingerprint import fingerprint, functions_of
 from dosna_like._execute.identity import state_of
@@ -25,6 +24,7 @@ from dosna_like._graph.shaping import Filled
 from dosna_like._graph.together import Together
 from dosna_like._plan.blocks import blocks_for
 from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
+from dosna_like.base.grid import Array, Region, Shape, Tiling, clip
 from dosna_like.storage import Draft, Layout, Source, Volume
 
 _LARGEST_UNIT = 1 << 20  # Cells.
@@ -186,7 +186,7 @@ def _filled(
     numbers = _unfinished(draft, tiling) if draft else range(len(tiling))
     if not numbers:
         return draft or create(source.layout.dtype)
-    stage = with_rings(runner.up_to_last(job, stages), job.losses)
+    stage = with_rings(runner.up_to_last(job, stages))
     if draft is None and _is_open(source):
         draft, count = _begun(job, stage, create)
         numbers = numbers[count:]

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._base.grid import (
+from dosna_like._graph.arrays import Windowed
+from dosna_like._graph.derived import demands, evaluate, with_replacements
+from dosna_like._plan.stages import Stage
+from dosna_like._plan.sweeps import Ring
+from dosna_like.base.grid import (
     Array,
     Region,
     bounding,
@@ -16,23 +20,18 @@ from dosna_like._base.grid import (
     relative,
     with_axis,
 )
-from dosna_like._graph.arrays import Windowed
-from dosna_like._graph.derived import demands, evaluate, with_replacements
-from dosna_like._graph.losses import Losses
-from dosna_like._plan.stages import Stage
-from dosna_like._plan.sweeps import Ring
-from dosna_like._system.threads import overlapped
+from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
 
-def with_rings(stage: Stage, losses: Losses) -> Stage:
+def with_rings(stage: Stage) -> Stage:
     """The stage, with buffers in the top of its sweep. Call `prepare` before each read of that."""
     if not (sweep := stage.sweep):
         return stage
     made: dict[Source, Source] = {}
     for level, ring in enumerate(reversed(sweep.rings)):
         (source,) = with_replacements([ring.source], made)
-        made[ring.name] = RingBuffer(ring._replace(source=source), level, losses)
+        made[ring.name] = RingBuffer(ring._replace(source=source), level)
     return stage._replace(sweep=sweep._replace(top=with_replacements([sweep.top], made)[0]))
 
 
@@ -46,13 +45,13 @@ def prepare(source: Source, region: Region, threads: int) -> None:
 class RingBuffer(Windowed):
     """The latest planes of a source. They lie in order, and slide to the front when the end is reached."""
 
-    def __init__(self, ring: Ring, level: int, losses: Losses) -> None:
-        self.layout, self.level, self._ring, self._losses = ring.name.layout, level, ring, losses
+    def __init__(self, ring: Ring, level: int) -> None:
+        self.layout, self.level, self._ring = ring.name.layout, level, ring
         self.box = tuple(slice(0, 0) for _ in self.layout.shape)
         self.buffer = np.empty(extent(self.box), self.layout.dtype)
 
     def beyond(self, region: Region) -> Array:
-        return evaluate(self._ring.source, region, self._losses)
+        return evaluate(self._ring.source, region)
 
     def hold(self, box: Region, threads: int) -> None:
         """Only one thread calls this, and nothing reads meanwhile."""
@@ -69,7 +68,7 @@ class RingBuffer(Windowed):
             self.box = _planes(self.box, axis, self.box[axis].start, stop)
 
     def _fill(self, piece: Region) -> None:
-        evaluate(self._ring.source, piece, self._losses, self.buffer[relative(piece, self.box)])
+        evaluate(self._ring.source, piece, self.buffer[relative(piece, self.box)])
 
     def _make_room(self, first: int, stop: int) -> None:
         """For the planes up to `stop`. Those before `first` may go."""

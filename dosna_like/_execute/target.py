@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Shape, grid_shape, size_text
+from dosna_like._graph.conversions import exact_scalar, fill_in
 from dosna_like._graph.layouts import LARGEST_CHUNK
-from dosna_like._graph.losses import exact_scalar, fill_in
+from dosna_like.base.grid import Shape, grid_shape, size_text
 from dosna_like.storage import Layout, Store
 
 _LARGEST_DATASET = 1 << 59  # Bytes.

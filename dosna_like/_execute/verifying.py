@@ -3,12 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._base.grid import Region, Shape, Tiling
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.halo import read_block
 from dosna_like._plan.blocks import multiple_of
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like.base.grid import Region, Shape, Tiling
 from dosna_like.storage import Source, Store, Volume
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, at, contains, relative
 from dosna_like._graph.layouts import found_layout
+from dosna_like.base.grid import Array, Region, Shape, at, contains, relative
 from dosna_like.io.files import Folder, origin_of_file
 from dosna_like.storage import Layout, Source
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dosna_like._base.grid import MIB, Shape, clip, grow, visits, with_axis
+from dosna_like.base.grid import MIB, Shape, clip, grow, visits, with_axis
 
 SMALLEST = 2 * MIB
 """Below this, the cost of a block is mostly overhead."""

@@ -7,9 +7,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import BlockError
-from dosna_like._base.geometry import Dimension
-from dosna_like._base.grid import (
+from dosna_like._graph.conversions import as_type, exact_scalar
+from dosna_like._graph.derived import Derived, Need, Parts, derived_layout
+from dosna_like._graph.halo import core, inside, read_broadcast, regions_with_halo
+from dosna_like.base.errors import BlockError
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import (
     MIB,
     Array,
     Halo,
@@ -27,9 +30,6 @@ from dosna_like._base.grid import (
     region_text,
     whole,
 )
-from dosna_like._graph.derived import Derived, Need, Parts, derived_layout
-from dosna_like._graph.halo import core, inside, read_broadcast, regions_with_halo
-from dosna_like._graph.losses import Losses, exact_scalar
 from dosna_like.storage import Layout, Source
 
 Casting: TypeAlias = Literal["open", "any", "fitting", "same_kind"]
@@ -181,21 +181,21 @@ class Blockwise(Derived):
             for part in regions_with_halo(source.layout.shape, block, halo, [boundary] * len(shape)):
                 yield number, part
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for number, inner, outer in self._tiling.pieces(region):
-            at(out, outer)[...] = at(self._block(self._tiling[number], inputs, losses), inner)
+            at(out, outer)[...] = at(self._block(self._tiling[number], inputs), inner)
         return out
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """One block goes to the sink as the function gave it, though the function may reuse that array."""
         if (found := self._tiling.locate(region)) and self._tiling[found[0]] == region:
-            return [(region, self._block(region, inputs, losses))]
+            return [(region, self._block(region, inputs))]
         if cells(region) <= GROUP and not self.reshapes and self._tiling.aligned(region):
-            return [(region, self._group(region, inputs, losses))]
-        return super().parts(region, inputs, losses, chunks)
+            return [(region, self._group(region, inputs))]
+        return super().parts(region, inputs, chunks)
 
-    def _group(self, region: Region, inputs: Sequence[Source], losses: Losses) -> Array:
+    def _group(self, region: Region, inputs: Sequence[Source]) -> Array:
         """Whole blocks, from one read of each input."""
         blocking, depths = self._blocking, self._blocking.depth(region)
         arrays, out = blocking.read(inputs, region) if inputs else [], None
@@ -210,7 +210,7 @@ class Blockwise(Derived):
             axes.append(sides)
         for sides_of_block in itertools.product(*axes):
             block, place, held, sizes = zip(*sides_of_block, strict=True)
-            values = self._result([array[held].copy() for array in arrays], block, sizes, losses)
+            values = self._result([array[held].copy() for array in arrays], block, sizes)
             out = np.empty(extent(region), values.dtype) if out is None else out
             if values.dtype != out.dtype:
                 check_one_type(self._call, values.dtype, out.dtype, block)
@@ -218,13 +218,11 @@ class Blockwise(Derived):
         assert out is not None
         return out
 
-    def _block(self, region: Region, inputs: Sequence[Source], losses: Losses) -> Array:
+    def _block(self, region: Region, inputs: Sequence[Source]) -> Array:
         block = self._block_of(region)
-        return self._result(
-            self._blocking.read(inputs, block) if inputs else [], block, extent(region), losses
-        )
+        return self._result(self._blocking.read(inputs, block) if inputs else [], block, extent(region))
 
-    def _result(self, arrays: list[Array], block: Region, sizes: Shape, losses: Losses) -> Array:
+    def _result(self, arrays: list[Array], block: Region, sizes: Shape) -> Array:
         more = {"region": block} if self._with_region else {}
         arguments: Sequence[object] = arrays if arrays else [block]
         values = called(self._func, block, *arguments, **more)
@@ -233,7 +231,7 @@ class Blockwise(Derived):
             depth = tuple((0, 0) if axis is None else around[axis] for axis in self._follows)
             values = self._checked(values, block, [sizes, padded(sizes, depth)])
             values = values if values.shape == sizes else at(values, core(whole(sizes), depth))
-        return self._converted(values, block, losses)
+        return self._converted(values, block)
 
     def _checked(self, result: Any, block: Region, shapes: list[Shape]) -> Array:
         if result is None:
@@ -252,7 +250,7 @@ class Blockwise(Derived):
             )
         return values
 
-    def _converted(self, values: Array, block: Region, losses: Losses) -> Array:
+    def _converted(self, values: Array, block: Region) -> Array:
         dtype = self.layout.dtype
         if values.dtype == dtype or self.casting == "open":
             return values
@@ -268,7 +266,7 @@ class Blockwise(Derived):
                 )
         elif self.casting == "same_kind" and not np.can_cast(values.dtype, dtype, rule):
             raise TypeError(f"{found}, which {dtype} cannot hold; convert the result, or pass dtype=")
-        return losses.converted(values, dtype)
+        return as_type(values, dtype)
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         return [Dimension() if axis is None else inputs[0][axis] for axis in self._follows]

@@ -14,9 +14,15 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import BlockError
-from dosna_like._base.geometry import Dimension
-from dosna_like._base.grid import (
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.chunked import Cached, through
+from dosna_like._graph.conversions import fill_in, noting_losses, warn_of_losses
+from dosna_like._graph.origins import digest, origin_of
+from dosna_like.base import host
+from dosna_like.base.errors import BlockError
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import (
     MIB,
     Array,
     Region,
@@ -33,12 +39,6 @@ from dosna_like._base.grid import (
     relative,
     size_text,
 )
-from dosna_like._graph import blocks as planning
-from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.chunked import Cached, through
-from dosna_like._graph.losses import Losses, fill_in
-from dosna_like._graph.origins import digest, origin_of
-from dosna_like._system import host
 from dosna_like.storage import Layout, Source
 
 Need: TypeAlias = tuple[int, Region]
@@ -90,16 +90,16 @@ class Derived(Source, Cached):
         """What `compute` will read. A mistake here costs time, but changes no value."""
 
     @abstractmethod
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         """The values, in `out` if that is given. `inputs` stand in for `self.inputs`."""
 
     @abstractmethod
     def settings(self) -> object:
         """All that the values depend on but the inputs, in a form whose `repr` is the same in every run."""
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """The values for a sink, which is done with them before the next call: whole, or as its `chunks`."""
-        return [(region, self.compute(region, inputs, losses, None))]
+        return [(region, self.compute(region, inputs, None))]
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         """Its axes, from those of its inputs. By default, cells stay where they are if the shape does."""
@@ -183,19 +183,17 @@ class Derived(Source, Cached):
 
     def read_into(self, region: Region, out: Array) -> None:
         """An independent read, which gives its own warnings and lets a user's error through as it is."""
-        layout, losses = self.layout, Losses()
         if not self.computes:
-            evaluate(self, region, losses, out)
+            evaluate(self, region, out)
             return
-        blocks = grow(self.read_chunks, layout.shape, planning.SMALLEST // layout.dtype.itemsize)
+        blocks = grow(self.read_chunks, self.layout.shape, planning.SMALLEST // self.layout.dtype.itemsize)
         try:
-            for part in cut(region, blocks) if out.size > math.prod(blocks) else [region]:
-                evaluate(self, part, losses, at(out, relative(part, region)), check_memory=True)
+            with noting_losses():
+                for part in cut(region, blocks) if out.size > math.prod(blocks) else [region]:
+                    evaluate(self, part, at(out, relative(part, region)), check_memory=True)
+                return warn_of_losses("reading the expression")
         except BlockError as failure:
             error = failure.original()
-        else:
-            losses.warn("reading the expression")
-            return
         raise error
 
     def origin(self) -> str:
@@ -317,21 +315,17 @@ def working_memory(found: Iterable[Demand]) -> int:
     return total
 
 
-def evaluate(
-    source: Source, region: Region, losses: Losses, out: Array | None = None, check_memory: bool = False
-) -> Array:
+def evaluate(source: Source, region: Region, out: Array | None = None, check_memory: bool = False) -> Array:
     """A region's values, in `out` or else in an array that the caller must not change."""
     if isinstance(source, Derived):
-        return source.compute(region, stand_ins(source, region, losses, check_memory), losses, out)
+        return source.compute(region, stand_ins(source, region, check_memory), out)
     if out is None:
         return source.peek(region)
     source.read_into(region, out)
     return out
 
 
-def stand_ins(
-    source: Derived, region: Region, losses: Losses, check_memory: bool = False
-) -> Sequence[Source]:
+def stand_ins(source: Derived, region: Region, check_memory: bool = False) -> Sequence[Source]:
     """The inputs for computing one region. Whatever is needed twice is computed or read once."""
     if source.depth == 1 and not check_memory:
         return [through(each, source.cache) for each in source.inputs]
@@ -346,18 +340,18 @@ def stand_ins(
         node, key = through(each.node, source.cache), id(each.node)
         each = each._replace(node=node)
         if isinstance(node, Derived):
-            made[key] = _StandIn(each, [made[id(inner)] for inner in node.inputs], losses)
+            made[key] = _StandIn(each, [made[id(inner)] for inner in node.inputs])
         else:
-            made[key] = _StandIn(each, (), losses) if each.shared and node.as_array() is None else node
+            made[key] = _StandIn(each, ()) if each.shared and node.as_array() is None else node
     return [made[id(each)] for each in source.inputs]
 
 
 class _StandIn(Source):
     """One source of a graph, for the length of one read."""
 
-    def __init__(self, demand: Demand, inputs: Sequence[Source], losses: Losses) -> None:
+    def __init__(self, demand: Demand, inputs: Sequence[Source]) -> None:
         self._node, self._boxes, self._shared = demand
-        self._inputs, self._losses = inputs, losses
+        self._inputs = inputs
         self.layout, self.decodes, self.fetches = self._node.layout, self._node.decodes, self._node.fetches
         self._held: dict[int, Array] = {}
 
@@ -371,7 +365,7 @@ class _StandIn(Source):
         boxes = self._boxes[:_MOST_BOXES]
         number = next((number for number, box in enumerate(boxes) if contains(box, region)), None)
         if number is None:
-            return evaluate(self._node, region, self._losses, out)
+            return evaluate(self._node, region, out)
         if not self._shared:
             return self._computed(region, out)
         if number not in self._held:
@@ -380,8 +374,8 @@ class _StandIn(Source):
 
     def _computed(self, region: Region, out: Array | None) -> Array:
         if isinstance(self._node, Derived):
-            return self._node.compute(region, self._inputs, self._losses, out)
-        return evaluate(self._node, region, self._losses, out)
+            return self._node.compute(region, self._inputs, out)
+        return evaluate(self._node, region, out)
 
 
 def derived_layout(like: Layout, shape: Shape, dtype: np.dtype[Any], chunks: Shape) -> Layout:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension
-from dosna_like._base.grid import Array, Region, Shape, at, cells, clip, grid_shape, grow
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import derived_layout
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.piecewise import Piecewise
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, grid_shape, grow
 from dosna_like.storage import Source
 
 METHODS = ("mean", "sum", "min", "max", "mode", "first")
@@ -41,7 +40,7 @@ class Downsampled(Piecewise):
         sides = zip(piece, self.factors, self.inputs[0].layout.shape, strict=True)
         return [tuple(slice(part.start * factor, min(part.stop * factor, n)) for part, factor, n in sides)]
 
-    def fill(self, piece: Region, source: Source, losses: Losses, out: Array) -> None:
+    def fill(self, piece: Region, source: Source, out: Array) -> None:
         downsampled(source.peek(self.reads(piece)[0]), self.factors, self.method, out)
 
     def work_bytes(self, region: Region) -> int:

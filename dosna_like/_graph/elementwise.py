@@ -7,23 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension, agreed
-from dosna_like._base.grid import (
-    MIB,
-    Array,
-    Region,
-    Shape,
-    Tiling,
-    at,
-    default_chunks,
-    grow,
-    within_broadcast,
-)
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._graph.derived import Derived, Need, computes
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.origins import digest
+from dosna_like.base.geometry import Dimension, agreed
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, at, default_chunks, grow, within_broadcast
 from dosna_like.storage import Layout, Source
 
 _STRIP = 1 << 16  # Cells. Fewer would leave threads waiting for the interpreter between NumPy's loops.
@@ -106,7 +95,7 @@ class Elementwise(Derived):
     def needs(self, region: Region) -> list[Need]:
         return [(n, within_broadcast(region, each.layout.shape)) for n, each in enumerate(self.inputs)]
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         instructions, constants, types = self._program
         out = self._room(region, out)
         result = out if out.ndim else out[None]

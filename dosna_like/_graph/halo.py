@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Halo, Region, Shape, at, extent, joined_boxes, padded
+from dosna_like.base.grid import Array, Halo, Region, Shape, at, extent, joined_boxes, padded
 from dosna_like.storage import Source
 
 BOUNDARIES = ("reflect", "constant", "nearest", "mirror", "wrap", "none")

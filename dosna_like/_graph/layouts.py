@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import Shape, clip, default_chunks, size_text
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import Shape, clip, default_chunks, size_text
 from dosna_like.storage import Layout
 
 LARGEST_CHUNK = (1 << 32) - 1  # What HDF5 1.10 can store.

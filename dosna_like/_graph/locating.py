@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import warn
-from dosna_like._base.geometry import (
+from dosna_like._graph.derived import Derived, graph
+from dosna_like.base.errors import warn
+from dosna_like.base.geometry import (
     GEOMETRY_ATTR,
     Dimension,
     Geometry,
@@ -15,7 +16,6 @@ from dosna_like._base.geometry import (
     from_dimensions,
     from_text,
 )
-from dosna_like._graph.derived import Derived, graph
 from dosna_like.storage import Source
 
 SPACING = frozenset({"voxel_size", "spacing"})

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, Tiling, at, cells, enclosing
 from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.halo import read_block
-from dosna_like._graph.losses import Losses
 from dosna_like._indexing.selection import Selection, pieces
+from dosna_like.base.grid import Array, Region, Shape, Tiling, at, cells, enclosing
 from dosna_like.storage import Source
 
 
@@ -102,7 +101,7 @@ class Patched(Derived):
     def needs(self, region: Region) -> list[Need]:
         return [(0, enclosing(region, self._tiling.tile, self.layout.shape))]
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for number, inner, outer in self._tiling.pieces(region):
             block = read_block(inputs[0], self._tiling[number])

@@ -5,21 +5,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
-from dosna_like._base.grid import (
-    Array,
-    Region,
-    Shape,
-    at,
-    cells,
-    clip,
-    cut,
-    enclosing,
-    middle_part,
-    relative,
-)
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need
-from dosna_like._graph.losses import Losses
+from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, cut, enclosing, middle_part, relative
 from dosna_like.storage import Layout, Source
 
 
@@ -39,13 +27,13 @@ class Piecewise(Derived):
         """The regions of the input that `fill` will read."""
 
     @abstractmethod
-    def fill(self, piece: Region, source: Source, losses: Losses, out: Array) -> None:
+    def fill(self, piece: Region, source: Source, out: Array) -> None:
         """Compute one piece into `out`. `source` stands in for the input."""
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for piece in cut(region, self.piece):
-            self.fill(piece, inputs[0], losses, at(out, relative(piece, region)))
+            self.fill(piece, inputs[0], at(out, relative(piece, region)))
         return out
 
     def needs(self, region: Region) -> list[Need]:

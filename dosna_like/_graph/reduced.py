@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension
-from dosna_like._base.grid import (
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.derived import Derived, Need, placed
+from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import (
     MIB,
     Array,
     Region,
@@ -24,10 +27,6 @@ from dosna_like._base.grid import (
     relative,
     whole,
 )
-from dosna_like._graph import blocks as planning
-from dosna_like._graph.derived import Derived, Need, placed
-from dosna_like._graph.losses import Losses
-from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic
 from dosna_like.storage import Layout, Source
 
 LARGE_RESULT = 1 << 20
@@ -107,7 +106,7 @@ class Reduced(AlongAxes):
         return len(self._steps)
 
     @np.errstate(all="ignore")
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         method, source, out = self.method(), inputs[0], self._room(region, out)
         for piece in cut(region, self.piece):
             tree: MergeTree[Partial] = MergeTree(len(self._steps), method.merge)
@@ -143,7 +142,7 @@ class Percentiles(AlongAxes):
     def needs(self, region: Region) -> list[Need]:
         return [(0, self._across(region, whole(self.inputs[0].layout.shape)))] if self._count else []
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         wanted, lead = self.wanted, self.wanted.fractions.ndim
         if not self._count:
             return placed(np.full(extent(region), np.nan, wanted.dtype), out)

@@ -11,14 +11,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
 
-from dosna_like._base.geometry import Dimension, joined
-from dosna_like._base.grid import Array, Halo, Region, Shape, at, cells, clip, extent, grow, relative, whole
-from dosna_like._base.spans import c_strides
 from dosna_like._graph.derived import Derived, Need, derived_layout, graph
 from dosna_like._graph.halo import source_index
 from dosna_like._graph.locating import EVERY_PART
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.views import Relocated, Transparent, viewed
+from dosna_like.base.geometry import Dimension, joined
+from dosna_like.base.grid import Array, Halo, Region, Shape, at, cells, clip, extent, grow, relative, whole
+from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout, Source
 
 _FEW_CELLS = 1 << 14  # Reading so many for nothing costs less than another read.
@@ -35,7 +34,7 @@ class Filled(Derived):
     def needs(self, region: Region) -> list[Need]:
         return []
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         fill = np.asarray(self.layout.fillvalue, self.layout.dtype)
         if out is None:
             return np.broadcast_to(fill, extent(region))
@@ -92,7 +91,7 @@ class Reshaped(Transparent):
     def needs(self, region: Region) -> Iterator[Need]:
         return ((0, box) for runs in self._runs(region) for box, _ in self._boxes(runs))
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for runs in self._runs(region):
             flat = np.empty([run.stop - run.start for run in runs], out.dtype)
@@ -214,7 +213,7 @@ class Concatenation(Derived):
     def needs(self, region: Region) -> Iterator[Need]:
         return ((number, inner) for number, inner, _ in self._pieces(region))
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for number, inner, outer in self._pieces(region):
             read_converted(inputs[number], inner, out[outer])

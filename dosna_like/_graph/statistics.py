@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, cut, grow, whole
-from dosna_like._base.spans import c_strides
+from dosna_like.base.grid import Array, Region, Shape, cut, grow, whole
+from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout
 
 _T = TypeVar("_T")

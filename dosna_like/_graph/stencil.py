@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from dosna_like._base.grid import Halo, Region, extent, padded
 from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.halo import regions_with_halo
+from dosna_like.base.grid import Halo, Region, extent, padded
 from dosna_like.storage import Layout, Source
 
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.derived import Derived, Need, Parts
-from dosna_like._graph.losses import Losses
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.storage import Source
 
 
@@ -23,12 +22,12 @@ class Together(Derived):
     def needs(self, region: Region) -> list[Need]:
         return [(number, region) for number in range(len(self.inputs))]
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         values = [each.peek(region) for each in inputs]
         listed: Any = [values[place] for place in self._places]
         return [(region, listed)]
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         raise TypeError("only a sink takes several results at once")
 
     def settings(self) -> object:

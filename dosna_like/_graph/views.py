@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension, Geometry
-from dosna_like._base.grid import Array, Region, Shape, clip
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
-from dosna_like._graph.losses import Losses
 from dosna_like._indexing import outer_regions, read_outer, select
+from dosna_like.base.geometry import Dimension, Geometry
+from dosna_like.base.grid import Array, Region, Shape, clip
 from dosna_like.storage import Layout, Source
 
 Pick: TypeAlias = range | Array
@@ -77,7 +77,7 @@ class View(Transparent):
     def needs(self, region: Region) -> Iterator[Need]:
         return ((0, part) for part in outer_regions(self._picks_for(region), self._grain))
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         read_outer(inputs[0], self._picks_for(region), out[self._key].transpose(self._order), self._grain)
         return out
@@ -204,12 +204,12 @@ class Cast(Transparent):
     def needs(self, region: Region) -> list[Need]:
         return [(0, region)]
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         if self.selects and out is not None:
             inputs[0].read_into(region, out)
             return out
         values = inputs[0].peek(region)
-        return values if self.selects else placed(losses.converted(values, self.layout.dtype), out)
+        return values if self.selects else placed(as_type(values, self.layout.dtype), out)
 
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
         return inputs[0] if self.layout.chunks == self.inputs[0].layout.chunks else set()

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from h5py._objects import phil
 
-from dosna_like._base.grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
 from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
-from dosna_like._system.threads import in_worker, overlapped
+from dosna_like.base.grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
+from dosna_like.base.threads import in_worker, overlapped
 from dosna_like.storage import Layout, Source
 
 _TASK = 4 * MIB

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, grouped, whole
-from dosna_like._base.spans import as_bytes
 from dosna_like._indexing.read import gather, thread_count
 from dosna_like._indexing.selection import Selection
-from dosna_like._system.threads import overlapped
+from dosna_like.base.grid import MIB, Array, grouped, whole
+from dosna_like.base.spans import as_bytes
+from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
 _STRETCH = MIB

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, grouped
+from dosna_like.base.grid import Array, Region, Shape, grouped
 
 
 class Selection(NamedTuple):

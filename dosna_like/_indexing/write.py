@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array, at, extent, whole
 from dosna_like._indexing.read import in_parts, split, thread_count
 from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
-from dosna_like._system.threads import overlapped
+from dosna_like.base.grid import Array, at, extent, whole
+from dosna_like.base.threads import overlapped
 from dosna_like.io.coherence import new_read
 from dosna_like.storage import Layout, Volume
 

@@ -10,8 +10,8 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from dosna_like._base.grid import Array
 from dosna_like._kernels.compiling import helper, instructions, kernel
+from dosna_like.base.grid import Array
 
 _ONE, _ZERO = np.uint64(1), np.uint64(0)
 _count = instructions(lambda builder, word: builder.ctpop(word), numba.int64)

@@ -10,9 +10,9 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from dosna_like._base.grid import Array
 from dosna_like._kernels.compiling import helper, instructions, kernel
 from dosna_like._kernels.vectors import Memory, Value, Vectors, int64
+from dosna_like.base.grid import Array
 
 _LANES = 64
 _REACH = 64  # Cells. Up to here, trying every neighbour is quicker than building the envelope.

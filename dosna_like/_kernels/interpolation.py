@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._kernels.compiling import inlined, kernel
+from dosna_like.base.grid import Array
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "wrap", "grid-wrap"]
 _CONSTANT, _, _, _MIRROR, _REFLECT, _WRAP, _GRID_WRAP = range(len(MODES))

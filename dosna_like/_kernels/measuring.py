@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._kernels.compiling import helper, kernel
+from dosna_like.base.grid import Array
 
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 

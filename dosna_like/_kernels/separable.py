@@ -11,9 +11,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from dosna_like._base.grid import Array
 from dosna_like._kernels.compiling import inlined, instructions, kernel
 from dosna_like._kernels.vectors import FEATURES, Memory, Value, Vectors, int64
+from dosna_like.base.grid import Array
 
 SHORT_ROW = 64
 """Rows of fewer cells are first copied end to end, so that vectors can run across them."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from llvmlite import binding, ir
 
-from dosna_like._base.grid import Array
+from dosna_like.base.grid import Array
 
 Value: TypeAlias = Any
 """A number or a vector in the code that is being written."""

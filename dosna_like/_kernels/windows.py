@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from dosna_like._base.grid import Array, Shape, at, whole
-from dosna_like._base.spans import c_strides
 from dosna_like._kernels.vectors import FEATURES, Memory, Value, Vectors, int64, standalone
+from dosna_like.base.grid import Array, Shape, at, whole
+from dosna_like.base.spans import c_strides
 
 LARGEST_NETWORK = 128
 """Cells of a window. A larger sorting network takes too long to compile, and gains little."""

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._loader.sharding import Shard
 from dosna_like._table.ragged import as_array, nbytes_of
+from dosna_like.base.grid import Array
 
 EXTRAS = ("index", "mask", "seeds", "global_count")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import require, suggestion
 from dosna_like._table.ragged import Ragged, innermost, unchecked
+from dosna_like.base.errors import require, suggestion
 
 _TORCHS_TYPES = "?" + np.typecodes["AllInteger"] + "efdFD"
 

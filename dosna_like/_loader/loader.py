@@ -8,8 +8,6 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from dosna_like._base.errors import CollectiveError
-from dosna_like._base.grid import MIB
 from dosna_like._comm import lightning, torch_groups
 from dosna_like._comm.choice import follows_workers
 from dosna_like._dataset import arguments
@@ -23,6 +21,8 @@ from dosna_like._loader.passes import Pass, Settings
 from dosna_like._loader.sharding import LAST, Position, step_count
 from dosna_like._table import Ragged, Table
 from dosna_like._table.row_reader import RowReader
+from dosna_like.base.errors import CollectiveError
+from dosna_like.base.grid import MIB
 
 _CHECKED_BYTES, _CHECKED_ROWS = 16 * MIB, 8
 """A state has checksums of all rows of a table up to that size, and else of so many."""
@@ -313,7 +313,7 @@ class Loader:
         """Of the columns that give the same values twice, which one with random numbers does not."""
         reader = self._reader
         try:
-            is_small = len(reader) * reader.grain().row_bytes <= _CHECKED_BYTES
+            is_small = len(reader) * reader.cost().row_bytes <= _CHECKED_BYTES
             count = len(reader) if is_small else min(len(reader), _CHECKED_ROWS)
             first, second = reader.checksums(count), reader.checksums(count)
         except Exception:  # The position is worth saving even if the store is closed, or a row is damaged.

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._loader.sharding import Position
 from dosna_like._table.ragged import Rows, select_rows
 from dosna_like._table.row_reader import RowReader
+from dosna_like.base.grid import Array
 
 
 class Order:

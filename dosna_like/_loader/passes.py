@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import MIB
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras, new_batch, transformed
 from dosna_like._loader.devices import Placement, StreamSync, current_device, on_device
 from dosna_like._loader.prefetching import prefetched
 from dosna_like._loader.sharding import Position, Shard, shard_of, step_count
+from dosna_like._table.columns import ReadCost
 from dosna_like._table.ragged import Rows, as_array, compose
 from dosna_like._table.row_reader import RowReader
+from dosna_like.base.grid import MIB
 
 _SMALLEST_CACHE = 256 * MIB
 """For decoded chunks. It fills only as far as a pass decodes."""
@@ -50,7 +51,7 @@ class Pass:
         self.steps = range(start.step, step_count(len(order), settings.batch_size, settings.last))
         self.is_withdrawn = False
         """If it is withdrawn before its first batch, its iterator begins the next pass instead."""
-        self._decodes, row_bytes, chunk_rows = reader.grain() if len(order) else (False, 0, 1)
+        self._decodes, row_bytes, chunk_rows, _ = reader.cost() if len(order) else ReadCost(False, 0, 1)
         consecutive = isinstance(order, range) and isinstance(reader.entries, range)
         self._reads_runs = consecutive and not self._decodes
         """Whether each step is a run of plain rows. That is read faster alone than gathered with others."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, portion
+from dosna_like.base.grid import Array, portion
 
 LAST = ("short", "pad", "drop")
 

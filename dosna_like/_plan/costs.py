@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Mapping
 
-from dosna_like._base.grid import Region, Shape, Tiling
 from dosna_like._graph.derived import Derived, computes, demands, graph, working_memory
 from dosna_like._graph.elementwise import Elementwise
+from dosna_like.base.grid import Region, Shape, Tiling
 from dosna_like.storage import Source
 
 COPYING, DECODING, SHUFFLING, SPILLING = 0.25, 2.0, 0.5, 2.0

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dosna_like._base.grid import Shape, Tiling, size_text
 from dosna_like._graph.derived import computes, graph
 from dosna_like._plan.costs import block_memory
 from dosna_like._plan.ordering import Reductions, prelude
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, stages_to_store
 from dosna_like._plan.sweeps import thread_memory
+from dosna_like.base.grid import Shape, Tiling, size_text
 from dosna_like.storage import Source
 
 _BYTES = ("bytes_read", "bytes_exchanged", "bytes_scratch", "bytes_written")

@@ -2,9 +2,9 @@
 
 import math
 
-from dosna_like._base.grid import Region, cells, enclosing, extent, grid_shape, middle_part
 from dosna_like._graph.derived import Derived, demands
 from dosna_like._graph.views import rechunked
+from dosna_like.base.grid import Region, cells, enclosing, extent, grid_shape, middle_part
 from dosna_like.storage import Source
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from dosna_like._base.grid import MIB, Array, Region
+from dosna_like.base.grid import MIB, Array, Region
 from dosna_like.storage import Layout, Source
 
 SMALL = 32 * MIB

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
 from dosna_like._graph.blockwise import Blockwise
 from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
 from dosna_like._graph.together import Together
@@ -17,6 +16,7 @@ from dosna_like._plan import costs
 from dosna_like._plan.blocks import TOLERATED_DECODES, aligned_blocks, blocks_for, multiple_of, own_blocks
 from dosna_like._plan.resources import Place, Resources, Temporary
 from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep, grain_of
+from dosna_like.base.grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
 from dosna_like.storage import Layout, Source
 
 _SHORTEST_RUN, _LONG_RUN, _LARGEST_COPY = 64 * KIB, MIB, 256 * MIB

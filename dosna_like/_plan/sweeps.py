@@ -8,7 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dosna_like._base.grid import (
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.blockwise import Blockwise
+from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
+from dosna_like._graph.together import Together
+from dosna_like._plan.costs import COPYING, block_memory, efforts, idling, time_for
+from dosna_like._plan.resources import Resources, Temporary
+from dosna_like.base.grid import (
     Region,
     Shape,
     Tiling,
@@ -20,12 +26,6 @@ from dosna_like._base.grid import (
     whole,
     with_axis,
 )
-from dosna_like._graph import blocks as planning
-from dosna_like._graph.blockwise import Blockwise
-from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
-from dosna_like._graph.together import Together
-from dosna_like._plan.costs import COPYING, block_memory, efforts, idling, time_for
-from dosna_like._plan.resources import Resources, Temporary
 from dosna_like.storage import Source
 
 _STEPS = (256, 64, 16, 8, 4, 2, 1)  # Planes.

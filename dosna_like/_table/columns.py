@@ -26,7 +26,7 @@ class Column(NamedTuple):
         return None if self.field or self.refusal else self.key
 
 
-class Grain(NamedTuple):
+class ReadCost(NamedTuple):
     """What it costs to read some columns."""
 
     decodes: bool
@@ -37,7 +37,7 @@ class Grain(NamedTuple):
     """False if they lie in such small pieces that threads would queue for the interpreter."""
 
 
-def together(grains: Sequence[Grain]) -> Grain:
+def together(costs: Sequence[ReadCost]) -> ReadCost:
     """The costliest column decides all but the size of a row."""
-    costliest = max(grains, default=Grain(False, 0, 1))
-    return costliest._replace(row_bytes=sum(grain.row_bytes for grain in grains))
+    costliest = max(costs, default=ReadCost(False, 0, 1))
+    return costliest._replace(row_bytes=sum(cost.row_bytes for cost in costs))

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._comm.wire import describe
 from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._system.threads import in_order, in_worker
-from dosna_like._table.columns import Grain, together
+from dosna_like._table.columns import ReadCost, together
 from dosna_like._table.contents import Contents, held_by, split, subdivided, text_source, unsorted
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.formats.conversions import converted
 from dosna_like._table.functions import LazyColumns, check_row_by_row
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, concatenate, copied
+from dosna_like.base.grid import Array
+from dosna_like.base.threads import in_order, in_worker
 from dosna_like.storage import Source
 
 _TRIAL_ROWS = 64
@@ -213,7 +213,7 @@ class Combined(Contents):
         return _stored(_made_of(self.columns[name] for name in names))
 
     def _costliest(self, names: Sequence[str]) -> tuple[Contents, list[str]]:
-        return max(self._stored(names).items(), key=lambda x: x[0].grain(x[1])[:3], default=(self._base, []))
+        return max(self._stored(names).items(), key=lambda x: x[0].cost(x[1])[:3], default=(self._base, []))
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         wanted = [self.columns[name] for name in names]
@@ -238,8 +238,8 @@ class Combined(Contents):
         column = self.columns[name]
         return column.contents.runs(column.name, rows) if isinstance(column, Taken) else None
 
-    def grain(self, names: Sequence[str]) -> Grain:
-        return together([contents.grain(own) for contents, own in self._stored(names).items()])
+    def cost(self, names: Sequence[str]) -> ReadCost:
+        return together([contents.cost(own) for contents, own in self._stored(names).items()])
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         contents, own = self._costliest(names)

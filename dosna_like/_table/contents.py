@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import suggestion
-from dosna_like._base.grid import MIB, Array
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.columns import Grain
+from dosna_like._table.columns import ReadCost
 from dosna_like._table.ragged import Columns, Rows, Values, as_array, ascends, compose, count_before
+from dosna_like.base.errors import suggestion
+from dosna_like.base.grid import MIB, Array
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
@@ -38,7 +38,7 @@ class Contents(ABC):
         """The caller's own copy of these rows. Each needed chunk is decoded once."""
 
     @abstractmethod
-    def grain(self, names: Sequence[str]) -> Grain:
+    def cost(self, names: Sequence[str]) -> ReadCost:
         """The columns taken together."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Contents(ABC):
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         """Equal for rows that share the chunks that cost most to read. A loader's order depends on them."""
-        return as_array(rows) // self.grain(names).rows
+        return as_array(rows) // self.cost(names).rows
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """The first row of each block of a scan, and then the length. They depend on no rank or thread."""
@@ -67,13 +67,13 @@ class Contents(ABC):
 
     def block_rows(self, names: Sequence[str], blocks: int = 1) -> int:
         """The rows of so many blocks: whole chunks, unless wide columns beside them take too much memory."""
-        grain = self.grain(names)
-        row_bytes = max(8, grain.row_bytes)
-        chunks = max(1, int(blocks * BLOCK_BYTES / row_bytes) // grain.rows)
-        return max(1, min(chunks * grain.rows, int(_LARGEST_BLOCK / row_bytes)))
+        cost = self.cost(names)
+        row_bytes = max(8, cost.row_bytes)
+        chunks = max(1, int(blocks * BLOCK_BYTES / row_bytes) // cost.rows)
+        return max(1, min(chunks * cost.rows, int(_LARGEST_BLOCK / row_bytes)))
 
     def useful_threads(self, names: Sequence[str], threads: int) -> int:
-        return threads if threads > 1 and self.grain(names).suits_threads else 1
+        return threads if threads > 1 and self.cost(names).suits_threads else 1
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         """The end of the message that a table with these names lacks a column."""
@@ -93,8 +93,8 @@ class Selected(Contents):
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         return self._inner.runs(name, compose(self._rows, rows))
 
-    def grain(self, names: Sequence[str]) -> Grain:
-        return self._inner.grain(names)
+    def cost(self, names: Sequence[str]) -> ReadCost:
+        return self._inner.cost(names)
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         return self._inner.chunk_numbers(names, compose(self._rows, rows))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
-from dosna_like._base.errors import NoColumnError, suggestion
-from dosna_like._base.grid import Array
 from dosna_like._table.ragged import Ragged, Values
+from dosna_like.base.errors import NoColumnError, suggestion
+from dosna_like.base.grid import Array
 
 _REPEATS = 8  # A function that draws random numbers differs in one of so many calls.
 

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, size_text
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._graph.statistics import MergeTree, Nodes
-from dosna_like._system import host
 from dosna_like._table.contents import Contents, split
 from dosna_like._table.cuts import ragged_ufuncs
 from dosna_like._table.joining import ranked
 from dosna_like._table.ragged import Ragged, Rows, Values, as_nested, innermost, kind_of, unchecked
 from dosna_like._table.text import text_kind
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array, size_text
 
 _T = TypeVar("_T")
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError, listing
-from dosna_like._base.grid import Array, runs
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table import ragged
-from dosna_like._table.columns import Grain
+from dosna_like._table.columns import ReadCost
 from dosna_like._table.contents import Contents, split, subdivided
 from dosna_like._table.formats.hdf5 import FilePart, Opener, absolute
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_index, kind_of
 from dosna_like._table.stacking import Stacked
+from dosna_like.base.errors import DatasetNotFoundError, listing
+from dosna_like.base.grid import Array, runs
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
 from dosna_like.io.files import File
@@ -142,8 +142,8 @@ class Hits(Contents):
 
         return {name: own(name) if name in _OWN else found[self._inner[name]] for name in names}
 
-    def grain(self, names: Sequence[str]) -> Grain:
-        return self._hits.grain(self._inner_names(names))
+    def cost(self, names: Sequence[str]) -> ReadCost:
+        return self._hits.cost(self._inner_names(names))
 
     def block_edges(self, names: Sequence[str]) -> Array:
         """Each block cuts through a chunk of every table, so they are long, and end where a file does."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, size_text
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array, size_text
 
 _LARGE = 64 * MIB
 

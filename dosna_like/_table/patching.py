@@ -8,8 +8,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from dosna_like._base.errors import listing, suggestion
-from dosna_like._base.grid import Array, Shape
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.slots import Slot
@@ -17,6 +15,8 @@ from dosna_like._graph.halo import BOUNDARIES
 from dosna_like._table.stored import column_slot
 from dosna_like._table.table import Table, _context, as_mapping
 from dosna_like._table.windows import Corners, GivenCorners, GridCorners, PatchWindow, Windows
+from dosna_like.base.errors import listing, suggestion
+from dosna_like.base.grid import Array, Shape
 
 
 def patches(

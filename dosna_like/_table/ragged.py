@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._base.errors import require
-from dosna_like._base.grid import Array
 from dosna_like._dataset import Expression
 from dosna_like._table.padding import padded
 from dosna_like._table.text import text_kind
+from dosna_like.base.errors import require
+from dosna_like.base.grid import Array
 
 Rows: TypeAlias = range | Array
 """Valid, non-negative row numbers: a range without a step, or int64 in any order."""

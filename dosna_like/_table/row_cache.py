@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array, whole
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._indexing.read import Gathering
 from dosna_like._table.ragged import Columns, Ragged, Values, as_array, spanned, unchecked
+from dosna_like.base.grid import Array, whole
 from dosna_like.formats.watched import FileSource
 from dosna_like.storage import Source
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._execute.identity import values_crc
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.columns import Grain
+from dosna_like._table.columns import ReadCost
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, compose
 from dosna_like._table.table import Table
+from dosna_like.base.grid import Array
 
 
 class RowReader:
@@ -33,9 +33,9 @@ class RowReader:
         """What `Table.index` gives for these. It differs once a selection has been given new arrays."""
         return np.array(as_array(compose(self.table._numbers, entries)))
 
-    def grain(self) -> Grain:
+    def cost(self) -> ReadCost:
         """What it costs to read a row."""
-        return self._contents.grain(self.names)
+        return self._contents.cost(self.names)
 
     def chunk_numbers(self) -> Array:
         """A number for each row, which is equal for rows that share the chunks that cost most to read."""

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._execute.job import Job
 from dosna_like._graph.blockwise import called
 from dosna_like._graph.chunked import shared_cache
-from dosna_like._system.threads import worker_context
 from dosna_like._table.computed import Block, Scope, scope_of, trial_rows
 from dosna_like._table.contents import Contents, split
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.functions import LazyColumns, check_row_by_row
 from dosna_like._table.ragged import Rows, as_array, compose
+from dosna_like.base.grid import Array
+from dosna_like.base.threads import worker_context
 
 
 def passing(job: Job, contents: Contents, names: list[str], rows: Rows, cut: Callable[..., Any]) -> Array:

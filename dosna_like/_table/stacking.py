@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.errors import NoColumnError
-from dosna_like._base.grid import KIB, Array, grouped
 from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._system.threads import for_each
 from dosna_like._table import ragged
-from dosna_like._table.columns import Grain, together
+from dosna_like._table.columns import ReadCost, together
 from dosna_like._table.contents import Contents, Piece, Split, held_by, split, text_source, unsorted
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
+from dosna_like.base.errors import NoColumnError
+from dosna_like.base.grid import KIB, Array, grouped
+from dosna_like.base.threads import for_each
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.storage import Source
 
@@ -38,7 +38,7 @@ class Stacked(Contents):
         self.starts = ragged.offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
         self._types: dict[str, _ColumnType] = {}
-        self._grains: dict[str, Grain] = {}
+        self._grains: dict[str, ReadCost] = {}
 
     def held(self) -> dict[str, Source]:
         """The parts of one file all depend on that file."""
@@ -91,7 +91,7 @@ class Stacked(Contents):
         """Like `read`, for rows that are given as the number of a part and a row in it."""
         # A loader's batch has a few rows of each part, and visiting a part costs as much as many rows.
         suits = len(rows) and cache.private and len(self.parts) > _FEW_PARTS
-        kept = suits and cache.reserve((self, *names), RowCache(self.length, self.grain(names).row_bytes))
+        kept = suits and cache.reserve((self, *names), RowCache(self.length, self.cost(names).row_bytes))
         if not kept:
             return self._read_parts(names, _by_owner(owners, rows), threads, cache)
         if len(missing := kept.missing(entries := self.starts.take(owners) + rows)):
@@ -113,7 +113,7 @@ class Stacked(Contents):
         steps = []
         for file, run in itertools.groupby((self.parts[n] for n in numbers), lambda part: part.file):
             with metadata.kept_open(file):
-                steps += [_having(part, names).grain(names).rows if part.length else 1 for part in run]
+                steps += [_having(part, names).cost(names).rows if part.length else 1 for part in run]
         return np.array(steps, np.int64)
 
     def _read_parts(self, names: Sequence[str], rows: Split, threads: int, cache: ChunkCache) -> Columns:
@@ -176,14 +176,14 @@ class Stacked(Contents):
         values, counts = map(np.concatenate, zip(*found, strict=True))
         return values, counts
 
-    def grain(self, names: Sequence[str]) -> Grain:
+    def cost(self, names: Sequence[str]) -> ReadCost:
         return together([self._grain(name) for name in names])
 
-    def _grain(self, name: str) -> Grain:
+    def _grain(self, name: str) -> ReadCost:
         if name not in self._grains:
-            grain = self._type(name).part.grain([name])
-            is_large = self.length * grain.row_bytes >= _SMALL_PART * len(self.parts)
-            self._grains[name] = grain._replace(suits_threads=grain.suits_threads and is_large)
+            cost = self._type(name).part.cost([name])
+            is_large = self.length * cost.row_bytes >= _SMALL_PART * len(self.parts)
+            self._grains[name] = cost._replace(suits_threads=cost.suits_threads and is_large)
         return self._grains[name]
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:

@@ -8,9 +8,6 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like._base.grid import KIB, MIB, Array, Region, whole
-from dosna_like._base.spans import CHEAP_GAP, read_box
 from dosna_like._dataset import Expression
 from dosna_like._dataset.readable import slot_of
 from dosna_like._dataset.slots import Slot
@@ -18,7 +15,7 @@ from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.derived import demands, graph
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing import read_region, take_rows
-from dosna_like._table.columns import Column, Grain, together
+from dosna_like._table.columns import Column, ReadCost, together
 from dosna_like._table.contents import Contents, common_length, split, unsorted
 from dosna_like._table.ragged import (
     Columns,
@@ -32,6 +29,9 @@ from dosna_like._table.ragged import (
 )
 from dosna_like._table.row_cache import kept_whole
 from dosna_like._table.text import without_padding
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like.base.grid import KIB, MIB, Array, Region, whole
+from dosna_like.base.spans import CHEAP_GAP, read_box
 from dosna_like.formats.hdf5.metadata import as_text
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source
@@ -89,10 +89,10 @@ class StoredColumns(Contents):
         _Reading(self, threads, cache).rows_of(column.key, rows, out)
         return True
 
-    def grain(self, names: Sequence[str]) -> Grain:
+    def cost(self, names: Sequence[str]) -> ReadCost:
         return together([self._grain(self._column(name)) for name in names])
 
-    def _grain(self, column: Column) -> Grain:
+    def _grain(self, column: Column) -> ReadCost:
         source = self.source(column.key)
         layout, decodes = source.layout, source.decodes
         row_bytes: float = math.prod(layout.shape[1:]) * layout.dtype.itemsize
@@ -103,7 +103,7 @@ class StoredColumns(Contents):
             decodes, row_bytes = decodes or inner.decodes, row_bytes + mean * inner.row_bytes
             # Rows straddle the chunks of their values. Over four chunks, that wastes at most a quarter.
             rows = math.ceil(4 * inner.rows / mean) if mean else rows
-        return Grain(decodes, row_bytes, rows, not decodes or rows * row_bytes >= _SMALL_CHUNK)
+        return ReadCost(decodes, row_bytes, rows, not decodes or rows * row_bytes >= _SMALL_CHUNK)
 
 
 class _Reading:

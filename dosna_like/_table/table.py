@@ -7,9 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dosna_like._base.copying import altered
-from dosna_like._base.errors import NoColumnError, listing
-from dosna_like._base.grid import Array, portion
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, arguments
 from dosna_like._dataset.formulas import html_table
@@ -18,7 +15,6 @@ from dosna_like._execute.exporting import new_file
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import shared_cache
-from dosna_like._system.threads import in_order
 from dosna_like._table import histograms, ragged, scanning
 from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
 from dosna_like._table.contents import Contents, Selected, common_length
@@ -30,6 +26,10 @@ from dosna_like._table.joining import HitFinder, Hits, by_file
 from dosna_like._table.ragged import Rows
 from dosna_like._table.stacking import Concatenated
 from dosna_like._table.stored import GivenColumns
+from dosna_like.base.copying import altered
+from dosna_like.base.errors import NoColumnError, listing
+from dosna_like.base.grid import Array, portion
+from dosna_like.base.threads import in_order
 from dosna_like.formats import paths
 from dosna_like.io.coherence import new_read
 

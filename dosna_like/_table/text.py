@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
+from dosna_like.base.grid import Array
 
 _NARROW = 64  # Padding to this width is never worth avoiding.
 _OVERHEAD = 40  # Bytes that a string of its own length costs, in Python and in HDF5.

@@ -6,17 +6,17 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Shape, at, extent, grid_shape, whole
 from dosna_like._comm.wire import describe
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._graph.halo import read_broadcast
-from dosna_like._system.threads import for_each
-from dosna_like._table.columns import Grain, together
+from dosna_like._table.columns import ReadCost, together
 from dosna_like._table.contents import Contents
 from dosna_like._table.ragged import Columns, Rows, as_array, offsets_of
 from dosna_like._table.row_cache import kept_whole
 from dosna_like._table.stored import units_of
+from dosna_like.base.grid import MIB, Array, Shape, at, extent, grid_shape, whole
+from dosna_like.base.threads import for_each
 from dosna_like.storage import Source
 
 
@@ -168,15 +168,15 @@ class Windows(Contents):
             numbers = numbers * count + position
         return np.asarray(numbers + offsets_of(grids.prod(axis=1))[owners])
 
-    def _grain(self, name: str) -> Grain:
+    def _grain(self, name: str) -> ReadCost:
         window, layout = self._windows[name], self._images[0][name].get().layout
-        return Grain(
+        return ReadCost(
             any(image[name].get().decodes for image in self._images),
             math.prod(window.patch_shape(layout.shape)) * layout.dtype.itemsize,
             self._corners.per_chunk(window.along(layout.chunks)),
         )
 
-    def grain(self, names: Sequence[str]) -> Grain:
+    def cost(self, names: Sequence[str]) -> ReadCost:
         return together([self._grain(name) for name in names if name in self._windows])
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from dosna_like._base.errors import listing, warn
+from dosna_like.base.errors import listing, warn
 from dosna_like.formats import mrc, npy, paths
 from dosna_like.formats.dosna import DosnaSource, is_dosna
 from dosna_like.formats.hdf5 import metadata

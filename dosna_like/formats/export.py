@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.compression import writable
-from dosna_like._base.errors import listing, require
-from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
-from dosna_like._base.grid import KIB, Array, Region, Shape, clip, grow
-from dosna_like._base.spans import write_box
 from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._graph.views import rearranged
+from dosna_like.base.compression import writable
+from dosna_like.base.errors import listing, require
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
+from dosna_like.base.grid import KIB, Array, Region, Shape, clip, grow
+from dosna_like.base.spans import write_box
 from dosna_like.formats import mrc
 from dosna_like.formats.hdf5.create import create_skeleton
 from dosna_like.formats.hdf5.dimension_scales import write_nexus_axes

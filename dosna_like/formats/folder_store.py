@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dosna_like._base.errors import (
+from dosna_like.base.errors import (
     AlreadyExistsError,
     DatasetNotFoundError,
     PoolNotFoundError,

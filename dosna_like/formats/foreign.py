@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Region, Shape, Tiling, at
-from dosna_like._base.spans import CHEAP_GAP, as_bytes, c_strides, copy_rows
 from dosna_like._indexing.read import Gathering
 from dosna_like._indexing.selection import Selection, pieces
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, at
+from dosna_like.base.spans import CHEAP_GAP, as_bytes, c_strides, copy_rows
 from dosna_like.formats.raw import RawSource
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File

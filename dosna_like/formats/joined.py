@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import listing, warn
-from dosna_like._base.geometry import Dimension, Geometry, dimensions, from_dimensions, joined
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.chunked import Cached, through
 from dosna_like._graph.layouts import found_layout
 from dosna_like._graph.locating import Located, geometry_of, visible
 from dosna_like._graph.shaping import read_converted
+from dosna_like.base.errors import listing, warn
+from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, joined
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.storage import Source
 
 Join: TypeAlias = Literal["stack", "rows"] | None

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError, require, warn
-from dosna_like._base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
-from dosna_like._base.grid import Array, size_text
 from dosna_like._graph.layouts import check_stored, found_layout
 from dosna_like._graph.locating import Located, along_xyz
+from dosna_like.base.errors import CorruptDataError, require, warn
+from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
+from dosna_like.base.grid import Array, size_text
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
 from dosna_like.formats.units import factor

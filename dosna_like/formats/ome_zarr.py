@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension, Geometry, from_dimensions
+from dosna_like.base.geometry import Dimension, Geometry, from_dimensions
 from dosna_like.formats.units import long_name, unit_of
 
 _TYPES = {"t": "time", "time": "time", "c": "channel", "s": "channel", "channel": "channel"}

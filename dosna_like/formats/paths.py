@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
 
-from dosna_like._base.errors import warn
+from dosna_like.base.errors import warn
 from dosna_like.io.files import File
 from dosna_like.io.publishing import set_aside
 from dosna_like.io.urls import is_s3, refuse_keys

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
-from dosna_like._base.spans import as_bytes, c_strides, copy_rows, read_box
 from dosna_like._graph.arrays import Tiled
 from dosna_like._graph.chunked import Cached, ChunkCache, shared_cache
 from dosna_like._indexing.read import CellTaking
 from dosna_like._indexing.rows import RowTaking
-from dosna_like._system import host
-from dosna_like._system.threads import for_each
+from dosna_like.base import host
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
+from dosna_like.base.spans import as_bytes, c_strides, copy_rows, read_box
+from dosna_like.base.threads import for_each
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source

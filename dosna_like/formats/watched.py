@@ -5,13 +5,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
-from dosna_like._base.copying import altered
-from dosna_like._base.geometry import Geometry
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.chunked import Cached, ChunkCache
 from dosna_like._graph.layouts import check_only_grown
 from dosna_like._graph.locating import Located, unchecked_geometry
 from dosna_like._indexing.read import CellTaking, read_cell
+from dosna_like.base.copying import altered
+from dosna_like.base.geometry import Geometry
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import MIB, Array
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import MIB, Array
 
 Signature: TypeAlias = tuple[int, int, int]
 """A file's length, its time of change, and its count of changes where it has one."""

@@ -8,8 +8,8 @@ import weakref
 from collections import OrderedDict
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from dosna_like._base.copying import altered
-from dosna_like._base.grid import Array
+from dosna_like.base.copying import altered
+from dosna_like.base.grid import Array
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor, Signature, statx
 from dosna_like.io.memory_maps import map_bytes, mapped_bytes

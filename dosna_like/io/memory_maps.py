@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array
+from dosna_like.base.grid import MIB, Array
 from dosna_like.io.descriptor import libc
 
 libc.mmap.restype = ctypes.c_void_p

@@ -6,7 +6,7 @@ import glob
 import os
 import shutil
 
-from dosna_like._base.errors import AlreadyExistsError
+from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import libc
 

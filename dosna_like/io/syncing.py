@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 
-from dosna_like._system.threads import overlapped
+from dosna_like.base.threads import overlapped
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor
 

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable
 
-from dosna_like._base.errors import AlreadyExistsError
+from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Ranks

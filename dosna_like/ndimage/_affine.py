@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension
-from dosna_like._base.grid import Array, Halo, Region, Shape, cells, clip, extent
-from dosna_like._base.spans import c_strides
 from dosna_like._graph import blocks as planning
+from dosna_like._graph.conversions import as_type
 from dosna_like._graph.halo import fill_outside, no_halo, read_block, regions_with_halo
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.piecewise import Piecewise
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import Array, Halo, Region, Shape, cells, clip, extent
+from dosna_like.base.spans import c_strides
 from dosna_like.ndimage import _splines
 from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
 from dosna_like.storage import Layout, Source
@@ -125,7 +125,7 @@ class Affine(Piecewise):
         for runs in itertools.product(*self._runs(piece)):
             yield from regions_with_halo(self._lengths, *_region_and_halo(runs, self._lengths), modes)
 
-    def fill(self, piece: Region, source: Source, losses: Losses, out: Array) -> None:
+    def fill(self, piece: Region, source: Source, out: Array) -> None:
         runs = self._runs(piece)
         if not all(runs):  # Every result is `cval`, so any block will do.
             runs = [[range(order + 1)] for order in self._orders]
@@ -140,7 +140,7 @@ class Affine(Piecewise):
                 part(values)[...] = self._interpolated(part(block), runs, piece, part(self._cval))
         else:
             values = self._interpolated(block, runs, piece, self._cval)
-        out[...] = values if self._lossless else losses.converted(values, out.dtype)
+        out[...] = values if self._lossless else as_type(values, out.dtype)
 
     def work_bytes(self, region: Region) -> int:
         piece = self.typical_piece(region)

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from dosna_like._base.grid import Array, Shape
 from dosna_like._dataset.arguments import DEEPEST_HALO, integer, one_of, per_axis
+from dosna_like.base.grid import Array, Shape
 
 Integers: TypeAlias = int | Sequence[int]
 Modes: TypeAlias = str | Sequence[str]

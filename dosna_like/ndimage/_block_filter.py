@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Halo, Region, at
 from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import HaloLike, as_halo
 from dosna_like._dataset.writing import Options
+from dosna_like._graph.conversions import as_type, holds, note_loss, note_losses
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import core, inside, read_block
-from dosna_like._graph.losses import Losses, holds, losses_of
 from dosna_like._graph.stencil import Stencil
+from dosna_like.base.grid import Array, Halo, Region, at
 from dosna_like.ndimage._arguments import as_axes, as_modes
 from dosna_like.ndimage._calls import Input
 from dosna_like.storage import Layout, Source
@@ -48,16 +48,16 @@ class BlockFilter(Stencil):
         self._settings = input.verb, describe(input.arguments)
         self._cvals = [input.arguments["cval"]] if meets_cval(self.halo, modes) else []
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         # The kernel adds a constant border itself, as the block's type may not hold `cval`.
         depth, dtype = halo_that_is_read(self, region), self.layout.dtype
         block = read_block(inputs[0], region, depth, self.modes)
         block = block.astype(supported(block.dtype), copy=False)
-        values = self._checked(block, core(region, depth), supported(dtype), losses)
-        return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
+        values = self._checked(block, core(region, depth), supported(dtype))
+        return placed(as_type(values, dtype), out)
 
     @np.errstate(all="ignore")
-    def _checked(self, block: Array, part: Region, dtype: np.dtype[Any], losses: Losses) -> Array:
+    def _checked(self, block: Array, part: Region, dtype: np.dtype[Any]) -> Array:
         """SciPy wraps what does not fit, or makes it infinite, without a word.
 
         So the result is compared with one in double precision, unless the input shows that it must fit.
@@ -66,14 +66,14 @@ class BlockFilter(Stencil):
         if dtype == wide or self._must_fit(block, dtype):
             return at(self._run(block, dtype), part)
         exact = at(self._run(block, wide), part)
-        truncated = not note_losses(losses, exact, dtype) and dtype.kind in "iu"
+        truncated = not note_losses(exact, dtype) and dtype.kind in "iu"
         if truncated and len(self._weights) == 1:  # SciPy would only truncate these same sums.
             return exact.astype(dtype)
         result, error = at(self._run(block, dtype), part), 1.0
         for weights in self._weights[1:]:  # Each pass truncates its own result.
             error = error * _gain(weights) + 1
         if truncated and (abs(exact - result) > error).any():
-            losses.add(f"Values between the filter's passes do not fit {dtype}; pass a wider dtype=.")
+            note_loss(f"Values between the filter's passes do not fit {dtype}; pass a wider dtype=.")
         return result
 
     def _must_fit(self, block: Array, dtype: np.dtype[Any]) -> bool:
@@ -134,13 +134,6 @@ def halo_that_is_read(stencil: Stencil, region: Region) -> Halo:
 def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which values of `dtype` are filtered."""
     return np.dtype(np.float32) if dtype.char == "e" else dtype.newbyteorder("=")
-
-
-def note_losses(losses: Losses, exact: Array, dtype: np.dtype[Any]) -> bool:
-    """Whether converting would lose any values."""
-    for kind, example in (found := list(losses_of(exact, dtype))):
-        losses.add(kind, example)
-    return bool(found)
 
 
 def _gain(weights: Array) -> float:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 import numpy as np
 
-from dosna_like._base.errors import warn
-from dosna_like._dataset.expression import Expression, derived
+from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
 from dosna_like._graph.derived import derived_layout
+from dosna_like.base.errors import warn
 from dosna_like.storage import Layout, Source
 
 _R = TypeVar("_R")

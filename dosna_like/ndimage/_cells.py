@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, contains, grid_shape, stretches
-from dosna_like._base.spans import c_strides
 from dosna_like._graph.arrays import Tiled, Windowed
 from dosna_like._graph.halo import source_index
+from dosna_like.base.grid import Array, Region, Shape, contains, grid_shape, stretches
+from dosna_like.base.spans import c_strides
 from dosna_like.storage import Source
 
 _SHORTEST_RUN = 32  # Cells.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region
+from dosna_like._graph.conversions import as_type, note_loss
 from dosna_like._graph.derived import Derived, Need, placed
-from dosna_like._graph.losses import Losses
+from dosna_like.base.grid import Array, Region
 from dosna_like.storage import Layout, Source
 
 
@@ -29,16 +29,14 @@ class Total(Derived):
     def needs(self, region: Region) -> list[Need]:
         return [(position, region) for position in range(len(self.inputs))]
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         terms, dtype = [each.peek(region) for each in inputs], self.layout.dtype
         overflows: list[object] = []
         with np.errstate(all="ignore", over="call", call=lambda *event: overflows.append(event)):
             result = np.asarray(self.joined(terms))
             if overflows or (result.dtype.kind in "iu" and self.overflowed(terms, result)):
-                losses.add(
-                    f"Values in the filter's last step do not fit {result.dtype}; pass a wider dtype=."
-                )
-        return placed(result if result.dtype == dtype else losses.converted(result, dtype), out)
+                note_loss(f"Values in the filter's last step do not fit {result.dtype}; pass a wider dtype=.")
+        return placed(as_type(result, dtype), out)
 
     def settings(self) -> object:
         return None

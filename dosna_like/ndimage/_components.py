@@ -17,7 +17,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.grid import (
+from dosna_like._execute.folding import Folding, fold_along
+from dosna_like._execute.job import Job
+from dosna_like._graph.derived import Need, Parts, derived_layout
+from dosna_like._graph.together import Together
+from dosna_like._kernels import bits
+from dosna_like._plan.blocks import halo_blocks
+from dosna_like.base.grid import (
     MIB,
     Array,
     Region,
@@ -30,14 +36,7 @@ from dosna_like._base.grid import (
     whole,
     with_axis,
 )
-from dosna_like._base.spans import c_strides
-from dosna_like._execute.folding import Folding, fold_along
-from dosna_like._execute.job import Job
-from dosna_like._graph.blocks import halo_blocks
-from dosna_like._graph.derived import Need, Parts, derived_layout
-from dosna_like._graph.losses import Losses
-from dosna_like._graph.together import Together
-from dosna_like._kernels import bits
+from dosna_like.base.spans import c_strides
 from dosna_like.ndimage._passes import TileByTile, computed_once
 from dosna_like.storage import Layout, Source
 
@@ -137,7 +136,7 @@ class _Survey(Together):
         super().__init__([source])
         self._form, self.tile = form, form.tiles.tile
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         form, values, own = self._form, inputs[0].peek(region), whole(extent(region))
         flags, record = np.zeros(form.padded, bool), np.zeros(form.layout.shape[1], np.int32)
         if values.dtype == bool:
@@ -228,10 +227,10 @@ class Painted(TileByTile):
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         out[...] = self._painted(tile, [tile], inputs[0])[0][1]
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """Painting large chunks one by one saves the sink a copy."""
         if not (found := self.tiles.locate(region)):
-            return super().parts(region, inputs, losses, chunks)
+            return super().parts(region, inputs, chunks)
         regions = list(cut(region, chunks)) if chunks and math.prod(chunks) >= 1 << 16 else [region]
         return self._painted(self.tiles[found[0]], regions, inputs[0])
 

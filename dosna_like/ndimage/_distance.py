@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Region, Shape, clip, with_axis
 from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Need, computes, derived_layout
 from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._graph.views import converted
 from dosna_like._kernels import distance as kernels
+from dosna_like.base.grid import MIB, Array, Region, Shape, clip, with_axis
 from dosna_like.ndimage._passes import TileByTile, computed_once
 from dosna_like.storage import Layout, Source
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._base.grid import Array
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
+from dosna_like.base.grid import Array
 from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_axis, as_mode, as_modes, window_length
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, image_filter

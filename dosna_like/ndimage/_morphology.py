@@ -6,14 +6,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._base.grid import Array, Region, at, extent, relative, whole
 from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import integer
-from dosna_like._dataset.expression import Expression
+from dosna_like._dataset.array import Expression
 from dosna_like._graph.derived import Need, placed
 from dosna_like._graph.halo import core, fill_outside
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.stencil import Stencil
+from dosna_like.base.grid import Array, Region, at, extent, relative, whole
 from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_footprint, cross
 from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._combined import Difference
@@ -279,7 +278,7 @@ class _Binary(Stencil):
     def needs(self, region: Region) -> Iterator[Need]:
         return ((position, part) for _, part in super().needs(region) for position in range(len(self.inputs)))
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         if not all(extent(region)):
             return self._room(region, out)
         (_, around), halo = next(self.needs(region)), self._window.halo

@@ -6,7 +6,6 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._base.grid import Array, Shape
 from dosna_like._dataset.arguments import per_axis
 from dosna_like._dataset.array import Expression
 from dosna_like._dataset.reducing import described
@@ -16,6 +15,7 @@ from dosna_like._execute.target import check_size
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.shaping import Filled
 from dosna_like._table import Table
+from dosna_like.base.grid import Array, Shape
 from dosna_like.ndimage._arguments import as_axes
 from dosna_like.ndimage._calls import check_array, in_scipys_order
 from dosna_like.storage import Layout, Source

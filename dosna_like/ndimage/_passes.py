@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Region, Shape, Tiling, cells, enclosing, extent
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Derived, Need, graph
-from dosna_like._graph.losses import Losses
-from dosna_like._graph.views import Cast, blocks_for
+from dosna_like._graph.views import Cast
+from dosna_like._plan.blocks import blocks_for
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, scratch_layout, stages_for
+from dosna_like.base.grid import Array, Region, Shape, Tiling, cells, enclosing, extent
 from dosna_like.storage import Layout, Source
 
 
@@ -37,7 +37,7 @@ class TileByTile(Derived):
     def effort(self, region: Region) -> int:
         return cells(enclosing(region, self.tiles.tile, self.layout.shape))
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for number, inner, outer in self.tiles.pieces(region):
             if (tile := self.tiles[number]) == region and out.flags.c_contiguous:

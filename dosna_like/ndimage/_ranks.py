@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._base.grid import Array, Region, at, extent, padded
 from dosna_like._dataset.arguments import integer
-from dosna_like._graph.losses import Losses
+from dosna_like._graph.conversions import note_loss, note_losses
+from dosna_like.base.grid import Array, Region, at, extent, padded
 from dosna_like.ndimage._arguments import Integers, Modes, as_footprint, as_mode
-from dosna_like.ndimage._block_filter import BlockFilter, note_losses
+from dosna_like.ndimage._block_filter import BlockFilter
 from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._windows import (
     LARGE_WINDOW,
@@ -192,14 +192,14 @@ def _compiled(input: Input, by_scipy: Source, window: Window, rank: int) -> Sour
 class _NonFlat(BlockFilter):
     """SciPy adds a `structure` in the input's own type, where the sums may wrap whatever the result's is."""
 
-    def _checked(self, block: Array, part: Region, dtype: np.dtype[Any], losses: Losses) -> Array:
+    def _checked(self, block: Array, part: Region, dtype: np.dtype[Any]) -> Array:
         values = at(self._run(block, dtype), part)
         if block.dtype.kind == "f" and np.can_cast(block.dtype, dtype):
             return values
         exact = at(self._run(block.astype(np.float64), None), part)
-        note_losses(losses, exact, dtype)
+        note_losses(exact, dtype)
         if block.dtype.kind in "iu" and not np.allclose(values, exact, rtol=1e-6, atol=2):
-            losses.add(
+            note_loss(
                 f"Sums with the structure do not fit {block.dtype}; convert the input with astype first."
             )
         return values

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._base.errors import warn
-from dosna_like._base.grid import Array, clip, default_chunks, grid_shape
 from dosna_like._dataset.arguments import as_shape, integer, is_sequence, one_of, per_axis
 from dosna_like._dataset.writing import chosen_chunks
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.downsampling import METHODS, Downsampled
 from dosna_like._graph.views import converted, rechunked
+from dosna_like.base.errors import warn
+from dosna_like.base.grid import Array, clip, default_chunks, grid_shape
 from dosna_like.ndimage._affine import Affine, Transform
 from dosna_like.ndimage._arguments import as_axis
 from dosna_like.ndimage._boundaries import CELL_MODES

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
+from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import Parts, placed
-from dosna_like._graph.losses import Losses
 from dosna_like._graph.stencil import Stencil
-from dosna_like._system import spare_memory
+from dosna_like.base import spare_memory
+from dosna_like.base.grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
 from dosna_like.storage import Layout, Source
 
@@ -57,11 +57,11 @@ class Separable(Stencil):
         single = gentle and self.cell == np.float32
         self.weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         values, dtype = _Work(self, inputs[0], region, None).result(), self.layout.dtype
-        return placed(values if values.dtype == dtype else losses.converted(values, dtype), out)
+        return placed(as_type(values, dtype), out)
 
-    def parts(self, region: Region, inputs: Sequence[Source], losses: Losses, chunks: Shape | None) -> Parts:
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """Making chunks saves a trip through memory, if they are large enough to write singly."""
         if not (
             chunks
@@ -72,7 +72,7 @@ class Separable(Stencil):
             and chunks[-1] * self.itemsize >= 256
             and math.prod(chunks) * self.itemsize >= _LARGE_CHUNK
         ):
-            return super().parts(region, inputs, losses, chunks)
+            return super().parts(region, inputs, chunks)
         tiles = _Work(self, inputs[0], region, chunks).result().reshape(-1, *chunks)
         return [
             (part, tile[whole(extent(part))]) for part, tile in zip(cut(region, chunks), tiles, strict=True)

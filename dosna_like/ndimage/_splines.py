@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._graph.shaping import extended
+from dosna_like.base.grid import Array
 from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.storage import Source
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import MIB, Array, Halo, Region, Shape, extent, padded, size_text
 from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import integer, per_axis
+from dosna_like._graph.conversions import exact_scalar, note_losses
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import fill_outside, read_block
-from dosna_like._graph.losses import Losses, exact_scalar
 from dosna_like._graph.stencil import Stencil
-from dosna_like._system import host
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array, Halo, Region, Shape, extent, padded, size_text
 from dosna_like.ndimage._arguments import as_axes, window_length
-from dosna_like.ndimage._block_filter import halo_that_is_read, meets_cval, modes_of, note_losses, supported
+from dosna_like.ndimage._block_filter import halo_that_is_read, meets_cval, modes_of, supported
 from dosna_like.ndimage._calls import Input
 from dosna_like.storage import Layout, Source
 
@@ -133,9 +133,9 @@ class WindowFilter(Stencil):
         return self.itemsize
 
     @abstractmethod
-    def _filtered(self, block: "FlatBlock", losses: Losses) -> Array: ...
+    def _filtered(self, block: "FlatBlock") -> Array: ...
 
-    def compute(self, region: Region, inputs: Sequence[Source], losses: Losses, out: Array | None) -> Array:
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         if not all(extent(region)):
             return self._room(region, out)
         source, halo, block = inputs[0], self.halo, self._window.block(extent(region), self._cell)
@@ -146,7 +146,7 @@ class WindowFilter(Stencil):
                 block.array[...] = read_block(source, region, halo, self.modes)
         if (read := halo_that_is_read(self, region)) != halo:
             fill_outside(block.array, halo, read, self._cval)
-        return placed(self._filtered(block, losses).astype(self.layout.dtype, copy=False), out)
+        return placed(self._filtered(block).astype(self.layout.dtype, copy=False), out)
 
     def settings(self) -> object:
         return describe([self._window, self.modes, self._cval]), np.asarray(self._setting).tolist()
@@ -155,7 +155,7 @@ class WindowFilter(Stencil):
 class RankFilter(WindowFilter):
     """The setting is the rank."""
 
-    def _filtered(self, block: "FlatBlock", losses: Losses) -> Array:
+    def _filtered(self, block: "FlatBlock") -> Array:
         rank = self._setting
         return block.extremes(rank > 0) if rank in (0, self._window.size - 1) else block.ranks(rank)
 
@@ -166,12 +166,12 @@ class Correlation(WindowFilter):
     def _spare_bytes(self) -> int:
         return 16 + 2 * self.layout.dtype.itemsize
 
-    def _filtered(self, block: "FlatBlock", losses: Losses) -> Array:
+    def _filtered(self, block: "FlatBlock") -> Array:
         dtype = self.layout.dtype.newbyteorder("=")
         sums, too_large = block.sums(self._setting, dtype)
         if not too_large:
             return sums
         exact, _ = block.sums(self._setting, np.dtype(np.float64))
-        note_losses(losses, exact, dtype)
+        note_losses(exact, dtype)
         with np.errstate(all="ignore"):  # Only a signed type is sure to wrap a negative float.
             return (exact.astype(np.int64) if dtype.kind == "u" else exact).astype(dtype)

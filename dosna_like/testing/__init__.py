@@ -6,7 +6,7 @@
 Run it with plain `pytest`, and with `mpiexec -n 3 python -m mpi4py -m pytest`.
 """
 
-from dosna_like._base.errors import require
+from dosna_like.base.errors import require
 
 require("hypothesis", "dosna_like.testing", "test")
 require("pytest", "dosna_like.testing", "test").register_assert_rewrite(

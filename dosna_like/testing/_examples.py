@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from dosna_like._base.grid import Array, Shape
+from dosna_like.base.grid import Array, Shape
 
 TYPES = ["?", "u1", "i2", ">u2", "i8", "f2", "f4", ">f8", "c8", "S3", [("a", "u1"), ("b", "f4", (2,))]]
 COMPRESSIONS = [None, "gzip", "zstd", "lz4"]

@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dosna_like._base.grid import Array, Shape
 from dosna_like._comm.helpers import mpi_barrier, mpi_rank, mpi_size
 from dosna_like._dataset import Pool
+from dosna_like.base.grid import Array, Shape
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, seeds, values
 from dosna_like.testing._lockstep import SEEDED, lockstep

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._base.grid import Array, Region
 from dosna_like._comm import group_of
+from dosna_like.base.grid import Array, Region
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
 from dosna_like.testing._model import check_against_model
 

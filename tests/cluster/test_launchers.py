@@ -115,7 +115,7 @@ def test_a_program_in_an_interactive_shell_is_on_its_own(stored, mpi):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot tell the counts apart")
 @pytest.mark.parametrize(("cores", "binding"), [(1, "none"), (2, "threads")])
 def test_a_task_has_a_thread_for_each_core_that_it_asked_for(cores, binding):
-    code = "from dosna_like._system import host; dn.pprint(host.default_threads())"
+    code = "from dosna_like.base import host; dn.pprint(host.default_threads())"
     options = f"--cpus-per-task={cores}", f"--cpu-bind={binding}", *WRAPPER
     assert run(code, prefix=srun("none", *options)).stdout == f"{cores}\n" * 2
 

@@ -11,7 +11,7 @@ import scipy.ndimage
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._base.grid import MIB
+from dosna_like.base.grid import MIB
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
 from tests.support import on_root

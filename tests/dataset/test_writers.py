@@ -8,8 +8,8 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._base.grid import MIB
 from dosna_like._dataset import transaction
+from dosna_like.base.grid import MIB
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from tests.support import given_on_all_ranks, run

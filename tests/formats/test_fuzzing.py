@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import dosna_like as dn
-from dosna_like._base.grid import MIB
+from dosna_like.base.grid import MIB
 from dosna_like.formats.hdf5.structure import sealed
 
 MUTATIONS = 5 * settings.default.max_examples

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._base.grid import MIB
 from dosna_like._graph import blocks
+from dosna_like.base.grid import MIB
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
 from tests.indexing.test_indexing import Sliceable

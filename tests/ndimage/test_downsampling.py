@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._base.grid import Tiling
 from dosna_like._graph import blocks
 from dosna_like._graph.downsampling import METHODS, downsampled
+from dosna_like.base.grid import Tiling
 from dosna_like.testing import _examples
 from tests.support import given_on_all_ranks
 

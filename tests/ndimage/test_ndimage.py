@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._graph import stencil
 from dosna_like._graph.arrays import ArraySource
 from dosna_like.ndimage import _cells, _separable
 from dosna_like.ndimage._block_filter import BlockFilter
@@ -36,7 +35,7 @@ weights = st.lists(st.integers(-8, 8).map(lambda n: n / 4), min_size=1, max_size
 @contextlib.contextmanager
 def blocks_of(tile):
     """Left alone, the filters would take a small array in one block."""
-    with mock.patch.object(stencil, "halo_blocks", lambda *_: tile):
+    with mock.patch("dosna_like._plan.blocks.halo_blocks", lambda *_: tile):
         yield
 
 

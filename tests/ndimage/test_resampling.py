@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._base.grid import extent
 from dosna_like._graph import blocks
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._plan import resources
+from dosna_like.base.grid import extent
 from tests.support import counting_decodes, given_on_all_ranks, warned
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._base.grid import MIB
 from dosna_like._comm import group_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch, held_in_memory
@@ -18,6 +17,7 @@ from dosna_like._graph import blocks
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._plan import costs, resources, stages
 from dosna_like._plan.resources import Resources
+from dosna_like.base.grid import MIB
 from dosna_like.ndimage._separable import Separable
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
@@ -165,7 +165,7 @@ def test_a_sweep_decodes_and_calls_as_often_as_its_plan_says(disk, scaled_down, 
     (stage,) = stages.stages_to_store(source, x.chunks, True, False, given)
     assert (stage.sweep.slab[1] < 64) == (memory < MIB) or dn.mpi_size() > 1
     monkeypatch.setattr(disk._session, "threads", threads)
-    monkeypatch.setattr("dosna_like._execute.stealing._WORTH_GIVING", 1e9)
+    monkeypatch.setattr("dosna_like._execute.stealing._WORTH_STEALING", 1e9)
     with counting_decodes() as decoded:
         y = marked.copy("y")
     assert_same(y[...], array)
@@ -191,7 +191,7 @@ def test_explain_predicts_what_is_read_and_kept_and_a_rank_stays_within_memory(
     monkeypatch.setattr(
         Scratch, "draft", lambda *given, **how: kept.append((given[2], how)) or draft(*given, **how)
     )
-    monkeypatch.setattr("dosna_like._execute.stealing._WORTH_GIVING", 1e9)
+    monkeypatch.setattr("dosna_like._execute.stealing._WORTH_STEALING", 1e9)
     monkeypatch.setattr(shared_cache, "capacity", 0)
     plan = e.explain(**output)
     e.lazy[:1, :1].copy("compiled")

@@ -21,7 +21,8 @@ KILLS = int(os.environ.get("TEST_KILLS", 2))
 # logs "c" after that call, and "r" when the change has returned. It locks its log from before the call until
 # it has logged it, and is killed under the same lock. So the log says exactly which changes must show.
 LOGGING = """
-    import fcntl
+    import fcntl, traceback
+    from dosna_like.formats.hdf5 import redo
     from dosna_like.io.descriptor import Descriptor
 
     def logged(call, decides):
@@ -34,12 +35,15 @@ LOGGING = """
             fcntl.flock(log, fcntl.LOCK_UN)
         return locked
 
+    def replaying():  # That completes another process's change.
+        return any(frame.f_code is redo.replay.__code__ for frame, _ in traceback.walk_stack(None))
+
     def forever(name, change, raw=False):
         global log
         log = open(os.path.join(sys.argv[1], str(name)), "ab", 0)
         os.replace = logged(os.replace, lambda draft, path: path.endswith(("/x.h5", "/out.npy")))
         Descriptor.write = logged(Descriptor.write, lambda file, offset, *buffers: (
-            file.path.endswith("/x.h5") if raw
+            file.path.endswith("/x.h5") and not replaying() if raw
             else file.path.endswith(".h5.lock") and buffers[0].startswith(b"DNREDO01")
         ))
         for n in range(1, 10**9):
@@ -263,7 +267,7 @@ RESUMABLE = """
     _plan.blocks.halo_blocks = lambda shape, chunks, *_: chunks
     data, (stop, compression, kept) = np.arange(48 * 6.0).reshape(48, 6), sys.argv[1:]
     if stop:  # The rank that waits must hold none of the blocks that it waits for.
-        stealing._WORTH_GIVING = np.inf
+        stealing._WORTH_STEALING = np.inf
     log, add = open(kept, "ab", 0), Journal.add
     Journal.add = lambda self, records: add(self, records) or log.write(records["number"].astype("u1"))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._system import host, launcher
+from dosna_like.base import host, launcher
 from tests.support import MPIEXEC, run, script
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "1"}
@@ -214,7 +214,7 @@ def test_threads_on_a_host_of_64_cores(environment, cgroups, monkeypatch, variab
 
 
 def test_the_cores_of_the_job_are_those_of_the_launcher_behind_a_wrapper():
-    code = "from dosna_like._system import launcher; dn.pprint(launcher.process_id(), os.getppid())"
+    code = "from dosna_like.base import launcher; dn.pprint(launcher.process_id(), os.getppid())"
     wrapped = [*MPIEXEC, "-n", "2", "sh", "-c", '"$@"; true', "sh"]
     launchers, wrappers = zip(*map(str.split, run(code, prefix=wrapped).stdout.splitlines()), strict=True)
     assert len(set(launchers)) == 1 and len({*launchers, *wrappers}) == 3

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.errors import NoColumnError, suggestion
 from dosna_like._comm.wire import describe
 from dosna_like._table.cuts import arithmetic, ragged_ufuncs
 from dosna_like._table.cuts.variables import Collection, is_constant
 from dosna_like._table.ragged import Ragged, Values, as_nested
+from dosna_like.base.errors import NoColumnError, suggestion
 
 LONGEST, DEEPEST = 10_000, 100
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._table.ragged import (
     Ragged,
     Regular,
@@ -23,6 +22,7 @@ from dosna_like._table.ragged import (
     with_values,
 )
 from dosna_like._table.text import comparable, text_kind
+from dosna_like.base.grid import Array
 
 REDUCTIONS = ("any", "all", "sum", "count", "min", "max")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import Array
 from dosna_like._table.text import comparable
+from dosna_like.base.grid import Array
 
 
 class Collection:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import require
 from dosna_like._table.ragged import Ragged, Values, offsets_of, unchecked
 from dosna_like._table.text import text_kind
+from dosna_like.base.errors import require
 
 _UNITS = b"units"
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.errors import require
 from dosna_like._table.formats import arrow
 from dosna_like._table.ragged import Ragged, Values, awkward_layout, unchecked
 from dosna_like._table.text import text_kind
+from dosna_like.base.errors import require
 
 
 class Converted(NamedTuple):

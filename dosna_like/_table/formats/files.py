@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError, listing, warn
-from dosna_like._base.grid import Array
 from dosna_like._dataset import arguments
 from dosna_like._table.contents import Contents
 from dosna_like._table.formats import hdf5, lh5, parquet
 from dosna_like._table.ragged import Columns, offsets_of
 from dosna_like._table.stacking import Stacked
+from dosna_like.base.errors import DatasetNotFoundError, listing, warn
+from dosna_like.base.grid import Array
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
 from dosna_like.io.files import File

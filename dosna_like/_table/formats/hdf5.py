@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError
-from dosna_like._base.grid import Array
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._table.columns import Column
 from dosna_like._table.contents import common_length
 from dosna_like._table.ragged import Rows
 from dosna_like._table.stored import FileBytes, StoredColumns
+from dosna_like.base.errors import DatasetNotFoundError
+from dosna_like.base.grid import Array
 from dosna_like.formats import paths
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy

@@ -7,13 +7,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._base.errors import require
-from dosna_like._base.grid import KIB, Array
-from dosna_like._system.interrupts import deferred_interrupt
 from dosna_like._table.formats.draft_file import DraftFile
 from dosna_like._table.formats.hdf5 import ENDS, VALUES
 from dosna_like._table.ragged import Columns, Ragged, Values, as_nested
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
+from dosna_like.base.errors import require
+from dosna_like.base.grid import KIB, Array
+from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5.codecs import CODECS
 from dosna_like.formats.hdf5.create import LIBVER
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError, require
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._system.threads import in_order
-from dosna_like._table.columns import Grain
+from dosna_like._table.columns import ReadCost
 from dosna_like._table.contents import Contents, Piece, split, unsorted
 from dosna_like._table.formats import arrow
 from dosna_like._table.formats.draft_file import DraftFile
 from dosna_like._table.ragged import Columns, Rows, as_array, concatenate, offsets_of
 from dosna_like._table.stored import FileBytes
+from dosna_like.base.errors import CorruptDataError, require
+from dosna_like.base.threads import in_order
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.io.files import File
 from dosna_like.storage import Source
@@ -112,14 +112,14 @@ class ParquetPart(Contents):
         ]
         return {name: unsorted(concatenate([each.pop(name) for each in found]), order) for name in names}
 
-    def grain(self, names: Sequence[str]) -> Grain:
+    def cost(self, names: Sequence[str]) -> ReadCost:
         if not self._groups:
-            return Grain(False, 0, 1)
+            return ReadCost(False, 0, 1)
         group, fields = self._groups[0], tuple(f"{self._columns[name][0][0]}." for name in names)
         chunks = (group.column(n) for n in range(group.num_columns))
         used = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(fields))
         nbytes = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in used)
-        return Grain(True, nbytes / max(1, group.num_rows), max(1, group.num_rows))
+        return ReadCost(True, nbytes / max(1, group.num_rows), max(1, group.num_rows))
 
     def units(self, name: str) -> str:
         return self._columns[name][1]

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from dosna_like._base.grid import Shape, Tiling
+from dosna_like.base.grid import Shape, Tiling
 from dosna_like.formats.hdf5 import btrees, structure
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import FixedArray

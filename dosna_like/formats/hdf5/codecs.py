@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import imagecodecs
 import numpy as np
 
-from dosna_like._base.grid import KIB, Array
+from dosna_like.base.grid import KIB, Array
 from dosna_like.formats.hdf5.structure import Read
 from dosna_like.storage import Layout
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dosna_like._base.grid import KIB, MIB, grid_shape
-from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like.base.grid import KIB, MIB, grid_shape
+from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import codecs, structure
 from dosna_like.formats.hdf5.checksums import HEAD_SIZE, Checksums
 from dosna_like.formats.hdf5.fixed_array import FixedArray

@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
+from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
 from dosna_like.formats.hdf5.metadata import local_member, text_attr
 
 _LONGEST = 1 << 22  # Coordinates that are read or written for one axis.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, runs
+from dosna_like.base.grid import Array, runs
 from dosna_like.formats.hdf5.structure import UNDEFINED, Read, is_sound, sealed
 
 _HEADER_SIZE, _PREFIX_SIZE = 28, 14

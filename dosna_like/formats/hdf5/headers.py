@@ -6,7 +6,7 @@ Anything else raises ValueError, LookupError or struct.error, and is then left t
 import struct
 from collections.abc import Callable
 
-from dosna_like._base.grid import Shape
+from dosna_like.base.grid import Shape
 from dosna_like.formats.hdf5 import structure
 from dosna_like.formats.hdf5.structure import UNDEFINED, Read
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import Shape
 from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import Shape
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.hdf5 import btrees, metadata, structure
 from dosna_like.formats.hdf5.chunk_lists import KnownChunks

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dosna_like._base.grid import Array, portion
+from dosna_like.base.grid import Array, portion
 from dosna_like.formats.hdf5.checksums import checksum
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor

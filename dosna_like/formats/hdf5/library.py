@@ -9,8 +9,8 @@ from typing import Any
 
 import h5py
 
-from dosna_like._base.errors import CorruptDataError, require, warn
-from dosna_like._base.grid import Array, Region
+from dosna_like.base.errors import CorruptDataError, require, warn
+from dosna_like.base.grid import Array, Region
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.structure import WRITING
 from dosna_like.io.descriptor import Descriptor

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import h5py
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError, Error, suggestion
-from dosna_like._system.interrupts import deferred_interrupt
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, Error, suggestion
+from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import redo, structure
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.structure import Superblock

@@ -9,12 +9,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._base.copying import altered
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import Array, Region, Shape, at
-from dosna_like._base.spans import as_bytes, read_box
 from dosna_like._graph.chunked import ChunkCache, ChunkedSource
 from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like.base.copying import altered
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import Array, Region, Shape, at
+from dosna_like.base.spans import as_bytes, read_box
 from dosna_like.formats.foreign import ForeignTiles
 from dosna_like.formats.hdf5 import codecs, metadata, redo, structure
 from dosna_like.formats.hdf5.codecs import Filter

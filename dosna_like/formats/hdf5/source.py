@@ -5,8 +5,8 @@ from typing import Any
 
 import h5py
 
-from dosna_like._base.errors import DatasetNotFoundError, listing
-from dosna_like._base.geometry import GEOMETRY_ATTR, Geometry, from_text
+from dosna_like.base.errors import DatasetNotFoundError, listing
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, from_text
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.dimension_scales import read_geometry

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dosna_like._base.errors import DatasetNotFoundError
-from dosna_like._base.grid import Array, Region, Shape
 from dosna_like._graph.chunked import Cached, through
 from dosna_like._indexing import read
+from dosna_like.base.errors import DatasetNotFoundError
+from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.formats.hdf5.metadata import linked_path
 from dosna_like.formats.hdf5.reader import dataset_layout
 from dosna_like.storage import Source

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.grid import (
+from dosna_like.base.grid import (
     MIB,
     Array,
     Region,
@@ -23,7 +23,7 @@ from dosna_like._base.grid import (
     stretches,
     whole,
 )
-from dosna_like._base.spans import as_bytes, copy_rows
+from dosna_like.base.spans import as_bytes, copy_rows
 from dosna_like.formats.hdf5 import codecs
 from dosna_like.formats.hdf5.checksums import checksum
 from dosna_like.formats.hdf5.create import Skeleton, is_indexed

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from dosna_like._base.geometry import GEOMETRY_ATTR, Dimension, Geometry, dimensions, from_dimensions, to_text
-from dosna_like._base.grid import Shape
+from dosna_like.base.geometry import GEOMETRY_ATTR, Dimension, Geometry, dimensions, from_dimensions, to_text
+from dosna_like.base.grid import Shape
 from dosna_like.formats.units import factor, long_name, unit_of
 
 _OURS = "dosna_like"

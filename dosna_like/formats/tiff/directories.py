@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import KIB
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import KIB
 from dosna_like.io.files import File
 
 _WINDOW = 4 * KIB  # Directories often follow each other, so one read serves many.

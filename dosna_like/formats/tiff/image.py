@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.geometry import Geometry, check_fits
-from dosna_like._base.grid import MIB, Array, Region, Shape, grow
 from dosna_like._graph.chunked import Cached, ChunkedSource, through
 from dosna_like._graph.layouts import check_chunk_size, check_stored, found_layout
 from dosna_like._graph.locating import Located, stored_geometry
 from dosna_like._graph.shaping import read_converted
 from dosna_like._indexing.read import Gathering
 from dosna_like._indexing.selection import Selection
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.geometry import Geometry, check_fits
+from dosna_like.base.grid import MIB, Array, Region, Shape, grow
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
 from dosna_like.formats.tiff.description import Description

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like._base.errors import DatasetNotFoundError, Error, listing, require, warn
+from dosna_like.base.errors import DatasetNotFoundError, Error, listing, require, warn
 from dosna_like.formats.joined import shared_attrs
 from dosna_like.formats.tiff.directories import damaged, directory_offsets
 from dosna_like.io.files import File

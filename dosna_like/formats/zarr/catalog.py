@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from dosna_like._base.errors import CorruptDataError, PoolNotFoundError
+from dosna_like.base.errors import CorruptDataError, PoolNotFoundError
 from dosna_like.formats.zarr.documents import DOCUMENT, as_text, group_document, has_attr
 from dosna_like.formats.zarr.stored import check_format
 from dosna_like.io.blobs import Blob

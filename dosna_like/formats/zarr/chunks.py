@@ -10,11 +10,11 @@ import google_crc32c
 import imagecodecs
 import numpy as np
 
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.grid import MIB, Array, Overlap, Region, Shape, at, extent
-from dosna_like._base.spans import copy_rows
 from dosna_like._graph.chunked import ChunkedSource, Prefetching
-from dosna_like._system.threads import in_worker, overlapped
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import MIB, Array, Overlap, Region, Shape, at, extent
+from dosna_like.base.spans import copy_rows
+from dosna_like.base.threads import in_worker, overlapped
 from dosna_like.formats.zarr.encoding import Encoding, Sharding, without_checksum
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.coherence import Moment

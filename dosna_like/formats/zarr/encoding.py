@@ -10,8 +10,8 @@ import google_crc32c
 import imagecodecs
 import numpy as np
 
-from dosna_like._base.grid import Array, Shape
-from dosna_like._base.spans import as_bytes, copy_rows
+from dosna_like.base.grid import Array, Shape
+from dosna_like.base.spans import as_bytes, copy_rows
 
 Document = dict[str, Any]
 """The content of a `zarr.json` or a `.zarray`."""

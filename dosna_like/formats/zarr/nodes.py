@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
 from dosna_like.formats import ome_zarr
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.s3.objects import S3Blobs

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dosna_like._base.geometry import Dimension, dimensions
-from dosna_like._base.grid import Array, Region, clip
 from dosna_like._graph.downsampling import Downsampled, downsampled
 from dosna_like._graph.views import converted
+from dosna_like.base.geometry import Dimension, dimensions
+from dosna_like.base.grid import Array, Region, clip
 from dosna_like.formats import ome_zarr
 from dosna_like.formats.export import Export
 from dosna_like.formats.tiff.description import letters_for

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dosna_like._base.copying import altered
-from dosna_like._base.errors import CorruptDataError
-from dosna_like._base.geometry import GEOMETRY_ATTR, from_text
-from dosna_like._base.grid import Tiling
 from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like.base.copying import altered
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.geometry import GEOMETRY_ATTR, from_text
+from dosna_like.base.grid import Tiling
 from dosna_like.formats.json_attrs import as_json, exact_form, exact_value, type_as_json, type_from_json
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ZarrChunks

@@ -8,8 +8,8 @@ the chunks into place, and the top `zarr.json` comes last.
 import contextlib
 from collections.abc import Callable, Sequence
 
-from dosna_like._base.errors import AlreadyExistsError
-from dosna_like._system.threads import overlapped
+from dosna_like.base.errors import AlreadyExistsError
+from dosna_like.base.threads import overlapped
 from dosna_like.formats.zarr.catalog import is_catalog
 from dosna_like.formats.zarr.documents import DOCUMENT, as_text
 from dosna_like.formats.zarr.encoding import Document

@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from dosna_like._base.copying import altered
-from dosna_like._base.errors import CorruptDataError, DatasetNotFoundError, listing, suggestion
-from dosna_like._base.geometry import Dimension, Geometry, check_fits, from_dimensions
-from dosna_like._base.grid import Array, Region, Tiling
 from dosna_like._graph.chunked import ChunkedSource
 from dosna_like._graph.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._graph.locating import Located, stored_geometry
+from dosna_like.base.copying import altered
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, suggestion
+from dosna_like.base.geometry import Dimension, Geometry, check_fits, from_dimensions
+from dosna_like.base.grid import Array, Region, Tiling
 from dosna_like.formats import ome_zarr
 from dosna_like.formats.zarr import nodes
 from dosna_like.formats.zarr.catalog import Catalog

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dosna_like._base.grid import Array
+from dosna_like.base.grid import Array
 from dosna_like.io.coherence.moments import PATIENCE, Moment
 from dosna_like.io.coherence.mounts import is_remote
 from dosna_like.io.coherence.names import GONE, exists, forget_absence, renew_names

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from dosna_like._base.grid import portion
+from dosna_like.base.grid import portion
 from dosna_like.io.coherence.descriptors import open_current
 from dosna_like.io.coherence.mounts import PAGE
 from dosna_like.io.descriptor import Descriptor

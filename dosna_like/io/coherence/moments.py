@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import NamedTuple
 
-from dosna_like._system.threads import in_worker
+from dosna_like.base.threads import in_worker
 
 PATIENCE = 1.0
 """Seconds for which an answer of the server holds, unless one of the moments below comes first."""

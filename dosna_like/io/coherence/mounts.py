@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from dosna_like._base.grid import KIB
+from dosna_like.base.grid import KIB
 
 PAGE = 64 * KIB
 """The largest unit in which a client writes back. Two hosts never write to the same one without a lock."""

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from dosna_like._base.copying import altered
-from dosna_like._system.threads import overlapped
+from dosna_like.base.copying import altered
+from dosna_like.base.threads import overlapped
 from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
 from dosna_like.io.s3.client import Client, Refusal, client_for
 from dosna_like.io.urls import check_local, is_s3, refuse_keys

@@ -2,7 +2,7 @@
 
 import threading
 
-from dosna_like._system.threads import for_each
+from dosna_like.base.threads import for_each
 
 
 def test_all_is_done_and_no_thread_stays_when_the_system_refuses_more(monkeypatch):

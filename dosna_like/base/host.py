@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dosna_like._base.grid import MIB
-from dosna_like._system import launcher
+from dosna_like.base import launcher
+from dosna_like.base.grid import MIB
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

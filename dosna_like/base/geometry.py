@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._base.grid import Array, Shape
+from dosna_like.base.grid import Array, Shape
 
 GEOMETRY_ATTR = "dosna_like_geometry"
 """The attribute in which a geometry is stored, as JSON. It is hidden from users."""

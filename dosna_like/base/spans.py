@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dosna_like._base.grid import KIB, MIB, Array, Region, Shape, extent
+from dosna_like.base.grid import KIB, MIB, Array, Region, Shape, extent
 
 Transfer: TypeAlias = Callable[[int, Array], None]
 """Moves a buffer of bytes from or to a byte offset."""

@@ -1,6 +1,7 @@
 """Noticing the values that a conversion to another type loses, and telling the user once."""
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,37 +9,54 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._base.errors import warn
-from dosna_like._base.grid import Array
+from dosna_like.base.errors import warn
+from dosna_like.base.grid import Array
+
+_lost = contextvars.ContextVar[dict[str, str]]("lost")
+"""An example for each kind of loss in the present call. Its threads inherit it."""
 
 
-class Losses:
-    """What the conversions of one call have lost. Any thread may add to it."""
+@contextlib.contextmanager
+def noting_losses() -> Iterator[None]:
+    """Around one call, which then gives `warn_of_losses`."""
+    token = _lost.set({})
+    try:
+        yield
+    finally:
+        _lost.reset(token)
 
-    def __init__(self) -> None:
-        self._found: dict[str, str] = {}
-        """An example for each kind of loss. The kind is a sentence, with {} for the example."""
 
-    def add(self, kind: str, example: object = None) -> None:
-        self._found.setdefault(kind, "" if example is None else f"{example!r:.40}")
+def note_loss(kind: str, example: object = None) -> None:
+    """The kind is a sentence, with {} for the example."""
+    _lost.get().setdefault(kind, "" if example is None else f"{example!r:.40}")
 
-    def converted(self, values: Array, dtype: np.dtype[Any]) -> Array:
-        """`values.astype(dtype)`, without the warnings that NumPy would give for each block."""
-        if values.dtype.kind == dtype.kind == "f":  # The processor notices an overflow, at no cost.
-            with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-                return values.astype(dtype)
-        for kind, example in losses_of(values, dtype):
-            self.add(kind, example)
-        with np.errstate(all="ignore"):
-            return (values.real if dtype.kind in "iuf" else values).astype(dtype)
 
-    def warn(self, call: str, share: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
-        """With `share`, it is collective: every rank gives the same warning, if any has lost a value."""
-        found = {kind: example for own in reversed(share(self._found)) for kind, example in own.items()}
-        self._found = {}
-        if found:
-            told = (kind.replace("{}", example) for kind, example in sorted(found.items()))
-            warn(f"{call} changed values in converting them. {' '.join(told)}")
+def note_losses(values: Array, dtype: np.dtype[Any]) -> bool:
+    """Those of a conversion. Returns whether there are any."""
+    for kind, example in (found := list(losses_of(values, dtype))):
+        note_loss(kind, example)
+    return bool(found)
+
+
+def warn_of_losses(call: str, share: Callable[[Any], list[Any]] = lambda own: [own]) -> None:
+    """With `share`, it is collective: every rank gives the same warning, if any has lost a value."""
+    found = {kind: example for own in reversed(share(_lost.get())) for kind, example in own.items()}
+    _lost.get().clear()
+    if found:
+        told = (kind.replace("{}", example) for kind, example in sorted(found.items()))
+        warn(f"{call} changed values in converting them. {' '.join(told)}")
+
+
+def as_type(values: Array, dtype: np.dtype[Any]) -> Array:
+    """`values.astype(dtype, copy=False)`. It notes what it loses, where NumPy would warn for each block."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype.kind == dtype.kind == "f":  # The processor notices an overflow, at no cost.
+        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return values.astype(dtype)
+    note_losses(values, dtype)
+    with np.errstate(all="ignore"):
+        return (values.real if dtype.kind in "iuf" else values).astype(dtype)
 
 
 def losses_of(values: Array, dtype: np.dtype[Any]) -> Iterator[tuple[str, object]]:
@@ -109,7 +127,8 @@ def from_python(data: Any, dtype: DTypeLike | None) -> Array:
     if not any(losses_of(given, converted.dtype)):
         return converted
     # NumPy makes floats of a mix of large and small integers, and those floats may not fit.
-    return given if Losses().converted(given, converted.dtype).tobytes() == converted.tobytes() else converted
+    with noting_losses():
+        return given if as_type(given, converted.dtype).tobytes() == converted.tobytes() else converted
 
 
 def converted_with_warning(data: Any, dtype: np.dtype[Any], call: str) -> Array:
@@ -118,9 +137,9 @@ def converted_with_warning(data: Any, dtype: np.dtype[Any], call: str) -> Array:
         return data
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; pass array.filled(value) instead")
-    losses = Losses()
-    values = losses.converted(np.asarray(data) if hasattr(data, "shape") else from_python(data, dtype), dtype)
-    losses.warn(call)
+    with noting_losses():
+        values = as_type(np.asarray(data) if hasattr(data, "shape") else from_python(data, dtype), dtype)
+        warn_of_losses(call)
     return values
 
 

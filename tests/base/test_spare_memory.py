@@ -8,7 +8,7 @@ import scipy.ndimage
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._graph import blocks
-from dosna_like._system import spare_memory
+from dosna_like.base import spare_memory
 from dosna_like.ndimage._separable import Separable
 
 FLOAT = np.dtype("f4")

@@ -1,1 +1,0 @@
-"""What every layer uses: errors, regions and tilings, and the geometry of axes."""

@@ -1,1 +1,0 @@
-"""What the host offers: cores, memory and threads."""
