@@ -94,6 +94,10 @@ class Source(ABC):
         """The whole array, if it is addressable memory. The core copies what it hands to users."""
         return None
 
+    def as_tiles(self) -> tuple[Array | None, Shape]:
+        """As `as_array`, but as full-size tiles that follow each other in C order; and the tiles' shape."""
+        return self.as_array(), self.layout.shape
+
     def peek(self, region: Region) -> Array:
         """A region that the caller will not change or keep, so it may be a view."""
         if (array := self.as_array()) is not None:

@@ -16,7 +16,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from dosna_like._graph.arrays import Tiled
 from dosna_like.base.copying import altered
 from dosna_like.base.grid import KIB, Array, Region, Shape, Tiling, at, copy_masked, portion, size_text
 from dosna_like.base.host import SHARED_FOLDER, host_memory
@@ -96,7 +95,7 @@ class PlainVolume(_MappedVolume):
         self._array = _zeros(layout.shape, layout.dtype, ranks)
 
 
-class TiledVolume(_MappedVolume, Tiled):
+class TiledVolume(_MappedVolume):
     """Each chunk in one piece. In a plain array, its short rows would each wait for memory."""
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:

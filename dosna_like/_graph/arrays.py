@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,14 +14,6 @@ from dosna_like._graph.layouts import found_layout
 from dosna_like.base.grid import Array, Region, Shape, at, contains, relative
 from dosna_like.io.files import Folder, origin_of_file
 from dosna_like.storage import Layout, Source
-
-
-class Tiled(ABC):
-    """A capability of sources whose cells may be addressable memory, though not as one plain array."""
-
-    @abstractmethod
-    def as_tiles(self) -> tuple[Array | None, Shape]:
-        """All cells as full-size tiles that follow each other in C order, or None; and the tiles' shape."""
 
 
 class Windowed(Source):

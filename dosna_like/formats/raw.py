@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._graph.arrays import Tiled
 from dosna_like._graph.chunked import Cached, ChunkCache, shared_cache
 from dosna_like._indexing.read import CellTaking
 from dosna_like._indexing.rows import RowTaking
@@ -24,7 +23,7 @@ _IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
 _PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
 
 
-class RawSource(Source, Tiled, Cached, CellTaking, RowTaking):
+class RawSource(Source, Cached, CellTaking, RowTaking):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:

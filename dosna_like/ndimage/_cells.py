@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._graph.arrays import Tiled, Windowed
+from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.halo import source_index
 from dosna_like.base.grid import Array, Region, Shape, contains, grid_shape, stretches
 from dosna_like.base.spans import c_strides
@@ -102,7 +102,7 @@ def in_place(source: Source, needed: Region) -> tuple[Array, Tiles] | None:
     """The source's own memory, flat, if the kernel can read its type and its runs can fill vectors."""
     reader, corner = source.pinned(), tuple[int, ...]()
     shape, dtype = reader.layout.shape, reader.layout.dtype
-    array, tile = reader.as_tiles() if isinstance(reader, Tiled) else (reader.as_array(), shape)
+    array, tile = reader.as_tiles()
     if isinstance(reader, Windowed) and contains(reader.box, needed):
         array, corner = reader.buffer, tuple(part.start for part in reader.box)
         shape = tile = array.shape
