@@ -1,25 +1,24 @@
-"""Contents whose columns come from other contents, or are computed from those."""
+"""Contents whose columns come from other contents, or from formulas and users' functions of those."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dosna_like._comm.wire import describe
 from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._table.columns import ReadCost, together
-from dosna_like._table.contents import Contents, held_by, split, subdivided, text_source, unsorted
+from dosna_like._table.contents import Contents, ReadCost, read_pieces, subdivided, together
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.formats.conversions import converted
-from dosna_like._table.functions import LazyColumns, check_row_by_row
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, concatenate, copied
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, copied
+from dosna_like.base.errors import NoColumnError, suggestion
 from dosna_like.base.grid import Array
-from dosna_like.base.threads import in_order, in_worker
-from dosna_like.storage import Source
+from dosna_like.base.threads import in_worker
 
 _TRIAL_ROWS = 64
+_REPEATS = 8  # A function that draws random numbers differs in one of so many calls.
 _MOST_NESTED = 16  # Columns that are being computed within each other.
 
 
@@ -34,6 +33,32 @@ class Taken(NamedTuple):
         return self.contents.depth
 
 
+class LazyColumns(Mapping[str, Values]):
+    """Each is read when it is asked for. `used` names those."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Values]) -> None:
+        self._names, self._read = names, read
+        self.used: dict[str, None] = {}
+
+    def __getitem__(self, name: str) -> Values:
+        if name not in self._names:
+            raise NoColumnError(f"the table has no column {name!r}{suggestion(name, self._names)}")
+        self.used[name] = None
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def at(self, rows: Array) -> "LazyColumns":
+        return LazyColumns(self, lambda name: self[name][rows])
+
+
 class Computed:
     """A column that a formula or a user's function makes of those in `scope`.
 
@@ -42,12 +67,13 @@ class Computed:
 
     def __init__(self, name: str, rule: Callable[..., Any], scope: "Scope", trial: Rows) -> None:
         self.name, self.rule, self._trial = name, rule, trial
-        self._scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
-        self._inputs = self.scope if isinstance(rule, Formula) else None
-        before = [each for each in self._scope.values() if isinstance(each, Computed)]
+        self.scope = {each: scope[each] for each in rule.names} if isinstance(rule, Formula) else dict(scope)
+        """The columns that it may read."""
+        self._inputs = list(self.scope.values()) if isinstance(rule, Formula) else None
+        before = [each for each in self.scope.values() if isinstance(each, Computed)]
         self.level: int = 1 + max((each.level for each in before), default=0)
         """It is higher than that of any column in its scope."""
-        self.depth: int = max((each.depth for each in self._scope.values()), default=0)
+        self.depth: int = max((each.depth for each in self.scope.values()), default=0)
         """That of the deepest contents that it may read."""
 
     @property
@@ -57,36 +83,29 @@ class Computed:
             self.compute(Block(self._trial, 1))
         return self._inputs or []
 
-    @property
-    def scope(self) -> list["Definition"]:
-        """The columns that it may read."""
-        return list(self._scope.values())
-
     def compute(self, block: "Block") -> Values:
         count = len(block.rows)
         if isinstance(self.rule, Formula):
-            result = self.rule(block.columns(self._scope))
+            result = self.rule(block.columns(self.scope))
             return result if isinstance(result, Ragged) or np.ndim(result) else np.full(count, result)
         if not count and len(self._trial):  # A function need not expect a block without rows.
             return self.compute(Block(self._trial, 1))[:0]
-        result = self._call(count, columns := block.columns(self._scope))
+        result = self._call(count, columns := block.columns(self.scope))
         # Within the trial of a later column, the function has its own trial too.
         if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
-            inputs, call = [self._scope[name] for name in columns.used], functools.partial(self._call, count)
+            inputs, call = [self.scope[name] for name in columns.used], functools.partial(self._call, count)
             check_row_by_row(f"the function for {self.name!r}", call, columns, result)
             self._inputs = inputs
         return result
 
     def _call(self, count: int, columns: Mapping[str, Values]) -> Values:
-        found = list(converted(self.name, self.rule(columns)))
+        what, found = f"the function for {self.name!r}", list(converted(self.name, self.rule(columns)))
         if len(found) != 1 or found[0].name != self.name:
-            raise TypeError(f"the function for {self.name!r} must return one column, not a table or records")
+            raise TypeError(f"{what} must return one column, not a table or records")
         result = found[0].values if isinstance(found[0].values, Ragged) else np.asarray(found[0].values)
         if getattr(result, "ndim", 1) == 0 or len(result) != count:
             given = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
-            raise ValueError(
-                f"the function for {self.name!r} must return a row for each of {count}, not {given}"
-            )
+            raise ValueError(f"{what} must return a row for each of {count}, not {given}")
         return result
 
 
@@ -94,20 +113,16 @@ Definition: TypeAlias = Taken | Computed
 Scope: TypeAlias = Mapping[str, Definition]
 
 
-def _reached(
-    wanted: Iterable[Definition], onward: Callable[[Computed], list[Definition]]
-) -> list[Definition]:
+def _made_of(wanted: Iterable[Definition], *, possibly: bool = False) -> list[Definition]:
+    """These columns, and all that they are known to read, or `possibly` read."""
     found = dict.fromkeys(wanted)
     pending = list(found)
     for column in pending:
-        new = [each for each in onward(column) if each not in found] if isinstance(column, Computed) else []
-        found |= dict.fromkeys(new)
-        pending += new
+        if isinstance(column, Computed):
+            inputs = column.scope.values() if possibly else column.inputs
+            pending += [each for each in inputs if each not in found]
+            found |= dict.fromkeys(inputs)
     return list(found)
-
-
-def _made_of(wanted: Iterable[Definition]) -> list[Definition]:
-    return _reached(wanted, lambda computed: computed.inputs)
 
 
 def _stored(columns: Iterable[Definition]) -> dict[Contents, list[str]]:
@@ -142,9 +157,8 @@ class Block:
     def fetch(self, wanted: Sequence[Definition]) -> None:
         """Read what these are made of, together. The steps in between are dropped once they are used."""
         columns = _made_of(wanted)
-        self._uses.update(
-            [*wanted, *(x for each in columns if isinstance(each, Computed) for x in each.inputs)]
-        )
+        inputs = [x for each in columns if isinstance(each, Computed) for x in each.inputs]
+        self._uses.update([*wanted, *inputs])
         self._read(columns)
 
     def _read(self, columns: Iterable[Definition]) -> None:
@@ -189,6 +203,39 @@ def trial_rows(rows: Rows) -> Rows:
     return np.sort(np.partition(rows, _TRIAL_ROWS)[:_TRIAL_ROWS])
 
 
+def check_row_by_row(
+    what: str, call: Callable[[LazyColumns], Values], columns: LazyColumns, found: Values
+) -> None:
+    """`found` is `call(columns)`. Its second half must not change when the rows before it are replaced.
+
+    The number of rows stays, since libraries may round differently for another.
+    """
+    rows, half = np.arange(len(found)), len(found) // 2
+    both = columns.at(rows), columns.at(np.where(rows < half, len(rows) - 1, rows))
+    try:
+        if not half or _alike(found[half:], (other := call(both[1]))[half:]):
+            return
+        if not all(_alike(call(both[0]), found) and _alike(call(both[1]), other) for _ in range(_REPEATS)):
+            return
+    except Exception:  # It may not expect the same row twice, and shows its own errors on the real blocks.
+        return
+    raise ValueError(
+        f"{what} gives a row another result when other rows change, but it gets only a block of rows at a "
+        "time; compute what depends on several rows beforehand, such as table['x'].mean()"
+    )
+
+
+def _alike(a: Values, b: Values) -> bool:
+    if isinstance(a, Ragged):
+        return isinstance(b, Ragged) and _alike(a.lengths, b.lengths) and _alike(a.values, b.values)
+    if isinstance(b, Ragged) or a.shape != b.shape:
+        return False
+    if a.dtype.kind in "fc":
+        rounding = 16 * np.finfo(a.dtype).eps * abs(a[np.isfinite(a)]).max(initial=0)
+        return np.allclose(a, b, 1e-6, rounding, equal_nan=True)
+    return bool(((a == b) | (a != a)).all())  # NaT differs from itself.
+
+
 def scope_of(contents: Contents, names: Sequence[str]) -> dict[str, Definition]:
     if isinstance(contents, Combined):
         return {name: contents.columns[name] for name in names}
@@ -205,7 +252,7 @@ class Combined(Contents):
 
     def __getstate__(self) -> dict[str, Any]:
         """Each column is pickled after those in its scope, so that a long chain needs no deep stack."""
-        reached = _reached(self.columns.values(), lambda each: each.scope)
+        reached = _made_of(self.columns.values(), possibly=True)
         chain = sorted((each for each in reached if isinstance(each, Computed)), key=lambda each: each.level)
         return {"_in_order": [self._base, *_stored(reached), *chain]} | vars(self)
 
@@ -216,6 +263,7 @@ class Combined(Contents):
         return max(self._stored(names).items(), key=lambda x: x[0].cost(x[1])[:3], default=(self._base, []))
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        """Many rows are computed in blocks, since the inputs may be far larger than the results."""
         wanted = [self.columns[name] for name in names]
 
         def read_block(own: Rows) -> Columns:
@@ -230,9 +278,8 @@ class Combined(Contents):
         at_once = in_worker.get() or all(isinstance(column, Taken) for column in wanted)
         if at_once or len(rows) <= _TRIAL_ROWS or len(rows) <= self.block_rows(names):
             return read_block(rows)
-        order, pieces = split(rows, self.block_edges(names))  # The inputs may be far larger than the results.
-        found = list(in_order(read_block, [x.rows for x in pieces], self.useful_threads(names, threads)))
-        return {name: unsorted(concatenate([each.pop(name) for each in found]), order) for name in names}
+        threads = self.useful_threads(names, threads)
+        return read_pieces(lambda piece: read_block(piece.rows), rows, self.block_edges(names), threads)
 
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         column = self.columns[name]
@@ -254,15 +301,16 @@ class Combined(Contents):
         column = self.columns[name]
         return column.contents.units(column.name) if isinstance(column, Taken) else ""
 
-    def held(self) -> dict[str, Source]:
+    def dependencies(self) -> Iterator[tuple[str, object]]:
         ordered = dict(sorted(self.columns.items()))
-        columns = {each: n for n, each in enumerate(_reached(ordered.values(), lambda each: each.scope))}
+        columns = {each: n for n, each in enumerate(_made_of(ordered.values(), possibly=True))}
         sources = {each.contents: n for each, n in columns.items() if isinstance(each, Taken)}
         facts: list[object] = [(name, columns[each]) for name, each in ordered.items()]
         for each in columns:
             if isinstance(each, Taken):
                 facts.append((sources[each.contents], each.name))
             else:
-                facts.append((describe(each.rule), [columns[x] for x in each.scope]))
-        found = held_by(dict.fromkeys([self._base, *sources]))
-        return found | {f"the definitions of the columns ({len(found)})": text_source(facts)}
+                facts.append((describe(each.rule), [columns[x] for x in each.scope.values()]))
+        for contents in dict.fromkeys([self._base, *sources]):
+            yield from contents.dependencies()
+        yield "the definitions of the columns", facts

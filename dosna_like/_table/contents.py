@@ -6,22 +6,42 @@ selecting rows, by stacking them, by following a join, or by computing columns.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.columns import ReadCost
+from dosna_like._table import ragged
 from dosna_like._table.ragged import Columns, Rows, Values, as_array, ascends, compose, count_before
 from dosna_like.base.errors import suggestion
 from dosna_like.base.grid import MIB, Array
+from dosna_like.base.threads import in_order
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
+_T = TypeVar("_T")
+
 BLOCK_BYTES = 2 * MIB
 _LARGEST_BLOCK = 128 * MIB
+
+
+class ReadCost(NamedTuple):
+    """What it costs to read some columns."""
+
+    decodes: bool
+    row_bytes: float
+    rows: int
+    """How many rows are best read together."""
+    suits_threads: bool = True
+    """False if they lie in such small pieces that threads would queue for the interpreter."""
+
+
+def together(costs: Sequence[ReadCost]) -> ReadCost:
+    """The costliest column decides all but the size of a row."""
+    costliest = max(costs, default=ReadCost(False, 0, 1))
+    return costliest._replace(row_bytes=sum(cost.row_bytes for cost in costs))
 
 
 class Contents(ABC):
@@ -46,8 +66,18 @@ class Contents(ABC):
         """Empty if the column has none."""
 
     @abstractmethod
-    def held(self) -> dict[str, Source]:
-        """All that the rows depend on, each with its name for a message."""
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        """All that the rows depend on: sources, arrays and plain values, each with its name for a message."""
+
+    def sources(self) -> dict[str, Source]:
+        """The dependencies, in the form in which ranks compare them."""
+        found: dict[str, Source] = {}
+        for label, item in self.dependencies():
+            if not isinstance(item, Source | np.ndarray):
+                item = np.frombuffer(ascii(item).encode(), np.uint8)
+            label = f"{label} ({len(found)})" if label in found else label
+            found[label] = item if isinstance(item, Source) else ArraySource(item)
+        return found
 
     def read_into(self, name: str, rows: Rows, out: Array, threads: int, cache: ChunkCache) -> bool:
         """Fill `out` if the column is stored in its type and row shape. Returns whether it is."""
@@ -107,10 +137,9 @@ class Selected(Contents):
     def units(self, name: str) -> str:
         return self._inner.units(name)
 
-    def held(self) -> dict[str, Source]:
-        rows, found = self._rows, self._inner.held()
-        chosen = np.array([rows.start, rows.stop]) if isinstance(rows, range) else rows
-        return found | {f"the selection of rows ({len(found)})": ArraySource(chosen)}
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        yield from self._inner.dependencies()
+        yield "the selection of rows", self._rows
 
 
 class Piece(NamedTuple):
@@ -147,22 +176,17 @@ def unsorted(values: Values, order: Array | None) -> Values:
     return values if order is None else values[order.argsort()]
 
 
+def read_pieces(read: Callable[[Piece], Columns], rows: Rows, edges: Array, threads: int) -> Columns:
+    """Read one or more rows, a piece between two edges at a time."""
+    order, pieces = split(rows, edges)
+    found = list(in_order(read, pieces, threads))
+    names = list(found[0])
+    return {name: unsorted(ragged.concatenate([each.pop(name) for each in found]), order) for name in names}
+
+
 def subdivided(edges: Sequence[int] | Array, step: int) -> Array:
     """Edges of blocks, with more between them so that none is longer than `step`."""
     return np.concatenate([*(np.arange(*span, step) for span in itertools.pairwise(edges)), edges[-1:]])
-
-
-def text_source(facts: object) -> Source:
-    """Facts that ranks must agree on, in the form that `held` gives."""
-    return ArraySource(np.frombuffer(ascii(facts).encode(), np.uint8))
-
-
-def held_by(several: Iterable[Contents]) -> dict[str, Source]:
-    """What all of them depend on. Labels that they share are told apart."""
-    found: dict[str, Source] = {}
-    for label, source in (item for contents in several for item in contents.held().items()):
-        found[f"{label} ({len(found)})" if label in found else label] = source
-    return found
 
 
 def common_length(lengths: Mapping[str, int], place: str) -> int:
@@ -174,3 +198,12 @@ def common_length(lengths: Mapping[str, int], place: str) -> int:
                 f"and {name!r} has {length}"
             )
     return lengths.get(first, 0)
+
+
+def distinctly(columns: Iterable[tuple[str, _T]]) -> dict[str, _T]:
+    found: dict[str, _T] = {}
+    for name, column in columns:
+        if name in found:
+            raise ValueError(f"two columns would both be named {name!r}")
+        found[name] = column
+    return found

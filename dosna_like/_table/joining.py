@@ -5,16 +5,14 @@ import functools
 import itertools
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table import ragged
-from dosna_like._table.columns import ReadCost
-from dosna_like._table.contents import Contents, split, subdivided
+from dosna_like._table.contents import Contents, ReadCost, split, subdivided
 from dosna_like._table.formats.hdf5 import FilePart, Opener, absolute
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_index, kind_of
 from dosna_like._table.stacking import Stacked
@@ -23,7 +21,6 @@ from dosna_like.base.grid import Array, runs
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.hierarchy import Hierarchy
 from dosna_like.io.files import File
-from dosna_like.storage import Source
 
 _OWN = ("event", "key")
 
@@ -108,8 +105,7 @@ class Hits(Contents):
         self._events = [block.events for block in blocks]
         self._edges = ragged.offsets_of(np.array([len(block.rows) for block in blocks]))
         parts = parts or finder.examples()
-        layouts = list({id(part.columns): part.columns for part in parts}.values())
-        shared = [name for name in layouts[0] if all(name in each for each in layouts)] if parts else []
+        shared = [name for name in parts[0].names if all(name in x.columns for x in parts)] if parts else []
         self._hits = Stacked(parts, shared)
         self._inner = {f"hit.{name}" if name in _OWN else name: name for name in shared}
         self.length, self.names = len(self._rows), [*self._inner, *_OWN]
@@ -125,10 +121,11 @@ class Hits(Contents):
         empty = "" if self.length else " (no event points to a chosen table, so there is no hit)"
         return empty + super().hint(name, names)
 
-    def held(self) -> dict[str, Source]:
-        pairs = {"the tables of the hits": self._keys.take(self._tables), "the rows of the hits": self._rows}
-        pairs["the events of the hits"] = self._event_numbers
-        return self._hits.held() | {label: ArraySource(array) for label, array in pairs.items()}
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        yield from self._hits.dependencies()
+        yield "the tables of the hits", self._keys.take(self._tables)
+        yield "the rows of the hits", self._rows
+        yield "the events of the hits", self._event_numbers
 
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]

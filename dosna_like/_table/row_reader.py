@@ -5,7 +5,7 @@ import numpy as np
 from dosna_like._execute.identity import values_crc
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.columns import ReadCost
+from dosna_like._table.contents import ReadCost
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, compose
 from dosna_like._table.table import Table
 from dosna_like.base.grid import Array

@@ -1,22 +1,20 @@
 """Contents whose rows lie in several parts: the tables of many files, or tables that were concatenated."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table import ragged
-from dosna_like._table.columns import ReadCost, together
-from dosna_like._table.contents import Contents, Piece, Split, held_by, split, text_source, unsorted
+from dosna_like._table.contents import Contents, Piece, ReadCost, Split, split, together, unsorted
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
 from dosna_like.base.errors import NoColumnError
 from dosna_like.base.grid import KIB, Array, grouped
 from dosna_like.base.threads import for_each
 from dosna_like.formats.hdf5 import metadata
-from dosna_like.storage import Source
 
 _SMALL_PART = 128 * KIB  # With less in a column, threads spend their gain in waiting for the interpreter.
 _FEW_PARTS = 4  # A batch visits so many without noticeable cost.
@@ -38,14 +36,15 @@ class Stacked(Contents):
         self.starts = ragged.offsets_of(np.array([part.length for part in parts], np.int64))
         self.length = int(self.starts[-1])
         self._types: dict[str, _ColumnType] = {}
-        self._grains: dict[str, ReadCost] = {}
+        self._costs: dict[str, ReadCost] = {}
 
-    def held(self) -> dict[str, Source]:
+    def dependencies(self) -> Iterator[tuple[str, object]]:
         """The parts of one file all depend on that file."""
-        found = held_by({part.file or number: part for number, part in enumerate(self.parts)}.values())
-        if len(found) < len(self.parts):
-            found["the groups"] = text_source([part.name for part in self.parts])
-        return found
+        by_file = {part.file or number: part for number, part in enumerate(self.parts)}
+        for part in by_file.values():
+            yield from part.dependencies()
+        if len(by_file) < len(self.parts):
+            yield "the groups", [part.name for part in self.parts]
 
     def hint(self, name: str, names: Sequence[str]) -> str:
         return f" of {self.parts[0].name}{super().hint(name, names)}"
@@ -177,14 +176,11 @@ class Stacked(Contents):
         return values, counts
 
     def cost(self, names: Sequence[str]) -> ReadCost:
-        return together([self._grain(name) for name in names])
-
-    def _grain(self, name: str) -> ReadCost:
-        if name not in self._grains:
+        for name in (name for name in names if name not in self._costs):
             cost = self._type(name).part.cost([name])
             is_large = self.length * cost.row_bytes >= _SMALL_PART * len(self.parts)
-            self._grains[name] = cost._replace(suits_threads=cost.suits_threads and is_large)
-        return self._grains[name]
+            self._costs[name] = cost._replace(suits_threads=cost.suits_threads and is_large)
+        return together([self._costs[name] for name in names])
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         steps, (owners, own_rows) = self._chunk_rows(names, range(len(self.parts))), self._located(rows)

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import h5py
 import numpy as np
@@ -15,18 +15,9 @@ from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.derived import demands, graph
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing import read_region, take_rows
-from dosna_like._table.columns import Column, ReadCost, together
-from dosna_like._table.contents import Contents, common_length, split, unsorted
-from dosna_like._table.ragged import (
-    Columns,
-    Ragged,
-    Rows,
-    Values,
-    concatenate,
-    offsets_of,
-    spanned,
-    unchecked,
-)
+from dosna_like._table import contents, ragged
+from dosna_like._table.contents import Contents, ReadCost, common_length, distinctly, together
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, offsets_of, spanned, unchecked
 from dosna_like._table.row_cache import kept_whole
 from dosna_like._table.text import without_padding
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
@@ -40,6 +31,28 @@ _T = TypeVar("_T")
 
 _SMALL_CHUNK = 8 * KIB  # A smaller one is decoded sooner than the interpreter passes to another thread.
 _RECORDS_AT_ONCE = 64 * MIB
+
+
+class Column(NamedTuple):
+    """It only names its arrays, so all tables of one layout share it."""
+
+    key: str
+    """The array that has an entry for each row."""
+    field: tuple[str, ...] = ()
+    """The member that is meant, perhaps a nested one, if that array has a compound type."""
+    values: "Column | None" = None
+    """What the rows of a ragged column consist of. The array `key` then holds where each row ends."""
+    extents: bool = False
+    """True if it holds the `first` value of each row and their number `N` instead, as in larcv3."""
+    refusal: str = ""
+    """Why the column, though it is listed, cannot be read."""
+
+    @property
+    def values_key(self) -> str | None:
+        """The array that holds this column's values and no others."""
+        if self.values:
+            return self.values.values_key
+        return None if self.field or self.refusal else self.key
 
 
 class StoredColumns(Contents):
@@ -90,16 +103,16 @@ class StoredColumns(Contents):
         return True
 
     def cost(self, names: Sequence[str]) -> ReadCost:
-        return together([self._grain(self._column(name)) for name in names])
+        return together([self._column_cost(self._column(name)) for name in names])
 
-    def _grain(self, column: Column) -> ReadCost:
+    def _column_cost(self, column: Column) -> ReadCost:
         source = self.source(column.key)
         layout, decodes = source.layout, source.decodes
         row_bytes: float = math.prod(layout.shape[1:]) * layout.dtype.itemsize
         rows = layout.chunks[0]
         if column.values:
             mean = self.length_of(column.values) / max(1, self.length_of(column))
-            inner = self._grain(column.values)
+            inner = self._column_cost(column.values)
             decodes, row_bytes = decodes or inner.decodes, row_bytes + mean * inner.row_bytes
             # Rows straddle the chunks of their values. Over four chunks, that wastes at most a quarter.
             rows = math.ceil(4 * inner.rows / mean) if mean else rows
@@ -159,15 +172,15 @@ class _Reading:
         if len(rows) <= (step := max(1, _RECORDS_AT_ONCE // layout.dtype.itemsize)):
             return picked(self._once(column.key, rows, lambda: self.rows_of(column.key, rows)))
         # The records may be far larger than the field, so they pass through in ascending batches.
-        order, (piece,) = split(rows, np.array([0, layout.shape[0]]))
+        order, (piece,) = contents.split(rows, np.array([0, layout.shape[0]]))
         batches = (piece.rows[start : start + step] for start in range(0, len(rows), step))
-        return unsorted(concatenate([picked(self.rows_of(column.key, own)) for own in batches]), order)
+        values = ragged.concatenate([picked(self.rows_of(column.key, own)) for own in batches])
+        return contents.unsorted(values, order)
 
     def _spans(self, column: Column, values: Column, rows: Rows) -> tuple[Rows, Array]:
         starts, stops = (self._extents if column.extents else self._ends)(column.key, rows)
-        if len(rows) and (
-            starts.min() < 0 or stops.max() > self._part.length_of(values) or (stops < starts).any()
-        ):
+        count = self._part.length_of(values)
+        if len(rows) and (starts.min() < 0 or stops.max() > count or (stops < starts).any()):
             raise CorruptDataError(
                 f"in {self._part.name}, {column.key} points outside {values.key}, or runs backwards"
             )
@@ -197,15 +210,23 @@ def _unpacked(values: Array) -> Values:
     return unchecked(np.concatenate([np.empty(0, base), *values[lengths > 0]]), offsets_of(lengths))
 
 
-class GivenColumns(StoredColumns):
-    """Datasets, arrays and Ragged. `units` has those of the columns that cannot tell their own."""
+class GivenColumn(NamedTuple):
+    """A user's column, as an array, a dataset or a Ragged."""
 
-    def __init__(self, given: Mapping[str, Any], units: Mapping[str, str]) -> None:
+    name: str
+    values: Any
+    units: str = ""
+
+
+class GivenColumns(StoredColumns):
+    """Datasets, arrays and Ragged."""
+
+    def __init__(self, given: Sequence[GivenColumn]) -> None:
         self._slots: dict[str, Slot] = {}
-        self._units = units
-        self.columns = {name: self._hold(name, data) for name, data in given.items()}
+        self._units = distinctly((column.name, column.units) for column in given)
+        self.columns = {column.name: self._hold(column.name, column.values) for column in given}
         lengths = {name: self.length_of(column) for name, column in self.columns.items()}
-        self.length, self.names = common_length(lengths, self.name), list(given)
+        self.length, self.names = common_length(lengths, self.name), list(lengths)
 
     def _hold(self, name: str, data: Any, depth: int = 0) -> Column:
         key = repr(name) + (f", at depth {depth}" if depth else "")
@@ -221,10 +242,10 @@ class GivenColumns(StoredColumns):
         return self._slots[key].get()
 
     def units(self, name: str) -> str:
-        return self._units.get(name) or units_of(self.source(self.columns[name].values_key or ""))
+        return self._units[name] or units_of(self.source(self.columns[name].values_key or ""))
 
-    def held(self) -> dict[str, Source]:
-        return {key: self.source(key) for key in sorted(self._slots)}
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        return ((key, self.source(key)) for key in sorted(self._slots))
 
 
 def units_of(source: Source) -> str:
@@ -249,12 +270,8 @@ def column_slot(data: Any) -> Slot:
 def _reduces_over_rows(source: Source) -> bool:
     """Whether its first and last row need the same part of a reduction."""
     shape = source.layout.shape
-    if (
-        not shape
-        or shape[0] < 2
-        or not all(shape)
-        or not any(isinstance(x, AlongAxes) for x in graph(source))
-    ):
+    has_rows = bool(shape) and shape[0] > 1 and all(shape)
+    if not has_rows or not any(isinstance(node, AlongAxes) for node in graph(source)):
         return False
     first, last = (demands(source, (slice(row, row + 1), *whole(shape[1:]))) for row in (0, shape[0] - 1))
     pairs = zip(first, last, strict=True)

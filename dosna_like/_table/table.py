@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +17,9 @@ from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._table import histograms, ragged, scanning
 from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
-from dosna_like._table.contents import Contents, Selected, common_length
-from dosna_like._table.cuts.formula import Formula
-from dosna_like._table.cuts.variables import comparable_form, is_constant
-from dosna_like._table.formats import arrow, conversions
+from dosna_like._table.contents import Contents, Selected, common_length, distinctly
+from dosna_like._table.cuts.formula import Formula, comparable_form, is_constant
+from dosna_like._table.formats import conversions
 from dosna_like._table.formats.files import file_writer, open_files
 from dosna_like._table.joining import HitFinder, Hits, by_file
 from dosna_like._table.ragged import Rows
@@ -33,7 +32,6 @@ from dosna_like.base.threads import in_order
 from dosna_like.formats import paths
 from dosna_like.io.coherence import new_read
 
-_T = TypeVar("_T")
 _Rule = str | Callable[[Mapping[str, Any]], Any]
 _DEEPEST = 64  # Each level takes about ten frames of Python's stack.
 
@@ -59,11 +57,11 @@ class Table:
 
     def __init__(self, columns: Any, *, comm: Any = None) -> None:
         if (foreign := conversions.foreign_table(columns)) is not None:
-            self._begin(_given(foreign), Context(comm))
+            self._begin(GivenColumns(foreign), Context(comm))
             return
         given = _named(columns)
         files = (_files_of_all([table]) for table in given.values() if isinstance(table, Table))
-        self._begin(_contents_of(given), _context(given, comm), next(filter(None, files), None))
+        self._begin(_contents_of(given), context_of(given, comm), next(filter(None, files), None))
 
     def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> None:
         self._contents, self._context, self._names = _readable(contents), context, contents.names
@@ -217,20 +215,16 @@ class Table:
 
             table.with_columns(ratio="amplitude / energy", first="geds.t0[0]", dsp=other_tier)
         """
-        table = self
+        table, rows = self, range(len(self))
         for name, given in (_named({} if mapping is None else mapping) | _named(columns)).items():
             if isinstance(given, str) or is_constant(given) or callable(given):
                 new = {name: table._defined(name, given)}
             else:
                 added = _contents_of({name: given})
-                if added.length != len(self):
-                    raise ValueError(
-                        f"column {name!r} has {added.length} rows, but the table has {len(self)}"
-                    )
+                if (length := added.length) != len(self):
+                    raise ValueError(f"column {name!r} has {length} rows, but the table has {len(self)}")
                 new = scope_of(added, added.names)
-                table = altered(
-                    table, _contents=table._renumbered(), _rows=range(len(self)), _numbers=self._entries
-                )
+                table = altered(table, _contents=table._renumbered(), _rows=rows, _numbers=self._entries)
             table = table._showing(table._scope() | new)
         return table
 
@@ -255,7 +249,7 @@ class Table:
         if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
             raise TypeError(f"rename needs a mapping of old names to new ones, not {mapping!r:.60}")
         self._check_columns(mapping)
-        return self._showing(_distinctly((mapping.get(old, old), own) for old, own in self._scope().items()))
+        return self._showing(distinctly((mapping.get(old, old), own) for old, own in self._scope().items()))
 
     def where(self, cut: _Rule, variables: Mapping[str, Any] | None = None) -> "Table":
         """A lazy table of the rows that pass a cut. Collective; every rank gets all of them.
@@ -347,7 +341,7 @@ class Table:
 
     def to_arrow(self) -> Any:
         """Every column, read into a `pyarrow.Table` whose fields have the units as metadata. Independent."""
-        return arrow.to_table(arrow.pyarrow("to_arrow"), self.read(), self.units)
+        return conversions.to_arrow(self.read(), self.units)
 
     def to_awkward(self) -> Any:
         """Every column, read into an Awkward record array, with the units as parameters. Independent.
@@ -375,9 +369,8 @@ class Table:
             self._check_same(job, 'a table with comm="self" and a file for each rank')
             write = file_writer(os.fspath(path), group, compression)
             with new_file(job.group, os.fspath(path), overwrite) as draft:
-                job.group.first(
-                    lambda: write(draft, self._blocks(), dict.fromkeys(self._names, "") | self.units)
-                )
+                no_units = dict.fromkeys(self._names, "")
+                job.group.first(lambda: write(draft, self._blocks(), no_units | self.units))
 
     def _blocks(self) -> Iterator[dict[str, Any]]:
         """At least one."""
@@ -398,7 +391,7 @@ class Table:
     def _check_same(self, job: Job, remedy: str = 'a table with comm="self"') -> None:
         """Collective."""
         if job.group.size > 1:
-            check_same(job, "columns", self._contents.held(), f"use the same on all, or {remedy}")
+            check_same(job, "columns", self._contents.sources(), f"use the same on all, or {remedy}")
 
     def _identity(self) -> str:
         files = f" in files {describe(np.array(self.files, str))}" if self.files else ""
@@ -435,36 +428,24 @@ def _named(columns: Any) -> dict[str, Any]:
     return {name: Table(value) if isinstance(value, Mapping) else value for name, value in given.items()}
 
 
-def _given(columns: Sequence[conversions.Converted]) -> GivenColumns:
-    values = _distinctly((column.name, column.values) for column in columns)
-    return GivenColumns(values, {column.name: column.units for column in columns})
-
-
 def _contents_of(given: Mapping[str, Any]) -> Contents:
     tables = {name: value for name, value in given.items() if isinstance(value, Table)}
     groups = {name: list(conversions.converted(name, x)) for name, x in given.items() if name not in tables}
-    held = _given([column for own in groups.values() for column in own])
+    arrays = GivenColumns([column for own in groups.values() for column in own])
     if not tables:
-        return held
-    lengths = dict.fromkeys(held.names[:1], held.length) | {name: len(own) for name, own in tables.items()}
-    held.length = common_length(lengths, held.name)
+        return arrays
+    lengths = dict.fromkeys(arrays.names[:1], arrays.length) | {
+        name: len(own) for name, own in tables.items()
+    }
+    arrays.length = common_length(lengths, arrays.name)
     columns: list[tuple[str, Definition]] = []
     for name in given:
         if name in tables:
             inner = scope_of(tables[name]._renumbered(), tables[name]._names)
             columns += ((f"{name}.{own}", column) for own, column in inner.items())
         else:
-            columns += scope_of(held, [each.name for each in groups[name]]).items()
-    return Combined(held, _distinctly(columns))
-
-
-def _distinctly(columns: Iterable[tuple[str, _T]]) -> dict[str, _T]:
-    found: dict[str, _T] = {}
-    for name, column in columns:
-        if name in found:
-            raise ValueError(f"two columns would both be named {name!r}")
-        found[name] = column
-    return found
+            columns += scope_of(arrays, [each.name for each in groups[name]]).items()
+    return Combined(arrays, distinctly(columns))
 
 
 def _files_of_all(tables: Sequence[Table]) -> _Files | None:
@@ -485,7 +466,7 @@ def as_mapping(columns: Any) -> dict[str, Any]:
     return dict(columns)
 
 
-def _context(columns: Mapping[str, Any], comm: Any) -> Context:
+def context_of(columns: Mapping[str, Any], comm: Any) -> Context:
     """Without `comm`, a table works on the ranks of its first dataset or table."""
     first = next((data._context for data in columns.values() if isinstance(data, Expression | Table)), None)
     if first is None:

@@ -31,9 +31,8 @@ def encoded(value: Any) -> Any:
         return value.encode()
     if value.dtype.kind == "U":
         return np.strings.encode(value)
-    return np.frompyfunc(lambda each: each.encode() if isinstance(each, str) else each, 1, 1)(
-        value.astype(object)
-    )
+    encode = np.frompyfunc(lambda each: each.encode() if isinstance(each, str) else each, 1, 1)
+    return encode(value.astype(object))
 
 
 def comparable(a: Any, b: Any) -> tuple[Any, Any]:

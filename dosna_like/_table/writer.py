@@ -5,7 +5,7 @@ import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from dosna_like._comm import ALONE
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
-from dosna_like._execute.job import Job
 from dosna_like._table.formats import lh5
 from dosna_like._table.formats.files import file_writer
 from dosna_like._table.ragged import Columns, Values, kind_of
@@ -21,6 +20,15 @@ from dosna_like._table.table import Table
 from dosna_like.io import coherence
 
 _INDEX = "index"
+
+
+class _Form(NamedTuple):
+    """What a batch shows of the table."""
+
+    empty: Columns
+    """Its columns, without their rows."""
+    has_rows: bool = False
+    has_index: bool = False
 
 
 class TableWriter:
@@ -50,9 +58,7 @@ class TableWriter:
         self._part: lh5.TableFile | None = None
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._failure: BaseException | None = None
-        self._names: list[str] = []
-        self._kinds: Any = None
-        self._empty: Columns = {}
+        self._form = _Form({})
 
     def __enter__(self) -> Self:
         self._block = self._writing()
@@ -74,20 +80,20 @@ class TableWriter:
                 "entered the TableWriter's with block, and append them there"
             )
         batch = Table(columns, comm=ALONE)
-        values = {name: lh5.stored_form(column) for name, column in sorted(batch.read().items())}
-        own = {f"column{number}": column for number, column in enumerate(values.values())}
+        values = {name: lh5.stored_form(column) for name, column in batch.read().items()}
+        own = {f"column{number}": values[name] for number, name in enumerate(sorted(values))}
         if index is not None:
             own[_INDEX] = _as_index(index, len(batch))
-        kinds = {name: kind_of(column) for name, column in values.items()}, index is not None
+        form = _Form({name: column[:0] for name, column in values.items()}, len(batch) > 0, index is not None)
         with self._lock:
             if self._part is None:
                 raise ValueError("a TableWriter takes rows only within its with block")
             self._check_whole()
-            if not self._names:
-                self._names = list(lh5.keys_of(batch.columns))
-            if len(batch):  # An empty list has no type of its own.
-                self._kinds = self._kinds or kinds
-                _check_alike(self._kinds, kinds, "an earlier batch", "this one")
+            if not self._form.has_rows:  # An empty list has no type of its own.
+                lh5.check_names(values)
+                self._form = form
+            if form.has_rows:
+                _check_alike(self._form, form, "an earlier batch", "this one")
                 try:
                     self._part.append(own)
                 except BaseException as error:
@@ -95,8 +101,6 @@ class TableWriter:
                     if isinstance(error, OSError) and error.errno:
                         error.filename = self._how[0]
                     raise
-            else:
-                self._empty = values
 
     def _check_whole(self) -> None:
         """A batch that failed halfway has left some of its columns behind."""
@@ -109,8 +113,7 @@ class TableWriter:
     def _writing(self) -> Iterator[None]:
         """Each rank fills a file of its own, and rank 0 then joins those."""
         path, _, _, overwrite = self._how
-        self._names, self._kinds, self._empty = [], None, {}
-        self._pid, self._failure = os.getpid(), None
+        self._form, self._pid, self._failure = _Form({}), os.getpid(), None
         with (
             self._context.collective("TableWriter()", *self._how) as job,
             new_file(job.group, path, overwrite) as draft,
@@ -124,25 +127,23 @@ class TableWriter:
                         self._part = None
                 self._check_whole()
             coherence.flush_path(own)
-            self._join(job, draft, job.group.share((own, self._kinds, self._names, self._empty)))
+            forms = job.group.share(self._form)
+            filled = [rank for rank, form in enumerate(forms) if form.has_rows]
+            for rank in filled:
+                _check_alike(forms[filled[0]], forms[rank], f"rank {filled[0]}", f"rank {rank}")
+            empty = forms[filled[0]].empty if filled else max((form.empty for form in forms), key=len)
+            blocks = _joined([f"{draft}.part{rank}" for rank in filled], list(empty)) if filled else [empty]
+            job.group.first(lambda: self._write(draft, blocks, dict.fromkeys(empty, "")))
 
-    def _join(self, job: Job, draft: str, ranks: list[tuple[str, Any, list[str], Columns]]) -> None:
-        filled = [(rank, *own) for rank, own in enumerate(ranks) if own[1]]
-        for rank, _, kinds, _, _ in filled:
-            _check_alike(filled[0][2], kinds, f"rank {filled[0][0]}", f"rank {rank}")
-        _, _, names, empty = ranks[filled[0][0]] if filled else max(ranks, key=lambda own: len(own[3]))
 
-        def blocks() -> Iterator[Columns]:
-            if not filled:
-                yield empty
-                return
-            coherence.renew_names(os.path.dirname(draft))
-            table = Table.open([own[1] for own in filled], "table", comm=ALONE)
-            table = table[table[_INDEX].argsort(kind="stable")] if _INDEX in table else table
-            for block in table._blocks():
-                yield {name: block[f"column{number}"] for number, name in enumerate(sorted(names))}
-
-        job.group.first(lambda: self._write(draft, blocks(), dict.fromkeys(names, "")))
+def _joined(paths: list[str], names: list[str]) -> Iterator[Columns]:
+    """The rows of the ranks' files, in blocks."""
+    coherence.renew_names(os.path.dirname(paths[0]))
+    table = Table.open(paths, "table", comm=ALONE)
+    table = table[table[_INDEX].argsort(kind="stable")] if _INDEX in table else table
+    stored = {name: f"column{number}" for number, name in enumerate(sorted(names))}
+    for block in table._blocks():
+        yield {name: block[stored[name]] for name in names}
 
 
 def _as_index(index: ArrayLike, count: int) -> Values:
@@ -156,10 +157,10 @@ def _as_index(index: ArrayLike, count: int) -> Values:
     return numbers.astype(np.int64)
 
 
-def _check_alike(first: Any, second: Any, one: str, other: str) -> None:
-    if first[1] != second[1]:
+def _check_alike(first: _Form, second: _Form, one: str, other: str) -> None:
+    if first.has_index != second.has_index:
         raise ValueError(f"only one of {one} and {other} has an index; give it for all rows or for none")
-    for name in sorted({*first[0], *second[0]}):
-        if first[0].get(name) != second[0].get(name):
-            found = [kinds[0].get(name, "missing") for kinds in (first, second)]
-            raise ValueError(f"column {name!r} is {found[0]} in {one}, but {found[1]} in {other}")
+    for name in sorted({*first.empty, *second.empty}):
+        a, b = (kind_of(form.empty[name]) if name in form.empty else "missing" for form in (first, second))
+        if a != b:
+            raise ValueError(f"column {name!r} is {a} in {one}, but {b} in {other}")

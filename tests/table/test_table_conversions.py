@@ -163,3 +163,14 @@ def test_the_packages_are_optional():
         else:
             sys.exit(1)
     """)
+
+
+@pytest.mark.parametrize("name", ["t.lh5", "t.parquet"])
+def test_a_writer_takes_its_columns_from_the_first_batch_with_rows(tmp_path, name):
+    with dn.TableWriter(tmp_path / name, comm="self") as writer:
+        writer.append({"x": [], "y": []})
+        writer.append({"b": [1], "a": [2.5]})
+        writer.append({"a": [3.5], "b": [4]})
+    table = dn.Table.open(tmp_path / name, "table", comm="self")
+    assert table.columns == ["b", "a"]
+    assert table["b"].tolist() == [1, 4] and table["a"].tolist() == [2.5, 3.5]

@@ -5,15 +5,16 @@ import functools
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dosna_like._comm.wire import describe
-from dosna_like._table.cuts import arithmetic, ragged_ufuncs
-from dosna_like._table.cuts.variables import Collection, is_constant
+from dosna_like._table.cuts import operations, ragged_ufuncs
+from dosna_like._table.cuts.operations import Collection
 from dosna_like._table.ragged import Ragged, Values, as_nested
+from dosna_like._table.text import text_kind
 from dosna_like.base.errors import NoColumnError, suggestion
 
 LONGEST, DEEPEST = 10_000, 100
@@ -35,18 +36,18 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: arithmetic.power,
+    ast.Pow: operations.power,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
-    ast.LShift: arithmetic.shift_left,
+    ast.LShift: operations.shift_left,
     ast.RShift: operator.rshift,
     ast.And: np.logical_and,
     ast.Or: np.logical_or,
     ast.Not: np.logical_not,
-    ast.Invert: arithmetic.in_64_bits(np.invert),
-    ast.USub: arithmetic.in_64_bits(operator.neg),
-    ast.UAdd: arithmetic.in_64_bits(operator.pos),
+    ast.Invert: operations.in_64_bits(np.invert),
+    ast.USub: operations.in_64_bits(operator.neg),
+    ast.UAdd: operations.in_64_bits(operator.pos),
 }
 _FUNCTIONS: dict[str, np.ufunc] = {
     name: getattr(np, name)
@@ -57,6 +58,7 @@ _FUNCTIONS: dict[str, np.ufunc] = {
         *("isnan", "isinf", "isfinite"),
     )
 } | {"round": np.rint, "min": np.minimum, "max": np.maximum}
+_SIGNATURES = {(name, function.nin) for name, function in _FUNCTIONS.items()}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 
 
@@ -87,7 +89,7 @@ class Formula:
             raise self._refusal(getattr(error, "msg", "it nests too deeply, or is not text")) from None
         if tree.lineno == 1:
             raise self._refusal("it is not one expression")
-        self._term = self._text_constant(tree) or self._compile(tree, 0, False)
+        self._term = self._compile(tree, 0, reducing=False, text=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Formula, (self._text, self.names, self._role, suggestion, self._variables)
@@ -121,21 +123,24 @@ class Formula:
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"cannot use the {self._role} {self._text!r:.200}: {reason}")
 
-    def _compile(self, node: ast.expr, depth: int, reducing: bool) -> Term:
-        """`reducing` is true inside a call of any, all, sum, count, min or max."""
+    def _compile(self, node: ast.expr, depth: int, reducing: bool, text: bool = False) -> Term:
+        """`reducing` is true inside a call of any, all, sum, count, min or max.
+
+        `text` allows quoted text, which may not stand everywhere, since arithmetic on it has no bound.
+        """
         if depth > DEEPEST:
             raise self._refusal(f"it nests deeper than the limit of {DEEPEST}")
 
-        def inner(*nodes: ast.expr) -> list[Term]:
-            return [self._compile(each, depth + 1, reducing) for each in nodes]
+        def inner(*nodes: ast.expr, text: bool = False) -> list[Term]:
+            return [self._compile(each, depth + 1, reducing, text) for each in nodes]
 
         match node:
-            case ast.Constant(value=int() | float() as value):
+            case ast.Constant(value) if isinstance(value, int | float) or (text and text_kind(value)):
                 return lambda columns: value
             case ast.Name() | ast.Attribute() if column := _dotted(node):
                 return self._named(column)
             case ast.Subscript(ast.Name(name), key) if collection := self._collection(name):
-                return _applied(collection.look_up, [self._text_constant(key) or inner(key)[0]])
+                return _applied(collection.look_up, inner(key, text=True))
             case ast.Subscript(value, ast.Slice(lower, upper, None)):
                 rows = self._compile(value, depth + 1, True)
                 edges = [inner(edge)[0] if edge else None for edge in (lower, upper)]
@@ -146,25 +151,21 @@ class Formula:
                 rows, index = self._compile(value, depth + 1, True), inner(key)[0]
                 return lambda columns: ragged_ufuncs.subscript(rows(columns), index(columns))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return _applied(arithmetic.binary(_OPERATORS[type(op)]), inner(left, right))
+                return _applied(operations.binary(_OPERATORS[type(op)]), inner(left, right))
             case ast.UnaryOp(op, operand):
                 return _applied(_OPERATORS[type(op)], inner(operand))
             case ast.BoolOp(op, values):
                 return _applied(lambda *parts: functools.reduce(_OPERATORS[type(op)], parts), inner(*values))
             case ast.Compare():
-                return self._comparison(node, inner)
+                return self._comparison(node, functools.partial(inner, text=True))
             case ast.Call(ast.Name(name), [argument], []) if name in ragged_ufuncs.REDUCTIONS:
-                term = self._compile(argument, depth + 1, True)
-                return lambda columns: ragged_ufuncs.reduce(name, term(columns), wholly=not reducing)
-            case ast.Call(ast.Name(name), given, []) if (
-                name in _FUNCTIONS and len(given) == _FUNCTIONS[name].nin
-            ):
-                return _applied(arithmetic.in_64_bits(_FUNCTIONS[name]), inner(*given))
+                return _reduced(name, self._compile(argument, depth + 1, True), wholly=not reducing)
+            case ast.Call(ast.Name(name), given, []) if (name, len(given)) in _SIGNATURES:
+                return _applied(operations.in_64_bits(_FUNCTIONS[name]), inner(*given))
             case ast.Call(ast.Name(name)) if name not in (known := [*ragged_ufuncs.REDUCTIONS, *_FUNCTIONS]):
                 raise self._refusal(f"there is no function {name!r}{suggestion(name, known)}")
-        raise self._refusal(
-            f"{ast.get_source_segment(self._source, node)!r:.80} is not part of the cut language"
-        )
+        written = ast.get_source_segment(self._source, node)
+        raise self._refusal(f"{written!r:.80} is not part of the cut language")
 
     def _named(self, name: str) -> Term:
         if name in self._columns:
@@ -183,34 +184,19 @@ class Formula:
         raise NoColumnError(f"the {self._role} names {name!r}, which is no column{hint}")
 
     def _collection(self, name: str) -> Collection | None:
-        is_one = (
-            name in self._variables and name not in self._columns and not is_constant(self._variables[name])
-        )
-        return Collection(name, self._variables[name]) if is_one else None
+        if name not in self._variables or name in self._columns or is_constant(self._variables[name]):
+            return None
+        return Collection(name, self._variables[name])
 
-    @staticmethod
-    def _text_constant(node: ast.expr) -> Term | None:
-        """Text may not stand everywhere, since arithmetic on it has no bound."""
-        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
-            return lambda columns: text
-        return None
-
-    def _comparison(self, node: ast.Compare, inner: Callable[..., list[Term]]) -> Term:
-        def side(each: ast.expr) -> Term:
-            return self._text_constant(each) or inner(each)[0]
-
+    def _comparison(self, node: ast.Compare, sides: Callable[..., list[Term]]) -> Term:
         first, right = node.ops[0], node.comparators[0]
         if isinstance(first, ast.In | ast.NotIn) and len(node.ops) == 1:
             if isinstance(right, ast.Tuple | ast.List | ast.Set):
-                found = _applied(ragged_ufuncs.is_in, [side(each) for each in (node.left, *right.elts)])
+                found = _applied(operations.is_in, sides(node.left, *right.elts))
             elif isinstance(right, ast.Name) and (collection := self._collection(right.id)):
-                found = _applied(collection.contains, [side(node.left)])
+                found = _applied(collection.contains, sides(node.left))
             else:
-                found = _any(
-                    _applied(
-                        functools.partial(ragged_ufuncs.chain, [operator.eq]), [side(node.left), side(right)]
-                    )
-                )
+                found = _reduced("any", _applied(operations.is_in, sides(node.left, right)), wholly=True)
             return found if isinstance(first, ast.In) else _applied(np.logical_not, [found])
         if any(type(op) not in _COMPARISONS for op in node.ops):
             raise self._refusal("comparisons are ==, !=, <, <=, > and >=, which may be chained, and 'in'")
@@ -218,26 +204,23 @@ class Formula:
             raise self._refusal(
                 "& and | bind more tightly than comparisons; write (a > 1) & (b < 2), or use 'and'"
             )
-        chain = functools.partial(ragged_ufuncs.chain, [_COMPARISONS[type(op)] for op in node.ops])
-        return _applied(chain, [side(each) for each in (node.left, *node.comparators)])
+        chain = functools.partial(operations.chain, [_COMPARISONS[type(op)] for op in node.ops])
+        return _applied(chain, sides(node.left, *node.comparators))
 
     def _is_bare_bitwise(self, node: ast.expr) -> bool:
         if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.BitAnd | ast.BitOr):
             return False
         lines = self._source.encode().splitlines()
-        return (
-            not b"".join([*lines[: node.lineno - 1], lines[node.lineno - 1][: node.col_offset]])
-            .rstrip()
-            .endswith(b"(")
-        )
+        before = b"".join([*lines[: node.lineno - 1], lines[node.lineno - 1][: node.col_offset]])
+        return not before.rstrip().endswith(b"(")
 
 
 def _applied(function: Callable[..., Any], terms: list[Term]) -> Term:
     return lambda columns: ragged_ufuncs.apply(function, [term(columns) for term in terms])
 
 
-def _any(term: Term) -> Term:
-    return lambda columns: ragged_ufuncs.reduce("any", term(columns), wholly=True)
+def _reduced(name: str, term: Term, *, wholly: bool) -> Term:
+    return lambda columns: ragged_ufuncs.reduce(name, term(columns), wholly=wholly)
 
 
 def _dotted(node: ast.expr) -> str | None:
@@ -246,3 +229,17 @@ def _dotted(node: ast.expr) -> str | None:
         names.append(node.attr)
         node = node.value
     return ".".join([node.id, *reversed(names)]) if isinstance(node, ast.Name) else None
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and value.dtype != object
+    return isinstance(value, int | float | complex | str | bytes | np.generic)
+
+
+def comparable_form(variables: Any) -> Any:
+    """What ranks compare. The order of a set differs between processes."""
+    if not isinstance(variables, Mapping):
+        return variables
+    plain = {name: np.asarray(x) if hasattr(x, "__array__") else x for name, x in variables.items()}
+    return {name: sorted(map(repr, x)) if isinstance(x, Set) else x for name, x in plain.items()}

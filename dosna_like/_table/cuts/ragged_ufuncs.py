@@ -1,4 +1,4 @@
-"""The operations of the cut language, on constants, flat columns and ragged columns alike.
+"""Applying an operation to constants, flat columns and ragged columns alike, and reducing or indexing rows.
 
 A value that a row lacks, such as the first of none, is NaN. Among integers it is masked instead, so that the
 others stay exact, and it becomes NaN where a float is made of it.
@@ -11,22 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._table.ragged import (
-    Ragged,
-    Regular,
-    as_index,
-    innermost,
-    offsets_of,
-    spanned,
-    unchecked,
-    with_values,
-)
-from dosna_like._table.text import comparable, text_kind
+from dosna_like._table.ragged import Ragged, Regular, as_index, innermost, offsets_of, spanned, unchecked
+from dosna_like._table.text import text_kind
 from dosna_like.base.grid import Array
 
 REDUCTIONS = ("any", "all", "sum", "count", "min", "max")
-
-Binary = Callable[[Any, Any], Any]
 
 
 def apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -38,7 +27,14 @@ def apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     for other in ragged[1:]:
         _check_same_rows(first, other)
     flat = [each.values if isinstance(each, Ragged) else _repeated(each, first) for each in operands]
-    return with_values(first, apply(function, flat))
+    return _with_values(first, apply(function, flat))
+
+
+def _with_values(level: Ragged, values: Any) -> Ragged:
+    """Rows of the same lengths."""
+    if isinstance(level, Regular):
+        return Regular(values, len(level), level.size)
+    return unchecked(values, level.offsets)
 
 
 def _check_same_rows(a: Ragged, b: Ragged) -> None:
@@ -69,7 +65,7 @@ def _with_nan(values: Any) -> Any:
 def unmasked(values: Any) -> Any:
     """Integers that a row may lack become floats, with NaN."""
     if isinstance(values, Ragged):
-        return with_values(values, unmasked(values.values))
+        return _with_values(values, unmasked(values.values))
     if np.ma.isMaskedArray(values) and np.abs(values.filled(0).astype(float)).max(initial=0) >= 1 << 53:
         raise ValueError("its integers are too large for floats, which it needs to give NaN for an empty row")
     return _with_nan(values)
@@ -96,7 +92,7 @@ def reduce(name: str, values: Any, *, wholly: bool) -> Any:
     inner, offsets = _need_rows(values, f"{name}(...) and 'in'").values, values.offsets
     if isinstance(inner, Ragged):
         if not wholly:
-            return with_values(values, reduce(name, inner, wholly=False))
+            return _with_values(values, reduce(name, inner, wholly=False))
         if isinstance(values, Regular) and isinstance(inner, Regular):
             return reduce(name, Regular(inner.values, len(values), values.size * inner.size), wholly=True)
         return reduce(name, unchecked(inner.values, inner.offsets[offsets]), wholly=True)
@@ -180,17 +176,5 @@ def _filtered(rows: Ragged, mask: Ragged) -> Ragged:
     """The mask's innermost level loses values."""
     _check_same_rows(rows, mask)
     if isinstance(mask.values, Ragged):
-        return with_values(rows, _filtered(_need_rows(rows.values, "masks of this depth"), mask.values))
+        return _with_values(rows, _filtered(_need_rows(rows.values, "masks of this depth"), mask.values))
     return unchecked(rows.values[mask.values], offsets_of(mask.values)[rows.offsets])
-
-
-def chain(comparisons: Sequence[Binary], *operands: Any) -> Any:
-    links = (
-        compare(*comparable(a, b)) for compare, a, b in zip(comparisons, operands, operands[1:], strict=False)
-    )
-    return functools.reduce(np.logical_and, links)
-
-
-def is_in(value: Any, *members: Any) -> Any:
-    matches = (chain([operator.eq], value, member) for member in members)
-    return functools.reduce(np.logical_or, matches, np.zeros(np.shape(value), bool))

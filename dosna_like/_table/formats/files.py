@@ -38,8 +38,8 @@ def open_files(paths: Sequence[str], group: str) -> tuple[Stacked, Array]:
         if not parts:
             raise DatasetNotFoundError(message)
         warn(message)
-    layouts = {id(part.names): part.names for part in [part for part in parts if part.length] or parts}
-    names = list(dict.fromkeys(name for own in layouts.values() for name in own))
+    filled = [part for part in parts if part.length] or parts
+    names = list(dict.fromkeys(name for part in filled for name in part.names))
     lengths = np.array([sum(part.length for part in own) for own in by_file], np.int64)
     return Stacked(parts, names), offsets_of(lengths)
 

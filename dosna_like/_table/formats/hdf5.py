@@ -4,15 +4,15 @@ import contextlib
 import fnmatch
 import glob
 from collections.abc import Iterator, Sequence
+from posixpath import join
 from typing import Any
 
 import numpy as np
 
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._table.columns import Column
 from dosna_like._table.contents import common_length
 from dosna_like._table.ragged import Rows
-from dosna_like._table.stored import FileBytes, StoredColumns
+from dosna_like._table.stored import Column, FileBytes, StoredColumns
 from dosna_like.base.errors import DatasetNotFoundError
 from dosna_like.base.grid import Array
 from dosna_like.formats import paths
@@ -81,8 +81,8 @@ class FilePart(StoredColumns):
             path = path.removesuffix(f"/{VALUES}")
             yield self._hierarchy.text_attr(path, name)
 
-    def held(self) -> dict[str, Source]:
-        return {self.name: FileBytes(self.file)}
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        yield self.name, FileBytes(self.file)
 
 
 def absolute(group: str) -> str:
@@ -210,26 +210,26 @@ class _Schema:
         elif ENDS in members:  # The oldest event maps: flat arrays that share their offsets.
             for member in _in_order(members, datatype):
                 if member != ENDS:
-                    yield _dotted(name, member), Column(_child(key, ENDS), values=Column(_child(key, member)))
+                    yield _dotted(name, member), Column(join(key, ENDS), values=Column(join(key, member)))
         else:
             self._nested |= {key: frozenset(members)} if key else {}
             for member in _in_order(members, datatype):
-                yield from self._columns(_child(key, member), _dotted(name, member), depth + 1)
+                yield from self._columns(join(key, member), _dotted(name, member), depth + 1)
 
     def _ragged(self, key: str, depth: int) -> Column:
         with contextlib.suppress(*_BROKEN_LINK):
             if (members := self._hierarchy.members(self._at(key))) is None:
                 return Column(key)
             if depth <= _DEEPEST and ENDS in members and VALUES in members:
-                return Column(_child(key, ENDS), values=self._ragged(_child(key, VALUES), depth + 1))
+                return Column(join(key, ENDS), values=self._ragged(join(key, VALUES), depth + 1))
         return Column(key, refusal="it is no LH5 array")
 
     def _larcv(self, key: str, name: str, chain: Sequence[str], has_meta: bool) -> Iterator[_Named]:
-        *levels, records = (_child(key, member) for member in chain)
+        *levels, records = (join(key, member) for member in chain)
         fields = self._hierarchy.fields(self._at(records)) or [()]
         found = [(levels, Column(records, field)) for field in fields]
         if has_meta:  # It has a row for each projection.
-            found.append((levels[:1], Column(_child(key, "image_meta"), ("number_of_voxels",))))
+            found.append((levels[:1], Column(join(key, "image_meta"), ("number_of_voxels",))))
         for outer, column in found:
             field = column.field
             for level in reversed(outer):
@@ -242,10 +242,6 @@ def _in_order(members: Sequence[str], datatype: str) -> list[str]:
     listed = datatype.partition("{")[2].rstrip("}").split(",")
     places = {name: place for place, name in enumerate(listed)}
     return sorted(members, key=lambda name: places.get(name, len(places)))
-
-
-def _child(key: str, name: str) -> str:
-    return f"{key}/{name}" if key else name
 
 
 def _dotted(*names: str) -> str:

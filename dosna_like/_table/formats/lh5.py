@@ -1,7 +1,7 @@
 """Writing a table in the LH5 layout, which the LEGEND packages read."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -25,11 +25,15 @@ def write(
     path: str, group: str, blocks: Iterable[Columns], units: Mapping[str, str], compression: str | None
 ) -> None:
     """`units` names every column. There must be at least one block, which may have no rows."""
-    keys_of(units)
+    check_names(units)
     with table_file(path, group, compression) as file:
         for block in blocks:
-            file.append({name: block[name] for name in units})
-        file.units = units
+            file.append(block)
+        with deferred_interrupt():
+            _label(table := file.table, units)
+            while table != table.parent:
+                table, member = table.parent, table.name.rpartition("/")[2]
+                table.attrs["datatype"] = f"struct{{{member}}}"
 
 
 @contextlib.contextmanager
@@ -40,8 +44,7 @@ def table_file(path: str, group: str, compression: str | None) -> Iterator["Tabl
     with DraftFile(path) as draft:
         root = h5py.File(draft, "w", libver=LIBVER)
         try:
-            yield (file := TableFile(draft, root, group, compression))
-            file.label()
+            yield TableFile(draft, root.require_group(group) if group.strip("/") else root, compression)
         finally:
             with deferred_interrupt():
                 root.close()
@@ -50,29 +53,26 @@ def table_file(path: str, group: str, compression: str | None) -> Iterator["Tabl
 class TableFile:
     """The table in an open file."""
 
-    def __init__(self, draft: DraftFile, root: Any, group: str, compression: str | None) -> None:
-        self._draft, self._root, self._compression = draft, root, compression
-        self._table = root.require_group(group) if group.strip("/") else root
-        self.units: Mapping[str, str] = {}
-        self._keys: dict[str, str] = {}
+    def __init__(self, draft: DraftFile, table: Any, compression: str | None) -> None:
+        self._draft, self.table, self._compression = draft, table, compression
         self._text_bytes: dict[str, int] = {}
 
     def append(self, block: Mapping[str, Values]) -> None:
         """After an error, the columns may differ in length."""
-        self._keys = self._keys or keys_of(block)
         with deferred_interrupt():
-            for name, values in block.items():
-                self._append(self._keys[name], as_nested(values) if isinstance(values, Ragged) else values)
+            for name, column in block.items():
+                key = name.replace(".", "/")
+                self._append(key, as_nested(column) if isinstance(column, Ragged) else column)
                 self._draft.check()
 
     def _append(self, key: str, values: Values) -> int:
         """Returns the number of rows that were there before."""
         datatype = _datatype(values)
         if isinstance(values, Ragged):
-            self._table.require_group(key).attrs["datatype"] = datatype
+            self.table.require_group(key).attrs["datatype"] = datatype
             held = self._append(f"{key}/{VALUES}", values.values)
             return self._append(f"{key}/{ENDS}", values.offsets[1:] + held)
-        data, dataset = _stored(values), self._table.get(key)
+        data, dataset = _stored(values), self.table.get(key)
         held = start = 0 if dataset is None else len(dataset)
         if data.dtype.kind in "SO":
             dtype = self._text_type(key, data, dataset)
@@ -80,9 +80,9 @@ class TableFile:
             if dataset is not None and dataset.dtype != dtype:  # This block has longer strings.
                 data = np.concatenate([dataset[...].astype(dtype), data], dtype=dtype)
                 dataset, start = None, 0
-                del self._table[key]
+                del self.table[key]
         if dataset is None:
-            dataset = _create(self._table, key, data, self._compression)
+            dataset = _create(self.table, key, data, self._compression)
             dataset.attrs["datatype"] = datatype
         dataset.resize(start + len(data), axis=0)
         dataset[start:] = data
@@ -100,17 +100,6 @@ class TableFile:
             return _ANY_LENGTH
         return np.dtype(f"S{width}")
 
-    def label(self) -> None:
-        """Give the columns their units, and the table and each group around it the list of its members."""
-        with deferred_interrupt():
-            for name, unit in self.units.items():
-                if unit:
-                    self._table[self._keys[name]].attrs["units"] = unit
-            _label(table := self._table, list(self._keys.values()))
-            while table != self._root:
-                table, member = table.parent, table.name.rpartition("/")[2]
-                table.attrs["datatype"] = f"struct{{{member}}}"
-
 
 def stored_form(values: Values) -> Values:
     """With text as bytes. Raises if LH5 cannot hold the column."""
@@ -120,25 +109,28 @@ def stored_form(values: Values) -> Values:
     return values if values.dtype == bool else _stored(values)
 
 
-def keys_of(names: Iterable[str]) -> dict[str, str]:
-    keys = {name: name.replace(".", "/") for name in names}
-    for name, key in keys.items():
-        nested = any(other.startswith(f"{key}/") for other in keys.values())
-        if nested or set(name) & set("/,{}\0") or "" in key.split("/"):
+def check_names(names: Collection[str]) -> None:
+    for name in names:
+        nested = any(other.startswith(f"{name}.") for other in names)
+        if nested or set(name) & set("/,{}\0") or "" in name.split("."):
             raise ValueError(
                 f"LH5 cannot hold a column named {name!r}: a dot nests it, and / , {{ }} are reserved"
             )
-    return keys
 
 
-def _label(table: Any, keys: list[str]) -> None:
-    members: dict[str, list[str]] = {}
-    for first, _, rest in (key.partition("/") for key in keys):
-        members.setdefault(first, []).extend([rest] if rest else [])
+def _label(table: Any, units: Mapping[str, str]) -> None:
+    """Give the columns their units, and the table and those within it the list of their members."""
+    nested: dict[str, dict[str, str]] = {}
+    for name, unit in units.items():
+        first, dot, rest = name.partition(".")
+        if dot:
+            nested.setdefault(first, {})[rest] = unit
+        elif unit:
+            table[name].attrs["units"] = unit
+    members = dict.fromkeys(name.partition(".")[0] for name in units)
     table.attrs["datatype"] = f"table{{{','.join(members)}}}"
-    for name, inner in members.items():
-        if inner:
-            _label(table[name], inner)
+    for name, inner in nested.items():
+        _label(table[name], inner)
 
 
 def _datatype(values: Values) -> str:
@@ -166,6 +158,6 @@ def _create(parent: Any, key: str, data: Array, compression: str | None) -> Any:
     rows = max(1, min(_CHUNK // (int(np.prod(row)) * data.itemsize), max(len(data), 1024)))
     options: dict[str, Any] = {"chunks": (rows, *row), "maxshape": (None,) * data.ndim}
     if compression and not data.dtype.hasobject:
-        options |= {"compression": "gzip" if compression == "gzip" else CODECS[compression].filter}
-        options |= {"shuffle": True, "fletcher32": True}
+        codec = "gzip" if compression == "gzip" else CODECS[compression].filter
+        options |= {"compression": codec, "shuffle": True, "fletcher32": True}
     return parent.create_dataset(key, (0, *data.shape[1:]), data.dtype, **options)

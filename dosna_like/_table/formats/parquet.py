@@ -7,24 +7,17 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph.chunked import ChunkCache
-from dosna_like._table.columns import ReadCost
-from dosna_like._table.contents import Contents, Piece, split, unsorted
-from dosna_like._table.formats import arrow
+from dosna_like._table.contents import Contents, Piece, ReadCost, read_pieces
+from dosna_like._table.formats.conversions import arrow_leaves, from_arrow, pyarrow, to_arrow
 from dosna_like._table.formats.draft_file import DraftFile
-from dosna_like._table.ragged import Columns, Rows, as_array, concatenate, offsets_of
+from dosna_like._table.ragged import Columns, Rows, as_array, offsets_of
 from dosna_like._table.stored import FileBytes
 from dosna_like.base.errors import CorruptDataError, require
-from dosna_like.base.threads import in_order
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.io.files import File
-from dosna_like.storage import Source
 
 ENDINGS = ".parquet", ".pq"
 _GROUP_ROWS = 1 << 17  # A reader decodes a whole row group, and gives each to one thread.
-
-
-def _packages(purpose: str) -> tuple[Any, Any]:
-    return arrow.pyarrow(purpose), require("pyarrow.parquet", purpose, extra=None)
 
 
 def is_parquet(file: File) -> bool:
@@ -33,11 +26,11 @@ def is_parquet(file: File) -> bool:
 
 def write(path: str, blocks: Iterable[Columns], units: Mapping[str, str], compression: str | None) -> None:
     """There must be at least one block, which may have no rows."""
-    pa, parquet = _packages("writing Parquet")
+    parquet = require("pyarrow.parquet", "writing Parquet", extra=None)
     with DraftFile(path) as draft, contextlib.ExitStack() as stack:
         writer = None
         for block in blocks:
-            table = arrow.to_table(pa, block, units)
+            table = to_arrow(block, units)
             writer = writer or stack.enter_context(
                 parquet.ParquetWriter(draft, table.schema, compression=compression or "none")
             )
@@ -56,7 +49,7 @@ class ParquetPart(Contents):
         self._token = object()  # For the cache, which must not keep the file open.
         with self._opened() as (pa, reader):
             self._metadata, self._schema = reader.metadata, reader.schema_arrow
-        found = list(arrow.leaves(pa, self._schema))
+        found = list(arrow_leaves(pa, self._schema))
         self._columns = {".".join(path): (path, units) for path, units in found}
         if len(self._columns) < len(found):
             raise ValueError(f"{file.path} has two columns of the same name")
@@ -69,7 +62,8 @@ class ParquetPart(Contents):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        pa, parquet = _packages(f"reading {self.file.path}")
+        purpose = f"reading {self.file.path}"
+        pa, parquet = pyarrow(purpose), require("pyarrow.parquet", purpose, extra=None)
         if (signature := self.file.signature())[0] < self._signature[0]:
             raise self.file.open().truncated(self._signature[0])
         if signature != self._signature:
@@ -78,9 +72,7 @@ class ParquetPart(Contents):
         try:
             yield pa, parquet.ParquetFile(view, metadata=self._metadata, pre_buffer=False)
         except (pa.ArrowInvalid, OSError) as error:
-            raise CorruptDataError(
-                f"{self.file.path} is damaged, or is not a Parquet file: {error}"
-            ) from None
+            raise CorruptDataError(f"{self.name} is damaged, or is not a Parquet file: {error}") from None
         if view.short_reads:  # Their zeros can pass for values.
             raise self.file.open().truncated(self._signature[0])
 
@@ -92,12 +84,12 @@ class ParquetPart(Contents):
         return cache.load((self._token, number, field), decode)
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
-        pa, paths = arrow.pyarrow("reading Parquet"), {name: self._columns[name][0] for name in names}
+        pa, paths = pyarrow("reading Parquet"), {name: self._columns[name][0] for name in names}
         fields = dict.fromkeys(path[0] for path in paths.values())
 
         def converted(arrays: Mapping[str, Any]) -> Columns:
             return {
-                name: arrow.from_array(pa, f"column {name!r} of {self.name}", arrays[path[0]], path[1:])
+                name: from_arrow(pa, f"column {name!r} of {self.name}", arrays[path[0]], path[1:])
                 for name, path in paths.items()
             }
 
@@ -105,12 +97,9 @@ class ParquetPart(Contents):
             own = as_array(piece.own_rows)
             return converted({field: self._decoded(piece.number, field, cache).take(own) for field in fields})
 
-        order, pieces = split(rows, self._starts)
-        found = list(in_order(read_group, pieces, threads))
-        found = found or [
-            converted({field: pa.array([], self._schema.field(field).type) for field in fields})
-        ]
-        return {name: unsorted(concatenate([each.pop(name) for each in found]), order) for name in names}
+        if not len(rows):
+            return converted({field: pa.array([], self._schema.field(field).type) for field in fields})
+        return read_pieces(read_group, rows, self._starts, threads)
 
     def cost(self, names: Sequence[str]) -> ReadCost:
         if not self._groups:
@@ -124,5 +113,5 @@ class ParquetPart(Contents):
     def units(self, name: str) -> str:
         return self._columns[name][1]
 
-    def held(self) -> dict[str, Source]:
-        return {self.name: FileBytes(self.file)}
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        yield self.name, FileBytes(self.file)
