@@ -7,6 +7,7 @@ import numpy as np
 
 from dosna_like._execute.job import Job
 from dosna_like._graph.blockwise import called
+from dosna_like._graph.chunked import shared_cache
 from dosna_like._table.computed import Block, LazyColumns, Scope, check_row_by_row, scope_of, trial_rows
 from dosna_like._table.contents import Contents, split
 from dosna_like._table.cuts.formula import Formula
@@ -20,7 +21,7 @@ def passing(job: Job, contents: Contents, names: list[str], rows: Rows, cut: Cal
     scope = scope_of(contents, names)
     if isinstance(cut, Formula):
         used = cut.names
-        cut.mask(Block(range(0), 1).columns(scope))  # Mistakes of type show before any work.
+        cut.mask(contents.read(used, range(0), 1, shared_cache))  # Mistakes of type show before any work.
     else:
         used = job.group.first(lambda: worker_context().run(_trial, job, cut, scope, trial_rows(rows)))
     order, pieces = split(rows, contents.block_edges(used))
@@ -28,10 +29,12 @@ def passing(job: Job, contents: Contents, names: list[str], rows: Rows, cut: Cal
 
     def test(number: int) -> None:
         own, place, *_ = pieces[number]
-        (block := Block(own, 1)).fetch([scope[name] for name in used])
-        columns = block.columns(scope)
-        mask = cut.mask(columns) if isinstance(cut, Formula) else _mask(cut, columns, place)
-        found[number] = np.flatnonzero(np.broadcast_to(mask, len(own)))
+        if isinstance(cut, Formula):
+            mask = np.broadcast_to(cut.mask(contents.read(used, own, 1, shared_cache)), len(own))
+        else:
+            (block := Block(own, 1)).fetch([scope[name] for name in used])
+            mask = _mask(cut, block.columns(scope), place)
+        found[number] = np.flatnonzero(mask)
         found[number] += place.start
 
     job.deal(test, range(len(pieces)), contents.useful_threads(used, job.threads))

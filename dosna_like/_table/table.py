@@ -434,10 +434,8 @@ def _contents_of(given: Mapping[str, Any]) -> Contents:
     arrays = GivenColumns([column for own in groups.values() for column in own])
     if not tables:
         return arrays
-    lengths = dict.fromkeys(arrays.names[:1], arrays.length) | {
-        name: len(own) for name, own in tables.items()
-    }
-    arrays.length = common_length(lengths, arrays.name)
+    lengths = {name: len(table) for name, table in tables.items()}
+    arrays.length = common_length(dict.fromkeys(arrays.names[:1], arrays.length) | lengths, arrays.name)
     columns: list[tuple[str, Definition]] = []
     for name in given:
         if name in tables:
