@@ -155,14 +155,12 @@ class Volume(Source):
     def write_where(self, region: Region, data: Array, mask: Array) -> None:
         """Like `write`, for the masked elements only. The region lies within one chunk."""
         for index in np.ndindex(mask.shape[:-1]):
-            line = tuple(slice(i, i + 1) for i in index)
             for start, stop in runs(mask[index]):
                 if mask[index][start]:
-                    inner = (*line, slice(start, stop))
-                    moved = zip(region, inner, strict=True)
-                    self.write(
-                        tuple(slice(a.start + b.start, a.start + b.stop) for a, b in moved), data[inner]
-                    )
+                    inner = (*(slice(i, i + 1) for i in index), slice(start, stop))
+                    pairs = zip(region, inner, strict=True)
+                    outer = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
+                    self.write(outer, data[inner])
 
     def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
         """Like `write`, for some fields of a structured type.

@@ -1,6 +1,7 @@
 """The commands, their options and their help."""
 
 import argparse
+import functools
 import re
 import sys
 from argparse import BooleanOptionalAction
@@ -38,42 +39,38 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def _one_or_each(kind: Callable[[str], Any], example: str) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        parts = re.split("[,xX\N{MULTIPLICATION SIGN}]", text.strip("()[] ").removesuffix(","))
+def _expecting(what: str, convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """The type of an argument, which says what it expects of text that it cannot convert."""
+
+    def checked(text: str) -> Any:
         try:
-            values = tuple(map(kind, parts))
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"{text!r} is not like {example}") from None
-        return values[0] if len(values) == 1 else values
+            return convert(text)
+        except (TypeError, ValueError, SyntaxError):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}") from None
 
-    return convert
-
-
-_lengths = _one_or_each(int, "64, 64,64,64 or 64x64x64")
-_numbers = _one_or_each(float, "1.5 or 0,1.5,1.5")
+    return checked
 
 
-def _index(text: str) -> tuple[Any, ...]:
+def _one_or_each(kind: Callable[[str], Any], text: str) -> Any:
+    parts = re.split("[,xX\N{MULTIPLICATION SIGN}]", text.strip("()[] ").removesuffix(","))
+    return kind(parts[0]) if len(parts) == 1 else tuple(map(kind, parts))
+
+
+def _entries(text: str) -> tuple[Any, ...]:
     def entry(part: str) -> Any:
-        ends = [int(end) if end.strip() else None for end in part.split(":")]
-        if len(ends) > 3 or ends == [None] or ends[2:] == [0]:
-            raise ValueError
-        return slice(*ends) if len(ends) > 1 else ends[0]
+        if ":" not in part:
+            return ... if part.strip() == "..." else int(part)
+        found = slice(*(int(end) if end.strip() else None for end in part.split(":")))
+        found.indices(0)  # It refuses a step of 0.
+        return found
 
-    parts = text.strip().strip("[]").removesuffix(",").split(",")
-    try:
-        return tuple(... if part.strip() == "..." else entry(part) for part in parts)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an index like 10:200,...,::2") from None
+    return tuple(map(entry, text.strip().strip("[]").removesuffix(",").split(",")))
 
 
-def _dtype(text: str) -> np.dtype[Any]:
-    try:
-        return np.dtype(text)
-    except (TypeError, ValueError, SyntaxError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a NumPy type, such as float32 or uint16") from None
-
+_lengths = _expecting("like 64, 64,64,64 or 64x64x64", functools.partial(_one_or_each, int))
+_numbers = _expecting("like 1.5 or 0,1.5,1.5", functools.partial(_one_or_each, float))
+_index = _expecting("an index like 10:200,...,::2", _entries)
+_dtype = _expecting("a NumPy type, such as float32 or uint16", np.dtype)
 
 _SHARED: dict[str, dict[str, Any]] = {
     "source": {"help": _SOURCE},
@@ -160,7 +157,7 @@ def _add_explain(parser: _Parser) -> None:
 def _add_inspecting(commands: Any) -> None:
     summary = "show a store, a pool, an HDF5 file or a Zarr group as a tree"
     examples = "dosna-like ls store", "dosna-like ls a.nxs::entry"
-    parser = _command(commands, "ls", "listing.ls", summary, *examples)
+    parser = _command(commands, "ls", "inspecting.ls", summary, *examples)
     parser.add_argument("path", nargs="?", default=".", help="a folder, FILE or FILE::GROUP (default: .)")
     parser.add_argument("--depth", type=int, metavar="N", help="show only so many levels")
     parser.add_shared("--json")
@@ -246,13 +243,12 @@ def _add_upkeep(commands: Any) -> None:
     parser.add_argument("--chunks", type=_lengths, default=64, metavar="SHAPE", help="(default: 64)")
     parser.add_argument("--sigma", type=float, default=1.5, help="(default: 1.5)")
     parser.add_argument("--backend", default="hdf5", help="hdf5 (the default), zarr, memory or another")
-    parser.add_argument(
-        "--output", default="demo-output", metavar="FOLDER", help="or an s3:// URL (default: demo-output)"
-    )
+    text = "or an s3:// URL (default: demo-output)"
+    parser.add_argument("--output", default="demo-output", metavar="FOLDER", help=text)
     parser.add_shared(*_WORK)
 
 
-def _build() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="dosna-like",
         description="Inspect, convert and filter arrays that outgrow memory, alone or under mpiexec.",
@@ -265,11 +261,7 @@ def _build() -> argparse.ArgumentParser:
     _add_inspecting(commands)
     _add_transforming(commands)
     _add_upkeep(commands)
-    return parser
-
-
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser, words = _build(), list(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
         refuse_keys(*(word.removeprefix("--endpoint-url=") for word in words))
     except ValueError as error:

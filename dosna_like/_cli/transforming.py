@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import math
 import os
 import time
@@ -13,10 +14,12 @@ import numpy as np
 
 from dosna_like import ndimage
 from dosna_like._cli import places, report
-from dosna_like._cli.receipts import Receipt
 from dosna_like._comm import group_of
+from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, Pool, arguments
 from dosna_like._execute.exporting import check_target
+from dosna_like._execute.identity import state_of
+from dosna_like._graph.derived import operands, outline
 from dosna_like._graph.origins import digest
 from dosna_like.base.geometry import dimensions
 from dosna_like.base.grid import Array
@@ -24,17 +27,21 @@ from dosna_like.formats.export import EXTENSIONS, by_extension
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.source import dataset_names
 from dosna_like.formats.zarr.uploading import check_prefix
+from dosna_like.formats.zarr.users import open_zarr
+from dosna_like.io import coherence
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.files import File
 from dosna_like.io.s3.objects import S3Blobs
 from dosna_like.io.syncing import make_folders
 from dosna_like.io.urls import check_local, is_s3
-from dosna_like.io.workspace import Workspace
+from dosna_like.io.workspace import Workspace, resume_path
 
 Operation = Callable[..., Expression]
 """Takes the options of a call that stores its result, with `name=`."""
 
 _HDF5 = (".h5", ".hdf5", ".nxs")
+_INCIDENTAL = "source", "target", "overwrite", "threads", "progress", "traceback", "endpoint_url", "anonymous"
+"""The arguments that may be written otherwise for the same job."""
 
 
 def copy(given: Namespace) -> None:
@@ -119,7 +126,7 @@ def _write(given: Namespace, source: Expression, operation: Operation | None, me
     started = time.perf_counter()
     (path, key), store = places.split_key(given.target), operation or source.copy
     target, output = places.blobs_of(path, given), _output_options(given, path)
-    receipt = Receipt(given, source, target, _anchor(target)) if given.resume else None
+    receipt = Receipt(given, source, target) if given.resume else None
     if receipt and group_of().first(receipt.holds):
         report.say(f"{given.target} is done already: this command made it, from the same input")
         return
@@ -227,3 +234,39 @@ def cleanup(given: Namespace) -> None:
         removed = [path for pool in pools.values() for path in pool.cleanup()]
     lines = [f"removed {path}" for path in removed] or ["nothing to remove"]
     report.say(*report.as_asked(given, {"removed": removed}, lines))
+
+
+class Receipt:
+    """What a finished `--resume` command leaves behind, so that submitting it again is no error.
+
+    It holds a digest of the job, and the state of the target. `cleanup` removes it as a leftover.
+    """
+
+    def __init__(self, given: Namespace, source: Expression, target: Blobs) -> None:
+        """Collective."""
+        self._target, self._path = target, resume_path(f"{_anchor(target)}.done") + ".lock"
+        options = {name: value for name, value in vars(given).items() if name not in _INCIDENTAL}
+        with source._context.collective("--resume") as job:
+            graph, key = source._slot.get(), places.split_key(given.target)[1]
+            inputs = [state_of(job, each) for each in operands(graph)]
+            self._job = describe((inputs, outline(graph), options, key))
+
+    def _content(self) -> bytes:
+        if isinstance(self._target, S3Blobs):
+            state: object = open_zarr(self._target, None).stamp()
+        else:
+            path = self._target.url
+            with coherence.open_current(f"{path}/zarr.json" if os.path.isdir(path) else path) as file:
+                state = file.signature()
+        return hashlib.sha256(ascii((self._job, state)).encode()).hexdigest().encode()
+
+    def write(self) -> None:
+        with coherence.open_current(self._path, os.O_WRONLY | os.O_CREAT, through=True) as file:
+            file.write(0, self._content())
+
+    def holds(self) -> bool:
+        """Whether this very job made the target, and nothing has changed that since."""
+        coherence.renew_names(os.path.dirname(self._path))
+        with contextlib.suppress(OSError, KeyError), coherence.open_current(self._path) as file:
+            return file.read(0, 64) == self._content()
+        return False

@@ -116,6 +116,17 @@ def as_halo(halo: Any, ndim: int, boundary: str) -> Halo:
     return tuple(depths)
 
 
+def asks_to_grow(maxshape: Any, shape: Shape) -> bool:
+    if maxshape is None or (lengths := tuple(maxshape) if np.iterable(maxshape) else (maxshape,)) == shape:
+        return False
+    if not shape or lengths != (None, *shape[1:]) or not all(shape[1:]):
+        raise ValueError(
+            f"maxshape={maxshape!r} does not suit the shape {shape}: only the first axis can grow, and its "
+            "rows cannot be empty; pass None for it, and the shape's own lengths for the others"
+        )
+    return True
+
+
 def compression_level(compression: Any, level: Any) -> int | None:
     one_of(compression, [None, *LEVELS], "compression")
     if compression is None:

@@ -18,19 +18,10 @@ from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading
 from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
 from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.readable import slot_of, source_of
-from dosna_like._dataset.reducing import ReducibleArray, described, listed
-from dosna_like._dataset.session import Context, PoolBase
+from dosna_like._dataset.reducing import ReducibleArray, Reduction, Statistics, described, listed
 from dosna_like._dataset.slots import DerivedSlot, Slot
-from dosna_like._dataset.statistics import Reduction, Statistics
 from dosna_like._dataset.writable import WritableArray
-from dosna_like._dataset.writing import (
-    Options,
-    OutputOptions,
-    Result,
-    check_options,
-    check_unnamed,
-    chosen_chunks,
-)
+from dosna_like._dataset.writing import Options, OutputOptions, Result, check_unnamed, plan_of
 from dosna_like._execute import exporting
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved, values_of
@@ -41,12 +32,10 @@ from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.downsampling import METHODS
 from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._graph.shaping import Filled, reshaped
-from dosna_like._graph.views import converted, indexed, transposed
-from dosna_like._plan.explaining import Plan, explained
-from dosna_like._plan.resources import Resources
-from dosna_like.base import host
+from dosna_like._graph.views import indexed, transposed
+from dosna_like._plan.explaining import Plan
 from dosna_like.base.errors import escaped
-from dosna_like.base.grid import Array, Shape, clip, size_text
+from dosna_like.base.grid import Array, Shape, size_text
 from dosna_like.formats.export import attrs_keeper
 from dosna_like.io.s3.objects import Server, blobs_at
 from dosna_like.io.urls import refuse_keys
@@ -70,7 +59,7 @@ def _both(ufunc: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _operator(ufunc), _operator(ufunc, reflected=True)
 
 
-class Expression(ReducibleArray):
+class Expression(ReducibleArray, Statistics):
     """The array: lazy, read-only, and split into chunks. A `Dataset` is one that is stored.
 
     Operators, ufuncs and NumPy's functions of shape give new expressions, and read nothing. Indexing one
@@ -93,10 +82,6 @@ class Expression(ReducibleArray):
         preview = frames[100]
         stored = frames.astype("f4").copy("absorption")
     """
-
-    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None, text: str = "") -> None:
-        super().__init__(slot, context, pool)
-        self._text = text
 
     __add__, __radd__ = _both(np.add)
     __sub__, __rsub__ = _both(np.subtract)
@@ -287,18 +272,7 @@ class Expression(ReducibleArray):
         Example:
             print(ndimage.gaussian_filter(frames, 2).explain(ranks=64, memory="4GiB"))
         """
-        check_options("explain", output)
-        pool, source = output.get("pool") or self._pool, self._slot.get()
-        if output.get("dtype") is not None:
-            source = converted(source, np.dtype(output["dtype"]))
-        context, like = pool._session if pool else self._context, source.layout
-        count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
-        each = host.planning_memory(context.memory) if memory is None else host.as_bytes(memory, "memory")
-        pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
-        chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
-        whole_chunks = not pool or pool._session.store.whole_chunks
-        resources = Resources(count, context.threads, each, pooled)
-        return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
+        return plan_of(self._slot.get(), self._context, self._pool, output, ranks, memory)
 
     def export(
         self,
@@ -339,28 +313,16 @@ class Expression(ReducibleArray):
             target = blobs_at(os.fspath(path), Server(endpoint_url, anonymous))
             attrs = attributes.carried(job, source, attrs_keeper(target.url) or attributes.portable)
             geometry = attributes.carried_geometry(job, source)
-            exporting.export(
-                job,
-                resolved(job, [source])[0],
-                target,
-                key,
-                attrs,
-                geometry,
-                overwrite,
-                levels=levels,
-                method=method,
-                slices=slices,
-                sync=sync is None or bool(sync),
-            )
+            how: Options = dict(levels=levels, method=method, slices=slices, sync=sync is None or bool(sync))
+            exporting.export(job, resolved(job, [source])[0], target, key, attrs, geometry, overwrite, **how)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Expression, (self._slot, self._context, None, self._text)
+        return type(self), (self._slot, self._context, None, self._text)
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object = None) -> Self:
         return self  # A handle, like an open file. xarray copies what it wraps.
 
-    def __copy__(self) -> Self:
-        return self
+    __copy__ = __deepcopy__
 
     def _facts(self) -> dict[str, str]:
         layout = self._slot.get().layout
@@ -384,6 +346,18 @@ class Expression(ReducibleArray):
 
     def _title(self) -> str:
         return f"Expression {bare(_text_of(self))}"
+
+    def _reduced(self, reduction: Reduction, output: Options) -> Any:
+        # Libraries pass NumPy's defaults on, as in sum(dtype=None, out=None).
+        options = {key: x for key, x in output.items() if x is not None or key not in ("dtype", "out")}
+        verb, name = reduction.name, options.pop("name", None)
+        if name is not None:
+            return self._stored(verb, name, options, reduction, lambda job: reduction.of(self._source(job)))
+        with self._reducing(verb, *reduction) as job:
+            if options.keys() & {"dtype", "out"}:
+                raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
+            check_unnamed(verb, options, ())
+            return values_of(job, [reduction.of(self._source(job))])[0]
 
     def _stored(
         self,
@@ -418,9 +392,6 @@ class Dataset(WritableArray, Expression):
 
     def __bool__(self) -> bool:
         return True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._slot, self._context)
 
     def _title(self) -> str:
         return f"Dataset {self.name!r}"
@@ -494,37 +465,29 @@ def _as_it_is(operand: Any) -> Any:
 
 def elementwise(form: str, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> Expression:
     """Scalars among the operands reach NumPy as they are, since their Python type affects the result's."""
-    given = [each if isinstance(each, Expression) or np.ndim(each) else _Scalar(each) for each in operands]
+    arrays = {n: each for n, each in enumerate(operands) if isinstance(each, Expression) or np.ndim(each)}
+    scalars = {n: _own_scalar(each) for n, each in enumerate(operands) if n not in arrays}
+    places = list(arrays)
 
     def derive(*sources: Source) -> Source:
-        remaining = iter(sources)
-        return Elementwise(
-            operation, [x.value if isinstance(x, _Scalar) else next(remaining) for x in given], shape
-        )
+        given = scalars | dict(zip(places, sources, strict=True))
+        return Elementwise(operation, [given[n] for n in sorted(given)], shape)
 
-    return derived(form, derive, [each for each in given if not isinstance(each, _Scalar)], operands)
+    return derived(form, derive, list(arrays.values()), operands)
 
 
-class _Scalar:
-    def __init__(self, value: Any) -> None:
-        self.value = (
-            np.array(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value
-        )
+def _own_scalar(value: Any) -> Any:
+    """A 0-d array is copied, since its owner may change it."""
+    return np.array(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value
 
 
 def _applied(ufunc: np.ufunc, operands: Sequence[Any], options: dict[str, Any]) -> Any:
-    func, text = (
-        functools.partial(ufunc, **options) if options else ufunc,
-        f"{ufunc.__name__} {describe(options)}",
-    )
+    func = functools.partial(ufunc, **options) if options else ufunc
+    form, text = formula(ufunc), f"{ufunc.__name__} {describe(options)}"
     if ufunc.nout == 1:
-        return elementwise(formula(ufunc), Operation(func, text, takes_out=True), operands)
-    return tuple(
-        elementwise(
-            f"{formula(ufunc)}[{n}]", Operation(functools.partial(_nth, func, n), f"{text} {n}"), operands
-        )
-        for n in range(ufunc.nout)
-    )
+        return elementwise(form, Operation(func, text, takes_out=True), operands)
+    outputs = (Operation(functools.partial(_nth, func, n), f"{text} {n}") for n in range(ufunc.nout))
+    return tuple(elementwise(f"{form}[{n}]", each, operands) for n, each in enumerate(outputs))
 
 
 def _nth(func: Callable[..., Sequence[Array]], number: int, *operands: Any) -> Array:

@@ -1,7 +1,7 @@
 """A dataset's attributes, limited to the values that every backend gives back alike."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ class Attributes(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         source = self._source()
-        if _is_plain(name) and name != GEOMETRY_ATTR:
+        # Only a plain name can be looked up as it is. HDF5 would end it at a NUL, for example.
+        if isinstance(name, str) and name.isprintable() and name not in ("", GEOMETRY_ATTR):
             with contextlib.suppress(KeyError):
                 return source.attr(name)
         attrs = visible(source.attrs())
@@ -56,12 +57,7 @@ class Attributes(MutableMapping[str, Any]):
         return repr(dict(sorted(visible(self._source().attrs()).items())))
 
 
-def _is_plain(name: object) -> bool:
-    """Whether a name can be looked up as it is. HDF5 would end it at a NUL, for example."""
-    return isinstance(name, str) and name != "" and name.isprintable()
-
-
-def missing(name: str, attrs: Mapping[str, Any]) -> KeyError:
+def missing(name: str, attrs: Iterable[str]) -> KeyError:
     return KeyError(f"there is no attribute {name!r}{suggestion(name, sorted(attrs))}")
 
 

@@ -3,8 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from dosna_like._dataset import arguments
 from dosna_like._dataset.pool import Pool
@@ -16,7 +15,7 @@ from dosna_like.formats.folder_store import backend_at
 from dosna_like.io.urls import is_s3, refuse_keys
 
 
-class Cluster(Mapping[str, Pool]):
+class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
     """A read-only mapping of pools, sorted by name. Creating it connects, and is collective.
 
     Args:
@@ -68,9 +67,8 @@ class Cluster(Mapping[str, Pool]):
                 raise ValueError("a cluster's name cannot be empty; for the current folder, pass '.'")
             self._backend = job.group.first(lambda: backend_at(name)) if backend is None else backend
             sync = None if sync is None else bool(sync)
-            self._session.connect(
-                store_type(self._backend)(name, job.group, readonly=readonly, sync=sync, **options)
-            )
+            store = store_type(self._backend)(name, job.group, readonly=readonly, sync=sync, **options)
+            self._session.connect(store)
 
     @property
     def name(self) -> str:
@@ -141,12 +139,7 @@ class Cluster(Mapping[str, Pool]):
             with self._session.collective(f"close({self.name!r})"):
                 self._session.close(together=True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
         elif self.connected:  # The other ranks may never come, and waiting would hide the error.

@@ -40,10 +40,8 @@ class MapCall(NamedTuple):
         axes = None if self.axes is None else arguments.as_axes(self.axes, len(like.shape))
         follows = followed_axes(like.shape, shape, axes)
         if self.blocks is None:
-            whole = {
-                *(whole_axes(sources[0]) if axes is None else axes),
-                *set(range(len(like.shape))) - {*follows},
-            }
+            changed = set(range(len(like.shape))) - set(follows)
+            whole = changed.union(whole_axes(sources[0]) if axes is None else axes)
             chunks = chosen_chunks(self.output, shape, ()) if shape == like.shape else ()
             blocks = default_blocks(call, like, whole, halo, chunks)
         else:

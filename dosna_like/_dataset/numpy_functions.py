@@ -1,6 +1,7 @@
 """NumPy's functions, for arguments among which there is an expression. Each keeps NumPy's parameters."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,19 +14,13 @@ from dosna_like._dataset.array import Expression, derived, elementwise
 from dosna_like._dataset.dispatch import FUNCTIONS
 from dosna_like._graph import shaping
 from dosna_like._graph.elementwise import Operation
-from dosna_like._graph.views import rearranged, viewed
+from dosna_like._graph.views import indexed, rearranged
 from dosna_like.base.errors import listing
 from dosna_like.base.grid import Array
 from dosna_like.storage import Source
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_PAD_MODES = {
-    "constant": "constant",
-    "edge": "nearest",
-    "reflect": "mirror",
-    "symmetric": "reflect",
-    "wrap": "wrap",
-}
+_PAD_MODES = dict(constant="constant", edge="nearest", reflect="mirror", symmetric="reflect", wrap="wrap")
 
 
 def _for(*functions: Callable[..., Any]) -> Callable[[_F], _F]:
@@ -154,16 +149,15 @@ def _squeeze(a: Expression, axis: Any = None) -> Expression:
 @_for(np.flip)
 def _flip(m: Expression, axis: Any = None) -> Expression:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-
-    def flipped(source: Source) -> Source:
-        picks = [range(n)[:: -1 if place in axes else 1] for place, n in enumerate(source.layout.shape)]
-        return viewed(source, picks, range(len(picks)))
-
-    return derived("flip({})", flipped, [m])
+    index = tuple(slice(None, None, -1 if place in axes else 1) for place in range(m.ndim))
+    return derived("flip({})", lambda source: indexed(source, index), [m])
 
 
-def _listed(name: str, arrays: Sequence[Any]) -> str:
-    return f"{name}([{', '.join(['{}'] * min(len(arrays), 3))}{', ...' * (len(arrays) > 3)}])"
+def _joining(name: str, join: Callable[..., Source], arrays: Sequence[Any]) -> Expression:
+    if isinstance(arrays, Expression):
+        raise TypeError("pass a list of the arrays to join, not one expression")
+    shown = ", ".join(["{}"] * min(len(arrays), 3)) + ", ..." * (len(arrays) > 3)
+    return derived(f"{name}([{shown}])", join, list(arrays))
 
 
 @_for(np.concatenate)
@@ -172,7 +166,7 @@ def _concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Expression:
         flat = [shaping.reshaped(each, (-1,)) for each in sources] if axis is None else sources
         return shaping.concatenated(flat, axis or 0)
 
-    return derived(_listed("concatenate", arrays), joined, _separate(arrays))
+    return _joining("concatenate", joined, arrays)
 
 
 @_for(np.stack)
@@ -184,13 +178,7 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Expression:
         axes.insert(place := normalize_axis_index(axis, len(axes) + 1), None)
         return shaping.concatenated([rearranged(each, axes) for each in sources], place)
 
-    return derived(_listed("stack", arrays), stacked, _separate(arrays))
-
-
-def _separate(arrays: Any) -> list[Any]:
-    if isinstance(arrays, Expression):
-        raise TypeError("pass a list of the arrays to join, not one expression")
-    return list(arrays)
+    return _joining("stack", stacked, arrays)
 
 
 @_for(np.pad)
@@ -218,45 +206,26 @@ def _pad(
     return derived("pad({})", padded, [array])
 
 
-def _reduction(verb: str, parameters: str, skipna: bool = False) -> Callable[..., Any]:
-    """`parameters` are those that NumPy takes by position. We take all but the defaults of some."""
-
-    def reduce(a: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(a, Expression):
-            raise TypeError(f"only the data of np.{verb} may be an expression")
-        given = (
-            dict(zip(parameters.split(), args, strict=False)) | kwargs | ({"skipna": True} if skipna else {})
-        )
-        for name, default in {"dtype": None, "out": None, "method": "linear", "weights": None}.items():
-            if name in given and given.pop(name) is not default and kwargs.get(name) != "linear":
-                raise TypeError(f"np.{verb} of an expression cannot honour {name}=")
-        if isinstance(given.get("bins"), str):
-            raise TypeError(f"np.{verb} of a computed expression needs a number of bins, or their edges")
-        given.pop("overwrite_input", None)
-        return getattr(a, verb)(**given)
-
-    return reduce
+def _reduce(func: Callable[..., Any], verb: str, /, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's `func` as the method `verb`. Of some of its parameters, we take only the default."""
+    if not isinstance(a, Expression):
+        raise TypeError(f"only the data of np.{verb} may be an expression")
+    by_position = list(inspect.signature(func).parameters)[1:] if args else []
+    given = dict(zip(by_position, args, strict=False)) | kwargs
+    for name, default in {"dtype": None, "out": None, "method": "linear", "weights": None}.items():
+        if not isinstance(value := given.pop(name, default), str | None) or value != default:
+            raise TypeError(f"np.{verb} of an expression cannot honour {name}=")
+    if isinstance(given.get("bins"), str):
+        raise TypeError(f"np.{verb} of a computed expression needs a number of bins, or their edges")
+    given.pop("overwrite_input", None)
+    return getattr(a, verb)(**given)
 
 
-for _verb, _parameters in {
-    "sum": "axis dtype out keepdims initial",
-    "mean": "axis dtype out keepdims",
-    "var": "axis dtype out ddof keepdims",
-    "std": "axis dtype out ddof keepdims",
-    "min": "axis out keepdims initial",
-    "max": "axis out keepdims initial",
-    "argmin": "axis out",
-    "argmax": "axis out",
-    "percentile": "q axis out overwrite_input method keepdims",
-    "median": "axis out overwrite_input keepdims",
-    "any": "axis out keepdims",
-    "all": "axis out keepdims",
-    "histogram": "bins range density",
-    "unique": "return_index",
-}.items():
-    FUNCTIONS[getattr(np, _verb)] = _reduction(_verb, _parameters)
-    if _nan_form := getattr(np, f"nan{_verb}", None):
-        FUNCTIONS[_nan_form] = _reduction(_verb, _parameters, skipna=True)
+_WITH_NAN_FORMS = "sum", "mean", "var", "std", "min", "max", "argmin", "argmax", "percentile", "median"
+for _verb in (*_WITH_NAN_FORMS, "any", "all", "histogram", "unique"):
+    FUNCTIONS[getattr(np, _verb)] = functools.partial(_reduce, getattr(np, _verb), _verb)
+for _verb in _WITH_NAN_FORMS:
+    FUNCTIONS[getattr(np, f"nan{_verb}")] = functools.partial(FUNCTIONS[getattr(np, _verb)], skipna=True)
 FUNCTIONS[np.amin], FUNCTIONS[np.amax] = FUNCTIONS[np.min], FUNCTIONS[np.max]
 
 

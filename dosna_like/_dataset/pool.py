@@ -1,7 +1,9 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from contextlib import AbstractContextManager
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,18 +12,9 @@ from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
-from dosna_like._dataset.growth import asks_to_grow, growing_chunks
-from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.wrapping import asdataset
-from dosna_like._dataset.writing import (
-    GenerateOptions,
-    Options,
-    OutputOptions,
-    Result,
-    chosen_chunks,
-    data_of,
-)
+from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.storing import store_together
 from dosna_like._execute.target import check_dtype
@@ -31,11 +24,13 @@ from dosna_like._graph.halo import no_halo
 from dosna_like._graph.shaping import Filled
 from dosna_like._graph.views import Cast
 from dosna_like.base.geometry import Geometry
-from dosna_like.base.grid import Region, Shape, default_chunks
-from dosna_like.storage import Layout, Source
+from dosna_like.base.grid import KIB, Region, Shape, default_chunks
+from dosna_like.storage import Layout, Source, Volume
+
+_SMALL_CHUNK = 64 * KIB  # An append rewrites the last chunk if that is compressed.
 
 
-class Pool(PoolBase, Mapping[str, Dataset]):
+class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
     """A read-only mapping of datasets, sorted by name. Leaving a `with` block keeps the data."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -48,7 +43,10 @@ class Pool(PoolBase, Mapping[str, Dataset]):
     def __getitem__(self, name: str) -> Dataset:
         if name not in self:
             raise self._missing(name)
-        return Dataset(self._session.track(self.name, name), self._session, self)
+        return self._dataset(name)
+
+    def _dataset(self, name: str, published: Volume | None = None) -> Dataset:
+        return Dataset(self._session.track(self.name, name, published), self._session, self)
 
     def __contains__(self, name: object) -> bool:
         store = self._session.store
@@ -62,9 +60,6 @@ class Pool(PoolBase, Mapping[str, Dataset]):
 
     def __bool__(self) -> bool:
         return True
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         pass
@@ -115,7 +110,7 @@ class Pool(PoolBase, Mapping[str, Dataset]):
                 if lengths is None:
                     raise TypeError(f"{job.call} needs a shape or data")
                 return Filled(_fresh(lengths, np.float32 if dtype is None else dtype, maxshape))
-            source = data_of(job, lambda: source_of(data, dtype))
+            source = data_of(job, data, dtype)
             layout = source.layout
             if lengths not in (None, layout.shape):
                 raise ValueError(f"shape={lengths} was given, but the data has shape {layout.shape}")
@@ -155,9 +150,8 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             blocking = Blocking(layout.shape, tile, no_halo(tile))
             return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
 
-        return Dataset(
-            *Result("generate", output, make).write(self, name, (shape, _type_name(dtype), blocks))
-        )
+        given = shape, _type_name(dtype), blocks
+        return Dataset(*Result("generate", output, make).write(self, name, given))
 
     def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
         """Store several arrays, and return their datasets by name. Collective.
@@ -173,19 +167,14 @@ class Pool(PoolBase, Mapping[str, Dataset]):
             pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
         """
         with self._session.collective("store()", results, output, scratch=self._scratch()) as job:
-            entries = _entries(results, output)
-            ready = []
+            entries, ready = _entries(results, output), []
             for name, (array, options) in entries.items():
                 for option in (key for key in ("pool", "resume") if options.get(key)):
                     raise TypeError(f"store() takes no {option}=; copy() does, for one result")
-                ready.append(
-                    Result("store", options, array._source, keeps_attrs=True).prepared(job, self, name)
-                )
+                result = Result("store", options, array._source, keeps_attrs=True)
+                ready.append(result.prepared(job, self, name))
             volumes = zip(entries, store_together(job, ready), strict=True)
-            return {
-                name: Dataset(self._session.track(self.name, name, x), self._session, self)
-                for name, x in volumes
-            }
+            return {name: self._dataset(name, volume) for name, volume in volumes}
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""
@@ -214,10 +203,9 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         return [damage for verdict in self._verdicts() for damage in verdict.damage]
 
     def _verdicts(self) -> list[Verdict]:
-        session = self._session
-        with session.collective(f"verify({self.name!r})") as job:
+        with self._session.collective(f"verify({self.name!r})") as job:
             names = job.group.first(lambda: list(self))
-            return [verify(job, name, session.store, self.name) for name in names]
+            return [verify(job, name, self._session.store, self.name) for name in names]
 
     def cleanup(self) -> list[str]:
         """Remove what ended jobs left behind, resumable work included. Collective.
@@ -225,9 +213,8 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         Returns:
             The paths or URLs of what was removed. The work of a live job is never among them.
         """
-        session = self._session
-        with session.collective(f"cleanup({self.name!r})"):
-            return session.writable_store().cleanup(self.name)
+        with self._session.collective(f"cleanup({self.name!r})"):
+            return self._session.writable_store().cleanup(self.name)
 
     def __repr__(self) -> str:
         try:
@@ -243,10 +230,10 @@ class Pool(PoolBase, Mapping[str, Dataset]):
         return html_table(f"Pool {self.name!r}", rows)
 
 
-def _entries(results: Mapping[str, Any], output: Options) -> dict[str, tuple[Expression, Options]]:
+def _entries(results: Mapping[str, Any], output: OutputOptions) -> dict[str, tuple[Expression, Any]]:
     if not isinstance(results, Mapping):
         raise TypeError(f"store() takes a dict from names to arrays, not {type(results).__name__}")
-    entries: dict[str, tuple[Expression, Options]] = {}
+    entries = {}
     for name, entry in results.items():
         pair = entry if isinstance(entry, tuple) else (entry, {})
         if len(pair) != 2 or pair[0] is None or not isinstance(pair[1], Mapping):
@@ -258,8 +245,11 @@ def _entries(results: Mapping[str, Any], output: Options) -> dict[str, tuple[Exp
 def _fresh(shape: Shape, dtype: DTypeLike, maxshape: Any) -> Layout:
     """The defaults of a dataset that is made from nothing."""
     cell = check_dtype(np.dtype(dtype))
-    chunks = growing_chunks if asks_to_grow(maxshape, shape) else default_chunks
-    return Layout(shape, cell, chunks(shape, cell.itemsize), np.zeros((), cell)[()])
+    chunks = default_chunks(shape, cell.itemsize)
+    if arguments.asks_to_grow(maxshape, shape):  # One row deep, unless rows are small.
+        row = default_chunks(shape[1:], cell.itemsize)
+        chunks = max(1, _SMALL_CHUNK // (math.prod(row) * cell.itemsize)), *row
+    return Layout(shape, cell, chunks, np.zeros((), cell)[()])
 
 
 def _type_name(dtype: Any) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._dataset import arguments, attributes, growth
+from dosna_like._dataset import arguments, attributes, slots
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
@@ -30,9 +30,29 @@ from dosna_like.storage import Source, Volume
 _LARGE_LOAD = 64 * MIB
 
 
+def _of_layout(name: str, doc: str) -> Any:
+    """A read-only property that shows a member of the current layout."""
+    return property(lambda self: getattr(self._slot.get().layout, name), doc=doc)
+
+
 class ReadableArray:
-    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None) -> None:
-        self._slot, self._context, self._pool = slot, context, pool
+    shape: Shape = _of_layout("shape", "The length of each axis.")
+    dtype: np.dtype[Any] = _of_layout("dtype", "The NumPy type of the cells.")
+    nbytes: int = _of_layout("nbytes", "The size of the values in memory, whatever they take when stored.")
+    fillvalue: Any = _of_layout("fillvalue", "What a cell holds until it is written.")
+    compression: str | None = _of_layout(
+        "compression", '"gzip", "zstd", "lz4" or None; for a user\'s file, the name of whatever it has.'
+    )
+    compression_opts: int | None = _of_layout("compression_opts", "The level of the compression, or None.")
+    chunks: Shape = _of_layout(
+        "chunks",
+        "The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name.",
+    )
+    chunk_size = chunks
+
+    def __init__(self, slot: Slot, context: Context, pool: PoolBase | None = None, text: str = "") -> None:
+        """`text` is the formula by which an expression shows itself."""
+        self._slot, self._context, self._pool, self._text = slot, context, pool, text
 
     @functools.cached_property
     def _reading(self) -> Slot:
@@ -45,11 +65,6 @@ class ReadableArray:
         return self._slot.base.name
 
     @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self._slot.get().layout.shape
-
-    @property
     def ndim(self) -> int:
         """The number of axes."""
         return len(self.shape)
@@ -58,38 +73,6 @@ class ReadableArray:
     def size(self) -> int:
         """The number of cells."""
         return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the values in memory, whatever they take when stored."""
-        return self._slot.get().layout.nbytes
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The NumPy type of the cells."""
-        return self._slot.get().layout.dtype
-
-    @property
-    def fillvalue(self) -> Any:
-        """What a cell holds until it is written."""
-        return self._slot.get().layout.fillvalue
-
-    @property
-    def compression(self) -> str | None:
-        """ "gzip", "zstd", "lz4" or None; for a user's file, the name of whatever it has."""
-        return self._slot.get().layout.compression
-
-    @property
-    def compression_opts(self) -> int | None:
-        """The level of the compression, or None."""
-        return self._slot.get().layout.compression_opts
-
-    @property
-    def chunks(self) -> Shape:
-        """The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name."""
-        return self._slot.get().layout.chunks
-
-    chunk_size = chunks
 
     @property
     def chunk_grid(self) -> Shape:
@@ -110,7 +93,7 @@ class ReadableArray:
 
     def refresh(self) -> None:
         """Show the rows that others have appended, to a dataset or to a user's file. Independent."""
-        growth.refresh(self._slot)
+        self._slot.refresh()
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[slice]:
         """Yield a slice for each run of new rows. Independent.
@@ -126,7 +109,7 @@ class ReadableArray:
                 total += frames[rows].sum(axis=0)
         """
         len(self)  # It raises for a dataset without rows.
-        return growth.follow(self._slot, arguments.integer(start, "start", 0), timeout)
+        return slots.follow(self._slot, arguments.integer(start, "start", 0), timeout)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -164,9 +147,8 @@ class ReadableArray:
         box = _indexing.simple_box(index, source.layout.shape)
         if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
             return source
-        return ready_to_read(
-            source, box[0], self._context.threads, host.planning_memory(self._context.memory)
-        )
+        memory = host.planning_memory(self._context.memory)
+        return ready_to_read(source, box[0], self._context.threads, memory)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -191,11 +173,9 @@ class ReadableArray:
             for region in ds.regions():
                 ds[region] = simulate(region)
         """
-        tiling, group = Tiling(self.shape, self._blocks(blocks)), self._context.group_for_sharing("regions()")
+        tile = self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")
+        tiling, group = Tiling(self.shape, tile), self._context.group_for_sharing("regions()")
         return [tiling[number] for number in portion(len(tiling), group.rank, group.size)]
-
-    def _blocks(self, blocks: ShapeLike | None) -> Shape:
-        return self.chunks if blocks is None else arguments.as_tile(blocks, self.shape, "blocks")
 
     def _identity(self) -> str:
         """What must be equal on ranks that pass this dataset to one collective call."""

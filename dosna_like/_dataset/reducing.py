@@ -1,31 +1,192 @@
-"""The collective calls that give every rank values of an array."""
+"""The reductions: `sum` and its kin along axes, and those of a whole array."""
 
 import contextlib
+import functools
+import inspect
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack, cast
 
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.mapping import default_blocks
 from dosna_like._dataset.readable import ReadableArray, source_of
-from dosna_like._dataset.statistics import Reduction, Statistics
-from dosna_like._dataset.writing import Options, check_unnamed
+from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like._execute import reductions
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
-from dosna_like._execute.resolving import resolved, values_of
+from dosna_like._execute.resolving import resolved
 from dosna_like._execute.scratch import Scratch
 from dosna_like._graph.blockwise import Blocking
 from dosna_like._graph.derived import whole_axes
 from dosna_like._graph.halo import no_halo
-from dosna_like.base.grid import Array
+from dosna_like._graph.reduced import Percentiles, Reduced, check_numeric
+from dosna_like._graph.statistics import Quantiles
+from dosna_like._graph.views import converted, rearranged
+from dosna_like._plan.blocks import scan_blocks
+from dosna_like.base.grid import Array, Shape
 from dosna_like.storage import Source
 
+Axis: TypeAlias = int | tuple[int, ...] | None
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-class ReducibleArray(ReadableArray, Statistics):
+_MEAN = """Return the mean, in double precision. The arguments are those of `sum`. Collective.
+
+Example:
+    flat = frames.mean(axis=0, name="flat", dtype="f4")"""
+_STD = """Return the standard deviation, in double precision and in one pass. Collective.
+
+The divisor is the count less `ddof`. The other arguments are those of `sum`."""
+
+
+class Reduction(NamedTuple):
+    """The arguments of `sum` and its kin."""
+
+    name: str
+    axis: Axis = None
+    skipna: bool = False
+    keepdims: bool = False
+    ddof: float = 0
+    q: Any = None
+
+    def of(self, source: Source) -> Source:
+        name, shape = self.name, source.layout.shape
+        axis: Any = self.axis
+        axis = operator.index(axis) if name.startswith("arg") and axis is not None else axis
+        axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
+        if name in ("median", "percentile"):
+            result: Source = self._percentiles(source, axes)
+        else:
+            check_numeric(source, f"{name}()")
+            if name in ("min", "max", "argmin", "argmax") and any(shape[axis] == 0 for axis in axes):
+                raise ValueError(f"{name}() has no value along an empty axis; the shape is {shape}")
+            result = Reduced(source, name, axes, self.skipna, self.ddof, scan_blocks(source, axes))
+        ndim = len(result.layout.shape)
+        kept = [place for place in range(ndim) if place - ndim + len(shape) not in axes]
+        return result if self.keepdims else rearranged(result, kept)
+
+    def _percentiles(self, source: Source, axes: Shape) -> Source:
+        q, median = self.q, self.name == "median"
+        if q is None and not median:
+            raise TypeError("q must be a number or an array of numbers, not None")
+        if median and source.layout.dtype.kind == "b":
+            source = converted(source, np.dtype(np.uint8))
+        if (dtype := check_numeric(source, f"{self.name}()", "iuf")).itemsize > 8:
+            raise TypeError(f"{self.name}() is not defined for the type {dtype}")
+        fractions = np.asarray(np.true_divide(50 if median else q, 100, dtype=np.float64))
+        if not ((fractions >= 0) & (fractions <= 1)).all():
+            raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
+        # NumPy keeps a float type for a plain number, and gives float64 otherwise.
+        keeps_type = dtype.kind == "f" and (median or type(q) in (int, float))
+        wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), median)
+        return Percentiles(source, axes, wanted, self.skipna)
+
+
+def _like(model: _F, name: str, doc: str) -> _F:
+    """The method for another reduction, which has the parameters of `model`."""
+    signature = inspect.signature(model)
+
+    @functools.wraps(model)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        array, output = given.pop("self"), given.pop("output", {})
+        return array._reduced(Reduction(name, **given), output)
+
+    method.__name__, method.__qualname__, method.__doc__ = name, f"Statistics.{name}", doc
+    return cast("_F", method)
+
+
+class Statistics:
+    """An array computes these at once, and `x.lazy` gives an expression for each."""
+
+    def sum(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return the sum, which is exact for integers and in double precision for floats. Collective.
+
+        Args:
+            axis: One axis or several. The default is all.
+            skipna: Leave NaN out.
+            keepdims: Keep the reduced axes, with length 1.
+            output: With `name=`, the result is stored as a dataset of any size, with the options that
+                `Expression` describes. Without, every rank gets an array or a scalar.
+        """
+        return self._reduced(Reduction("sum", axis, skipna, keepdims), output)
+
+    def var(
+        self,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return the variance, in double precision and in one pass. Collective.
+
+        The divisor is the count less `ddof`. The other arguments are those of `sum`.
+        """
+        return self._reduced(Reduction("var", axis, skipna, keepdims, ddof), output)
+
+    def percentile(
+        self,
+        q: ArrayLike,
+        axis: Axis = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return exact percentiles, as `np.percentile` does. Collective.
+
+        `q` is a number from 0 to 100, or an array of them, whose axes come first in the result. The other
+        arguments are those of `sum`.
+        """
+        return self._reduced(Reduction("percentile", axis, skipna, keepdims, q=q), output)
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False, **output: Unpack[ResultOptions]) -> Any:
+        """Return whether any value is true. The arguments are those of `sum`. Collective."""
+        return self._reduced(Reduction("any", axis, False, keepdims), output)
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False, **output: Unpack[ResultOptions]) -> Any:
+        """Return whether every value is true. The arguments are those of `sum`. Collective."""
+        return self._reduced(Reduction("all", axis, False, keepdims), output)
+
+    def argmin(
+        self,
+        axis: int | None = None,
+        *,
+        skipna: bool = False,
+        keepdims: bool = False,
+        **output: Unpack[ResultOptions],
+    ) -> Any:
+        """Return the place of the first minimum: along an axis, or in C order. Collective."""
+        return self._reduced(Reduction("argmin", axis, skipna, keepdims), output)
+
+    mean = _like(sum, "mean", _MEAN)
+    std = _like(var, "std", _STD)
+    min = _like(sum, "min", "Return the minimum. The arguments are those of `sum`. Collective.")
+    max = _like(sum, "max", "Return the maximum. The arguments are those of `sum`. Collective.")
+    median = _like(sum, "median", "Return the exact median. The arguments are those of `sum`. Collective.")
+    argmax = _like(
+        argmin, "argmax", "Return the place of the first maximum: along an axis, or in C order. Collective."
+    )
+
+    @abstractmethod
+    def _reduced(self, reduction: Reduction, output: Options) -> Any: ...
+
+
+class ReducibleArray(ReadableArray):
     """Reductions are collective, and give the same bits on any number of ranks."""
 
     def histogram(
@@ -69,26 +230,12 @@ class ReducibleArray(ReadableArray, Statistics):
         with self._reducing("reduce", blocks, described(inputs), with_region) as job:
             func, combine = arguments.function(func, "func"), arguments.function(combine, "combine")
             sources = self._inputs(job, inputs)
-            halo, like = no_halo(self.shape), sources[0].layout
-            tile = (
-                default_blocks(job.call, like, whole_axes(sources[0]), halo)
-                if blocks is None
-                else self._blocks(blocks)
-            )
+            halo = no_halo(self.shape)
+            if blocks is None:
+                blocks = default_blocks(job.call, sources[0].layout, whole_axes(sources[0]), halo)
+            tile = arguments.as_tile(blocks, self.shape, "blocks")
             blocking = Blocking.of(sources, tile, halo, "none", None)
             return reductions.user_fold(job, sources, func, combine, blocking, with_region)
-
-    def _reduced(self, reduction: Reduction, output: Options) -> Any:
-        # Libraries pass NumPy's defaults on, as in sum(dtype=None, out=None).
-        options = {key: x for key, x in output.items() if x is not None or key not in ("dtype", "out")}
-        verb, name = reduction.name, options.pop("name", None)
-        if name is not None:
-            return self._stored(verb, name, options, reduction, lambda job: reduction.of(self._source(job)))
-        with self._reducing(verb, *reduction) as job:
-            if options.keys() & {"dtype", "out"}:
-                raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
-            check_unnamed(verb, options, ())
-            return values_of(job, [reduction.of(self._source(job))])[0]
 
     def _sources(self, job: Job, inputs: Sequence[Any] = ()) -> list[Source]:
         """Collective. This array's source and those of the inputs, once the ranks agree on them."""
@@ -111,17 +258,6 @@ class ReducibleArray(ReadableArray, Statistics):
         scratch = self._pool._scratch() if self._pool else Scratch()
         with self._context.collective(f"{verb}({self.name!r})", self, *given, scratch=scratch) as job:
             yield job
-
-    @abstractmethod
-    def _stored(
-        self,
-        verb: str,
-        name: str | None,
-        output: Options,
-        given: Sequence[object],
-        make: Callable[[Job], Source],
-    ) -> Any:
-        """Collective. A new dataset from this one."""
 
 
 def listed(inputs: Any) -> Sequence[Any]:

@@ -12,8 +12,7 @@ from typing import Any
 from dosna_like._comm import ALONE, Group, group_of, launch
 from dosna_like._comm.choice import check_can_divide, current_group, follows_workers
 from dosna_like._dataset.arguments import is_name
-from dosna_like._dataset.growth import agree_on_lengths
-from dosna_like._dataset.slots import Slot
+from dosna_like._dataset.slots import Slot, agree_on_lengths
 from dosna_like._execute.job import Job
 from dosna_like._execute.persisting import free_unused
 from dosna_like._execute.scratch import Scratch
@@ -92,10 +91,8 @@ class Context:
             self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
             free_unused(group)
             job = Job(call, group, self.threads, self.progress)
-            with (
-                noting_losses(),
-                job.with_scratch(scratch) if scratch else contextlib.nullcontext(job) as job,
-            ):
+            working = job.with_scratch(scratch) if scratch else contextlib.nullcontext(job)
+            with noting_losses(), working as job:
                 yield job
 
 
@@ -188,7 +185,7 @@ class Session(Context):
             register(current, self.name_for(pool, name))
             slot, slots = Slot(name, current), self._slots[pool, name]
             for other in slots if volume else ():
-                other.put(slot.get())
+                other.put(current)
             slots.add(slot)
         return slot
 

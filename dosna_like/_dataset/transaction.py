@@ -38,11 +38,10 @@ class DatasetWriter:
 
     def add(self, index: Any, values: Any) -> None:
         """Add to the cells. Repeated indices add up, as in `np.add.at`. Independent."""
-        cell = np.empty(0, self._layout.dtype)
         values = values if np.isscalar(values) else np.asarray(values)
-        np.add(
-            cell, values if np.isscalar(values) else np.empty(0, values.dtype), out=cell
-        )  # NumPy checks the types.
+        cell = np.empty(0, self._layout.dtype)
+        sample = values if np.isscalar(values) else np.empty(0, values.dtype)
+        np.add(cell, sample, out=cell)  # NumPy checks the types.
         self._hold(True, index, values)
 
     def _hold(self, adds: bool, index: Any, values: Any) -> None:
@@ -84,9 +83,8 @@ class DatasetWriter:
             self._spill()
             sizes = job.group.share(-(-self._spool.tell() // _PIECE) * _PIECE)
             first = sum(sizes[: job.group.rank])
-            draft = job.scratch.draft(
-                job.group, Layout((sum(sizes) or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
-            )
+            log = Layout((sum(sizes) or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
+            draft = job.scratch.draft(job.group, log)
             self._spool.seek(0)
             for start in range(first, first + sizes[job.group.rank], _PIECE):
                 piece = self._spool.read(_PIECE).ljust(_PIECE, b"\0")
@@ -94,6 +92,3 @@ class DatasetWriter:
             self._spool.close()
         runs = np.concatenate(job.group.share(np.add(np.concatenate(self._runs), (0, first, first))))
         return Patched(source, draft.finish(), runs, self._blocks.tile)
-
-    def _close(self) -> None:
-        self._spool.close()

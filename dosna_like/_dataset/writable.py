@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like import _indexing
-from dosna_like._dataset import arguments, attributes, growth
+from dosna_like._dataset import arguments, attributes, slots
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.mapping import MapCall
-from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.reducing import ReducibleArray, described
 from dosna_like._dataset.transaction import DatasetWriter
 from dosna_like._dataset.writing import Options, OutputOptions, Result, data_of
@@ -78,7 +77,7 @@ class WritableArray(ReducibleArray):
         if data.shape[1:] != rest or not data.ndim:
             raise ValueError(f"cannot append shape {np.shape(rows)} to {self.name!r}, whose rows are {rest}")
         first = volume.append_rows(data)
-        growth.show_length(self._slot, first + len(data), only_longer=True)
+        self._slot.show_length(first + len(data), only_longer=True)
         return first
 
     def resize(self, length: int) -> None:
@@ -94,7 +93,7 @@ class WritableArray(ReducibleArray):
             job.group.first(lambda: shown.check_resize(length))
             shown.resize_rows(length)
             if length < volume.layout.shape[0]:
-                growth.note_shrink(job.group, volume, length)
+                slots.note_shrink(job.group, volume, length)
             assert self._pool
             self._pool._session.track(self._pool._name, self.name, volume.at_length(length))
 
@@ -107,11 +106,9 @@ class WritableArray(ReducibleArray):
         """
 
         def make(job: Job) -> Source:
-            source = data_of(job, lambda: source_of(data, self.dtype))
-            if source.layout.shape != self.shape:
-                raise ValueError(
-                    f"data has shape {source.layout.shape}, but {self.name!r} has shape {self.shape}"
-                )
+            source = data_of(job, data, self.dtype)
+            if (shape := source.layout.shape) != self.shape:
+                raise ValueError(f"data has shape {shape}, but {self.name!r} has shape {self.shape}")
             return views.Cast(source, self._slot.get().layout)
 
         self._replace("load", {}, [root], make, root)
@@ -154,15 +151,12 @@ class WritableArray(ReducibleArray):
                 w[rows] = predictions
                 w.add(window, tile)
         """
-        with (
-            self._context.collective(f"writer({self.name!r})", self) as job,
-            contextlib.ExitStack() as stack,
-        ):
+        with self._context.collective(f"writer({self.name!r})", self) as job:
             writer = DatasetWriter(self._volume().layout)
-            stack.callback(writer._close)
-            with job.group.around_users_code():
-                yield writer
-            self._replace("writer", {}, (), lambda job: writer._applied_to(job, self._slot.get()))
+            with writer._spool:
+                with job.group.around_users_code():
+                    yield writer
+                self._replace("writer", {}, (), lambda job: writer._applied_to(job, self._slot.get()))
 
     def clear(self) -> None:
         """Set every element back to the fill value. Collective."""
@@ -212,9 +206,7 @@ class WritableArray(ReducibleArray):
         with self._context.collective(f"a change to the attrs of {self.name!r}", changes, removed) as job:
             volume = self._volume()
             values = {name: attributes.storable(name, value) for name, value in changes.items()}
-            present = (
-                job.group.first(lambda: dict.fromkeys(locating.visible(volume.attrs()))) if removed else {}
-            )
+            present = job.group.first(lambda: set(locating.visible(volume.attrs()))) if removed else set()
             for name in removed:
                 if name not in present:
                     raise attributes.missing(name, present)

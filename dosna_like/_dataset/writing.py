@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes
 from dosna_like._dataset.arguments import ShapeLike
-from dosna_like._dataset.growth import asks_to_grow
-from dosna_like._dataset.session import PoolBase, Session
+from dosna_like._dataset.readable import source_of
+from dosna_like._dataset.session import Context, PoolBase, Session
 from dosna_like._dataset.slots import Slot
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
@@ -23,6 +23,9 @@ from dosna_like._graph.derived import graph
 from dosna_like._graph.locating import geometry_of
 from dosna_like._graph.origins import name_of
 from dosna_like._graph.views import Relocated, converted
+from dosna_like._plan.explaining import Plan, explained
+from dosna_like._plan.resources import Resources
+from dosna_like.base import host
 from dosna_like.base.compression import writable
 from dosna_like.base.errors import ReadOnlyError, suggestion
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
@@ -32,16 +35,13 @@ from dosna_like.storage import Layout, Source, Store, Volume
 Options = Mapping[str, Any]
 
 
-class LayoutOptions(TypedDict, total=False):
+class GenerateOptions(TypedDict, total=False):
     chunks: ShapeLike | None
     fillvalue: Any
     compression: str | None
     compression_opts: int | None
     geometry: Geometry | None
     maxshape: Sequence[int | None] | None
-
-
-class GenerateOptions(LayoutOptions, total=False):
     pool: PoolBase | None
     overwrite: bool
     resume: bool | Literal["trust"]
@@ -107,7 +107,7 @@ class Result(NamedTuple):
         shape = source.layout.shape
         growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
         if "maxshape" in options:
-            growing = asks_to_grow(options["maxshape"], shape)
+            growing = arguments.asks_to_grow(options["maxshape"], shape)
         if growing and not place.grows:
             raise NotImplementedError(
                 f"{type(place).__name__} cannot grow a dataset here; leave out maxshape="
@@ -138,6 +138,24 @@ class Result(NamedTuple):
             geometry = attributes.carried_geometry(job, described)
         attrs = attributes.carried(job, described) if self.keeps_attrs else {}
         return source, attrs | ({GEOMETRY_ATTR: to_text(geometry, shape, growing)} if geometry else {})
+
+
+def plan_of(
+    source: Source, context: Context, pool: PoolBase | None, output: Options, ranks: Any, memory: Any
+) -> Plan:
+    """The plan for storing a source with these options. `ranks` and `memory` default to this job's."""
+    check_options("explain", output)
+    if output.get("dtype") is not None:
+        source = converted(source, np.dtype(output["dtype"]))
+    pool, like = output.get("pool") or pool, source.layout
+    context = pool._session if pool else context
+    count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
+    each = host.planning_memory(context.memory) if memory is None else host.as_bytes(memory, "memory")
+    pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
+    chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
+    whole_chunks = not pool or pool._session.store.whole_chunks
+    resources = Resources(count, context.threads, each, pooled)
+    return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
 
 
 def check_options(verb: str, options: Options) -> None:
@@ -176,36 +194,33 @@ def _target(place: Store, pool: str, name: str, options: Options, like: Layout, 
 def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
     """Collective. A check, for rank 0, that no other job has replaced, deleted or written to a dataset."""
 
-    def written() -> ReadOnlyError:
-        return ReadOnlyError(
-            f"the dataset was written to during {job.call}, whose result would undo that; "
-            "it is left as it is, so make the call again"
-        )
-
     def stamp() -> str | None:
         assert isinstance(volume, Volume)
         volume.check_current()
         if volume.layout.growing and volume.current_length() != volume.layout.shape[0]:
-            raise written()
+            raise ReadOnlyError(written)
         return volume.stamp()
-
-    before = job.group.first(stamp)
 
     def check() -> None:
         if stamp() != before:
-            raise written()
+            raise ReadOnlyError(written)
 
+    written = (
+        f"the dataset was written to during {job.call}, whose result would undo that; "
+        "it is left as it is, so make the call again"
+    )
+    before = job.group.first(stamp)
     return check
 
 
-def data_of(job: Job, open_data: Callable[[], Source]) -> Source:
+def data_of(job: Job, data: Any, dtype: DTypeLike | None) -> Source:
     """Collective. The data to load, which is the same on all ranks unless the job names one that holds it."""
     if job.only_rank is None:
-        source = open_data()
+        source = source_of(data, dtype)
         remedy = "pass the same data on all, or name the one that holds it with root="
         check_same(job, "data", {"": source}, remedy)
         return source
-    held = open_data() if job.group.rank == job.only_rank else None
+    held = source_of(data, dtype) if job.group.rank == job.only_rank else None
     facts = job.group.share(held and (held.layout, held.decodes, geometry_of(held)))[job.only_rank]
     assert facts
     layout, decodes, geometry = facts

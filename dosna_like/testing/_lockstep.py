@@ -17,6 +17,12 @@ SEEDED = settings(
 )
 
 
+def from_all_ranks(value: Any) -> list[Any]:
+    """Collective."""
+    with group_of().collective("a test's exchange"):
+        return group_of().share(value)
+
+
 def lockstep(action: Callable[..., None], drive: Callable[[Callable[..., None]], object]) -> None:
     """Collective. Rank 0 runs `drive(call)`, and each `call(*arguments)` runs `action` on every rank."""
     group = group_of()
@@ -25,16 +31,12 @@ def lockstep(action: Callable[..., None], drive: Callable[[Callable[..., None]],
         with group.collective("a step of a test"):
             action(*arguments)
 
-    def announce(arguments: Any) -> Any:
-        with group.collective("the next step of a test"):
-            return group.share(arguments)[0]
-
     if group.rank == 0:
         try:
-            drive(lambda *arguments: step(announce(arguments)))
+            drive(lambda *arguments: step(from_all_ranks(arguments)[0]))
         finally:
-            announce(None)
+            from_all_ranks(None)
     else:
-        while (arguments := announce(None)) is not None:
+        while (arguments := from_all_ranks(None)[0]) is not None:
             with contextlib.suppress(Exception):  # Rank 0 gets the same error, and reports it.
                 step(arguments)

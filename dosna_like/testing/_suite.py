@@ -12,18 +12,12 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._comm import group_of
 from dosna_like.base.grid import Array, Region
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
+from dosna_like.testing._lockstep import from_all_ranks
 from dosna_like.testing._model import check_against_model
 
 _plain_and_compressed = pytest.mark.parametrize("compression", [None, "gzip"])
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    """Collective."""
-    with group_of().collective("a test's exchange"):
-        return group_of().share(value)
 
 
 class BackendSuite:

@@ -215,6 +215,7 @@ def test_a_function_with_no_lazy_form_loads_what_is_stored_if_that_fits(pool, mo
     a = np.array([[1.0, 5], [7, 2]])
     ds = pool.create_dataset("x", data=a)
     calls = [np.cumsum, np.linalg.det, np.add.reduce, lambda x: np.dot(x, x), lambda x: np.sum(x, dtype="i4")]
+    calls += [lambda x: np.sum(x, axis=0, out=np.empty(2)), lambda x: np.histogram(x, weights=a)[0]]
     for func in calls:
         assert_same(func(ds), func(a))
         assert_same(func(ds.T), func(a.T))
