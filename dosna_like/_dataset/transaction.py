@@ -11,7 +11,7 @@ import numpy as np
 from dosna_like._execute.job import Job
 from dosna_like._graph.conversions import converted_with_warning
 from dosna_like._graph.patched import Patched, Write
-from dosna_like._indexing import arranged
+from dosna_like._indexing.write import arranged
 from dosna_like._plan.blocks import multiple_of
 from dosna_like.base.grid import MIB, Tiling
 from dosna_like.storage import Layout, Source

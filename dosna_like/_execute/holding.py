@@ -4,7 +4,7 @@ import numpy as np
 
 from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.derived import with_replacements
-from dosna_like._indexing import read_region
+from dosna_like._indexing.read import read_region
 from dosna_like._plan.reading import for_reading, read_first
 from dosna_like.base.grid import Array, Region, extent
 from dosna_like.storage import Source

@@ -56,15 +56,8 @@ class ArraySource(Source):
             root = root.base
         if not isinstance(root, np.memmap) or root.mode in (None, "c") or not root.filename:
             return ""
-        origin = _file_origin(os.fspath(root.filename))
+        origin = origin_of_file(os.fspath(root.filename))
         return origin and f"{origin} {array.ctypes.data - root.ctypes.data + root.offset} {array.strides}"
-
-
-def _file_origin(path: str, fd: int | None = None) -> str:
-    try:
-        return origin_of_file(path, os.stat(path if fd is None else fd))
-    except FileNotFoundError:
-        return ""
 
 
 class SlicedSource(Source):
@@ -94,7 +87,7 @@ class SlicedSource(Source):
         if isinstance(array, h5py.Dataset):  # One that is open for writing may hold changes in memory.
             file = array.file
             plain = file.mode == "r" and file.driver == "sec2" and array.name
-            origin = _file_origin(file.filename, file.id.get_vfd_handle()) if plain else ""
+            origin = origin_of_file(file.filename, file.id.get_vfd_handle()) if plain else ""
             return origin and f"{origin}::{array.name}"
         folder = _zarr_folder(array)
         return folder.origin if folder else ""

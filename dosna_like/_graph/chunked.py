@@ -44,6 +44,8 @@ class ChunkCache:
         self._lock = threading.Lock()
         self._nbytes = 0
         self._reserved: dict[Hashable, Any] = {}
+        self.notes: dict[Hashable, Array] = {}
+        """Small things that sources keep until a reset."""
 
     def reserve(self, key: Hashable, wanted: _S) -> _S | None:
         """What is kept under `key` until a reset: `wanted` at first, or None if it leaves chunks no room."""
@@ -54,13 +56,6 @@ class ChunkCache:
                 self._reserved[key] = wanted if fits else None
                 self._nbytes += wanted.nbytes * fits
             found: _S | None = self._reserved[key]
-        return found
-
-    def kept(self, key: Hashable, make: Callable[[], _S]) -> _S:
-        """Something small, which is made once and stays until a reset."""
-        with self._lock:
-            found: _S = self._reserved[key] if key in self._reserved else make()
-            self._reserved[key] = found
         return found
 
     def find(self, key: Hashable) -> Array | None:
@@ -170,9 +165,7 @@ class ChunkedSource(Source, Cached):
     def peek(self, region: Region) -> Array:
         if found := self.tiling.locate(region):
             return at(self.tile(found[0]), found[1])
-        out = np.empty(extent(region), self.layout.dtype)
-        self.read_into(region, out)
-        return out
+        return super().peek(region)
 
     def read_into(self, region: Region, out: Array) -> None:
         numbers = self._small_tiles_within(region)

@@ -12,7 +12,8 @@ from dosna_like._graph import locating
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
-from dosna_like._indexing import outer_regions, read_outer, select
+from dosna_like._indexing.read import outer_regions, read_outer
+from dosna_like._indexing.selection import select
 from dosna_like.base.geometry import Dimension, Geometry
 from dosna_like.base.grid import Array, Region, Shape, clip
 from dosna_like.storage import Layout, Source

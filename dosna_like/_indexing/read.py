@@ -1,7 +1,7 @@
 """Reading a selection into the caller's own array, on threads when it is large."""
 
+import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,33 +9,50 @@ import numpy as np
 from h5py._objects import phil
 
 from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
-from dosna_like.base.grid import KIB, MIB, Array, Region, Shape, at, cut, extent, grow, relative, whole
+from dosna_like.base.grid import (
+    KIB,
+    MIB,
+    Array,
+    Region,
+    Shape,
+    at,
+    cut,
+    extent,
+    grouped,
+    grow,
+    relative,
+    whole,
+)
+from dosna_like.base.spans import as_bytes
 from dosna_like.base.threads import in_worker, overlapped
 from dosna_like.storage import Layout, Source
 
 _TASK = 4 * MIB
 _DECODING_TASK = 256 * KIB
 _CALL = 4 * KIB  # A client fetches at least a page.
+_STRETCH = MIB  # Of neighbouring chunks whose rows are taken together.
 _Move = Callable[[Region, Array], None]
+_Span = tuple[int, int, int, int]
+"""Where the rows of one chunk start and stop among all, and the first and last row to read for them."""
 
 
-class CellTaking:
-    """A capability of sources that find one cell faster than a region."""
+class Gathering:
+    """A capability of sources that read some selections faster than as regions. Each method may decline."""
 
     def take_cell(self, index: Shape) -> Any:
-        """None if that is not so now."""
+        """One value, or None."""
 
+    def take_rows(self, rows: Array, out: Array) -> bool:
+        """Fill a contiguous array with whole rows, or return False."""
+        return False
 
-class Gathering(ABC):
-    """A capability of sources that are not in memory, but can read a selection faster than as regions."""
-
-    @abstractmethod
     def gather(self, selection: Selection, out: Array) -> bool:
-        """Fill an arranged result. False if the selection does not suit it."""
+        """Fill an arranged result, or return False."""
+        return False
 
 
 def read_cell(source: Source, index: Shape) -> Any:
-    found = source.take_cell(index) if isinstance(source, CellTaking) else None
+    found = source.take_cell(index) if isinstance(source, Gathering) else None
     return source.peek(tuple([slice(n, n + 1) for n in index])).flat[0] if found is None else found
 
 
@@ -110,28 +127,24 @@ def _outer(picks: Sequence[range | Array]) -> Selection:
     return Selection(tuple(map(len, picks)), ranges, points)
 
 
-def read_outer(
-    source: Source, picks: Sequence[range | Array], out: Array, grain: Callable[[], Shape]
-) -> None:
+def read_outer(source: Source, picks: Sequence[range | Array], out: Array, tile: Callable[[], Shape]) -> None:
     """Read a range on each axis, or valid coordinates on one, into an array with the source's axes.
 
-    Unless the picks form a box, they are read by tiles of the shape that `grain` gives.
+    Unless the picks form a box, they are read by tiles of the shape that `tile` gives.
     """
     selection = _outer(picks)
     arranged = selection.ascending(selection.points_first(out) if selection.points else out[None])
-    gather(source, selection, arranged, 1, grain() if selection.box() is None else None)
+    gather(source, selection, arranged, 1, tile() if selection.box() is None else None)
 
 
-def outer_regions(picks: Sequence[range | Array], grain: Callable[[], Shape]) -> list[Region]:
+def outer_regions(picks: Sequence[range | Array], tile: Callable[[], Shape]) -> list[Region]:
     """The regions that `read_outer` reads."""
     selection = _outer(picks)
     box = selection.box()
-    return [piece.region for piece in pieces(selection, grain())] if box is None else [box]
+    return [piece.region for piece in pieces(selection, tile())] if box is None else [box]
 
 
-def gather(
-    source: Source, selection: Selection, out: Array, threads: int, grain: Shape | None = None
-) -> None:
+def gather(source: Source, selection: Selection, out: Array, threads: int, tile: Shape | None = None) -> None:
     """Fill an arranged result."""
     if (box := selection.box()) is not None:
         read_region(source, box, out[0, ...], threads)
@@ -149,7 +162,7 @@ def gather(
         for region, key, target in batch:
             out[target] = selection.points_first(source.peek(region))[key]
 
-    found = list(pieces(selection, grain or source.layout.chunks))
+    found = list(pieces(selection, tile or source.layout.chunks))
     if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
         found = list(pieces(selection, finer))
     cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes
@@ -197,3 +210,77 @@ def _checked_out(out: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Array
     if not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot read {dtype} data into an array of {out.dtype}")
     return out
+
+
+def take_rows(source: Source, rows: Array, out: Array, threads: int) -> None:
+    """Gather valid, non-negative rows into a contiguous array. Each chunk is visited once."""
+    if not out.size:
+        return
+    layout, array = source.layout, None if source.decodes else source.as_array()
+    if array is not None and array.flags.c_contiguous and not array.dtype.hasobject:
+        if not array.flags.aligned:  # `take` would begin with an aligned copy of everything.
+            array, out = as_bytes(array).reshape(len(array), -1), as_bytes(out).reshape(len(out), -1)
+        array.take(rows, 0, out, "clip")  # Only the default mode goes through a buffer.
+    elif source.decodes and layout.chunks[1:] == layout.shape[1:]:
+        _take_decoded(source, rows, out, threads)
+    elif not (isinstance(reader := source.pinned(), Gathering) and reader.take_rows(rows, out)):
+        ranges = {axis: range(length) for axis, length in enumerate(layout.shape) if axis}
+        gather(source, Selection(out.shape, ranges, {0: rows}), out, threads)
+
+
+def _take_decoded(source: Source, rows: Array, out: Array, threads: int) -> None:
+    layout, pinned, step = source.layout, source.pinned(), source.layout.chunks[0]
+    order, rows, spans = _by_chunk(rows, step, layout.shape[0])
+    rest = whole(layout.shape[1:])
+    # A read that takes little from each chunk is likely one of many, so its chunks go through the cache.
+    dense = 32 * len(rows) >= len(spans) * step
+    stretches = _stretches(spans, step, _STRETCH // layout.chunk_nbytes if dense else 1)
+
+    def take(stretch: list[int]) -> None:
+        start, stop, low, high = stretch
+        block, within = pinned.peek((slice(low, high + 1), *rest)), rows[start:stop] - low
+        first = start if order is None else order.item(start)
+        last = stop - 1 if order is None else order.item(stop - 1)
+        # Within a chunk the order ascends, so its ends tell whether the rows stand together in the result.
+        if order is None or (low // step == high // step and last - first == stop - 1 - start):
+            block.take(within, 0, out[first : last + 1], "clip")
+        else:
+            out[order[start:stop]] = block.take(within, 0, None, "clip")
+
+    if (threads := thread_count(source, len(spans) * layout.chunk_nbytes, threads)) > 1:
+        overlapped(take, stretches, threads)
+    else:
+        for stretch in stretches:
+            take(stretch)
+
+
+def _by_chunk(rows: Array, step: int, length: int) -> tuple[Array | None, Array, list[_Span]]:
+    """The order that groups the rows by chunk, unless they are grouped; the rows in it; and their spans."""
+    first, last = rows.item(0) // step, rows.item(-1) // step
+    if not 0 <= last - first < len(rows) or (rows[1:] < rows[:-1]).any():
+        order, runs = grouped(rows // step)
+        rows, starts = rows if order is None else rows[order], [start for start, _ in runs]
+        lows, highs = (extreme.reduceat(rows, starts).tolist() for extreme in (np.minimum, np.maximum))
+        return order, rows, [(*run, low, high) for run, low, high in zip(runs, lows, highs, strict=True)]
+    spans, edges = [], rows.searchsorted(np.arange(first * step, (last + 2) * step, step)).tolist()
+    for start, stop in itertools.pairwise(edges):
+        if start < stop:
+            low, high = rows.item(start), rows.item(stop - 1)
+            # Rows that run through a chunk use it up, so it counts as a whole and needs no cache.
+            begin = low - low % step
+            end = min(begin + step, length)
+            is_used_up = 8 * (high - low) > 7 * (end - begin)
+            spans.append((start, stop, begin, end - 1) if is_used_up else (start, stop, low, high))
+    return None, rows, spans
+
+
+def _stretches(spans: list[_Span], step: int, most: int) -> list[list[int]]:
+    """Join the spans of up to `most` neighbouring chunks."""
+    joined: list[list[int]] = []
+    for start, stop, low, high in spans:
+        last = joined[-1] if joined else None
+        if last and low // step == last[3] // step + 1 and low // step - last[2] // step < most:
+            last[1], last[3] = stop, high
+        else:
+            joined.append([start, stop, low, high])
+    return joined

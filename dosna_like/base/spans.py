@@ -1,7 +1,9 @@
 """Boxes of a C-order array that can only be reached as runs of bytes: in a file, or on another host."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -35,26 +37,36 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def _spans(shape: Shape, region: Region, data: Array, gap: int) -> Iterator[tuple[int, int, Shape, Array]]:
-    """Cover a box with spans that waste at most `gap` bytes per call saved.
+@functools.lru_cache(4096)
+def span(sizes: Shape, strides: Shape, itemsize: int, gap: int, longest: float = math.inf) -> tuple[int, int]:
+    """The first of a box's axes that one call covers, and the bytes of that call.
 
-    Yields each span's offset and length, the strides of the box in it, and the matching part of `data`.
+    It bridges gaps of up to `gap` bytes, unless that makes it longer than `longest`.
     """
-    sizes, strides = extent(region), c_strides(shape, data.itemsize)
-    axis, length, dense = len(shape), data.itemsize, True
+    axis, length, dense = len(sizes), itemsize, True
     while axis:
         count, stride = sizes[axis - 1], strides[axis - 1]
         if count > 1:
             dense = dense and stride == length
-            if stride - length > gap or (count * stride > _LONGEST and not dense):
+            if stride - length > gap or (count * stride > longest and not dense):
                 break
             length += (count - 1) * stride
         axis -= 1
-    corner = sum(part.start * stride for part, stride in zip(region, strides, strict=True))
+    return axis, length
+
+
+def corner_offset(region: Region, strides: Shape) -> int:
+    return sum(map(operator.mul, [part.start for part in region], strides))
+
+
+def _spans(shape: Shape, region: Region, data: Array, gap: int) -> Iterator[tuple[int, int, Shape, Array]]:
+    """Each span's offset and length, the strides of the box in it, and the matching part of `data`."""
+    sizes, strides = extent(region), c_strides(shape, data.itemsize)
+    axis, length = span(sizes, strides, data.itemsize, gap, _LONGEST)
+    corner = corner_offset(region, strides)
     for index in itertools.product(*map(range, sizes[:axis])):
-        offset = corner + sum(map(int.__mul__, index, strides))
         key: Any = (*index, ...)
-        yield offset, length, strides[axis:], data[key]
+        yield corner + sum(map(operator.mul, index, strides)), length, strides[axis:], data[key]
 
 
 def read_box(get: Transfer, base: int, shape: Shape, region: Region, out: Array) -> None:

@@ -13,8 +13,8 @@ from dosna_like._graph.locating import Located, along_xyz
 from dosna_like.base.errors import CorruptDataError, require, warn
 from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
 from dosna_like.base.grid import Array, size_text
-from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
+from dosna_like.formats.raw import ForeignRawSource
 from dosna_like.formats.units import factor
 from dosna_like.io.coherence import JointFile
 from dosna_like.io.files import File

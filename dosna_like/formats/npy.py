@@ -9,8 +9,8 @@ import numpy as np
 from dosna_like._graph.layouts import check_stored, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import KIB, Array, Region, Shape
-from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
+from dosna_like.formats.raw import ForeignRawSource
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 

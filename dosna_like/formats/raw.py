@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph.chunked import Cached, ChunkCache, shared_cache
-from dosna_like._indexing.read import CellTaking
-from dosna_like._indexing.rows import RowTaking
 from dosna_like.base import host
-from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
-from dosna_like.base.spans import as_bytes, c_strides, copy_rows, read_box
+from dosna_like.base.spans import as_bytes, c_strides, copy_rows
 from dosna_like.base.threads import for_each
+from dosna_like.formats.unmapped import RawTiles
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source
@@ -21,41 +19,52 @@ from dosna_like.storage import Layout, Source
 _STRETCH = 4 * MIB
 _IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
 _PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
+_Views = tuple[Array, Array | None, Array]
+"""The mapped tiles: woven as (grid 0, tile 0, grid 1, ...), as a plain array if possible, and by number."""
 
 
-class RawSource(Source, Cached, CellTaking, RowTaking):
+class RawSource(Source, Cached, RawTiles):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
         self.file, self.offset, self.layout = file, offset, layout
-        self.tiling = Tiling(layout.shape, tile or tuple(max(1, length) for length in layout.shape))
-        self.tile_nbytes = math.prod(self.tiling.tile) * layout.dtype.itemsize
+        # In a user's file, tiles that form a plain array count as one.
+        self._is_one_tile = self.reads_directly and (tile is None or tile[1:] == layout.shape[1:])
+        if tile is None or self._is_one_tile:
+            tile = tuple(max(1, length) for length in layout.shape)
+        self.tiling, self.tile_nbytes = Tiling(layout.shape, tile), math.prod(tile) * layout.dtype.itemsize
         self.end = offset + len(self.tiling) * self.tile_nbytes
         self.fetches, self._token = file.remote, object()
 
-    def _mapped(self) -> tuple[Array, Array | None] | None:
-        """The file woven as (grid 0, tile 0, grid 1, ...), and as a plain array if it is one."""
+    def address(self, number: int) -> int:
+        return self.offset + number * self.tile_nbytes
+
+    def addresses(self, numbers: Array) -> Array:
+        return np.asarray(self.offset + numbers * self.tile_nbytes)
+
+    def _mapped(self) -> _Views | None:
         mapping, kept = self.file.mapping(self.end), self.file.views
         if mapping is None:
             return None
         if not kept or kept[0] is not mapping or kept[1] is not self._token:
             kept = self.file.views = mapping, self._token, self._view(mapping) if self.layout.nbytes else None
-        views: tuple[Array, Array | None] | None = kept[2]
+        views: _Views | None = kept[2]
         return views
 
-    def _view(self, mapping: Array) -> tuple[Array, Array | None]:
+    def _view(self, mapping: Array) -> _Views:
         shape, dtype = self.layout.shape, self.layout.dtype
         grid, tile = self.tiling.grid, self.tiling.tile
         order = [axis for pair in enumerate(range(len(shape), 2 * len(shape))) for axis in pair]
-        woven = np.ndarray(grid + tile, dtype, mapping.data, self.offset).transpose(order)
+        numbered = np.ndarray((len(self.tiling), *tile), dtype, mapping.data, self.offset)
+        woven = numbered.reshape(grid + tile).transpose(order)
         # The tiles form a plain array if each axis is whole, one cell thick, or evenly spaced throughout.
         strides = []
         between, within = c_strides(grid, self.tile_nbytes), c_strides(tile, dtype.itemsize)
         for count, step, outer, inner in zip(grid, tile, between, within, strict=True):
             if count > 1 and step > 1 and outer != step * inner:
-                return woven, None
+                return woven, None, numbered
             strides.append(outer if step == 1 else inner)
-        return woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides)
+        return woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides), numbered
 
     def as_array(self) -> Array | None:
         views = self._mapped()
@@ -70,15 +79,8 @@ class RawSource(Source, Cached, CellTaking, RowTaking):
         if views := self._mapped():
             if views[1] is not None:
                 return at(views[1], region)
-            key: list[int | slice] = []
-            for part, step in zip(region, self.tiling.tile):  # noqa: B905 (a hot path)
-                position, cell = divmod(part.start, step)
-                end = part.stop - position * step
-                if end > step:
-                    break
-                key += position, slice(cell, end)
-            else:
-                return views[0][tuple(key)]
+            if found := self.tiling.locate(region):
+                return at(views[2][found[0]], found[1])
         out = np.empty(extent(region), self.layout.dtype)
         self.read_into(region, out)
         return out
@@ -95,8 +97,9 @@ class RawSource(Source, Cached, CellTaking, RowTaking):
         return np.frombuffer(data, dtype)[0] if 0 < size == len(data) else None
 
     def read_into(self, region: Region, out: Array) -> None:
-        views = self._mapped()
-        if views is None:
+        if self._is_one_tile and out.size:
+            self.read_part(self.file.open(), 0, region, out)
+        elif (views := self._mapped()) is None:
             self._read_unmapped(region, out)
         elif views[1] is not None:
             out[...] = views[1][region]
@@ -111,8 +114,8 @@ class RawSource(Source, Cached, CellTaking, RowTaking):
 
     def take_rows(self, rows: Array, out: Array) -> bool:
         """Long rows that lie far apart, with a positioned read for each."""
-        size = out[0].nbytes
-        if self.tiling.tile[1:] != self.layout.shape[1:] or size < KIB or np.ptp(rows) < 2 * len(rows):
+        size, has_whole_rows = out[0].nbytes, self.tiling.tile[1:] == self.layout.shape[1:]
+        if self.reads_directly or not has_whole_rows or size < KIB or np.ptp(rows) < 2 * len(rows):
             return False
         descriptor, offsets = self.file.open(), self.offset + rows.astype(np.int64) * size
         if self.cache.reads_all and descriptor.watched:
@@ -122,11 +125,10 @@ class RawSource(Source, Cached, CellTaking, RowTaking):
 
     def _fetch_around(self, descriptor: Descriptor, offsets: Array) -> None:
         """Bring the stretches that hold some rows into the client's cache, in one request each."""
-
-        def unfetched() -> Array:
-            return np.full(self.end // _STRETCH + 1, self.layout.nbytes < host.rank_memory() // 2)
-
-        missing, stretches = self.cache.kept(self._token, unfetched), offsets // _STRETCH
+        if (missing := self.cache.notes.get(self._token)) is None:
+            fits = self.layout.nbytes < host.rank_memory() // 2
+            missing = self.cache.notes.setdefault(self._token, np.full(self.end // _STRETCH + 1, fits))
+        stretches = offsets // _STRETCH
         for start in np.unique(stretches[missing[stretches]]).tolist():
             if missing[start]:
                 missing[start] = False
@@ -140,23 +142,16 @@ class RawSource(Source, Cached, CellTaking, RowTaking):
             if keeps_tiles and _is_scattered(extent(inner), self.tiling.tile):
                 scattered.append(piece)
             else:
-                self._read_part(descriptor, number, inner, at(out, outer))
+                self.read_part(descriptor, number, inner, at(out, outer))
         if scattered:
             self._read_through_cache(descriptor, scattered, out)
-
-    def _read_part(self, descriptor: Descriptor, number: int, inner: Region, out: Array) -> None:
-        try:
-            base = self.offset + number * self.tile_nbytes
-            read_box(descriptor.read_into, base, self.tiling.tile, inner, out)
-        except CorruptDataError as error:
-            raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
 
     def _read_through_cache(self, descriptor: Descriptor, pieces: list[Overlap], out: Array) -> None:
         """Whole tiles are kept for the reads that take their other parts, until the file changes."""
         state, shape, missing = descriptor.signature(), self.tiling.tile, []
 
         def fetch(number: int) -> Array:
-            self._read_part(descriptor, number, whole(shape), tile := np.empty(shape, self.layout.dtype))
+            self.read_part(descriptor, number, whole(shape), tile := np.empty(shape, self.layout.dtype))
             return tile
 
         def load(piece: Overlap) -> None:
@@ -202,3 +197,6 @@ def _parts(region: Region, tile: Shape) -> list[tuple[Region, tuple[int | slice,
             for places, key, runs in before:
                 parts.append((places + place, key + pair, runs or run))
     return parts
+
+
+ForeignRawSource = RawSource

@@ -8,7 +8,7 @@ from typing import Any, Self
 from dosna_like._graph.chunked import Cached, ChunkCache
 from dosna_like._graph.layouts import check_only_grown
 from dosna_like._graph.locating import Located, unchecked_geometry
-from dosna_like._indexing.read import CellTaking, read_cell
+from dosna_like._indexing.read import Gathering, read_cell
 from dosna_like.base.copying import altered
 from dosna_like.base.geometry import Geometry
 from dosna_like.base.grid import Array, Region, Shape
@@ -16,7 +16,7 @@ from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 
-class FileSource(Source, Cached, CellTaking, Located):
+class FileSource(Source, Cached, Gathering, Located):
     """Parses the file again when it has changed, so that stale addresses are never followed."""
 
     def __init__(self, file: File, first: Source | None = None) -> None:

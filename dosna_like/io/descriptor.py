@@ -15,7 +15,6 @@ Signature: TypeAlias = tuple[int, int, int]
 
 _MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
 _EMPTY_PATH, _FORCE_SYNC, _BASIC, _BIRTH = 0x1000, 0x2000, 0x7FF, 0x800  # Of statx.
-
 _START_WRITING = 2  # Of sync_file_range.
 libc = ctypes.CDLL(None, use_errno=True)
 

@@ -46,10 +46,13 @@ class _Marks(NamedTuple):
         return unchanged and found.host != self.host
 
 
-def origin_of_file(path: str, status: os.stat_result) -> str:
-    """Text that two processes share only if they have opened one file."""
-    real_path = os.path.realpath(path)
-    return _origin(real_path, status.st_ino, (status.st_size, status.st_mtime_ns))
+def origin_of_file(path: str, fd: int | None = None) -> str:
+    """Text that two processes share only if they have opened one file. It is empty if the file is gone."""
+    try:
+        status = os.stat(path if fd is None else fd)
+    except FileNotFoundError:
+        return ""
+    return _origin(os.path.realpath(path), status.st_ino, (status.st_size, status.st_mtime_ns))
 
 
 def _origin(real_path: str, inode: int, facts: object) -> str:
@@ -83,9 +86,8 @@ class Folder:
                 except FileNotFoundError:  # A writer has just given it another name.
                     continue
                 inode = local and status.st_ino  # A file may be replaced within one tick of the clock.
-                total.update(
-                    ascii((path, inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
-                )
+                facts = path, inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                total.update(ascii(facts).encode())
         return total.hexdigest()
 
 

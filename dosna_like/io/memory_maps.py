@@ -28,16 +28,11 @@ class _Mapping:
 
     def __init__(self, fd: int, size: int, writable: bool) -> None:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        if size < HUGE_PAGE:
-            start = address = _mapped(None, room := size, access, mmap.MAP_SHARED, fd)
-        else:  # Huge pages need a mapping that starts on one.
-            room = size + HUGE_PAGE
-            start = _mapped(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-            address = start + -start % HUGE_PAGE
+        alignment = HUGE_PAGE if size >= HUGE_PAGE else 1  # Huge pages need a mapping that starts on one.
+        start = _mapped(None, room := size + alignment - 1, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         _sizes[start] = room
         weakref.finalize(self, _unmap, start).atexit = False
-        if size >= HUGE_PAGE:
-            _mapped(address, size, access, mmap.MAP_SHARED | _FIXED, fd)
+        address = _mapped(start + -start % alignment, size, access, mmap.MAP_SHARED | _FIXED, fd)
         self.__array_interface__ = {"data": (address, not writable), "shape": (size,), "typestr": "|u1"}
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like.formats import foreign
+from dosna_like.formats import unmapped
 from dosna_like.io.files import File
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
@@ -91,8 +91,7 @@ def test_any_index_with_any_gaps_and_buffers(opened, gap, buffer, index, seed):
     ]
     with pytest.MonkeyPatch.context() as patch:
         for name, value in dict(CHEAP_GAP=gap, _BUFFER=buffer, _UNSORTED_BUFFER=4 * buffer).items():
-            patch.setattr(foreign, name, value)
-        patch.setattr(foreign, "_span", foreign._span.__wrapped__)
+            patch.setattr(unmapped, name, value)
         for each in (index, more[seed % len(more)]):
             try:
                 expected = array[each]

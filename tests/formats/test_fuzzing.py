@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import dosna_like as dn
 from dosna_like.base.grid import MIB
-from dosna_like.formats.hdf5.structure import sealed
+from dosna_like.formats.hdf5.structure import with_checksum
 
 MUTATIONS = 5 * settings.default.max_examples
 
@@ -37,7 +37,7 @@ def test_a_mutated_index(disk, folder, count, resealed):
         for place in random.integers(start, min(stop - 4, start + 90), random.integers(1, 4)):
             raw[place] = random.choice([0, 1, 0x7F, 0xFF, random.integers(256)])
         if resealed:
-            raw[start:stop] = sealed(bytes(raw[start : stop - 4]))
+            raw[start:stop] = with_checksum(bytes(raw[start : stop - 4]))
         path.write_bytes(raw)
         try:
             found = disk["x"][:24]

@@ -17,13 +17,13 @@ from dosna_like.testing._examples import assert_same
 from tests.formats.generators import hdf5_files, other_files, tiff_files
 
 FILES = int(os.environ.get("TEST_FILES", 600))
-CHUNK_READERS = {"ForeignRawSource", "IndexedChunks", "ListedChunks", "LibrarySource"}
+CHUNK_READERS = {"RawSource", "IndexedChunks", "ListedChunks", "LibrarySource"}
 # Each with its percentage of the files, and the readers that they must reach.
 GENERATORS = {
     "hdf5": (hdf5_files.plain, 35, CHUNK_READERS),
     "hdf5-swmr": (hdf5_files.swmr, 5, {"ListedChunks", "LibrarySource"}),
     "hdf5-virtual": (hdf5_files.virtual, 8, set()),
-    "tiff": (tiff_files.single, 20, {"ForeignRawSource", "Segments", "WholePages"}),
+    "tiff": (tiff_files.single, 20, {"RawSource", "Segments", "WholePages"}),
     "tiff-appended": (tiff_files.appended, 4, {"Segments", "WholePages"}),
     "tiff-sets": (tiff_files.ome_set, 4, {"WholePages"}),
     "mrc": (other_files.mrc, 6, set()),

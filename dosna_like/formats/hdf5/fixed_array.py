@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dosna_like.base.grid import Array, runs
-from dosna_like.formats.hdf5.structure import UNDEFINED, Read, is_sound, sealed
+from dosna_like.formats.hdf5.structure import UNDEFINED, Read, is_sound, with_checksum
 
 _HEADER_SIZE, _PREFIX_SIZE = 28, 14
 _KEPT_PAGES = 256
@@ -82,7 +82,7 @@ class FixedArray:
             for number in numbers:
                 starts.append(start := self._lead + number % self.per_page * self.width)
                 body[start : start + self.width] = struct.pack("<3Q", *entries[number])[: self.width]
-            new = sealed(bytes(body))
+            new = with_checksum(bytes(body))
             yield offset + starts[0], new[starts[0] : starts[-1] + self.width]
             yield offset + len(body), new[-4:]
 
@@ -112,7 +112,7 @@ class FixedArray:
     def copied(self, read: Read, address: int, count: int) -> bytes:
         """A whole index, to be written at `address`, that has these entries and room for `count`."""
         fields = self._prefix[5], self.width, self.per_page.bit_length() - 1, count, address + _HEADER_SIZE
-        header = sealed(b"FAHD\0" + struct.pack("<BBBQQ", *fields))
+        header = with_checksum(b"FAHD\0" + struct.pack("<BBBQQ", *fields))
         other = FixedArray(lambda *_: header, address, self.count)
         tables = [other._table(page) for page in range(other.pages)]
         for page in range(self.pages):
@@ -130,10 +130,10 @@ class FixedArray:
     def _head(self) -> bytes:
         """What comes before the pages, if all are present."""
         bitmap = np.packbits(np.ones(self.pages, bool)).tobytes()
-        return sealed(self._prefix + bitmap) if self.pages > 1 else b""
+        return with_checksum(self._prefix + bitmap) if self.pages > 1 else b""
 
     def _page(self, table: Array) -> bytes:
-        return sealed(self._prefix[: self._lead] + table.tobytes())
+        return with_checksum(self._prefix[: self._lead] + table.tobytes())
 
     def _entries_in(self, page: int) -> int:
         return int(min(self.per_page, self.count - page * self.per_page))

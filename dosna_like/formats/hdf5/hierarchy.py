@@ -9,23 +9,21 @@ import contextlib
 import os
 import struct
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
 from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.base.errors import CorruptDataError
-from dosna_like.base.grid import Shape
-from dosna_like.formats.foreign import ForeignRawSource
-from dosna_like.formats.hdf5 import btrees, metadata, structure
-from dosna_like.formats.hdf5.chunk_lists import KnownChunks
+from dosna_like.formats.hdf5 import metadata, structure
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import IndexDamage
-from dosna_like.formats.hdf5.headers import ObjectHeader, global_heap
-from dosna_like.formats.hdf5.reader import StoredChunks
+from dosna_like.formats.hdf5.headers import ObjectHeader, chunk_entries, global_heap, symbol_table
+from dosna_like.formats.hdf5.reader import LISTED_AT_ONCE, StoredChunks
 from dosna_like.formats.hdf5.source import HDF5Source
-from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Superblock
+from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Read, Superblock
+from dosna_like.formats.raw import RawSource
 from dosna_like.io import coherence
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source
@@ -37,16 +35,36 @@ _READ_AHEAD = 1024  # Bytes. What belongs to one object mostly lies together.
 _MOST_KINDS = 1024
 
 
-class _Storage(NamedTuple):
-    kind: Hashable
-    """Equal for datasets that are read in the same way."""
-    shape: Shape
-    is_fixed: bool
-    """Whether no axis but the first can grow."""
-    chunks: IndexMessage | None
-    address: int
-    size: int = 0
-    """Of values that lie in one piece."""
+class _Storage:
+    """Where a dataset's values lie: in `chunks`, or else in `size` bytes from `address`."""
+
+    def __init__(self, header: ObjectHeader) -> None:
+        messages, (self.shape, largest) = header.messages, header.shapes()
+        row, layout = self.shape[1:], messages[structure.LAYOUT]
+        self.chunks = index = structure.chunk_index(layout)
+        if not index and (layout[:2] not in _CONTIGUOUS or structure.EXTERNAL_FILES in messages):
+            raise ValueError("the dataset's values lie in its header, or in other files")
+        if index and index.kind != structure.BTREE_1 and row != largest[1:]:
+            raise ValueError("the index numbers its chunks over a larger shape")
+        self.address, self.size = (index.address, 0) if index else struct.unpack_from("<QQ", layout, 2)
+        placing = layout[:2], index and (index.kind, index.filters_edges)
+        self.kind = (*map(messages.get, _INTERPRETED), row, largest[1:], largest[0] == UNDEFINED, placing)
+        """Equal for datasets that are read in the same way."""
+
+
+class _KnownChunks(StoredChunks):
+    """Chunks that are listed at once."""
+
+    def __init__(
+        self, file: File, layout: Layout, filters: list[Filter], read: Read, index: IndexMessage
+    ) -> None:
+        super().__init__(file, layout, index.tile, filters)
+        if len(self.tiling) > LISTED_AT_ONCE:
+            raise ValueError("the dataset has many chunks")
+        self._entries = chunk_entries(read, index, self.tiling)
+
+    def find(self, number: int) -> tuple[int, int, int] | None:
+        return self._entries.get(number)
 
 
 _models: dict[Hashable, tuple[Layout, list[Filter]]] = {}
@@ -102,14 +120,14 @@ class Hierarchy:
     def source(self, path: str) -> HDF5Source:
         storage = None
         with contextlib.suppress(*_LEFT_TO_H5PY):
-            storage = _storage(self._header(path))  # Whether the file has changed is asked afterwards.
+            storage = _Storage(self._header(path))  # Whether the file has changed is asked afterwards.
             source = HDF5Source(self.file, path, self._reader(path, storage, *_models[storage.kind]))
             if self._is_unchanged():
                 return source
         with metadata.located(self.file, path) as found:
             source = HDF5Source.of(*found)
         reader = source.reader()
-        if storage and isinstance(reader, StoredChunks if storage.chunks else ForeignRawSource):
+        if storage and isinstance(reader, StoredChunks if storage.chunks else RawSource):
             if len(_models) >= _MOST_KINDS:
                 _models.clear()
             if self._is_unchanged():
@@ -161,7 +179,7 @@ class Hierarchy:
             if info := messages.get(structure.LINK_INFO):
                 self._links[path] = self._links_by_h5py(path, is_ordered=bool(info[1] & 1))
             else:
-                self._links[path] = btrees.symbol_table(self._read, messages[structure.SYMBOL_TABLE])
+                self._links[path] = symbol_table(self._read, messages[structure.SYMBOL_TABLE])
         return self._links[path]
 
     def _links_by_h5py(self, path: str, is_ordered: bool) -> dict[str, int]:
@@ -190,21 +208,10 @@ class Hierarchy:
         if not storage.chunks:
             if storage.size != layout.nbytes:
                 raise ValueError("the dataset's size contradicts its shape")
-            return ForeignRawSource(self.file, storage.address, layout)
+            return RawSource(self.file, storage.address, layout)
         check_chunk_size(name, storage.chunks.tile, layout.dtype.itemsize)
-        return KnownChunks(self.file, layout, filters, self._read, storage.chunks, storage.is_fixed)
+        return _KnownChunks(self.file, layout, filters, self._read, storage.chunks)
 
 
 def _fields(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
     return [(name, *rest) for name in dtype.names for rest in _fields(dtype[name])] if dtype.names else [()]
-
-
-def _storage(header: ObjectHeader) -> _Storage:
-    messages, (shape, largest) = header.messages, header.shapes()
-    layout, is_fixed = messages[structure.LAYOUT], shape[1:] == largest[1:]
-    kind = (*map(messages.get, _INTERPRETED), shape[1:], largest[1:], largest[0] == UNDEFINED, layout[:2])
-    if index := structure.chunk_index(layout):
-        return _Storage((*kind, index.kind, index.filters_edges), shape, is_fixed, index, index.address)
-    if layout[:2] not in _CONTIGUOUS or structure.EXTERNAL_FILES in messages:
-        raise ValueError("the dataset's values lie in its header, or in other files")
-    return _Storage(kind, shape, is_fixed, None, *struct.unpack_from("<QQ", layout, 2))

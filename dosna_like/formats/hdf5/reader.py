@@ -14,26 +14,23 @@ from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import Array, Region, Shape, at
-from dosna_like.base.spans import as_bytes, read_box
-from dosna_like.formats.foreign import ForeignTiles
+from dosna_like.base.spans import as_bytes
 from dosna_like.formats.hdf5 import codecs, metadata, redo, structure
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import HeldSource, LibrarySource, is_held
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.raw import RawSource
+from dosna_like.formats.unmapped import RawTiles
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source
 
 _ReadStored = Callable[[int, int], bytes | memoryview]
-_LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
+LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.
 
 
-def dataset_reader(file: File, dataset: Any, view: Overlay, raw: type[RawSource] = RawSource) -> Source:
-    """A fast reader if the dataset's layout is on the list, and else h5py. It must not be virtual.
-
-    `raw` is the class that reads uncompressed data in one piece.
-    """
+def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
+    """A fast reader if the dataset's layout is on the list, and else h5py. It must not be virtual."""
     name, filters = f"{file.path}::{dataset.name}", filters_of(dataset)
     layout, reader = dataset_layout(name, dataset, filters), None
     if (filters or file.kind == "foreign") and is_held(file, only_here=not filters):
@@ -41,9 +38,9 @@ def dataset_reader(file: File, dataset: Any, view: Overlay, raw: type[RawSource]
     if layout.nbytes and _is_plain(dataset, layout):
         if dataset.chunks is not None:
             check_chunk_size(name, dataset.chunks, layout.dtype.itemsize)
-            reader = _chunk_reader(file, dataset, view, layout, filters, raw)
+            reader = _chunk_reader(file, dataset, view, layout, filters)
         elif _is_one_block(dataset, layout):
-            reader = raw(file, dataset.id.get_offset(), layout)
+            reader = RawSource(file, dataset.id.get_offset(), layout)
     return reader or LibrarySource(file, dataset, layout)
 
 
@@ -54,7 +51,7 @@ def _is_one_block(dataset: Any, layout: Layout) -> bool:
 
 
 def _chunk_reader(
-    file: File, dataset: Any, view: Overlay, layout: Layout, filters: list[Filter], raw: type[RawSource]
+    file: File, dataset: Any, view: Overlay, layout: Layout, filters: list[Filter]
 ) -> Source | None:
     """The list of the chunked layouts that have a fast path."""
     plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
@@ -67,7 +64,7 @@ def _chunk_reader(
     # An index numbers its chunks over the largest shape, which then agrees with our numbering.
     in_order = index.address != structure.UNDEFINED and dataset.maxshape[1:] == layout.shape[1:]
     if index.kind in (structure.SINGLE_CHUNK, structure.IMPLICIT) and in_order and not filters:
-        return raw(file, base + index.address, layout, dataset.chunks)
+        return RawSource(file, base + index.address, layout, dataset.chunks)
     if dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
         layout = dataclasses.replace(layout, fillvalue=np.zeros((), layout.dtype)[()])  # As h5py reads it.
     if index.kind == structure.FIXED_ARRAY and in_order and not base:
@@ -115,7 +112,7 @@ def header_address(node: Any) -> int:
     return int(h5py.h5g.get_objinfo(node.id).objno[0])
 
 
-class StoredChunks(ChunkedSource, ForeignTiles):
+class StoredChunks(ChunkedSource, RawTiles):
     """Chunks that we read and decode ourselves. `find` gives an `Entry`, or a tuple that starts with one."""
 
     def __init__(self, file: File, layout: Layout, tile: Shape, filters: list[Filter]) -> None:
@@ -130,9 +127,8 @@ class StoredChunks(ChunkedSource, ForeignTiles):
         return super().through(cache)
 
     def damaged(self, number: int, reason: object) -> CorruptDataError:
-        return CorruptDataError(
-            f"cannot read chunk {self.tiling.position(number)} of {self.file.path}: {reason}"
-        )
+        position = self.tiling.position(number)
+        return CorruptDataError(f"cannot read chunk {position} of {self.file.path}: {reason}")
 
     def decode(self, number: int, place: Any) -> Array:
         tile = np.empty(self.tiling.tile, self.layout.dtype)
@@ -171,10 +167,8 @@ class StoredChunks(ChunkedSource, ForeignTiles):
         # No filter grows its input 32 times or shrinks it 50,000 times; this check bounds both buffers.
         if not self._nbytes // 50_000 <= size <= 32 * self._nbytes + 4096 or address >= 1 << 62:
             raise self.damaged(number, f"the index claims {size} bytes at {address}")
-        if size > 1 << 24 and address + size > self.file.open().size():
-            raise self.damaged(number, "the file is truncated")
-        stored = read(address, size)
-        if len(stored) < size:
+        is_past_end = size > 1 << 24 and address + size > self.file.open().size()
+        if is_past_end or len(stored := read(address, size)) < size:
             raise self.damaged(number, "the file is truncated")
         try:
             codecs.decode(np.frombuffer(stored, np.uint8), filters, skipped, out)
@@ -194,17 +188,12 @@ class StoredChunks(ChunkedSource, ForeignTiles):
         return super().tile(number, keep and bool(self.filters))
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self.by_position:
-            self.read_tiles(region, out)
-        elif self.filters or self.file.mapping(0) is not None:
+        if self.filters or self.file.mapping(0) is not None:
             super().read_into(region, out)
         else:
             descriptor = self.file.open()
             for number, inner, outer in self.tiling.pieces(region):
-                if (address := self.address(number)) is None:
-                    at(out, outer)[...] = self.layout.fillvalue
-                else:
-                    read_box(descriptor.read_into, address, self.tiling.tile, inner, at(out, outer))
+                self.read_part(descriptor, number, inner, at(out, outer))
 
     def peek(self, region: Region) -> Array:
         in_tiles = self.filters or self.file.mapping(0) is not None
@@ -274,10 +263,9 @@ class ListedChunks(StoredChunks):
 
     def __init__(self, file: File, layout: Layout, dataset: Any, filters: list[Filter]) -> None:
         super().__init__(file, layout, dataset.chunks, filters)
-        self._key = dataset.name
         self._library = LibrarySource(file, dataset, layout)
         self._small_reads = 0
-        self._listed = self._list(dataset) if len(self.tiling) <= _LISTED_AT_ONCE else None
+        self._listed = self._list(dataset) if len(self.tiling) <= LISTED_AT_ONCE else None
 
     def _list(self, dataset: Any) -> Callable[[int], Entry | None]:
         found: list[Any] = []
@@ -289,7 +277,7 @@ class ListedChunks(StoredChunks):
         inside = (positions < self.tiling.grid).all(axis=1)
         numbers = np.ravel_multi_index(tuple(positions[inside].T), self.tiling.grid)
         entries = np.array([addresses, sizes, skipped], np.uint64).T[inside]
-        if len(numbers) <= _LISTED_AT_ONCE:
+        if len(numbers) <= LISTED_AT_ONCE:
             return dict(zip(numbers.tolist(), map(Entry._make, entries.tolist()), strict=True)).get
         order = numbers.argsort()
         numbers, entries = numbers[order], entries[order]
@@ -302,7 +290,7 @@ class ListedChunks(StoredChunks):
 
     def find(self, number: int) -> Entry | None:
         if self._listed is None:
-            with metadata.located(self.file, self._key) as (_, dataset, _):
+            with metadata.located(self.file, self._library.key) as (_, dataset, _):
                 self._listed = self._listed or self._list(dataset)
         return self._listed(number)
 

@@ -7,7 +7,6 @@ import h5py
 
 from dosna_like.base.errors import DatasetNotFoundError, listing
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, from_text
-from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.dimension_scales import read_geometry
 from dosna_like.formats.hdf5.metadata import text_attr
@@ -73,7 +72,7 @@ def _reader(file: File, dataset: Any, view: Overlay, depth: int) -> Source:
         if depth >= _DEEPEST:
             raise OSError(f"the virtual dataset {dataset.name!r} in {file.path} is its own source")
         return VirtualSource(file.path, dataset, functools.partial(_open_dataset, depth + 1))
-    return dataset_reader(file, dataset, view, ForeignRawSource)
+    return dataset_reader(file, dataset, view)
 
 
 def _open_dataset(depth: int, path: str, key: str) -> HDF5Source:
@@ -85,10 +84,8 @@ def open_hdf5(file: File, key: str | None) -> HDF5Source:
     """The dataset at `key`. For a group, or no key, it is the NeXus default or the only dataset there."""
     key = key or "/"
     with metadata.located(file, key) as (holder, node, view):
-        if isinstance(node, h5py.Dataset):
-            return HDF5Source.of(holder, node, view)
         if not isinstance(node, h5py.Group):
-            raise DatasetNotFoundError(f"{key!r} in {file.path} is not a dataset")
+            return HDF5Source.of(holder, node, view)
         choices = dataset_names(node)
         inner = choices[0] if len(choices) == 1 else _nexus_signal(node)
     prefix = f"{key.strip('/')}/".lstrip("/")

@@ -18,9 +18,8 @@ BTREE_1, SINGLE_CHUNK, IMPLICIT, FIXED_ARRAY, EXTENSIBLE_ARRAY, BTREE_2 = range(
 WRITING, SWMR_WRITING = 1, 5  # The status of a file that HDF5 has open for writing.
 
 # Kinds of header message.
-DATASPACE, DATATYPE, OLD_FILL, FILL, EXTERNAL_FILES, LAYOUT, FILTERS = 1, 3, 4, 5, 7, 8, 11
-ATTRIBUTE, CONTINUATION, SYMBOL_TABLE, ATTRIBUTE_INFO = 12, 16, 17, 21
-LINK_INFO, LINK = 2, 6
+DATASPACE, LINK_INFO, DATATYPE, OLD_FILL, FILL, EXTERNAL_FILES, LAYOUT = 1, 2, 3, 4, 5, 7, 8
+FILTERS, ATTRIBUTE, CONTINUATION, SYMBOL_TABLE, ATTRIBUTE_INFO = 11, 12, 16, 17, 21
 SHARED = -1
 """Stands for the kind of a message that only refers to one elsewhere."""
 
@@ -28,13 +27,12 @@ _PREFIX_1, _PREFIX_2, _ORDERED_PREFIX_2 = map(struct.Struct, ("<HHB3x", "<BHB", 
 _NUMBER = struct.Struct("<Q")
 
 
-def sealed(body: bytes) -> bytes:
-    """A structure followed by its checksum."""
+def with_checksum(body: bytes) -> bytes:
     return body + struct.pack("<I", imagecodecs.h5checksum_lookup3(body))
 
 
 def is_sound(block: bytes) -> bool:
-    return len(block) > 4 and sealed(block[:-4]) == block
+    return len(block) > 4 and with_checksum(block[:-4]) == block
 
 
 def read_sound(read: Read, address: int, size: int, prefix: bytes) -> bytes:
@@ -69,8 +67,8 @@ def without_writer(raw: bytes) -> bytes | None:
     width = raw[9] if raw[:9] in (SIGNATURE + b"\2", SIGNATURE + b"\3") and len(raw) > 11 else 0
     if not width or not raw[11] or not is_sound(raw[: 16 + 4 * width]):
         return None
-    end = min(1 << 61, 256**width - 2).to_bytes(width, "little")
-    return sealed(raw[:11] + b"\0" + raw[12 : 12 + 2 * width] + end + raw[12 + 3 * width : 12 + 4 * width])
+    start, end = 12 + 2 * width, min(1 << 61, 256**width - 2).to_bytes(width, "little")
+    return with_checksum(raw[:11] + b"\0" + raw[12:start] + end + raw[start + width :][:width])
 
 
 class Superblock(NamedTuple):
@@ -91,10 +89,10 @@ class Superblock(NamedTuple):
         return int.from_bytes(self.raw[28:36], "little")
 
     def with_flags(self, flags: int) -> bytes:
-        return sealed(self.raw[:11] + bytes([flags]) + self.raw[12:44])
+        return with_checksum(self.raw[:11] + bytes([flags]) + self.raw[12:44])
 
     def ending_at(self, end: int) -> bytes:
-        return sealed(self.raw[:28] + struct.pack("<Q", end) + self.raw[36:44])
+        return with_checksum(self.raw[:28] + struct.pack("<Q", end) + self.raw[36:44])
 
     @classmethod
     def read(cls, read: Read) -> "Superblock":
@@ -225,5 +223,6 @@ class DatasetHeader(NamedTuple):
             if extent[field] != self.extent[field]:
                 start, offset = self.places[field]
                 old = changed.get(start, self.blocks[start])
-                changed[start] = sealed(old[:offset] + _NUMBER.pack(extent[field]) + old[offset + 8 : -4])
+                body = old[:offset] + _NUMBER.pack(extent[field]) + old[offset + 8 : -4]
+                changed[start] = with_checksum(body)
         return DatasetHeader(self.address, self.blocks | changed, extent, self.places), list(changed.items())

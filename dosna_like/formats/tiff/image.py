@@ -18,8 +18,8 @@ from dosna_like._indexing.selection import Selection
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.geometry import Geometry, check_fits
 from dosna_like.base.grid import MIB, Array, Region, Shape, grow
-from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
+from dosna_like.formats.raw import ForeignRawSource
 from dosna_like.formats.tiff.description import Description
 from dosna_like.formats.tiff.directories import damaged
 from dosna_like.formats.tiff.series import Catalogue, parser_errors_named

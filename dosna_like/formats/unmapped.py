@@ -1,11 +1,11 @@
-"""Uncompressed bytes in a file that is not ours, which its owner may truncate at any moment.
+"""Uncompressed tiles of a file that is not mapped, in few positioned reads.
 
-Touching a mapped page that the file has lost ends the process with SIGBUS, where `pread` gives an error.
+A user's file never is, since its owner may truncate it at any moment. Touching a mapped page that the file
+has lost ends the process with SIGBUS, where `pread` gives an error.
 """
 
 import functools
 import itertools
-import operator
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ import numpy as np
 
 from dosna_like._indexing.read import Gathering
 from dosna_like._indexing.selection import Selection, pieces
-from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, at
-from dosna_like.base.spans import CHEAP_GAP, as_bytes, c_strides, copy_rows
-from dosna_like.formats.raw import RawSource
+from dosna_like.base.errors import CorruptDataError
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling
+from dosna_like.base.spans import CHEAP_GAP, as_bytes, c_strides, copy_rows, corner_offset, read_box, span
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.storage import Layout
@@ -26,8 +26,8 @@ _BUFFER = MIB // 2  # It stays in the processor's cache.
 _UNSORTED_BUFFER = 32 * MIB  # Up to this size, reading all between some points is cheaper than sorting them.
 
 
-class ForeignTiles(Gathering):
-    """Full-size tiles at known addresses, read by position if the file is a user's and is local."""
+class RawTiles(Gathering):
+    """Full-size tiles at known addresses."""
 
     file: File
     layout: Layout
@@ -48,23 +48,28 @@ class ForeignTiles(Gathering):
         return np.array(found, np.int64)[numbers - low if is_dense else ...]
 
     @functools.cached_property
-    def by_position(self) -> bool:
+    def reads_directly(self) -> bool:
+        """Whether the file is a user's and is local, so that reads need none of a descriptor's checks."""
         return self.file.kind == "foreign" and not self.file.remote and not self.decodes
 
     @functools.cached_property
     def _strides(self) -> Shape:
         return c_strides(self.tiling.tile, self.layout.dtype.itemsize)
 
-    def read_tiles(self, region: Region, out: Array) -> None:
-        file, strides = self.file.open(), self._strides
-        for number, inner, outer in self.tiling.pieces(region):
-            if (address := self.address(number)) is None:
-                at(out, outer)[...] = self.layout.fillvalue
-            else:
-                read_strided(file, address + _corner(inner, strides), strides, at(out, outer))
+    def read_part(self, file: Descriptor, number: int, inner: Region, out: Array) -> None:
+        """Read a region of one tile."""
+        if (address := self.address(number)) is None:
+            out[...] = self.layout.fillvalue
+        elif self.reads_directly:
+            _read_strided(file, address + corner_offset(inner, self._strides), self._strides, out)
+        else:
+            try:
+                read_box(file.read_into, address, self.tiling.tile, inner, out)
+            except CorruptDataError as error:
+                raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
 
     def gather(self, selection: Selection, out: Array) -> bool:
-        if not self.by_position:
+        if not self.reads_directly:
             return False
         file, tile, strides, ranges = self.file.open(), self.tiling.tile, self._strides, selection.ranges
         between = c_strides(self.tiling.grid, 1)
@@ -75,60 +80,20 @@ class ForeignTiles(Gathering):
             return position * between[axis], (index - position * tile[axis]) * strides[axis]
 
         points = [located(axis, own.astype(np.int64, copy=False)) for axis, own in selection.points.items()]
-        steps = tuple(strides[axis] * (abs(span.step) if span[1:] else 1) for axis, span in ranges.items())
+        steps = tuple(strides[axis] * (abs(each.step) if each[1:] else 1) for axis, each in ranges.items())
         for region, _, target in pieces(selection._replace(points={}), tile):
             corner = [located(axis, part.start) for axis, part in zip(sorted(ranges), region, strict=True)]
             numbers, offsets = (np.atleast_1d(sum(each)) for each in zip(*corner, *points, strict=True))
             if (addresses := self.addresses(numbers)) is None:
                 return False
-            read_scattered(file, addresses + offsets, steps, out[target])
+            _read_scattered(file, addresses + offsets, steps, out[target])
         return True
 
 
-def _corner(region: Region, strides: Shape) -> int:
-    return sum(map(operator.mul, [part.start for part in region], strides))
-
-
-class ForeignRawSource(RawSource, ForeignTiles):
-    """Tiles that follow each other. Those that form a plain array count as one."""
-
-    def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
-        is_plain = tile is None or (tile[1:] == layout.shape[1:] and not file.remote)
-        super().__init__(file, offset, layout, None if is_plain else tile)
-        self._is_plain = is_plain
-
-    def address(self, number: int) -> int:
-        return self.offset + number * self.tile_nbytes
-
-    def addresses(self, numbers: Array) -> Array:
-        return np.asarray(self.offset + numbers * self.tile_nbytes)
-
-    def read_into(self, region: Region, out: Array) -> None:
-        if not self.by_position:
-            super().read_into(region, out)
-        elif self._is_plain and out.size:
-            read_strided(self.file.open(), self.offset + _corner(region, self._strides), self._strides, out)
-        else:
-            self.read_tiles(region, out)
-
-    def take_rows(self, rows: Array, out: Array) -> bool:
-        return not self.by_position and super().take_rows(rows, out)
-
-
-@functools.lru_cache(4096)
-def _span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
-    """The first of the axes that one call covers, gaps and all; and the bytes of that call."""
-    axis, length = len(shape), itemsize
-    while axis and (shape[axis - 1] == 1 or strides[axis - 1] - length <= CHEAP_GAP):
-        axis -= 1
-        length += (shape[axis] - 1) * strides[axis]
-    return axis, length
-
-
-def read_strided(file: Descriptor, start: int, strides: Shape, out: Array) -> None:
+def _read_strided(file: Descriptor, start: int, strides: Shape, out: Array) -> None:
     """Fill `out` from the array that starts at a byte of the file, and has these positive strides."""
     shape = out.shape
-    axis, length = _span(shape, strides, out.itemsize)
+    axis, length = span(shape, strides, out.itemsize, CHEAP_GAP)
     offsets = [start]
     for count, stride in zip(shape[:axis], strides):  # noqa: B905 (a hot path)
         offsets = [at for first in offsets for at in range(first, first + count * stride, stride)]
@@ -143,20 +108,20 @@ def read_strided(file: Descriptor, start: int, strides: Shape, out: Array) -> No
         step = max(1, shape[first] * _BUFFER // (len(offsets) * length))
         for low in range(0, shape[first], step):
             part = out[(slice(None),) * first + (slice(low, low + step),)]
-            read_strided(file, start + low * strides[first], strides, part)
+            _read_strided(file, start + low * strides[first], strides, part)
 
 
-def read_scattered(file: Descriptor, starts: Array, strides: Shape, out: Array) -> None:
-    """`read_strided` for each row of `out`, from its own start. Those that lie close share a call."""
-    axis, length = _span(out.shape[1:], strides, out.itemsize)
+def _read_scattered(file: Descriptor, starts: Array, strides: Shape, out: Array) -> None:
+    """`_read_strided` for each row of `out`, from its own start. Those that lie close share a call."""
+    axis, length = span(out.shape[1:], strides, out.itemsize, CHEAP_GAP)
     if not axis and CHEAP_GAP < length == out[0].nbytes and out.flags.c_contiguous:
         _read_rows(file, starts.tolist(), as_bytes(out).reshape(-1, length))
     elif len(starts) == 1 or length > _BUFFER or (axis and len(starts) <= out.shape[1]):
         for number, start in enumerate(starts.tolist()):
-            read_strided(file, start, strides, out[number, ...])
+            _read_strided(file, start, strides, out[number, ...])
     elif axis:
         for number in range(out.shape[1]):
-            read_scattered(file, starts + number * strides[0], strides[1:], out[:, number])
+            _read_scattered(file, starts + number * strides[0], strides[1:], out[:, number])
     else:
         _read_spans(file, starts, length, strides, out)
 
