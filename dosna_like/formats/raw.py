@@ -19,8 +19,8 @@ from dosna_like.storage import Layout, Source
 _STRETCH = 4 * MIB
 _IN_FLIGHT = 4  # Tiles that are fetched from a server at once.
 _PER_THREAD = 8  # Fewer tiles do not repay the start of a thread.
-_Views = tuple[Array, Array | None, Array]
-"""The mapped tiles: woven as (grid 0, tile 0, grid 1, ...), as a plain array if possible, and by number."""
+_Views = tuple[Array, Array | None]
+"""The mapped tiles woven as (grid 0, tile 0, grid 1, ...), and as a plain array if they are one."""
 
 
 class RawSource(Source, Cached, RawTiles):
@@ -55,16 +55,15 @@ class RawSource(Source, Cached, RawTiles):
         shape, dtype = self.layout.shape, self.layout.dtype
         grid, tile = self.tiling.grid, self.tiling.tile
         order = [axis for pair in enumerate(range(len(shape), 2 * len(shape))) for axis in pair]
-        numbered = np.ndarray((len(self.tiling), *tile), dtype, mapping.data, self.offset)
-        woven = numbered.reshape(grid + tile).transpose(order)
+        woven = np.ndarray(grid + tile, dtype, mapping.data, self.offset).transpose(order)
         # The tiles form a plain array if each axis is whole, one cell thick, or evenly spaced throughout.
         strides = []
         between, within = c_strides(grid, self.tile_nbytes), c_strides(tile, dtype.itemsize)
         for count, step, outer, inner in zip(grid, tile, between, within, strict=True):
             if count > 1 and step > 1 and outer != step * inner:
-                return woven, None, numbered
+                return woven, None
             strides.append(outer if step == 1 else inner)
-        return woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides), numbered
+        return woven, np.ndarray(shape, dtype, mapping.data, self.offset, strides)
 
     def as_array(self) -> Array | None:
         views = self._mapped()
@@ -79,8 +78,15 @@ class RawSource(Source, Cached, RawTiles):
         if views := self._mapped():
             if views[1] is not None:
                 return at(views[1], region)
-            if found := self.tiling.locate(region):
-                return at(views[2][found[0]], found[1])
+            key: list[int | slice] = []
+            for part, step in zip(region, self.tiling.tile):  # noqa: B905 (a hot path)
+                position, cell = divmod(part.start, step)
+                end = part.stop - position * step
+                if end > step:
+                    break
+                key += position, slice(cell, end)
+            else:
+                return views[0][tuple(key)]
         out = np.empty(extent(region), self.layout.dtype)
         self.read_into(region, out)
         return out
