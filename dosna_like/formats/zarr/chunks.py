@@ -1,10 +1,8 @@
 """Reading and writing the chunks of a Zarr array, with many requests under way where each takes long."""
 
-import contextlib
 import functools
 import threading
 from concurrent import futures
-from typing import Self
 
 import google_crc32c
 import imagecodecs
@@ -163,12 +161,6 @@ class ChunkWriter:
         self._sending: set[futures.Future[None]] = set()
         self._most = max(2, min(2 * array.in_flight, _UNDER_WAY // array.layout.chunk_nbytes))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        self.close() if kind else self.finish()
-
     def write(self, region: Region, data: Array) -> None:
         """Whole chunks."""
         array, layout = self._array, self._array.layout
@@ -183,23 +175,21 @@ class ChunkWriter:
     def _send(self, key: str, stored: bytes) -> None:
         with self._lock:
             if len(self._sending) >= self._most:
-                self._collect(futures.FIRST_COMPLETED)
+                for request in futures.wait(self._sending, return_when=futures.FIRST_COMPLETED).done:
+                    request.result()  # One that has failed stays, so that `finish` raises too.
+                    self._sending.remove(request)
             self._sending.add(self._senders.submit(self._array.blobs.put_new, key, stored))
-
-    def _collect(self, until: str) -> None:
-        """A request that has failed stays, so that each later call raises too."""
-        for request in futures.wait(self._sending, return_when=until).done:
-            request.result()
-            self._sending.remove(request)
 
     def finish(self) -> None:
         """Wait until all that this rank has written is stored."""
-        try:
-            self._collect(futures.FIRST_EXCEPTION)
-        finally:
-            self._senders.shutdown(cancel_futures=True)
+        self.close()
+        for request in sorted(self._sending, key=futures.Future.cancelled):
+            request.result()
 
     def close(self) -> None:
-        """After an error. What was written is still stored if it can be, for a job that resumes."""
-        with contextlib.suppress(Exception):
-            self.finish()
+        """What was written is still stored, for a job that resumes, unless a request fails."""
+        live = [request for request in self._sending if not request.cancelled()]  # The others never end.
+        try:
+            futures.wait(live, return_when=futures.FIRST_EXCEPTION)
+        finally:
+            self._senders.shutdown(cancel_futures=True)

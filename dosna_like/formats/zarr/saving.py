@@ -6,6 +6,7 @@ Both write all but the top `zarr.json`, and return that. No reader finds the res
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -99,8 +100,9 @@ def _chunks(blobs: Blobs, layout: Layout, document: Document) -> ZarrChunks:
 
 
 def _fill(export: Export, source: Source, array: ZarrChunks) -> None:
-    with export.ranks.together(), ChunkWriter(array) as writer:
+    with export.ranks.together(), closing(ChunkWriter(array)) as writer:
         export.run(source, array.layout.chunks, writer.write)
+        writer.finish()
 
 
 def _fill_first_two(export: Export, source: Source, step: Downsampled, levels: list[ZarrChunks]) -> None:
@@ -113,5 +115,8 @@ def _fill_first_two(export: Export, source: Source, step: Downsampled, levels: l
         coarse.write(place, downsampled(block, step.factors, step.method))
 
     unit = [chunk * n for chunk, n in zip(levels[0].layout.chunks, step.factors, strict=True)]
-    with export.ranks.together(), ChunkWriter(levels[0]) as fine, ChunkWriter(levels[1]) as coarse:
+    fine, coarse = map(ChunkWriter, levels[:2])
+    with export.ranks.together(), closing(fine), closing(coarse):
         export.run(source, clip(unit, source.layout.shape), write)
+        fine.finish()
+        coarse.finish()

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import itertools
 import os
 import random
 import re
@@ -23,6 +22,7 @@ _CONTENDED = {"ConditionalRequestConflict", "OperationAborted"}
 _WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _WRONG_TOKEN = {"ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _ANSWERS = {"NoSuchKey", "PreconditionFailed", "304", "412", "InvalidRange"}
+_SOCKET_OPTIONS = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
 _METHODS = {"get_object": "GET", "put_object": "PUT"}
 _HEADERS = {"Range": "Range", "IfMatch": "If-Match", "IfNoneMatch": "If-None-Match"}
 
@@ -40,21 +40,17 @@ def pause(attempt: int) -> None:
 
 
 class Client:
-    """One process's connections to one server."""
+    """One process's connections to one server. botocore's client sends through them too."""
 
     def __init__(self, endpoint_url: str | None, anonymous: bool) -> None:
         botocore = require("botocore", "S3", "s3")
         from botocore import config, exceptions, handlers, httpsession, session, utils
 
         self._room = threading.Semaphore(MOST_REQUESTS)
-        self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", 9))
-        seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
+        self._attempts = max(1, int(os.environ.get("AWS_MAX_ATTEMPTS", 9)))
         settings = config.Config(
             signature_version=botocore.UNSIGNED if anonymous else None,
-            connect_timeout=seconds / 3,
-            read_timeout=seconds,
             retries={"total_max_attempts": 1},  # Its own retries leave out a reply that is cut short.
-            max_pool_connections=MOST_REQUESTS,
             parameter_validation=False,
             user_agent="dosna_like",  # Its own is put together anew for each request.
             request_checksum_calculation="when_required",
@@ -67,18 +63,20 @@ class Client:
             self._credentials = None if anonymous else found.get_credentials()
         except exceptions.BotoCoreError as error:
             raise OSError(f"cannot set up a connection to S3: {error}") from None
-        # Asking before each body is sent would double the wait for a chunk.
-        self._client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
         self.endpoint: str = self._client.meta.endpoint_url
         refuse_keys(endpoint_url=self.endpoint)
         self.honours_conditions = False
+        seconds = float(os.environ.get("DOSNA_LIKE_S3_TIMEOUT", 30))
         self._connections = httpsession.URLLib3Session(
             verify=found.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or True,
             proxies=utils.get_environ_proxies(self.endpoint),
-            timeout=(settings.connect_timeout, settings.read_timeout),
+            timeout=(seconds / 3, seconds),
             max_pool_connections=MOST_REQUESTS,
-            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+            socket_options=_SOCKET_OPTIONS,
         )
+        events = self._client.meta.events
+        events.register("before-send.s3", lambda request, **_: self._connections.send(request))
+        events.unregister("before-call.s3", handlers.add_expect_header)  # It doubles the wait for a chunk.
         self._roots: dict[str, str] = {}
         """The URL of each bucket; empty if the server wants it addressed or signed in another way."""
 
@@ -88,11 +86,13 @@ class Client:
         from urllib3.exceptions import SSLError  # Within a reply's body, botocore lets it pass.
 
         cut = errors.ConnectionError, errors.HTTPClientError, errors.IncompleteReadError, SSLError
-        for attempt in itertools.count(1):
+        for attempt in range(1, self._attempts + 1):
             try:
                 with self._room:
-                    reply = self._directly(operation, parameters) if attempt == 1 else None
-                    return reply or self._through_client(operation, parameters)
+                    if attempt == 1 and (reply := self._directly(operation, parameters)):
+                        return reply
+                    reply = dict(getattr(self._client, operation)(**parameters))
+                    return reply | ({"Body": reply["Body"].read()} if "Body" in reply else {})
             except errors.ClientError as error:
                 code = error.response["Error"].get("Code", "")
                 status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
@@ -116,14 +116,9 @@ class Client:
                 ) from None
             except errors.BotoCoreError as error:
                 raise OSError(f"cannot reach {url}: {error}") from None
-            if attempt >= self._attempts:
-                break
-            pause(attempt)
+            if attempt < self._attempts:
+                pause(attempt)
         raise OSError(errno.EIO, f"{self.endpoint} failed {attempt} times on {url}; the last was: {reason}")
-
-    def _through_client(self, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
-        reply: dict[str, Any] = getattr(self._client, operation)(**parameters)
-        return reply | ({"Body": reply["Body"].read()} if "Body" in reply else {})
 
     def _directly(self, operation: str, parameters: dict[str, Any]) -> dict[str, Any] | None:
         """Get or put an object without botocore's client. None for any reply but the few known here.
