@@ -10,7 +10,7 @@ from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression
 from dosna_like._execute.identity import state_of
 from dosna_like._graph.derived import operands, outline
-from dosna_like.formats.zarr.users import open_zarr
+from dosna_like.formats.zarr.nodes import open_zarr
 from dosna_like.io import coherence, workspace
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.s3.objects import S3Blobs

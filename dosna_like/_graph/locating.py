@@ -8,14 +8,7 @@ import numpy as np
 
 from dosna_like._graph.derived import Derived, graph
 from dosna_like.base.errors import warn
-from dosna_like.base.geometry import (
-    GEOMETRY_ATTR,
-    Dimension,
-    Geometry,
-    dimensions,
-    from_dimensions,
-    from_text,
-)
+from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, from_text, xyz_axes
 from dosna_like.storage import Source
 
 SPACING = frozenset({"voxel_size", "spacing"})
@@ -59,9 +52,8 @@ def _own(source: Source) -> Geometry | None:
     try:
         return unchecked_geometry(source)
     except _UNREADABLE as error:
-        warn(
-            f"the axes and spacing of an array of shape {source.layout.shape} cannot be read: {error!r:.200}"
-        )
+        shape = source.layout.shape
+        warn(f"the axes and spacing of an array of shape {shape} cannot be read: {error!r:.200}")
         return None
 
 
@@ -81,14 +73,6 @@ def visible(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attrs.items() if name not in (GEOMETRY_ATTR, SHRINKS_ATTR)}
 
 
-def along_xyz(geometry: Geometry) -> list[Dimension]:
-    """The axes that an MRC header calls x, y and z: the last three, unless they are in a file's own order."""
-    axes = dimensions(geometry, 0)[::-1][:3]
-    if geometry._cell:
-        return [next((axis for axis in axes if axis.name == name), Dimension()) for name in "xyz"]
-    return [*axes, *[Dimension()] * 3][:3]
-
-
 def stale_among(attrs: Mapping[str, Any], names: Collection[str]) -> list[str]:
     """Those of the names whose attributes do describe a geometry, and not, say, where the data came from."""
     found = (name for name in attrs if name in names and (name not in COUNTS or "ImageJ" in attrs))
@@ -99,11 +83,10 @@ def adjusted(attrs: Mapping[str, Any], stale: Collection[str], geometry: Geometr
     """The attributes, with the stale ones made anew from the geometry, or else left out."""
     anew: dict[str, Any] = {}
     if geometry and stale:
-        _, scale, offset, _ = zip(*along_xyz(geometry), strict=True)
+        _, scale, offset, _ = zip(*xyz_axes(geometry), strict=True)
         offset = (0.0,) * 3 if geometry._cell and geometry._cell.by_start else offset
-        anew = {
-            name: np.array(x) for name, x in {"voxel_size": scale, "origin": offset}.items() if None not in x
-        }
+        vectors = {"voxel_size": scale, "origin": offset}
+        anew = {name: np.array(vector) for name, vector in vectors.items() if None not in vector}
         if all(name and len(name) == 1 for name in geometry.names) and isinstance(attrs.get("axes"), str):
             anew["axes"] = "".join(map(str, geometry.names)).upper()
     kept = {name: value for name, value in attrs.items() if name not in stale}

@@ -4,7 +4,7 @@ import json
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,15 +75,11 @@ class Geometry:
         offset: Iterable[float | None] | None = None,
         units: Iterable[str | None] | str | None = None,
     ) -> None:
-        listed = tuple(names)
+        count = len(listed := tuple(names))
         for field, given in {"names": listed, "scale": scale, "offset": offset, "units": units}.items():
-            entries = (
-                tuple(given) if np.iterable(given) and not isinstance(given, str) else (given,) * len(listed)
-            )
-            if len(entries) != len(listed):
-                raise ValueError(
-                    f"{field}={given!r} has {len(entries)} entries, but there are {len(listed)} names"
-                )
+            entries = tuple(given) if np.iterable(given) and not isinstance(given, str) else (given,) * count
+            if len(entries) != count:
+                raise ValueError(f"{field}={given!r} has {len(entries)} entries, but there are {count} names")
             object.__setattr__(self, field, tuple(_checked(field, entry) for entry in entries))
         known = [name for name in self.names if name is not None]
         if len(set(known)) < len(known):
@@ -133,6 +129,14 @@ def is_skewed(geometry: Geometry | None) -> bool:
     return bool(geometry and geometry._cell and geometry._cell.skewed)
 
 
+def xyz_axes(geometry: Geometry) -> list[Dimension]:
+    """The axes that an MRC header calls x, y and z: the last three, unless they are in a file's own order."""
+    axes = dimensions(geometry, 0)[::-1][:3]
+    if geometry._cell:
+        return [next((axis for axis in axes if axis.name == name), Dimension()) for name in "xyz"]
+    return [*axes, *[Dimension()] * 3][:3]
+
+
 def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
     """The entries on which those that are known agree. If `strict`, all must be known."""
 
@@ -142,9 +146,8 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
             return None
         if isinstance(known[0], str):
             return known[0] if len(set(known)) == 1 else None
-        return (
-            known[0] if all(math.isclose(x, known[0], rel_tol=1e-6, abs_tol=noise) for x in known) else None
-        )
+        are_close = all(math.isclose(x, known[0], rel_tol=1e-6, abs_tol=noise) for x in known)
+        return known[0] if are_close else None
 
     if not axes:
         return Dimension()
@@ -182,11 +185,8 @@ def check_fits(geometry: Any, shape: Shape) -> Geometry | None:
 
 
 def to_text(geometry: Geometry, shape: Shape, growing: bool = False) -> str:
-    fields = {name: getattr(geometry, name) for name in ("names", "scale", "offset", "units")}
-    return json.dumps(
-        {"shape": (None, *shape[1:]) if growing else shape, **fields}
-        | ({"cell": geometry._cell} if geometry._cell else {})
-    )
+    fields = {"shape": (None, *shape[1:]) if growing else shape, **asdict(geometry)}
+    return json.dumps(fields | ({"cell": geometry._cell} if geometry._cell else {}))
 
 
 def from_text(text: str | bytes, shape: Shape) -> Geometry | None:

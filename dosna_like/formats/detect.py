@@ -16,8 +16,7 @@ from dosna_like.formats.joined import Join, JoinedSource, Member
 from dosna_like.formats.paths import Candidate
 from dosna_like.formats.tiff.image import TiffSource, is_tiff
 from dosna_like.formats.watched import FileSource, ParsedFile
-from dosna_like.formats.zarr.nodes import is_zarr
-from dosna_like.formats.zarr.users import open_zarr
+from dosna_like.formats.zarr.nodes import is_zarr, open_zarr
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import S3Blobs, Server
@@ -87,9 +86,9 @@ def _open(found: Candidate) -> Source:
 
 
 def _member(path: str, key: str | None, server: Server) -> Member:
-    found, is_file = Candidate(path, key, alone=False), not (is_s3(path) or os.path.isdir(path))
-    with metadata.kept_open(found.file) if is_file else contextlib.nullcontext():
-        source = _open(found) if is_file else open_source(path, key, None, server)
+    found = None if is_s3(path) or os.path.isdir(path) else Candidate(path, key, alone=False)
+    with metadata.kept_open(found.file) if found else contextlib.nullcontext():
+        source = _open(found) if found else open_source(path, key, None, server)
         attrs, reader = source.attrs(), _reader(source)
     is_image = len(source.layout.shape) == 2 or (isinstance(reader, TiffSource) and reader.is_image)
     return Member(path, source, attrs, is_image, isinstance(reader, TiffSource | mrc.MrcSource))

@@ -16,6 +16,7 @@ from dosna_like._graph.shaping import read_converted
 from dosna_like.base.errors import listing, warn
 from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, joined
 from dosna_like.base.grid import Array, Region, Shape
+from dosna_like.formats.json_attrs import as_json
 from dosna_like.storage import Source
 
 Join: TypeAlias = Literal["stack", "rows"] | None
@@ -122,7 +123,8 @@ def shared_attrs(parts: Named) -> dict[str, Any]:
     (first, model), differing = parts[0], {}
     for name, attrs in parts[1:]:
         for key in {**model, **attrs}:
-            if key not in differing and not (key in model and key in attrs and _same(model[key], attrs[key])):
+            in_both = key in model and key in attrs
+            if key not in differing and not (in_both and _comparable(model[key]) == _comparable(attrs[key])):
                 differing[key] = name
     if differing:
         key, name = next(iter(differing.items()))
@@ -135,27 +137,16 @@ def shared_attrs(parts: Named) -> dict[str, Any]:
 
 def _check_units(parts: Named) -> None:
     """Refuse to join numbers that are stated in different units."""
-    units_of = ((name, _plain(attrs.get("units"))) for name, attrs in parts)
+    units_of = ((name, _comparable(attrs.get("units"))) for name, attrs in parts)
     stated = [(name, units) for name, units in units_of if units not in (None, "")]
     for name, units in stated:
-        if not _same(units, stated[0][1]):
+        if units != stated[0][1]:
             raise ValueError(
                 f"{name} has the units {units!r}, which cannot be joined to the {stated[0][1]!r} of "
                 f"{stated[0][0]}; open them apart, and convert one"
             )
 
 
-def _plain(value: Any) -> Any:
-    """A value in Python's own types. Writers differ in how they store the same text or number."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.item() if value.size == 1 else value.tolist()
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-
-
-def _same(first: Any, second: Any) -> bool:
-    first, second = _plain(first), _plain(second)
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
-    return bool(first == second or (first != first and second != second))  # NaN equals NaN.
+def _comparable(value: Any) -> Any:
+    """Writers differ in how they store the same text or number. In this form, NaN also equals NaN."""
+    return as_json(value.item() if isinstance(value, np.ndarray) and value.size == 1 else value)

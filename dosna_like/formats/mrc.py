@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph.layouts import check_stored, found_layout
-from dosna_like._graph.locating import Located, along_xyz
+from dosna_like._graph.locating import Located
 from dosna_like.base.errors import CorruptDataError, require, warn
-from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, is_skewed
+from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, xyz_axes
 from dosna_like.base.grid import Array, size_text
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
@@ -101,14 +101,14 @@ def describe(file: Any, geometry: Geometry | None, attrs: Mapping[str, Any]) -> 
 
 def _place(header: Any, geometry: Geometry) -> None:
     """Lengths are converted to angstrom, unless their unit is unknown."""
-    axes, cell = along_xyz(geometry), geometry._cell
+    axes, cell = xyz_axes(geometry), geometry._cell
     factors = [factor(axis.unit, "angstrom") or 1 for axis in axes]
     scale, offset = np.array([(axis.scale or 0, axis.offset or 0) for axis in axes]).T * factors
     names = [axis.name for axis in dimensions(geometry, 0)[::-1][:3]] if cell else []
     order = ["xyz".index(str(name)) for name in (*names, *(name for name in "xyz" if name not in names))]
     header.mapc, header.mapr, header.maps = np.add(order, 1)
     counts = np.array([header.nx, header.ny, header.mz])[np.argsort(order)]
-    if cell and is_skewed(geometry) and scale.all():
+    if cell and cell.skewed and scale.all():
         counts, header.cellb = np.maximum(1, np.round(cell.lengths / abs(scale))), tuple(cell.angles)
     header.mx, header.my, header.mz = counts
     header.cella = tuple(abs(scale) * counts)

@@ -1,11 +1,9 @@
 """From a path, a glob or a list to the files that are meant."""
 
-import functools
 import glob
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeAlias
 
@@ -21,26 +19,17 @@ _WHOLE = re.compile("([0-9]+)")
 _SIGNED_DECIMAL = re.compile(r"((?:(?<![^\W_])-)?[0-9]+(?:\.[0-9]+)?)")
 
 
-@dataclass
 class Candidate:
-    """A file or a folder, of which each format says whether it can open it."""
+    """A file or a folder, of which each format says whether it can open it. In a join it is not `alone`."""
 
-    path: str
-    key: str | None
-    alone: bool = True
-    """False for a member of a join."""
-
-    @functools.cached_property
-    def file(self) -> File:
-        if not os.path.isfile(self.path):
-            hint = "; give the key as a second argument" if "::" in self.path else ""
-            raise FileNotFoundError(f"there is no file {self.path}{hint}")
-        return File(self.path)
-
-    @functools.cached_property
-    def head(self) -> bytes:
-        """The first bytes. A folder has none."""
-        return b"" if os.path.isdir(self.path) else self.file.open().read(0, 1024)
+    def __init__(self, path: str, key: str | None, alone: bool = True) -> None:
+        self.path, self.key, self.alone, self.head = path, key, alone, b""
+        if os.path.isfile(path):
+            self.file = File(path)
+            self.head = self.file.open().read(0, 1024)
+        elif not os.path.isdir(path):
+            hint = "; give the key as a second argument" if "::" in path else ""
+            raise FileNotFoundError(f"there is no file {path}{hint}")
 
 
 def natural(paths: Iterable[str]) -> list[str]:
@@ -49,7 +38,7 @@ def natural(paths: Iterable[str]) -> list[str]:
     Warns if decimal points or minus signs would give another order, since a name can mean either.
     """
     ordered = in_natural_order(paths)
-    for found, other in zip(ordered, _sorted(ordered, _SIGNED_DECIMAL), strict=True):
+    for found, other in zip(ordered, in_natural_order(ordered, _SIGNED_DECIMAL), strict=True):
         if found != other:
             warn(
                 f"{found} comes before {other}, since each run of digits counts as a whole number; read as "
@@ -59,11 +48,7 @@ def natural(paths: Iterable[str]) -> list[str]:
     return ordered
 
 
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    return _sorted(names, _WHOLE)
-
-
-def _sorted(paths: Iterable[str], number: re.Pattern[str]) -> list[str]:
+def in_natural_order(paths: Iterable[str], number: re.Pattern[str] = _WHOLE) -> list[str]:
     def key(path: str) -> tuple[list[str | Decimal], str]:
         return [Decimal(part) if place % 2 else part for place, part in enumerate(number.split(path))], path
 

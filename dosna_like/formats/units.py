@@ -16,7 +16,7 @@ _UNITS = {
     Unit("picometer", "pm", 1e-12): "",
     Unit("angstrom", "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}", 1e-10): "a \N{ANGSTROM SIGN}",
     Unit("nanometer", "nm", 1e-9): "",
-    Unit("micrometer", "\N{MICRO SIGN}m", 1e-6): "um micron \N{GREEK SMALL LETTER MU}m \\u00b5m",
+    Unit("micrometer", "\N{MICRO SIGN}m", 1e-6): "um micron microns \N{GREEK SMALL LETTER MU}m \\u00b5m",
     Unit("millimeter", "mm", 1e-3): "",
     Unit("centimeter", "cm", 1e-2): "",
     Unit("inch", "in", 0.0254): "inches",
@@ -35,7 +35,7 @@ _BY_WORD = {
     word.lower(): unit
     for unit, others in _UNITS.items()
     for name in (unit.name, unit.name.replace("meter", "metre"))
-    for word in (name, name + "s", *others.split(), "microns" if unit.name == "micrometer" else name)
+    for word in (name, name + "s", *others.split())
 }
 
 

@@ -47,7 +47,7 @@ class Blobs(ABC):
         """None only if there is no such blob. A negative `start` counts from the end."""
 
     @abstractmethod
-    def put(self, key: str, data: bytes) -> object:
+    def put(self, key: str, data: bytes) -> None:
         """Write a blob that nobody reads yet."""
 
     def put_new(self, key: str, data: bytes) -> None:

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
-from dosna_like.formats.hdf5.metadata import local_member, text_attr
+from dosna_like.formats.hdf5.metadata import as_text, local_member, text_attr
 
 _LONGEST = 1 << 22  # Coordinates that are read or written for one axis.
 _NETCDF_EMPTY = "This is a netCDF dimension but not a netCDF variable"
@@ -24,7 +24,7 @@ def _nexus_axes(dataset: Any) -> list[Dimension]:
         return []
     is_signal = text_attr(group, "signal") == dataset.name.rpartition("/")[2]
     listed = np.ravel((group.attrs if is_signal and "axes" in group.attrs else dataset.attrs).get("axes", []))
-    texts = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in listed]
+    texts = list(map(as_text, listed))
     names = re.split("[:,]", texts[0]) if len(texts) == 1 else texts
     if len(names) > dataset.ndim:
         raise ValueError(f"{group.name} names the axes {names} for the shape {dataset.shape}")

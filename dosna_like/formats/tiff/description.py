@@ -92,10 +92,8 @@ def write_options(
         return options | {"metadata": _as_shaped(attrs)}
     axes = dimensions(geometry, len(shape))
     letters = letters_for(axes)
-    by_letter = {
-        letter: axis._replace(scale=axis.scale and abs(axis.scale))
-        for letter, axis in zip(letters, axes, strict=True)
-    }
+    unsigned = (axis._replace(scale=axis.scale and abs(axis.scale)) for axis in axes)
+    by_letter = dict(zip(letters, unsigned, strict=True))
     if letters.endswith(("YXS", "SYX")) and (samples := shape[letters.index("S")]) > 1:
         options["planarconfig"] = "contig" if letters[-1] == "S" else "separate"
         options["photometric"] = "rgb" if samples in (3, 4) else "minisblack"

@@ -21,8 +21,7 @@ from dosna_like.base.grid import MIB, Array, Region, Shape, grow
 from dosna_like.formats.foreign import ForeignRawSource
 from dosna_like.formats.paths import Candidate
 from dosna_like.formats.tiff.description import Description
-from dosna_like.formats.tiff.directories import damaged
-from dosna_like.formats.tiff.series import Catalogue, parser_errors_named
+from dosna_like.formats.tiff.series import Catalogue, damaged, parser_errors_named
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
@@ -167,9 +166,8 @@ class Segments(ChunkedSource):
         super().__init__(found_layout(file.path, shape, dtype, chunks), tile)
         self._per_page = _count(key)
         self._places = [(page.dataoffsets, page.databytecounts) for page in pages]
-        self._codings = [
-            (p.keyframe.decode, p.jpegtables, p.keyframe.jpegheader, p.keyframe.nodata) for p in pages
-        ]
+        models = ((page.keyframe, page.jpegtables) for page in pages)
+        self._codings = [(model.decode, tables, model.jpegheader, model.nodata) for model, tables in models]
 
     def decode(self, number: int, place: Any) -> Array:
         position, index = divmod(number, self._per_page)

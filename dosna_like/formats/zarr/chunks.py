@@ -100,7 +100,8 @@ class ZarrChunks(ChunkedSource, Prefetching):
 
     def decoded(self, number: int, stored: bytes | None) -> Array:
         try:
-            return self._fill if stored is None else self.encoding.decode(stored)
+            tile = self._fill if stored is None else self.encoding.decode(stored)
+            return tile.astype(self.layout.dtype, copy=False)
         except (ValueError, RuntimeError) as error:
             raise self.damaged(number, error) from None
 
@@ -135,16 +136,13 @@ class ZarrChunks(ChunkedSource, Prefetching):
         def copy(piece: Overlap) -> None:
             number, inner, outer = piece
             keep = not (streaming and extent(inner) == extent(self.tiling[number]))
-            copy_rows(at(out, outer), at(self.tile(number, keep), inner).astype(out.dtype, copy=False))
+            copy_rows(at(out, outer), at(self.tile(number, keep), inner))
 
         if self.in_flight > 1:
             overlapped(copy, pieces, self.in_flight)
         else:
             for piece in pieces:
                 copy(piece)
-
-    def peek(self, region: Region) -> Array:
-        return super().peek(region).astype(self.layout.dtype, copy=False)
 
 
 def _fingerprint(stored: bytes) -> tuple[int, int, int]:

@@ -13,6 +13,7 @@ from dosna_like.io.blobs import Blob
 from dosna_like.storage import Layout
 
 DOCUMENT = "zarr.json"
+DESCRIPTIONS = (DOCUMENT, ".zarray", ".zgroup")
 _ZSTD_BLOCK = 1 << 19  # Blosc sets zstd up anew for each block, and its own choice is smaller.
 _CHECKSUM = {"name": "crc32c"}
 
