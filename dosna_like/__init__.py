@@ -31,12 +31,6 @@ from dosna_like.base.errors import (
 )
 from dosna_like.base.geometry import Geometry
 
-_LOADED_WHEN_USED = {
-    "_dataset": ("Cluster", "Dataset", "Expression", "Pool", "asdataset", "compute", "open"),
-    "_loader": ("Batch", "Loader"),
-    "_table": ("Ragged", "Table", "TableWriter", "patches"),
-}
-
 if TYPE_CHECKING:
     from dosna_like._dataset import Cluster, Dataset, Expression, Pool, asdataset, compute, open
     from dosna_like._loader import Batch, Loader
@@ -44,11 +38,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        for layer, names in _LOADED_WHEN_USED.items():
-            if name in names:
-                return globals().setdefault(
-                    name, getattr(importlib.import_module(f"{__name__}.{layer}"), name)
-                )
+        """The layers are loaded when they are first used, each after those that it needs."""
+        for layer in ("_dataset", "_table", "_loader") if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"{__name__}.{layer}"), name, None):
+                return globals().setdefault(name, found)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

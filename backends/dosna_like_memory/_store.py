@@ -8,7 +8,7 @@ import numpy as np
 from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError
 from dosna_like.base.grid import Array, Region, Tiling
 from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
-from dosna_like_memory._volumes import GrowingVolume, MemoryVolume, PlainVolume, TiledVolume
+from dosna_like_memory._volumes import ArrayVolume, GrowingVolume, MemoryVolume, TiledVolume, zeros
 from dosna_like_memory._windows import WindowVolume, free_windows, ranks_on_host
 
 
@@ -68,9 +68,10 @@ class MemoryStore(Store):
     ) -> Draft:
         if self._local_ranks < self.ranks.size:
             volume: MemoryVolume = WindowVolume(layout, self, self._local_ranks)
+        elif layout.growing or TiledVolume.suits(layout):
+            volume = (GrowingVolume if layout.growing else TiledVolume)(layout, self.ranks)
         else:
-            fixed = TiledVolume if TiledVolume.suits(layout) else PlainVolume
-            volume = (GrowingVolume if layout.growing else fixed)(layout, self.ranks)
+            volume = ArrayVolume(layout, zeros(layout.shape, layout.dtype, self.ranks))
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)
 

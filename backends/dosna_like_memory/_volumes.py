@@ -57,10 +57,12 @@ class MemoryVolume(Volume):
         """Collective. Give back what reference counting alone would not."""
 
 
-class _MappedVolume(MemoryVolume):
-    """Its pages are freed when the last rank lets go of it, so no use can come too late."""
+class ArrayVolume(MemoryVolume):
+    """One array. Its pages are freed when the last rank lets go of it, so no use can come too late."""
 
-    _array: Array
+    def __init__(self, layout: Layout, array: Array) -> None:
+        super().__init__(layout)
+        self._array = array
 
     def as_array(self) -> Array | None:
         return self._array
@@ -87,21 +89,12 @@ class _MappedVolume(MemoryVolume):
             copy_masked(stored, part, list(names))
 
 
-class PlainVolume(_MappedVolume):
-    """One array, in C order."""
-
-    def __init__(self, layout: Layout, ranks: Ranks) -> None:
-        super().__init__(layout)
-        self._array = _zeros(layout.shape, layout.dtype, ranks)
-
-
-class TiledVolume(_MappedVolume):
+class TiledVolume(ArrayVolume):
     """Each chunk in one piece. In a plain array, its short rows would each wait for memory."""
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
-        super().__init__(layout)
         self._tiling = Tiling(layout.shape, layout.chunks)
-        self._array = _zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks)
+        super().__init__(layout, zeros((len(self._tiling), *layout.chunks), layout.dtype, ranks))
 
     @staticmethod
     def suits(layout: Layout) -> bool:
@@ -129,29 +122,23 @@ class TiledVolume(_MappedVolume):
         return [(self._array[n][inner], at(values, outer)) for n, inner, outer in self._tiling.pieces(region)]
 
 
-class GrowingVolume(_MappedVolume):
+class GrowingVolume(ArrayVolume):
     """Rows in a file that every rank has open. It never shrinks, so no mapping of it loses a page."""
 
     def __init__(self, layout: Layout, ranks: Ranks) -> None:
-        super().__init__(layout)
-        self._ranks, self._file, self._lock = ranks, _shared_file(ranks), threading.Lock()
-        self._row, self._pid = math.prod(layout.shape[1:]) * layout.dtype.itemsize, os.getpid()
+        self.layout, self._ranks, self._file = layout, ranks, _shared_file(ranks)
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._row = math.prod(layout.shape[1:]) * layout.dtype.itemsize
         self._mapped = [np.empty(0, np.uint8)]
         """Shared with this volume at other lengths."""
-        ranks.first(lambda: self._set_length(len(self._make_room(layout.shape[0]))))
-        self._array = self._rows(layout.shape[0])
-
-    def _bytes(self, count: int) -> memoryview:
-        """The file, mapped far enough for so many rows."""
-        if len(mapped := self._mapped[0]) < _HEAD + count * self._row:
-            mapped = self._mapped[0] = map_bytes(self._file.fd, self._file.size(), writable=True)
-        return mapped.data
-
-    def _set_length(self, length: int) -> None:
-        np.frombuffer(self._bytes(0), np.int64, 1)[0] = length
+        self._length = map_bytes(self._file.fd, _HEAD, writable=True).view(np.int64)[:1]
+        ranks.first(lambda: self._length.fill(len(self._make_room(layout.shape[0]))))
+        super().__init__(layout, self._rows(layout.shape[0]))
 
     def _rows(self, count: int) -> Array:
-        return np.ndarray((count, *self.layout.shape[1:]), self.layout.dtype, self._bytes(count), _HEAD)
+        if len(mapped := self._mapped[0]) < _HEAD + count * self._row:
+            mapped = self._mapped[0] = map_bytes(self._file.fd, self._file.size(), writable=True)
+        return np.ndarray((count, *self.layout.shape[1:]), self.layout.dtype, mapped.data, _HEAD)
 
     def _make_room(self, count: int) -> Array:
         size, needed = self._file.size(), _HEAD + count * self._row
@@ -169,7 +156,7 @@ class GrowingVolume(_MappedVolume):
             yield
 
     def current_length(self) -> int:
-        return int(np.frombuffer(self._bytes(0), np.int64, 1)[0])
+        return int(self._length[0])
 
     def at_length(self, length: int) -> Self:
         rows = self._rows(length)
@@ -179,7 +166,7 @@ class GrowingVolume(_MappedVolume):
         with self._alone():
             first = self.current_length()
             self._make_room(first + len(rows))[first:] = rows
-            self._set_length(first + len(rows))
+            self._length[0] = first + len(rows)
         return first
 
     def resize_rows(self, length: int) -> None:
@@ -187,7 +174,7 @@ class GrowingVolume(_MappedVolume):
             with self._alone():
                 self.check_resize(length)
                 self._make_room(length)[self.current_length() :] = self.layout.fillvalue
-                self._set_length(length)
+                self._length[0] = length
 
         self._ranks.first(resize)
 
@@ -223,7 +210,7 @@ def _shared_file(ranks: Ranks) -> Descriptor:
     return file
 
 
-def _zeros(shape: Shape, dtype: np.dtype[Any], ranks: Ranks) -> Array:
+def zeros(shape: Shape, dtype: np.dtype[Any], ranks: Ranks) -> Array:
     """Collective. An array that every rank maps."""
     nbytes = math.prod(shape) * dtype.itemsize
     ranks.first(lambda: check_room(nbytes, shared=ranks.size > 1))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from dosna_like._comm import launch, lightning, torch_groups
+from dosna_like._comm import launch, pytorch
 from dosna_like._comm.group import Group
 from dosna_like._comm.guard import ALONE, mpi_group
 from dosna_like._comm.over_torch import TorchTransport
@@ -39,13 +39,13 @@ def group_of(comm: Any = None, *, only_reading: bool = False) -> Group:
 
     With `only_reading`, a task that MPI cannot connect to its peers is on its own, and is not refused.
     """
-    if follows_workers(comm) and lightning.runs_on_one_rank():
+    if follows_workers(comm) and pytorch.runs_on_one_rank():
         return ALONE
     if comm is None:
         return _default(only_reading)
     if isinstance(comm, str):
         return _named(comm)
-    if torch_groups.is_group(comm):
+    if pytorch.is_group(comm):
         return _of_process_group(comm)
     if isinstance(comm, int) and comm == _NOT_A_MEMBER:
         raise ValueError("comm is NON_GROUP_MEMBER: this rank is not part of that process group")
@@ -68,8 +68,8 @@ def follows_workers(comm: Any) -> bool:
 
 def current_group(comm: Any, known: Group) -> Group:
     """What `comm` means now, if it has meant `known`. Ranks that have been found stay, whatever ends."""
-    started = follows_workers(comm) and torch_groups.default_group() is not None
-    return group_of(comm) if started and (known.size == 1 or lightning.runs_on_one_rank()) else known
+    started = follows_workers(comm) and pytorch.default_group() is not None
+    return group_of(comm) if started and (known.size == 1 or pytorch.runs_on_one_rank()) else known
 
 
 def _named(name: str) -> Group:
@@ -79,9 +79,9 @@ def _named(name: str) -> Group:
         return mpi_group(launch.world(insist=True))
     if name != "torch":
         raise ValueError(f"comm={name!r} names no ranks{suggestion(name, launch.NAMES)}")
-    if (world := torch_groups.default_group()) is not None:
+    if (world := pytorch.default_group()) is not None:
         return _of_process_group(world)
-    if (group := _of_torch()).size == 1 and (count := _process_count()) > 1 and not lightning.is_loaded():
+    if (group := _of_torch()).size == 1 and (count := _process_count()) > 1 and not pytorch.uses_lightning():
         raise ValueError(
             f'comm="torch" or DOSNA_LIKE_COMM=torch asks for torch\'s ranks, but this is one of {count} '
             "processes that have no process group, and is no worker of torchrun; call "
@@ -92,7 +92,7 @@ def _named(name: str) -> Group:
 
 def _default(only_reading: bool) -> Group:
     setting = launch.setting()
-    if setting == "torch" and (launch.is_child() or torch_groups.is_helper()):
+    if setting == "torch" and (launch.is_child() or pytorch.is_helper()):
         return _of_torch()
     if setting:
         return _named(setting)
@@ -101,7 +101,7 @@ def _default(only_reading: bool) -> Group:
     try:
         group = mpi_group(launch.world())
     except CollectiveError:
-        if not (only_reading or (launcher.by_srun() and torch_groups.is_worker())):
+        if not (only_reading or (launcher.by_srun() and pytorch.is_worker())):
             raise
         group = ALONE
     return group if group.size > 1 else _of_torch()
@@ -109,13 +109,13 @@ def _default(only_reading: bool) -> Group:
 
 def _of_torch() -> Group:
     """Torch's ranks, as far as they have started."""
-    if torch_groups.is_helper():
+    if pytorch.is_helper():
         return ALONE
-    if (world := torch_groups.default_group()) is not None:
+    if (world := pytorch.default_group()) is not None:
         return _of_process_group(world)
     # Lightning may start workers of its own on each node, which inherit the node's RANK.
-    final = launcher.by_torchrun() or not lightning.is_loaded()
-    if final and not launch.is_child() and (place := torch_groups.launch_place()):
+    final = launcher.by_torchrun() or not pytorch.uses_lightning()
+    if final and not launch.is_child() and (place := pytorch.launch_place()):
         return _of_launch(*place)
     return _BEFORE_WORKERS
 
@@ -123,10 +123,10 @@ def _of_torch() -> Group:
 def _of_process_group(group: Any) -> Group:
     if group.size() == 1:
         return ALONE
-    if group is torch_groups.default_group() and torch_groups.agent_serves_ranks():
+    if group is pytorch.default_group() and pytorch.agent_serves_ranks():
         return _of_launch(group.rank(), group.size())  # The same before `init_process_group`, and after it.
     if group not in _by_process_group:
-        members = torch_groups.distributed().get_process_group_ranks(group)
+        members = pytorch.distributed().get_process_group_ranks(group)
         store = group.get_group_store()
         transport = TorchTransport(group.rank(), group.size(), lambda: store, members)
         _by_process_group.setdefault(group, Group(transport))
@@ -135,11 +135,11 @@ def _of_process_group(group: Any) -> Group:
 
 @functools.cache
 def _of_launch(rank: int, size: int) -> Group:
-    return ALONE if size == 1 else Group(TorchTransport(rank, size, torch_groups.launch_store, range(size)))
+    return ALONE if size == 1 else Group(TorchTransport(rank, size, pytorch.launch_store, range(size)))
 
 
 def _process_count() -> int:
-    return max(torch_groups.worker_count(), launch.declared_size())
+    return max(pytorch.worker_count(), launch.declared_size())
 
 
 def check_can_divide(call: str, *, may_precede_workers: bool = False) -> None:
@@ -147,17 +147,17 @@ def check_can_divide(call: str, *, may_precede_workers: bool = False) -> None:
 
     With `may_precede_workers`, a program of Lightning may have all of it until its workers have started.
     """
-    if launch.setting() in ("self", "mpi") or lightning.runs_on_one_rank():
+    if launch.setting() in ("self", "mpi") or pytorch.runs_on_one_rank():
         return
     count = _process_count()
-    if torch_groups.in_data_loader():
+    if pytorch.in_data_loader():
         count = max(count, launcher.size())
         reason, remedy = "this is a DataLoader's worker", "make the call in the rank's own process"
     elif launch.is_child():
         reason, remedy = "this is a child process without a process group", "make the call in a rank"
-    elif may_precede_workers and lightning.is_loaded():
+    elif may_precede_workers and pytorch.uses_lightning():
         return
-    elif torch_groups.is_worker():
+    elif pytorch.is_worker():
         reason, remedy = "they have no process group yet", "make the call later, as in Lightning's setup()"
     else:
         reason, remedy = "MPI cannot connect them", "launch them so that it can"

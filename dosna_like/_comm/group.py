@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -43,6 +43,12 @@ def patience() -> float:
 def say(text: str) -> None:
     sys.stderr.write(f"dosna_like: {text}\n")
     sys.stderr.flush()
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
 def poll(done: Callable[[], bool], meanwhile: Callable[[float], bool | None] = lambda waited: None) -> None:
@@ -75,17 +81,13 @@ class Group:
         self.call = EXIT
         self.exchanges = 0
         self.on_wait: Callable[[], bool | None] = lambda: None
-        self._transport = transport
+        if transport:  # A process on its own sends nothing.
+            self._link = transport
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._signature = EXIT
         self._agreed: BaseException | None = None
         self._interrupted = False
-
-    @property
-    def _link(self) -> MpiTransport | TorchTransport:
-        assert self._transport is not None, "a process on its own sends nothing"
-        return self._transport
 
     @contextlib.contextmanager
     def collective(self, call: str, *arguments: object) -> Iterator[None]:
@@ -124,7 +126,7 @@ class Group:
             payload, settled = pickle.dumps(portable(error, self.rank, self.call)), self._interrupted
             while not settled:
                 done, headers = self._announce(payload, _LEAVING)
-                poll(done, _RollCall(self))
+                self._wait(done)
                 self._receive(payload, headers)
                 settled = (headers[:, 1] == _LEAVING).all()
             raise
@@ -171,8 +173,7 @@ class Group:
 
     def first(self, action: Callable[[], _T]) -> _T:
         """Run `action` on rank 0, and give its result to every rank."""
-        results: list[Any] = self.share(action() if self.rank == 0 else None)
-        return results[0]  # type: ignore[no-any-return]
+        return cast(_T, self.share(action() if self.rank == 0 else None)[0])
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's value on rank 0; nothing on the others."""
@@ -240,7 +241,7 @@ class Group:
             value = portable(error, self.rank, self.call)
         payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         done, headers = self._announce(payload, _WELL if error is None else _FAILED)
-        poll(done, _RollCall(self))
+        self._wait(done)
         return self._conclude(headers, payload, error)
 
     def _announce(self, payload: bytes, state: int) -> tuple[Done, Array]:
@@ -253,6 +254,34 @@ class Group:
         self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
         self._headers = np.empty((self.size, 3), np.int64)  # Both stay in use after an interruption.
         return self._link.allgather(self._header, self._headers.reshape(-1)), self._headers
+
+    def _wait(self, done: Done) -> None:
+        """Name the missing ranks if it takes long.
+
+        Each waiting rank tries rank 0, 1, ... until one answers, so the lowest of them hears from all.
+        """
+        present, untried, settled = {self.rank}, iter(range(self.rank)), False
+
+        def call_roll(waited: float) -> bool | None:
+            nonlocal settled
+            if (worked := self.on_wait()) or waited < patience():
+                return worked
+            for sender in self.notes(_WAITING):
+                present.add(sender)
+                self.post(sender, _NOTED)
+            if settled or self.notes(_NOTED):
+                settled = True
+            elif (lower := next(untried, None)) is not None:
+                self.post(lower, _WAITING)
+            elif waited > 1.5 * patience() + 0.5:
+                settled = True
+                if missing := sorted(set(range(self.size)) - present):
+                    say(
+                        f"rank {self.rank} has waited {waited:.0f} s in {self.call} for {ranks_text(missing)}"
+                    )
+            return False
+
+        poll(done, call_roll)
 
     def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
         if failed := np.flatnonzero(headers[:, 1]).tolist():
@@ -285,41 +314,6 @@ class Group:
         self.exchanges += 1
         self._interrupted = False
         return values
-
-
-class _RollCall:
-    """Names the missing ranks of a long wait.
-
-    Each waiting rank tries rank 0, 1, ... until one answers, so the lowest of them hears from all.
-    """
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._present = {group.rank}
-        self._tried = 0
-        self._settled = False
-
-    def __call__(self, waited: float) -> bool | None:
-        worked = self._group.on_wait()
-        if not worked and waited >= patience():
-            self._call(waited)
-        return worked
-
-    def _call(self, waited: float) -> None:
-        group = self._group
-        for sender in group.notes(_WAITING):
-            self._present.add(sender)
-            group.post(sender, _NOTED)
-        self._settled = self._settled or bool(group.notes(_NOTED))
-        if self._settled:
-            return
-        if self._tried < group.rank:
-            group.post(self._tried, _WAITING)
-            self._tried += 1
-        elif waited > 1.5 * patience() + 0.5:
-            self._settled = True
-            if missing := sorted(set(range(group.size)) - self._present):
-                say(f"rank {group.rank} has waited {waited:.0f} s in {group.call} for {ranks_text(missing)}")
 
 
 def _mismatch(calls: list[str]) -> str:

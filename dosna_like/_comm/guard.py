@@ -1,7 +1,6 @@
 """One group per MPI communicator, and the end of the job: a rank that leaves never strands the others."""
 
 import atexit
-import contextlib
 import functools
 import io
 import os
@@ -9,11 +8,10 @@ import sys
 import threading
 import time
 import weakref
-from types import TracebackType
 from typing import Any, NoReturn
 
 from dosna_like._comm import launch, over_torch
-from dosna_like._comm.group import Group, exit_actions, patience, poll, say
+from dosna_like._comm.group import Group, exit_actions, flush_output, patience, poll, say
 from dosna_like._comm.over_mpi import MpiTransport
 from dosna_like.base import launcher
 from dosna_like.base.errors import CollectiveError
@@ -59,32 +57,29 @@ def _free(comm: Any) -> None:
 
 def abort() -> None:
     """End every rank of the job, with status 1. Does nothing to a process on its own."""
-    mpi = launch.running_mpi()
-    if mpi and mpi.COMM_WORLD.size > 1:
-        _flush_output()
-        mpi.COMM_WORLD.Abort(1)
-    elif over_torch.is_connected():  # The others lose their connections to this rank, and raise.
-        _flush_output()
-        os._exit(1)
-
-
-def _flush_output() -> None:
+    world = _running_world()
+    if not world and not over_torch.is_connected():
+        return
     if isinstance(sys.stderr, io.StringIO):  # Torch's hook for uncaught exceptions holds their report back.
         print(sys.stderr.getvalue(), end="", file=sys.__stderr__, flush=True)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+    flush_output()
     time.sleep(0.2)  # The launcher drops output that it has not forwarded yet.
+    if world:
+        world.Abort(1)
+    os._exit(1)  # Torch's other ranks lose their connections to this one, and raise.
+
+
+def _running_world() -> Any:
+    """The world communicator, if MPI is running on several ranks."""
+    return mpi.COMM_WORLD if (mpi := launch.running_mpi()) and mpi.COMM_WORLD.size > 1 else None
 
 
 def _leave() -> None:
     global _left
     launch.start_if_awaited()
-    mpi = launch.running_mpi()
-    if _left or not mpi or mpi.COMM_WORLD.size == 1:
+    if _left or (world := mpi_group(_running_world())) is ALONE:
         return
     _left = True
-    world = mpi_group(mpi.COMM_WORLD)
     # A rank may be awaited in any of its groups, so it answers in all at once.
     farewells = [group.leave() for group in _groups if group.comm or group is world]
 
@@ -136,14 +131,11 @@ def guard_job() -> None:
     """Install the hooks. They do nothing unless this process is one of several ranks."""
     report = sys.excepthook
 
-    def report_and_abort(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        report(kind, error, trace)
+    def report_and_abort(kind: type[BaseException], *details: Any) -> None:
+        report(kind, *details)
         launch.start_after_crash(patience())
-        mpi = launch.running_mpi()
-        if mpi and mpi.COMM_WORLD.size > 1:
-            say(f"uncaught {kind.__name__} on rank {mpi.COMM_WORLD.rank}; ending the job")
+        if world := _running_world():
+            say(f"uncaught {kind.__name__} on rank {world.rank}; ending the job")
             abort()
 
     launch.prepare_environment()

@@ -3,10 +3,9 @@
 import contextlib
 import sys
 import time
-from types import TracebackType
 from typing import Any, Self
 
-from dosna_like._comm import launch, torch_groups
+from dosna_like._comm import launch, pytorch
 from dosna_like._comm.choice import group_of
 from dosna_like.base.errors import CollectiveError
 
@@ -19,7 +18,7 @@ def mpi_comm(comm: Any = None) -> Any:
     """
     if comm is not None:
         return comm
-    if launch.setting() in ("self", "torch") or (torch_groups.is_worker() and not group_of().mpi):
+    if launch.setting() in ("self", "torch") or (pytorch.is_worker() and not group_of().mpi):
         return None
     if launch.world() is None and launch.may_start_mpi():
         with contextlib.suppress(CollectiveError):
@@ -72,9 +71,7 @@ class MpiTimer:
         self._start = time.perf_counter()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.time = time.perf_counter() - self._start
         if error is None:  # Otherwise the other ranks may never come.
             with self._group.collective(f"the end of MpiTimer({self.label!r})"):

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dosna_like._comm import launch, torch_groups
+from dosna_like._comm import launch, pytorch
 from dosna_like._comm.over_mpi import Done
 from dosna_like._comm.wire import ranks_text
 from dosna_like.base import launcher
@@ -57,14 +57,14 @@ class TorchTransport:
         self._taken: collections.Counter[int] = collections.Counter()
 
     def connect(self) -> Done:
-        if torch_groups.is_helper():
+        if pytorch.is_helper():
             raise RuntimeError("a collective call cannot be made in a forked worker")
         steps = self._connecting()
         return lambda: next(steps, True) is True
 
     def _connecting(self) -> Iterator[None]:
         with self._guarded():
-            distributed, store = torch_groups.distributed(), self._find_store()
+            distributed, store = pytorch.distributed(), self._find_store()
             token, start = uuid.uuid4().hex, time.monotonic()
             if self.rank == 0:
                 store.set(_INVITATION, token)
@@ -92,7 +92,7 @@ class TorchTransport:
         start = sum(lengths[: self.rank]) if lengths else self.rank * len(mine)
         joined[:] = 0
         joined[start : start + len(mine)] = mine
-        options = torch_groups.distributed().AllreduceOptions()
+        options = pytorch.distributed().AllreduceOptions()
         options.timeout = _FOREVER
         _busy.add(self)
         with self._guarded():
@@ -196,9 +196,9 @@ def is_connected() -> bool:
 def guard_exit() -> None:
     """Arrange that this process, if it is one of torch's ranks, leaves nobody waiting when it ends."""
     chosen = os.environ.get(launch.SETTING) or "torch"
-    if chosen == "torch" and torch_groups.worker_count() > 1 and _ends_a_worker():
+    if chosen == "torch" and pytorch.worker_count() > 1 and _ends_a_worker():
         with contextlib.suppress(ImportError):
-            torch_groups.distributed()  # At exit it is too late to import torch.
+            pytorch.distributed()  # At exit it is too late to import torch.
     atexit.register(_leave)
 
 
@@ -216,11 +216,11 @@ def _leave() -> None:
 
 
 def _announce_exit() -> None:
-    if torch_groups.agent_serves_ranks():
+    if pytorch.agent_serves_ranks():
         rank, awaited = launcher.number("RANK"), _ends_a_worker()
     else:
-        rank = (world := torch_groups.default_group()) and world.rank()
-        awaited = bool(rank) and not torch_groups.is_helper() and not is_connected() and _is_served()
+        rank = (world := pytorch.default_group()) and world.rank()
+        awaited = bool(rank) and not pytorch.is_helper() and not is_connected() and _is_served()
     if awaited:
         store, key = _exit_record()
         store.append(key, f"{rank} ")
@@ -236,16 +236,16 @@ def _is_served() -> bool:
 
 def _exit_record() -> tuple[Any, str]:
     """The store, if any, and the key under which ranks list their exits."""
-    if torch_groups.agent_serves_ranks():  # Torchrun keeps its store when it restarts the workers.
+    if pytorch.agent_serves_ranks():  # Torchrun keeps its store when it restarts the workers.
         attempt = f"{launcher.number('TORCHELASTIC_RESTART_COUNT')}/{launcher.number('WORLD_SIZE')}"
-        return torch_groups.launch_store(), f"dosna_like/exits/{attempt}"
-    world = torch_groups.default_group()
+        return pytorch.launch_store(), f"dosna_like/exits/{attempt}"
+    world = pytorch.default_group()
     return world and world.get_group_store(), "dosna_like/exits"
 
 
 def _ends_a_worker() -> bool:
     """Whether torchrun started this very process, so that its end is the end of a rank."""
-    return torch_groups.agent_has_store() and not launch.is_child() and launcher.is_parent()
+    return pytorch.agent_has_store() and not launch.is_child() and launcher.is_parent()
 
 
 def _tensor(array: Array) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dosna_like._loader.sharding import Shard
+from dosna_like._loader.orders import Shard
 from dosna_like._table.ragged import as_array, nbytes_of
 from dosna_like.base.grid import Array
 
@@ -72,9 +72,8 @@ def new_batch(columns: dict[str, Any], index: Array, shard: Shard, seed: int, ep
 def transformed(batch: Batch, result: object) -> Batch:
     """A transform's result as a batch. A new dict gets the attributes of the batch it was made from."""
     if not isinstance(result, dict):
-        raise TypeError(
-            f"transform must return the batch, or a dict of columns, but returned {type(result).__name__}"
-        )
+        kind = type(result).__name__
+        raise TypeError(f"transform must return the batch, or a dict of columns, but returned {kind}")
     wrapped, own = (result, vars(result)) if isinstance(result, Batch) else (Batch(result), {})
     vars(wrapped).update(vars(batch) | own)
     return wrapped

@@ -126,9 +126,8 @@ class Placement:
             if numeric or (self._torch.is_tensor(flat) and not self._only_arrays):
                 batch[name] = values if device is None else self._moved(values, device, sync)
             elif name in self._named:
-                raise TypeError(
-                    f"column {name!r} cannot become a tensor: it holds {getattr(flat, 'dtype', type(flat))}"
-                )
+                kind = getattr(flat, "dtype", type(flat))
+                raise TypeError(f"column {name!r} cannot become a tensor: it holds {kind}")
 
     def _moved(self, values: Any, device: Any, sync: StreamSync) -> Any:
         if isinstance(values, Ragged):

@@ -8,17 +8,16 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from dosna_like._comm import lightning, torch_groups
+from dosna_like._comm import pytorch
 from dosna_like._comm.choice import follows_workers
 from dosna_like._dataset import arguments
 from dosna_like._dataset.session import Context, alone
 from dosna_like._execute.job import Job
+from dosna_like._loader import lightning
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
-from dosna_like._loader.logged_means import correct_means
-from dosna_like._loader.orders import Order
+from dosna_like._loader.orders import LAST, Order, Position, step_count
 from dosna_like._loader.passes import Pass, Settings
-from dosna_like._loader.sharding import LAST, Position, step_count
 from dosna_like._table import Ragged, Table
 from dosna_like._table.row_reader import RowReader
 from dosna_like.base.errors import CollectiveError
@@ -144,15 +143,13 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Start the next pass. Collective."""
-        return self._start_pass(lightning.trainer_of(sys._getframe(1)))
+        return self._start_pass(pytorch.trainer_of(sys._getframe(1)))
 
     def _start_pass(self, trainer: Any) -> Iterator[Batch]:
         """`trainer` is Lightning's, if that takes the batches."""
         settings, context, start = self._follow_ranks(), self._context_of_pass(), self._next
         if trainer:
-            self._check_devices(trainer)
-            correct_means()
-            settings = settings._replace(placement=settings.placement or Placement("cpu", only_arrays=True))
+            settings = lightning.adapted(settings, trainer, has_default_ranks=self._context.comm is None)
         call = "a pass of a Loader"
         with context.collective(call, self._order.facts(), start._asdict(), settings.last) as job:
             order = self._order.rows(start.epoch)
@@ -161,7 +158,7 @@ class Loader:
                     self._reader.check_same(Job(call, job.group, 1))
             self._pass = current = Pass(settings, start, order, self._order.lanes)
         if trainer and current.steps:
-            self._check_unpadded(current)
+            lightning.check_unpadded(current)
         self._next, self._checksums, self._unstarted = Position(start.epoch + 1), None, current
         self._position = start if current.steps else self._next
         return self._batches(current, trainer, may_grow=job.group.size == 1 and not self._share_is_fixed)
@@ -185,26 +182,6 @@ class Loader:
             )
         return alone()
 
-    def _check_devices(self, trainer: Any) -> None:
-        """Ranks that the Trainer does not join would each train, or take a mean, on a part of the rows."""
-        ranks, devices = self._settings.ranks, trainer.world_size
-        if self._context.comm is None and (ranks < devices if trainer.predicting else ranks != devices):
-            raise CollectiveError(
-                f"this Loader finds {ranks} ranks, but the Trainer's world_size is {devices}; give the "
-                'Trainer a device for each rank, or the Loader either comm="self" or rank= and world_size='
-            )
-
-    def _check_unpadded(self, current: Pass) -> None:
-        """Lightning drops the mask unless it is a key, and padding would then pass for rows."""
-        settings = self._settings
-        padded = current.shard(current.steps[-1], settings.ranks - 1).padding
-        if padded and settings.last == "short" and not settings.extras:
-            raise ValueError(
-                f"this Loader has too few rows for one on each of {settings.ranks} ranks in every step, with "
-                f"batch_size={settings.batch_size} for all ranks together; choose a larger batch_size or "
-                "fewer devices, or pass extras=True and leave out the rows where batch['mask'] is False"
-            )
-
     def _batches(self, current: Pass, trainer: Any, may_grow: bool) -> Iterator[Batch]:
         if current.is_withdrawn:
             yield from () if self._epoch_is_over else self._start_pass(trainer)
@@ -212,7 +189,7 @@ class Loader:
         before, self._unstarted, steps = current.start, None, current.steps
         with contextlib.closing(current.batches()) as batches:
             for step, batch in enumerate(batches, steps.start + 1):
-                if may_grow and torch_groups.default_group() and self._context.group.size > 1:
+                if may_grow and pytorch.default_group() and self._context.group.size > 1:
                     raise CollectiveError(
                         "this pass of a Loader began before torch's workers had started, so each of them "
                         "would get all its rows; call iter() on the Loader once they run"
@@ -243,7 +220,7 @@ class Loader:
         if early := self._unstarted:
             early.is_withdrawn, self._next, self._unstarted = True, early.start, None
         loaded, self._loaded, self._epoch_is_over = self._loaded, None, False
-        if trainer := lightning.trainer_of(sys._getframe(1)):
+        if trainer := pytorch.trainer_of(sys._getframe(1)):
             # With max_steps, Lightning resumes by entering the epoch that has ended once more. It asks for a
             # batch there, and from then on announces a number that is too high.
             epoch = trainer.current_epoch
@@ -259,9 +236,11 @@ class Loader:
         """
         position = self._position
         state = self._order.facts() | self._order.digests(position) | position._asdict()
-        if position.step and self._checksums is None:
+        if not position.step:
+            return state
+        if self._checksums is None:
             self._checksums = self._steady_checksums()
-        return state | (self._checksums or {}) if position.step else state
+        return state | self._checksums
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a result of `state_dict`, on any number of ranks. Independent.
@@ -275,10 +254,8 @@ class Loader:
                 f"this is not the state_dict() of a Loader with this kind of order: {state!r:.200}"
             )
         for name, value in facts.items():
-            if state[name] != value:
-                raise ValueError(
-                    f"the state was saved with {name} {state[name]!r}, but this loader has {value!r}"
-                )
+            if (saved := state[name]) != value:
+                raise ValueError(f"the state was saved with {name} {saved!r}, but this loader has {value!r}")
         position = Position(*(arguments.integer(state.get(name, 0), name, 0) for name in Position._fields))
         for name, value in self._order.digests(position).items():
             if state.get(name, value) != value:  # A state that version 1.0 saved has fewer digests.

@@ -15,11 +15,12 @@ import numpy as np
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras, new_batch, transformed
 from dosna_like._loader.devices import Placement, StreamSync, current_device, on_device
+from dosna_like._loader.orders import Position, Shard, shard_of, step_count
 from dosna_like._loader.prefetching import prefetched
-from dosna_like._loader.sharding import Position, Shard, shard_of, step_count
 from dosna_like._table.columns import ReadCost
 from dosna_like._table.ragged import Rows, as_array, compose
 from dosna_like._table.row_reader import RowReader
+from dosna_like.base import host
 from dosna_like.base.grid import MIB
 
 _SMALLEST_CACHE = 256 * MIB
@@ -47,7 +48,7 @@ class Pass:
     """`order` has the epoch's rows, as positions in the table. A chunk shuffle has `lanes` on all ranks."""
 
     def __init__(self, settings: Settings, start: Position, order: Rows, lanes: int = 0) -> None:
-        self._settings, self.start, self._order, reader = settings, start, order, settings.reader
+        self.settings, self.start, self._order, reader = settings, start, order, settings.reader
         self.steps = range(start.step, step_count(len(order), settings.batch_size, settings.last))
         self.is_withdrawn = False
         """If it is withdrawn before its first batch, its iterator begins the next pass instead."""
@@ -70,7 +71,7 @@ class Pass:
 
     def batches(self) -> Generator[Batch, None, None]:
         """The batch of each step, ready for use on the caller's thread."""
-        made = self._from_workers() if self._settings.workers and self.steps else self._from_threads()
+        made = self._from_workers() if self.settings.workers and self.steps else self._from_threads()
         try:
             asked = time.perf_counter()
             for batch, sync in made:
@@ -85,7 +86,7 @@ class Pass:
             self._cache.reset()
 
     def shard(self, step: int, rank: int) -> Shard:
-        settings, count = self._settings, len(self._order)
+        settings, count = self.settings, len(self._order)
         return shard_of(count, settings.batch_size, settings.last, step, rank, settings.ranks, self.start)
 
     def stats(self) -> dict[str, float]:
@@ -94,7 +95,7 @@ class Pass:
         return {name: sum(part[name] for part in parts) for name in own}
 
     def _from_threads(self) -> Generator[_Ready, None, None]:
-        threads, more_work = self._settings.prefetch, self._settings.transform or self._settings.placement
+        threads, more_work = self.settings.prefetch, self.settings.transform or self.settings.placement
 
         def make(work: Batch | int) -> _Ready:
             if not more_work:
@@ -106,14 +107,14 @@ class Pass:
         if not threads or length <= 1 or (more_work and self._reads_runs):
             yield from prefetched(make, self.steps, threads)
             return
-        _raise_trim_threshold()
+        host.recycle_buffers()
         with contextlib.closing(prefetched(self._read_ahead, _split(self.steps, length), threads)) as reads:
             yield from prefetched(make, itertools.chain.from_iterable(reads), threads if more_work else 0)
 
     def _from_workers(self) -> Generator[_Ready, None, None]:
         from dosna_like._loader.workers import in_workers
 
-        settings = self._settings
+        settings = self.settings
 
         def work(steps: range) -> Iterator[tuple[Batch, int, dict[str, float]]]:
             for step, read in zip(steps, self._read_ahead(steps), strict=True):
@@ -128,12 +129,12 @@ class Pass:
 
         # Long runs of steps save decoding, but the workers need several runs each to finish together.
         length = min(self._steps_per_read if self._decodes else 1, len(self.steps) // (8 * settings.workers))
-        _raise_trim_threshold()
+        host.recycle_buffers()
         return in_workers(work, finish, _split(self.steps, max(1, length)), settings.workers)
 
     def _read(self, steps: Sequence[int]) -> list[Batch]:
         """Several steps in one read. Their batches are separate parts of the same arrays."""
-        settings, started = self._settings, time.perf_counter()
+        settings, started = self.settings, time.perf_counter()
         shards = [self.shard(step, settings.rank) for step in steps]
         parts = [shard.positions() for shard in shards]
         positions = parts[0] if len(parts) == 1 else np.concatenate([as_array(part) for part in parts])
@@ -159,18 +160,18 @@ class Pass:
     def _prepare(self, work: Batch | int) -> Batch:
         """Transform a batch that has been read, or that of a step."""
         batch = work if isinstance(work, Batch) else self._read([work])[0]
-        if transform := self._settings.transform:
+        if transform := self.settings.transform:
             started = time.perf_counter()
             batch = transformed(batch, transform(batch))
             self._spent("transform", started)
-        if self._settings.extras:
+        if self.settings.extras:
             check_room_for_extras(batch)
             batch.update({name: getattr(batch, name) for name in EXTRAS})
         return batch
 
     def _place(self, batch: Batch) -> _Ready:
         sync = StreamSync()
-        if placement := self._settings.placement:
+        if placement := self.settings.placement:
             started = time.perf_counter()
             placement.move(batch, sync)
             self._spent("transfer", started)
@@ -184,15 +185,6 @@ class Pass:
 
 def _split(steps: range, length: int) -> list[range]:
     return [steps[start : start + length] for start in range(0, len(steps), length)]
-
-
-def _raise_trim_threshold() -> None:
-    """Let the allocator keep a freed batch's pages for the next one, which would else fault them in again.
-
-    Glibc returns free memory to the system once there is twice as much as the largest block freed so far.
-    This block is never touched, so it costs no memory.
-    """
-    np.empty(2 * _MOST_BYTES, np.uint8)
 
 
 def _seed_generators(seed: int, epoch: int, step: int, rank: int) -> None:

@@ -20,6 +20,7 @@ from typing import IO, Any, NoReturn, TypeVar
 
 import numpy as np
 
+from dosna_like._comm.group import flush_output
 from dosna_like._loader.prefetching import PrefetchThread, prefetched, stop, wait_until_idle
 from dosna_like.io.descriptor import libc
 
@@ -52,7 +53,7 @@ def in_workers(
     parent = PrefetchThread(workers.extend)
     try:
         wait_until_idle(10)  # A lock that another loader's thread holds would stay locked in the workers.
-        _flush_output()
+        flush_output()
         parent.submit(_Worker(n, chain.from_iterable(map(work, spans[n::count]))) for n in range(count))
         parent.result()
         with contextlib.closing(prefetched(receive, range(len(spans)), count, cancel)) as received:
@@ -160,7 +161,7 @@ def _serve(parent: int, task: Iterator[Any], channel: socket.socket, memory: IO[
         channel.setblocking(True)
         with contextlib.suppress(ConnectionError):
             for number, (item, error) in enumerate(_outcomes(task)):
-                _flush_output()
+                flush_output()
                 if number and not channel.recv(1):  # The parent has yet to copy the item before.
                     break
                 _write(memory, item, None if error is None else _portable(error))
@@ -226,9 +227,3 @@ class _Pickler(pickle.Pickler):
         if type(value) is np.ndarray and not value.flags.forc:  # NumPy would change its byte order.
             return value.copy().__reduce_ex__(5)
         return NotImplemented
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()

@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Iterator
 
-from dosna_like.io import coherence, locks
+from dosna_like.io import coherence, locks, sidecar
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Ranks
@@ -54,10 +54,8 @@ def lost_counts(folder: str, group: Ranks) -> tuple[int, int]:
     """Collective. Each rank adds to one number under a lock. Returns how many were lost, and of how many."""
     with _trial_file(folder, group) as path:
         for _ in range(_ROUNDS):
-            with (
-                coherence.open_current(f"{path}.lock", os.O_RDWR | os.O_CREAT) as lock,
-                locks.locked(lock, 0),
-            ):
+            lock = coherence.open_current(f"{path}.lock", os.O_RDWR | os.O_CREAT)
+            with lock, locks.locked(lock, 0):
                 lock.renew()
                 with coherence.open_current(path, os.O_RDWR, through=True) as file:
                     file.write(0, (int.from_bytes(file.read(0, 8)) + 1).to_bytes(8))
@@ -76,9 +74,7 @@ def stale_reads(folder: str, group: Ranks) -> tuple[int, int]:
     mark = group.first(lambda: uuid.uuid4().bytes)
     parts = [mark + rank.to_bytes(4) for rank in range(group.size)]
     with _trial_file(folder, group) as path:
-        group.first(
-            lambda: coherence.open_current(coherence.sidecar_path(path), os.O_RDWR | os.O_CREAT).close()
-        )
+        group.first(lambda: sidecar.create(path).close())
         with contextlib.closing(coherence.JointFile(path, group)) as joint:
             joint.write(group.rank * len(parts[0]), parts[group.rank])
             joint.settle()
@@ -112,15 +108,13 @@ def stale_names(folder: str, group: Ranks) -> tuple[int, int]:
                     blobs.replace("name", content, False) if content else os.unlink(f"{blobs.url}/name")
                 group.share(None)
                 coherence.new_read()
-                found = blobs.get("name")
-                right.append(
-                    (found and found.data, coherence.exists(f"{blobs.url}/name")) == (content, bool(content))
-                )
+                found, listed = blobs.get("name"), coherence.exists(f"{blobs.url}/name")
+                right.append((found and found.data) == content and listed == bool(content))
         return sum(group.share(right.count(False))), len(right) * group.size
 
 
 def _change(path: str, content: bytes) -> None:
     with coherence.open_current(path, os.O_RDWR, through=True) as file:
         file.write(0, content)
-    with coherence.open_current(coherence.sidecar_path(path), os.O_RDWR) as sidecar:
-        coherence.count_change(sidecar)
+    with coherence.open_current(coherence.sidecar_path(path), os.O_RDWR) as counter:
+        coherence.count_change(counter)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._loader.sharding import LAST, shard_of, step_count
+from dosna_like._loader.orders import LAST, Position, shard_of, step_count
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
 from tests.support import counting_decodes, run
@@ -55,7 +55,7 @@ def test_the_sharding_rule_exhaustively(last):
         seen, steps = [], step_count(count, size, last)
         moves = last == "short" and count >= steps * ranks > 0 and count - (steps - 1) * size < ranks
         for step in range(steps):
-            shards = [shard_of(count, size, last, step, rank, ranks) for rank in range(ranks)]
+            shards = [shard_of(count, size, last, step, rank, ranks, Position(0)) for rank in range(ranks)]
             valid = [len(shard.valid) for shard in shards]
             assert valid == sorted(valid, reverse=True) and valid[0] - valid[-1] <= 1
             for shard in shards:

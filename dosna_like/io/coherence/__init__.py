@@ -12,6 +12,8 @@ On a local file system, all of this costs nothing.
 - `joint` lets all ranks fill a new file with no lock.
 """
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from dosna_like.io.coherence.descriptors import (
     continue_count,
     count_change,
@@ -42,33 +44,3 @@ from dosna_like.io.coherence.names import (
     renew_names,
     renew_names_if_due,
 )
-
-__all__ = [
-    "GONE",
-    "PAGE",
-    "JointFile",
-    "Moment",
-    "agree_on_remote",
-    "announce_client",
-    "continue_count",
-    "count_change",
-    "exists",
-    "file_system",
-    "flush_path",
-    "is_folder",
-    "is_remote",
-    "is_unlinked",
-    "keeps_locks_local",
-    "listdir",
-    "make_folder",
-    "make_folders",
-    "new_call",
-    "new_read",
-    "new_write",
-    "notice_clients",
-    "open_current",
-    "open_watched",
-    "renew_names",
-    "renew_names_if_due",
-    "sidecar_path",
-]
