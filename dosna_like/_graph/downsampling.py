@@ -32,9 +32,8 @@ class Downsampled(Piecewise):
         # A piece takes whole chunks of the input, if that leaves it small.
         unit = clip([n // math.gcd(n, factor) for n, factor in zip(like.chunks, factors, strict=True)], shape)
         smallest = grow(unit if math.prod(unit) <= 4 * room else (1,) * len(shape), shape, room)
-        super().__init__(
-            source, derived_layout(like, shape, dtype, chunks or clip(like.chunks, shape)), smallest
-        )
+        layout = derived_layout(like, shape, dtype, chunks or clip(like.chunks, shape))
+        super().__init__(source, layout, smallest)
 
     def reads(self, piece: Region) -> list[Region]:
         sides = zip(piece, self.factors, self.inputs[0].layout.shape, strict=True)
@@ -44,17 +43,13 @@ class Downsampled(Piecewise):
         downsampled(source.peek(self.reads(piece)[0]), self.factors, self.method, out)
 
     def work_bytes(self, region: Region) -> int:
-        itemsize = self.inputs[0].layout.dtype.itemsize
-        return cells(self.reads(self.typical_piece(region))[0]) * (
-            2 * itemsize + 12 * (self.method == "mode")
-        )
+        cell_bytes = 2 * self.inputs[0].layout.dtype.itemsize + 12 * (self.method == "mode")
+        return cell_bytes * cells(self.reads(self.typical_piece(region))[0])
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         """A cell lies in the middle of its window, unless it is the window's first."""
-        centred = self.method != "first"
-        return [
-            axis.resampled(centred * (n - 1) / 2, n) for axis, n in zip(inputs[0], self.factors, strict=True)
-        ]
+        centred, sides = self.method != "first", zip(inputs[0], self.factors, strict=True)
+        return [axis.resampled(centred * (n - 1) / 2, n) for axis, n in sides]
 
     def settings(self) -> object:
         return self.factors, self.method
@@ -139,9 +134,8 @@ def _rounded_mean(block: Array, window: Shape) -> Array:
         sums = _folded(np.add, block, window, dtype)
         means = sums // count
     else:  # The sums may wrap, but they still give the right remainders below.
-        quotients, remainders = (
-            _folded(np.add, x, window, dtype) for x in np.divmod(block, dtype.type(count))
-        )
+        parts = np.divmod(block, dtype.type(count))
+        quotients, remainders = (_folded(np.add, each, window, dtype) for each in parts)
         means, sums = quotients + remainders // count, quotients * count + remainders
     sums -= means * count
     means += 2 * sums + (means & 1) > count
@@ -153,9 +147,8 @@ def _mode(block: Array, window: Shape) -> Array:
     shape, count = grid_shape(block.shape, window), math.prod(window)
     if count <= _SMALL_WINDOW and block.dtype.kind != "f":
         starts = itertools.product(*map(range, window))
-        return _mode_of_layers(
-            [block[tuple(map(slice, start, block.shape, window))].copy() for start in starts]
-        )
+        layers = [block[tuple(map(slice, start, block.shape, window))].copy() for start in starts]
+        return _mode_of_layers(layers)
     split = block.reshape([length for pair in zip(shape, window, strict=True) for length in pair])
     moved = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))
     lines = moved.astype(block.dtype.newbyteorder("="), "C").reshape(-1, count)

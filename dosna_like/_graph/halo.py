@@ -1,24 +1,26 @@
-"""Reading a block with its halo, padded beyond the edges as SciPy pads."""
+"""Blocks with a halo, padded beyond the edges as SciPy pads, and the base of the filters that read them."""
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like.base.grid import Array, Halo, Region, Shape, at, extent, joined_boxes, padded
-from dosna_like.storage import Source
+from dosna_like._graph.derived import Derived, Need
+from dosna_like.base.grid import Array, Halo, Region, Shape, at, extent, joined_boxes, padded, stretches
+from dosna_like.storage import Layout, Source
 
 BOUNDARIES = ("reflect", "constant", "nearest", "mirror", "wrap", "none")
 
 
 class _AxisPlan(NamedTuple):
     reads: list[tuple[slice, slice]]
-    """A run of the source, and its place in the block; that place may run backwards."""
+    """A run of the source, and the place in the block that it is read to."""
     copies: list[int]
     originals: list[int]
-    """Places that repeat other places."""
+    """Places that then take their values from other places, all at once."""
 
 
 def source_index(index: int, length: int, mode: str) -> int:
@@ -38,39 +40,27 @@ def source_index(index: int, length: int, mode: str) -> int:
 def _plan_axis(start: int, stop: int, length: int, mode: str) -> _AxisPlan:
     """Cells `start` to `stop`, which may lie beyond the axis. Each source cell is read once."""
     low, high = max(start, 0), min(stop, length)
-    plan = _AxisPlan([(slice(low, high), slice(low - start, high - start))], [], [])
-    if mode == "constant":
-        return plan
-    fresh: dict[int, int] = {}
-    for index in itertools.chain(range(start, low), range(high, stop)):
-        origin = source_index(index, length, mode)
-        if low <= origin < high or origin in fresh:
-            plan.copies.append(index - start)
-            plan.originals.append(fresh.get(origin, origin - start))
-        else:
-            fresh[origin] = index - start
-    stretches: list[list[int]] = []  # First source cell, its place, length, direction.
-    for origin, place in sorted(fresh.items()):
-        if stretches:
-            first, begin, count, step = last = stretches[-1]
-            step = step if count > 1 else place - begin
-            if origin == first + count and abs(step) == 1 and place == begin + count * step:
-                last[2:] = count + 1, step
-                continue
-        stretches.append([origin, place, 1, 1])
-    for first, begin, count, step in stretches:
-        end = begin + count * step
-        plan.reads.append((slice(first, first + count), slice(begin, end if end >= 0 else None, step)))
-    return plan
+    reads = [(slice(low, high), slice(low - start, high - start))]
+    if mode == "constant" or (low, high) == (start, stop):
+        return _AxisPlan(reads, [], [])
+    places = np.r_[: low - start, high - start : stop - start]
+    origins = np.array([source_index(start + place, length, mode) for place in places.tolist()])
+    # Those that the block does not hold already are read into the first places of the border.
+    lacking, originals = (origins < low) | (origins >= high), origins - start
+    others, numbers = np.unique(origins[lacking], return_inverse=True)
+    originals[lacking] = places[numbers]
+    for a, b in stretches(others + places[: len(others)] - np.arange(len(others))):  # No gap in either.
+        origin, place = int(others[a]), int(places[a])
+        reads.append((slice(origin, origin + b - a), slice(place, place + b - a)))
+    moved = originals != places
+    return _AxisPlan(reads, places[moved].tolist(), originals[moved].tolist())
 
 
 def regions_with_halo(own: Shape, region: Region, halo: Halo, modes: Sequence[str]) -> Iterator[Region]:
     """What a block with its halo takes from an array of shape `own`, which may be broadcast."""
     axes = []
-    lead = len(region) - len(own)
-    for length, part, (before, after), mode in zip(
-        own, region[lead:], halo[lead:], modes[lead:], strict=True
-    ):
+    for axis, length in enumerate(own, len(region) - len(own)):
+        part, (before, after), mode = region[axis], halo[axis], modes[axis]
         if max(before, after) >= length - 1 and (length == 1 or mode not in ("constant", "none", "nearest")):
             axes.append([slice(0, length)])  # A plan would take time in proportion to the halo.
             continue
@@ -140,11 +130,34 @@ def read_broadcast(source: Source, shape: Shape, region: Region, halo: Halo, mod
         real = [length == full for length, full in zip(own, shape[lead:], strict=True)]
         parts = tuple(part if keep else slice(0, 1) for part, keep in zip(region[lead:], real, strict=True))
         depths = tuple(depth if keep else (0, 0) for depth, keep in zip(halo[lead:], real, strict=True))
-        block = np.broadcast_to(
-            read_block(source, parts, depths, [mode] * len(own)), padded(extent(region), halo)
-        )
+        block = read_block(source, parts, depths, [mode] * len(own))
+        block = np.broadcast_to(block, padded(extent(region), halo))
     if mode == "constant" and (within := inside(region, halo, shape)) != halo:
         block = block if own == shape else block.copy()
         fill_outside(block, halo, within, cval)
         block.flags.writeable = own == shape
     return block
+
+
+class Stencil(Derived):
+    """Each cell depends on a neighbourhood in the inputs. `modes` has SciPy's boundary mode for each axis."""
+
+    local, overlaps, tolerated = True, True, 2.5
+
+    def __init__(self, inputs: Sequence[Source], layout: Layout, halo: Halo, modes: Sequence[str]) -> None:
+        super().__init__(inputs, layout)
+        self.halo, self.modes, self.decodes = halo, modes, True
+        self.itemsize = inputs[0].layout.dtype.itemsize
+        """Of the block with its halo, as it is worked on."""
+
+    def needs(self, region: Region) -> Iterator[Need]:
+        parts = regions_with_halo(self.layout.shape, region, self.halo, self.modes)
+        return itertools.product(range(len(self.inputs)), parts)
+
+    def halo_that_is_read(self, region: Region) -> Halo:
+        """All but a constant border."""
+        sides = zip(inside(region, self.halo, self.layout.shape), self.halo, self.modes, strict=True)
+        return tuple(within if mode == "constant" else full for within, full, mode in sides)
+
+    def work_bytes(self, region: Region) -> int:
+        return (self.itemsize + self.cell_bytes) * math.prod(padded(extent(region), self.halo))

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._graph.derived import Derived, Need
 from dosna_like._graph.halo import read_block
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like._indexing.selection import Selection, pieces
-from dosna_like.base.grid import Array, Region, Shape, Tiling, at, cells, enclosing
+from dosna_like.base.grid import Array, Region, Shape, Tiling, at
 from dosna_like.storage import Source
 
 
@@ -22,24 +22,17 @@ class Write(NamedTuple):
 
     def continues(self, other: "Write") -> bool:
         own, theirs = self.selection, other.selection
-        return bool(own.points) and (self.adds, own.ranges, *own.points) == (
-            other.adds,
-            theirs.ranges,
-            *theirs.points,
-        )
+        alike = self.adds == other.adds and own.ranges == theirs.ranges
+        return alike and bool(own.points) and list(own.points) == list(theirs.points)
 
     @staticmethod
     def joined(patches: Sequence["Write"]) -> "Write":
-        adds, selection, _ = patches[0]
-        points = {
-            axis: np.concatenate([p.selection.points[axis] for p in patches]) for axis in selection.points
-        }
-        values = (
-            patches[0].values
-            if len(patches) == 1
-            else np.concatenate([p.values for p in patches], dtype=patches[0].values.dtype)
-        )
-        return Write(adds, selection._replace(points=points), values)
+        if len(patches) == 1:
+            return patches[0]
+        adds, first, values = patches[0]
+        points = {axis: np.concatenate([p.selection.points[axis] for p in patches]) for axis in first.points}
+        values = np.concatenate([p.values for p in patches], dtype=values.dtype)
+        return Write(adds, first._replace(points=points), values)
 
     def records(self, blocks: Tiling) -> Iterator[tuple[int, bytes]]:
         """The part in each block that it touches, with the block's number.
@@ -85,31 +78,18 @@ def apply_records(block: Array, data: Array) -> None:
             box[key] += values
 
 
-class Patched(Derived):
+class Patched(TileByTile):
     """`log` holds records. `runs` has a row for each stretch of them: its block, its start and its stop."""
 
     def __init__(self, source: Source, log: Source, runs: Array, blocks: Shape) -> None:
-        super().__init__([source, log], source.layout)
-        self.tile, self._tiling = blocks, Tiling(source.layout.shape, blocks)
+        super().__init__([source, log], source.layout, blocks, blocks)
         self._runs = runs[runs[:, 0].argsort(kind="stable")]
         self._numbers = self._runs[:, 0].copy()
         self.cell_bytes = 2 * source.layout.dtype.itemsize
 
-    def effort(self, region: Region) -> int:
-        return cells(self.needs(region)[0][1])
-
-    def needs(self, region: Region) -> list[Need]:
-        return [(0, enclosing(region, self._tiling.tile, self.layout.shape))]
-
-    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        out = self._room(region, out)
-        for number, inner, outer in self._tiling.pieces(region):
-            block = read_block(inputs[0], self._tiling[number])
-            first, last = self._numbers.searchsorted([number, number + 1])
-            for _, start, stop in self._runs[first:last].tolist():
-                apply_records(block, read_block(inputs[1], (slice(start, stop),)))
-            at(out, outer)[...] = at(block, inner)
-        return out
-
-    def settings(self) -> object:
-        return self._tiling.tile
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        inputs[0].read_into(tile, out)
+        number = self.tiles.numbers(tile)[0]
+        first, last = self._numbers.searchsorted([number, number + 1])
+        for _, start, stop in self._runs[first:last].tolist():
+            apply_records(out, read_block(inputs[1], (slice(start, stop),)))

@@ -1,20 +1,59 @@
-"""The base of sources whose blocks may need far more input than fits in memory, as in shrinking."""
+"""The bases of sources that compute a region one part after another."""
 
 import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need
-from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, cut, enclosing, middle_part, relative
+from dosna_like.base import grid
+from dosna_like.base.grid import Array, Region, Shape, Tiling, at, cells, clip, cut, enclosing, extent
 from dosna_like.storage import Layout, Source
+
+
+class TileByTile(Derived):
+    """It computes only whole tiles."""
+
+    def __init__(self, inputs: Sequence[Source], layout: Layout, tile: Shape, settings: object) -> None:
+        super().__init__(inputs, layout)
+        self.tile, self.tiles, self._settings = tile, Tiling(layout.shape, tile), settings
+
+    def reads(self, tiles: Region) -> list[Need]:
+        """What a box of whole tiles needs."""
+        return [(0, tiles)]
+
+    @abstractmethod
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        """Compute one tile into `out`, which is contiguous."""
+
+    def needs(self, region: Region) -> list[Need]:
+        return self.reads(enclosing(region, self.tiles.tile, self.layout.shape))
+
+    def effort(self, region: Region) -> int:
+        return cells(enclosing(region, self.tiles.tile, self.layout.shape))
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        out = self._room(region, out)
+        for number, inner, outer in self.tiles.pieces(region):
+            if (tile := self.tiles[number]) == region and out.flags.c_contiguous:
+                self.fill(tile, inputs, out)
+            else:
+                self.fill(tile, inputs, values := np.empty(extent(tile), out.dtype))
+                out[outer] = values[inner]
+        return out
+
+    def settings(self) -> object:
+        return self._settings
 
 
 class Piecewise(Derived):
     """It computes any region in pieces, one after another, and holds the input of only one at a time.
 
-    The pieces have the shape `smallest`, or a multiple of it if that reads much less twice.
+    So a block may need far more input than fits in memory, as in shrinking. The pieces have the shape
+    `smallest`, or a multiple of it if that reads much less twice.
     """
 
     def __init__(self, source: Source, layout: Layout, smallest: Shape) -> None:
@@ -33,7 +72,7 @@ class Piecewise(Derived):
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for piece in cut(region, self.piece):
-            self.fill(piece, inputs[0], at(out, relative(piece, region)))
+            self.fill(piece, inputs[0], at(out, grid.relative(piece, region)))
         return out
 
     def needs(self, region: Region) -> list[Need]:
@@ -41,7 +80,7 @@ class Piecewise(Derived):
 
     def typical_piece(self, region: Region) -> Region:
         """The piece in the middle of a region, which stands for all in planning."""
-        return middle_part(region, self.piece, self.layout.shape)
+        return grid.middle_part(region, self.piece, self.layout.shape)
 
     def piece_count(self, region: Region) -> int:
         sides = zip(region, self.piece, strict=True)
@@ -59,7 +98,5 @@ class Piecewise(Derived):
     @functools.cached_property
     def read_chunks(self) -> Shape:
         """A multiple of its chunks that cuts through few pieces."""
-        layout = self.layout
-        return planning.plan_blocks(
-            layout.shape, layout.chunks, layout.dtype.itemsize, self.piece, smallest=0
-        )
+        shape, itemsize = self.layout.shape, self.layout.dtype.itemsize
+        return planning.plan_blocks(shape, self.layout.chunks, itemsize, self.piece, smallest=0)

@@ -10,16 +10,6 @@ from dosna_like.base.grid import Array
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 
 
-@helper
-def _slot(table: Array, keys: Array, key: Any) -> Any:
-    """Where a hash table has the position of a key among `keys`, or else the free place for it."""
-    last = np.uint64(len(table) - 1)
-    slot = key * _SCATTER >> np.uint64(32) & last
-    while table[slot] >= 0 and keys[np.uint64(table[slot])] != key:
-        slot = slot + np.uint64(1) & last
-    return slot
-
-
 @kernel
 def group_runs(keys: Array) -> tuple[Array, Array, Array]:
     """The runs whose keys are not zero, the row of each, and the first run of each row."""
@@ -31,12 +21,13 @@ def group_runs(keys: Array) -> tuple[Array, Array, Array]:
     while capacity < 2 * count:
         capacity *= 2
     table, rows, firsts = np.empty(capacity, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
-    found, known = np.empty(count, np.uint64), 0
-    for slot in range(capacity):
-        table[slot] = -1
+    found, known, last = np.empty(count, np.uint64), 0, np.uint64(capacity - 1)
+    table[:] = -1  # A hash table of positions in `found`.
     for number in range(count):
         key = keys[np.uint64(runs[number])]
-        slot = _slot(table, found, key)
+        slot = key * _SCATTER >> np.uint64(32) & last
+        while table[slot] >= 0 and found[np.uint64(table[slot])] != key:
+            slot = slot + np.uint64(1) & last
         if table[slot] < 0:
             table[slot], found[known], firsts[known] = known, key, runs[number]
             known += 1

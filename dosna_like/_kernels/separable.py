@@ -4,7 +4,6 @@ Data is addressed by offsets into flat arrays. All but the source's own lies in 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ TOGETHER = 4
 """Results that share the loads of their rows."""
 
 _STRIP = 2048  # Bytes of a row. Neighbouring results share most of their rows, which then stay in cache.
+_SHARED = 256 if "+avx512f" in FEATURES else 64  # Bytes. `TOGETHER` of these fill half of the registers.
 _NARROW, _AHEAD = 32, 1024  # Bytes.
 
 
@@ -37,29 +37,13 @@ def sum_planes(
     for run in range(len(runs)):
         origin, place, length = runs[run, 0], runs[run, 1], runs[run, 2]
         for left in range(0, length, strip):
-            count = min(strip, length - left)
-            _sum_rows(
-                work, data, planes, weights, target + place + left, plane, results, origin + left, count
-            )
-
-
-@inlined
-def _copy(work: Array, target: int, origin: int, count: int) -> None:
-    into, out_of = work[target : target + count], work[origin : origin + count]
-    for cell in range(count):
-        into[cell] = out_of[cell]
+            to, count = target + place + left, min(strip, length - left)
+            _sum_rows(work, data, planes, weights, to, plane, results, origin + left, count)
 
 
 @kernel
 def run_passes(
-    work: Array,
-    places: Array,
-    lengths: Array,
-    passes: Array,
-    weights: Array,
-    edges: Array,
-    rows: Array,
-    starts: Array,
+    work: Array, places: Array, lengths: Array, passes: Array, weights: Array, edges: Array, starts: Array
 ) -> None:
     """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
 
@@ -92,13 +76,14 @@ def run_passes(
                 outer *= shape[other] if other < axis else 1
                 inner *= shape[other] if other > axis else 1
             target = result if number == len(passes) - 1 else slab_b if number % 2 else slab_a
-            factors = weights[at_weights : at_weights + taps]
+            factors, rows = weights[at_weights : at_weights + taps], np.empty(count + taps, np.int64)
             low = max(0, before - start)  # The steps from low to high need no table.
             high = max(low, min(count + taps - 1, before + length - start))
             for _ in range(outer):
                 if inner < SHORT_ROW:
                     first = origin + (core + start + low - before) * inner
-                    _copy(work, line + low * inner, first, (high - low) * inner)
+                    for cell in range((high - low) * inner):
+                        work[np.uint64(line + low * inner + cell)] = work[np.uint64(first + cell)]
                 step = 0
                 while step < count + taps - 1:
                     if low <= step < high and inner < SHORT_ROW:
@@ -155,36 +140,49 @@ def _sum_rows(
         done += 1
 
 
-def _sum_vectors(results: int, nbytes: int, builder: Any, *arguments: Any) -> None:
-    """One vector for each of several results. See `_sum_rows` for the arguments.
+def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> None:
+    """Several results, from number `first` on, in vectors of `nbytes`. See `_sum_rows` for the arguments.
 
     LLVM will not keep sums in registers across a loop of unknown length by itself, and unrolling that loop
     would take a compilation for each kernel length.
     """
-    work, data, rows, weights, target, spacing, first, shift = arguments
-    code = Vectors(builder, max(1, nbytes // weights.dtype.itemsize))
-    totals = [cgutils.alloca_once_value(builder, code.constant(-0.0, weights.dtype)) for _ in range(results)]
+    work, data, rows, weights, target, spacing, first, shift, count = arguments
+    dtype = weights.dtype
 
-    def add(step: Value, which: range) -> None:
-        place = builder.add(code.item(rows, builder.add(first, step)), shift)
-        values = code.converted(code.load(data, place), data.dtype, weights.dtype)
-        if not data.writeable:  # It is the source's own memory, and not yet in cache.
-            _prefetch(code, data, place)
-        for result in which:
-            factors = code.spread(code.item(weights, builder.sub(step, int64(result))))
-            builder.store(
-                _multiply_add(builder, values, factors, builder.load(totals[result])), totals[result]
-            )
+    def sum_vectors(code: Vectors, cell: Value) -> None:
+        totals = [cgutils.alloca_once_value(builder, code.constant(-0.0, dtype)) for _ in range(results)]
 
-    for result in range(results - 1):  # The first rows, and the last, belong to only some results.
-        add(int64(result), range(result + 1))
-    with cgutils.for_range(builder, weights.length, start=int64(results - 1)) as loop:
-        add(loop.index, range(results))
-    for result in range(results - 1):
-        add(builder.add(weights.length, int64(result)), range(result + 1, results))
-    for total in totals:
-        code.store(work, target, code.converted(builder.load(total), weights.dtype, work.dtype))
-        target = builder.add(target, spacing)
+        def add(step: Value, which: range) -> None:
+            place = builder.add(code.item(rows, builder.add(first, step)), builder.add(shift, cell))
+            values = code.converted(code.load(data, place), data.dtype, dtype)
+            if not data.writeable:  # It is the source's own memory, and not yet in cache.
+                _prefetch(code, data, place)
+            for result in which:
+                factors = code.spread(code.item(weights, builder.sub(step, int64(result))))
+                total = _multiply_add(builder, values, factors, builder.load(totals[result]))
+                builder.store(total, totals[result])
+
+        for result in range(results - 1):  # The first rows, and the last, belong to only some results.
+            add(int64(result), range(result + 1))
+        with cgutils.for_range(builder, weights.length, start=int64(results - 1)) as loop:
+            add(loop.index, range(results))
+        for result in range(results - 1):
+            add(builder.add(weights.length, int64(result)), range(result + 1, results))
+        place = builder.add(target, cell)
+        for total in totals:
+            code.store(work, place, code.converted(builder.load(total), dtype, work.dtype))
+            place = builder.add(place, spacing)
+
+    wide, narrow = (Vectors(builder, size // dtype.itemsize) for size in (nbytes, _NARROW))
+    rest, last = builder.and_(count, int64(-wide.lanes)), builder.sub(count, int64(narrow.lanes))
+    with cgutils.for_range_slice(builder, int64(0), rest, int64(wide.lanes)) as (cell, _):
+        sum_vectors(wide, cell)
+    with builder.if_else(cgutils.is_neg_int(builder, last)) as (short_row, long_row):
+        with short_row, cgutils.for_range(builder, count) as loop:
+            sum_vectors(Vectors(builder, 1), loop.index)
+        with long_row, cgutils.for_range_slice(builder, rest, count, int64(narrow.lanes)) as (cell, _):
+            # The last vector overlaps its neighbour.
+            sum_vectors(narrow, builder.select(builder.icmp_signed("<", cell, last), cell, last))
 
 
 def _multiply_add(builder: Any, values: Any, factors: Any, total: Any) -> Any:
@@ -205,40 +203,5 @@ def _prefetch(code: Vectors, data: Memory, place: Value) -> None:
         builder.call(prefetch, [builder.gep(start, [word(line)]), word(0), word(2), word(1)])
 
 
-def _along_rows(results: int, nbytes: int) -> Callable[..., None]:
-    sum_wide, sum_narrow, sum_one = (
-        instructions(functools.partial(_sum_vectors, results, width)) for width in (nbytes, _NARROW, 0)
-    )
-
-    @inlined
-    def sum_along(
-        work: Array,
-        data: Array,
-        rows: Array,
-        weights: Array,
-        target: int,
-        spacing: int,
-        first: int,
-        shift: int,
-        count: int,
-    ) -> None:
-        wide = nbytes // 4 if weights.itemsize == 4 else nbytes // 8  # Constants, not a division per call.
-        narrow = _NARROW // 4 if weights.itemsize == 4 else _NARROW // 8
-        done = 0
-        while done + wide <= count:
-            sum_wide(work, data, rows, weights, target + done, spacing, first, shift + done)
-            done += wide
-        while done < count:
-            if count < narrow:
-                sum_one(work, data, rows, weights, target + done, spacing, first, shift + done)
-                done += 1
-            else:
-                done = min(done, count - narrow)  # The last vector overlaps its neighbour.
-                sum_narrow(work, data, rows, weights, target + done, spacing, first, shift + done)
-                done += narrow
-
-    return sum_along
-
-
-_sum_single = _along_rows(1, 256)
-_sum_together = _along_rows(TOGETHER, 256 if "+avx512f" in FEATURES else 64)  # Half of the registers.
+_sum_single = instructions(functools.partial(_sum_along, 1, 256))
+_sum_together = instructions(functools.partial(_sum_along, TOGETHER, _SHARED))

@@ -15,6 +15,7 @@ from dosna_like.base.grid import Array
 
 Value: TypeAlias = Any
 """A number or a vector in the code that is being written."""
+Update: TypeAlias = Callable[[Value, Value], Value]
 int64 = ir.IntType(64)
 _ZERO, _ONE = int64(0), int64(1)
 PROCESSOR, FEATURES = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
@@ -86,12 +87,7 @@ class Vectors:
         return self.builder.icmp_unsigned("!=", self.builder.bitcast(condition, bits), bits(0))
 
     def repeat(
-        self,
-        stop: Value,
-        first: Value,
-        update: Callable[[Value, Value], Value],
-        start: Value = _ZERO,
-        step: Value = _ONE,
+        self, stop: Value, first: Value, update: Update, start: Value = _ZERO, step: Value = _ONE
     ) -> Value:
         """`value = update(number, value)` for each number of a range that is not empty. Returns the last."""
         builder, before = self.builder, self.builder.block
@@ -126,14 +122,11 @@ def standalone(
         binding.initialize()
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    target, parsed = (
-        binding.Target.from_triple(binding.get_process_triple()),
-        binding.parse_assembly(str(module)),
-    )
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(PROCESSOR, FEATURES, jit=True)
+    parsed = binding.parse_assembly(str(module))
     parsed.verify()
-    engine = binding.create_mcjit_compiler(
-        parsed, target.create_target_machine(PROCESSOR, FEATURES, jit=True)
-    )
+    engine = binding.create_mcjit_compiler(parsed, machine)
     engine.finalize_object()
     code = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + total))(engine.get_function_address("kernel"))
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from dosna_like._kernels.vectors import FEATURES, Memory, Value, Vectors, int64, standalone
+from dosna_like._kernels.vectors import FEATURES, Memory, Update, Value, Vectors, int64, standalone
 from dosna_like.base.grid import Array, Shape, at, whole
 from dosna_like.base.spans import c_strides
 
@@ -24,8 +24,7 @@ _REGISTER = 64 if "+avx512bw" in FEATURES else 32 if "+avx2" in FEATURES else 16
 _SLACK = 256  # Cells after a block, so that the last vector may reach beyond it.
 _TAPS = 8  # In one pass of an extreme along an axis.
 _SHORTEST_SPACING = 128  # Cells. Each run of results ends in a vector that is partly wasted.
-_DOUBLE, _NO_WEIGHTS = np.dtype(np.float64), np.empty(0)
-_FALSE = ir.IntType(1)(0)
+_DOUBLE, _FALSE = np.dtype(np.float64), ir.IntType(1)(0)
 _compiling = threading.Lock()
 
 
@@ -99,9 +98,7 @@ def _paired(offsets: Array, strides: Shape, shape: Shape) -> tuple[Array, int, i
     to the neighbour. Without one, the last two are 0.
     """
     first = set(offsets.tolist())
-    steps = [
-        step for step, length in zip(strides, shape, strict=True) if step >= _SHORTEST_SPACING and length > 2
-    ]
+    steps = [step for step, n in zip(strides, shape, strict=True) if step >= _SHORTEST_SPACING and n > 2]
     spacing = max(steps, key=lambda step: sum(each + step in first for each in first), default=0)
     second = {each + spacing for each in first}
     if not spacing or 2 * len(first & second) < len(first):
@@ -110,38 +107,30 @@ def _paired(offsets: Array, strides: Shape, shape: Shape) -> tuple[Array, int, i
     return np.array(parts, np.int64), len(first - second), spacing
 
 
-def _run(
-    recipe: tuple[Any, ...],
-    registers: float,
-    cells: Array,
-    results: Array,
-    offsets: Array,
-    weights: Array = _NO_WEIGHTS,
-    spacing: int = 0,
-) -> bool:
+def _run(recipe: tuple[Any, ...], registers: float, *arrays: Array, spacing: int = 0) -> bool:
     """Set each `results[i]` from `cells[i + offsets]`, in vectors of cells that fill so many `registers`.
 
-    The two may be one array, since no offset is negative, unless results come in pairs `spacing` apart.
+    The `arrays` are those three, and the weights of a sum. The cells and the results may be one array, since
+    no offset is negative, unless results come in pairs `spacing` apart.
     """
+    cells, results, offsets = arrays[:3]
     count, lanes = len(cells) - _SLACK - int(offsets.max()), int(registers * _REGISTER) // cells.itemsize
-    assert (
-        max(1, spacing) <= count <= len(results) - _SLACK - spacing and offsets.min() >= 0 and lanes <= _SLACK
-    )
+    assert max(1, spacing) <= count <= len(results) - _SLACK - spacing
+    assert offsets.min() >= 0 and lanes <= _SLACK
     with _compiling:
-        run = _compiled(cells.dtype, results.dtype, lanes, *recipe)
-    return run([cells, results, offsets, weights], count, spacing or count)
+        run = _compiled(tuple(each.dtype for each in arrays), lanes, *recipe)
+    return bool(run(arrays, count, spacing or count))
 
 
 @functools.lru_cache(256)
-def _compiled(
-    cell: np.dtype[Any], result: np.dtype[Any], lanes: int, body: Callable[..., Value], *settings: Hashable
-) -> Callable[..., bool]:
+def _compiled(dtypes: tuple[Any, ...], lanes: int, body: Callable[..., Value], *settings: Hashable) -> Any:
     """`body(code, *settings)` makes a vector of results, or a list of two."""
 
     def write(builder: Any, *arguments: Any) -> Value:
-        return _Code(builder, lanes, *arguments[:4]).loop(lambda code: body(code, *settings), *arguments[4:])
+        *arrays, count, spacing = arguments
+        return _Code(builder, lanes, *arrays).loop(lambda code: body(code, *settings), count, spacing)
 
-    return standalone(write, [cell, result, np.dtype(np.int64), _DOUBLE], 2)
+    return standalone(write, dtypes, 2)
 
 
 class _Code(Vectors):
@@ -149,7 +138,7 @@ class _Code(Vectors):
 
     def __init__(self, builder: Any, lanes: int, *arrays: Memory) -> None:
         super().__init__(builder, lanes)
-        self._cells, self._results, self._offsets, self.weights = arrays
+        self._cells, self._results, self._offsets, *self.further = arrays
         self.cell, self.result, self.alarm = self._cells.dtype, self._results.dtype, _FALSE
 
     def loop(self, body: Callable[["_Code"], Value], count: Value, spacing: Value) -> Value:
@@ -175,7 +164,7 @@ class _Code(Vectors):
         """One cell of each result's window."""
         return self.load(self._corner, self.item(self._offsets, number))
 
-    def over_window(self, first: Value, step: Callable[[Value, Value], Value]) -> Value:
+    def over_window(self, first: Value, step: Update) -> Value:
         return self.repeat(self._offsets.length, first, step)
 
     def less(self, a: Value, b: Value) -> Value:
@@ -201,11 +190,11 @@ def _extreme(code: _Code, largest: bool) -> Value:
 
 
 def _sum(code: _Code) -> Value:
-    builder, result = code.builder, code.result
+    builder, result, (weights,) = code.builder, code.result, code.further
 
     def step(tap: Value, total: Value) -> Value:
         cell = code.converted(code.tap(tap), code.cell, _DOUBLE)
-        return builder.fadd(total, builder.fmul(cell, code.spread(code.item(code.weights, tap))))
+        return builder.fadd(total, builder.fmul(cell, code.spread(code.item(weights, tap))))
 
     total = code.over_window(code.constant(0, _DOUBLE), step)
     if result != _DOUBLE:

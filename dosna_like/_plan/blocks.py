@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence, Set
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.blockwise import GROUP, Blockwise
 from dosna_like._graph.derived import Derived, computes, graph
+from dosna_like._graph.halo import Stencil
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced, collapsed
-from dosna_like._graph.stencil import Stencil
 from dosna_like._graph.views import Cast, View
 from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, divides, grow, padded, visits
 from dosna_like.storage import Layout, Source

@@ -15,8 +15,8 @@ from dosna_like._graph.piecewise import Piecewise
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import Array, Halo, Region, Shape, cells, clip, extent
 from dosna_like.base.spans import c_strides
-from dosna_like.ndimage import _splines
-from dosna_like.ndimage._boundaries import CELL_MODES, runs_around
+from dosna_like.ndimage._calls import Input, is_exact
+from dosna_like.ndimage._splines import CELL_MODES, RADIUS, coefficients, padding_for, runs_around
 from dosna_like.storage import Layout, Source
 
 Runs: TypeAlias = list[list[range]]
@@ -47,39 +47,34 @@ class Affine(Piecewise):
     Those are the coordinates of the source that is given. `inputs` may hold a padded spline in its place.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        layout: Layout,
-        transform: Transform,
-        order: int,
-        mode: str,
-        cval: complex,
-        prefilter: bool,
-    ) -> None:
+    def __init__(self, input: Input, layout: Layout, transform: Transform, order: int, mode: str) -> None:
+        source, cval = input.source, np.asarray(input.arguments["cval"]).item()
         self.matrix: Array = transform.matrix
         self.offset: Array = transform.matrix @ transform.lead + transform.origin
         self._transform, self._order, self._mode, self._cval = transform, order, mode, cval
-        shape, filtered = layout.shape, order == 3 and prefilter and all(source.layout.shape)
+        shape, filtered = layout.shape, order == 3 and bool(input.arguments["prefilter"]) and all(input.shape)
         farthest = abs(self.matrix) @ np.array(shape, float) + abs(self.offset)
         if not (farthest < _FARTHEST).all():
             raise ValueError(f"the transform gives coordinates beyond {_FARTHEST:g}, which is the limit")
         # These modes jump at the ends of an axis, so rounding must not take a coordinate across.
         self._slacks = np.minimum(_ROUNDING * farthest, _MOST_SLACK) * (mode in ("constant", "wrap"))
         if filtered:
-            source = _splines.coefficients(source, transform.axes, mode, cval)
+            source = coefficients(source, transform.axes, mode, cval)
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
-        self._paddings = [_splines.padding_for(mode) * (each and filtered) for each in interpolated]
+        self._paddings = [padding_for(mode) * (each and filtered) for each in interpolated]
         self._lengths, given = source.layout.shape, source.layout.dtype
         # Where no cell needs arithmetic, whole rows and planes are picked.
-        self._picks = order == 0 and _is_diagonal(self.matrix) and _holds(layout.dtype, given, cval)
-        self._cell = layout.dtype if self._picks else _cell_type(given, layout.dtype, cval)
+        diagonal = np.array_equal(self.matrix, np.diag(self.matrix.diagonal()))
+        self._picks = order == 0 and diagonal and layout.dtype == given and is_exact(cval, given)
+        # A block and its results are in single precision where that loses nothing. Sums are always in double.
+        narrowest = np.float32 if is_exact(cval, np.dtype(np.complex64)) else np.float64
+        self._cell = given if self._picks else np.result_type(given, layout.dtype, narrowest)
         # The kernel clips integers, so they can lose only a NaN.
         whole_numbers = given.kind in "biu" and layout.dtype.kind in "biu" and np.isfinite(cval)
         self._lossless = whole_numbers or self._cell == layout.dtype
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
-        halos = [2 * _splines.RADIUS * (each and filtered) for each in interpolated]
+        halos = [2 * RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
 
     def _compact_piece(self, shape: Shape, halos: Sequence[int]) -> Shape:
@@ -221,23 +216,6 @@ class Affine(Piecewise):
         settings = self._order, MODES.index(self._mode), float(cval), _rounding(self.layout.dtype)
         interpolate(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
         return np.moveaxis(values, 0, -1).reshape(extent(piece))
-
-
-def _is_diagonal(matrix: Array) -> bool:
-    return np.array_equal(matrix, np.diag(matrix.diagonal()))
-
-
-def _holds(result: np.dtype[Any], given: np.dtype[Any], cval: complex) -> bool:
-    """Whether the input's values and `cval` need no rounding for the result."""
-    with np.errstate(all="ignore"):
-        return result == given and np.array_equal(np.array(cval).astype(result), cval, equal_nan=True)
-
-
-def _cell_type(given: np.dtype[Any], result: np.dtype[Any], cval: complex) -> np.dtype[Any]:
-    """Of a block and its results: single precision where that loses nothing. Sums are always in double."""
-    with np.errstate(over="ignore"):
-        fits = complex(np.complex64(cval)) == cval or cval != cval
-    return np.result_type(given, result, np.float32 if fits else np.float64)
 
 
 def _region_and_halo(runs: Sequence[range], shape: Shape) -> tuple[Region, Halo]:

@@ -12,10 +12,8 @@ from dosna_like._dataset.arguments import HaloLike, as_halo
 from dosna_like._dataset.writing import Options
 from dosna_like._graph.conversions import as_type, holds, note_loss, note_losses
 from dosna_like._graph.derived import placed
-from dosna_like._graph.halo import core, inside, read_block
-from dosna_like._graph.stencil import Stencil
-from dosna_like.base.grid import Array, Halo, Region, at
-from dosna_like.ndimage._arguments import as_axes, as_modes
+from dosna_like._graph.halo import Stencil, core, read_block
+from dosna_like.base.grid import Array, Region, at
 from dosna_like.ndimage._calls import Input
 from dosna_like.storage import Layout, Source
 
@@ -25,9 +23,9 @@ Kernel: TypeAlias = Callable[..., Array]
 class BlockFilter(Stencil):
     """`kernel(block, output=dtype, **input.arguments)`, which by default is SciPy's function of that name.
 
-    `modes` default to what the arguments say, and the result's type to the kernel's own. A linear filter
-    names the `weights` of each of its passes, so that an overflow is noticed; any other is taken to stay
-    within the range of its input. `table_bytes` is the memory that SciPy needs for a window.
+    The result's type defaults to the kernel's own. A linear filter names the `weights` of each of its passes,
+    so that an overflow is noticed; any other is taken to stay within the range of its input. `table_bytes`
+    is the memory that SciPy needs for a window.
     """
 
     def __init__(
@@ -36,21 +34,20 @@ class BlockFilter(Stencil):
         halo: HaloLike,
         kernel: Kernel | None = None,
         weights: Sequence[Array] = (),
-        modes: Sequence[str] | None = None,
         layout: Layout | None = None,
         table_bytes: int = 0,
     ) -> None:
-        modes = modes_of(input) if modes is None else modes
         layout = layout or input.result_layout(natural_type(input, kernel))
-        super().__init__(input.source, layout, as_halo(halo, input.ndim, "constant"), modes)
+        super().__init__([input.source], layout, as_halo(halo, input.ndim, "constant"), input.modes)
         self._run = functools.partial(_filtered, input.verb, kernel, input.arguments)
-        self._weights, self._table_bytes, self.cell_bytes = weights, table_bytes, 2 * layout.dtype.itemsize
+        self._weights, self._table_bytes = weights, table_bytes
+        self.cell_bytes += 2 * layout.dtype.itemsize
         self._settings = input.verb, describe(input.arguments)
-        self._cvals = [input.arguments["cval"]] if meets_cval(self.halo, modes) else []
+        self._cvals = [input.arguments["cval"]] if input.meets_cval(self.halo) else []
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         # The kernel adds a constant border itself, as the block's type may not hold `cval`.
-        depth, dtype = halo_that_is_read(self, region), self.layout.dtype
+        depth, dtype = self.halo_that_is_read(region), self.layout.dtype
         block = read_block(inputs[0], region, depth, self.modes)
         block = block.astype(supported(block.dtype), copy=False)
         values = self._checked(block, core(region, depth), supported(dtype))
@@ -112,23 +109,6 @@ def natural_type(input: Input, kernel: Kernel | None) -> np.dtype[Any]:
     cell = np.zeros((1,) * input.ndim, supported(own := input.source.layout.dtype))
     found = _filtered(input.verb, kernel, input.arguments, cell, None).dtype
     return own.newbyteorder("=") if found == cell.dtype else found
-
-
-def modes_of(input: Input) -> list[str]:
-    """One for each axis of the data."""
-    axes = as_axes(input.arguments.get("axes"), input.ndim)
-    modes = dict(zip(axes, as_modes(input.arguments["mode"], len(axes)), strict=True))
-    return [modes.get(axis, "constant") for axis in range(input.ndim)]
-
-
-def meets_cval(halo: Halo, modes: Sequence[str]) -> bool:
-    return any(mode == "constant" and any(depth) for mode, depth in zip(modes, halo, strict=True))
-
-
-def halo_that_is_read(stencil: Stencil, region: Region) -> Halo:
-    """All but a constant border."""
-    sides = zip(inside(region, stencil.halo, stencil.layout.shape), stencil.halo, stencil.modes, strict=True)
-    return tuple(within if mode == "constant" else full for within, full, mode in sides)
 
 
 def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -3,17 +3,25 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from dosna_like._dataset.arguments import integer, one_of, per_axis
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
 from dosna_like._graph.derived import derived_layout
 from dosna_like.base.errors import warn
+from dosna_like.base.grid import Halo, Shape
 from dosna_like.storage import Layout, Source
 
+Integers: TypeAlias = int | Sequence[int]
+Modes: TypeAlias = str | Sequence[str]
+
+_MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
+_MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
 _R = TypeVar("_R")
 _OPTIONS = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD, annotation=Unpack[ResultOptions])
 
@@ -30,12 +38,31 @@ class Input(NamedTuple):
     mask: Source | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.source.layout.shape
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def axes(self) -> Shape:
+        """Those to filter, in the order of the call."""
+        axes = self.arguments.get("axes")
+        return tuple(range(self.ndim)) if axes is None else normalize_axis_tuple(axes, self.ndim, "axes")
+
+    def each(self, name: str) -> list[Any]:
+        """An argument's entry for each of `axes`."""
+        return per_axis(self.arguments[name], len(self.axes), name)
+
+    @property
+    def modes(self) -> list[str]:
+        """One for each axis of the data."""
+        modes = dict(zip(self.axes, map(as_mode, self.each("mode")), strict=True))
+        return [modes.get(axis, "constant") for axis in range(self.ndim)]
+
+    def meets_cval(self, halo: Halo) -> bool:
+        return any(mode == "constant" and any(depth) for mode, depth in zip(self.modes, halo, strict=True))
 
     def result_type(self, natural: np.dtype[Any]) -> np.dtype[Any]:
         return natural if self.options.get("dtype") is None else np.dtype(self.options["dtype"])
@@ -118,6 +145,21 @@ def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
         return function(**bound.arguments, **options, dtype=output)
 
     return call
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    return normalize_axis_index(integer(axis, "axis"), ndim)
+
+
+def as_mode(mode: Any) -> str:
+    return _MODES[one_of(mode, _MODES, "mode")]
+
+
+def is_exact(cval: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a type holds the number without any change."""
+    with np.errstate(all="ignore"):
+        held = np.asarray(cval).astype(dtype).item()
+    return bool(held == np.asarray(cval).item() or held != held)
 
 
 def check_array(verb: str, ds: object) -> None:

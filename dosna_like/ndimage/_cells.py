@@ -9,7 +9,7 @@ import numpy as np
 
 from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.halo import source_index
-from dosna_like.base.grid import Array, Region, Shape, contains, grid_shape, stretches
+from dosna_like.base.grid import Array, Region, Shape, contains, grid_shape, joined_boxes, stretches
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Source
 
@@ -33,25 +33,21 @@ class Reach(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def reach(start: int, stop: int, before: int, after: int, length: int, mode: str, grain: int) -> Reach:
-    """The halo that is read is rounded up to a multiple of `grain`."""
+def reach(start: int, stop: int, before: int, after: int, length: int, mode: str, unit: int) -> Reach:
+    """The halo that is read is rounded up to a multiple of `unit`."""
 
     def halo(low: int, high: int) -> Array:
         around = itertools.chain(range(start - low, start), range(stop, stop + high))
         return np.array([source_index(index, length, mode) for index in around], np.int64)
 
-    cells, read = halo(before, after), halo(before + -before % grain, after + -after % grain)
+    cells, read = halo(before, after), halo(before + -before % unit, after + -after % unit)
     others = np.unique(read[(read >= 0) & ((read < start) | (read >= stop))])
-    spans = [(int(others[a]), int(others[b - 1]) + 1) for a, b in stretches(others)]
-    reads: list[tuple[slice, slice]] = []
-    size = 0
-    for low, high in sorted([*spans, (start, stop)]):
-        size += high - low
-        if reads and reads[-1][0].stop == low:
-            low = reads.pop()[0].start
-        reads.append((slice(low, high), slice(size - (high - low), size)))
+    spans = [slice(int(others[a]), int(others[b - 1]) + 1) for a, b in stretches(others)]
+    runs = sorted(joined_boxes((span,) for span in [*spans, slice(start, stop)]))
+    bounds = list(itertools.accumulate((run.stop - run.start for (run,) in runs), initial=0))
+    reads = [(run, slice(*bounds[number : number + 2])) for number, (run,) in enumerate(runs)]
     places = others.searchsorted(cells) + np.clip(cells - start, 0, stop - start)
-    return Reach(reads, size, int(others.searchsorted(start)), np.where(cells < 0, -1, places).tolist())
+    return Reach(reads, bounds[-1], int(others.searchsorted(start)), np.where(cells < 0, -1, places).tolist())
 
 
 def copy_block(source: Source, reaches: Sequence[Reach], block: Array) -> None:

@@ -20,6 +20,7 @@ import numpy as np
 from dosna_like._execute.folding import Folding, fold_along
 from dosna_like._execute.job import Job
 from dosna_like._graph.derived import Need, Parts, derived_layout
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.together import Together
 from dosna_like._kernels import bits
 from dosna_like._plan.blocks import halo_blocks
@@ -37,7 +38,7 @@ from dosna_like.base.grid import (
     with_axis,
 )
 from dosna_like.base.spans import c_strides
-from dosna_like.ndimage._passes import TileByTile, computed_once
+from dosna_like.ndimage._passes import computed_once
 from dosna_like.storage import Layout, Source
 
 _Contacts: TypeAlias = dict[int, tuple[Array, dict[int, Array]]]
@@ -179,7 +180,7 @@ class Components:
         """Collective."""
         shape = source.layout.shape
         self.form = form = _Format(Tiling(shape, component_tile(shape, chunks)), offsets, holes)
-        self.records = computed_once(job, _Survey(source, form), form.layout)
+        self.records = computed_once(job, _Survey(source, form), form.tiles.tile, form.layout)
         folding = Folding(self.records, functools.partial(_contacts, form, self.records), operator.ior)
         [[(_, found)]] = fold_along(job, [folding], (0, 1), form.layout.chunks)
         self.starts = starts = np.cumsum([0, *(len(found[number][0]) for number in range(len(found)))])
@@ -211,7 +212,8 @@ class Painted(TileByTile):
 
     def __init__(self, found: Components, layout: Layout, colours: Array, background: int) -> None:
         layout = derived_layout(layout, layout.shape, colours.dtype, layout.chunks)
-        super().__init__([found.records], layout, found.form.tiles.tile)
+        settings = found.form.offsets.tolist(), background
+        super().__init__([found.records], layout, found.form.tiles.tile, settings)
         self._form, self._starts = found.form, found.starts
         self._colours, self._background = colours, background
 
@@ -233,6 +235,3 @@ class Painted(TileByTile):
             return super().parts(region, inputs, chunks)
         regions = list(cut(region, chunks)) if chunks and math.prod(chunks) >= 1 << 16 else [region]
         return self._painted(self.tiles[found[0]], regions, inputs[0])
-
-    def settings(self) -> object:
-        return self._form.offsets.tolist(), self._background

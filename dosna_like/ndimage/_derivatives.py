@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like._dataset.arguments import per_axis
-from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_axis, as_modes, cross
 from dosna_like.ndimage._block_filter import BlockFilter
-from dosna_like.ndimage._calls import Input, image_filter
+from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._linear import correlate1d, correlation, gaussian_filter, linear_layout, separable
-from dosna_like.ndimage._windows import Correlation, Window, border_of
+from dosna_like.ndimage._windows import Correlation, Window, border_of, cross
 from dosna_like.storage import Layout, Source
 
 
@@ -24,9 +23,9 @@ def sobel(
 
     Integer input gives float32.
     """
-    along, modes = as_axis(axis, input.ndim), as_modes(mode, input.ndim)
-    across = [correlation([1, 2, 1], other, own) for other, own in enumerate(modes) if other != along]
-    return separable(input, [correlation([-1, 0, 1], along, modes[along]), *across])
+    along = as_axis(axis, input.ndim)
+    across = [correlation([1, 2, 1], other) for other in range(input.ndim) if other != along]
+    return separable(input, [correlation([-1, 0, 1], along), *across])
 
 
 @image_filter
@@ -42,7 +41,7 @@ def laplace(
 
     Integer input gives float32.
     """
-    chosen, layout = as_axes(axes, input.ndim), linear_layout(input)
+    chosen, layout = input.axes, linear_layout(input)
     if layout.dtype != np.float32 or not 1 <= len(chosen) <= 4:
         return _joined(input, layout, Total, correlate1d, lambda axis: dict(weights=[1, -2, 1], axis=axis))
     # One correlation with a cross is faster, and in float32 its order of summing cannot be seen.
@@ -93,11 +92,10 @@ def gaussian_gradient_magnitude(
 
 def _of_gaussians(input: Input, join: type[Total], order: int) -> Source:
     own, ndim = input.arguments, input.ndim
+    # SciPy pairs `sigma` with `axes` only in a Laplacian of some.
+    axes = input.axes if order == 2 and len(input.axes) < ndim else range(ndim)
 
     def derivative(axis: int) -> dict[str, Any]:
-        axes = as_axes(own["axes"], ndim)
-        if order == 1 or len(axes) == ndim:  # SciPy pairs `sigma` with `axes` only in a Laplacian of some.
-            axes = tuple(range(ndim))
         widths = dict(zip(axes, per_axis(own["sigma"], len(axes), "sigma"), strict=True))
         sigmas, orders = [widths.get(n, 0) for n in range(ndim)], [order * (n == axis) for n in range(ndim)]
         return dict(sigma=sigmas, order=orders, radius=own["radius"], truncate=own["truncate"])
@@ -109,8 +107,7 @@ def _joined(
     input: Input, layout: Layout, join: type[Total], term: Callable[..., Any], along: Callable[[int], Any]
 ) -> Source:
     """For each of the call's axes, the filter `term` with the arguments `along(axis)`."""
-    axes, cval = as_axes(input.arguments["axes"], input.ndim), input.arguments["cval"]
+    modes, cval = input.modes, input.arguments["cval"]
     dtype = np.dtype(np.float32) if layout.dtype.char == "e" else layout.dtype
-    sides = zip(axes, as_modes(input.arguments["mode"], len(axes)), strict=True)
-    terms = [input.through(term, dtype, **along(axis), mode=mode, cval=cval) for axis, mode in sides]
+    terms = [input.through(term, dtype, **along(axis), mode=modes[axis], cval=cval) for axis in input.axes]
     return join(terms, layout) if terms else BlockFilter(input, 0, layout=layout)

@@ -16,10 +16,12 @@ from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Need, computes, derived_layout
 from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.views import converted
 from dosna_like._kernels import distance as kernels
+from dosna_like._plan.blocks import blocks_for
 from dosna_like.base.grid import MIB, Array, Region, Shape, clip, with_axis
-from dosna_like.ndimage._passes import TileByTile, computed_once
+from dosna_like.ndimage._passes import computed_once
 from dosna_like.storage import Layout, Source
 
 THINNEST = 32
@@ -37,10 +39,12 @@ def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]
     first = int(np.argmax(shape)) if max(shape) > LONGEST else 0
     others = {axis: step for axis, step in enumerate(spacing) if axis != first}
     thick = with_axis(chunks, first, -(-THINNEST // chunks[first]) * chunks[first])
-    together = math.prod(_holding(thick, shape, others)) * dtype.itemsize <= planning.LARGEST
+    slab = with_axis(shape, first, min(thick[first], shape[first]))
+    together = math.prod(slab) * dtype.itemsize <= planning.LARGEST
     groups = [others] if together or not others else [{axis: step} for axis, step in others.items()]
     if computes(source):  # It is read twice.
-        source = computed_once(job, Elementwise(Operation(np.not_equal, "!=", True), [source, False]))
+        nonzero = Elementwise(Operation(np.not_equal, "!=", True), [source, False])
+        source = computed_once(job, nonzero, blocks_for(source, source.layout.chunks))
     tile = _tile_of_lines(layout, thick, groups[0])
     squares: Source = _AlongFirst(source, layout, tile, first, spacing[first])
     for steps in groups:
@@ -49,18 +53,15 @@ def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]
     return converted(squares, wanted)
 
 
-def _holding(unit: Shape, shape: Shape, axes: Collection[int]) -> Shape:
-    return clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
-
-
 def _tile_of_lines(layout: Layout, unit: Shape, axes: Collection[int]) -> Shape:
     """It holds `axes` whole, and is a multiple of `unit` if that is not too large."""
-    itemsize, tile = layout.dtype.itemsize, _holding(unit, layout.shape, axes)
+    shape, itemsize = layout.shape, layout.dtype.itemsize
+    tile = clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
     free = [axis for axis in range(len(tile)) if axis not in axes]
     while math.prod(tile) * itemsize > planning.LARGEST and any(tile[axis] > 1 for axis in free):
         longest = max(free, key=tile.__getitem__)
         tile = with_axis(tile, longest, -(-tile[longest] // 2))
-    return planning.plan_blocks(layout.shape, tile, itemsize)
+    return planning.plan_blocks(shape, tile, itemsize)
 
 
 def _lines(block: Array, axis: int) -> Array:
@@ -88,7 +89,7 @@ class _Ends(TileByTile):
         shape = with_axis(like.shape, axis, -(-like.shape[axis] // thickness))
         stretch = dataclasses.replace(like, shape=with_axis(like.shape, axis, thickness))
         tile = 2, *with_axis(_tile_of_lines(stretch, like.chunks, [axis]), axis, 1)
-        super().__init__([source], Layout((2, *shape), dtype, tile, dtype.type(0)), tile)
+        super().__init__([source], Layout((2, *shape), dtype, tile, dtype.type(0)), tile, (axis, thickness))
 
     def reads(self, tiles: Region) -> list[Need]:
         axis, step, part = self._axis, self._thickness, tiles[1 + self._axis]
@@ -100,9 +101,6 @@ class _Ends(TileByTile):
         flags, out[0], out[1] = _flags(inputs[0], stretch, self._axis), np.inf, -np.inf
         kernels.find_ends(flags, stretch[self._axis].start, *out.reshape(2, *flags.shape[::2]))
 
-    def settings(self) -> object:
-        return self._axis, self._thickness
-
 
 class _Nearest(TileByTile):
     """From `_Ends`, the index of the nearest zero after and before each stretch."""
@@ -111,7 +109,7 @@ class _Nearest(TileByTile):
 
     def __init__(self, ends: Source, axis: int) -> None:
         self._axis, unit = 1 + axis, (1,) * len(ends.layout.shape)
-        super().__init__([ends], ends.layout, _tile_of_lines(ends.layout, unit, [0, self._axis]))
+        super().__init__([ends], ends.layout, _tile_of_lines(ends.layout, unit, [0, self._axis]), axis)
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         firsts, lasts = np.moveaxis(inputs[0].peek(tile), self._axis, 1)
@@ -120,9 +118,6 @@ class _Nearest(TileByTile):
         for stretch in range(1, len(before)):
             before[stretch] = np.maximum(before[stretch - 1], lasts[stretch - 1])
             after[-1 - stretch] = np.minimum(after[-stretch], firsts[-stretch])
-
-    def settings(self) -> object:
-        return self._axis
 
 
 class _AlongFirst(TileByTile):
@@ -134,7 +129,7 @@ class _AlongFirst(TileByTile):
         self._axis, self._step, inputs = axis, step, [source]
         if tile[axis] < layout.shape[axis]:
             inputs.append(_Nearest(_Ends(source, layout.dtype, axis, tile[axis]), axis))
-        super().__init__(inputs, layout, tile)
+        super().__init__(inputs, layout, tile, (axis, step))
 
     def reads(self, tiles: Region) -> list[Need]:
         part, thickness = tiles[self._axis], self.tiles.tile[self._axis]
@@ -149,9 +144,6 @@ class _AlongFirst(TileByTile):
             gaps[0], gaps[1] = tile[axis].start - 1 - before, after - tile[axis].stop
         kernels.sweep(flags, behind, ahead, out.dtype.type(self._step), _lines(out, axis))
 
-    def settings(self) -> object:
-        return self._axis, self._step
-
 
 class _AlongOthers(TileByTile):
     """Squared distances that also run along the axes in `steps`, which its tiles hold; or their `root`."""
@@ -159,7 +151,7 @@ class _AlongOthers(TileByTile):
     tolerated = 1.5
 
     def __init__(self, squares: Source, tile: Shape, steps: dict[int, float], root: bool) -> None:
-        super().__init__([squares], squares.layout, tile)
+        super().__init__([squares], squares.layout, tile, (steps, root))
         self._steps, self._root, self.cell_bytes = steps, root, self.layout.dtype.itemsize
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
@@ -172,6 +164,3 @@ class _AlongOthers(TileByTile):
                 kernels.add_axis(_lines(slab, axis), step)
             if self._root:
                 np.sqrt(slab, out=slab)
-
-    def settings(self) -> object:
-        return self._steps, self._root

@@ -10,11 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.base.grid import Array
-from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_axis, as_mode, as_modes, window_length
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
-from dosna_like.ndimage._calls import Input, image_filter
+from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, as_mode, image_filter
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
-from dosna_like.ndimage._windows import Correlation, border_of, table_bytes, window_of
+from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
 
 _LONGEST_RADIUS = 1 << 21
@@ -53,10 +52,8 @@ def gaussian_filter(
     Example:
         smooth = ndimage.gaussian_filter(frames, (0, 1.5, 1.5))
     """
-    chosen = as_axes(axes, input.ndim)
-    each = (per_axis(input.arguments[name], len(chosen), name) for name in ("sigma", "order", "radius"))
-    settings = zip(*each, chosen, as_modes(mode, len(chosen)), [truncate] * len(chosen), strict=True)
-    return separable(input, [found for setting in settings if (found := _gaussian(*setting))])
+    settings = zip(input.each("sigma"), input.each("order"), input.each("radius"), input.axes, strict=True)
+    return separable(input, [found for setting in settings if (found := _gaussian(*setting, truncate))])
 
 
 @image_filter
@@ -76,7 +73,7 @@ def gaussian_filter1d(
 
     Integer input gives float32.
     """
-    if only := _gaussian(sigma, order, radius, as_axis(axis, input.ndim), as_mode(mode), truncate):
+    if only := _gaussian(sigma, order, radius, _only_axis(input), truncate):
         return separable(input, [only])
     raise ValueError(f"sigma must be positive, not {sigma}")
 
@@ -96,11 +93,9 @@ def uniform_filter(
 
     Integer input gives float32.
     """
-    count = len(chosen := as_axes(axes, input.ndim))
-    sizes = [window_length(length, 0) for length in per_axis(size, count, "size")]
-    settings = zip(sizes, chosen, as_modes(mode, count), per_axis(origin, count, "origin"), strict=True)
-    passes = [correlation(np.full(n, 1 / n), axis, own, shift) for n, axis, own, shift in settings if n > 1]
-    return separable(input, passes)
+    sizes = [window_length(length, 0) for length in input.each("size")]
+    settings = zip(sizes, input.axes, input.each("origin"), strict=True)
+    return separable(input, [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1])
 
 
 @image_filter
@@ -117,7 +112,7 @@ def convolve1d(
 
     Integer input gives float32.
     """
-    return separable(input, [_convolution(weights, as_axis(axis, input.ndim), as_mode(mode), origin)])
+    return separable(input, [_convolution(weights, _only_axis(input), origin)])
 
 
 @image_filter
@@ -134,7 +129,13 @@ def correlate1d(
 
     Integer input gives float32.
     """
-    return separable(input, [correlation(weights, as_axis(axis, input.ndim), as_mode(mode), origin)])
+    return separable(input, [correlation(weights, _only_axis(input), origin)])
+
+
+def _only_axis(input: Input) -> int:
+    """Of a filter that takes one axis, and so only one mode."""
+    as_mode(input.arguments["mode"])
+    return as_axis(input.arguments["axis"], input.ndim)
 
 
 @image_filter
@@ -147,15 +148,14 @@ def separable_filter(
     """
     if not is_sequence(kernels):
         raise TypeError(f"kernels must be a list with a kernel, or None, for each axis; not {kernels!r}")
-    ndim = input.ndim
-    settings = zip(per_axis(kernels, ndim, "kernels"), range(ndim), as_modes(mode, ndim), strict=True)
-    return separable(input, [_convolution(*each) for each in settings if each[0] is not None], _in_turn)
+    passes = [_convolution(each, axis) for axis, each in enumerate(input.each("kernels")) if each is not None]
+    return separable(input, passes, _in_turn)
 
 
 def _in_turn(block: Array, output: Any, kernels: Sequence[Any], mode: Modes, cval: float) -> Array:
     from scipy import ndimage
 
-    for axis, (kernel, own) in enumerate(zip(kernels, as_modes(mode, block.ndim), strict=True)):
+    for axis, (kernel, own) in enumerate(zip(kernels, per_axis(mode, block.ndim, "mode"), strict=True)):
         block = block if kernel is None else ndimage.convolve1d(block, kernel, axis, output, own, cval)
     return block
 
@@ -204,7 +204,7 @@ def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
     window, taps = window_of(input, weights.shape, taken), weights[taken]
     if mirrored:
         window, taps = window.mirrored(), taps[::-1].copy()
-    by_scipy = BlockFilter(input, window.halo, weights=[weights], table_bytes=table_bytes(input, window))
+    by_scipy = BlockFilter(input, window.halo, weights=[weights], table_bytes=window.table_bytes(input))
     dtype = by_scipy.layout.dtype
     if dtype.kind in "bc" or dtype.str[1:] in ("f2", "u8") or not len(taps) or window.dwarfs(input.shape):
         return by_scipy
@@ -213,13 +213,11 @@ def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
 
 def separable(input: Input, passes: Sequence[AxisPass], kernel: Kernel | None = None) -> Source:
     """At most one pass for each axis. `kernel` is that of a `BlockFilter`, for what is not compiled."""
-    layout, modes = linear_layout(input, passes, kernel), ["constant"] * input.ndim
-    for each in passes:
-        modes[each.axis] = each.mode
+    layout = linear_layout(input, passes, kernel)
     if passes and layout.dtype.kind == "f" and not np.iscomplexobj(cval := input.arguments["cval"]):
-        return Separable(input.source, layout, passes, modes, cval)
+        return Separable(input.source, layout, passes, input.modes, cval)
     # SciPy truncates an integer result after each pass, so only its own arithmetic gives its answer.
-    return BlockFilter(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], modes, layout)
+    return BlockFilter(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], layout)
 
 
 def linear_layout(input: Input, passes: Sequence[AxisPass] = (), kernel: Kernel | None = None) -> Layout:
@@ -230,22 +228,22 @@ def linear_layout(input: Input, passes: Sequence[AxisPass] = (), kernel: Kernel 
     return input.result_layout(dtype.newbyteorder("=") if dtype.kind == "f" else np.dtype(np.float32))
 
 
-def correlation(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
+def correlation(weights: Any, axis: int, origin: Any = 0) -> AxisPass:
     taps = np.array(weights, np.complex128 if np.iscomplexobj(weights) else np.float64)
     if taps.ndim != 1 or not len(taps):
         raise ValueError(f"a kernel must be a 1-D array with at least one weight, but has shape {taps.shape}")
     before = len(taps) // 2 + integer(origin, "origin")
     if not 0 <= before < len(taps):
         raise ValueError(f"origin={origin} lies outside a kernel of length {len(taps)}")
-    return AxisPass(axis, taps, before, mode)
+    return AxisPass(axis, taps, before)
 
 
-def _convolution(weights: Any, axis: int, mode: str, origin: Any = 0) -> AxisPass:
-    mirrored = correlation(weights, axis, mode, origin)
+def _convolution(weights: Any, axis: int, origin: Any = 0) -> AxisPass:
+    mirrored = correlation(weights, axis, origin)
     return mirrored._replace(weights=mirrored.weights[::-1], before=mirrored.after)
 
 
-def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncate: Any) -> AxisPass | None:
+def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, truncate: Any) -> AxisPass | None:
     """None for a sigma of zero, which leaves its axis alone."""
     sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
     reach = _size(truncate, "truncate") * sigma + 0.5 if radius is None else integer(radius, "radius", 0)
@@ -264,7 +262,7 @@ def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, mode: str, truncat
     bell = np.exp(-0.5 * places**2)
     # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.
     hermite: Array = np.polynomial.hermite_e.hermeval(places, [0] * order + [1])
-    return _convolution(bell / bell.sum() * hermite * (-1 / sigma) ** order, axis, mode)
+    return _convolution(bell / bell.sum() * hermite * (-1 / sigma) ** order, axis)
 
 
 def _size(value: Any, what: str) -> float:

@@ -31,7 +31,8 @@ def measured(job: Job, sources: Sequence[Source]) -> Tally:
     both, shape = Together(sources), sources[0].layout.shape
     if all(shape):
         axes = tuple(range(len(shape)))
-        [[(_, tally)]] = fold_along(job, [Folding(both, _tally, _merged)], axes, scan_blocks(both, axes))
+        blocks = scan_blocks(both if len(sources) > 1 else sources[0], axes)
+        [[(_, tally)]] = fold_along(job, [Folding(both, _tally, _merged)], axes, blocks)
     else:
         tally = _tally([np.empty(shape, each.layout.dtype) for each in sources], whole(shape))
     size = tally["size"]

@@ -1,6 +1,6 @@
 """Grey and binary morphology."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -9,15 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._comm.wire import describe
 from dosna_like._dataset.arguments import integer
 from dosna_like._dataset.array import Expression
-from dosna_like._graph.derived import Need, placed
-from dosna_like._graph.halo import core, fill_outside
-from dosna_like._graph.stencil import Stencil
-from dosna_like.base.grid import Array, Region, at, extent, relative, whole
-from dosna_like.ndimage._arguments import Integers, Modes, as_axes, as_footprint, cross
-from dosna_like.ndimage._calls import Input, image_filter
+from dosna_like._graph.derived import placed
+from dosna_like._graph.halo import Stencil, core, fill_outside, no_halo
+from dosna_like.base.grid import Array, Region, at, relative, whole
+from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter
 from dosna_like.ndimage._combined import Difference
 from dosna_like.ndimage._ranks import extremes
-from dosna_like.ndimage._windows import window_of
+from dosna_like.ndimage._windows import as_footprint, cross, window_of
 from dosna_like.storage import Layout, Source
 
 Mask: TypeAlias = Expression | ArrayLike | None
@@ -262,32 +260,24 @@ class _Binary(Stencil):
                 f"iterations={count}, which repeats until nothing changes, is not supported; "
                 "pass a count of at least 1"
             )
-        border, structure = own["border_value"], own["structure"]
-        self._border = bool(
-            border if isinstance(border, bool | np.bool_) else integer(border, "border_value")
-        )
-        structure = cross(len(as_axes(own["axes"], input.ndim))) if structure is None else structure
+        border = own["border_value"]
+        self._border = bool(border if type(border) in (bool, np.bool_) else integer(border, "border_value"))
+        structure = cross(len(input.axes)) if own["structure"] is None else own["structure"]
         footprint = as_footprint(structure, "structure")
         self._window = window_of(input, footprint.shape, footprint, mirrored=dilates)
         self._dilates, self._iterations = dilates, count
         sides = zip(self._window.halo, input.shape, strict=True)
         halo = tuple((min(count * before, n), min(count * after, n)) for (before, after), n in sides)
-        super().__init__(input.source, input.result_layout(np.dtype(bool)), halo, ["constant"] * len(halo))
-        self._connect(sources)
-
-    def needs(self, region: Region) -> Iterator[Need]:
-        return ((position, part) for _, part in super().needs(region) for position in range(len(self.inputs)))
+        super().__init__(sources, input.result_layout(np.dtype(bool)), halo, ["constant"] * len(halo))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        if not all(extent(region)):
-            return self._room(region, out)
         (_, around), halo = next(self.needs(region)), self._window.halo
         state, *masks = (each.peek(around).astype(bool) for each in inputs)
         block = self._window.block(state.shape, np.dtype(bool))
         # The border is wrong where the array goes on, but the error spreads only as far as the halo is deep.
         for remaining in reversed(range(self._iterations)):
             at(block.array, core(whole(state.shape), halo))[...] = state
-            fill_outside(block.array, halo, ((0, 0),) * len(halo), self._border)
+            fill_outside(block.array, halo, no_halo(state.shape), self._border)
             changes = block.extremes(self._dilates) ^ state
             for mask in masks:
                 changes &= mask

@@ -9,15 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._dataset.arguments import per_axis
 from dosna_like._dataset.array import Expression
 from dosna_like._dataset.reducing import described
-from dosna_like._dataset.writing import Options, ResultOptions, chosen_chunks
+from dosna_like._dataset.writing import Options, ResultOptions
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
-from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.shaping import Filled
 from dosna_like._table import Table
 from dosna_like.base.grid import Array, Shape
-from dosna_like.ndimage._arguments import as_axes
-from dosna_like.ndimage._calls import check_array, in_scipys_order
+from dosna_like.ndimage._calls import Input, check_array, in_scipys_order
 from dosna_like.storage import Layout, Source
 
 _NARROW_LABELS = np.int32
@@ -40,24 +38,24 @@ def label(
     """
     count = 0
 
-    def make(job: Job, source: Source, layout: Layout) -> Source:
+    def make(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._components import Components, Painted
 
         nonlocal count
         dtype = layout.dtype
         if dtype.kind not in "iu":
             raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
-        offsets = _offsets("label", structure, len(layout.shape), (3,))
+        offsets = _offsets(input.verb, structure, input.ndim, (3,))
         if not layout.nbytes:
             return Filled(layout)
-        found = Components(job, source, layout.chunks, offsets, holes=False)
+        found = Components(job, input.source, layout.chunks, offsets, holes=False)
         if (count := found.count) > np.iinfo(dtype).max:
             if options.get("dtype") is not None:
                 raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
             dtype = np.dtype(np.int64)
         return Painted(found, layout, found.labels(dtype), 0)
 
-    return _stored("label", input, options, [structure], _NARROW_LABELS, make), count
+    return _stored("label", input, options, dict(structure=structure), _NARROW_LABELS, make), count
 
 
 @in_scipys_order
@@ -77,27 +75,26 @@ def binary_fill_holes(
     Returns a dataset of bool.
     """
 
-    def make(job: Job, source: Source, layout: Layout) -> Source:
+    def make(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._components import Components, Painted
 
-        chosen = sorted(as_axes(axes, len(layout.shape)))  # SciPy does not reorder the structure.
+        chosen = sorted(input.axes)  # SciPy does not reorder the structure.
         if not chosen:
             raise ValueError("binary_fill_holes needs at least one axis in axes=")
-        if any(per_axis(origin, len(chosen), "origin")):
-            raise ValueError(
-                f"binary_fill_holes needs a centred structure, so origin must be 0, not {origin}"
-            )
-        along = _offsets("binary_fill_holes", structure, len(chosen), (1, 3))
+        if any(input.each("origin")):
+            raise ValueError(f"{input.verb} needs a centred structure, so origin must be 0, not {origin}")
+        along = _offsets(input.verb, structure, len(chosen), (1, 3))
         if structure is not None and not np.asarray(structure, bool).flat[np.size(structure) // 2]:
             raise ValueError("the structure of binary_fill_holes must include its centre")
-        offsets = np.zeros((len(along), len(layout.shape)), np.int64)
+        offsets = np.zeros((len(along), input.ndim), np.int64)
         offsets[:, chosen] = along
         if not layout.nbytes:
             return Filled(layout)
-        found = Components(job, source, layout.chunks, offsets, holes=True)
+        found = Components(job, input.source, layout.chunks, offsets, holes=True)
         return Painted(found, layout, found.enclosed(), True)
 
-    return _stored("binary_fill_holes", input, options, [structure, origin, axes], bool, make)
+    given = dict(structure=structure, origin=origin, axes=axes)
+    return _stored("binary_fill_holes", input, options, given, bool, make)
 
 
 @in_scipys_order
@@ -110,18 +107,18 @@ def distance_transform_edt(
     of float32 unless `dtype=` is given. If there is no zero, all of it is infinite.
     """
 
-    def make(job: Job, source: Source, layout: Layout) -> Source:
+    def make(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._distance import distances
 
-        spacing = np.asarray(per_axis(1 if sampling is None else sampling, len(layout.shape), "sampling"))
+        spacing = np.asarray(per_axis(1 if sampling is None else sampling, input.ndim, "sampling"))
         if spacing.ndim > 1 or spacing.dtype.kind not in "iuf":
             raise TypeError(f"sampling must be a number, or one for each axis, not {sampling!r}")
         if not all(1e-100 <= step <= 1e100 for step in spacing.tolist()):
             raise ValueError(f"sampling must lie between 1e-100 and 1e100, not {sampling!r}")
         steps = spacing.astype(float).tolist()
-        return distances(job, source, layout, steps) if layout.nbytes else Filled(layout)
+        return distances(job, input.source, layout, steps) if layout.nbytes else Filled(layout)
 
-    return _stored("distance_transform_edt", input, options, [sampling], np.float32, make)
+    return _stored("distance_transform_edt", input, options, dict(sampling=sampling), np.float32, make)
 
 
 def measure(labels: Expression, intensity: Any = None) -> Table:
@@ -139,44 +136,32 @@ def measure(labels: Expression, intensity: Any = None) -> Table:
     check_array("measure", labels)
     others = [] if intensity is None else [intensity]
     with labels._reducing("measure", described(others)) as job:
-        first, *rest = sources = labels._inputs(job, others)
-        _check_input("measure", first)
-        if first.layout.dtype.kind == "f":
-            raise TypeError(
-                f"labels must be integers, not {first.layout.dtype}; convert them with astype(int)"
-            )
-        for other in rest:
-            if other.layout.shape != first.layout.shape:
-                raise ValueError(
-                    f"intensity has shape {other.layout.shape}, but the labels have {first.layout.shape}"
-                )
-            _check_input("measure", other)
+        sources = labels._inputs(job, others)
+        shape, dtype = sources[0].layout.shape, sources[0].layout.dtype
+        if dtype.kind == "f":
+            raise TypeError(f"labels must be integers, not {dtype}; convert them with astype(int)")
+        for each in sources:
+            if each.layout.shape != shape:
+                raise ValueError(f"intensity has shape {each.layout.shape}, but the labels have {shape}")
+            _check_input("measure", each)
         return Table(measured(job, sources), comm=job.group)
 
 
 def _stored(
-    verb: str,
-    ds: Expression,
-    output: Options,
-    given: Sequence[object],
-    natural: Any,
-    make: Callable[[Job, Source, Layout], Source],
+    verb: str, ds: Expression, options: Options, given: Options, natural: Any, make: Callable[..., Source]
 ) -> Expression:
-    """`make` gets the input and the layout that is asked for. Its result is converted to any `dtype=`."""
+    """`make` gets the job, the input and the layout that is asked for, to which its result is converted."""
     check_array(verb, ds)
-    output = dict(output)
-    name, asked = output.pop("name", None), output.get("dtype")
+    rest = {key: value for key, value in options.items() if key != "name"}
 
     def checked(job: Job) -> Source:
-        source, dtype = ds._inputs(job)[0], np.dtype(natural if asked is None else asked)
-        _check_input(verb, source)
-        if not _is_real(dtype):
+        input = Input(ds._inputs(job)[0], verb, given, options)
+        _check_input(verb, input.source)
+        if not _is_real(dtype := input.result_type(np.dtype(natural))):
             raise TypeError(f"{verb} cannot give the type {dtype}")
-        like = source.layout
-        layout = derived_layout(like, like.shape, dtype, chosen_chunks(output, like.shape, like.chunks))
-        return make(job, source, check_size(layout))
+        return make(job, input, check_size(input.result_layout(dtype)))
 
-    return ds._stored(verb, name, output, given, checked, like=ds._slot)
+    return ds._stored(verb, options.get("name"), rest, list(given.values()), checked, like=ds._slot)
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:

@@ -1,7 +1,6 @@
 """Filters that pick one value of each window: by a compiled kernel where one serves, and else by SciPy."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -9,19 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._dataset.arguments import integer
 from dosna_like._graph.conversions import note_loss, note_losses
-from dosna_like.base.grid import Array, Region, at, extent, padded
-from dosna_like.ndimage._arguments import Integers, Modes, as_footprint, as_mode
+from dosna_like.base.grid import Array, Region, at
 from dosna_like.ndimage._block_filter import BlockFilter
-from dosna_like.ndimage._calls import Input, image_filter
-from dosna_like.ndimage._windows import (
-    LARGE_WINDOW,
-    RankFilter,
-    Window,
-    border_of,
-    is_exact,
-    table_bytes,
-    window_of,
-)
+from dosna_like.ndimage._calls import Input, Integers, Modes, as_mode, image_filter, is_exact
+from dosna_like.ndimage._windows import LARGE_WINDOW, RankFilter, Window, as_footprint, border_of, window_of
 from dosna_like.storage import Source
 
 
@@ -156,7 +146,7 @@ def _ranks(input: Input, window: Window, rank: int) -> Source:
     line = input.ndim == 1 and window.footprint is None
     kernel = functools.partial(_with_nan, _scipys_rank, window)
     own = dict(window=window, rank=rank, mode=input.arguments["mode"], cval=input.arguments["cval"])
-    table = 0 if line else table_bytes(input, window)
+    table = 0 if line else window.table_bytes(input)
     by_scipy = BlockFilter(input._replace(arguments=own), window.halo, kernel, table_bytes=table)
     # Along a single axis, SciPy's time grows only with the logarithm of the window.
     slower = (line and window.size > LARGE_WINDOW) or window.dwarfs(input.shape)
@@ -171,7 +161,7 @@ def extremes(input: Input, name: str) -> Source:
     separable = flat and (footprint is None or bool(footprint.all()))
     window = window_of(input, size, footprint, separable, mirrored=name == "grey_dilation")
     kernel = functools.partial(_with_nan, getattr(ndimage, name), window)
-    kind, table = BlockFilter if flat else _NonFlat, 0 if separable else table_bytes(input, window)
+    kind, table = BlockFilter if flat else _NonFlat, 0 if separable else window.table_bytes(input)
     by_scipy = kind(input._replace(verb=name), window.halo, kernel, table_bytes=table)
     if not flat or (not separable and window.dwarfs(input.shape)):
         return by_scipy
@@ -192,6 +182,8 @@ def _compiled(input: Input, by_scipy: Source, window: Window, rank: int) -> Sour
 class _NonFlat(BlockFilter):
     """SciPy adds a `structure` in the input's own type, where the sums may wrap whatever the result's is."""
 
+    cell_bytes = 40
+
     def _checked(self, block: Array, part: Region, dtype: np.dtype[Any]) -> Array:
         values = at(self._run(block, dtype), part)
         if block.dtype.kind == "f" and np.can_cast(block.dtype, dtype):
@@ -203,9 +195,6 @@ class _NonFlat(BlockFilter):
                 f"Sums with the structure do not fit {block.dtype}; convert the input with astype first."
             )
         return values
-
-    def work_bytes(self, region: Region) -> int:
-        return super().work_bytes(region) + 40 * math.prod(padded(extent(region), self.halo))
 
 
 def _with_nan(function: Any, window: Window, block: Array, /, cval: float, **arguments: Any) -> Array:

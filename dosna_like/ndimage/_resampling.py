@@ -17,9 +17,8 @@ from dosna_like._graph.views import converted, rechunked
 from dosna_like.base.errors import warn
 from dosna_like.base.grid import Array, clip, default_chunks, grid_shape
 from dosna_like.ndimage._affine import Affine, Transform
-from dosna_like.ndimage._arguments import as_axis
-from dosna_like.ndimage._boundaries import CELL_MODES
-from dosna_like.ndimage._calls import Input, image_filter
+from dosna_like.ndimage._calls import Input, as_axis, image_filter
+from dosna_like.ndimage._splines import CELL_MODES
 from dosna_like.storage import Source
 
 
@@ -195,7 +194,7 @@ def _resampled(input: Input, transform: Transform, copies: bool = False) -> Sour
     layout = derived_layout(like, shape, dtype, chosen_chunks(input.options, shape, chunks))
     if copies:
         return rechunked(converted(input.source, dtype), layout.chunks)
-    return Affine(input.source, layout, transform, order, mode, cval, bool(own["prefilter"]))
+    return Affine(input, layout, transform, order, mode)
 
 
 def _for_each_axis(value: Any, ndim: int, what: str) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import Parts, placed
-from dosna_like._graph.stencil import Stencil
+from dosna_like._graph.halo import Stencil
 from dosna_like.base import spare_memory
 from dosna_like.base.grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
@@ -27,7 +27,6 @@ class AxisPass(NamedTuple):
     axis: int
     weights: Array
     before: int
-    mode: str
 
     @property
     def after(self) -> int:
@@ -47,7 +46,7 @@ class Separable(Stencil):
     def __init__(
         self, source: Source, layout: Layout, passes: Sequence[AxisPass], modes: Sequence[str], cval: float
     ) -> None:
-        super().__init__(source, layout, halo_of(passes, len(layout.shape)), modes)
+        super().__init__([source], layout, halo_of(passes, len(layout.shape)), modes)
         self.passes, self.cval = passes, cval
         self.cell = np.result_type(source.layout.dtype, layout.dtype, np.float32)
         self.itemsize = self.cell_bytes = self.cell.itemsize
@@ -58,8 +57,7 @@ class Separable(Stencil):
         self.weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        values, dtype = _Work(self, inputs[0], region, None).result(), self.layout.dtype
-        return placed(as_type(values, dtype), out)
+        return placed(as_type(_Work(self, inputs[0], region, None).result(), self.layout.dtype), out)
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """Making chunks saves a trip through memory, if they are large enough to write singly."""
@@ -74,12 +72,16 @@ class Separable(Stencil):
         ):
             return super().parts(region, inputs, chunks)
         tiles = _Work(self, inputs[0], region, chunks).result().reshape(-1, *chunks)
-        return [
-            (part, tile[whole(extent(part))]) for part, tile in zip(cut(region, chunks), tiles, strict=True)
-        ]
+        return [(part, x[whole(extent(part))]) for part, x in zip(cut(region, chunks), tiles, strict=True)]
+
+    def reaches(self, region: Region, unit: int) -> list[Reach]:
+        """Along the last axis the halo is read in multiples of `unit`, so that it can fill whole vectors."""
+        units = [1] * (len(region) - 1) + [unit]
+        sides = zip(region, self.halo, self.layout.shape, self.modes, units, strict=True)
+        return [reach(part.start, part.stop, *depth, *rest) for part, depth, *rest in sides]
 
     def settings(self) -> object:
-        return self.cval, [(each.axis, each.weights.tolist(), each.before, each.mode) for each in self.passes]
+        return self.cval, self.modes, [(x.axis, x.weights.tolist(), x.before) for x in self.passes]
 
 
 def _workspace(cell: np.dtype[Any], **sizes: int) -> tuple[Array, dict[str, int]]:
@@ -99,16 +101,6 @@ def _in_single(weights: Array) -> Array:
     return rounded
 
 
-def _reaches(passes: Sequence[AxisPass], region: Region, shape: Shape, grain: int) -> list[Reach]:
-    """Along the last axis the halo is read in multiples of `grain`, so that it can fill whole vectors."""
-    by_axis = {each.axis: (each.before, each.after, each.mode) for each in passes}
-    return [
-        reach(part.start, part.stop, before, after, length, mode, grain if axis == len(shape) - 1 else 1)
-        for axis, (part, length) in enumerate(zip(region, shape, strict=True))
-        for before, after, mode in [by_axis.get(axis, (0, 0, "constant"))]
-    ]
-
-
 class _Work:
     """One block on its way through the passes.
 
@@ -125,10 +117,10 @@ class _Work:
         self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
         self._wide = math.prod(sizes[1:]) >= kernels.SHORT_ROW
-        self._reaches = _reaches(passes, region, source.layout.shape, _VECTOR)
+        self._reaches = filtering.reaches(region, _VECTOR)
         needed = tuple(slice(each.reads[0][0].start, each.reads[-1][0].stop) for each in self._reaches)
         if not (stored := in_place(source, needed) if self._wide and not self._early else None):
-            self._reaches = _reaches(passes, region, source.layout.shape, 1)
+            self._reaches = filtering.reaches(region, 1)
         self._stored = None if -1 in self._reaches[0].edges else stored  # It has no plane of `cval`.
         self._lengths = [each.length for each in self._reaches]
         self._edges = np.array([at for each in passes for at in self._reaches[each.axis].edges], np.int64)
@@ -141,7 +133,6 @@ class _Work:
         self._batch = min(planes - planes % self._kernels.TOGETHER, self._sizes[0])
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
         longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernels.SHORT_ROW
-        self._rows = np.empty(longest, np.int64)
         self._work, self._at = _workspace(
             self._filtering.cell,
             result=math.prod(self._shape),
@@ -210,13 +201,11 @@ class _Work:
         work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
-        self._kernels.run_passes(
-            work, places, np.array(lengths), table, weights, self._edges, self._rows, starts
-        )
+        self._kernels.run_passes(work, places, np.array(lengths), table, weights, self._edges, starts)
 
     def _table(self) -> Array:
         rows, taken = [], 0
-        for number, (axis, weights, before, _) in enumerate(self._filtering.passes):
+        for number, (axis, weights, before) in enumerate(self._filtering.passes):
             core = self._reaches[axis].core
             rows.append([axis, self._sizes[axis], core, before, len(weights), taken, taken - number])
             taken += len(weights)

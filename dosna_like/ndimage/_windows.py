@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dosna_like._comm.wire import describe
-from dosna_like._dataset.arguments import integer, per_axis
-from dosna_like._graph.conversions import exact_scalar, note_losses
+from dosna_like._dataset.arguments import DEEPEST_HALO, integer, per_axis
+from dosna_like._graph.conversions import note_losses
 from dosna_like._graph.derived import placed
-from dosna_like._graph.halo import fill_outside, read_block
-from dosna_like._graph.stencil import Stencil
+from dosna_like._graph.halo import Stencil, fill_outside, read_block
 from dosna_like.base import host
 from dosna_like.base.grid import MIB, Array, Halo, Region, Shape, extent, padded, size_text
-from dosna_like.ndimage._arguments import as_axes, window_length
-from dosna_like.ndimage._block_filter import halo_that_is_read, meets_cval, modes_of, supported
-from dosna_like.ndimage._calls import Input
+from dosna_like.ndimage._block_filter import supported
+from dosna_like.ndimage._calls import Input, is_exact
 from dosna_like.storage import Layout, Source
 
 if TYPE_CHECKING:
     from dosna_like._kernels.windows import FlatBlock
 
 LARGE_WINDOW = 128  # Cells.
+_LONGEST_WINDOW = 2 * DEEPEST_HALO
 
 
 class Window(NamedTuple):
@@ -56,11 +55,44 @@ class Window(NamedTuple):
         plane = shape[1:]
         return self.size > LARGE_WINDOW and math.prod(padded(plane, self.halo[1:])) > 32 * math.prod(plane)
 
+    def table_bytes(self, input: Input) -> int:
+        """SciPy lists the offsets of the cells, once for each way that the window can cross an edge."""
+        sides = zip(self.shape, input.shape, input.modes, strict=True)
+        crossings = math.prod(min(reach, n) if mode == "constant" else reach for reach, n, mode in sides)
+        if (nbytes := 8 * self.size * crossings) > MIB and nbytes > host.rank_memory():
+            raise MemoryError(
+                f"{input.verb} needs about {size_text(nbytes)} for a window of {self.shape}, but this rank "
+                f"has {size_text(host.rank_memory())} of memory; choose a smaller window"
+            )
+        return nbytes
+
     def block(self, shape: Shape, dtype: np.dtype[Any]) -> "FlatBlock":
         """Room for a kernel to make results of this shape."""
         from dosna_like._kernels.windows import FlatBlock
 
         return FlatBlock(shape, dtype, self.shape, self.footprint)
+
+
+def window_length(size: Any, least: int) -> int:
+    length = integer(size, "size", least)
+    if length > _LONGEST_WINDOW:
+        raise ValueError(
+            f"a window of {length:,} cells along one axis is too long: the limit is {_LONGEST_WINDOW:,}; "
+            "pass a smaller size=, or reduce the whole axis with ds.mean, ds.min or ds.max"
+        )
+    return length
+
+
+def as_footprint(cells: Any, what: str) -> Array:
+    footprint = np.array(cells, bool)
+    if not footprint.any():
+        raise ValueError(f"{what} has no true cell, so every window would be empty")
+    return footprint
+
+
+def cross(ndim: int) -> Array:
+    """The footprint of a cell and the neighbours that share a face with it."""
+    return np.asarray(abs(np.indices((3,) * ndim) - 1).sum(axis=0) <= 1)
 
 
 def window_of(
@@ -70,10 +102,9 @@ def window_of(
 
     SciPy pairs unsorted `axes` with the lengths and the origins only for a `separable` box.
     """
-    ndim, origin = input.ndim, input.arguments["origin"]
-    axes = as_axes(input.arguments["axes"], ndim)
+    ndim, axes, origin = input.ndim, input.axes, input.arguments["origin"]
     lengths = [window_length(length, 1) for length in per_axis(size, len(axes), "the window's shape")]
-    origins = [integer(each, "origin") for each in per_axis(origin, len(axes), "origin")]
+    origins = [integer(each, "origin") for each in input.each("origin")]
     if mirrored:
         origins = [-shift - (length + 1) % 2 for shift, length in zip(origins, lengths, strict=True)]
         footprint = None if footprint is None else np.flip(footprint)
@@ -93,36 +124,16 @@ def window_of(
     return box if solid else box._replace(footprint=np.reshape(np.asarray(footprint), box.shape))
 
 
-def table_bytes(input: Input, window: Window) -> int:
-    """SciPy lists the offsets of a window's cells, once for each way that the window can cross an edge."""
-    sides = zip(window.shape, input.shape, modes_of(input), strict=True)
-    crossings = math.prod(min(reach, n) if mode == "constant" else reach for reach, n, mode in sides)
-    if (nbytes := 8 * window.size * crossings) > MIB and nbytes > host.rank_memory():
-        raise MemoryError(
-            f"{input.verb} needs about {size_text(nbytes)} for a window of {window.shape}, but this rank has "
-            f"{size_text(host.rank_memory())} of memory; choose a smaller window"
-        )
-    return nbytes
-
-
 def border_of(input: Input, window: Window) -> Any:
     """`cval`, or 0 if the window never meets it."""
-    return input.arguments["cval"] if meets_cval(window.halo, modes_of(input)) else 0
-
-
-def is_exact(value: Any, dtype: np.dtype[Any]) -> bool:
-    try:
-        held = exact_scalar(value, dtype, "cval").item()
-    except ValueError:
-        return False
-    return bool(held == np.asarray(value).item() or math.isnan(held))
+    return input.arguments["cval"] if input.meets_cval(window.halo) else 0
 
 
 class WindowFilter(Stencil):
     """Reads a block in a type that holds `cval`, and has a kernel filter it with one `setting`."""
 
     def __init__(self, input: Input, layout: Layout, window: Window, cval: Any, setting: Any) -> None:
-        super().__init__(input.source, layout, window.halo, modes_of(input))
+        super().__init__([input.source], layout, window.halo, input.modes)
         own = input.source.layout.dtype
         self._window, self._cval, self._setting = window, cval, setting
         self._cell = supported(own) if is_exact(cval, supported(own)) else np.dtype(np.float64)
@@ -136,15 +147,13 @@ class WindowFilter(Stencil):
     def _filtered(self, block: "FlatBlock") -> Array: ...
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        if not all(extent(region)):
-            return self._room(region, out)
         source, halo, block = inputs[0], self.halo, self._window.block(extent(region), self._cell)
         if source.layout.dtype == self._cell:
             read_block(source, region, halo, self.modes, block.array)
         else:
             with np.errstate(invalid="ignore"):  # A constant border is not yet filled.
                 block.array[...] = read_block(source, region, halo, self.modes)
-        if (read := halo_that_is_read(self, region)) != halo:
+        if (read := self.halo_that_is_read(region)) != halo:
             fill_outside(block.array, halo, read, self._cval)
         return placed(self._filtered(block).astype(self.layout.dtype, copy=False), out)
 

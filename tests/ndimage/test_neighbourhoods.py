@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import outline
 from dosna_like._kernels import windows as kernels
 from dosna_like.ndimage import _block_filter, _windows
@@ -31,7 +30,7 @@ def filtered(pool, name, array, tiles, **arguments):
     """In the given chunks and blocks; left alone, a filter would take a small array in one block."""
     chunks, blocks = tiles
     dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
-    with mock.patch.object(planning, "cheap_blocks", lambda *_: blocks):
+    with mock.patch("dosna_like._plan.blocks._cheap_blocks", lambda *_: blocks):
         return getattr(ndimage, name)(dataset, "y", overwrite=True, **arguments)[...]
 
 

@@ -16,9 +16,8 @@ from dosna_like import ndimage
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
-from dosna_like._graph import reduced
 from dosna_like._plan import resources
-from dosna_like.ndimage import _components, _distance
+from dosna_like.ndimage import _components, _distance, _measuring
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._suite import from_all_ranks
 from tests.support import given_on_all_ranks
@@ -32,7 +31,7 @@ def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
         mock.patch.object(_components, "component_tile", lambda *_: tile),
-        mock.patch.object(reduced, "grow", lambda *_: tile),
+        mock.patch.object(_measuring, "scan_blocks", lambda *_: tile),
         mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
         mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),
     ):
@@ -306,6 +305,15 @@ def test_an_expression_is_computed_once(disk, call):
     with small_blocks((4, 4), 256):
         call(counted, "y")
     assert sum(from_all_ranks(sum(seen))) == array.size
+
+
+@pytest.mark.parametrize("call", [ndimage.distance_transform_edt, lambda ds, name: ndimage.measure(ds)])
+def test_a_map_whose_blocks_cut_the_chunks_is_computed_once(disk, call):
+    array, seen = np.random.default_rng(2).random((60, 60)) < 0.7, []
+    counted = stored(disk, array, 8).map(lambda x: seen.append(x.size) or x, blocks=(5, 5), dtype=bool)
+    with mock.patch.object(planning, "SMALLEST", 256):
+        call(counted, "y")
+    assert sum(seen) == array.size
 
 
 @contextlib.contextmanager
