@@ -59,7 +59,10 @@ def run_passes(
     """
     block, result, slab_a, slab_b, line, constant, thickness, tile_width, tile_rows = places
     height = passes[0, 1] if passes[0, 0] == 0 else lengths[0]
-    shape = np.empty(len(lengths), np.int64)
+    shape, longest = np.empty(len(lengths), np.int64), thickness
+    for axis in range(1, len(lengths)):
+        longest = max(longest, lengths[axis])
+    rows = np.empty(longest + len(weights), np.int64)
     for top in range(0, height, thickness):
         plane = 1
         for axis in range(1, len(lengths)):
@@ -76,7 +79,7 @@ def run_passes(
                 outer *= shape[other] if other < axis else 1
                 inner *= shape[other] if other > axis else 1
             target = result if number == len(passes) - 1 else slab_b if number % 2 else slab_a
-            factors, rows = weights[at_weights : at_weights + taps], np.empty(count + taps, np.int64)
+            factors = weights[at_weights : at_weights + taps]
             low = max(0, before - start)  # The steps from low to high need no table.
             high = max(low, min(count + taps - 1, before + length - start))
             for _ in range(outer):
