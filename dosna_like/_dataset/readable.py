@@ -14,12 +14,12 @@ from dosna_like._dataset import arguments, attributes, growth
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
-from dosna_like._execute.holding import ready_to_read
+from dosna_like._execute.buffers import ready_to_read
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import wrap_array
 from dosna_like._graph.conversions import from_python
 from dosna_like._graph.derived import computes, outline
-from dosna_like._plan.reading import for_reading
+from dosna_like._plan.blocks import for_reading
 from dosna_like.base import host
 from dosna_like.base.errors import ReadOnlyError
 from dosna_like.base.geometry import Geometry

@@ -1,1 +1,1 @@
-"""Collective work: `runner.run` takes a source through all ranks into a sink."""
+"""Collective work: `runner.run` takes a stage through all ranks into a sink."""

@@ -16,10 +16,8 @@ def store_type(backend: str) -> Callable[..., Store]:
 
     installed = entry_points(group=BACKEND_GROUP)
     if backend not in installed.names:
-        hint = (
-            suggestion(backend, sorted(installed.names))
-            or "; install dosna_like with pip to register its own"
-        )
+        hint = suggestion(backend, sorted(installed.names))
+        hint = hint or "; install dosna_like with pip to register its own"
         raise ValueError(f"there is no backend {backend!r}{hint}")
     store: Callable[..., Store] = installed[backend].load()
     return store

@@ -16,7 +16,7 @@ import numpy as np
 from dosna_like._comm.group import Group
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
-from dosna_like._graph.arrays import SlicedSource
+from dosna_like._graph.arrays import ArraySource, SlicedSource
 from dosna_like._graph.derived import graph, operands, outline
 from dosna_like._graph.origins import digest, origin_of
 from dosna_like._plan.blocks import multiple_of
@@ -39,45 +39,43 @@ def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -
             where = f", first in {label}" if label else ""
             raise ValueError(f"{job.call} got different {what} on rank 0 and rank {rank}{where}; {remedy}")
 
-    steps = {label: (_form(source), outline(source)) for label, source in inputs.items()}
+    mine = {label: (_form(source), "steps") for label, source in inputs.items()}
     inputs = {
         f"{label} (its operand {number + 1})".lstrip() if each is not source else label: each
         for label, source in inputs.items()
         for number, each in enumerate(operands(source))
     }
-    mine = {label: (form, "steps") for label, form in steps.items()}
-    mine |= {label: ((_form(each), outline(each)), origin_of(each)) for label, each in inputs.items()}
-    if len(set(group.share(digest(mine)))) == 1:
-        everyones = [mine] * group.size
-    else:
-        everyones = group.share(mine)
-        compare("", [list(facts) for facts in everyones])
-    for label in (label for label in mine if everyones[0] is not everyones[-1] or not mine[label][1]):
+    mine |= {label: (_form(each), origin_of(each)) for label, each in inputs.items()}
+    agree = len(set(group.share(digest(mine)))) == 1
+    everyones = [mine] * group.size if agree else group.share(mine)
+    compare("", [] if agree else [list(facts) for facts in everyones])
+    for label in (label for label in mine if not agree or not mine[label][1]):
         forms, origins = zip(*(facts[label] for facts in everyones), strict=True)
         compare(label, forms)
-        if len(set(origins)) > 1 or not origins[0]:  # Each host may have its own copy of a file.
-            source, teams = inputs[label], [origin or rank for rank, origin in enumerate(origins)]
-            if not _unchanged(job, source):
-                sums, own = _checksums(job, source, teams)
-                compare(label, sums)
-                if not any(origins) and any(isinstance(node, SlicedSource) for node in graph(source)):
-                    _compared[source] = group, own
+        # Each host may have its own copy of a file.
+        if (len(set(origins)) > 1 or not origins[0]) and not _unchanged(job, source := inputs[label]):
+            _compared.pop(source, None)
+            sums, own = _checksums(job, source, [origin or rank for rank, origin in enumerate(origins)])
+            compare(label, sums)
+            kinds = set(map(type, graph(source)))
+            if not any(origins) and SlicedSource in kinds and ArraySource not in kinds:
+                _compared[source] = group, own
 
 
 def _unchanged(job: Job, source: Source) -> bool:
     """Collective. Whether the ranks have compared all of a source before, and its tiles are as they were."""
     group, before = _compared.get(source, (None, []))
-    if not all(job.group.share(group is job.group)):
-        return False
     share = portion(len(before), job.group.rank, job.group.size)
-    now = tile_checksums(source, share, job.threads)
-    return all(job.group.share(now == before[share.start : share.stop]))
+    same = (
+        group is job.group and tile_checksums(source, share, job.threads) == before[share.start : share.stop]
+    )
+    return all(job.group.share(same))
 
 
 def _form(source: Source) -> str:
     """What the division of work depends on."""
     layout = source.layout
-    return f"{layout.shape} {layout.dtype} {layout.chunks if source.decodes else ''}"
+    return f"{layout.shape} {layout.dtype} {layout.chunks if source.decodes else ''} {outline(source)}"
 
 
 def state_of(job: Job, source: Source) -> str:

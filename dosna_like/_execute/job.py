@@ -45,17 +45,20 @@ class Job:
         """Collective. The ranks are spared the question if these graphs are too small for it to matter."""
         group = self.group
         nominal = Resources(group.size, 1, 1024 * MIB, 0)
-        if (
-            sources is not None
-            and not host.memory_setting()
-            and all(is_small(each, nominal) for each in sources)
-        ):
+        if sources is not None and not host.memory_setting() and all(is_small(x, nominal) for x in sources):
             return nominal
         memory = host.planning_memory()
         mine = self.threads, memory, host.pooled_memory(memory, group.size)
         threads, memory, pooled = map(min, zip(*group.share(mine), strict=True))
         held = held_in_memory(group)
         return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
+
+    def check_memory(self, nbytes: int, purpose: str, remedy: str, free: int | None = None) -> None:
+        if nbytes > (free := host.rank_memory() if free is None else free):
+            raise MemoryError(
+                f"{self.call} needs about {size_text(nbytes)} for {purpose}, but this rank has "
+                f"{size_text(free)} of memory; {remedy}"
+            )
 
     def threads_for(self, blocks: Shape, nbytes: int, shared: int = 0) -> int:
         """How many blocks that need `nbytes` each may be in work at once, beside `shared` bytes for all.
@@ -66,12 +69,8 @@ class Job:
             free = host.rank_memory() - shared - held_in_memory(self.group) // self.group.size
         else:  # What is held no longer counts as free.
             free = host.rank_memory() - shared if nbytes > 1 << 22 else 1 << 40
-        if nbytes > free:
-            raise MemoryError(
-                f"{self.call} needs about {size_text(nbytes)} for each block of {blocks}, but this rank has "
-                f"{size_text(free)} of memory; choose smaller blocks or chunks, a smaller halo, "
-                "fewer axes= in a map, fewer ranks per host, or a larger memory="
-            )
+        remedy = "choose smaller blocks or chunks, a smaller halo, fewer axes= in a map, fewer ranks per host"
+        self.check_memory(nbytes, f"each block of {blocks}", f"{remedy}, or a larger memory=", free)
         return max(1, min(self.threads, free // max(1, 2 * nbytes)))
 
     def deal(
@@ -88,7 +87,7 @@ class Job:
         else:
             mine = range(count if group.rank == self.only_rank else 0)
         with self.tracked(count) as progress:
-            queue = Queue(group, mine, lambda place: task(numbers[place]), threads, progress, least)
+            queue = Queue(mine, lambda place: task(numbers[place]), threads, progress, least)
             if self.only_rank is None and 1 < group.size < count:
                 queue.work_with_others(count)
             else:

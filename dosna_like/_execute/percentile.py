@@ -1,16 +1,16 @@
 """Exact percentiles. Of more values than can be sorted, each pass fixes some more of their leading bits."""
 
-from typing import Any
+import math
 
 import numpy as np
 
-from dosna_like._execute.folding import fold
 from dosna_like._execute.job import Job
+from dosna_like._execute.reductions import fold
 from dosna_like._execute.runner import gathered
-from dosna_like._graph.reduced import Percentiles, collapsed
+from dosna_like._graph.reduced import Percentiles
 from dosna_like._graph.statistics import Quantiles
 from dosna_like._graph.views import indexed
-from dosna_like.base.grid import Array
+from dosna_like.base.grid import Array, collapsed
 from dosna_like.storage import Source
 
 _BINS = 1 << 18  # Per pass, over all wanted values.
@@ -31,23 +31,24 @@ def percentiles(job: Job, node: Percentiles) -> Array:
 
 
 def _searched(job: Job, source: Source, wanted: Quantiles, skipna: bool) -> Array:
-    search = _Search(job, source, source.layout.dtype.newbyteorder("="))
-    count = search.begin()
-    if count == 0 or (search.has_nan and not skipna) or not wanted.fractions.size:
+    search = _Search(job, source)
+    counts = search.count(None, 16)
+    count = int(counts.sum())  # Of the values that are not NaN.
+    if count == 0 or (count < math.prod(source.layout.shape) and not skipna) or not wanted.fractions.size:
         return np.full(wanted.fractions.size, np.nan, wanted.dtype)
-    low, high = search.find(np.concatenate(wanted.places(count))).reshape(2, -1)
+    low, high = search.find(counts, np.concatenate(wanted.places(count))).reshape(2, -1)
     return wanted.between(low, high, count)
 
 
 class _Search:
     """Works on keys: unsigned integers that sort as the values do."""
 
-    def __init__(self, job: Job, source: Source, dtype: np.dtype[Any]) -> None:
+    def __init__(self, job: Job, source: Source) -> None:
+        dtype = source.layout.dtype.newbyteorder("=")
         self._job, self._source, self._dtype = job, source, dtype
         self._key = np.dtype(f"u{dtype.itemsize}")
         self._sign = self._key.type(1 << 8 * dtype.itemsize - 1)
         self._open = 8 * dtype.itemsize  # Trailing bits that are not fixed yet.
-        self.has_nan = False
 
     def _keys(self, block: Array) -> Array:
         values = block.astype(self._dtype, copy=False).ravel()
@@ -70,30 +71,23 @@ class _Search:
         wanted = np.isin(leads, prefixes)
         return keys[wanted], prefixes.searchsorted(leads[wanted])
 
-    def _count(self, prefixes: Array | None, bits: int) -> Array:
-        """For each prefix, how many keys continue with each pattern of so many bits."""
+    def count(self, prefixes: Array | None, bits: int) -> Array:
+        """For each prefix, how many keys continue with each pattern of up to so many bits."""
+        bits = min(bits, self._open)
         size = (1 if prefixes is None else len(prefixes)) << bits
 
-        def count(block: Array) -> Array:
+        def counted(block: Array) -> Array:
             keys, rows = (self._keys(block), 0) if prefixes is None else self._candidates(block, prefixes)
             digits = (keys >> self._open - bits).astype(np.intp) & (1 << bits) - 1
             return np.bincount(digits + (rows << bits), minlength=size)
 
-        counts: Array = fold(self._job, self._source, count, lambda a, b: np.add(a, b, out=a), 8 * size)
+        counts: Array = fold(self._job, self._source, counted, lambda a, b: np.add(a, b, out=a), 8 * size)
         self._open -= bits
         return counts.reshape(-1, 1 << bits)
 
-    def begin(self) -> int:
-        """The first pass. Returns the number of values that are not NaN."""
-        self._counts = self._count(None, min(16, self._open))
-        layout = self._source.layout
-        total = int(self._counts.sum())
-        self.has_nan = total < layout.nbytes // layout.dtype.itemsize
-        return total
-
-    def find(self, places: Array) -> Array:
-        """The values at these places of the sorted data."""
-        counts, prefixes = self._counts, np.zeros(1, self._key)
+    def find(self, counts: Array, places: Array) -> Array:
+        """The values at these places of the sorted data, after the first `count`."""
+        prefixes = np.zeros(1, self._key)
         while True:
             # `places` count within the candidates, which are the keys that start with one of `prefixes`.
             ends, bits = counts.cumsum(), counts.shape[1].bit_length() - 1
@@ -105,9 +99,7 @@ class _Search:
                 return self._values(prefixes[which])
             if sizes.sum() <= _FEW:
                 return self._values(self._collect(prefixes)[places])
-            counts = self._count(
-                prefixes, min(self._open, 16, max(4, (_BINS // len(prefixes)).bit_length() - 1))
-            )
+            counts = self.count(prefixes, min(16, max(4, (_BINS // len(prefixes)).bit_length() - 1)))
 
     def _collect(self, prefixes: Array) -> Array:
         found = fold(self._job, self._source, lambda block: self._candidates(block, prefixes)[0], np.append)

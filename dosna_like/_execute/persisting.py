@@ -2,10 +2,13 @@
 
 import atexit
 import contextlib
+import functools
+import itertools
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+
+import numpy as np
 
 from dosna_like._comm import Group
 from dosna_like._execute.job import Job
@@ -14,15 +17,9 @@ from dosna_like._graph.origins import register
 from dosna_like.base.copying import altered
 from dosna_like.storage import Store, Volume
 
-
-class _Persisted(NamedTuple):
-    volume: weakref.ref[Volume]
-    free: Callable[[], None]
-    """Collective."""
-
-
-_kept: dict[Group, list[_Persisted]] = {}
-_in_memory: dict[Group, Store | None] = {}
+_kept: dict[Group, list[tuple[weakref.ref[Volume], Callable[[], None]]]] = {}
+"""Each result, and the collective call that frees it."""
+_memory_store = functools.cache(memory_store)
 
 
 def kept(job: Job, nbytes: int, folder: str | None, fill: Callable[[Store, str, str], Volume]) -> Volume:
@@ -41,26 +38,19 @@ def kept(job: Job, nbytes: int, folder: str | None, fill: Callable[[Store, str, 
         volume = altered(volume)  # The store has its own reference.
         register(volume, f"persisted/{name}")
         group.share(None)
-        _kept.setdefault(group, []).append(_Persisted(weakref.ref(volume), stack.pop_all().close))
+        _kept.setdefault(group, []).append((weakref.ref(volume), stack.pop_all().close))
     return volume
 
 
 def free_unused(group: Group) -> None:
     """Collective, if anything is kept."""
     if results := _kept.get(group):
-        unused = list(zip(*group.share([each.volume() is None for each in results]), strict=True))
-        _kept[group] = [each for each, flags in zip(results, unused, strict=True) if not all(flags)]
-        for each in (each for each, flags in zip(results, unused, strict=True) if all(flags)):
-            each.free()
+        used = np.any(group.share([volume() is not None for volume, _ in results]), axis=0)
+        _kept[group] = list(itertools.compress(results, used))
+        for _, free in itertools.compress(results, ~used):
+            free()
 
 
 def _fits(job: Job, nbytes: int) -> bool:
     """Collective. An iteration holds several results at a time."""
     return 2 * nbytes <= job.resources().pooled
-
-
-def _memory_store(group: Group) -> Store | None:
-    """Collective."""
-    if group not in _in_memory:
-        _in_memory[group] = memory_store(group)
-    return _in_memory[group]

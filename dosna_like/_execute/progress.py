@@ -29,9 +29,9 @@ class Progress:
 
     def __init__(self, group: Group, call: str, total: int, display: Display) -> None:
         self.done, self.stopped = 0, False
-        self._group, self._total, self._lock = group, total, threading.Lock()
+        self.group, self._total, self._lock = group, total, threading.Lock()
         self._counts: dict[int, int] = {}
-        self._reported, self._due, self._since = 0, time.monotonic() + _REPORT_EVERY, group.exchanges
+        self._reported, self._due, self.since = 0, time.monotonic() + _REPORT_EVERY, group.exchanges
         # Most calls end long before their first line, and then send no counts.
         self._shown, self._pause = bool(display), _LINE_EVERY / 10 if display == "lines" else 0
         self._post_due = time.monotonic() + self._pause
@@ -45,7 +45,7 @@ class Progress:
 
     def keep_going(self) -> bool:
         if time.monotonic() >= self._due:
-            self.stopped = self.stopped or bool(self._group.notes(STOP, self._since))
+            self.stopped = self.stopped or bool(self.group.notes(STOP, self.since))
             self.report()
         return not self.stopped
 
@@ -54,16 +54,16 @@ class Progress:
             return
         self._due = time.monotonic() + _REPORT_EVERY
         if self._bar is not None:
-            self._counts.update(self._group.notes(PROGRESS, self._since))
+            self._counts.update(self.group.notes(PROGRESS, self.since))
             self._bar.update(self.done + sum(self._counts.values()) - self._bar.n)
         elif self._shown and self.done != self._reported and time.monotonic() >= self._post_due:
             self._reported, self._post_due = self.done, time.monotonic() + self._pause
-            self._group.post(0, PROGRESS, self.done)
+            self.group.post(0, PROGRESS, self.done)
 
     def stop_others(self) -> None:
-        if not self.stopped and not self._group.notes(STOP, self._since):
-            for rank in set(range(self._group.size)) - {self._group.rank}:
-                self._group.post(rank, STOP)
+        if not self.stopped and not self.group.notes(STOP, self.since):
+            for rank in set(range(self.group.size)) - {self.group.rank}:
+                self.group.post(rank, STOP)
         self.stopped = True
 
     def complete(self) -> None:

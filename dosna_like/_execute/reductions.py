@@ -1,23 +1,91 @@
-"""Histograms, distinct values, and a user's own fold."""
+"""Folding the blocks of an array. A result depends on neither the ranks nor the order in which they come."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like._execute.fetching import fetching_ahead
-from dosna_like._execute.folding import fold
 from dosna_like._execute.job import Job
-from dosna_like._execute.runner import last_stage, threads_for
-from dosna_like._execute.sinks import Collector
+from dosna_like._execute.runner import fetching_ahead, joined, last_stage, run, threads_for
+from dosna_like._execute.sinks import Collector, Sink
 from dosna_like._graph.blockwise import Blocking, Blockwise, called
-from dosna_like._graph.derived import Derived, stand_ins
+from dosna_like._graph.derived import Derived, computes, stand_ins
 from dosna_like._graph.reduced import check_numeric
-from dosna_like.base import host
-from dosna_like.base.grid import MIB, Array, Region, Tiling, portion, size_text
+from dosna_like._graph.statistics import MergeTree
+from dosna_like._plan.blocks import scan_blocks
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, collapsed, portion, whole
 from dosna_like.base.threads import in_order
 from dosna_like.storage import Source
+
+_T = TypeVar("_T")
+
+
+class _Fold(Sink, Generic[_T]):
+    cell_bytes = 24
+
+    def __init__(self, blocks: Tiling, axes: Shape, folding: "Folding[_T]") -> None:
+        others = [axis for axis in range(len(blocks.shape)) if axis not in axes]
+        self._blocks, self._of_block, self.order = blocks, folding.of_block, [*others, *sorted(axes)]
+        self._count = math.prod(blocks.grid[axis] for axis in axes)
+        self.tree = MergeTree(self._count, folding.merge)
+        self.block_bytes = folding.block_bytes
+
+    @np.errstate(all="ignore")
+    def write(self, region: Region, values: Array) -> None:
+        number = 0
+        for axis in self.order:
+            number = number * self._blocks.grid[axis] + region[axis].start // self._blocks.tile[axis]
+        self.tree.add(number // self._count, 0, number % self._count, self._of_block(values, region))
+
+
+class Folding(NamedTuple, Generic[_T]):
+    """`merge` must not raise. `block_bytes` is the memory that `of_block` needs whatever the block's size."""
+
+    source: Source
+    of_block: Callable[[Array, Region], _T]
+    merge: Callable[[_T, _T], _T]
+    block_bytes: int = 0
+
+
+def fold_along(
+    job: Job, foldings: Sequence[Folding[_T]], axes: Shape, blocks: Shape
+) -> list[list[tuple[Region, _T]]]:
+    """Collective. For each source, its blocks' results merged along `axes`. One pass serves them all.
+
+    The sources have one shape. Each region has length 1 in those axes.
+    """
+    shape = foldings[0].source.layout.shape
+    if not all(shape):
+        with np.errstate(all="ignore"):
+            found = [x.of_block(np.empty(shape, x.source.layout.dtype), whole(shape)) for x in foldings]
+        return [[(whole(collapsed(shape, axes)), value)] for value in found]
+
+    sinks = [_Fold(Tiling(shape, blocks), axes, each) for each in foldings]
+    source, sink = joined([(each.source, own) for each, own in zip(foldings, sinks, strict=True)])
+    # The blocks of one result follow each other, so that a rank merges most of them as they come.
+    run(job, last_stage(job, source, blocks), sink, Tiling(shape, blocks).in_order(sinks[0].order))
+    with np.errstate(all="ignore"):
+        trees = [job.group.fold(each.tree.nodes, each.tree.combine) for each in sinks]
+    if any(computes(each.source) for each in foldings):
+        job.report_losses()
+    results = Tiling(collapsed(shape, axes), collapsed(blocks, axes))
+    return [[(results[key[0]], value) for key, value in nodes.items()] for nodes in trees]
+
+
+def fold(
+    job: Job,
+    source: Source,
+    of_block: Callable[[Array], _T],
+    merge: Callable[[_T, _T], _T],
+    block_bytes: int = 0,
+) -> _T:
+    """Collective. `fold_along` all axes."""
+    axes = tuple(range(len(source.layout.shape)))
+    folding = Folding(source, lambda block, _: of_block(block), merge, block_bytes)
+    return fold_along(job, [folding], axes, scan_blocks(source, axes))[0][0][1]
+
 
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 
@@ -31,11 +99,8 @@ def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) ->
             f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
         )
     count = int(bins) if isinstance(bins, int | np.integer) else np.size(bins)
-    if (nbytes := _BIN_BYTES * count) > MIB and nbytes > host.rank_memory():
-        raise MemoryError(
-            f"{job.call} needs about {size_text(nbytes)} for {count:,} bins, but this rank has "
-            f"{size_text(host.rank_memory())} of memory; choose fewer bins"
-        )
+    if (nbytes := _BIN_BYTES * count) > MIB:
+        job.check_memory(nbytes, f"{count:,} bins", "choose fewer bins")
     if limits is None and np.ndim(bins) == 0 and source.layout.nbytes:
         limits = _extremes(job, source, dtype, skipna)
     edges = np.histogram_bin_edges(np.empty(0, dtype), bins, limits)
@@ -94,9 +159,8 @@ def user_fold(
     if not len(tiling):
         raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")
     # The inputs are planned and read as those of a map.
-    stage = last_stage(
-        job, Blockwise(job.call, func, sources, blocking, sources[0].layout), tiling.tile, sweeps=False
-    )
+    as_map = Blockwise(job.call, func, sources, blocking, sources[0].layout)
+    stage = last_stage(job, as_map, tiling.tile, sweeps=False)
     graph, threads = stage.source, threads_for(job, stage, Collector())
 
     def visit(region: Region) -> Any:

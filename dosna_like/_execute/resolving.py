@@ -6,26 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._execute.folding import Folding, fold_along
 from dosna_like._execute.job import Job
 from dosna_like._execute.percentile import percentiles
-from dosna_like._execute.runner import bound, gathered, keep, planned, up_to_last
+from dosna_like._execute.reductions import Folding, fold_along
+from dosna_like._execute.runner import gathered, keep, planned, up_to_last
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.derived import Derived, computes, graph, with_replacements
-from dosna_like._graph.reduced import Percentiles, Reduced
+from dosna_like._graph.reduced import AlongAxes, Percentiles
 from dosna_like._indexing import read
-from dosna_like._plan.ordering import Prelude, Reductions, grouped, needs_prelude, prelude
+from dosna_like._plan.ordering import Prelude, Reductions, grouped, prelude
 from dosna_like._plan.stages import Stage
-from dosna_like.base import host
-from dosna_like.base.grid import MIB, Array, at, size_text
+from dosna_like.base.grid import MIB, Array, at
 from dosna_like.storage import Source
 
 
 def values_of(job: Job, sources: Sequence[Source]) -> list[Any]:
     """Collective. The values of each on every rank, as NumPy would give them."""
+    may_convert = any(map(_makes_values, sources))
     sources, found = resolved(job, sources, in_memory=True), dict[Source, Array]()
     for group in grouped((each for each in sources if not _is_in_memory(each)), lambda x: x.layout.shape):
         found |= dict(zip(group, gathered(job, group), strict=True))
+    if may_convert:
+        job.report_losses()
     values = [found[each][()] if each in found else read(each, (), 1) for each in sources]
     return [x.copy() if sources[n] in sources[:n] else x for n, x in enumerate(values)]
 
@@ -38,9 +40,9 @@ def resolved(
     job: Job, sources: Sequence[Source], last_passes: Sequence[Hashable] = (), in_memory: bool = False
 ) -> list[Source]:
     """Collective. The graphs, over the results of their `prelude`."""
-    if not needs_prelude(sources):
+    if len(sources) < 2 and not any(isinstance(node, AlongAxes) for x in sources for node in graph(x)):
         return list(sources)
-    costly = [x for x in sources if any(map(_may_be_kept, graph(x)))]  # For others, resources do not matter.
+    costly = list(filter(_makes_values, sources))  # For others, resources do not matter.
     plan = planned(job, costly, lambda own: prelude(sources, own, last_passes, in_memory), _kept_stages)
     made: dict[Source, Source] = {}
     for step in plan.steps:
@@ -49,12 +51,15 @@ def resolved(
             made |= {x: ArraySource(a, x.layout.chunks) for x, a in zip(step.makes, arrays, strict=True)}
         else:
             assert step[-1].makes
-            made[step[-1].makes] = keep(job, up_to_last(job, [bound(stage, made) for stage in step]))
+            made[step[-1].makes] = keep(job, up_to_last(job, [stage.over(made) for stage in step]))
     return with_replacements(plan.sources, made)
 
 
-def _may_be_kept(node: Source) -> bool:
-    return isinstance(node, Derived) and not node.selects and not isinstance(node, Reduced | Percentiles)
+def _makes_values(source: Source) -> bool:
+    """Whether a graph has any step but views and reductions."""
+    return any(
+        isinstance(x, Derived) and not x.selects and not isinstance(x, AlongAxes) for x in graph(source)
+    )
 
 
 def _kept_stages(plan: Prelude) -> list[Stage]:
@@ -64,11 +69,8 @@ def _kept_stages(plan: Prelude) -> list[Stage]:
 def _computed(job: Job, nodes: Sequence[Any]) -> list[Array]:
     """Collective. Some `Reductions`."""
     for shape in (node.layout.shape for node in nodes):
-        if (nbytes := 48 * math.prod(shape)) > 4 * MIB and nbytes > host.rank_memory():
-            raise MemoryError(
-                f"{job.call} needs about {size_text(nbytes)} for a result of shape {shape}, but this rank "
-                f"has {size_text(host.rank_memory())} of memory; pass name= to store the result instead"
-            )
+        if (nbytes := 48 * math.prod(shape)) > 4 * MIB:
+            job.check_memory(nbytes, f"a result of shape {shape}", "pass name= to store the result instead")
     if isinstance(first := nodes[0], Percentiles):
         return [percentiles(job, first)]
     methods = [node.method() for node in nodes]

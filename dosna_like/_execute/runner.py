@@ -5,23 +5,22 @@ Storing, exporting and reducing differ only in their sink.
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from dosna_like._execute.fetching import fetching_ahead
+from dosna_like._execute.buffers import prepare, with_rings
 from dosna_like._execute.job import Job
 from dosna_like._execute.sinks import Collector, DraftSink, Sink, Sinks
-from dosna_like._execute.sweeping import prepare, with_rings
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.derived import Derived, graph, stand_ins, with_replacements
-from dosna_like._graph.together import Together
+from dosna_like._graph.chunked import Prefetching, shared_cache
+from dosna_like._graph.derived import Demand, Derived, Together, demands, graph, stand_ins
 from dosna_like._plan.blocks import aligned_blocks, blocks_for
-from dosna_like._plan.costs import block_memory
-from dosna_like._plan.resources import Resources, Temporary
+from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage, stages_for
-from dosna_like._plan.sweeps import Sweep, thread_memory
+from dosna_like._plan.sweeps import Sweep
 from dosna_like.base import spare_memory
 from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding
 from dosna_like.base.threads import overlapped
@@ -30,23 +29,9 @@ from dosna_like.storage import Source
 _T = TypeVar("_T")
 
 
-def run(job: Job, source: Source, blocks: Shape, sink: Sink, numbers: Sequence[int] | None = None) -> None:
-    """Collective. Give the sink every block of the source, or those with these C-order numbers."""
-    if all(source.layout.shape):
-        run_stage(job, with_rings(last_stage(job, source, blocks)), sink, numbers)
-
-
 def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
-    """Collective. As `run`, for a sink that takes any multiples of `unit`."""
-    blocks = aligned_blocks(source, unit)
-    run_stages(
-        job, planned(job, [source], lambda resources: stages_for(source, blocks, resources, unit)), sink
-    )
-
-
-def run_stages(job: Job, stages: Sequence[Stage], sink: Sink) -> None:
-    """Collective."""
-    run_stage(job, with_rings(up_to_last(job, stages)), sink)
+    """Collective. Give all of a source to a sink that takes any multiples of `unit`."""
+    run(job, last_stage(job, source, aligned_blocks(source, unit), unit), sink)
 
 
 def joined(outputs: Sequence[tuple[Source, Sink]]) -> tuple[Source, Sink]:
@@ -55,15 +40,17 @@ def joined(outputs: Sequence[tuple[Source, Sink]]) -> tuple[Source, Sink]:
     return outputs[0] if len(outputs) == 1 else (Together(sources), Sinks(sinks))
 
 
-def last_stage(job: Job, source: Source, blocks: Shape, sweeps: bool = True) -> Stage:
-    """Collective. Plan a graph, and run all stages but the last. What they keep serves the whole call."""
+def last_stage(
+    job: Job, source: Source, blocks: Shape, unit: Shape | None = None, sweeps: bool = True
+) -> Stage:
+    """Collective. Run all `stages_for` a graph but the last. What they keep serves the whole call."""
 
     def plan(resources: Resources) -> list[Stage]:
-        return stages_for(source, blocks, resources if sweeps else resources._replace(sweeps=False))
+        return stages_for(source, blocks, resources if sweeps else resources._replace(sweeps=False), unit)
 
-    if (source, blocks) not in job.scratch.ready:
-        job.scratch.ready[source, blocks] = up_to_last(job, planned(job, [source], plan))
-    return job.scratch.ready[source, blocks]
+    if (key := (source, blocks, unit)) not in job.scratch.ready:
+        job.scratch.ready[key] = up_to_last(job, planned(job, [source], plan))
+    return job.scratch.ready[key]
 
 
 def planned(
@@ -95,49 +82,37 @@ def up_to_last(job: Job, stages: Sequence[Stage]) -> Stage:
     made: dict[Source, Source] = {}
     for number, stage in enumerate(stages[:-1], 1):
         assert stage.makes
-        made[stage.makes] = keep(job, bound(stage, made))
+        made[stage.makes] = keep(job, stage.over(made))
         needed = {node for later in stages[number:] for node in graph(later.source)}
         for temporary in [each for each in made if each not in needed]:
             job.scratch.free(made.pop(temporary))
-    return bound(stages[-1], made)
-
-
-def bound(stage: Stage, made: Mapping[Source, Source]) -> Stage:
-    """The stage over the results that its temporaries stand for."""
-    if not (sweep := stage.sweep):
-        return stage._replace(source=with_replacements([stage.source], made)[0])
-    source, top, *sources = with_replacements(
-        [stage.source, sweep.top, *(x.source for x in sweep.rings)], made
-    )
-    rings = [ring._replace(source=own) for ring, own in zip(sweep.rings, sources, strict=True)]
-    return stage._replace(source=source, sweep=sweep._replace(top=top, rings=rings))
+    return stages[-1].over(made)
 
 
 def keep(job: Job, stage: Stage) -> Source:
     """Collective. Run a stage into the place of its temporary."""
-    assert isinstance(stage.makes, Temporary)
-    layout, place, stage = stage.makes.layout, stage.makes.place, with_rings(stage)
+    assert stage.makes
+    layout, place = stage.makes.layout, stage.makes.place
     if place == "every rank":
-        run_stage(job, stage, collector := Collector())
+        run(job, stage, collector := Collector())
         return ArraySource(_assembled(job, stage.source, collector), layout.chunks)
     draft = job.scratch.draft(job.group, layout, in_memory=place == "memory")
-    run_stage(job, stage, DraftSink(draft))
+    run(job, stage, DraftSink(draft))
     return job.scratch.finished(draft)
 
 
-def run_stage(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None) -> None:
-    """Collective. The stage is `bound`, and has its rings."""
-    source, tiling = stage.source, Tiling(stage.source.layout.shape, stage.blocks)
+def run(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None) -> None:
+    """Collective. Give the sink every block of a stage, or those with these C-order numbers."""
+    tiling = Tiling(stage.source.layout.shape, stage.blocks)
     numbers = range(len(tiling)) if numbers is None else numbers
     if not len(numbers):
         return
     threads = threads_for(job, stage, sink)
-    source = stage.sweep.top if stage.sweep else source
+    source = with_rings(stage.sweep) if stage.sweep else stage.source
 
     def task(region: Region) -> None:
         if isinstance(source, Derived):
-            inputs = stand_ins(source, region)
-            sink.write_parts(source.parts(region, inputs, sink.chunks))
+            sink.write_parts(source.parts(region, stand_ins(source, region), sink.chunks))
         else:
             sink.write(region, source.peek(region))
 
@@ -159,17 +134,16 @@ def _slabs(sweep: Sweep, blocks: Tiling, numbers: Sequence[int]) -> Iterator[Arr
     """The wanted blocks of each slab that has any, in the order of the sweep."""
     slabs, wanted = Tiling(blocks.shape, sweep.slab), np.zeros(len(blocks), bool)
     wanted[numbers] = True
-    for number in np.moveaxis(np.arange(len(slabs)).reshape(slabs.grid), sweep.axis, -1).ravel().tolist():
+    for number in slabs.in_order(sorted(range(len(slabs.grid)), key=lambda axis: axis == sweep.axis)):
         if wanted[found := blocks.numbers(slabs[number])].any():
             yield found[wanted[found]]
 
 
 def threads_for(job: Job, stage: Stage, sink: Sink) -> int:
     """Raises if not even one block fits in memory."""
-    sweep, blocks = stage.sweep, stage.blocks
-    nbytes = thread_memory(sweep, blocks) if sweep else block_memory(stage.source, blocks)
-    nbytes += sink.cell_bytes * math.prod(blocks) + sink.block_bytes
-    return job.threads_for(blocks, nbytes, sweep.nbytes if sweep else 0)
+    nbytes, shared = stage.memory()
+    nbytes += sink.cell_bytes * math.prod(stage.blocks) + sink.block_bytes
+    return job.threads_for(stage.blocks, nbytes, shared)
 
 
 def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
@@ -177,10 +151,7 @@ def gathered(job: Job, sources: Sequence[Source]) -> list[Array]:
     like, collectors = sources[0].layout, [Collector() for _ in sources]
     job.threads_for(like.shape, 3 * sum(source.layout.nbytes for source in sources))
     source, sink = joined(list(zip(sources, collectors, strict=True)))
-    blocks, ones = blocks_for(source, like.chunks), (1,) * len(like.shape)
-    run_stages(
-        job, planned(job, [source], lambda resources: stages_for(source, blocks, resources, ones)), sink
-    )
+    run(job, last_stage(job, source, blocks_for(source, like.chunks), (1,) * len(like.shape)), sink)
     return [_assembled(job, *each) for each in zip(sources, collectors, strict=True)]
 
 
@@ -189,3 +160,34 @@ def _assembled(job: Job, source: Source, collector: Collector) -> Array:
     for region, values in job.group.fold(collector.parts, operator.add):
         at(array, region)[...] = values
     return array
+
+
+def fetching_ahead(
+    task: Callable[[Region], _T], source: Source, blocks: Tiling, threads: int
+) -> tuple[Callable[[Region], _T], int]:
+    """A task that first brings its block's chunks into the cache, and the threads to run it on.
+
+    To hide a server's delay, more blocks are started than `threads`, but no more are ever inside `task`.
+    """
+    if all(node.in_flight == 1 for node in graph(source)) or not (first := _distant(source, blocks[0])):
+        return task, threads
+    cores = threading.Semaphore(threads)
+
+    def fetch_first(region: Region) -> _T:
+        for node, boxes, _ in _distant(source, region):
+            assert isinstance(node, Prefetching)
+            for box in boxes:
+                node.prefetch(box)
+        with cores:
+            return task(region)
+
+    nbytes = sum(each.effort() * each.node.layout.dtype.itemsize for each in first)
+    chunks = sum(each.effort() / math.prod(each.node.layout.chunks) for each in first)
+    wanted = math.ceil(max(each.node.in_flight for each in first) / max(1, chunks))
+    ahead = min(wanted, shared_cache.capacity // 4 // max(1, nbytes))
+    return (fetch_first if ahead else task), threads + ahead
+
+
+def _distant(source: Source, region: Region) -> list[Demand]:
+    found = demands(source, region)
+    return [each for each in found if each.node.in_flight > 1 and isinstance(each.node, Prefetching)]

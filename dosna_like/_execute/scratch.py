@@ -51,7 +51,7 @@ class Scratch:
         self._space: Workspace | None = None
         self._memory: Store | None = None
         self._owners: dict[Draft | Source, contextlib.ExitStack] = {}
-        self.ready: dict[tuple[Source, Shape], Stage] = {}
+        self.ready: dict[tuple[Source, Shape, Shape | None], Stage] = {}
         """For each graph that has been planned in some blocks, its last stage, which reads from here."""
 
     def nested(self) -> "Scratch":
@@ -67,8 +67,26 @@ class Scratch:
 
     def has_room(self, group: Group, nbytes: int) -> bool:
         """Collective. False if there is no store, and no folder with room that all ranks see."""
-        if self._store is None:
-            self._open_folder(group, nbytes)
+        if self._store is not None:
+            return True
+
+        def claim() -> Workspace | None:
+            folder = os.environ.get("DOSNA_LIKE_SCRATCH") or self._folder or tempfile.gettempdir()
+            if shutil.disk_usage(folder).free < 2 * nbytes:
+                return None
+            workspace.sweep_drafts(folder)
+            space = Workspace.create(folder)
+            os.chmod(space.path, 0o700)
+            return space
+
+        if space := None if group.rank else claim():
+            self._cleanup.callback(space.remove)
+        path = group.share(space.path if space else "")[0]
+        if path and all(group.share(coherence.exists(path))):
+            self._space = space or Workspace.join(path)
+            self._cleanup.callback(self._space.release)
+            self._store = store_type("hdf5")(path, group, readonly=False, sync=False)
+            self._store.create_pool(POOL)
         return self._store is not None
 
     def place(self, group: Group, nbytes: int) -> tuple[Store, str]:
@@ -111,22 +129,3 @@ class Scratch:
         self.ready.clear()
         self._owners.clear()
         self._cleanup.close()
-
-    def _open_folder(self, group: Group, nbytes: int) -> None:
-        def claim() -> Workspace | None:
-            folder = os.environ.get("DOSNA_LIKE_SCRATCH") or self._folder or tempfile.gettempdir()
-            if shutil.disk_usage(folder).free < 2 * nbytes:
-                return None
-            workspace.sweep_drafts(folder)
-            space = Workspace.create(folder)
-            os.chmod(space.path, 0o700)
-            return space
-
-        if space := None if group.rank else claim():
-            self._cleanup.callback(space.remove)
-        path = group.share(space.path if space else "")[0]
-        if path and all(group.share(coherence.exists(path))):
-            self._space = space or Workspace.join(path)
-            self._cleanup.callback(self._space.release)
-            self._store = store_type("hdf5")(path, group, readonly=False, sync=False)
-            self._store.create_pool(POOL)

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from dosna_like._comm import Group
 from dosna_like._comm.group import REQUEST, TASKS
 from dosna_like._execute.progress import Progress
 from dosna_like.base.threads import for_each
@@ -22,17 +21,10 @@ class Queue:
     """Tasks are numbers. Only the thread that made the queue talks to other ranks."""
 
     def __init__(
-        self,
-        group: Group,
-        mine: range,
-        task: Callable[[int], object],
-        threads: int,
-        progress: Progress,
-        least: int = 1,
+        self, mine: range, task: Callable[[int], object], threads: int, progress: Progress, least: int
     ) -> None:
-        self._group, self._task, self._threads, self._progress = group, task, threads, progress
+        self._group, self._task, self._threads, self._progress = progress.group, task, threads, progress
         self._left, self._lock, self._least = deque([mine]), threading.Lock(), least
-        self._since = group.exchanges
         self._hungry: list[int] = []
         self._asked: set[int] = set()
         self._failure: BaseException | None = None
@@ -96,7 +88,7 @@ class Queue:
 
     def _take_stolen(self) -> bool:
         """Returns whether there was work."""
-        stolen = self._group.notes(TASKS, self._since) if self._progress.keep_going() else {}
+        stolen = self._group.notes(TASKS, self._progress.since) if self._progress.keep_going() else {}
         if stolen:
             self._asked -= stolen.keys()
             self._left += stolen.values()
@@ -106,7 +98,7 @@ class Queue:
     def _give(self) -> None:
         if (now := time.monotonic()) < self._next_look:
             return
-        self._hungry += self._group.notes(REQUEST, self._since)
+        self._hungry += self._group.notes(REQUEST, self._progress.since)
         while self._hungry and len(self) * self._pace > _WORTH_STEALING * self._threads:
             with self._lock:
                 if not self._left or not (last := self._left[-1]) or len(last) < 2 * self._least - 1:

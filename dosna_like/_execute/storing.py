@@ -16,12 +16,10 @@ from dosna_like._execute.identity import state_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved
 from dosna_like._execute.sinks import Collector, DraftSink, Sink
-from dosna_like._execute.sweeping import with_rings
 from dosna_like._execute.target import Target
 from dosna_like._graph.blockwise import Blockwise, check_one_type
-from dosna_like._graph.derived import operands, outline
+from dosna_like._graph.derived import Together, operands, outline
 from dosna_like._graph.shaping import Filled
-from dosna_like._graph.together import Together
 from dosna_like._plan.blocks import blocks_for
 from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
 from dosna_like.base.grid import Array, Region, Shape, Tiling, clip
@@ -53,12 +51,12 @@ def store(job: Job, source: Source, target: Target) -> Volume:
                     return drafts.stage(layout, plan)
                 return job.scratch.draft(job.group, layout, in_memory=kept.place == "memory")
 
-            stages = [runner.bound(last, {kept: _filled(job, stages, draft, stage_scratch).finish()})]
+            stages = [last.over({kept: _filled(job, stages, draft, stage_scratch).finish()})]
             draft, plan = None, None
         draft = _filled(job, stages, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan))
         job.report_losses()
         draft.finish()
-        return drafts.publish(job, draft)
+        return drafts.publish(job)
 
 
 def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
@@ -75,7 +73,7 @@ def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[V
         job.report_losses()
         for draft in drafts:
             draft.finish()
-        return _publish_all(job, [target for _, target in results], owners, drafts)
+        return _publish_all(job, owners)
 
 
 def _passes(layouts: Sequence[Layout]) -> dict[tuple[Shape, Shape], list[int]]:
@@ -98,18 +96,16 @@ def _write_all(job: Job, outputs: Sequence[tuple[Source, Sink]], unit: Shape) ->
     if isinstance(together, Together) and (
         stages := runner.planned(job, [together], functools.partial(stages_together, together, unit))
     ):
-        return runner.run_stages(job, stages, sinks)
+        return runner.run(job, runner.up_to_last(job, stages), sinks)
     for source, sink in outputs:
         with job.with_scratch(job.scratch.nested()) as inner:
             how = functools.partial(stages_to_store, source, unit, True, False)
-            runner.run_stages(inner, runner.planned(inner, [source], how), sink)
+            runner.run(inner, runner.up_to_last(inner, runner.planned(inner, [source], how)), sink)
 
 
-def _publish_all(
-    job: Job, targets: Sequence[Target], owners: Sequence["_Drafts"], drafts: Sequence[Draft]
-) -> list[Volume]:
+def _publish_all(job: Job, owners: Sequence["_Drafts"]) -> list[Volume]:
     """Collective. New names come first, since another job may take one, and they can be given up again."""
-    for target in targets:
+    for target in (targets := [owner.target for owner in owners]):
         job.group.first(target.check or (lambda: None))
     taken = job.group.first(lambda: [each.store.contains(each.pool, each.name) for each in targets])
     order = sorted(range(len(targets)), key=lambda number: taken[number] and targets[number].overwrite)
@@ -117,7 +113,7 @@ def _publish_all(
     with contextlib.ExitStack() as undoing, job.group.together():
         for number in order:
             target = targets[number]
-            volumes[number] = owners[number].publish(job, drafts[number])
+            volumes[number] = owners[number].publish(job)
             if not taken[number]:
                 undoing.callback(target.store.delete, target.pool, target.name)
         undoing.pop_all()
@@ -128,18 +124,18 @@ class _Drafts:
     """The drafts of one call. Closing discards them, but for one that a later call may resume."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
         self._drafts: list[Draft] = []
         self._resumable: Draft | None = None
 
     def stage(self, layout: Layout, plan: str | None) -> Draft:
-        target = self._target
+        target = self.target
         self._drafts.append(target.store.stage(target.pool, target.name, layout, target.attrs, plan))
         self._resumable = self._drafts[-1] if plan else self._resumable
         return self._drafts[-1]
 
     def resumed(self, call: str, plan: str) -> Draft | None:
-        found = self._target.store.resume(self._target.pool, self._target.name)
+        found = self.target.store.resume(self.target.pool, self.target.name)
         if found is None:
             return None
         self._resumable = found[0]
@@ -151,7 +147,7 @@ class _Drafts:
                 f"cannot resume {call}: the {' and '.join(others)} changed since the unfinished "
                 "run; start afresh without resuming, or after a cleanup of the pool"
             )
-        if changed and self._target.resume != "trust":
+        if changed and self.target.resume != "trust":
             raise ValueError(
                 f"cannot resume {call}: the function changed since the unfinished run, in its code or in "
                 "values that it uses; start afresh without resuming, or keep the finished blocks even so "
@@ -159,10 +155,11 @@ class _Drafts:
             )
         return found[0]
 
-    def publish(self, job: Job, draft: Draft) -> Volume:
-        check = self._target.check
+    def publish(self, job: Job) -> Volume:
+        """The latest draft."""
+        draft, check = self._drafts[-1], self.target.check
         job.group.first(check or (lambda: None))
-        volume = draft.publish_if(check) if check else draft.publish(self._target.overwrite)
+        volume = draft.publish_if(check) if check else draft.publish(self.target.overwrite)
         self._drafts.remove(draft)
         job.group.share(None)  # Only now is it known that every rank has succeeded.
         self._resumable = None
@@ -186,15 +183,13 @@ def _filled(
     numbers = _unfinished(draft, tiling) if draft else range(len(tiling))
     if not numbers:
         return draft or create(source.layout.dtype)
-    stage = with_rings(runner.up_to_last(job, stages))
+    stage = runner.up_to_last(job, stages)
     if draft is None and _is_open(source):
         draft, count = _begun(job, stage, create)
         numbers = numbers[count:]
     draft = draft or create(source.layout.dtype)
     if not (isinstance(source, Filled) and draft.prefilled):
-        runner.run_stage(
-            job, stage, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers
-        )
+        runner.run(job, stage, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers)
     return draft
 
 
@@ -204,19 +199,15 @@ def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> 
     They are written even if another block has failed, since a resumed run can use them.
     """
     first, failure = Collector(), None
-    threads = runner.threads_for(job, stage, first)
-    count = min(
-        min(job.group.share(threads)) * job.group.size, len(Tiling(stage.source.layout.shape, stage.blocks))
-    )
+    workers = min(job.group.share(runner.threads_for(job, stage, first))) * job.group.size
+    count = min(workers, len(Tiling(stage.source.layout.shape, stage.blocks)))
     try:
-        runner.run_stage(dataclasses.replace(job, progress=False), stage, first, range(count))
+        runner.run(dataclasses.replace(job, progress=False), stage, first, range(count))
     except Exception as error:  # All ranks have the same one.
         failure = error
     first.parts.sort(key=lambda part: [side.start for side in part[0]])
-    types = [
-        each for each in job.group.share(first.parts[0][1].dtype if first.parts else None) if each is not None
-    ]
-    if types:
+    own = [values.dtype for _, values in first.parts[:1]]
+    if types := [dtype for found in job.group.share(own) for dtype in found]:
         with job.group.together():
             sink = _OneType(job.call, draft := create(types[0]))
             while first.parts:
@@ -243,10 +234,8 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
     missing = np.setdiff1d(np.arange(len(chunks)), draft.written())
     if not blocks.shape or not len(missing):
         return range(len(missing))
-    positions = np.unravel_index(missing, chunks.grid)
-    owners = [
-        at * chunk // block for at, chunk, block in zip(positions, chunks.tile, blocks.tile, strict=True)
-    ]
+    sides = zip(np.unravel_index(missing, chunks.grid), chunks.tile, blocks.tile, strict=True)
+    owners = [position * chunk // block for position, chunk, block in sides]
     numbers: list[int] = np.unique(np.ravel_multi_index(owners, blocks.grid)).tolist()
     return numbers
 

@@ -54,10 +54,8 @@ def check_size(layout: Layout) -> Layout:
             f"{size_text(_LARGEST_DATASET)}; check the shape"
         )
     count = math.prod(grid_shape(layout.shape, layout.chunks))
-    limit, kind = (
-        (_MOST_COMPRESSED_CHUNKS, "compressed chunks") if layout.compression else (_MOST_CHUNKS, "chunks")
-    )
-    if count > limit:
+    if count > (limit := _MOST_COMPRESSED_CHUNKS if layout.compression else _MOST_CHUNKS):
+        kind = "compressed chunks" if layout.compression else "chunks"
         raise ValueError(
             f"{found} would have {count:,} {kind} of {layout.chunks}, but the limit is {limit:,}; "
             "pass larger chunks="

@@ -45,8 +45,8 @@ def damaged_chunks(job: Job, name: str, source: Source) -> Verdict:
     chunks = Tiling(layout.shape, layout.chunks)
     blocks = Tiling(layout.shape, multiple_of(layout.chunks, layout))
     nothing_kept = ChunkCache(0)  # A chunk that was good when it was cached proves nothing.
-
     unchecked: list[int] = []
+    found: list[Damage] = []
 
     def failure(region: Region) -> str | None:
         try:
@@ -57,13 +57,10 @@ def damaged_chunks(job: Job, name: str, source: Source) -> Verdict:
             return str(error)
         return None
 
-    found: list[Damage] = []
-
     def check(block: int) -> None:
-        suspects = chunks.numbers(blocks[block]).tolist() if failure(blocks[block]) else []
-        found.extend(
-            [Damage(name, chunks.position(n), text) for n in suspects if (text := failure(chunks[n]))]
-        )
+        for number in chunks.numbers(blocks[block]).tolist() if failure(blocks[block]) else ():
+            if text := failure(chunks[number]):
+                found.append(Damage(name, chunks.position(number), text))
 
     job.deal(check, range(len(blocks)), job.threads)
     parts, counts = zip(*job.group.share((found, sum(unchecked))), strict=True)

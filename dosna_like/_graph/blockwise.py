@@ -29,6 +29,7 @@ from dosna_like.base.grid import (
     padded,
     region_text,
     whole,
+    with_axis,
 )
 from dosna_like.storage import Layout, Source
 
@@ -203,7 +204,7 @@ class Blockwise(Derived):
         for axis, (part, (lead, _)) in enumerate(zip(region, depths, strict=True)):
             sides = []
             for (own,) in cut((part,), blocking.blocks[axis : axis + 1]):
-                before, after = blocking.depth((*region[:axis], own, *region[axis + 1 :]))[axis]
+                before, after = blocking.depth(with_axis(region, axis, own))[axis]
                 start, stop = own.start - part.start, own.stop - part.start
                 with_halo = slice(lead + start - before, lead + stop + after)
                 sides.append((own, slice(start, stop), with_halo, stop - start))
@@ -234,20 +235,14 @@ class Blockwise(Derived):
         return self._converted(values, block)
 
     def _checked(self, result: Any, block: Region, shapes: list[Shape]) -> Array:
+        got, where = f"{self._call} got", f"for block {region_text(block)}"
         if result is None:
-            raise TypeError(
-                f"{self._call} got None for block {region_text(block)}; the function must return the block"
-            )
+            raise TypeError(f"{got} None {where}; the function must return the block")
         if isinstance(result, np.ma.MaskedArray):
-            raise TypeError(
-                f"{self._call} got a masked array, which would lose its mask; return its .filled(value)"
-            )
-        values = np.asarray(result)
-        if values.shape not in shapes:
+            raise TypeError(f"{got} a masked array, which would lose its mask; return its .filled(value)")
+        if (values := np.asarray(result)).shape not in shapes:
             wanted = f"{shapes[0]}" + (f", or {shapes[1]} with its halo" if shapes[1] != shapes[0] else "")
-            raise ValueError(
-                f"{self._call} got shape {values.shape} for block {region_text(block)}; expected {wanted}"
-            )
+            raise ValueError(f"{got} shape {values.shape} {where}; expected {wanted}")
         return values
 
     def _converted(self, values: Array, block: Region) -> Array:

@@ -82,10 +82,8 @@ def losses_of(values: Array, dtype: np.dtype[Any]) -> Iterator[tuple[str, object
 def _cut(values: Array, dtype: np.dtype[Any]) -> Iterator[tuple[str, object]]:
     whole = values.view(f"S{values.itemsize}") if values.dtype.kind == "V" else values.astype("S", copy=False)
     if whole.itemsize > dtype.itemsize and (long := np.strings.str_len(whole) > dtype.itemsize).any():
-        yield (
-            f"Values such as {{}} were cut to the length of {dtype}; pass a longer dtype=.",
-            whole[long][0].item(),
-        )
+        kind = f"Values such as {{}} were cut to the length of {dtype}; pass a longer dtype=."
+        yield kind, whole[long][0].item()
 
 
 def _overflow(values: Array, dtype: np.dtype[Any]) -> Iterator[tuple[str, object]]:
@@ -165,9 +163,7 @@ def exact_scalar(value: Any, dtype: np.dtype[Any], what: str) -> Any:
             elif dtype.kind == "S":
                 exact = cell[0] == (value.encode() if isinstance(value, str) else value.rstrip(b"\0"))
             else:
-                exact = dtype.kind == "V" or (
-                    np.ndim(value) == 0 and cell[0].item() == np.asarray(value).item()
-                )
+                exact = dtype.kind == "V" or (not np.ndim(value) and cell.item() == np.asarray(value).item())
     except (ValueError, TypeError, OverflowError, AttributeError, Warning):
         exact = False
     if not exact:

@@ -10,7 +10,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -153,12 +153,9 @@ class Derived(Source, Cached):
         region = tiling.middle()
         found = [each for each in demands(self, region, into_views=False) if each.boxes]
         fraction = cells(region) / math.prod(tiling.shape)
-        done = [each.effort() for each in found]
-        least = [
-            min(work, fraction * math.prod(each.node.layout.shape))
-            for each, work in zip(found, done, strict=True)
-        ]
-        return planning.Cost(sum(done) / sum(least), max(each.nbytes() for each in found))
+        done = [(each.effort(), math.prod(each.node.layout.shape)) for each in found]
+        least = sum(min(work, fraction * size) for work, size in done)
+        return planning.Cost(sum(work for work, _ in done) / least, max(each.nbytes() for each in found))
 
     def over(self, inputs: Sequence[Source]) -> Self:
         """The same step on other sources of the same values."""
@@ -209,6 +206,31 @@ class Derived(Source, Cached):
         return np.empty(extent(region), self.layout.dtype) if out is None else out
 
 
+class Together(Derived):
+    """Sources of one shape, for a pass that computes what they share once. A block is a list of arrays."""
+
+    local, tolerated = True, math.inf
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        distinct = list(dict.fromkeys(sources))
+        super().__init__(distinct, sources[0].layout)
+        self._places = list(map(distinct.index, sources))
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(number, region) for number in range(len(self.inputs))]
+
+    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
+        values = [each.peek(region) for each in inputs]
+        listed: Any = [values[place] for place in self._places]
+        return [(region, listed)]
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        raise TypeError("only a sink takes several results at once")
+
+    def settings(self) -> object:
+        return self._places
+
+
 def placed(values: Array, out: Array | None) -> Array:
     """For a `compute` that has made its own array."""
     if out is None:
@@ -217,7 +239,7 @@ def placed(values: Array, out: Array | None) -> Array:
     return out
 
 
-def computes(source: Source) -> bool:
+def computes(source: Source) -> TypeGuard[Derived]:
     return isinstance(source, Derived) and source.computes
 
 
@@ -237,7 +259,7 @@ def with_replacements(sources: Sequence[Source], new: Mapping[Source, Source]) -
 
 def operands(source: Source) -> list[Source]:
     """What a graph computes from: the stored arrays under it, or the largest views of them that it uses."""
-    steps = [node for node in graph(source) if isinstance(node, Derived) and node.computes]
+    steps = list(filter(computes, graph(source)))
     used = [each for step in steps for each in step.inputs] if steps else [source]
     return list({id(each): each for each in used if not computes(each)}.values())
 
@@ -275,7 +297,7 @@ class Demand(NamedTuple):
     def effort(self) -> int:
         """The cells that are computed, decoded or copied."""
         node, layout = self.node, self.node.layout
-        if isinstance(node, Derived) and node.computes:
+        if computes(node):
             return sum(map(node.effort, self.boxes))
         grain = layout.chunks if node.decodes else (1,) * len(layout.shape)
         return sum(cells(enclosing(box, grain, layout.shape)) for box in self.boxes)
@@ -303,15 +325,13 @@ def demands(source: Source, region: Region, into_views: bool = True) -> Iterator
 def working_memory(found: Iterable[Demand]) -> int:
     """The most bytes that a read takes."""
     total = 0
-    for each in found:
-        node, layout = each.node, each.node.layout
-        if not each.boxes:
-            continue
+    for each in (each for each in found if each.boxes):
+        node = each.node
         total += each.nbytes()
-        if isinstance(node, Derived) and node.computes:
+        if computes(node):
             total += max(map(node.work_bytes, each.boxes))
         elif node.decodes:
-            total += 2 * layout.chunk_nbytes
+            total += 2 * node.layout.chunk_nbytes
     return total
 
 
@@ -380,6 +400,5 @@ class _StandIn(Source):
 
 def derived_layout(like: Layout, shape: Shape, dtype: np.dtype[Any], chunks: Shape) -> Layout:
     """For new values. They keep the compression of `like`, and its fill value if their type holds that."""
-    return dataclasses.replace(
-        like, shape=shape, dtype=dtype, chunks=chunks, fillvalue=fill_in(like.fillvalue, dtype)
-    )
+    fill = fill_in(like.fillvalue, dtype)
+    return dataclasses.replace(like, shape=shape, dtype=dtype, chunks=chunks, fillvalue=fill)

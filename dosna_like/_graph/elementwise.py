@@ -118,16 +118,8 @@ class Elementwise(Derived):
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         shape, found = self.layout.shape, []
         for axis in range(-len(shape), 0):
-            pairs = zip(inputs, self.inputs, strict=True)
-            found.append(
-                agreed(
-                    [
-                        own[axis]
-                        for own, x in pairs
-                        if x.layout.shape[axis:][:1] == (shape[axis],) and -axis <= len(own)
-                    ]
-                )
-            )
+            pairs = ((own, x) for own, x in zip(inputs, self.inputs, strict=True) if -axis <= len(own))
+            found.append(agreed([own[axis] for own, x in pairs if x.layout.shape[axis] == shape[axis]]))
         return found
 
     def functions(self) -> Sequence[Callable[..., Any]]:

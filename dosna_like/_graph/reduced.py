@@ -20,6 +20,7 @@ from dosna_like.base.grid import (
     at,
     cells,
     clip,
+    collapsed,
     cut,
     default_chunks,
     extent,
@@ -39,10 +40,6 @@ def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[A
     if dtype.kind not in kinds:
         raise TypeError(f"{call} is not defined for the type {dtype}")
     return dtype.newbyteorder("=")
-
-
-def collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
 class AlongAxes(Derived):
@@ -88,11 +85,9 @@ class Reduced(AlongAxes):
         if self.is_large:  # Small chunks leave many ranks something to do.
             chunks = grow(self.piece, self.layout.shape, 1 << 16)
             self.layout = dataclasses.replace(self.layout, chunks=chunks)
-        in_work = math.prod(leaves) + len(self._steps).bit_length() * math.prod(self.piece)
-        self._work_bytes = 24 * in_work
 
     def work_bytes(self, region: Region) -> int:
-        return self._work_bytes
+        return 24 * (math.prod(self.leaves) + len(self._steps).bit_length() * math.prod(self.piece))
 
     def method(self) -> Statistic:
         return statistic(*self._how)
@@ -127,8 +122,8 @@ class Percentiles(AlongAxes):
     def __init__(self, source: Source, axes: Shape, wanted: Quantiles, skipna: bool) -> None:
         super().__init__(source, axes, wanted.dtype, wanted.fractions.shape)
         self.wanted, self.skipna = wanted, skipna
-        self._count = math.prod(source.layout.shape[axis] for axis in axes)
         like = source.layout
+        self._count = math.prod(like.shape[axis] for axis in axes)
         self.sorts = len(axes) < len(like.shape) and self._count * like.dtype.itemsize <= _LONGEST_SORTED
         """False if a collective call must search for the values instead."""
         self.cell_bytes = 64 + self._count * (like.dtype.itemsize + 1) // max(1, wanted.fractions.size)

@@ -11,12 +11,25 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
 
-from dosna_like._graph.derived import Derived, Need, derived_layout, graph
+from dosna_like._graph.derived import Derived, Need, derived_layout, graph, placed
 from dosna_like._graph.halo import source_index
 from dosna_like._graph.locating import EVERY_PART
 from dosna_like._graph.views import Relocated, Transparent, viewed
 from dosna_like.base.geometry import Dimension, joined
-from dosna_like.base.grid import Array, Halo, Region, Shape, at, cells, clip, extent, grow, relative, whole
+from dosna_like.base.grid import (
+    Array,
+    Halo,
+    Region,
+    Shape,
+    at,
+    cells,
+    clip,
+    extent,
+    grow,
+    relative,
+    whole,
+    with_axis,
+)
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout, Source
 
@@ -36,10 +49,7 @@ class Filled(Derived):
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         fill = np.asarray(self.layout.fillvalue, self.layout.dtype)
-        if out is None:
-            return np.broadcast_to(fill, extent(region))
-        out[...] = fill
-        return out
+        return placed(np.broadcast_to(fill, extent(region)), out)
 
     def settings(self) -> object:
         return self.layout.shape, repr(self.layout.fillvalue)
@@ -73,13 +83,9 @@ class Reshaped(Transparent):
         return EVERY_PART if self.layout.shape != self.inputs[0].layout.shape else frozenset()
 
     def _runs(self, region: Region) -> Iterator[tuple[_Run, ...]]:
-        shape, total = self.layout.shape, cells(region)
-        return itertools.product(
-            *(
-                _runs(shape[after], region[after], _FEW_CELLS * cells(region[after]) // total)
-                for _, after in self._groups
-            )
-        )
+        sides = [(self.layout.shape[after], region[after]) for _, after in self._groups]
+        runs = (_runs(shape, part, _FEW_CELLS * cells(part) // cells(region)) for shape, part in sides)
+        return itertools.product(*runs)
 
     def _boxes(self, runs: Sequence[_Run]) -> Iterator[tuple[Region, Region]]:
         """The regions of the input that make up these runs, each with its place in them."""
@@ -92,26 +98,21 @@ class Reshaped(Transparent):
         return ((0, box) for runs in self._runs(region) for box, _ in self._boxes(runs))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        out = self._room(region, out)
+        shape, out = self.layout.shape, self._room(region, out)
         for runs in self._runs(region):
             flat = np.empty([run.stop - run.start for run in runs], out.dtype)
             for box, place in self._boxes(runs):
                 inputs[0].read_into(box, at(flat, place).reshape(extent(box)))  # Splitting axes never copies.
             part: Region = sum((run.region for run in runs), ())
             groups = zip(self._groups, flat.strides, strict=True)
-            strides = [
-                step for (_, after), unit in groups for step in c_strides(self.layout.shape[after], unit)
-            ]
+            strides = [step for (_, after), unit in groups for step in c_strides(shape[after], unit)]
             at(out, relative(part, region))[...] = as_strided(flat, extent(part), strides)
         return out
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         """An axis keeps its meaning if it is neither split nor joined."""
-        found, old, new = (
-            [Dimension()] * len(self.layout.shape),
-            self.inputs[0].layout.shape,
-            self.layout.shape,
-        )
+        old, new = self.inputs[0].layout.shape, self.layout.shape
+        found = [Dimension()] * len(new)
         for before, after in self._groups:
             long = [[a for a in range(len(s))[part] if s[a] > 1] for s, part in ((old, before), (new, after))]
             if len(long[0]) == len(long[1]) == 1:
@@ -160,9 +161,7 @@ def _runs(shape: Shape, region: Region, slack: int) -> list[_Run]:
     axis, part = next((axis, part) for axis, part in enumerate(region) if part.stop - part.start > 1)
     middle = (part.start + part.stop) // 2
     halves = slice(part.start, middle), slice(middle, part.stop)
-    return [
-        run for half in halves for run in _runs(shape, (*region[:axis], half, *region[axis + 1 :]), slack)
-    ]
+    return [run for half in halves for run in _runs(shape, with_axis(region, axis, half), slack)]
 
 
 def _cover(shape: Shape, run: _Run) -> list[tuple[Region, slice]]:
@@ -195,7 +194,7 @@ class Concatenation(Derived):
         self.axis = axis
         self._starts = list(itertools.accumulate((part.layout.shape[axis] for part in parts), initial=0))
         like = max(parts, key=lambda part: part.layout.shape[axis]).layout
-        shape = (*like.shape[:axis], self._starts[-1], *like.shape[axis + 1 :])
+        shape = with_axis(like.shape, axis, self._starts[-1])
         super().__init__(parts, derived_layout(like, shape, dtype, clip(like.chunks, shape)))
         self.decodes, self.fetches = any(p.decodes for p in parts), any(p.fetches for p in parts)
 
@@ -208,7 +207,7 @@ class Concatenation(Derived):
             if low < high:
                 inner = slice(low - starts[number], high - starts[number])
                 outer = (*[slice(None)] * axis, slice(low - start, high - start))
-                yield number, (*region[:axis], inner, *region[axis + 1 :]), outer
+                yield number, with_axis(region, axis, inner), outer
 
     def needs(self, region: Region) -> Iterator[Need]:
         return ((number, inner) for number, inner, _ in self._pieces(region))
@@ -227,10 +226,7 @@ class Concatenation(Derived):
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
         """Those of the longest part. Separate arrays that are joined by rows stay separate."""
         longest = max(range(len(inputs)), key=lambda number: self.inputs[number].layout.shape[self.axis])
-        arrays = [
-            sum(not isinstance(node, Derived) for node in graph(each))
-            for each in (self, self.inputs[longest])
-        ]
+        arrays = [sum(not isinstance(x, Derived) for x in graph(top)) for top in (self, self.inputs[longest])]
         return inputs[longest] if self.axis or arrays[0] == arrays[1] else inputs[longest] - {0}
 
     def share_of(self, position: int) -> float:
@@ -249,9 +245,8 @@ def concatenated(sources: Sequence[Source], axis: int) -> Source:
     for shape in shapes:
         if len(shape) != len(shapes[0]) or np.delete(np.subtract(shape, shapes[0]), axis).any():
             raise ValueError(f"shapes {shapes[0]} and {shape} cannot be concatenated along axis {axis}")
-    return Concatenation(
-        sources, axis, np.concatenate([np.empty(0, each.layout.dtype) for each in sources]).dtype
-    )
+    dtype = np.concatenate([np.empty(0, each.layout.dtype) for each in sources]).dtype
+    return Concatenation(sources, axis, dtype)
 
 
 def read_converted(source: Source, region: Region, out: Array) -> None:
@@ -276,10 +271,9 @@ def extended(source: Source, widths: Halo, mode: str, constants: Sequence[Array]
 def _border(source: Source, axis: int, places: range, mode: str, value: Any) -> Source:
     layout = source.layout
     if mode == "constant":
-        shape = (*layout.shape[:axis], len(places), *layout.shape[axis + 1 :])
-        return Filled(
-            dataclasses.replace(layout, shape=shape, chunks=clip(layout.chunks, shape), fillvalue=value)
-        )
+        shape = with_axis(layout.shape, axis, len(places))
+        chunks = clip(layout.chunks, shape)
+        return Filled(dataclasses.replace(layout, shape=shape, chunks=chunks, fillvalue=value))
     picks: list[Any] = [range(length) for length in layout.shape]
     picks[axis] = np.array([source_index(place, layout.shape[axis], mode) for place in places], np.intp)
     return Relocated(viewed(source, picks, range(len(picks))), None)

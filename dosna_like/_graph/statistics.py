@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dosna_like.base.grid import Array, Region, Shape, cut, grow, whole
+from dosna_like.base.grid import Array, Region, Shape, collapsed, cut, grow, whole
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout
 
@@ -49,6 +49,13 @@ class MergeTree(Generic[_T]):
             level, place = level + 1, place >> 1
         self.nodes[result, level, place] = value
 
+    def combine(self, own: Nodes[_T], other: Nodes[_T]) -> Nodes[_T]:
+        """The `nodes` of two ranks."""
+        self.nodes = own
+        for key, value in other.items():
+            self.add(*key, value)
+        return own
+
 
 def statistic(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float = 0) -> Statistic:
     dtype = layout.dtype.newbyteorder("=")
@@ -59,10 +66,8 @@ def statistic(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float 
         return _spread(name, dtype, axes, skipna, ddof)
     if name in ("argmin", "argmax"):
         return _place(name == "argmax", layout.shape, axes, skipna)
-    ufuncs = {"min": (np.minimum, np.fmin), "max": (np.maximum, np.fmax)}
-    ufunc: Any = (
-        ufuncs[name][skipna] if name in ufuncs else {"any": np.logical_or, "all": np.logical_and}[name]
-    )
+    low, high = (np.fmin, np.fmax) if skipna else (np.minimum, np.maximum)
+    ufunc: Any = {"min": low, "max": high, "any": np.logical_or, "all": np.logical_and}[name]
     return Statistic(
         lambda block, _: (ufunc.reduce(block, axes, keepdims=True),),
         lambda a, b: (ufunc(a[0], b[0]),),
@@ -135,11 +140,9 @@ def _in_strips(
         if block.size <= _STRIP or not kept:
             return of_block(block, region)
         unit = tuple(length if axis in axes else 1 for axis, length in enumerate(block.shape))
-        shape = [1 if axis in axes else length for axis, length in enumerate(block.shape)]
-        totals: list[Any] = []
-        for strip in cut(
-            whole(block.shape), grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
-        ):
+        tile = grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
+        shape, totals = collapsed(block.shape, axes), list[Any]()
+        for strip in cut(whole(block.shape), tile):
             found = of_block(block[strip], region)
             totals = totals or [np.empty(shape, x.dtype) if np.ndim(x) else x for x in found]
             for total, values in zip(totals, found, strict=True):
@@ -164,10 +167,8 @@ def _place(largest: bool, shape: Shape, axes: Shape, skipna: bool) -> Statistic:
         else:
             cell = np.unravel_index(found.item(), block.shape)
             sides = zip(cell, region, c_strides(shape, 1), strict=True)
-            value = np.full(found.shape, block[cell])
-            place = np.full(
-                found.shape, sum((index + part.start) * step for index, part, step in sides), np.intp
-            )
+            number = sum((index + part.start) * step for index, part, step in sides)
+            value, place = np.full(found.shape, block[cell]), np.full(found.shape, number, np.intp)
         return value, place, missing.all(axes, keepdims=True)
 
     def merge(a: Partial, b: Partial) -> Partial:

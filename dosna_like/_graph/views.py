@@ -1,6 +1,7 @@
 """Sources that select from another, reorder its axes, or relabel it, as they are read."""
 
 import dataclasses
+import itertools
 import operator
 import zlib
 from collections.abc import Iterator, Sequence, Set
@@ -89,9 +90,7 @@ class View(Transparent):
         """Once frames are turned, they may be meant, or else the planes that now lie in their place."""
         kept = {place: axis for place, axis in enumerate(self.axes) if axis is not None}
         moved = {place for place, axis in kept.items() if axis in inputs[0]}
-        in_place = {
-            place for place, axis in zip(kept, sorted(kept.values()), strict=True) if axis in inputs[0]
-        }
+        in_place = {n for n, axis in zip(kept, sorted(kept.values()), strict=True) if axis in inputs[0]}
         return moved | in_place if len(moved) > 1 else moved
 
     def stale(self) -> frozenset[str]:
@@ -104,9 +103,8 @@ class View(Transparent):
         return stale | (locating.ORDER if len(self.axes) != len(shape) or None in self.axes else frozenset())
 
     def settings(self) -> object:
-        return [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self.picks], list(
-            self.axes
-        )
+        picks = [pick if isinstance(pick, range) else zlib.crc32(pick.tobytes()) for pick in self.picks]
+        return picks, list(self.axes)
 
 
 def _thinned(chunk: int, pick: Pick) -> int:
@@ -121,13 +119,12 @@ def _thinned(chunk: int, pick: Pick) -> int:
 def viewed(source: Source, picks: Sequence[Pick], axes: Sequence[int | None]) -> View:
     """A view. One of another view is a view of the same source, where one view can say that."""
     if isinstance(source, View):
-        inner = list(source.picks)
+        inner, repeats_new_axis = list(source.picks), False
         for axis, pick in zip(source.axes, picks, strict=True):
-            if axis is not None:
+            if axis is None:
+                repeats_new_axis |= len(pick) != 1
+            else:
                 inner[axis] = _composed(inner[axis], pick)
-        repeats_new_axis = any(
-            a is None and len(pick) != 1 for a, pick in zip(source.axes, picks, strict=True)
-        )
         if not repeats_new_axis and sum(not isinstance(pick, range) for pick in inner) <= 1:
             return View(source.inputs[0], inner, [None if a is None else source.axes[a] for a in axes])
     return View(source, picks, axes)
@@ -150,9 +147,7 @@ def indexed(source: Source, index: Any) -> View:
         raise IndexError(
             "a lazy index takes slices, integers, '...', None, and one 1-D integer array or mask"
         )
-    advanced = [
-        place for place, e in enumerate(entries) if not (e is None or e is ... or isinstance(e, slice))
-    ]
+    advanced = [n for n, e in enumerate(entries) if not (e is None or e is ... or isinstance(e, slice))]
     used = sum(entry is not None and entry is not ... for entry in entries)
     axes: list[int | None] = []
     numbers, before = iter(range(ndim)), 0
@@ -161,18 +156,11 @@ def indexed(source: Source, index: Any) -> View:
         if place in advanced:
             next(numbers)
         else:
-            axes += (
-                [None]
-                if entry is None
-                else [next(numbers) for _ in range(ndim - used if entry is ... else 1)]
-            )
+            axes += [None] if entry is None else itertools.islice(numbers, ndim - used if entry is ... else 1)
     axes += numbers
     for axis in selection.points:  # It comes first if integers stand apart from it.
         axes.insert(before if advanced[-1] - advanced[0] < len(advanced) else 0, axis)
-    picks: dict[int, Pick] = {
-        **selection.ranges,
-        **{a: found.copy() for a, found in selection.points.items()},
-    }
+    picks: dict[int, Pick] = {**selection.ranges, **{a: x.copy() for a, x in selection.points.items()}}
     return viewed(source, [picks[axis] for axis in range(ndim)], axes)
 
 
@@ -240,11 +228,9 @@ class Relocated(Cast, locating.Located):
 
 def converted(source: Source, dtype: np.dtype[Any]) -> Source:
     layout = source.layout
-    return (
-        source
-        if dtype == layout.dtype
-        else Cast(source, derived_layout(layout, layout.shape, dtype, layout.chunks))
-    )
+    if dtype == layout.dtype:
+        return source
+    return Cast(source, derived_layout(layout, layout.shape, dtype, layout.chunks))
 
 
 def rechunked(source: Source, chunks: Shape) -> Source:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence, Set
 
 from dosna_like._graph import blocks as planning
+from dosna_like._graph.blocks import Cost
 from dosna_like._graph.blockwise import GROUP, Blockwise
 from dosna_like._graph.derived import Derived, computes, graph
 from dosna_like._graph.piecewise import Piecewise
-from dosna_like._graph.reduced import Reduced, collapsed
+from dosna_like._graph.reduced import Reduced
 from dosna_like._graph.stencil import Stencil
-from dosna_like._graph.views import Cast, View
-from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, divides, grow, padded, visits
+from dosna_like._graph.views import Cast, View, rechunked
+from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
 from dosna_like.storage import Layout, Source
 
 TOLERATED_DECODES = 3.0
@@ -39,22 +40,28 @@ def blocks_for(source: Source, chunks: Shape) -> Shape:
         case Piecewise():  # Whole chunks, unless those would cut the pieces thin or hold very many of them.
             aligned = planning.plan_blocks(shape, chunks, itemsize, source.piece, smallest=0)
             thin = visits(shape, source.piece, aligned) > TOLERATED_DECODES
-            return (
-                source.piece
-                if thin or math.prod(aligned) > _MOST_PIECES * math.prod(source.piece)
-                else aligned
-            )
+            many = math.prod(aligned) > _MOST_PIECES * math.prod(source.piece)
+            return source.piece if thin or many else aligned
         case Stencil() if not computes(source.inputs[0]):
             return halo_blocks(shape, chunks, source.itemsize, source.halo, source.smallest_block)
         case Derived(computes=True):
-            smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(source)) or None
+            smallest = max(getattr(node, "smallest_block", None) or 0 for node in graph(source))
             itemsize = max(node.layout.dtype.itemsize for node in graph(source))
-            return _cheap_blocks(shape, chunks, itemsize, source.cost, smallest)
+            least = (smallest or planning.SMALLEST) // itemsize
+            return _cheap_blocks(shape, chunks, least, source.cost, (16,) * len(shape))
     if source.decodes:  # Memory permitting, a copy takes whole chunks of its input too.
         blocks = planning.plan_blocks(shape, chunks, itemsize, source.layout.chunks)
         if visits(shape, source.layout.chunks, blocks) <= TOLERATED_DECODES:
             return blocks
     return multiple_of(chunks, source.layout)
+
+
+def for_reading(source: Source) -> Source:
+    """Readers split their work by chunk, so a computed source gets chunks that are worth computing alone."""
+    found = rechunked(source, source.read_chunks) if isinstance(source, Derived) else source
+    if isinstance(found, Derived):
+        found.read_chunks = found.layout.chunks
+    return found
 
 
 def in_groups(blocks: Shape, source: Blockwise) -> Shape:
@@ -115,29 +122,24 @@ def map_blocks(like: Layout, whole: Set[int], halo: Halo, output_chunks: Shape =
 def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest: int | None = None) -> Shape:
     """For a stencil: whole output chunks, unless those are too thin to carry the halo."""
 
-    def cost(blocks: Shape) -> planning.Cost:
+    def cost(blocks: Shape) -> Cost:
         sides = zip(shape, blocks, held := padded(blocks, halo), strict=True)
         rereads = math.prod(min(n, read) / block for n, block, read in sides if block < n)
-        return planning.Cost(rereads, math.prod(held) * itemsize)
+        return Cost(rereads, math.prod(held) * itemsize)
 
-    return _cheap_blocks(shape, chunks, itemsize, cost, smallest, tuple(1 + sum(depth) for depth in halo))
+    least = (smallest or planning.SMALLEST) // itemsize
+    return _cheap_blocks(shape, chunks, least, cost, tuple(1 + sum(depth) for depth in halo))
 
 
 def _cheap_blocks(
-    shape: Shape,
-    chunks: Shape,
-    itemsize: int,
-    cost: Callable[[Shape], planning.Cost],
-    smallest: int | None,
-    seed: Shape | None = None,
+    shape: Shape, chunks: Shape, least: int, cost: Callable[[Shape], Cost], seed: Shape
 ) -> Shape:
-    """Whole output chunks, unless blocks that grow from `seed` save much work or memory."""
-    least = (smallest or planning.SMALLEST) // itemsize
+    """Whole output chunks of about `least` cells, unless blocks that grow from `seed` save work or memory."""
     aligned = planning.widened(shape, grow(chunks, shape, least), cost)
     own = cost(aligned)
     if own.repeats <= 2.5 and own.nbytes <= 4 * planning.LARGEST:
         return aligned
-    free = planning.widened(shape, grow(clip(seed or [16] * len(shape), shape), shape, least), cost)
+    free = planning.widened(shape, grow(seed, shape, least), cost)
     # Unaligned blocks are shuffled, which costs about as much as reading once more.
     other = cost(free)
     return free if own.nbytes > 4 * other.nbytes or other.repeats + 1.5 < own.repeats else aligned

@@ -17,16 +17,14 @@ _SAMPLES = 16
 def _samples(tiling: Tiling, count: int) -> list[Region]:
     """Spread by the golden ratio, which no grid is in step with."""
     total = len(tiling)
-    numbers = (
-        range(total) if total <= count else [int((0.5 + n * 0.6180339887) % 1 * total) for n in range(count)]
-    )
-    return [tiling[number] for number in numbers]
+    spread = (int((0.5 + n * 0.6180339887) % 1 * total) for n in range(count))
+    return [tiling[number] for number in (range(total) if total <= count else spread)]
 
 
 def block_memory(source: Source, blocks: Shape) -> int:
-    regions = _samples(Tiling(source.layout.shape, blocks), 4 if computes(source) else 1)
-    first = Tiling(source.layout.shape, blocks)[0]  # No block is larger.
-    return max(working_memory(demands(source, region, into_views=False)) for region in [first, *regions])
+    tiling = Tiling(source.layout.shape, blocks)
+    regions = [tiling[0], *_samples(tiling, 4 if computes(source) else 1)]  # None is larger than the first.
+    return max(working_memory(demands(source, region, into_views=False)) for region in regions)
 
 
 def efforts(source: Source, blocks: Shape) -> dict[Source, float]:
@@ -54,7 +52,7 @@ def time_for(work: Mapping[Source, float]) -> float:
 
 
 def _weight(node: Source) -> float:
-    if isinstance(node, Derived) and node.computes:
+    if computes(node):
         return COPYING if node.selects or isinstance(node, Elementwise) else 1.0
     return DECODING if node.decodes else COPYING
 

@@ -1,14 +1,13 @@
 """A plan in figures, as `explain` gives it."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dosna_like._graph.derived import computes, graph
-from dosna_like._plan.costs import block_memory
 from dosna_like._plan.ordering import Reductions, prelude
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, stages_to_store
-from dosna_like._plan.sweeps import thread_memory
 from dosna_like.base.grid import Shape, Tiling, size_text
 from dosna_like.storage import Source
 
@@ -65,30 +64,20 @@ def explained(source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, 
         x for step in before.steps for x in (step.stages(resources) if isinstance(step, Reductions) else step)
     ]
     stages += stages_to_store(before.sources[0], chunks, whole_chunks, resumes, before.resources)
-    passes = [_pass(own, stages, resources) for own in _in_passes(stages)]
+    ends = [n for n, stage in enumerate(stages, 1) if not stage.makes or stage.makes.place == "scratch"]
+    passes = [_pass(stages[start:stop], stages, resources) for start, stop in itertools.pairwise([0, *ends])]
     totals = (sum(getattr(each, name) for each in passes) for name in _BYTES)
     return Plan(passes, max(each.memory for each in passes), *totals)
-
-
-def _in_passes(stages: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
-    start = 0
-    for stop, stage in enumerate(stages, 1):
-        if not stage.makes or stage.makes.place == "scratch":
-            yield stages[start:stop]
-            start = stop
 
 
 def _pass(own: Sequence[Stage], stages: Sequence[Stage], resources: Resources) -> Pass:
     ranks, last, read, exchanged = resources.ranks, own[-1], 0.0, 0.0
     for stage in own:
-        for node, count in stage.efforts().items():
-            nbytes, places = (
-                count * node.layout.dtype.itemsize,
-                {x.place for x in graph(node) if isinstance(x, Temporary)},
-            )
-            if not computes(node):
-                read += nbytes * (not places)
-                exchanged += nbytes * ("memory" in places) * (ranks - 1) / ranks
+        for node in (node for node in stage.efforts if not computes(node)):
+            nbytes = stage.efforts[node] * node.layout.dtype.itemsize
+            places = {x.place for x in graph(node) if isinstance(x, Temporary)}
+            read += nbytes * (not places)
+            exchanged += nbytes * ("memory" in places) * (ranks - 1) / ranks
         if stage.makes and stage.makes.place == "every rank":
             exchanged += stage.makes.layout.nbytes * (ranks - 1)
     is_last, nbytes = last is stages[-1], last.source.layout.nbytes
@@ -110,14 +99,11 @@ def _memory(stage: Stage, stages: Sequence[Stage], resources: Resources) -> int:
     """As many threads work at once as there is room for."""
     if not len(Tiling(stage.source.layout.shape, stage.blocks)):
         return 0
-    number = next(number for number, each in enumerate(stages) if each is stage)
+    number = stages.index(stage)
     needed = {node for later in stages[number:] for node in (later.makes, *graph(later.source))}
     kept = [each.makes for each in stages[: number + 1] if each.makes and each.makes in needed]
     shares = {"every rank": 1, "memory": 1 / resources.ranks}
-    held = sum(each.layout.nbytes * shares.get(each.place, 0) for each in kept)
-    held += stage.sweep.nbytes if stage.sweep else 0
-    each = (
-        thread_memory(stage.sweep, stage.blocks) if stage.sweep else block_memory(stage.source, stage.blocks)
-    )
+    each, shared = stage.memory()
+    held = shared + sum(x.layout.nbytes * shares.get(x.place, 0) for x in kept)
     threads = max(1, min(resources.threads, (resources.memory - held) // max(1, 2 * each)))
     return round(held + threads * each)

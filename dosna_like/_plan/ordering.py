@@ -1,17 +1,18 @@
-"""What comes before the last stages: reductions that later steps need whole, and what passes share."""
+"""What is computed first: reductions that later steps need whole, and what passes or chunks share."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
-from dosna_like._graph.derived import Derived, graph, with_replacements
+from dosna_like._graph.derived import Derived, Together, computes, demands, graph, with_replacements
 from dosna_like._graph.elementwise import Elementwise
 from dosna_like._graph.reduced import AlongAxes, Percentiles, Reduced
-from dosna_like._graph.together import Together
 from dosna_like._graph.views import Cast
 from dosna_like._plan.blocks import scan_blocks
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like._plan.stages import Stage, kept, stages_for
+from dosna_like.base.grid import Region, cells, enclosing, extent, grid_shape, middle_part
 from dosna_like.storage import Source
 
 
@@ -47,10 +48,6 @@ def grouped(sources: Iterable[Source], key: Callable[[Any], Hashable]) -> list[l
     return list(groups.values())
 
 
-def needs_prelude(sources: Sequence[Source]) -> bool:
-    return len(sources) > 1 or any(isinstance(node, AlongAxes) for x in sources for node in graph(x))
-
-
 def prelude(
     sources: Sequence[Source],
     resources: Resources,
@@ -73,9 +70,8 @@ def prelude(
         passes = [[node.inputs[0] for node in group] for group in (*ready, *later)]
         passes += [[x for x, own in zip(sources, keys, strict=True) if own == key] for key in set(keys)]
         new: dict[Source, Temporary] = {}
-        if (shared := _shared(nodes, passes, early, resources)) and (
-            place := resources.place_for(shared.layout.nbytes)
-        ):
+        shared = _shared(nodes, passes, early, resources)
+        if shared and (place := resources.place_for(shared.layout.nbytes)):
             steps.append(stages := kept(shared, place, resources))
             assert stages[-1].makes
             new[shared], resources = stages[-1].makes, resources.less(stages[-1].makes)
@@ -123,3 +119,22 @@ def _shared(
         if isinstance(node, Derived) and not node.selects and not isinstance(node, Elementwise | Cast)
     ]
     return max(costly, key=lambda node: node.depth, default=None)
+
+
+def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Region] | None:
+    """The step nearest to the result that is worth holding for a read by chunks, and the part to hold."""
+    shape, chunks = source.layout.shape, source.layout.chunks
+    count = math.prod(grid_shape(extent(enclosing(region, chunks, shape)), chunks))
+    if count < 3 or not isinstance(source, Derived) or source.depth < 2:
+        return None
+    block = middle_part(region, chunks, shape)
+    for one, whole in zip(*(demands(source, x, into_views=False) for x in (block, region)), strict=True):
+        node = one.node
+        if not computes(node) or len(whole.boxes) != 1:
+            continue
+        if not node.local:  # Its `needs` may name only some of what it reads.
+            return None
+        fits = cells(whole.boxes[0]) * node.layout.dtype.itemsize <= memory
+        if fits and node is not source and count * one.effort() > node.tolerated * whole.effort():
+            return node, whole.boxes[0]
+    return None

@@ -4,14 +4,15 @@ Where the blocks of two steps cross, the first becomes a stage of its own. Its r
 ranks' memory if it fits there, and else spilled to scratch.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dosna_like._graph.blockwise import Blockwise
-from dosna_like._graph.derived import Derived, computes, demands, graph, with_replacements
-from dosna_like._graph.together import Together
+from dosna_like._graph.derived import Together, computes, demands, graph, with_replacements
 from dosna_like._plan import costs
 from dosna_like._plan.blocks import TOLERATED_DECODES, aligned_blocks, blocks_for, multiple_of, own_blocks
 from dosna_like._plan.resources import Place, Resources, Temporary
@@ -24,7 +25,8 @@ _KEEPING = {"memory": costs.SHUFFLING, "scratch": costs.SPILLING}
 _FOR_RESUMING = Resources(1, 1, 4096 * MIB, 0)
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stage:
     source: Source
     blocks: Shape
     sweep: Sweep | None = None
@@ -33,6 +35,7 @@ class Stage(NamedTuple):
     regroups: bool = False
     """True if it only cuts the result of the stage before into whole chunks."""
 
+    @functools.cached_property
     def efforts(self) -> dict[Source, float]:
         return costs.efforts(self.source, self.sweep.run if self.sweep else self.blocks)
 
@@ -40,8 +43,24 @@ class Stage(NamedTuple):
         layout = self.source.layout
         keeping = _KEEPING.get(self.makes.place, 0) if self.makes else 0
         idling = costs.idling(len(Tiling(layout.shape, self.blocks)), ranks)
-        own = self.sweep.time if self.sweep else costs.time_for(self.efforts()) * idling
+        own = self.sweep.time if self.sweep else costs.time_for(self.efforts) * idling
         return own + keeping * math.prod(layout.shape)
+
+    def memory(self) -> tuple[int, int]:
+        """What each thread needs, and what the threads share."""
+        if not (sweep := self.sweep):
+            return costs.block_memory(self.source, self.blocks), 0
+        shapes = [(sweep.top, self.blocks), *((ring.source, ring.piece) for ring in sweep.rings)]
+        return max(costs.block_memory(source, shape) for source, shape in shapes), sweep.nbytes
+
+    def over(self, made: Mapping[Source, Source]) -> "Stage":
+        """The same stage, over the results that its temporaries stand for."""
+        if not (sweep := self.sweep):
+            return replace(self, source=with_replacements([self.source], made)[0])
+        graphs = [self.source, sweep.top, *(ring.source for ring in sweep.rings)]
+        source, top, *sources = with_replacements(graphs, made)
+        rings = [ring._replace(source=own) for ring, own in zip(sweep.rings, sources, strict=True)]
+        return replace(self, source=source, sweep=sweep._replace(top=top, rings=rings))
 
 
 def is_small(source: Source, resources: Resources) -> bool:
@@ -60,17 +79,16 @@ def stages_for(
     if not math.prod(source.layout.shape):
         return [Stage(source, blocks, None, makes)]
     while True:
-        own = _fitting(source, blocks, unit, resources)
-        stage = Stage(source, own, _sweep(source, own, resources), makes)
+        stage = _swept(Stage(source, _fitting(source, blocks, unit, resources), None, makes), resources)
         if not (node := _wasteful(stage, resources)):
             return [*earlier, stage]
-        place, asked = resources.place_for(node.layout.nbytes), _asked_of(node, stage)
+        place = resources.place_for(node.layout.nbytes)
         assert place
         if node is source and unit and not computes(node):
             made, blocks = _long_runs(node.layout, own_blocks(node), blocks, place, resources)
             earlier += kept(node, place, resources, made, blocks)
         else:
-            earlier += kept(node, place, resources, None, asked)
+            earlier += kept(node, place, resources, None, _asked_of(node, stage))
         temporary = earlier[-1].makes
         assert temporary
         (source,), resources = with_replacements([source], {node: temporary}), resources.less(temporary)
@@ -104,34 +122,29 @@ def stages_to_store(
 ) -> list[Stage]:
     """What a run that `resumes` has finished stays valid with any resources."""
     layout, blocks = source.layout, blocks_for(source, chunks)
-    aligned = divides(chunks, blocks, layout.shape)
+    aligned, in_chunks = divides(chunks, blocks, layout.shape), multiple_of(chunks, layout)
 
     def in_own_blocks(resources: Resources) -> list[Stage]:
         if aligned or not (whole_chunks or resumes):
             return stages_for(source, blocks, resources, chunks if aligned else None)
         # Regrouping the blocks afterwards is far cheaper than rewriting a chunk for each.
-        place: Place = "memory" if layout.nbytes <= resources.pooled and not resumes else "scratch"
-        last = multiple_of(chunks, layout)
         if resumes:  # The next run must find the same chunks.
-            stages = stages_for(
-                source, blocks, resources, None, Temporary(scratch_layout(layout, blocks), place)
-            )
+            makes = Temporary(scratch_layout(layout, blocks), "scratch")
+            stages = stages_for(source, blocks, resources, None, makes)
         else:
-            stages = kept(source, place, resources, blocks, last)
+            place: Place = "memory" if layout.nbytes <= resources.pooled else "scratch"
+            stages = kept(source, place, resources, blocks, in_chunks)
         assert stages[-1].makes
-        return [*stages, Stage(stages[-1].makes, last, regroups=True)]
-
-    def in_chunks(resources: Resources) -> list[Stage]:
-        return stages_for(source, multiple_of(chunks, layout), resources)
+        return [*stages, Stage(stages[-1].makes, in_chunks, regroups=True)]
 
     if isinstance(source, Blockwise) or not can_sweep(source) or is_small(source, resources):
         return in_own_blocks(resources)
     basis = _FOR_RESUMING if resumes else resources
     own = in_own_blocks(basis)
-    if len(own) > 1 or _repeats_work(source, blocks):
-        swept = in_chunks(basis)
+    if len(own) > 1 or _repeats_work(Stage(source, blocks)):
+        swept = stages_for(source, in_chunks, basis)
         if swept[-1].sweep and _time(swept, basis.ranks) < _time(own, basis.ranks):
-            return in_chunks(resources) if resumes else swept
+            return stages_for(source, in_chunks, resources) if resumes else swept
     return in_own_blocks(resources) if resumes else own
 
 
@@ -162,22 +175,19 @@ def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resou
     return blocks
 
 
-def _repeats_work(source: Source, blocks: Shape) -> bool:
-    at_once = costs.time_for(costs.efforts(source, source.layout.shape))
-    return costs.time_for(costs.efforts(source, blocks)) > 1.3 * at_once
+def _repeats_work(stage: Stage) -> bool:
+    at_once = costs.efforts(stage.source, stage.source.layout.shape)
+    return costs.time_for(stage.efforts) > 1.3 * costs.time_for(at_once)
 
 
-def _sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | None:
-    """One that is quicker than taking the blocks one by one."""
-    if (
-        not resources.sweeps
-        or is_small(source, resources)
-        or not can_sweep(source)
-        or not _repeats_work(source, blocks)
-    ):
-        return None
-    sweep = best_sweep(source, blocks, resources)
-    return sweep if sweep and sweep.time < Stage(source, blocks).time(resources.ranks) else None
+def _swept(stage: Stage, resources: Resources) -> Stage:
+    """With a sweep, if one fits in memory and is quicker than taking the blocks one by one."""
+    source = stage.source
+    if resources.sweeps and not is_small(source, resources) and can_sweep(source) and _repeats_work(stage):
+        swept = replace(stage, sweep=best_sweep(source, stage.blocks, resources))
+        if swept.sweep and sum(swept.memory()) <= resources.for_blocks:
+            return min(stage, swept, key=lambda each: each.time(resources.ranks))
+    return stage
 
 
 def _wasteful(stage: Stage, resources: Resources) -> Source | None:
@@ -186,15 +196,12 @@ def _wasteful(stage: Stage, resources: Resources) -> Source | None:
     limits = {node: limit for node in graph(source) if (limit := _tolerance(node, resources)) < math.inf}
     if stage.makes or (computes(source) and divides(blocks_for(source, stage.blocks), stage.blocks, shape)):
         limits.pop(source, None)
-    work = stage.efforts() if limits else {}
-    return next(
-        (x for x, limit in limits.items() if work.get(x, 0) > limit * math.prod(x.layout.shape)), None
-    )
+    return next((x for x in limits if stage.efforts.get(x, 0) > limits[x] * math.prod(x.layout.shape)), None)
 
 
 def _tolerance(node: Source, resources: Resources) -> float:
     place = resources.place_for(node.layout.nbytes)
-    if isinstance(node, Derived) and node.computes:
+    if computes(node):
         return node.tolerated if place and node.layout.dtype.kind in "biufcSV" else math.inf
     if not node.decodes or place in (None, "every rank"):
         return math.inf

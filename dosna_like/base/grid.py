@@ -53,6 +53,11 @@ def with_axis(sides: tuple[_T, ...], axis: int, side: _T) -> tuple[_T, ...]:
     return (*sides[:axis], side, *sides[axis + 1 :])
 
 
+def collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
+    """With length 1 in these axes."""
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+
+
 def middle_part(region: Region, tile: Shape, shape: Shape) -> Region:
     """What a region shares with the tile in its middle."""
     corner = tuple(slice(middle := (part.start + part.stop - 1) // 2, middle + 1) for part in region)
@@ -150,8 +155,14 @@ class Tiling:
         return tuple(parts[::-1])
 
     def middle(self) -> Region:
-        sides = zip(self.grid, self.tile, self.shape, strict=True)
-        return tuple(slice(start := (n - 1) // 2 * step, min(start + step, end)) for n, step, end in sides)
+        return middle_part(whole(self.shape), self.tile, self.shape)
+
+    def in_order(self, axes: Sequence[int]) -> Sequence[int]:
+        """The numbers of all tiles, for a walk in which the last of these axes varies fastest."""
+        if list(axes) == sorted(axes):
+            return range(len(self))
+        numbers: list[int] = np.arange(len(self)).reshape(self.grid).transpose(axes).ravel().tolist()
+        return numbers
 
     def position(self, number: int) -> Shape:
         return tuple(int(index) for index in np.unravel_index(number, self.grid))
@@ -176,9 +187,8 @@ class Tiling:
             for position in range(part.start // step, -(-part.stop // step)):
                 edge = position * step
                 start, stop = max(part.start, edge), min(part.stop, edge + step)
-                along.append(
-                    (position, slice(start - edge, stop - edge), slice(start - part.start, stop - part.start))
-                )
+                in_region = slice(start - part.start, stop - part.start)
+                along.append((position, slice(start - edge, stop - edge), in_region))
             found = [
                 (number * count + position, (*inner, a), (*outer, b))
                 for number, inner, outer in found
@@ -205,15 +215,10 @@ class Tiling:
 
 def cut(region: Region, tile: Shape) -> Iterator[Region]:
     """The parts of `region` between the lines of a grid, in C order."""
-    axes = [
-        [
-            slice(max(edge, part.start), min(edge + step, part.stop))
-            for edge in range(part.start - part.start % step, part.stop, step)
-        ]
-        if part.stop > part.start
-        else []
-        for part, step in zip(region, tile, strict=True)
-    ]
+    axes = []
+    for part, step in zip(region, tile, strict=True):
+        edges = range(part.start - part.start % step, part.stop, step) if part.stop > part.start else ()
+        axes.append([slice(max(edge, part.start), min(edge + step, part.stop)) for edge in edges])
     return itertools.product(*axes)
 
 
@@ -261,10 +266,8 @@ def padded(shape: Shape, halo: Halo) -> Shape:
 
 def runs(values: Array) -> list[tuple[int, int]]:
     """The (start, stop) positions of each run of equal neighbours."""
-    if not len(values):
-        return []
     edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
-    return list(itertools.pairwise(edges))
+    return list(itertools.pairwise(edges)) if len(values) else []
 
 
 def stretches(numbers: Array) -> list[tuple[int, int]]:

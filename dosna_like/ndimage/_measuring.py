@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dosna_like._execute.folding import Folding, fold_along
 from dosna_like._execute.job import Job
-from dosna_like._graph.together import Together
+from dosna_like._execute.reductions import Folding, fold_along
+from dosna_like._graph.derived import Together
 from dosna_like._kernels import bits, measuring
 from dosna_like._plan.blocks import scan_blocks
 from dosna_like.base.grid import Array, Region, whole

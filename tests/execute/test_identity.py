@@ -265,3 +265,15 @@ def test_an_unknown_array_is_compared_in_full_once_and_again_when_it_changes(mon
     array.values += dn.mpi_rank()
     with pytest.raises(ValueError, match="different data on rank 0 and rank 1"):
         wrapped.sum()
+
+
+@pytest.mark.collective
+@several_ranks
+def test_a_numpy_array_beside_an_unknown_one_is_compared_in_full_at_every_call(monkeypatch):
+    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 4096)
+    plain = DATA.copy()
+    both = np.concatenate([dn.asdataset(plain), dn.asdataset(Counting(DATA))])
+    both.sum()
+    plain[0, 0] += dn.mpi_rank()
+    with pytest.raises(ValueError, match="different data on rank 0 and rank 1"):
+        both.sum()

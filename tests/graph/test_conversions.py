@@ -186,3 +186,16 @@ def test_a_nan_in_a_window_with_an_integer_result(disk):
     with warned("NaN has no value in int16"):
         found = ndimage.maximum_filter(dn.asdataset([1, np.nan, 3, 4]), "y", 3, dtype="i2", pool=disk)
     assert found[:].tolist() == [1, 3, 4, 4]
+
+
+def test_values_that_are_computed_into_memory_warn_of_losses_too(pool):
+    x = pool.create_dataset("x", data=np.full((4, 6), 300.0), chunks=2)
+    narrow = x.map(np.copy, dtype="u1")
+    with warned("such as 300.0 do not fit uint8"):
+        assert_same(dn.compute(narrow)[0], np.full((4, 6), 44, "u1"))
+    with warned("such as 300.0 do not fit uint8"):
+        assert narrow.median(axis=0).tolist() == [44] * 6
+    with warned("such as 300.0 do not fit uint8"):
+        assert dn.compute(narrow.lazy.max(), narrow.lazy.median()) == (44, 44)
+    with warned(None):
+        x.sum()

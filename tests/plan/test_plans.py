@@ -61,7 +61,7 @@ def test_ten_gaussians_in_a_row_are_one_pass_that_repeats_little(frames):
     for _ in range(10):
         x = ndimage.gaussian_filter(x, 2)
     (stage,) = stages.stages_to_store(x._slot.get(), x.chunks, True, False, Resources(2, 1, 4 * GIB, 0))
-    assert sum(count for node, count in stage.efforts().items() if type(node) is Separable) < 13 * x.size
+    assert sum(count for node, count in stage.efforts.items() if type(node) is Separable) < 13 * x.size
 
 
 def test_a_plan_shows_the_passes_of_lazy_reductions(frames):
@@ -169,7 +169,7 @@ def test_a_sweep_decodes_and_calls_as_often_as_its_plan_says(disk, scaled_down, 
     with counting_decodes() as decoded:
         y = marked.copy("y")
     assert_same(y[...], array)
-    planned = stage.efforts()[x._slot.get()] / x.size
+    planned = stage.efforts[x._slot.get()] / x.size
     assert planned < (1.01 if (dn.mpi_size(), memory) == (1, MIB) else 1.8)
     assert decoded[0] / x.total_chunks == pytest.approx(planned, rel=0.1)
     assert sum(from_all_ranks(sum(calls))) / x.size == pytest.approx(planned, rel=0.1)

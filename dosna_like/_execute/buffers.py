@@ -1,57 +1,49 @@
-"""The rings of a sweep, at work. They only spare work: what a ring lacks is computed when it is read."""
+"""Boxes of a step's values in a rank's memory: the rings of a sweep, and what a read by index holds.
 
+They only spare work: what a buffer lacks is computed when it is read.
+"""
+
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.derived import demands, evaluate, with_replacements
-from dosna_like._plan.stages import Stage
-from dosna_like._plan.sweeps import Ring
-from dosna_like.base.grid import (
-    Array,
-    Region,
-    bounding,
-    cells,
-    contains,
-    cut,
-    enclosing,
-    extent,
-    relative,
-    with_axis,
-)
+from dosna_like._indexing import read_region
+from dosna_like._plan.blocks import for_reading
+from dosna_like._plan.ordering import read_first
+from dosna_like._plan.sweeps import Ring, Sweep
+from dosna_like.base.grid import Array, Region, bounding, contains, enclosing, extent, relative, with_axis
 from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
 
-def with_rings(stage: Stage) -> Stage:
-    """The stage, with buffers in the top of its sweep. Call `prepare` before each read of that."""
-    if not (sweep := stage.sweep):
-        return stage
+def with_rings(sweep: Sweep) -> Source:
+    """Its graph, over buffers. Call `prepare` before each read of that."""
     made: dict[Source, Source] = {}
     for level, ring in enumerate(reversed(sweep.rings)):
-        (source,) = with_replacements([ring.source], made)
-        made[ring.name] = RingBuffer(ring._replace(source=source), level)
-    return stage._replace(sweep=sweep._replace(top=with_replacements([sweep.top], made)[0]))
+        made[ring.name] = _RingBuffer(with_replacements([ring.source], made)[0], ring, level)
+    return with_replacements([sweep.top], made)[0]
 
 
 def prepare(source: Source, region: Region, threads: int) -> None:
     """Move the rings that a region reads. One may move those under it, so the upper ones come first."""
-    found = [(x.node, x.boxes) for x in demands(source, region) if isinstance(x.node, RingBuffer) and x.boxes]
-    for ring, boxes in sorted(found, key=lambda each: -each[0].level):
-        ring.hold(bounding(boxes), threads)
+    found = {x.node: x.boxes for x in demands(source, region) if isinstance(x.node, _RingBuffer) and x.boxes}
+    for ring in sorted(found, key=lambda ring: -ring.level):
+        ring.hold(bounding(found[ring]), threads)
 
 
-class RingBuffer(Windowed):
+class _RingBuffer(Windowed):
     """The latest planes of a source. They lie in order, and slide to the front when the end is reached."""
 
-    def __init__(self, ring: Ring, level: int) -> None:
-        self.layout, self.level, self._ring = ring.name.layout, level, ring
+    def __init__(self, source: Source, ring: Ring, level: int) -> None:
+        self.layout, self.level, self._source, self._ring = source.layout, level, source, ring
         self.box = tuple(slice(0, 0) for _ in self.layout.shape)
         self.buffer = np.empty(extent(self.box), self.layout.dtype)
 
     def beyond(self, region: Region) -> Array:
-        return evaluate(self._ring.source, region)
+        return evaluate(self._source, region)
 
     def hold(self, box: Region, threads: int) -> None:
         """Only one thread calls this, and nothing reads meanwhile."""
@@ -63,12 +55,12 @@ class RingBuffer(Windowed):
         while (start := self.box[axis].stop) < wanted[axis].stop:
             stop = min(start + ring.step, wanted[axis].stop)
             self._make_room(min(first, start, stop - ring.depth), stop)
-            prepare(ring.source, fresh := _planes(self.box, axis, start, stop), threads)
+            prepare(self._source, fresh := _planes(self.box, axis, start, stop), threads)
             overlapped(self._fill, _pieces(fresh, ring.piece), threads)
             self.box = _planes(self.box, axis, self.box[axis].start, stop)
 
     def _fill(self, piece: Region) -> None:
-        evaluate(self._ring.source, piece, self.buffer[relative(piece, self.box)])
+        evaluate(self._source, piece, self.buffer[relative(piece, self.box)])
 
     def _make_room(self, first: int, stop: int) -> None:
         """For the planes up to `stop`. Those before `first` may go."""
@@ -86,11 +78,9 @@ class RingBuffer(Windowed):
     def _reserve(self, capacity: int) -> None:
         shape = extent(_planes(self.box, self._ring.axis, 0, capacity))
         if any(need > have for need, have in zip(shape, self.buffer.shape, strict=True)):
-            part = relative(self.box, self.box)
-            old = self.buffer[part] if cells(part) else None
-            self.buffer = np.empty(shape, self.layout.dtype)
-            if old is not None:
-                self.buffer[part] = old
+            old, self.buffer = self.buffer, np.empty(shape, self.layout.dtype)
+            if all(extent(part := relative(self.box, self.box))):
+                self.buffer[part] = old[part]
 
 
 def _planes(box: Region, axis: int, start: int, stop: int) -> Region:
@@ -99,7 +89,28 @@ def _planes(box: Region, axis: int, start: int, stop: int) -> Region:
 
 def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:
     """Counted from the corner of the box, which lies on the grain."""
-    parts = cut(relative(box, box), tuple(piece))
-    return [
-        tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, x, strict=True)) for x in parts
+    sides = zip(box, piece, strict=True)
+    axes = [
+        [slice(at, min(at + n, part.stop)) for at in range(part.start, part.stop, n)] for part, n in sides
     ]
+    return list(itertools.product(*axes))
+
+
+def ready_to_read(source: Source, region: Region, threads: int, memory: int) -> Source:
+    """A source of the same values, whose chunks in this region repeat little work."""
+    while found := read_first(source, region, memory // 4):
+        node, box = found
+        held = _Held(ready_to_read(for_reading(node), box, threads, memory), box, threads)
+        source = for_reading(with_replacements([source], {node: held})[0])
+        memory -= held.buffer.nbytes
+    return source
+
+
+class _Held(Windowed):
+    def __init__(self, source: Source, box: Region, threads: int) -> None:
+        self._source, self.layout, self.box = source, source.layout, box
+        self.buffer = np.empty(extent(box), source.layout.dtype)
+        read_region(source, box, self.buffer, threads)
+
+    def beyond(self, region: Region) -> Array:
+        return self._source.peek(region)
