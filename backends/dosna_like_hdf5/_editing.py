@@ -1,25 +1,35 @@
-"""Changes to the metadata of a published file: its superblock, its attributes, and its name."""
+"""Changing a published file under its locks: its attributes, its chunks and their index."""
 
 import contextlib
-import errno
 import fcntl
+import math
+import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import h5py
+import numpy as np
 
 from dosna_like import CorruptDataError, ReadOnlyError
+from dosna_like.base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
 from dosna_like.base.interrupts import deferred_interrupt
-from dosna_like.formats.hdf5 import create, redo
+from dosna_like.base.spans import as_bytes, write_box
+from dosna_like.formats.hdf5 import codecs, create, redo
+from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import is_locked
 from dosna_like.formats.hdf5.overlay import Overlay
-from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, Superblock
-from dosna_like.io import coherence, locks, sidecar
+from dosna_like.formats.hdf5.reader import IndexedChunks
+from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, UNDEFINED, Superblock
+from dosna_like.formats.hdf5.writer import as_chunks, write_plain
+from dosna_like.formats.raw import RawSource
+from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
 from dosna_like_hdf5._space import Space
 
-_CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+Chunks: TypeAlias = RawSource | IndexedChunks
+"""The readers of the layouts that we write."""
+_FEW_WRITES = 8  # Each write to a server waits for its disk, so more chunks than this are appended in one.
 
 
 class Edit:
@@ -124,67 +134,128 @@ def kept_from_hdf5(file: Descriptor) -> Iterator[bool]:
             fcntl.flock(file.fd, fcntl.LOCK_UN)
 
 
-@contextlib.contextmanager
-def _at_rest(path: str, sync: bool) -> Iterator[Descriptor | None]:
-    """Keep other jobs from a file, after completing the change that a killed writer left.
+def address_of(reader: Chunks, number: int) -> int | None:
+    if isinstance(reader, RawSource):
+        return reader.offset + number * reader.tile_nbytes
+    return reader.address(number)
 
-    Gives its sidecar; or None, where that cannot be made or locked, and so nobody writes in place.
-    """
-    with contextlib.ExitStack() as stack:
-        side = None
+
+def write_region(edit: Edit, reader: Chunks, region: Region, data: Array, mask: Mask) -> None:
+    """Uncompressed chunks are changed where they lie. Others are stored anew, and the index turns to them."""
+    if not reader.decodes:
+        if mask is not None:
+            data, mask = _merged(reader, region, region, data, mask), None
+        if write_in_place(reader, edit.file, region, data):
+            if edit.file.remote:
+                with edit.metadata_locked():
+                    coherence.count_change(edit.side)
+            return
+    assert isinstance(reader, IndexedChunks)
+    tiling, unfinished = reader.tiling, set()
+    if mask is not None or not tiling.aligned(region):
+        ends = {number: tuple(part.stop for part in inner) for number, inner, _ in tiling.pieces(region)}
+        unfinished = {number for number, end in ends.items() if end != extent(tiling[number])}
+        data = _merged(reader, enclosing(region, tiling.tile, tiling.shape), region, data, mask)
+    numbers = tiling.numbers(region)
+    stored = codecs.encode(reader.layout, numbers, as_chunks(reader.layout, data))
+    with edit.metadata_locked():
+        edit.begin()
+        update = IndexUpdate(edit, reader)
+        update.store(numbers, stored, unfinished)
+        update.commit()
+
+
+def write_in_place(reader: Chunks, file: Descriptor, region: Region, data: Array) -> bool:
+    """Into uncompressed chunks. False, with nothing written, if one has no place in the file yet."""
+    tiling = reader.tiling
+    if isinstance(reader, RawSource) and tiling.aligned(region):
+        write_plain(file, reader.offset, tiling.numbers(region), as_chunks(reader.layout, data))
+        return True
+    if data.shape == tiling.tile and data.flags.c_contiguous and (one := tiling.locate(region)):
+        if address := address_of(reader, one[0]):
+            file.write(address, as_bytes(data))
+        return bool(address)
+    pieces = tiling.pieces(region)
+    addresses = [address for number, _, _ in pieces if (address := address_of(reader, number))]
+    if len(addresses) < len(pieces):
+        return False
+    gap = MIB if file.remote else 16 * KIB  # Each remote write waits for the server's disk.
+    for address, (_, inner, outer) in zip(addresses, pieces, strict=True):
+        write_box(file.write, address, tiling.tile, inner, data[outer], file.read_into, gap)
+    return True
+
+
+def _merged(reader: Chunks, outer: Region, region: Region, data: Array, mask: Mask) -> Array:
+    """The stored values of `outer`, with the new ones on top."""
+    values = np.empty(extent(outer), data.dtype)
+    reader.read_into(outer, values)
+    copy_masked(at(values, relative(region, outer)), data, mask)
+    return values
+
+
+class IndexUpdate:
+    """New entries for the index, which readers see after `commit`. No compressed chunk is overwritten."""
+
+    def __init__(self, edit: Edit, chunks: IndexedChunks, moved: FixedArray | None = None) -> None:
+        """`moved` is a copy of the chunks' index, which is about to replace it."""
+        self._edit, self._chunks, self.index = edit, chunks, moved or chunks.index(edit.file.read)
+        self._space = Space.load(edit.file, edit.side)
+        self._entries: dict[int, Entry] = {}
+        self._replaced: list[Entry] = []
+
+    def old_entry(self, number: int) -> Entry | None:
+        file = self._edit.file
         try:
-            side = stack.enter_context(sidecar.all_locked(os.path.realpath(path)))
-        except OSError as error:
-            if not isinstance(error, locks.NoLocksError) and error.errno not in _CANNOT_CREATE:
-                raise
-        if side and redo.is_recorded(side):
-            with (
-                contextlib.suppress(FileNotFoundError, PermissionError),
-                coherence.open_current(path, os.O_RDWR, through=True) as file,
-                kept_from_hdf5(file),
-            ):
-                redo.replay(side, file, sync)
-        yield side
+            return self.index.lookup(file.read, number)
+        except IndexDamage as error:
+            position = tuple(map(int, np.unravel_index(number, (number + 1, *self._chunks.tiling.grid[1:]))))
+            raise CorruptDataError(f"cannot write chunk {position} of {file.path}: {error}") from None
 
+    def store(self, numbers: Array, stored: list[Any], unfinished: Container[int]) -> None:
+        """Writes have not yet reached the last cell of the chunks that are `unfinished`."""
+        file, end = self._edit.file, self._edit.end
+        olds = list(map(self.old_entry, numbers.tolist()))  # Damage shows before anything is written.
+        self._replaced += filter(None, olds)
+        reuse = not file.remote or len(stored) <= _FEW_WRITES
+        start, appended = end, []
+        for number, old, chunk in zip(numbers.tolist(), olds, stored, strict=True):
+            address, before, end = end, end, end + len(chunk)
+            if self._chunks.decodes:
+                address, end = self._space.take(len(chunk), old, number not in unfinished, before, reuse)
+            elif old:
+                address, end = old.address, before
+            self._entries[number] = Entry(address, len(chunk))
+            if address == before:
+                appended += [chunk, bytes(end - before - len(chunk))]
+                continue
+            file.write(address, chunk)
+            if end > before:
+                file.write(start, *appended)
+                file.resize(end)
+                start, appended = end, []
+        file.write(start, *appended)
+        self._edit.end = end
 
-@contextlib.contextmanager
-def renaming(path: str, sync: bool) -> Iterator[Descriptor | None]:
-    """Keep other jobs from a name while it is given to a new file, or taken away. Gives its sidecar.
+    def reserve(self, numbers: Sequence[int]) -> None:
+        """Give uncompressed chunks places at the end, with nothing written to them."""
+        edit, size = self._edit, self._chunks.layout.chunk_nbytes
+        # The page cache holds a file in larger pieces, and so works faster, when writes are aligned.
+        start = edit.end + -edit.end % max(mmap.PAGESIZE, math.gcd(size, 2 * MIB))
+        self._entries |= {number: Entry(start + n * size, size) for n, number in enumerate(numbers)}
+        edit.end = start + len(numbers) * size
+        edit.file.resize(edit.end)
+        if not edit.file.remote:
+            with contextlib.suppress(OSError, AttributeError):  # It only makes the writes faster.
+                os.posix_fallocate(edit.file.fd, start, edit.end - start)
 
-    A remote dataset has a sidecar from the start, since readers watch it. A local one gets it when needed.
-    """
-    with _at_rest(path, sync) as side:
-        if sync and side and side.size():  # A power cut must not bring back a record for another file.
-            side.sync()
-        done = False
-        try:
-            yield side
-            done = True
-        finally:
-            if side and (not coherence.exists(path) if side.remote else done or not side.size()):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(side.path)
+    def remove(self, numbers: Sequence[int]) -> None:
+        self._replaced += filter(None, map(self.old_entry, numbers))
+        self._entries |= dict.fromkeys(numbers, Entry(UNDEFINED, 0))
 
-
-def finish_killed_change(path: str, sync: bool) -> None:
-    """Also gives a remote dataset the sidecar that it lacks, if it was copied there."""
-    real_path = os.path.realpath(path)
-    with contextlib.suppress(OSError):
-        remote = coherence.is_remote(os.path.dirname(real_path))
-        with sidecar.create(real_path) if remote else Descriptor(coherence.sidecar_path(real_path)) as side:
-            if not redo.is_recorded(side):
-                return
-        with _at_rest(path, sync):
-            pass
-
-
-def remove_if_orphan(path: str) -> bool:
-    """A job that is about to publish a dataset holds the lock on its sidecar."""
-    folder = os.path.dirname(path)
-    with contextlib.suppress(FileNotFoundError), coherence.open_current(path, os.O_RDWR) as side:
-        if locks.acquire(side, 0, 0, wait=False) and side.is_at(path):
-            names = (os.path.join(folder, entry) for entry in coherence.listdir(folder))
-            if path not in map(coherence.sidecar_path, names):
-                os.unlink(path)
-                return True
-    return False
+    def commit(self, then: Iterable[tuple[int, bytes]] = ()) -> None:
+        """One redo record has the new end, the entries, and `then` further changes."""
+        edit, changes = self._edit, self.index.changes(self._edit.file.read, self._entries)
+        edit.commit([(0, edit.superblock.ending_at(edit.end)), *changes, *then])
+        if self._chunks.decodes:
+            self._space.free(self._replaced)
+            self._space.save(edit.file, edit.side)

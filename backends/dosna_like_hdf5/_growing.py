@@ -15,18 +15,17 @@ import numpy as np
 from dosna_like import CorruptDataError
 from dosna_like.base.copying import altered
 from dosna_like.base.grid import MIB, Array, Shape, Tiling, whole
-from dosna_like.formats.folder_store import check_in_place
 from dosna_like.formats.hdf5 import codecs, metadata, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.reader import IndexedChunks, filters_of, header_address
 from dosna_like.formats.hdf5.structure import DatasetHeader, Extent
 from dosna_like.formats.hdf5.writer import as_chunks
+from dosna_like.formats.shared_store import Access
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout
-from dosna_like_hdf5._chunks import IndexUpdate, write_in_place
-from dosna_like_hdf5._editing import Edit
-from dosna_like_hdf5._volume import Access, HDF5Volume
+from dosna_like_hdf5._editing import Edit, IndexUpdate, write_in_place
+from dosna_like_hdf5._volume import HDF5Volume
 
 
 def open_volume(path: str, access: Access, version: str | None = None, rows: int | None = None) -> HDF5Volume:
@@ -71,7 +70,7 @@ class GrowingVolume(HDF5Volume):
         """The list is shared with this volume at other lengths."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_volume, (self.file.path, Access(self._access.kind), self._version, self.layout.shape[0])
+        return open_volume, (self.file.path, self._access, self._version, self.layout.shape[0])
 
     def _current(self) -> _GrowingChunks:
         chunks, file = self._latest[0], self.file.open()
@@ -104,7 +103,7 @@ class GrowingVolume(HDF5Volume):
         return f"{super().stamp()}:{self.current_length()}"
 
     def append_rows(self, rows: Array) -> int:
-        check_in_place(self.file.path, self._access.unsafe)
+        self._access.check_in_place(self.file.path)
         with self._editing(None) as edit:
             chunks = self._begin(edit)
             old = chunks.layout.shape[0]
@@ -118,7 +117,7 @@ class GrowingVolume(HDF5Volume):
         """What a killed append or an earlier length has left beyond the last row must not show."""
 
         def resize() -> None:
-            check_in_place(self.file.path, self._access.unsafe)
+            self._access.check_in_place(self.file.path)
             with self._editing(None) as edit:
                 layout, chunks = self.layout, self._begin(edit)
                 self.check_resize(length)
@@ -131,7 +130,7 @@ class GrowingVolume(HDF5Volume):
                 if length < old:
                     _blank(edit, self._begin(edit), _count(layout, length), 0)
 
-        self._access.on_first_rank(resize)
+        self._access.ranks.first(resize)
 
     def _begin(self, edit: Edit) -> _GrowingChunks:
         edit.begin()

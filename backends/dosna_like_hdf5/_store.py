@@ -1,138 +1,214 @@
-"""Names, as files in the folders of pools."""
+"""Names, as files in the folders of pools, and the drafts that are given them."""
 
+import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from dosna_like import AlreadyExistsError, CorruptDataError
-from dosna_like.formats.folder_store import FolderStore, deletion_named
-from dosna_like.formats.hdf5 import metadata
-from dosna_like.formats.hdf5.create import VERSION_ATTR
-from dosna_like.io import coherence, workspace
+from dosna_like import CorruptDataError
+from dosna_like.formats.folder_store import FolderDraft, FolderStore, deletion_named
+from dosna_like.formats.hdf5 import metadata, redo
+from dosna_like.formats.hdf5.checksums import Checksums
+from dosna_like.formats.hdf5.create import VERSION_ATTR, Skeleton, create_skeleton
+from dosna_like.formats.hdf5.writer import ChunkWriter
+from dosna_like.formats.shared_store import Access
+from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_path
-from dosna_like.storage import Draft, Layout, Ranks, Volume
-from dosna_like_hdf5._draft import HDF5Draft
-from dosna_like_hdf5._editing import finish_killed_change, remove_if_orphan, renaming
+from dosna_like.io.workspace import Workspace, move_into_place, name_taken
+from dosna_like.storage import Layout, Volume
+from dosna_like_hdf5._editing import kept_from_hdf5
 from dosna_like_hdf5._growing import open_volume
-from dosna_like_hdf5._volume import Access
 
-SUFFIX = ".h5"
+_CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+
+
+class HDF5Draft(ChunkWriter, FolderDraft):
+    """It has a journal if it may be resumed."""
+
+    data_name, checksummed = "data.h5", True
+
+    def __init__(self, path: str, space: Workspace, access: Access, note: Any, layout: Layout | None) -> None:
+        FolderDraft.__init__(self, path, space, access, note, layout)
+        self.layout = layout or access.ranks.first(lambda: open_volume(self._data, Access()).layout)
+        skeleton = Skeleton(note["address"], Checksums(*note.get("checksums", ())))
+        journaled = note["plan"] is not None
+        super().__init__(self._data, self.layout, skeleton, access.ranks, access.durable, journaled)
+
+    @classmethod
+    def _create(cls, path: str, layout: Layout, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        return create_skeleton(path, layout, attrs, checked=cls.checksummed)._asdict()
+
+    def finish(self) -> Volume:  # type: ignore[override]
+        super().finish()
+        self._volume = open_volume(self._data, self._access)
+        return self._volume
+
+    def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
+        """Other hosts have flushed their parts to the server, and the rest is in this host's cache."""
+        if self._access.durable:
+            self.file.sync()
+        with _renaming(self._path, self._access.durable):
+            check()
+            self._drop_plan()  # The draft's own name may stay, and then leads to live data.
+            move_into_place(self._data, self._path, overwrite)
+        self._access.sync_names(os.path.dirname(self._path))
+
+    def _published(self) -> Volume:
+        self._volume.file.moved_to(self._path)
+        self._volume.file.open().follow_name()
+        return self._volume
+
+    def discard(self) -> None:
+        self.close()
+        if self.file.remote:  # NFS cannot remove what a rank on this host still has open.
+            self._group.share(None)
+        super().discard()
+
+    def suspend(self) -> None:
+        self.close()
+        super().suspend()
+
+
+class HDF5Scratch(HDF5Draft):
+    checksummed = False
 
 
 class HDF5Store(FolderStore):
     """Each dataset is one file."""
 
-    suffix = SUFFIX
+    suffix, draft_type, scratch_type = ".h5", HDF5Draft, HDF5Scratch
 
-    def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
-        super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._access = Access("stored" if readonly else "written", ranks, sync, self.unsafe, self.unflushed)
-
-    def _belongs(self, folder: str, entry: str) -> bool:
-        return _is_sidecar(entry) or bool(_is_ours(folder, entry))
-
-    def _path(self, pool: str, name: str) -> str:
-        return os.path.join(self._folder(pool), name + SUFFIX)
+    def _is_dataset(self, path: str) -> bool | None:
+        if os.path.basename(path).startswith(".") or not path.endswith(self.suffix):
+            return False
+        try:
+            with coherence.open_current(path, os.O_RDONLY | os.O_NONBLOCK) as file:
+                if not stat.S_ISREG(os.fstat(file.fd).st_mode):
+                    return False
+                if VERSION_ATTR.encode() in file.read(0, 4096):
+                    return True
+            with metadata.opened(File(path, "stored")) as (root, _):
+                return VERSION_ATTR in root.attrs
+        except (CorruptDataError, PermissionError):
+            return None
+        except OSError as error:
+            if error.errno not in (*coherence.GONE, errno.ENOTDIR, errno.ELOOP, errno.ENXIO):
+                raise
+            return False
 
     def names(self, pool: str) -> list[str]:
-        names = (entry.removesuffix(SUFFIX) for entry in self._entries(pool) if entry.endswith(SUFFIX))
+        names = (x.removesuffix(self.suffix) for x in self._entries(pool) if x.endswith(self.suffix))
         return [name for name in names if self.contains(pool, name)]
 
     def contains(self, pool: str, name: str) -> bool:
         coherence.renew_names_if_due(self._folder(pool))
         # A file too damaged to tell still counts, so that opening it says what is wrong.
-        return _is_ours(self._folder(pool), name + SUFFIX) is not False
+        return self._is_dataset(self._path(pool, name)) is not False
 
     def open(self, pool: str, name: str) -> Volume:
         self._use(pool)
         coherence.renew_names_if_due(self._folder(pool))
         if not self.readonly:
-            finish_killed_change(self._path(pool, name), self._access.durable)
+            _finish_killed_change(self._path(pool, name), self.access.durable)
         with deletion_named(pool, name):
-            return open_volume(self._path(pool, name), self._access)
-
-    def delete(self, pool: str, name: str) -> None:
-        self.delete_if(pool, name, lambda: None)
+            return open_volume(self._path(pool, name), self.access)
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def remove() -> None:
-            with deletion_named(pool, name), renaming(self._path(pool, name), self._access.durable):
+            with deletion_named(pool, name), _renaming(self._path(pool, name), self.access.durable):
                 check()
                 os.unlink(self._path(pool, name))
-            self.sync_names(self._folder(pool))
+            self.access.sync_names(self._folder(pool))
 
         self.ranks.first(remove)
 
-    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
-        self.ranks.first(lambda: self._rename(pool, old, new, overwrite))
-        coherence.renew_names(self._folder(pool))
-
-    def _rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
-        source, target = self._path(pool, old), self._path(pool, new)
-        if os.path.realpath(source) == os.path.realpath(target):
-            raise ValueError(f"{old!r} and {new!r} are links to one file, so neither can replace the other")
+    def _rename(self, source: str, target: str, overwrite: bool) -> None:
         first, second = sorted([source, target], key=os.path.realpath)  # Two renames cannot block each other.
-        durable = self._access.durable
-        with deletion_named(pool, old), renaming(first, durable) as one, renaming(second, durable) as other:
+        with _renaming(first, self.access.durable) as one, _renaming(second, self.access.durable) as other:
             if not overwrite and coherence.exists(target):
-                raise AlreadyExistsError(f"{target} already exists; pass overwrite=True to replace it")
+                raise name_taken(target)
             if one and other and one.remote:  # Other hosts may have cached it before its last change.
                 coherence.continue_count(*((one, other) if first == source else (other, one)))
-            if durable:  # Other jobs that have written to it will look for it under its old name.
+            if self.access.durable:  # Other jobs that have written to it will look for it under its old name.
                 sync_path(source)
             os.replace(source, target)
-        self.sync_names(self._folder(pool))
+        self.access.sync_names(os.path.dirname(target))
 
-    def stage(
-        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
-    ) -> Draft:
-        self._use(pool)
-        return HDF5Draft.begin(self._path(pool, name), layout, attrs, plan, self._access)
-
-    def scratch(self, pool: str, layout: Layout) -> Draft:
-        return HDF5Draft.scratch(self._folder(pool), layout, self.ranks)
-
-    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
-        return HDF5Draft.resume(self._path(pool, name), self.ranks, self._access)
-
-    def cleanup(self, pool: str) -> list[str]:
-        return self.ranks.first(lambda: self._cleanup(pool))
-
-    def _cleanup(self, pool: str) -> list[str]:
-        folder = self._folder(pool)
-        removed = workspace.sweep(folder)
-        paths = [os.path.join(folder, entry) for entry in self._entries(pool)]
+    def _tidy(self, pool: str) -> list[str]:
+        paths = [os.path.join(self._folder(pool), entry) for entry in self._entries(pool)]
         for path in paths:
-            if _is_ours(folder, os.path.basename(path)) is not False:
-                finish_killed_change(path, self._access.durable)
+            if self._is_dataset(path) is not False:
+                _finish_killed_change(path, self.access.durable)
         in_use = set(map(coherence.sidecar_path, paths))
-        orphans = [path for path in paths if _is_sidecar(os.path.basename(path)) and path not in in_use]
-        return removed + [path for path in orphans if remove_if_orphan(path)]
+        orphans = [path for path in paths if self._is_sidecar(os.path.basename(path)) and path not in in_use]
+        return list(filter(_remove_if_orphan, orphans))
 
 
-def _is_sidecar(entry: str) -> bool:
-    return entry.startswith(".") and entry.endswith(f"{SUFFIX}.lock")
+@contextlib.contextmanager
+def _at_rest(path: str, sync: bool) -> Iterator[Descriptor | None]:
+    """Keep other jobs from a file, after completing the change that a killed writer left.
+
+    Gives its sidecar; or None, where that cannot be made or locked, and so nobody writes in place.
+    """
+    with contextlib.ExitStack() as stack:
+        side = None
+        try:
+            side = stack.enter_context(sidecar.locked(os.path.realpath(path)))
+        except OSError as error:
+            if not isinstance(error, locks.NoLocksError) and error.errno not in _CANNOT_CREATE:
+                raise
+        if side and redo.is_recorded(side):
+            with (
+                contextlib.suppress(FileNotFoundError, PermissionError),
+                coherence.open_current(path, os.O_RDWR, through=True) as file,
+                kept_from_hdf5(file),
+            ):
+                redo.replay(side, file, sync)
+        yield side
 
 
-def _is_ours(folder: str, entry: str) -> bool | None:
-    """Whether an entry is a dataset of a store. None for an `.h5` file that cannot be read."""
-    path = os.path.join(folder, entry)
-    if entry.startswith(".") or not entry.endswith(SUFFIX):
-        return False
-    try:
-        with coherence.open_current(path, os.O_RDONLY | os.O_NONBLOCK) as file:
-            if not stat.S_ISREG(os.fstat(file.fd).st_mode):
-                return False
-            if VERSION_ATTR.encode() in file.read(0, 4096):
+@contextlib.contextmanager
+def _renaming(path: str, sync: bool) -> Iterator[Descriptor | None]:
+    """Keep other jobs from a name while it is given to a new file, or taken away. Gives its sidecar.
+
+    A remote dataset has a sidecar from the start, since readers watch it. A local one gets it when needed.
+    """
+    with _at_rest(path, sync) as side:
+        if sync and side and side.size():  # A power cut must not bring back a record for another file.
+            side.sync()
+        done = False
+        try:
+            yield side
+            done = True
+        finally:
+            if side and (not coherence.exists(path) if side.remote else done or not side.size()):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(side.path)
+
+
+def _finish_killed_change(path: str, sync: bool) -> None:
+    """Also gives a remote dataset the sidecar that it lacks, if it was copied there."""
+    real_path = os.path.realpath(path)
+    with contextlib.suppress(OSError):
+        remote = coherence.is_remote(os.path.dirname(real_path))
+        with sidecar.create(real_path) if remote else Descriptor(coherence.sidecar_path(real_path)) as side:
+            if not redo.is_recorded(side):
+                return
+        with _at_rest(path, sync):
+            pass
+
+
+def _remove_if_orphan(path: str) -> bool:
+    """A job that is about to publish a dataset holds the lock on its sidecar."""
+    folder = os.path.dirname(path)
+    with contextlib.suppress(FileNotFoundError), coherence.open_current(path, os.O_RDWR) as side:
+        if locks.acquire(side, 0, 0, wait=False) and side.is_at(path):
+            names = (os.path.join(folder, entry) for entry in coherence.listdir(folder))
+            if path not in map(coherence.sidecar_path, names):
+                os.unlink(path)
                 return True
-        with metadata.opened(File(path, "stored")) as (root, _):
-            return VERSION_ATTR in root.attrs
-    except (CorruptDataError, PermissionError):
-        return None
-    except OSError as error:
-        if error.errno not in (*coherence.GONE, errno.ENOTDIR, errno.ELOOP, errno.ENXIO):
-            raise
-        return False
+    return False

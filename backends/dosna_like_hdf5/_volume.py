@@ -2,21 +2,19 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
 
-from dosna_like import CorruptDataError, DatasetNotFoundError, ReadOnlyError
+from dosna_like import CorruptDataError, DatasetNotFoundError
 from dosna_like.base.compression import LEVELS
 from dosna_like.base.copying import altered
 from dosna_like.base.grid import Array, Mask, Region, Tiling, at, relative
-from dosna_like.formats.folder_store import check_in_place
 from dosna_like.formats.hdf5 import codecs, create, metadata
 from dosna_like.formats.hdf5.checksums import Checksums, checksum
 from dosna_like.formats.hdf5.fixed_array import IndexDamage
@@ -26,37 +24,26 @@ from dosna_like.formats.hdf5.source import HDF5Source
 from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE
 from dosna_like.formats.hdf5.writer import batches
 from dosna_like.formats.raw import RawSource
+from dosna_like.formats.shared_store import Access, SharedVolume, replaced
 from dosna_like.io import coherence, sidecar
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.io.files import File, Kind
-from dosna_like.io.syncing import Unflushed, sync_if_present
-from dosna_like.storage import Layout, Ranks, Source, Volume
-from dosna_like_hdf5._chunks import Chunks, address_of, write_region
-from dosna_like_hdf5._editing import Edit, check_length, kept_from_hdf5, restructured
+from dosna_like.io.files import File
+from dosna_like.io.syncing import sync_if_present
+from dosna_like.storage import Layout, Source
+from dosna_like_hdf5._editing import (
+    Chunks,
+    Edit,
+    address_of,
+    check_length,
+    kept_from_hdf5,
+    restructured,
+    write_region,
+)
 
 _C = TypeVar("_C", bound=Chunks)
 
 
-class Access(NamedTuple):
-    """How a cluster uses its datasets. The defaults are for a process that only reads one."""
-
-    kind: Kind = "stored"
-    ranks: Ranks | None = None
-    sync: bool | None = False
-    unsafe: str = ""
-    """Why the mount cannot make writes in place safe, if so."""
-    unflushed: Unflushed | None = None
-
-    @property
-    def durable(self) -> bool:
-        """Whether a power cut must damage nothing."""
-        return self.sync is not False
-
-    def on_first_rank(self, action: Callable[[], None]) -> None:
-        return self.ranks.first(action) if self.ranks else action()
-
-
-class HDF5Volume(HDF5Source, Volume):
+class HDF5Volume(HDF5Source, SharedVolume):
     """One version of a dataset. It stays readable when another job gives its name to a new one."""
 
     has_scales = False
@@ -65,11 +52,11 @@ class HDF5Volume(HDF5Source, Volume):
         self._access, self._version, self._head = access, version, b""
         self._writable: Source | None = None
         """The last result of `parse` whose structure was found to be ours."""
-        super().__init__(File(path, access.kind), "data")
+        super().__init__(File(path, "stored" if access.readonly else "written"), "data")
         self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HDF5Volume, (self.file.path, Access(self._access.kind), self._version)
+        return HDF5Volume, (self.file.path, self._access, self._version)
 
     def observe(self) -> object:
         """Other ranks change the data and the index all the time; only new metadata needs parsing."""
@@ -154,14 +141,8 @@ class HDF5Volume(HDF5Source, Volume):
                 )
         return True
 
-    def write_where(self, region: Region, data: Array, mask: Array) -> None:
-        self.write(region, data, mask)
-
-    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
-        self.write(region, data, list(names))
-
     def write(self, region: Region, data: Array, mask: Mask = None) -> None:
-        check_in_place(self.file.path, self._access.unsafe)
+        self._access.check_in_place(self.file.path)
         coherence.notice_clients(self._store)
         self._clear_checksums(numbers := self._tiling.numbers(region))
         parts = list(batches(self.layout, self._tiling, region))
@@ -189,7 +170,7 @@ class HDF5Volume(HDF5Source, Volume):
             if not self._checksums.any_of(self.file.open().read, numbers):
                 return
         except OSError as error:
-            self._raise_explained(error)
+            self._raise_explained(error, self.file.path)
         with self._editing(None) as edit:
             edit.begin()
             self._writer(edit.file)
@@ -200,7 +181,7 @@ class HDF5Volume(HDF5Source, Volume):
         """After a change that needs no order on the disk. A server has it there already."""
         if self._access.sync:
             file.sync()
-        elif self._access.durable and self._access.unflushed and not file.remote:
+        elif self._access.durable and not file.remote:
             self._access.unflushed.add(file.path, functools.partial(sync_if_present, file.path))
 
     @functools.cached_property
@@ -216,16 +197,15 @@ class HDF5Volume(HDF5Source, Volume):
             with self._editing(None) as edit:
                 edit.change_attrs(changes)
 
-        self._access.on_first_rank(update)
+        self._access.ranks.first(update)
 
     @contextlib.contextmanager
     def _editing(self, chunks: range | None) -> Iterator[Edit]:
         """With these chunks locked, or else all. The name stays meanwhile."""
         if not chunks:
             coherence.notice_clients(self._store)
-        path = self.file.real_path
         try:
-            with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path) as side:
+            with sidecar.locked(self.file.real_path, chunks) as side:
                 if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
                     self._check_named()
                 with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
@@ -237,14 +217,7 @@ class HDF5Volume(HDF5Source, Volume):
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {self.file.path}: {error}") from None
         except OSError as error:
-            self._raise_explained(error)
-
-    def _raise_explained(self, error: OSError) -> NoReturn:
-        if error.errno in coherence.GONE:  # An NFS server frees a file that another host has replaced.
-            self.check_current()
-        if error.errno in (errno.EACCES, errno.EPERM):
-            raise ReadOnlyError(f"cannot write {self.file.path}: {error.strerror}") from None
-        raise error
+            self._raise_explained(error, self.file.path)
 
     def _opened(self, flags: int) -> Descriptor:
         """The file that has the name now, if it is this version."""
@@ -254,10 +227,7 @@ class HDF5Volume(HDF5Source, Volume):
         except FileNotFoundError:
             raise DatasetNotFoundError(f"{path} has been deleted, so it cannot be written") from None
         if not self.file.is_same(file):
-            raise ReadOnlyError(
-                f"another job has replaced {path}, and this handle shows the old version; "
-                "take a new handle from the pool to write"
-            )
+            raise replaced(path)
         return file
 
     def _writer(self, file: Descriptor) -> Chunks:

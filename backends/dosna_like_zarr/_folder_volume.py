@@ -1,7 +1,6 @@
 """A dataset in a folder. Writers hold the locks of its sidecar, and replace each file in one step."""
 
 import contextlib
-import errno
 import os
 import shutil
 import threading
@@ -10,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like.base.errors import DatasetNotFoundError, ReadOnlyError
+from dosna_like.base.errors import DatasetNotFoundError
 from dosna_like.base.grid import Array, Tiling, whole
 from dosna_like.base.threads import overlapped
-from dosna_like.formats.folder_store import FolderStore, check_in_place
+from dosna_like.formats.shared_store import Access, replaced
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.io import coherence, sidecar
 from dosna_like.io.blobs import FolderBlobs
@@ -24,11 +23,9 @@ from dosna_like_zarr._zarr_volume import Edit, ZarrVolume
 class FolderVolume(ZarrVolume):
     blobs: FolderBlobs
 
-    def __init__(self, path: str, store: FolderStore) -> None:
-        writers = 1 if store.sync is False else IN_FLIGHT
-        super().__init__(FolderBlobs(path, not store.readonly), store, store.unflushed, writers)
+    def __init__(self, path: str, access: Access) -> None:
+        super().__init__(FolderBlobs(path, not access.readonly), access, IN_FLIGHT if access.durable else 1)
         self._path, self._real_path = path, os.path.realpath(path)
-        self._sync, self._unsafe = store.sync, store.unsafe
         self._unsynced: set[str] = set()
         """The folders whose names have changed."""
         self._syncing = threading.Lock()
@@ -45,24 +42,19 @@ class FolderVolume(ZarrVolume):
         try:
             self.metadata()
         except FileNotFoundError:
-            raise self._replaced() from None
+            raise replaced(self._path) from None
 
     @contextlib.contextmanager
     def _changing(self, chunks: range | None = None) -> Iterator[None]:
-        check_in_place(self._path, self._unsafe)
-        path = self._real_path
+        self._access.check_in_place(self._path)
         try:
-            with sidecar.chunks_locked(path, chunks) if chunks else sidecar.all_locked(path):
+            with sidecar.locked(self._real_path, chunks):
                 self.check_current()
                 if chunks:
                     self.check()
                 yield
         except OSError as error:
-            if error.errno in coherence.GONE:
-                self.check_current()
-            if error.errno not in (errno.EACCES, errno.EPERM):
-                raise
-            raise ReadOnlyError(f"cannot write {self._path}: {error.strerror}") from None
+            self._raise_explained(error, self._path)
         finally:
             coherence.new_write()
 
@@ -70,8 +62,8 @@ class FolderVolume(ZarrVolume):
         """The description may speak only of chunks whose names are on the disk."""
         if key == DOCUMENT:
             self._sync_names()
-        self.blobs.replace(key, data, self._sync is not False)
-        while key and self._sync is not False:
+        self.blobs.replace(key, data, self._access.durable)
+        while key and self._access.durable:
             self._unsynced.add(os.path.join(self._path, key := os.path.dirname(key)))
 
     def _sync_names(self) -> None:
@@ -81,7 +73,7 @@ class FolderVolume(ZarrVolume):
             overlapped(sync_if_present, folders, IN_FLIGHT)
 
     def _flush_later(self) -> None:
-        if self._sync:
+        if self._access.sync:
             self._sync_names()
         super()._flush_later()
 
@@ -107,7 +99,7 @@ class FolderVolume(ZarrVolume):
         return first
 
     def resize_rows(self, length: int) -> None:
-        self._ranks.first(lambda: self._resize(length))
+        self._access.ranks.first(lambda: self._resize(length))
 
     def _resize(self, length: int) -> None:
         with self._changing():
@@ -142,4 +134,4 @@ class FolderVolume(ZarrVolume):
         for name in coherence.listdir(top) if coherence.exists(top) else ():
             if name.isdecimal() and int(name) * step >= row:
                 (shutil.rmtree if len(layout.shape) > 1 else os.unlink)(os.path.join(top, name))
-                self._unsynced.update([top] * (self._sync is not False))
+                self._unsynced.update([top] if self._access.durable else [])

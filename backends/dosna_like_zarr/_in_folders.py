@@ -1,187 +1,49 @@
-"""A store in a folder: `store/pool/name` is a plain Zarr array."""
+"""A store in a folder: `store/pool/name` is a plain Zarr array.
+
+Few file systems can give a folder a name that another has in one step. So the old folder first moves to a
+hidden name, under the dataset's locks. For as long as the name itself is missing, that folder is the
+dataset: readers open it there, and the next writer moves it back.
+"""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like.formats import folder_store
-from dosna_like.formats.folder_store import ZARR_MARK, FolderStore, deletion_named
+from dosna_like.base.errors import AlreadyExistsError, CorruptDataError
+from dosna_like.formats.folder_store import ZARR_MARK, FolderDraft, FolderStore, deletion_named
+from dosna_like.formats.shared_store import Access, deleted
 from dosna_like.formats.zarr.documents import DOCUMENT
-from dosna_like.formats.zarr.stored import Metadata
-from dosna_like.io import coherence, workspace
+from dosna_like.formats.zarr.stored import Metadata, is_stored
+from dosna_like.io import coherence, locks, sidecar, workspace
 from dosna_like.io.blobs import PART, FolderBlobs
 from dosna_like.io.syncing import sync_tree
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Draft, Layout, Volume
-from dosna_like_hdf5 import HDF5Store
-from dosna_like_zarr import _naming as naming
+from dosna_like.storage import Layout, Source, Volume
+from dosna_like_hdf5 import HDF5Scratch
 from dosna_like_zarr._folder_volume import FolderVolume
 from dosna_like_zarr._zarr_volume import ZarrDraft
 
-_DATA = "data"
-_LONGEST_NAME = 240  # Bytes. The sidecar of a longer one does not show the name.
+_LOCK, _ASIDE = ".lock", ".old"
 
 
-class ZarrFolderStore(FolderStore):
-    def _path(self, pool: str, name: str) -> str:
-        return os.path.join(self._folder(pool), name)
+class _Draft(ZarrDraft, FolderDraft):
+    data_name = "data"
 
-    def _new_path(self, pool: str, name: str) -> str:
-        if len(os.fsencode(name)) > _LONGEST_NAME:
-            raise ValueError(f"the name {name[:20]!r}... is too long: the limit is {_LONGEST_NAME} bytes")
-        return self._path(pool, name)
-
-    def _belongs(self, folder: str, entry: str) -> bool:
-        return _is_sidecar(entry) or naming.is_dataset(os.path.join(folder, entry))
-
-    def _remove(self, path: str, space: Workspace) -> None:
-        naming.remove_array(path)
-
-    def create_pool(self, pool: str) -> None:
-        """The mark tells a cluster that names no backend, even while there is no dataset."""
-        super().create_pool(pool)
-        with contextlib.suppress(PermissionError):
-            self.ranks.first(lambda: FolderBlobs(self._root).put(ZARR_MARK, b""))
-
-    def _candidates(self, pool: str) -> dict[str, bool]:
-        """Names, and whether each is listed. One is not while its dataset is replaced, but its sidecar is."""
-        entries = [entry for entry in self._entries(pool) if not workspace.workspace_of(entry)]
-        locked = {entry[1:].removesuffix(naming.LOCK) for entry in entries if _is_sidecar(entry)}
-        listed = {entry for entry in entries if entry[0] != "."}
-        return {name: name in listed for name in listed | locked if name and name[0] != "."}
-
-    def names(self, pool: str) -> list[str]:
-        found = self._candidates(pool).items()
-        return [name for name, listed in found if naming.located(self._path(pool, name), listed)]
-
-    def contains(self, pool: str, name: str) -> bool:
-        coherence.renew_names_if_due(self._folder(pool))
-        return len(os.fsencode(name)) <= _LONGEST_NAME and naming.located(self._path(pool, name)) is not None
-
-    def open(self, pool: str, name: str) -> Volume:
-        self._use(pool)
-        coherence.renew_names_if_due(self._folder(pool))
-        path = self._path(pool, name)
-        while found := naming.located(path):
-            if found != path and not self.readonly:
-                with naming.renaming(path):  # It completes what a killed job has left.
-                    continue
-            with contextlib.suppress(FileNotFoundError):  # Another job is replacing it this instant.
-                return FolderVolume(found, self)
-        raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted")
-
-    def delete(self, pool: str, name: str) -> None:
-        self.delete_if(pool, name, lambda: None)
-
-    def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
-        def remove() -> None:
-            with deletion_named(pool, name), naming.renaming(self._path(pool, name)) as take_away:
-                check()
-                take_away(self._path(pool, name))
-                self.sync_names(self._folder(pool))
-
-        self.ranks.first(remove)
-        coherence.renew_names(self._folder(pool))
-
-    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
-        source, target = self._path(pool, old), self._new_path(pool, new)
-
-        def rename() -> None:
-            if os.path.realpath(source) == os.path.realpath(target):
-                raise ValueError(
-                    f"{old!r} and {new!r} are links to one array, so neither can replace the other"
-                )
-            with deletion_named(pool, old), naming.renaming(source, target):
-                naming.move(source, target, overwrite)
-                self.sync_names(self._folder(pool))
-
-        self.ranks.first(rename)
-        coherence.renew_names(self._folder(pool))
-
-    def stage(
-        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
-    ) -> Draft:
-        path, text = self._new_path(pool, name), Metadata.new(layout, attrs)
-
-        def prepare() -> None:
-            assert space
-            FolderBlobs(space.path).put(f"{_DATA}/{DOCUMENT}", text)
-            if plan is not None:
-                folder_store.write_plan(space, {"plan": plan}, self.sync is not False)
-
-        self._use(pool)
-        resumable = plan is not None
-        space = Workspace.shared(self.ranks, lambda: folder_store.fresh_space(path, resumable=resumable))
-        assert space
-        try:
-            with self.ranks.together():
-                self.ranks.first(prepare)
-                return _FolderDraft(self, path, space)
-        except BaseException:
-            space.leave()
-            raise
-
-    @functools.cached_property
-    def _as_hdf5(self) -> HDF5Store:
-        return HDF5Store(self._root, self.ranks, readonly=False, sync=False)
-
-    def scratch(self, pool: str, layout: Layout) -> Draft:
-        """It is read back in other blocks, and HDF5 gives a part of a chunk without reading the whole."""
-        return self._as_hdf5.scratch(pool, layout)
-
-    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
-        path = self._path(pool, name)
-        space = Workspace.shared(self.ranks, lambda: folder_store.left_space(path, _DATA))
-        if space is None:
-            return None
-        try:
-            with self.ranks.together():
-                plan = self.ranks.first(lambda: folder_store.read_plan(space)["plan"])
-                return _FolderDraft(self, path, space), plan
-        except BaseException:
-            space.release()
-            raise
-
-    def cleanup(self, pool: str) -> list[str]:
-        return self.ranks.first(lambda: self._cleanup(pool))
-
-    def _cleanup(self, pool: str) -> list[str]:
-        removed = workspace.sweep(self._folder(pool))
-        for name, listed in sorted(self._candidates(pool).items()):
-            if not listed or naming.located(self._path(pool, name)):
-                removed += _tidied(self._path(pool, name))
-        return removed
-
-
-def _tidied(path: str) -> list[str]:
-    """Remove what killed writers left of one dataset, and name it. Taking its locks does most of that."""
-    hidden = list(filter(coherence.exists, (naming.aside_path(path), coherence.sidecar_path(path))))
-    with naming.renaming(path):
-        entries = coherence.listdir(path) if coherence.exists(path) else []
-        parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
-        for part in parts:
-            os.unlink(part)
-    return [each for each in hidden if not coherence.exists(each)] + parts
-
-
-def _is_sidecar(entry: str) -> bool:
-    return entry.startswith(".") and entry.endswith(naming.LOCK)
-
-
-class _FolderDraft(ZarrDraft):
-    """Rank 0 owns the workspace; every rank holds it against `cleanup`."""
-
-    def __init__(self, store: ZarrFolderStore, path: str, space: Workspace) -> None:
+    def __init__(self, path: str, space: Workspace, access: Access, note: Any, layout: Layout | None) -> None:
+        FolderDraft.__init__(self, path, space, access, note, layout)
         coherence.renew_names(space.path)
-        self._store, self._path, self._space, self._durable = store, path, space, store.sync is not False
-        self._blobs = FolderBlobs(space.file(_DATA), write_behind=self._durable)
-        super().__init__(self._blobs, store.ranks)
+        self._blobs = FolderBlobs(self._data, write_behind=access.durable)
+        super().__init__(self._blobs, access.ranks)
+
+    @classmethod
+    def _create(cls, path: str, layout: Layout, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        FolderBlobs(os.path.dirname(path)).put(f"{cls.data_name}/{DOCUMENT}", Metadata.new(layout, attrs))
+        return {}
 
     def _describe(self, text: bytes) -> None:
-        self._blobs.replace(DOCUMENT, text, self._durable)
+        self._blobs.replace(DOCUMENT, text, self._access.durable)
 
     def _intact(self, numbers: list[int]) -> list[int]:
         """A kill or a power cut may have left a file short, so each is read."""
@@ -194,29 +56,176 @@ class _FolderDraft(ZarrDraft):
         shares = self._ranks.share(list(filter(is_whole, numbers[self._ranks.rank :: self._ranks.size])))
         return [number for share in shares for number in share]
 
-    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
-        volume = FolderVolume(self._space.file(_DATA), self._store)  # Its name may soon go to another job's.
-        self._ranks.share(None)
-        self._ranks.first(lambda: self._move(overwrite, check or (lambda: None)))
-        coherence.renew_names(os.path.dirname(self._path))
-        self.discard()
-        return volume.moved_to(self._path)
+    def finish(self) -> Source:
+        source = super().finish()
+        self._volume = FolderVolume(self._data, self._access)
+        return source
 
     def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
-        data = self._space.file(_DATA)
-        if self._durable and not self._blobs.remote:  # A client has synced each file.
-            sync_tree(data)
-        with folder_store.pool_named(self._path), naming.renaming(self._path):
+        if self._access.durable and not self._blobs.remote:  # A client has synced each file.
+            sync_tree(self._data)
+        with _renaming(self._path):
             check()
             self._space.check_held()
-            naming.move(data, self._path, overwrite)
-            self._store.sync_names(os.path.dirname(self._path))  # Only then may the old folder go.
-        folder_store.remove_superseded(self._path, self._space)
+            _move_folder(self._data, self._path, overwrite)
+            self._access.sync_names(os.path.dirname(self._path))  # Only then may the old folder go.
 
-    def discard(self) -> None:
-        self._space.leave()
-        self._ranks.share(None)
+    def _published(self) -> Volume:
+        return self._volume.moved_to(self._path)
 
-    def suspend(self) -> None:
-        self._space.release()
-        self._ranks.share(None)
+
+class ZarrFolderStore(FolderStore):
+    longest_name = 240  # The sidecar of a longer one does not show the name.
+    # Scratch is read back in other blocks, and HDF5 gives a part of a chunk without reading the whole.
+    draft_type, scratch_type = _Draft, HDF5Scratch
+
+    def _is_dataset(self, path: str) -> bool:
+        return _is_array(path)
+
+    def _remove(self, path: str, space: Workspace) -> None:
+        _remove_array(path)
+
+    def create_pool(self, pool: str) -> None:
+        """The mark tells a cluster that names no backend, even while there is no dataset."""
+        super().create_pool(pool)
+        with contextlib.suppress(PermissionError):
+            self.ranks.first(lambda: FolderBlobs(self._root).put(ZARR_MARK, b""))
+
+    def _candidates(self, pool: str) -> dict[str, bool]:
+        """Names, and whether each is listed. One is not while its dataset is replaced, but its sidecar is."""
+        entries = [entry for entry in self._entries(pool) if not workspace.workspace_of(entry)]
+        locked = {entry[1:].removesuffix(_LOCK) for entry in entries if self._is_sidecar(entry)}
+        listed = {entry for entry in entries if entry[0] != "."}
+        return {name: name in listed for name in listed | locked if name and name[0] != "."}
+
+    def names(self, pool: str) -> list[str]:
+        found = self._candidates(pool).items()
+        return [name for name, listed in found if _located(self._path(pool, name), listed)]
+
+    def contains(self, pool: str, name: str) -> bool:
+        coherence.renew_names_if_due(self._folder(pool))
+        return len(os.fsencode(name)) <= self.longest_name and bool(_located(self._path(pool, name)))
+
+    def open(self, pool: str, name: str) -> Volume:
+        self._use(pool)
+        coherence.renew_names_if_due(self._folder(pool))
+        path = self._path(pool, name)
+        while found := _located(path):
+            if found != path and not self.readonly:
+                with _renaming(path):  # It completes what a killed job has left.
+                    continue
+            with contextlib.suppress(FileNotFoundError):  # Another job is replacing it this instant.
+                return FolderVolume(found, self.access)
+        raise deleted(pool, name)
+
+    def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
+        def remove() -> None:
+            with deletion_named(pool, name), _renaming(self._path(pool, name)) as take_away:
+                check()
+                take_away(self._path(pool, name))
+                self.access.sync_names(self._folder(pool))
+
+        self.ranks.first(remove)
+        coherence.renew_names(self._folder(pool))
+
+    def _rename(self, source: str, target: str, overwrite: bool) -> None:
+        with _renaming(source, target):
+            _move_folder(source, target, overwrite)
+            self.access.sync_names(os.path.dirname(target))
+
+    def _tidy(self, pool: str) -> list[str]:
+        found = ((self._path(pool, name), listed) for name, listed in sorted(self._candidates(pool).items()))
+        return [gone for path, listed in found if not listed or _located(path) for gone in _tidied(path)]
+
+
+def _tidied(path: str) -> list[str]:
+    """Remove what killed writers left of one dataset, and name it. Taking its locks does most of that."""
+    hidden = list(filter(coherence.exists, (_aside_path(path), coherence.sidecar_path(path))))
+    with _renaming(path):
+        entries = coherence.listdir(path) if coherence.exists(path) else []
+        parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
+        for part in parts:
+            os.unlink(part)
+    return [each for each in hidden if not coherence.exists(each)] + parts
+
+
+def _aside_path(path: str) -> str:
+    return coherence.sidecar_path(path).removesuffix(_LOCK) + _ASIDE
+
+
+def _is_array(path: str) -> bool:
+    try:
+        return is_stored(FolderBlobs(path).get(DOCUMENT))
+    except (PermissionError, IsADirectoryError):
+        return False
+
+
+def _located(path: str, listed: bool = True) -> str | None:
+    """The folder of the dataset that has this name. A client may still find one that is not `listed`."""
+    if listed and _is_array(path):
+        return path
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError):
+            side = stack.enter_context(coherence.open_current(coherence.sidecar_path(path)))
+            stack.enter_context(locks.locked(side, 0, shared=True))
+        found = path if coherence.exists(path) else _aside_path(path)
+        return found if coherence.exists(found) and _is_array(found) else None
+
+
+@contextlib.contextmanager
+def _renaming(*paths: str) -> Iterator[Callable[[str], None]]:
+    """Keep other jobs from some names. Gives a function that takes a folder away.
+
+    The folders are emptied after the locks are released.
+    """
+    taken: list[Workspace] = []
+
+    def take_away(path: str) -> None:
+        taken.append(space := Workspace.create(os.path.dirname(path)))
+        os.rename(path, space.file("old"))
+
+    try:
+        with contextlib.ExitStack() as stack:
+            for path in sorted(paths):  # Two renames cannot block each other.
+                with contextlib.suppress(locks.NoLocksError):  # Then nobody writes in place.
+                    stack.enter_context(sidecar.locked(path))
+                    stack.callback(_remove_unused_sidecar, path)
+                stack.callback(_settle, path, take_away)
+                _settle(path, take_away)
+            yield take_away
+    finally:
+        for space in taken:
+            _remove_array(space.file("old"))
+            space.remove()
+
+
+def _settle(path: str, take_away: Callable[[str], None]) -> None:
+    if coherence.exists(aside := _aside_path(path)):
+        if coherence.exists(path):
+            take_away(aside)
+        else:
+            os.rename(aside, path)
+
+
+def _remove_unused_sidecar(path: str) -> None:
+    if not coherence.exists(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(coherence.sidecar_path(path))
+
+
+def _move_folder(source: str, path: str, overwrite: bool) -> None:
+    """Within `_renaming`."""
+    if coherence.exists(path):
+        if not _is_array(path):
+            raise AlreadyExistsError(f"{path} is not a dataset of this store, so it is not replaced")
+        if not overwrite:
+            raise workspace.name_taken(path)
+        os.rename(path, _aside_path(path))
+    os.rename(source, path)
+
+
+def _remove_array(path: str) -> None:
+    """The description goes first, so that no reader takes a chunk that has gone for the fill value."""
+    with contextlib.suppress(OSError):
+        os.unlink(path if os.path.islink(path) or os.path.isfile(path) else os.path.join(path, DOCUMENT))
+    shutil.rmtree(path, ignore_errors=True)

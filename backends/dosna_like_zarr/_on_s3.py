@@ -1,37 +1,105 @@
 """A store on S3. Rank 0 makes each change to a pool's catalog, and holds the lease of each draft."""
 
 import contextlib
+import copy
 import errno
 import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from dosna_like.base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
 from dosna_like.base.threads import in_order
-from dosna_like.formats.zarr.catalog import Listing
+from dosna_like.formats.shared_store import Access, SharedStore, deleted, replaced
+from dosna_like.formats.zarr.catalog import Catalog, Listing, is_catalog, is_version
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata
 from dosna_like.io import coherence
 from dosna_like.io.s3.client import pause
-from dosna_like.io.s3.leases import LEASE, Lease
-from dosna_like.io.s3.objects import S3Blobs, Server
+from dosna_like.io.s3.leases import LEASE, Lease, is_alive
+from dosna_like.io.s3.objects import TRIAL, S3Blobs, Server
 from dosna_like.io.syncing import Unflushed
-from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
-from dosna_like_zarr._s3_catalog import PoolCatalog
+from dosna_like.io.workspace import name_taken
+from dosna_like.storage import Draft, Layout, Ranks, Volume
 from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrVolume
 
+_T = TypeVar("_T")
+_KEPT_CHANGES = 256
 _Enter: TypeAlias = Callable[[Listing, str], None]
 """Lists a draft under an owner."""
 
 
-class S3Store(Store):
-    whole_chunks, keeps_scratch = True, False
+class PoolCatalog(Catalog):
+    """It can be changed, and removes what it no longer lists."""
+
+    def change(self, edit: Callable[[Listing], _T], *, must_exist: bool = True) -> _T:
+        """Apply `edit` to the present listing, once, whatever other jobs do meanwhile.
+
+        The versions and drafts that it takes out of the listing are then removed.
+        """
+        token = uuid.uuid4().hex[:12]
+        for attempt in itertools.count():
+            blob, found = self.load()
+            if not found.exists and (not is_catalog(blob) if blob else self._holds_version_2()):
+                raise FileExistsError(f"{self.blobs.url} holds another program's Zarr data")
+            if token in found.changes:
+                break
+            result = edit(listing := copy.deepcopy(self.of_a_pool(found) if must_exist else found))
+            dropped = found.prefixes() - listing.prefixes()
+            listing.seals = {prefix: mark for prefix, mark in listing.seals.items() if prefix not in dropped}
+            if listing == found:
+                break
+            listing.changes = [*listing.changes, token][-_KEPT_CHANGES:]
+            if self.blobs.swap(DOCUMENT, blob, listing.as_text()):
+                break
+            pause(min(attempt, 6))
+        with contextlib.suppress(OSError):  # The change stands, and `cleanup` removes the rest.
+            self._remove(sorted(dropped))
+        return result
+
+    def _holds_version_2(self) -> bool:
+        return any(in_order(self.blobs.get, (".zarray", ".zgroup"), 2))
+
+    def _remove(self, prefixes: list[str]) -> None:
+        """A description goes first, so that no reader takes a chunk that has gone for the fill value."""
+        for prefix in prefixes:
+            self.blobs.at(prefix).clear(first=DOCUMENT)
+
+    def give_name(self, listing: Listing, name: str, prefix: str, overwrite: bool) -> None:
+        if listing.datasets.pop(name, None) and not overwrite:
+            raise name_taken(f"{self.blobs.url}/{name}")
+        listing.datasets[name] = prefix
+
+    def abandon_dead(self, prefixes: list[str]) -> list[str]:
+        """Remove those of some drafts that no live job holds. One that is resumed has a new owner."""
+        drafts = self.read().drafts if prefixes else {}
+        dead = {each: drafts.get(each) for each in prefixes if not is_alive(self.blobs.at(each))}
+
+        def abandon(listing: Listing) -> list[str]:
+            found = [each for each, draft in dead.items() if listing.drafts.get(each) == draft]
+            listing.drafts = {each: draft for each, draft in listing.drafts.items() if each not in found}
+            return [each for each in found if each not in listing.datasets.values()]
+
+        self._remove(removed := self.change(abandon) if dead else [])
+        return removed
+
+    def cleanup(self) -> list[str]:
+        """A prefix that the catalog lacks was left by a kill, or by a write that came too late."""
+        entries, listing = self.blobs.entries(), self.read()
+        strays = {entry[:-1] for entry in entries if is_version(entry[:-1])} - listing.prefixes()
+        removed = self.abandon_dead([*listing.drafts, *strays])
+        trials = [entry for entry in entries if entry.startswith(TRIAL) and not is_alive(self.blobs, entry)]
+        self.blobs.delete(*trials)
+        return [f"{self.blobs.url}/{prefix}" for prefix in sorted(removed + trials)]
+
+
+class S3Store(SharedStore):
+    keeps_scratch = False
 
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None, server: Server) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
-        self._root, self.unflushed = S3Blobs(name, server), Unflushed()
+        self._root, self.access = S3Blobs(name, server), Access(readonly, ranks, sync, Unflushed())
         self._catalogs: dict[str, PoolCatalog] = {}
         if not ranks.first(self._root.entries) and readonly:
             raise FileNotFoundError(f"there is no store at {self._root.url}")
@@ -39,9 +107,6 @@ class S3Store(Store):
     def _catalog(self, pool: str) -> PoolCatalog:
         """The command line calls the store's own prefix "."."""
         return self._catalogs.setdefault(pool, PoolCatalog(self._root.at("" if pool == "." else pool)))
-
-    def flush(self) -> None:
-        self.unflushed.flush()
 
     def pools(self) -> list[str]:
         names = [entry[:-1] for entry in self._root.entries() if entry[-1] == "/" and entry[0] != "."]
@@ -75,19 +140,16 @@ class S3Store(Store):
         catalog = self._catalog(pool)
         while prefix := catalog.read().datasets.get(name):
             try:
-                return _S3Volume(self, catalog, name, prefix)
+                return _S3Volume(self.access, catalog, name, prefix)
             except FileNotFoundError:  # Another job may have replaced it since.
                 if catalog.read().datasets.get(name) == prefix:
                     raise
-        raise _deleted(pool, name)
-
-    def delete(self, pool: str, name: str) -> None:
-        self.delete_if(pool, name, lambda: None)
+        raise deleted(pool, name)
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def delete(listing: Listing) -> None:
             if not listing.datasets.pop(name, None):
-                raise _deleted(pool, name)
+                raise deleted(pool, name)
             check()
 
         self.ranks.first(lambda: self._catalog(pool).change(delete))
@@ -95,7 +157,7 @@ class S3Store(Store):
     def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
         def rename(listing: Listing) -> None:
             if old not in listing.datasets:
-                raise _deleted(pool, old)
+                raise deleted(pool, old)
             self._catalog(pool).give_name(listing, new, listing.datasets.pop(old), overwrite)
 
         self.ranks.first(lambda: self._catalog(pool).change(rename))
@@ -116,7 +178,7 @@ class S3Store(Store):
 
         catalog, text = self._catalog(pool), Metadata.new(layout, attrs)
         prefix = self.ranks.first(new_prefix)
-        return _S3Draft(self, catalog, name, prefix, add, text)
+        return _S3Draft(self.access, catalog, name, prefix, add, text)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         def find() -> list[tuple[str, str]]:
@@ -133,14 +195,10 @@ class S3Store(Store):
         if not (found := self.ranks.first(find)):
             return None
         prefix, plan = found[0]
-        return _S3Draft(self, catalog, name, prefix, take_over, b""), plan
+        return _S3Draft(self.access, catalog, name, prefix, take_over, b""), plan
 
     def cleanup(self, pool: str) -> list[str]:
         return self.ranks.first(self._catalog(pool).cleanup)
-
-
-def _deleted(pool: str, name: str) -> DatasetNotFoundError:
-    return DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted")
 
 
 def _still_building(catalog: PoolCatalog, name: str) -> AlreadyExistsError:
@@ -157,8 +215,8 @@ class _S3Volume(ZarrVolume):
 
     blobs: S3Blobs
 
-    def __init__(self, store: S3Store, catalog: PoolCatalog, name: str, prefix: str) -> None:
-        super().__init__(catalog.blobs.at(prefix), store, store.unflushed, catalog.blobs.in_flight)
+    def __init__(self, access: Access, catalog: PoolCatalog, name: str, prefix: str) -> None:
+        super().__init__(catalog.blobs.at(prefix), access, catalog.blobs.in_flight)
         self._catalog, self._name, self._prefix = catalog, name, prefix
 
     def check_current(self) -> None:
@@ -166,7 +224,7 @@ class _S3Volume(ZarrVolume):
             url = f"{self._catalog.blobs.url}/{self._name}"
             raise DatasetNotFoundError(f"{url} has been deleted, so it cannot be written") from None
         if prefix != self._prefix:
-            raise self._replaced() from None
+            raise replaced(self.blobs.url) from None
 
     @contextlib.contextmanager
     def _changing(self, chunks: range | None = None) -> Iterator[None]:
@@ -181,7 +239,7 @@ class _S3Volume(ZarrVolume):
                 raise FileNotFoundError(self.url)
             listing.seals.pop(self._prefix, None)
 
-        self.blobs.check_conditions()
+        self._catalog.blobs.check_conditions()  # `cleanup` finds a killed trial only there.
         try:
             yield
             self._catalog.change(confirm)
@@ -207,10 +265,10 @@ class _S3Volume(ZarrVolume):
 
 class _S3Draft(ZarrDraft):
     def __init__(
-        self, store: S3Store, catalog: PoolCatalog, name: str, prefix: str, enter: _Enter, text: bytes
+        self, access: Access, catalog: PoolCatalog, name: str, prefix: str, enter: _Enter, text: bytes
     ) -> None:
         """Collective. Rank 0 takes the lease, enters the draft as its own, and describes a new one."""
-        self._store, self._catalog, self._name, self._prefix = store, catalog, name, prefix
+        self._access, self._catalog, self._name, self._prefix = access, catalog, name, prefix
         self._lease: Lease | None = None
         blobs = catalog.blobs.at(prefix)
 
@@ -223,9 +281,9 @@ class _S3Draft(ZarrDraft):
                 blobs.put(DOCUMENT, text)
 
         try:
-            with store.ranks.together():
-                store.ranks.first(claim)
-                super().__init__(blobs, store.ranks)
+            with access.ranks.together():
+                access.ranks.first(claim)
+                super().__init__(blobs, access.ranks)
         except BaseException:
             self._let_go(Lease.release)
             raise
@@ -238,13 +296,16 @@ class _S3Draft(ZarrDraft):
         is_ours = self._lease and listing.drafts.get(self._prefix, {}).get("owner") == self._lease.owner
         return bool(is_ours and listing.drafts.pop(self._prefix))
 
-    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
+    def publish_if(self, check: Callable[[], None]) -> Volume:
+        return self.publish(True, check)
+
+    def publish(self, overwrite: bool, check: Callable[[], None] | None = None) -> Volume:
         def tidy(lease: Lease) -> None:
             lease.stop()
             volume.blobs.delete(LEASE)
             self._catalog.abandon_dead(outdated)
 
-        volume = _S3Volume(self._store, self._catalog, self._name, self._prefix)
+        volume = _S3Volume(self._access, self._catalog, self._name, self._prefix)
         self._ranks.share(None)
         outdated = self._ranks.first(lambda: self._swap(overwrite, check))
         self._let_go(tidy)

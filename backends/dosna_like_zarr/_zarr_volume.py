@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,25 +11,24 @@ import numpy as np
 from dosna_like.base.errors import DatasetNotFoundError, ReadOnlyError
 from dosna_like.base.grid import Array, Mask, Overlap, Region, at, copy_masked, extent, stretches
 from dosna_like.base.threads import overlapped
+from dosna_like.formats.shared_store import Access, SharedVolume
 from dosna_like.formats.zarr.chunks import ChunkWriter
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata, Ranges, StoredArray
 from dosna_like.io.blobs import Blob, Blobs
-from dosna_like.io.syncing import Unflushed
-from dosna_like.storage import Draft, Ranks, Source, Store, Volume
+from dosna_like.storage import Draft, Ranks, Source
 
 Edit: TypeAlias = Callable[[Blob | None], bytes]
 """Gives a blob's new content from its present one. It may be called again if another job comes between."""
 
 
-class ZarrVolume(StoredArray, Volume):
+class ZarrVolume(StoredArray, SharedVolume):
     """Subclasses keep writers from losing each other's changes."""
 
-    def __init__(self, blobs: Blobs, store: Store, unflushed: Unflushed, writers: int) -> None:
+    def __init__(self, blobs: Blobs, access: Access, writers: int) -> None:
         """`writers` is how many chunks to store at once."""
         super().__init__(blobs)
-        self._ranks, self.eager, self.url = store.ranks, not store.readonly, blobs.url
-        self._unflushed, self._writers = unflushed, writers
+        self._access, self._writers, self.eager, self.url = access, writers, not access.readonly, blobs.url
         self._unrecorded: dict[int, int] = {}
         """The new chunks that the description lacks, each with its count of shrinks at the time."""
 
@@ -55,14 +54,8 @@ class ZarrVolume(StoredArray, Volume):
                 self._unrecorded.update({n: known.shrinks for n, _, _ in pieces if not known.written.has(n)})
         self._flush_later()
 
-    def write_where(self, region: Region, data: Array, mask: Array) -> None:
-        self.write(region, data, mask)
-
-    def write_fields(self, region: Region, data: Array, names: Sequence[str]) -> None:
-        self.write(region, data, list(names))
-
     def _flush_later(self) -> None:
-        self._unflushed.add(id(self._unrecorded), self.flush)
+        self._access.unflushed.add(id(self._unrecorded), self.flush)
 
     def flush(self) -> None:
         """Record the new chunks. Doing that for each write would make all writers wait for each other."""
@@ -111,13 +104,7 @@ class ZarrVolume(StoredArray, Volume):
             self._edit(DOCUMENT, lambda old: edit(self.metadata_in(old)))
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
-        self._ranks.first(lambda: self._describe(lambda old: old.with_attrs(changes)))
-
-    def _replaced(self) -> ReadOnlyError:
-        return ReadOnlyError(
-            f"another job has replaced {self.url}, and this handle shows the old version; "
-            "take a new handle from the pool to write"
-        )
+        self._access.ranks.first(lambda: self._describe(lambda old: old.with_attrs(changes)))
 
 
 class ZarrDraft(Draft):
@@ -133,10 +120,6 @@ class ZarrDraft(Draft):
     @abstractmethod
     def _describe(self, text: bytes) -> None:
         """Replace the description, in one step."""
-
-    @abstractmethod
-    def _publish(self, overwrite: bool, check: Callable[[], None] | None) -> Volume:
-        """Collective."""
 
     def _intact(self, numbers: list[int]) -> list[int]:
         """Collective. Those of the chunks of an earlier job that can be kept."""
@@ -169,9 +152,3 @@ class ZarrDraft(Draft):
         everyone = self._ranks.gather(Ranges().joined(self._written).runs())
         self._ranks.first(record)
         return self._array
-
-    def publish(self, overwrite: bool) -> Volume:
-        return self._publish(overwrite, None)
-
-    def publish_if(self, check: Callable[[], None]) -> Volume:
-        return self._publish(True, check)

@@ -22,10 +22,9 @@ from dosna_like.formats.zarr.saving import in_a_folder, write_array, write_pyram
 from dosna_like.formats.zarr.uploading import Upload, check_not_of_a_store
 from dosna_like.io import coherence, workspace
 from dosna_like.io.blobs import Blobs
-from dosna_like.io.publishing import end_killed_swaps, move_into_place, swap_into_place
 from dosna_like.io.s3.objects import S3Blobs
 from dosna_like.io.syncing import make_folders, sync_path, sync_tree
-from dosna_like.io.workspace import Workspace
+from dosna_like.io.workspace import Workspace, end_killed_swaps, move_into_place, swap_into_place
 from dosna_like.storage import Ranks, Source
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

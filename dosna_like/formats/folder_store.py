@@ -4,48 +4,48 @@ import contextlib
 import errno
 import glob
 import json
+import math
 import os
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from dosna_like.base.errors import (
-    AlreadyExistsError,
-    DatasetNotFoundError,
-    PoolNotFoundError,
-    ReadOnlyError,
-    listing,
-)
+from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError, listing
 from dosna_like.formats.hdf5.create import VERSION_ATTR
+from dosna_like.formats.shared_store import Access, SharedStore, deleted
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import NOTE
 from dosna_like.io import coherence, probing, workspace
 from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.io.syncing import Unflushed, make_folders, sync_path, sync_tree
+from dosna_like.io.syncing import Unflushed, make_folders, sync_tree
 from dosna_like.io.urls import check_local
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Ranks, Store
+from dosna_like.storage import Draft, Layout, Ranks, Volume
 
-PLAN = "plan.json"
+_PLAN = "plan.json"
 ZARR_MARK = ".zarr-backend"
 _FORMS = {"hdf5": (".h5", []), "zarr": ("", ["zarr.json"])}
 """For each backend, the suffix of a dataset's entry, and the file within that shows what it is."""
 
 
-class FolderStore(Store):
+class FolderStore(SharedStore):
     """`name` is the folder, which every rank must see."""
 
-    whole_chunks = grows = True
+    grows = True
     suffix = ""
+    longest_name = math.inf
+    """In bytes."""
+    draft_type: "type[FolderDraft]"
+    scratch_type: "type[FolderDraft]"
 
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._root = os.path.abspath(check_local(name))
         if os.path.exists(self._root) and not os.path.isdir(self._root):
             raise NotADirectoryError(f"{name} is a file, but a store is a folder; dn.open reads single files")
-        self.unflushed, self._announced = Unflushed(), False
+        self._announced = False
         ranks.first(lambda: None if readonly else make_folders(self._root, sync is not False))
         coherence.renew_names(self._root)
         if not os.path.isdir(self._root):
@@ -54,19 +54,23 @@ class FolderStore(Store):
         for folder in (self._root, os.path.dirname(self._root)):  # The command line opens pools as stores.
             coherence.notice_clients(folder)
         remote = coherence.agree_on_remote(self._root, ranks.share)
-        self.unsafe = self._tried() if remote and not readonly else ""
-        """Why the mount cannot make writes in place safe, if so."""
+        unsafe = self._tried() if remote and not readonly else ""
+        self.access = Access(readonly, ranks, sync, Unflushed(), unsafe)
 
     @abstractmethod
-    def _belongs(self, folder: str, entry: str) -> bool:
-        """Whether an entry of a pool's folder is a dataset, or is kept for one."""
+    def _is_dataset(self, path: str) -> bool | None:
+        """None for a file that may be one, but cannot be read."""
 
-    def flush(self) -> None:
-        self.unflushed.flush()
+    @abstractmethod
+    def _rename(self, source: str, target: str, overwrite: bool) -> None:
+        """On rank 0."""
 
-    def sync_names(self, folder: str) -> None:
-        if self.sync is not False:
-            sync_path(folder)
+    @abstractmethod
+    def _tidy(self, pool: str) -> list[str]:
+        """On rank 0, mend or remove what killed jobs have left beside datasets, and name what went."""
+
+    def _is_sidecar(self, entry: str) -> bool:
+        return entry.startswith(".") and entry.endswith(f"{self.suffix}.lock")
 
     def _use(self, pool: str) -> None:
         """Before a dataset is opened or begun. A folder that only stands in for a pool is left unmarked."""
@@ -99,9 +103,45 @@ class FolderStore(Store):
     def _folder(self, pool: str) -> str:
         return os.path.normpath(os.path.join(self._root, pool))
 
+    def _path(self, pool: str, name: str) -> str:
+        return os.path.join(self._folder(pool), name + self.suffix)
+
+    def _new_path(self, pool: str, name: str) -> str:
+        if len(os.fsencode(name)) > self.longest_name:
+            raise ValueError(f"the name {name[:20]!r}... is too long: the limit is {self.longest_name} bytes")
+        return self._path(pool, name)
+
     def _entries(self, pool: str) -> list[str]:
         with deletion_named(pool):
             return sorted(coherence.listdir(self._folder(pool)))
+
+    def stage(
+        self, pool: str, name: str, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Draft:
+        self._use(pool)
+        return self.draft_type.begin(self._new_path(pool, name), self.access, layout, attrs, plan)
+
+    def scratch(self, pool: str, layout: Layout) -> Draft:
+        """It never has to reach the disk."""
+        access = Access(readonly=False, ranks=self.ranks, sync=False)
+        return self.scratch_type.begin(self._path(pool, "scratch"), access, layout, {}, None)
+
+    def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
+        return self.draft_type.resume(self._path(pool, name), self.access)
+
+    def rename(self, pool: str, old: str, new: str, overwrite: bool) -> None:
+        def rename() -> None:
+            if os.path.realpath(source) == os.path.realpath(target):
+                raise ValueError(f"{old!r} cannot replace {new!r}, since both are links to one dataset")
+            with deletion_named(pool, old):
+                self._rename(source, target, overwrite)
+
+        source, target = self._path(pool, old), self._new_path(pool, new)
+        self.ranks.first(rename)
+        coherence.renew_names(self._folder(pool))
+
+    def cleanup(self, pool: str) -> list[str]:
+        return self.ranks.first(lambda: workspace.sweep(self._folder(pool)) + self._tidy(pool))
 
     def pools(self) -> list[str]:
         names = (name for name in coherence.listdir(self._root) if name[0] != ".")
@@ -111,7 +151,7 @@ class FolderStore(Store):
         def create() -> None:
             if not coherence.make_folder(self._folder(pool)):
                 raise AlreadyExistsError(f"{self._folder(pool)} already exists")
-            self.sync_names(self._root)
+            self.access.sync_names(self._root)
 
         self.ranks.first(create)
         coherence.renew_names(self._root)
@@ -139,7 +179,7 @@ class FolderStore(Store):
             os.rename(space.file("pool"), folder)
             space.remove()
             raise
-        self.sync_names(self._root)
+        self.access.sync_names(self._root)
         for entry in coherence.listdir(aside):
             self._remove(os.path.join(aside, entry), space)
         space.remove()
@@ -150,13 +190,119 @@ class FolderStore(Store):
 
     def _check_deletable(self, pool: str, folder: str) -> None:
         with deletion_named(pool):
-            files = [entry for entry in coherence.listdir(folder) if not workspace.workspace_of(entry)]
-        others = (x for x in files if not coherence.is_unlinked(x) and not self._belongs(folder, x))
-        if foreign := [entry for entry in others if coherence.exists(os.path.join(folder, entry))]:
+            files = [x for x in coherence.listdir(folder) if not workspace.workspace_of(x)]
+        paths = (f"{folder}/{x}" for x in files if not coherence.is_unlinked(x) and not self._is_sidecar(x))
+        if foreign := [os.path.basename(x) for x in paths if not self._is_dataset(x) and coherence.exists(x)]:
             reason = f"pool {pool!r} was not deleted, as it holds files that are not its datasets"
             raise OSError(errno.ENOTEMPTY, f"{reason}: {listing(sorted(foreign))}")
         if not all(list(map(workspace.remove_if_dead, workspace.found_in(folder)))):
             raise OSError(errno.EBUSY, f"pool {pool!r} was not deleted, as another job is writing to it")
+
+
+class FolderDraft(Draft):
+    """A dataset being built in a workspace. Rank 0 owns that; every rank holds it against `cleanup`."""
+
+    data_name: ClassVar[str]
+    """That of the dataset within the workspace."""
+
+    def __init__(self, path: str, space: Workspace, access: Access, note: Any, layout: Layout | None) -> None:
+        """Collective. `note` has the `plan`, and what `_create` gave. A resumed draft gets no `layout`."""
+        self._path, self._space, self._access, self._data = path, space, access, space.file(self.data_name)
+
+    @classmethod
+    @abstractmethod
+    def _create(cls, path: str, layout: Layout, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """On rank 0, store the dataset with no chunk written. Gives what writers must know, for JSON."""
+
+    @abstractmethod
+    def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
+        """On rank 0, give the dataset its name."""
+
+    @abstractmethod
+    def _published(self) -> Volume:
+        """The volume under that name. It was opened earlier, as the name may soon go to another job's."""
+
+    @classmethod
+    def begin(
+        cls, path: str, access: Access, layout: Layout, attrs: Mapping[str, Any], plan: str | None
+    ) -> Self:
+        def claim() -> Workspace:
+            with _pool_named(path):
+                if plan is None:
+                    return Workspace.create(os.path.dirname(path))
+                space = Workspace.resumable(path)
+                space.empty()
+                coherence.make_folder(space.path)
+                return space
+
+        def prepare(space: Workspace) -> dict[str, Any]:
+            note = {"plan": plan, **cls._create(space.file(cls.data_name), layout, attrs)}
+            if plan is not None:  # Last, and in one step: it marks the draft as fit to resume.
+                if access.durable:
+                    sync_tree(space.path)
+                FolderBlobs(space.path).replace(_PLAN, json.dumps(note).encode(), access.durable)
+            return note
+
+        space = Workspace.shared(access.ranks, claim)
+        assert space
+        try:
+            with access.ranks.together():
+                return cls(path, space, access, access.ranks.first(lambda: prepare(space)), layout)
+        except BaseException:
+            space.leave()
+            raise
+
+    @classmethod
+    def resume(cls, path: str, access: Access) -> tuple[Self, str] | None:
+        def claim() -> Workspace | None:
+            if coherence.exists(workspace.resume_path(path)):
+                space = Workspace.resumable(path)
+                if coherence.exists(space.file(_PLAN)) and coherence.exists(space.file(cls.data_name)):
+                    return space
+                space.remove()
+            return None
+
+        if not (space := Workspace.shared(access.ranks, claim)):
+            return None
+        try:
+            with access.ranks.together():
+                note = access.ranks.first(lambda: json.loads(Path(space.file(_PLAN)).read_text()))
+                return cls(path, space, access, note, None), note["plan"]
+        except BaseException:
+            space.release()
+            raise
+
+    def publish_if(self, check: Callable[[], None]) -> Volume:
+        return self.publish(True, check)
+
+    def publish(self, overwrite: bool, check: Callable[[], None] = lambda: None) -> Volume:
+        def move() -> None:
+            with _pool_named(self._path):
+                self._move(overwrite, check)
+            superseded = workspace.resume_path(self._path)  # An ended job's work on that name is of no use.
+            if superseded != self._space.path and os.path.exists(superseded):
+                with contextlib.suppress(OSError):
+                    workspace.remove_if_dead(superseded)
+
+        self._access.ranks.share(None)
+        self._access.ranks.first(move)
+        coherence.renew_names(os.path.dirname(self._path))
+        volume = self._published()
+        self.discard()
+        return volume
+
+    def _drop_plan(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._space.file(_PLAN))
+            self._access.sync_names(self._space.path)
+
+    def discard(self) -> None:
+        self._space.leave()
+        self._access.ranks.share(None)
+
+    def suspend(self) -> None:
+        self._space.release()
+        self._access.ranks.share(None)
 
 
 def backend_at(folder: str) -> str:
@@ -187,70 +333,14 @@ def deletion_named(pool: str, name: str | None = None) -> Iterator[None]:
             raise
         if name is None:
             raise PoolNotFoundError(f"pool {pool!r} has been deleted") from None
-        raise DatasetNotFoundError(f"dataset {name!r} of pool {pool!r} has been deleted") from None
+        raise deleted(pool, name) from None
 
 
 @contextlib.contextmanager
-def pool_named(path: str) -> Iterator[None]:
+def _pool_named(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in coherence.GONE or coherence.exists(os.path.dirname(path)):
             raise
         raise PoolNotFoundError(f"the pool at {os.path.dirname(path)} has been deleted") from None
-
-
-def fresh_space(path: str, *, resumable: bool) -> Workspace:
-    with pool_named(path):
-        if not resumable:
-            return Workspace.create(os.path.dirname(path))
-        space = Workspace.resumable(path)
-        space.empty()
-        coherence.make_folder(space.path)
-        return space
-
-
-def left_space(path: str, data: str) -> Workspace | None:
-    """That of an unfinished job, if it holds a plan and `data`."""
-    if not coherence.exists(workspace.resume_path(path)):
-        return None
-    space = Workspace.resumable(path)
-    if coherence.exists(space.file(PLAN)) and coherence.exists(space.file(data)):
-        return space
-    space.remove()
-    return None
-
-
-def write_plan(space: Workspace, note: dict[str, Any], sync: bool) -> None:
-    """Last, and in one step: it marks the draft as fit to resume."""
-    if sync:
-        sync_tree(space.path)
-    FolderBlobs(space.path).replace(PLAN, json.dumps(note).encode(), sync)
-
-
-def drop_plan(space: Workspace, sync: bool) -> None:
-    """Before the draft gets its name, which makes it live data."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(space.file(PLAN))
-        if sync:
-            sync_path(space.path)
-
-
-def read_plan(space: Workspace) -> Any:
-    return json.loads(Path(space.file(PLAN)).read_text())
-
-
-def remove_superseded(path: str, own: Workspace) -> None:
-    """Once a dataset is published, the unfinished work of an ended job on that name is of no use."""
-    superseded = workspace.resume_path(path)
-    if superseded != own.path and os.path.exists(superseded):
-        with contextlib.suppress(OSError):
-            workspace.remove_if_dead(superseded)
-
-
-def check_in_place(path: str, unsafe: str) -> None:
-    if unsafe:
-        raise ReadOnlyError(
-            f"cannot write to {path} in place, since its file system would lose writes: {unsafe}, or use "
-            "collective calls such as load(), apply() and generate(), which are safe there"
-        )

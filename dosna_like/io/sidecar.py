@@ -28,45 +28,26 @@ def create(path: str) -> Descriptor:
 
 
 @contextlib.contextmanager
-def chunks_locked(path: str, chunks: range) -> Iterator[Descriptor]:
-    """The sidecar of the file at a path without links, opened anew so that its locks exclude threads too."""
+def locked(path: str, chunks: range | None = None) -> Iterator[Descriptor]:
+    """Lock these chunks of the file at a path without links; or else all, and its metadata.
+
+    Gives its sidecar, which is opened anew so that the locks exclude threads too.
+    """
+    start, count = (1 + chunks.start, len(chunks)) if chunks else (0, _GATE)
     while True:
         with create(path) as sidecar:
-            with locks.locked(sidecar, _GATE, shared=True):
-                pass
-            with locks.locked(sidecar, 1 + chunks.start, len(chunks)):
-                if sidecar.is_at(sidecar.path):  # Otherwise it went with its dataset while we waited.
-                    yield sidecar
-                    return
-
-
-@contextlib.contextmanager
-def all_locked(path: str) -> Iterator[Descriptor]:
-    """The same, with every writer and every reader of metadata kept out."""
-    while True:
-        with create(path) as sidecar:
-            locks.acquire(sidecar, _GATE)
+            locks.acquire(sidecar, _GATE, shared=bool(chunks))
             try:
-                locks.acquire(sidecar, 0, _GATE)
-                if sidecar.is_at(sidecar.path):
-                    _held.path = path
+                if chunks:
+                    locks.release(sidecar, _GATE)
+                locks.acquire(sidecar, start, count)
+                if sidecar.is_at(sidecar.path):  # Otherwise it went with its dataset while we waited.
+                    _held.path = None if chunks else path
                     yield sidecar
                     return
             finally:
                 _held.path = None
                 locks.release(sidecar, 0, _GATE + 1)
-
-
-def holds_all(path: str) -> bool:
-    """Whether this thread is within `all_locked`."""
-    return _held.path == path
-
-
-def await_early_readers(sidecar: Descriptor, file: Descriptor) -> None:
-    """Before the first change of metadata, wait for the readers that came when there was no sidecar."""
-    if not file.remote and not sidecar.size():
-        with locks.locked(file, 0):
-            pass
 
 
 @contextlib.contextmanager

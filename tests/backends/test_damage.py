@@ -148,9 +148,9 @@ def test_stores_of_the_latest_formats(tmp_path, name):
 
 KILLED_SWAP = """
     import ctypes, itertools
-    from dosna_like.io import publishing
+    from dosna_like.io import workspace
 
-    publishing.libc, rename, count = None, os.rename, itertools.count()
+    workspace.libc, rename, count = None, os.rename, itertools.count()
     os.rename = lambda *names: os._exit(9) if next(count) == {stop} else rename(*names)
     dn.asdataset(np.full((3, 4, 5), 2, "u1")).export({target!r}, overwrite=True, slices={slices})
 """

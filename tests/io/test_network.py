@@ -21,9 +21,11 @@ import tifffile
 import dosna_like as dn
 from dosna_like._cli import doctor
 from dosna_like._comm import group_of
+from dosna_like.formats.folder_store import FolderStore
 from dosna_like.io import coherence, locks
 from dosna_like.io.coherence import descriptors, moments, mounts
 from dosna_like.io.descriptor import Descriptor
+from dosna_like.storage import Layout
 from dosna_like.testing._examples import assert_same, values
 from dosna_like.testing._suite import from_all_ranks
 from tests.formats.test_export import READERS
@@ -350,6 +352,14 @@ def test_writes_in_place_are_refused_where_new_names_stay_hidden(folder, monkeyp
         with pytest.raises(dn.ReadOnlyError, match=r"hides the names.*lookupcache"):
             dataset[RANK] = 9
     assert findings(folder)["file names"] == "problem"
+
+
+def test_scratch_does_not_try_the_file_system_again(folder, monkeypatch):
+    with dn.Cluster(folder / "store", backend="zarr") as cluster:
+        cluster.create_pool("p")
+        monkeypatch.setattr(FolderStore, "_tried", lambda store: 1 / 0)
+        layout = Layout((4,), np.dtype("u1"), (2,), np.uint8(0))
+        cluster._session.store.scratch("p", layout).discard()
 
 
 def test_a_zarr_writer_ends_quietly_once_its_store_has_gone(folder):

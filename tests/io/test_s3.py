@@ -252,6 +252,14 @@ except dn.AlreadyExistsError:
     assert list(pool) == ["x"]
 
 
+def test_a_write_in_place_tries_conditions_where_cleanup_looks(bucket, monkeypatch):
+    with dn.Cluster(bucket) as cluster:
+        dataset, tried = cluster.create_pool("p").create_dataset("x", data=DATA), []
+        monkeypatch.setattr(S3Blobs, "check_conditions", lambda self: tried.append(self.url))
+        dataset[0] = 1
+    assert tried[0].endswith("/p")
+
+
 @collective
 def test_work_on_s3_keeps_its_scratch_elsewhere(bucket, monkeypatch, folder):
     data, puts, put = values((20, 18, 16), "f4"), [], S3Blobs.put

@@ -261,7 +261,7 @@ RESUMABLE = """
     from pathlib import Path
     from dosna_like import ndimage
     from dosna_like._execute import stealing
-    from dosna_like.formats.hdf5.journal import Journal
+    from dosna_like.formats.hdf5.writer import Journal
     from dosna_like import _graph, _plan
     _graph.blocks.SMALLEST = 1
     _plan.blocks.halo_blocks = lambda shape, chunks, *_: chunks

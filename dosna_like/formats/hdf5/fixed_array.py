@@ -58,14 +58,12 @@ class FixedArray:
         """Where a chunk is, or None if it was never written."""
         page, slot = divmod(number, self.per_page)
         start = self._lead + slot * self.width
-        known = self._verified.get(page)
-        raw = known and read(self._first + page * self._page_size + start, self.width)
-        if not known or raw != known[start : start + self.width]:
+        place, known = slice(start, start + self.width), self._verified.get(page)
+        if not known or read(self._first + page * self._page_size + start, self.width) != known[place]:
             known = self._read_page(read, page)
-            if known is None:
-                return None
-            raw = known[start : start + self.width]
-        assert raw
+        if known is None:
+            return None
+        raw = known[place]
         address = int.from_bytes(raw[:8], "little")
         if address == UNDEFINED:
             return None

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock
-from dosna_like.io import coherence
+from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.io.sidecar import await_early_readers, read_locked
+from dosna_like.io.sidecar import read_locked
 from dosna_like.io.syncing import sync_path
 
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
@@ -34,10 +34,7 @@ class Patch(NamedTuple):
 
 def _pending(sidecar: Descriptor, read: Read) -> list[Patch]:
     """The change that a killed writer recorded, if the file is still somewhere between before and after."""
-    head = sidecar.read(0, _HEAD.size)
-    if len(head) < _HEAD.size or not head.startswith(_MAGIC):
-        return []
-    _, length, checksum = _HEAD.unpack(head)
+    _, length, checksum = _HEAD.unpack(sidecar.read(0, _HEAD.size).ljust(_HEAD.size, b"\0"))
     body = sidecar.read(_HEAD.size, min(length, sidecar.size()))
     if zlib.crc32(body) != checksum:  # The kill came while recording, so nothing was applied.
         return []
@@ -110,7 +107,9 @@ def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, b
     """Make all of the (offset, bytes) changes, in order. The caller holds the metadata lock."""
     patches = [Patch(offset, file.read(offset, len(new)), new) for offset, new in changes]
     body = b"".join(_PATCH.pack(patch.offset, len(patch.new)) + patch.old + patch.new for patch in patches)
-    await_early_readers(sidecar, file)
+    if not file.remote and not sidecar.size():
+        with locks.locked(file, 0):  # Wait for the readers that came when there was no sidecar.
+            pass
     coherence.count_change(sidecar)  # Before the change too, in case of a kill.
     is_new = sync and not sidecar.size()
     if sync:  # An index may point only to bytes that are on the disk.
@@ -124,15 +123,11 @@ def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, b
         _apply(sidecar, file, patches, sync)
     except OSError:  # A change that has failed, as on a full disk, must not happen later.
         with contextlib.suppress(OSError):
-            _undo(sidecar, file, patches, sync)
+            for offset, old, _ in patches:
+                if file.read(offset, len(old)) != old:
+                    file.write(offset, old)
+            _apply(sidecar, file, [], sync)
         raise
-
-
-def _undo(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:
-    for patch in patches:
-        if file.read(patch.offset, len(patch.old)) != patch.old:
-            file.write(patch.offset, patch.old)
-    _apply(sidecar, file, [], sync)
 
 
 def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bool) -> None:

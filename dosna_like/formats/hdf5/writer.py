@@ -4,38 +4,27 @@ import itertools
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from dosna_like.base.grid import (
-    MIB,
-    Array,
-    Region,
-    Tiling,
-    at,
-    cut,
-    grid_shape,
-    grow,
-    relative,
-    runs,
-    stretches,
-    whole,
-)
+from dosna_like.base import grid
+from dosna_like.base.grid import MIB, Array, Region, Tiling
 from dosna_like.base.spans import as_bytes, copy_rows
 from dosna_like.formats.hdf5 import codecs
 from dosna_like.formats.hdf5.checksums import checksum
 from dosna_like.formats.hdf5.create import Skeleton, is_indexed
 from dosna_like.formats.hdf5.fixed_array import FixedArray
-from dosna_like.formats.hdf5.journal import JOURNAL, RECORD, Journal, confirmed, dealt_records
 from dosna_like.formats.hdf5.structure import Superblock
 from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout, Ranks
 
 _ALLOCATION_LOCK = 1
-_PART, _PAGE_LOG = "part-", "scraps-"
+_PART, _PAGE_LOG, _JOURNAL = "part-", "scraps-", "journal-"
+_RECORD = np.dtype([("number", "<i8"), ("address", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
+"""Where a chunk went. The checksum is a CRC-32 of the stored bytes, or zero if nothing needs it."""
 
 
 def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
@@ -45,19 +34,19 @@ def batches(layout: Layout, tiling: Tiling, region: Region) -> Iterable[Region]:
     """
     if tiling.locate(region):
         return [region]
-    return cut(region, grow(layout.chunks, layout.shape, 2 * MIB // layout.dtype.itemsize))
+    return grid.cut(region, grid.grow(layout.chunks, layout.shape, 2 * MIB // layout.dtype.itemsize))
 
 
 def as_chunks(layout: Layout, data: Array) -> Array:
     """Whole chunks, padded to full size with the fill value: one row of bytes each, in C order."""
     if data.shape == layout.chunks and data.flags.c_contiguous:
         return as_bytes(data)[None]
-    grid = grid_shape(data.shape, layout.chunks)
-    full = tuple(count * step for count, step in zip(grid, layout.chunks, strict=True))
+    counts = grid.grid_shape(data.shape, layout.chunks)
+    full = tuple(count * step for count, step in zip(counts, layout.chunks, strict=True))
     if full != data.shape:
         data, inside = np.full(full, layout.fillvalue, layout.dtype), data
-        data[whole(inside.shape)] = inside
-    woven = data.reshape([length for pair in zip(grid, layout.chunks, strict=True) for length in pair])
+        data[grid.whole(inside.shape)] = inside
+    woven = data.reshape([length for pair in zip(counts, layout.chunks, strict=True) for length in pair])
     tiles = woven.transpose([*range(0, woven.ndim, 2), *range(1, woven.ndim, 2)])
     if not tiles.flags.c_contiguous:
         tiles, scattered = np.empty(tiles.shape, layout.dtype), tiles
@@ -67,7 +56,7 @@ def as_chunks(layout: Layout, data: Array) -> Array:
 
 def write_plain(file: Descriptor | coherence.JointFile, address: int, numbers: Array, chunks: Array) -> None:
     """Write uncompressed chunks, neighbours in one call."""
-    for start, stop in stretches(numbers):
+    for start, stop in grid.stretches(numbers):
         file.write(address + int(numbers[start]) * chunks.shape[1], chunks[start:stop].reshape(-1))
 
 
@@ -91,7 +80,7 @@ class ChunkWriter:
         self.file = self._appended_to = self._joint.file
         if self.file.remote and group.rank and is_indexed(layout):
             self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
-        self._journal = Journal(self._beside(JOURNAL + token)) if journaled else None
+        self._journal = Journal(self._beside(_JOURNAL + token)) if journaled else None
         self._records: dict[str, list[Array]] = {path: [], self._appended_to.path: []}
         """By the file that holds the chunks."""
         self._lock = threading.Lock()
@@ -105,7 +94,8 @@ class ChunkWriter:
     def write(self, region: Region, data: Array) -> None:
         layout, written = self._layout, []
         for part in batches(layout, self._tiling, region):
-            numbers, chunks = self._tiling.numbers(part), as_chunks(layout, at(data, relative(part, region)))
+            numbers = self._tiling.numbers(part)
+            chunks = as_chunks(layout, grid.at(data, grid.relative(part, region)))
             if is_indexed(layout):
                 stored = codecs.encode(layout, numbers, chunks)
                 ends = list(itertools.accumulate(map(len, stored), initial=0))
@@ -130,14 +120,14 @@ class ChunkWriter:
             return
         numbers = np.concatenate([self._tiling.numbers(region) for region, _ in chunks])
         stored = [as_chunks(self._layout, data)[0] for _, data in chunks]
-        for start, stop in stretches(numbers):
+        for start, stop in grid.stretches(numbers):
             self._joint.write(self._address + int(numbers[start]) * len(stored[0]), *stored[start:stop])
         if self._checked:
             self._note([self._describe(numbers, stored)])
 
     def _describe(self, numbers: Array, stored: list[Any], addresses: Array | None = None) -> Array:
         """Without `addresses`, the chunks are uncompressed and lie in C order."""
-        records = np.zeros(len(numbers), RECORD)
+        records = np.zeros(len(numbers), _RECORD)
         records["number"], records["size"] = numbers, list(map(len, stored))
         records["address"] = self._address + numbers * len(stored[0]) if addresses is None else addresses
         if self._checked:
@@ -162,11 +152,11 @@ class ChunkWriter:
         group = self._group
         names = group.first(lambda: sorted(coherence.listdir(self._folder)))
         self._joint.recover([self._beside(name) for name in names if name.startswith(_PAGE_LOG)])
-        journals = [self._beside(name) for name in names if name.startswith(JOURNAL)]
-        for journal, records in dealt_records(journals, group.rank, group.size):
-            part = _PART + os.path.basename(journal).removeprefix(JOURNAL)
+        journals = [self._beside(name) for name in names if name.startswith(_JOURNAL)]
+        for journal, records in _dealt_records(journals, group.rank, group.size):
+            part = _PART + os.path.basename(journal).removeprefix(_JOURNAL)
             with coherence.open_current(self._beside(part) if part in names else self.file.path) as holder:
-                self._records.setdefault(holder.path, []).append(confirmed(holder, records))
+                self._records.setdefault(holder.path, []).append(_confirmed(holder, records))
         found = [records for held in self._records.values() for records in held]
         return np.concatenate(group.share(_joined(found)["number"]))
 
@@ -200,7 +190,7 @@ class ChunkWriter:
             found.sort(order="address")
             places = address + found["size"].cumsum() - found["size"]
             with Descriptor(path) if path == self._appended_to.path else coherence.open_current(path) as part:
-                for first, last in runs(places - found["address"]):
+                for first, last in grid.runs(places - found["address"]):
                     source, size = int(found["address"][first]), int(found["size"][first:last].sum())
                     for done in range(0, size, 8 * MIB):
                         piece = np.empty(min(8 * MIB, size - done), np.uint8)
@@ -231,4 +221,41 @@ class ChunkWriter:
 
 
 def _joined(records: list[Array]) -> Array:
-    return np.concatenate([np.empty(0, RECORD), *records])
+    return np.concatenate([np.empty(0, _RECORD), *records])
+
+
+class Journal:
+    """A file of this rank's own with the records of its finished chunks, for a job that resumes."""
+
+    def __init__(self, path: str) -> None:
+        self.file = Descriptor(path, os.O_WRONLY | os.O_CREAT)
+        self._lock, self._end = threading.Lock(), 0
+
+    def add(self, records: Array) -> None:
+        with self._lock:
+            self.file.write(self._end, records.tobytes())
+            self._end += records.nbytes
+
+
+def _dealt_records(paths: list[str], rank: int, size: int) -> Iterator[tuple[str, Array]]:
+    """A rank's share of the records in these journals, with the path of each."""
+    journals = []
+    for path in paths:
+        with coherence.open_current(path) as file:
+            raw = file.read(0, file.size())
+        journals.append(np.frombuffer(raw, _RECORD, len(raw) // _RECORD.itemsize))
+    mine, first = grid.portion(sum(map(len, journals)), rank, size), 0
+    for path, records in zip(paths, journals, strict=True):
+        if len(own := records[max(0, mine.start - first) : max(0, mine.stop - first)]):
+            yield path, own
+        first += len(records)
+
+
+def _confirmed(file: Descriptor, records: Array) -> Array:
+    """Journals are only hints: a chunk counts if its bytes are really there."""
+    size = file.size()
+    good = [
+        0 < length <= size - address <= size and checksum(file.read(address, length)) == expected
+        for _, address, length, expected in records.tolist()
+    ]
+    return records.compress(good)
