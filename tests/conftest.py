@@ -14,8 +14,7 @@ from hypothesis import settings
 
 import dosna_like as dn
 from dosna_like._comm.guard import abort
-from dosna_like.testing._lockstep import SEEDED
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import SEEDED, from_all_ranks
 
 ON_S3 = os.environ.get("AWS_ACCESS_KEY_ID") == "testkey" and "//127.0.0.1:" in os.environ.get(
     "AWS_ENDPOINT_URL", ""

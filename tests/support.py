@@ -17,8 +17,7 @@ from hypothesis import given, settings
 import dosna_like as dn
 from dosna_like._comm import group_of
 from dosna_like._graph.chunked import shared_cache
-from dosna_like.testing._lockstep import lockstep
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks, lockstep
 
 ROOT = Path(__file__).parents[1]
 MPIEXEC = os.environ.get("MPIEXEC", str(Path(sys.executable).with_name("mpiexec"))).split()

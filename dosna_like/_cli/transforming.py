@@ -26,8 +26,8 @@ from dosna_like.base.grid import Array
 from dosna_like.formats.export import EXTENSIONS, by_extension
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.source import dataset_names
+from dosna_like.formats.zarr.nodes import open_zarr
 from dosna_like.formats.zarr.uploading import check_prefix
-from dosna_like.formats.zarr.users import open_zarr
 from dosna_like.io import coherence
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.files import File

@@ -10,7 +10,7 @@ import numpy as np
 
 from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.derived import demands, evaluate, with_replacements
-from dosna_like._indexing import read_region
+from dosna_like._indexing.read import read_region
 from dosna_like._plan.blocks import for_reading
 from dosna_like._plan.ordering import read_first
 from dosna_like._plan.sweeps import Ring, Sweep

@@ -17,7 +17,7 @@ from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras, new_b
 from dosna_like._loader.devices import Placement, StreamSync, current_device, on_device
 from dosna_like._loader.orders import Position, Shard, shard_of, step_count
 from dosna_like._loader.prefetching import prefetched
-from dosna_like._table.columns import ReadCost
+from dosna_like._table.contents import ReadCost
 from dosna_like._table.ragged import Rows, as_array, compose
 from dosna_like._table.row_reader import RowReader
 from dosna_like.base import host

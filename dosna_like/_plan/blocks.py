@@ -10,7 +10,6 @@ from dosna_like._graph.derived import Derived, computes, graph
 from dosna_like._graph.halo import Stencil
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
-from dosna_like._graph.stencil import Stencil
 from dosna_like._graph.views import Cast, View, rechunked
 from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
 from dosna_like.storage import Layout, Source

@@ -15,14 +15,18 @@ from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.derived import demands, graph
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing.read import read_region, take_rows
-from dosna_like._table.columns import Column, ReadCost, together
-from dosna_like._table.contents import Contents, common_length, split, unsorted
+from dosna_like._table.contents import (
+    Contents,
+    ReadCost,
+    common_length,
+    distinctly,
+    together,
+)
 from dosna_like._table.ragged import (
     Columns,
     Ragged,
     Rows,
     Values,
-    concatenate,
     offsets_of,
     spanned,
     unchecked,

@@ -14,7 +14,7 @@ from dosna_like.base.errors import CorruptDataError, require, warn
 from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, xyz_axes
 from dosna_like.base.grid import Array, size_text
 from dosna_like.formats.paths import Candidate
-from dosna_like.formats.raw import ForeignRawSource
+from dosna_like.formats.raw import RawSource
 from dosna_like.formats.units import factor
 from dosna_like.io.coherence import JointFile
 from dosna_like.io.files import File
@@ -34,7 +34,7 @@ def is_mrc(found: Candidate) -> bool:
     return is_marked and len(found.head) >= _HEADER
 
 
-class MrcSource(ForeignRawSource, Located):
+class MrcSource(RawSource, Located):
     """The array in the file's own axis order, as `mrcfile` gives it, except for IMOD's unsigned bytes."""
 
     def __init__(self, file: File) -> None:

@@ -10,7 +10,7 @@ from dosna_like._graph.layouts import check_stored, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import KIB, Array, Region, Shape
 from dosna_like.formats.paths import Candidate
-from dosna_like.formats.raw import ForeignRawSource
+from dosna_like.formats.raw import RawSource
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
@@ -38,7 +38,7 @@ def parse(file: File) -> Source:
     is_fortran = is_fortran and all(shape) and sum(length > 1 for length in shape) > 1
     layout = found_layout(file.path, (shape[::-1] if is_fortran else shape) + dtype.shape, dtype.base)
     check_stored(file.path, offset + layout.nbytes, file.open().size())
-    source = ForeignRawSource(file, offset, layout)
+    source = RawSource(file, offset, layout)
     return _FortranOrder(source) if is_fortran else source
 
 

@@ -203,6 +203,3 @@ def _parts(region: Region, tile: Shape) -> list[tuple[Region, tuple[int | slice,
             for places, key, runs in before:
                 parts.append((places + place, key + pair, runs or run))
     return parts
-
-
-ForeignRawSource = RawSource

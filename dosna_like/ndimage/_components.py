@@ -20,6 +20,7 @@ import numpy as np
 from dosna_like._execute.job import Job
 from dosna_like._execute.reductions import Folding, fold_along
 from dosna_like._graph.derived import Need, Parts, Together, derived_layout
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like._kernels import bits
 from dosna_like._plan.blocks import halo_blocks
 from dosna_like.base.grid import (

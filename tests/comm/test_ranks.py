@@ -10,7 +10,7 @@ import pytest
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._comm import group_of
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from dosna_like_hdf5._store import HDF5Draft
 
 several = pytest.mark.mpi(min_size=2)

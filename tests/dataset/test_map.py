@@ -10,7 +10,7 @@ import dosna_like as dn
 from dosna_like._plan.blocks import blocks_for
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks
 
 pytestmark = pytest.mark.collective

@@ -13,7 +13,7 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like.base.grid import MIB
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import on_root
 
 collective = pytest.mark.collective

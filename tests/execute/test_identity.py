@@ -14,7 +14,7 @@ import zarr
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import on_root, run
 
 several_ranks = pytest.mark.skipif(dn.mpi_size() == 1, reason="needs several ranks")

@@ -27,7 +27,7 @@ from dosna_like.io.coherence import descriptors, moments, mounts
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.formats.test_export import READERS
 from tests.support import on_root
 

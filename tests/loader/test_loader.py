@@ -15,7 +15,7 @@ import pytest
 import dosna_like as dn
 from dosna_like._loader.orders import LAST, Position, shard_of, step_count
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import counting_decodes, run
 from tests.table.test_tables import ragged
 

@@ -17,7 +17,7 @@ from dosna_like.ndimage._block_filter import BlockFilter
 from dosna_like.ndimage._calls import image_filter
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks, warned
 
 pytestmark = pytest.mark.collective

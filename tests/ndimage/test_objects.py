@@ -19,7 +19,7 @@ from dosna_like._graph import blocks as planning
 from dosna_like._plan import resources
 from dosna_like.ndimage import _components, _distance, _measuring
 from dosna_like.testing._examples import assert_same, seeds
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks
 
 NUMBERS = itertools.count()

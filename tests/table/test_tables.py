@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dosna_like as dn
 from dosna_like._table import contents
 from dosna_like.testing._examples import assert_same, values
-from dosna_like.testing._suite import from_all_ranks
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import counting_decodes, given_on_all_ranks, on_root, warned
 
 collective = pytest.mark.collective

@@ -19,7 +19,7 @@ from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.geometry import Geometry, check_fits
 from dosna_like.base.grid import MIB, Array, Region, Shape, grow
 from dosna_like.formats.paths import Candidate
-from dosna_like.formats.raw import ForeignRawSource
+from dosna_like.formats.raw import RawSource
 from dosna_like.formats.tiff.description import Description
 from dosna_like.formats.tiff.series import Catalogue, damaged, parser_errors_named
 from dosna_like.io.files import File
@@ -91,7 +91,7 @@ def _pages_reader(file: File, series: list[Any]) -> Source:
             layout = found_layout(file.path, shape, first.dtype.newbyteorder(key.parent.byteorder))
             offset = first.dataoffset if layout.nbytes else 0
             check_stored(file.path, offset + layout.nbytes, file.open().size())
-            return ForeignRawSource(file, offset, layout)
+            return RawSource(file, offset, layout)
         pages = [page for each in series for page in each]
         _check_pages(file, first.kind, shape, pages)
         axes = _page_axes(shape, key)
