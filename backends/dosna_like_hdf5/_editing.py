@@ -13,12 +13,11 @@ import numpy as np
 
 from dosna_like import CorruptDataError, ReadOnlyError
 from dosna_like.base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
-from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.base.spans import as_bytes, write_box
 from dosna_like.formats.hdf5 import codecs, create, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import is_locked
-from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
 from dosna_like.formats.hdf5.reader import IndexedChunks
 from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, UNDEFINED, Superblock
 from dosna_like.formats.hdf5.writer import as_chunks, write_plain

@@ -1,7 +1,7 @@
 """The `zarr` backend of dosna_like: each dataset is a plain Zarr 3 array, in a folder or on S3."""
 
+from dosna_like.io.blobs import is_s3
 from dosna_like.io.s3.objects import Server
-from dosna_like.io.urls import is_s3
 from dosna_like.storage import Ranks, Store
 from dosna_like_zarr._in_folders import ZarrFolderStore
 from dosna_like_zarr._on_s3 import S3Store

@@ -15,7 +15,7 @@ from dosna_like._comm.helpers import MpiTimer
 from dosna_like._dataset import Cluster, Expression, Pool, arguments
 from dosna_like.base.grid import MIB, Array, Region, Shape, extent, size_text
 from dosna_like.io import coherence
-from dosna_like.io.urls import check_local, is_s3
+from dosna_like.io.blobs import check_local, is_s3
 
 _TOLERANCE = 1e-5  # Of the largest value; float32 rounding stays far below it.
 _MOST_CHECKED = 256 * MIB  # Cells. SciPy needs them all in the memory of one rank.

@@ -14,7 +14,7 @@ from dosna_like._cli import places, report
 from dosna_like._comm.helpers import mpi_is_root
 from dosna_like._dataset import Pool, arguments
 from dosna_like._execute.verifying import Damage, damaged_chunks
-from dosna_like._graph.layouts import found_layout
+from dosna_like._graph.arrays import found_layout
 from dosna_like._graph.locating import visible
 from dosna_like.base.errors import listing
 from dosna_like.base.geometry import Dimension, dimensions

@@ -29,11 +29,10 @@ from dosna_like.formats.hdf5.source import dataset_names
 from dosna_like.formats.zarr.nodes import open_zarr
 from dosna_like.formats.zarr.uploading import check_prefix
 from dosna_like.io import coherence
-from dosna_like.io.blobs import Blobs
+from dosna_like.io.blobs import Blobs, check_local, is_s3
 from dosna_like.io.files import File
 from dosna_like.io.s3.objects import S3Blobs
 from dosna_like.io.syncing import make_folders
-from dosna_like.io.urls import check_local, is_s3
 from dosna_like.io.workspace import Workspace, resume_path
 
 Operation = Callable[..., Expression]

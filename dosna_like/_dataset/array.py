@@ -37,8 +37,8 @@ from dosna_like._plan.explaining import Plan
 from dosna_like.base.errors import escaped
 from dosna_like.base.grid import Array, Shape, size_text
 from dosna_like.formats.export import attrs_keeper
+from dosna_like.io.blobs import refuse_keys
 from dosna_like.io.s3.objects import Server, blobs_at
-from dosna_like.io.urls import refuse_keys
 from dosna_like.storage import Source
 
 # For these, NumPy's operator does more than call its ufunc.

@@ -8,11 +8,11 @@ from typing import Any
 from dosna_like._dataset import arguments
 from dosna_like._dataset.pool import Pool
 from dosna_like._dataset.session import Session
-from dosna_like._execute.backends import store_type
+from dosna_like._execute.target import store_type
 from dosna_like.base import host
 from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.formats.folder_store import backend_at
-from dosna_like.io.urls import is_s3, refuse_keys
+from dosna_like.io.blobs import is_s3, refuse_keys
 
 
 class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):

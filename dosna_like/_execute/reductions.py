@@ -90,15 +90,19 @@ def fold(
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 
 
-def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) -> tuple[Array, Array]:
-    """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
-    dtype = check_numeric(source, job.call, "biuf")
-    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+def bin_count(bins: Any) -> int:
     if isinstance(bins, str):
         raise ValueError(
             f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
         )
-    count = int(bins) if isinstance(bins, int | np.integer) else np.size(bins)
+    return int(bins) if isinstance(bins, int | np.integer) else np.size(bins)
+
+
+def histogram(job: Job, source: Source, bins: Any, limits: Any, skipna: bool) -> tuple[Array, Array]:
+    """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
+    dtype = check_numeric(source, job.call, "biuf")
+    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+    count = bin_count(bins)
     if (nbytes := _BIN_BYTES * count) > MIB:
         job.check_memory(nbytes, f"{count:,} bins", "choose fewer bins")
     if limits is None and np.ndim(bins) == 0 and source.layout.nbytes:

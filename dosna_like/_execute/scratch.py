@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dosna_like._comm import Group
-from dosna_like._execute.backends import store_type
+from dosna_like._execute.target import store_type
 from dosna_like._plan.stages import Stage
 from dosna_like.base.grid import Shape, size_text
 from dosna_like.io import coherence, workspace

@@ -1,13 +1,15 @@
-"""Where a result is stored and in what layout, and the limits of what can be stored."""
+"""Where a result is stored: in which backend and layout, and within which limits."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dosna_like._graph.arrays import LARGEST_CHUNK
 from dosna_like._graph.conversions import exact_scalar, fill_in
-from dosna_like._graph.layouts import LARGEST_CHUNK
+from dosna_like.base.errors import suggestion
 from dosna_like.base.grid import Shape, grid_shape, size_text
 from dosna_like.storage import Layout, Store
 
@@ -74,3 +76,20 @@ def check_dtype(dtype: np.dtype[Any], field: bool = False) -> np.dtype[Any]:
             f"floats, complex, fixed-size bytes, or structures of these{hint}"
         )
     return dtype
+
+
+BACKEND_GROUP = "dosna_like.backends"
+
+
+@functools.cache
+def store_type(backend: str) -> Callable[..., Store]:
+    """A subclass of `Store`, or a function that takes the same arguments and chooses one."""
+    from importlib.metadata import entry_points  # It is slow to import.
+
+    installed = entry_points(group=BACKEND_GROUP)
+    if backend not in installed.names:
+        hint = suggestion(backend, sorted(installed.names))
+        hint = hint or "; install dosna_like with pip to register its own"
+        raise ValueError(f"there is no backend {backend!r}{hint}")
+    store: Callable[..., Store] = installed[backend].load()
+    return store

@@ -1,7 +1,7 @@
 """The blocks that suit a graph. They never depend on the ranks, threads or memory."""
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.blocks import Cost
@@ -11,7 +11,19 @@ from dosna_like._graph.halo import Stencil
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
 from dosna_like._graph.views import Cast, View, rechunked
-from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
+from dosna_like.base.grid import (
+    MIB,
+    Halo,
+    Shape,
+    Tiling,
+    clip,
+    collapsed,
+    divides,
+    grow,
+    padded,
+    visits,
+    with_axis,
+)
 from dosna_like.storage import Layout, Source
 
 TOLERATED_DECODES = 3.0
@@ -129,6 +141,23 @@ def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest
 
     least = (smallest or planning.SMALLEST) // itemsize
     return _cheap_blocks(shape, chunks, least, cost, tuple(1 + sum(depth) for depth in halo))
+
+
+def line_blocks(layout: Layout, unit: Shape, axes: Collection[int]) -> Shape:
+    """For a step that needs `axes` whole. They are multiples of `unit` if those are not too large."""
+    shape, itemsize = layout.shape, layout.dtype.itemsize
+    tile = clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
+    free = [axis for axis in range(len(tile)) if axis not in axes]
+    while math.prod(tile) * itemsize > planning.LARGEST and any(tile[axis] > 1 for axis in free):
+        longest = max(free, key=tile.__getitem__)
+        tile = with_axis(tile, longest, -(-tile[longest] // 2))
+    return planning.plan_blocks(shape, tile, itemsize)
+
+
+def label_blocks(shape: Shape, chunks: Shape) -> Shape:
+    """Thick blocks cut few components, so they are chosen as if for a halo."""
+    smallest = min(max(math.prod(shape) // 16, 4 * MIB), 32 * MIB)
+    return halo_blocks(shape, chunks, 4, ((8, 8),) * len(shape), smallest)
 
 
 def _cheap_blocks(

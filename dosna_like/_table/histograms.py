@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from dosna_like._execute.job import Job
+from dosna_like._execute.reductions import bin_count
 from dosna_like._graph.chunked import shared_cache
-from dosna_like._graph.statistics import MergeTree, Nodes
+from dosna_like._graph.statistics import MergeTree
 from dosna_like._table.contents import Contents, split
 from dosna_like._table.cuts import ragged_ufuncs
 from dosna_like._table.joining import ranked
@@ -68,15 +69,12 @@ class _Bins:
 
 def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
     """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
-    if isinstance(bins, str):
-        raise ValueError(
-            f"bins={bins!r} would need all the data at once; give a number of bins, or their edges"
-        )
+    count = bin_count(bins)
     empty = contents.read(contents.names, range(0), 1, shared_cache)
     for name, kinds in ((VALUES, "biuf"), (WEIGHTS, "biufc")):
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
-    _check_room(1, int(bins) if isinstance(bins, int | np.integer) else np.size(bins))
+    _check_room(1, count)
     if limits is None and np.ndim(bins) == 0:
         limits = _extremes(job, contents, rows)
     edges = np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)
@@ -98,16 +96,9 @@ def _fold(
     if not blocks:
         return of_block(range(0))
     tree = MergeTree(len(blocks), merge)
-
-    def combine(own: Nodes[_T], other: Nodes[_T]) -> Nodes[_T]:
-        tree.nodes = own
-        for place, value in other.items():
-            tree.add(*place, value)
-        return own
-
     threads = contents.useful_threads(names, job.threads)
     job.deal(lambda number: tree.add(0, 0, number, of_block(blocks[number])), range(len(blocks)), threads)
-    (result,) = job.group.fold(tree.nodes, combine).values()
+    (result,) = job.group.fold(tree.nodes, tree.combine).values()
     return result
 
 

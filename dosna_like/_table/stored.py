@@ -15,22 +15,9 @@ from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._graph.derived import demands, graph
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing.read import read_region, take_rows
-from dosna_like._table.contents import (
-    Contents,
-    ReadCost,
-    common_length,
-    distinctly,
-    together,
-)
-from dosna_like._table.ragged import (
-    Columns,
-    Ragged,
-    Rows,
-    Values,
-    offsets_of,
-    spanned,
-    unchecked,
-)
+from dosna_like._table import contents, ragged
+from dosna_like._table.contents import Contents, ReadCost, common_length, distinctly, together
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, offsets_of, spanned, unchecked
 from dosna_like._table.row_cache import kept_whole
 from dosna_like._table.text import without_padding
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError

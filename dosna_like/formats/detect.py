@@ -17,10 +17,9 @@ from dosna_like.formats.paths import Candidate
 from dosna_like.formats.tiff.image import TiffSource, is_tiff
 from dosna_like.formats.watched import FileSource, ParsedFile
 from dosna_like.formats.zarr.nodes import is_zarr, open_zarr
-from dosna_like.io.blobs import FolderBlobs
+from dosna_like.io.blobs import FolderBlobs, is_s3
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import S3Blobs, Server
-from dosna_like.io.urls import is_s3
 from dosna_like.storage import Source
 
 _UNPACKERS = {

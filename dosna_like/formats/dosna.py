@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like._graph.chunked import ChunkedSource
-from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import Array, extent, whole
 from dosna_like.formats.hdf5 import metadata

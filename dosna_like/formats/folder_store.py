@@ -17,10 +17,9 @@ from dosna_like.formats.shared_store import Access, SharedStore, deleted
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import NOTE
 from dosna_like.io import coherence, probing, workspace
-from dosna_like.io.blobs import FolderBlobs
+from dosna_like.io.blobs import FolderBlobs, check_local
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import Unflushed, make_folders, sync_tree
-from dosna_like.io.urls import check_local
 from dosna_like.io.workspace import Workspace
 from dosna_like.storage import Draft, Layout, Ranks, Volume
 

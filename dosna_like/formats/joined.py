@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dosna_like._graph.arrays import found_layout
 from dosna_like._graph.chunked import Cached, through
-from dosna_like._graph.layouts import found_layout
 from dosna_like._graph.locating import Located, geometry_of, visible
 from dosna_like._graph.shaping import read_converted
 from dosna_like.base.errors import listing, warn

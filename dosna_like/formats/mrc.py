@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._graph.layouts import check_stored, found_layout
+from dosna_like._graph.arrays import check_stored, found_layout
 from dosna_like._graph.locating import Located
 from dosna_like.base.errors import CorruptDataError, require, warn
 from dosna_like.base.geometry import Dimension, Geometry, UnitCell, dimensions, from_dimensions, xyz_axes

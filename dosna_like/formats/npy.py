@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._graph.layouts import check_stored, found_layout
+from dosna_like._graph.arrays import check_stored, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import KIB, Array, Region, Shape
 from dosna_like.formats.paths import Candidate

@@ -8,8 +8,8 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from dosna_like.base.errors import warn
+from dosna_like.io.blobs import is_s3, refuse_keys
 from dosna_like.io.files import File
-from dosna_like.io.urls import is_s3, refuse_keys
 from dosna_like.io.workspace import set_aside
 
 Path: TypeAlias = str | os.PathLike[str]

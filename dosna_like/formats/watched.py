@@ -5,8 +5,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
+from dosna_like._graph.arrays import check_only_grown
 from dosna_like._graph.chunked import Cached, ChunkCache
-from dosna_like._graph.layouts import check_only_grown
 from dosna_like._graph.locating import Located, unchecked_geometry
 from dosna_like._indexing.read import Gathering, read_cell
 from dosna_like.base.copying import altered

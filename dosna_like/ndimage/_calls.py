@@ -117,6 +117,16 @@ def image_filter(body: Callable[..., Source], any_type: bool = False) -> Callabl
     return in_scipys_order(call)
 
 
+def image_filter_like(other: Callable[..., Expression]) -> Callable[..., Callable[..., Expression]]:
+    """As `image_filter`, for a body with the parameters of another filter. It names those that it uses."""
+
+    def decorate(body: Any) -> Callable[..., Expression]:
+        body.__signature__ = inspect.signature(inspect.unwrap(other))
+        return image_filter(body)
+
+    return decorate
+
+
 def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
     """For a function with SciPy's parameters, of which it can ignore `output`: that reaches it as `dtype=`.
 

@@ -19,37 +19,19 @@ import numpy as np
 
 from dosna_like._execute.job import Job
 from dosna_like._execute.reductions import Folding, fold_along
+from dosna_like._execute.resolving import computed_once
 from dosna_like._graph.derived import Need, Parts, Together, derived_layout
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._kernels import bits
-from dosna_like._plan.blocks import halo_blocks
-from dosna_like.base.grid import (
-    MIB,
-    Array,
-    Region,
-    Shape,
-    Tiling,
-    cells,
-    cut,
-    extent,
-    relative,
-    whole,
-    with_axis,
-)
+from dosna_like._plan.blocks import label_blocks
+from dosna_like.base.grid import Array, Region, Shape, Tiling, cells, cut, extent, relative, whole, with_axis
 from dosna_like.base.spans import c_strides
-from dosna_like.ndimage._passes import computed_once
 from dosna_like.storage import Layout, Source
 
 _Contacts: TypeAlias = dict[int, tuple[Array, dict[int, Array]]]
 """For some tiles: the first cell of each piece, and for each neighbour the pairs of pieces that touch."""
 _CELL_BYTES = 20  # Where every other cell is a piece.
 _OUTSIDE = -1  # In place of a first cell.
-
-
-def component_tile(shape: Shape, chunks: Shape) -> Shape:
-    """Thick tiles cut few components, so they are chosen as if for a halo."""
-    smallest = min(max(math.prod(shape) // 16, 4 * MIB), 32 * MIB)
-    return halo_blocks(shape, chunks, 4, ((8, 8),) * len(shape), smallest)
 
 
 class _Format:
@@ -178,7 +160,7 @@ class Components:
     def __init__(self, job: Job, source: Source, chunks: Shape, offsets: Array, holes: bool) -> None:
         """Collective."""
         shape = source.layout.shape
-        self.form = form = _Format(Tiling(shape, component_tile(shape, chunks)), offsets, holes)
+        self.form = form = _Format(Tiling(shape, label_blocks(shape, chunks)), offsets, holes)
         self.records = computed_once(job, _Survey(source, form), form.tiles.tile, form.layout)
         folding = Folding(self.records, functools.partial(_contacts, form, self.records), operator.ior)
         [[(_, found)]] = fold_along(job, [folding], (0, 1), form.layout.chunks)

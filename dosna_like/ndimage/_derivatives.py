@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from dosna_like._dataset.arguments import per_axis
 from dosna_like.ndimage._block_filter import BlockFilter
-from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter
+from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._linear import correlate1d, correlation, gaussian_filter, linear_layout, separable
 from dosna_like.ndimage._windows import Correlation, Window, border_of, cross
@@ -70,18 +70,8 @@ def gaussian_laplace(
     return _of_gaussians(input, Total, order=2)
 
 
-@image_filter
-def gaussian_gradient_magnitude(
-    input: Input,
-    sigma: float | Sequence[float],
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    *,
-    axes: Integers | None = None,
-    truncate: float = 4.0,
-    radius: int | Sequence[int | None] | None = None,
-) -> Source:
+@image_filter_like(gaussian_laplace)
+def gaussian_gradient_magnitude(input: Input, **_: Any) -> Source:
     """The length of the gradient, from a Gaussian's first derivatives along `axes`, by default all.
 
     `sigma`, `truncate` and `radius` are those of `gaussian_filter`. As in SciPy, `sigma` covers every axis,

@@ -7,21 +7,21 @@ can hold all of those axes whole, one step takes them; otherwise the plan shuffl
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dosna_like._execute.job import Job
+from dosna_like._execute.resolving import computed_once
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Need, computes, derived_layout
 from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.views import converted
 from dosna_like._kernels import distance as kernels
-from dosna_like._plan.blocks import blocks_for
-from dosna_like.base.grid import MIB, Array, Region, Shape, clip, with_axis
-from dosna_like.ndimage._passes import computed_once
+from dosna_like._plan.blocks import blocks_for, line_blocks
+from dosna_like.base.grid import MIB, Array, Region, Shape, with_axis
 from dosna_like.storage import Layout, Source
 
 THINNEST = 32
@@ -45,23 +45,12 @@ def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]
     if computes(source):  # It is read twice.
         nonzero = Elementwise(Operation(np.not_equal, "!=", True), [source, False])
         source = computed_once(job, nonzero, blocks_for(source, source.layout.chunks))
-    tile = _tile_of_lines(layout, thick, groups[0])
+    tile = line_blocks(layout, thick, groups[0])
     squares: Source = _AlongFirst(source, layout, tile, first, spacing[first])
     for steps in groups:
-        own = tile if steps is groups[0] else _tile_of_lines(layout, chunks, steps)
+        own = tile if steps is groups[0] else line_blocks(layout, chunks, steps)
         squares = _AlongOthers(squares, own, steps, root=steps is groups[-1])
     return converted(squares, wanted)
-
-
-def _tile_of_lines(layout: Layout, unit: Shape, axes: Collection[int]) -> Shape:
-    """It holds `axes` whole, and is a multiple of `unit` if that is not too large."""
-    shape, itemsize = layout.shape, layout.dtype.itemsize
-    tile = clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
-    free = [axis for axis in range(len(tile)) if axis not in axes]
-    while math.prod(tile) * itemsize > planning.LARGEST and any(tile[axis] > 1 for axis in free):
-        longest = max(free, key=tile.__getitem__)
-        tile = with_axis(tile, longest, -(-tile[longest] // 2))
-    return planning.plan_blocks(shape, tile, itemsize)
 
 
 def _lines(block: Array, axis: int) -> Array:
@@ -88,7 +77,7 @@ class _Ends(TileByTile):
         like, self._axis, self._thickness = source.layout, axis, thickness
         shape = with_axis(like.shape, axis, -(-like.shape[axis] // thickness))
         stretch = dataclasses.replace(like, shape=with_axis(like.shape, axis, thickness))
-        tile = 2, *with_axis(_tile_of_lines(stretch, like.chunks, [axis]), axis, 1)
+        tile = 2, *with_axis(line_blocks(stretch, like.chunks, [axis]), axis, 1)
         super().__init__([source], Layout((2, *shape), dtype, tile, dtype.type(0)), tile, (axis, thickness))
 
     def reads(self, tiles: Region) -> list[Need]:
@@ -109,7 +98,7 @@ class _Nearest(TileByTile):
 
     def __init__(self, ends: Source, axis: int) -> None:
         self._axis, unit = 1 + axis, (1,) * len(ends.layout.shape)
-        super().__init__([ends], ends.layout, _tile_of_lines(ends.layout, unit, [0, self._axis]), axis)
+        super().__init__([ends], ends.layout, line_blocks(ends.layout, unit, [0, self._axis]), axis)
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         firsts, lasts = np.moveaxis(inputs[0].peek(tile), self._axis, 1)

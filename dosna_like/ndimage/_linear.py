@@ -11,7 +11,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
-from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, as_mode, image_filter
+from dosna_like.ndimage._calls import (
+    Input,
+    Integers,
+    Modes,
+    as_axis,
+    as_mode,
+    image_filter,
+    image_filter_like,
+)
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
@@ -115,16 +123,8 @@ def convolve1d(
     return separable(input, [_convolution(weights, _only_axis(input), origin)])
 
 
-@image_filter
-def correlate1d(
-    input: Input,
-    weights: ArrayLike,
-    axis: int = -1,
-    output: DTypeLike | None = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: int = 0,
-) -> Source:
+@image_filter_like(convolve1d)
+def correlate1d(input: Input, weights: ArrayLike, origin: int, **_: Any) -> Source:
     """Correlate along one `axis` with the 1-D `weights`, which `origin` shifts.
 
     Integer input gives float32.
@@ -178,17 +178,8 @@ def convolve(
     return _weighted_sums(input, weights, mirrored=True)
 
 
-@image_filter
-def correlate(
-    input: Input,
-    weights: ArrayLike,
-    output: DTypeLike | None = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(convolve)
+def correlate(input: Input, weights: ArrayLike, **_: Any) -> Source:
     """Correlate with `weights`, which have an axis for each of `axes`, by default all.
 
     As in SciPy, the result has the input's type unless `dtype=` is given.

@@ -1,7 +1,7 @@
 """Grey and binary morphology."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,7 +12,7 @@ from dosna_like._dataset.array import Expression
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import Stencil, core, fill_outside, no_halo
 from dosna_like.base.grid import Array, Region, at, relative, whole
-from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter
+from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter, image_filter_like
 from dosna_like.ndimage._combined import Difference
 from dosna_like.ndimage._ranks import extremes
 from dosna_like.ndimage._windows import as_footprint, cross, window_of
@@ -42,19 +42,8 @@ def grey_erosion(
     return extremes(input, "grey_erosion")
 
 
-@image_filter
-def grey_dilation(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(grey_erosion)
+def grey_dilation(input: Input, **_: Any) -> Source:
     """The maximum over the mirrored window, of the values plus `structure` if that is given.
 
     The arguments and the result are as for `grey_erosion`.
@@ -62,19 +51,8 @@ def grey_dilation(
     return extremes(input, "grey_dilation")
 
 
-@image_filter
-def grey_opening(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(grey_erosion)
+def grey_opening(input: Input, **_: Any) -> Source:
     """An erosion and then a dilation, which removes bright details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
@@ -82,19 +60,8 @@ def grey_opening(
     return _in_turn(input, "grey_erosion", "grey_dilation")
 
 
-@image_filter
-def grey_closing(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(grey_erosion)
+def grey_closing(input: Input, **_: Any) -> Source:
     """A dilation and then an erosion, which removes dark details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
@@ -102,19 +69,8 @@ def grey_closing(
     return _in_turn(input, "grey_dilation", "grey_erosion")
 
 
-@image_filter
-def white_tophat(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(grey_erosion)
+def white_tophat(input: Input, **_: Any) -> Source:
     """The input less its opening: the bright details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
@@ -123,19 +79,8 @@ def white_tophat(
     return _difference(input, [input.source, opened], opened.layout)
 
 
-@image_filter
-def black_tophat(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(grey_erosion)
+def black_tophat(input: Input, **_: Any) -> Source:
     """The closing less the input: the dark details that are smaller than the window.
 
     The arguments and the result are as for `grey_erosion`.
@@ -180,19 +125,8 @@ def binary_erosion(
     return _Binary(input, dilates=False)
 
 
-@image_filter
-def binary_dilation(
-    input: Input,
-    structure: ArrayLike | None = None,
-    iterations: int = 1,
-    mask: Mask = None,
-    output: DTypeLike | None = None,
-    border_value: int = 0,
-    origin: Integers = 0,
-    brute_force: bool = False,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(binary_erosion)
+def binary_dilation(input: Input, **_: Any) -> Source:
     """True where any cell under the mirrored `structure` is nonzero.
 
     The arguments and the result are as for `binary_erosion`.
@@ -220,19 +154,8 @@ def binary_opening(
     return _Binary(input._replace(source=_Binary(input._replace(options={}), dilates=False)), dilates=True)
 
 
-@image_filter
-def binary_closing(
-    input: Input,
-    structure: ArrayLike | None = None,
-    iterations: int = 1,
-    output: DTypeLike | None = None,
-    origin: Integers = 0,
-    mask: Mask = None,
-    border_value: int = 0,
-    brute_force: bool = False,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(binary_opening)
+def binary_closing(input: Input, **_: Any) -> Source:
     """Dilations and then as many erosions, which fills small holes and thin gaps.
 
     The arguments and the result are as for `binary_erosion`.

@@ -10,7 +10,15 @@ from dosna_like._dataset.arguments import integer
 from dosna_like._graph.conversions import note_loss, note_losses
 from dosna_like.base.grid import Array, Region, at
 from dosna_like.ndimage._block_filter import BlockFilter
-from dosna_like.ndimage._calls import Input, Integers, Modes, as_mode, image_filter, is_exact
+from dosna_like.ndimage._calls import (
+    Input,
+    Integers,
+    Modes,
+    as_mode,
+    image_filter,
+    image_filter_like,
+    is_exact,
+)
 from dosna_like.ndimage._windows import LARGE_WINDOW, RankFilter, Window, as_footprint, border_of, window_of
 from dosna_like.storage import Source
 
@@ -105,18 +113,8 @@ def minimum_filter(
     return extremes(input, "minimum_filter")
 
 
-@image_filter
-def maximum_filter(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(minimum_filter)
+def maximum_filter(input: Input, **_: Any) -> Source:
     """The maximum over a window, which is a box of `size` or the true cells of `footprint`.
 
     The result has the input's type, and is NaN where the window holds one.

@@ -30,7 +30,7 @@ STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_e
 def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
-        mock.patch.object(_components, "component_tile", lambda *_: tile),
+        mock.patch.object(_components, "label_blocks", lambda *_: tile),
         mock.patch.object(_measuring, "scan_blocks", lambda *_: tile),
         mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
         mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),

@@ -13,9 +13,9 @@ from dosna_like._table.ragged import Columns, Ragged, Values, as_nested
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
 from dosna_like.base.errors import require
 from dosna_like.base.grid import KIB, Array
-from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5.codecs import CODECS
 from dosna_like.formats.hdf5.create import LIBVER
+from dosna_like.formats.hdf5.overlay import deferred_interrupt
 
 _CHUNK = 256 * KIB
 _ANY_LENGTH: np.dtype[Any] = h5py.string_dtype("ascii")

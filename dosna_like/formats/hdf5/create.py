@@ -11,11 +11,10 @@ import h5py
 import numpy as np
 
 from dosna_like.base.grid import KIB, MIB, grid_shape
-from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import codecs, structure
 from dosna_like.formats.hdf5.checksums import HEAD_SIZE, Checksums
 from dosna_like.formats.hdf5.fixed_array import FixedArray
-from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
 from dosna_like.formats.hdf5.reader import header_address
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor

@@ -14,7 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.formats.hdf5 import metadata, structure
 from dosna_like.formats.hdf5.codecs import Filter

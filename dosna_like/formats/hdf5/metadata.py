@@ -11,9 +11,8 @@ import h5py
 import numpy as np
 
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, Error, suggestion
-from dosna_like.base.interrupts import deferred_interrupt
 from dosna_like.formats.hdf5 import redo, structure
-from dosna_like.formats.hdf5.overlay import Overlay
+from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
 from dosna_like.formats.hdf5.structure import Superblock
 from dosna_like.io.files import File
 

@@ -3,7 +3,11 @@
 Through it HDF5 takes no locks, shares no cache with the user's own handles, and cannot tear a file.
 """
 
+import contextlib
 import io
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from dosna_like.formats.hdf5.structure import Read
@@ -84,3 +88,21 @@ class Overlay(io.RawIOBase):
         """Only ever grows: what lies past HDF5's idea of the end may be another rank's chunks."""
         self.size = max(self.size, size or 0)
         return self.size
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[None]:
+    """HDF5 takes an exception in a callback for a failed read, and reports damage that is not there."""
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        handler := signal.getsignal(signal.SIGINT)
+    ):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(signal.SIGINT, None)

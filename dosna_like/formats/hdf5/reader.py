@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like._graph.chunked import ChunkCache, ChunkedSource
-from dosna_like._graph.layouts import check_chunk_size, found_layout
 from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import Array, Region, Shape, at

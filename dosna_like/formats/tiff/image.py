@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dosna_like._graph.arrays import check_chunk_size, check_stored, found_layout
 from dosna_like._graph.chunked import Cached, ChunkedSource, through
-from dosna_like._graph.layouts import check_chunk_size, check_stored, found_layout
 from dosna_like._graph.locating import Located, stored_geometry
 from dosna_like._graph.shaping import read_converted
 from dosna_like._indexing.read import Gathering

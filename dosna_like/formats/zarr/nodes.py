@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from dosna_like._graph.arrays import check_chunk_size, check_only_grown, found_layout
 from dosna_like._graph.chunked import ChunkedSource
-from dosna_like._graph.layouts import check_chunk_size, check_only_grown, found_layout
 from dosna_like._graph.locating import Located, stored_geometry
 from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dosna_like._graph.layouts import check_chunk_size, found_layout
+from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.geometry import GEOMETRY_ATTR, from_text

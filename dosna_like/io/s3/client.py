@@ -12,7 +12,7 @@ import urllib.parse
 from typing import Any
 
 from dosna_like.base.errors import require
-from dosna_like.io.urls import refuse_keys
+from dosna_like.io.blobs import refuse_keys
 
 MOST_REQUESTS = 32
 """That one process has under way."""

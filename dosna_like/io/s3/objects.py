@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, Self
 
 from dosna_like.base.copying import altered
 from dosna_like.base.threads import overlapped
-from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
+from dosna_like.io.blobs import Blob, Blobs, FolderBlobs, check_local, is_s3, refuse_keys
 from dosna_like.io.s3.client import Client, Refusal, client_for
-from dosna_like.io.urls import check_local, is_s3, refuse_keys
 
 TRIAL = ".trial-"
 """What the key of an object starts with that shows whether conditional writes work."""
