@@ -69,12 +69,11 @@ class _Bins:
 
 def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
     """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
-    count = bin_count(bins)
     empty = contents.read(contents.names, range(0), 1, shared_cache)
     for name, kinds in ((VALUES, "biuf"), (WEIGHTS, "biufc")):
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
-    _check_room(1, count)
+    _check_room(1, bin_count(bins))
     if limits is None and np.ndim(bins) == 0:
         limits = _extremes(job, contents, rows)
     edges = np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)
