@@ -19,11 +19,11 @@ from dosna_like._execute.target import check_size
 from dosna_like._graph.arrays import ArraySource, SlicedSource
 from dosna_like._graph.derived import graph, operands, outline
 from dosna_like._graph.origins import digest, origin_of
-from dosna_like._plan.blocks import multiple_of
-from dosna_like.base.grid import Array, Tiling, clip, portion
+from dosna_like.base.grid import MIB, Array, Tiling, clip, grow, portion
 from dosna_like.base.threads import in_order
 from dosna_like.storage import Source, Volume
 
+_TILE = 4 * MIB  # For each checksum.
 _compared: weakref.WeakKeyDictionary[Source, tuple[Group, list[int]]] = weakref.WeakKeyDictionary()
 """The ranks that found a source to be the same, and the checksums of its tiles."""
 
@@ -119,7 +119,7 @@ def _checksums(job: Job, source: Source, teams: Sequence[object]) -> tuple[list[
 def _tiles(source: Source) -> Tiling:
     layout = source.layout
     unit = layout.chunks if source.decodes else (1,) * len(layout.shape)
-    return Tiling(layout.shape, multiple_of(unit, layout, 2))
+    return Tiling(layout.shape, grow(unit, layout.shape, _TILE // layout.dtype.itemsize))
 
 
 def tile_checksums(source: Source, numbers: range | None = None, threads: int = 1) -> list[int]:

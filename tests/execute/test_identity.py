@@ -250,7 +250,7 @@ class Counting:
 @pytest.mark.collective
 @several_ranks
 def test_an_unknown_array_is_compared_in_full_once_and_again_when_it_changes(monkeypatch):
-    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 4096)
+    monkeypatch.setattr("dosna_like._execute.identity._TILE", 8192)
     array, ranks = Counting(DATA.copy()), dn.mpi_size()
     wrapped = dn.asdataset(array)
 
@@ -270,7 +270,7 @@ def test_an_unknown_array_is_compared_in_full_once_and_again_when_it_changes(mon
 @pytest.mark.collective
 @several_ranks
 def test_a_numpy_array_beside_an_unknown_one_is_compared_in_full_at_every_call(monkeypatch):
-    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 4096)
+    monkeypatch.setattr("dosna_like._execute.identity._TILE", 8192)
     plain = DATA.copy()
     both = np.concatenate([dn.asdataset(plain), dn.asdataset(Counting(DATA))])
     both.sum()
