@@ -6,20 +6,23 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like._comm import pytorch
 from dosna_like._comm.choice import follows_workers
 from dosna_like._dataset import arguments
 from dosna_like._dataset.session import Context, alone
+from dosna_like._execute.identity import values_crc
 from dosna_like._execute.job import Job
+from dosna_like._graph.chunked import ChunkCache
 from dosna_like._loader import lightning
 from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras
 from dosna_like._loader.devices import Placement
 from dosna_like._loader.orders import LAST, Order, Position, step_count
 from dosna_like._loader.passes import Pass, Settings
 from dosna_like._table import Ragged, Table
-from dosna_like._table.row_reader import RowReader
+from dosna_like._table.ragged import Values, compose
 from dosna_like.base.errors import CollectiveError
 from dosna_like.base.grid import MIB
 
@@ -85,10 +88,10 @@ class Loader:
         if not isinstance(source, Table):
             is_column = hasattr(source, "shape") or isinstance(source, Ragged)
             source = Table({"data": source} if is_column else source)
-        self._reader = reader = RowReader(source)
+        self._table: Table = source
         self._share_is_fixed = rank is not None
         if rank is None and world_size is None:
-            self._context = reader.context if comm is None else Context(comm)
+            self._context = source._context if comm is None else Context(comm)
             rank, world_size = self._context.group.rank, self._context.group.size
         elif rank is None or world_size is None or comm is not None:
             raise ValueError("give both rank= and world_size=, which replace comm=, or neither")
@@ -97,7 +100,7 @@ class Loader:
         else:
             self._context = alone()
         self._settings = settings = Settings(
-            reader,
+            source,
             arguments.integer(batch_size, "batch_size", 1),
             arguments.one_of(last, LAST, "last"),
             arguments.integer(seed, "seed", 0),
@@ -110,10 +113,10 @@ class Loader:
             int(world_size),
         )
         if extras and not transform:
-            check_room_for_extras(reader.names)
+            check_room_for_extras(source.columns)
         if settings.placement and not transform:
-            settings.placement.check([*reader.names, *(EXTRAS if extras else ())])
-        self._order = Order(reader, settings.batch_size, settings.seed, shuffle, sampler, weights)
+            settings.placement.check([*source.columns, *(EXTRAS if extras else ())])
+        self._order = Order(source, settings.batch_size, settings.seed, shuffle, sampler, weights)
         self._begin_at(Position(0))
 
     def _begin_at(self, position: Position) -> None:
@@ -154,8 +157,8 @@ class Loader:
         with context.collective(call, self._order.facts(), start._asdict(), settings.last) as job:
             order = self._order.rows(start.epoch)
             if job.group.size > 1:
-                with job.group.collective(call, {"table": self._reader.table, "order": order}):
-                    self._reader.check_same(Job(call, job.group, 1))
+                with job.group.collective(call, {"table": self._table, "order": order}):
+                    self._table._check_same(Job(call, job.group, 1), 'pass comm="self"')
             self._pass = current = Pass(settings, start, order, self._order.lanes)
         if trainer and current.steps:
             lightning.check_unpadded(current)
@@ -239,7 +242,7 @@ class Loader:
         if not position.step:
             return state
         if self._checksums is None:
-            self._checksums = self._steady_checksums()
+            self._checksums = _steady_checksums(self._table)
         return state | self._checksums
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -261,7 +264,7 @@ class Loader:
             if state.get(name, value) != value:  # A state that version 1.0 saved has fewer digests.
                 raise ValueError(f"the state was saved with other {name} than this loader has")
         if position.step and "columns" in state:
-            for name, value in self._reader.checksums(state["checked_rows"]).items():
+            for name, value in _checksums(self._table, state["checked_rows"]).items():
                 if state["columns"].get(name, value) != value:
                     raise ValueError(
                         f"the state was saved within epoch {position.epoch}, when column {name!r} held other "
@@ -282,18 +285,31 @@ class Loader:
     def __repr__(self) -> str:
         settings = self._settings
         return (
-            f"<Loader: {len(self._reader):,} rows in batches of {settings.batch_size}, order "
+            f"<Loader: {len(self._table):,} rows in batches of {settings.batch_size}, order "
             f"{self._order.kind}, rank {settings.rank} of {settings.ranks}, epoch {self._position.epoch}>"
         )
 
-    def _steady_checksums(self) -> dict[str, Any]:
-        """Of the columns that give the same values twice, which one with random numbers does not."""
-        reader = self._reader
-        try:
-            is_small = len(reader) * reader.cost().row_bytes <= _CHECKED_BYTES
-            count = len(reader) if is_small else min(len(reader), _CHECKED_ROWS)
-            first, second = reader.checksums(count), reader.checksums(count)
-        except Exception:  # The position is worth saving even if the store is closed, or a row is damaged.
-            return {}
-        steady = {name: first[name] for name in first if first[name] == second[name]}
-        return {"checked_rows": count, "columns": steady}
+
+def _steady_checksums(table: Table) -> dict[str, Any]:
+    """Of the columns that give the same values twice, which one with random numbers does not."""
+    try:
+        is_small = len(table) * table._contents.cost(table.columns).row_bytes <= _CHECKED_BYTES
+        count = len(table) if is_small else min(len(table), _CHECKED_ROWS)
+        first, second = _checksums(table, count), _checksums(table, count)
+    except Exception:  # The position is worth saving even if the store is closed, or a row is damaged.
+        return {}
+    steady = {name: first[name] for name in first if first[name] == second[name]}
+    return {"checked_rows": count, "columns": steady}
+
+
+def _checksums(table: Table, count: int) -> dict[str, int]:
+    """Of each column's values in so many rows, which are spread evenly from the first to the last."""
+    rows = range(count) if count == len(table) else np.linspace(0, len(table) - 1, count).astype(np.int64)
+    columns = table._contents.read(table.columns, compose(table._rows, rows), 1, ChunkCache(0))
+    return {name: _checksum(values) for name, values in columns.items()}
+
+
+def _checksum(values: Values) -> int:
+    if isinstance(values, Ragged):
+        return values_crc(values.lengths.astype("<i8"), _checksum(values.values))
+    return values_crc(values)

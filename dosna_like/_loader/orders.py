@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._table.ragged import Rows, select_rows
-from dosna_like._table.row_reader import RowReader
+from dosna_like._table import Table
+from dosna_like._table.ragged import Rows, as_array, select_rows
 from dosna_like.base.grid import Array, portion
 
 LAST = ("short", "pad", "drop")
@@ -31,16 +31,14 @@ class Shard(NamedTuple):
     valid: range
     """The rank's valid rows, as positions in the epoch's order."""
     padding: int
-    """How many masked rows follow them."""
-    repeated: int
-    """The position that the masked rows repeat."""
+    """How many masked rows follow them. They repeat the row before `valid.stop`."""
     global_count: int
 
     def positions(self) -> range | Array:
         """Those of the valid rows, and then those of the padding."""
         if not self.padding:
             return self.valid
-        return np.append(np.arange(self.valid.start, self.valid.stop), np.full(self.padding, self.repeated))
+        return np.append(as_array(self.valid), np.full(self.padding, self.valid.stop - 1))
 
 
 def step_count(count: int, batch_size: int, last: str) -> int:
@@ -60,27 +58,27 @@ def shard_of(
     first, end = (min(n * batch_size - moved, count - (steps - n) * least) for n in (step, step + 1))
     own = portion(rows := end - first, rank, ranks)
     wanted = -(-batch_size // ranks) if last == "pad" else max(1, len(own))
-    return Shard(range(first + own.start, first + own.stop), wanted - len(own), first + own.stop - 1, rows)
+    return Shard(range(first + own.start, first + own.stop), wanted - len(own), rows)
 
 
 class Order:
     """The rows of each epoch, as positions in the table. The arguments are those of a `Loader`."""
 
     def __init__(
-        self, reader: RowReader, batch_size: int, seed: int, shuffle: object, sampler: Any, weights: Any
+        self, table: Table, batch_size: int, seed: int, shuffle: object, sampler: Any, weights: Any
     ) -> None:
-        self._reader, self._batch_size, self._seed = reader, batch_size, seed
+        self._table, self._batch_size, self._seed = table, batch_size, seed
         self.kind = _kind(shuffle, sampler, weights)
         self.lanes = min(batch_size, 16 * min(max(1, batch_size // 128), 8)) if self.kind == "chunks" else 0
-        self._sampler = sampler if sampler is None or callable(sampler) else _sampled(sampler, len(reader))
-        self._totals = None if weights is None else _running_totals(weights, len(reader))
+        self._sampler = sampler if sampler is None or callable(sampler) else _sampled(sampler, len(table))
+        self._totals = None if weights is None else _running_totals(weights, len(table))
         self._latest: dict[int, Rows] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": {}}
 
     def length(self, epoch: int) -> int:
-        return len(self._reader if self._sampler is None else self.rows(epoch))
+        return len(self._table if self._sampler is None else self.rows(epoch))
 
     def rows(self, epoch: int) -> Rows:
         if epoch not in self._latest:
@@ -88,7 +86,7 @@ class Order:
         return self._latest[epoch]
 
     def _draw(self, epoch: int) -> Rows:
-        count, seeds = len(self._reader), np.random.SeedSequence(self._seed, spawn_key=[epoch])
+        count, seeds = len(self._table), np.random.SeedSequence(self._seed, spawn_key=[epoch])
         # NumPy keeps this class's draws the same in every version, so a saved state outlives an upgrade.
         random = np.random.RandomState(np.random.PCG64(seeds))
         if self._sampler is not None:
@@ -101,11 +99,11 @@ class Order:
 
     @functools.cached_property
     def _chunks(self) -> Array:
-        return self._reader.chunk_numbers()
+        return self._table._contents.chunk_numbers(self._table.columns, self._table._rows)
 
     def facts(self) -> dict[str, Any]:
         """What the order depends on, beside the arrays."""
-        facts = dict(length=len(self._reader), batch_size=self._batch_size, seed=self._seed, order=self.kind)
+        facts = dict(length=len(self._table), batch_size=self._batch_size, seed=self._seed, order=self.kind)
         return facts | ({"chunking": zlib.crc32(self._chunks.tobytes())} if self.kind == "chunks" else {})
 
     def digests(self, position: Position) -> dict[str, int]:
@@ -117,7 +115,7 @@ class Order:
     @functools.cached_property
     def _fixed_digests(self) -> dict[str, int]:
         samples = None if callable(self._sampler) else self._sampler
-        arrays = {"rows": self._reader.entries, "weights": self._totals, "samples": samples}
+        arrays = {"rows": self._table._rows, "weights": self._totals, "samples": samples}
         return {name: _checksum(array) for name, array in arrays.items() if array is not None}
 
 

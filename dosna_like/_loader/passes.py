@@ -17,9 +17,9 @@ from dosna_like._loader.batch import EXTRAS, Batch, check_room_for_extras, new_b
 from dosna_like._loader.devices import Placement, StreamSync, current_device, on_device
 from dosna_like._loader.orders import Position, Shard, shard_of, step_count
 from dosna_like._loader.prefetching import prefetched
+from dosna_like._table import Table
 from dosna_like._table.contents import ReadCost
 from dosna_like._table.ragged import Rows, as_array, compose
-from dosna_like._table.row_reader import RowReader
 from dosna_like.base import host
 from dosna_like.base.grid import MIB
 
@@ -31,7 +31,7 @@ _Ready = tuple[Batch, StreamSync]
 
 
 class Settings(NamedTuple):
-    reader: RowReader
+    table: Table
     batch_size: int
     last: str
     seed: int
@@ -48,12 +48,13 @@ class Pass:
     """`order` has the epoch's rows, as positions in the table. A chunk shuffle has `lanes` on all ranks."""
 
     def __init__(self, settings: Settings, start: Position, order: Rows, lanes: int = 0) -> None:
-        self.settings, self.start, self._order, reader = settings, start, order, settings.reader
+        self.settings, self.start, self._order, table = settings, start, order, settings.table
         self.steps = range(start.step, step_count(len(order), settings.batch_size, settings.last))
         self.is_withdrawn = False
         """If it is withdrawn before its first batch, its iterator begins the next pass instead."""
-        self._decodes, row_bytes, chunk_rows, _ = reader.cost() if len(order) else ReadCost(False, 0, 1)
-        consecutive = isinstance(order, range) and isinstance(reader.entries, range)
+        cost = table._contents.cost(table.columns) if len(order) else ReadCost()
+        self._decodes, row_bytes, chunk_rows, _ = cost
+        consecutive = isinstance(order, range) and isinstance(table._rows, range)
         self._reads_runs = consecutive and not self._decodes
         """Whether each step is a run of plain rows. That is read faster alone than gathered with others."""
         # Neighbouring steps need the same chunks, and waking a thread costs as much as a small read.
@@ -62,7 +63,7 @@ class Pass:
         # The cache has room for the chunks that the lanes are in, and for those that they come to next.
         needed = 2.5 * (lanes / settings.ranks + 2) * chunk_rows * row_bytes
         self._cache = ChunkCache(max(_SMALLEST_CACHE, int(needed)))
-        self._cache.reads_all = settings.ranks == 1 and 2 * len(order) > reader.entry_count
+        self._cache.reads_all = settings.ranks == 1 and 2 * len(order) > table._contents.length
         self._totals = {"rows": 0, "bytes": 0} | dict.fromkeys(("wait", "read", "transform", "transfer"), 0.0)
         self._stats_of_workers: dict[int, dict[str, float]] = {}
         self._lock = threading.Lock()
@@ -134,12 +135,13 @@ class Pass:
 
     def _read(self, steps: Sequence[int]) -> list[Batch]:
         """Several steps in one read. Their batches are separate parts of the same arrays."""
-        settings, started = self.settings, time.perf_counter()
+        settings, table, started = self.settings, self.settings.table, time.perf_counter()
         shards = [self.shard(step, settings.rank) for step in steps]
         parts = [shard.positions() for shard in shards]
         positions = parts[0] if len(parts) == 1 else np.concatenate([as_array(part) for part in parts])
-        entries = compose(settings.reader.entries, compose(self._order, positions))
-        columns, index = settings.reader.read(entries, self._cache), settings.reader.index(entries)
+        rows = compose(table._rows, compose(self._order, positions))
+        columns = table._contents.read(table._names, rows, 1, self._cache)
+        index = np.array(as_array(compose(table._numbers, rows)))
         self._spent("read", started)
         key = settings.seed, self.start.epoch
         if len(shards) == 1:

@@ -1,4 +1,4 @@
-"""Contents whose columns come from other contents, or from formulas and users' functions of those."""
+"""Formulas and users' functions on blocks of rows: as the columns of new contents, or as cuts."""
 
 import functools
 from collections import Counter
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dosna_like._comm.wire import describe
+from dosna_like._execute.job import Job
+from dosna_like._graph.blockwise import called
 from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._table.contents import Contents, ReadCost, read_pieces, subdivided, together
+from dosna_like._table.contents import Contents, ReadCost, read_pieces, split, subdivided, together
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.formats.conversions import converted
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, copied
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, compose, copied
 from dosna_like.base.errors import NoColumnError, suggestion
 from dosna_like.base.grid import Array
-from dosna_like.base.threads import in_worker
+from dosna_like.base.threads import in_worker, worker_context
 
 _TRIAL_ROWS = 64
 _REPEATS = 8  # A function that draws random numbers differs in one of so many calls.
@@ -94,7 +96,7 @@ class Computed:
         # Within the trial of a later column, the function has its own trial too.
         if self._inputs is None and np.array_equal(block.rows[: _TRIAL_ROWS + 1], self._trial):
             inputs, call = [self.scope[name] for name in columns.used], functools.partial(self._call, count)
-            check_row_by_row(f"the function for {self.name!r}", call, columns, result)
+            _check_row_by_row(f"the function for {self.name!r}", call, columns, result)
             self._inputs = inputs
         return result
 
@@ -203,7 +205,7 @@ def trial_rows(rows: Rows) -> Rows:
     return np.sort(np.partition(rows, _TRIAL_ROWS)[:_TRIAL_ROWS])
 
 
-def check_row_by_row(
+def _check_row_by_row(
     what: str, call: Callable[[LazyColumns], Values], columns: LazyColumns, found: Values
 ) -> None:
     """`found` is `call(columns)`. Its second half must not change when the rows before it are replaced.
@@ -314,3 +316,50 @@ class Combined(Contents):
         for contents in dict.fromkeys([self._base, *sources]):
             yield from contents.dependencies()
         yield "the definitions of the columns", facts
+
+
+def passing(job: Job, contents: Contents, names: list[str], rows: Rows, cut: Callable[..., Any]) -> Array:
+    """Collective. Those of the rows that pass a formula or a user's function, in their own order."""
+    scope = scope_of(contents, names)
+    if isinstance(cut, Formula):
+        used = cut.names
+        cut.mask(contents.read(used, range(0), 1, shared_cache))  # Mistakes of type show before any work.
+    else:
+        used = job.group.first(lambda: worker_context().run(_try_cut, job, cut, scope, trial_rows(rows)))
+    order, pieces = split(rows, contents.block_edges(used))
+    found: dict[int, Array] = {-1: np.empty(0, np.int64)}
+
+    def test(number: int) -> None:
+        own, place, *_ = pieces[number]
+        if isinstance(cut, Formula):
+            mask = np.broadcast_to(cut.mask(contents.read(used, own, 1, shared_cache)), len(own))
+        else:
+            (block := Block(own, 1)).fetch([scope[name] for name in used])
+            mask = _mask(cut, block.columns(scope), place)
+        found[number] = np.flatnonzero(mask)
+        found[number] += place.start
+
+    job.deal(test, range(len(pieces)), contents.useful_threads(used, job.threads))
+    parts = {number: part for own in job.group.share(found) for number, part in own.items()}
+    positions = np.concatenate([parts[number] for number in sorted(parts)])
+    return as_array(compose(rows, positions if order is None else np.sort(order[positions])))
+
+
+def _try_cut(job: Job, cut: Callable[..., Any], scope: Scope, rows: Rows) -> list[str]:
+    """A few rows show which columns a function reads, and so how large a block may be."""
+    if not len(rows):
+        return []
+    columns = Block(rows, 1).columns(scope)
+    with job.naming_blocks():
+        mask, used = _mask(cut, columns, slice(0, len(rows))), list(columns.used)
+    _check_row_by_row("the cut", lambda given: np.asarray(cut(given)), columns, mask)
+    return used
+
+
+def _mask(cut: Callable[..., Any], columns: LazyColumns, place: slice) -> Array:
+    mask, count = np.asarray(called(cut, (place,), columns)), place.stop - place.start
+    if mask.dtype != bool or mask.shape != (count,):
+        raise ValueError(
+            f"a cut must return one bool per row; for {count} rows it gave {mask.shape} {mask.dtype}"
+        )
+    return mask

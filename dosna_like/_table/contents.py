@@ -28,11 +28,11 @@ _LARGEST_BLOCK = 128 * MIB
 
 
 class ReadCost(NamedTuple):
-    """What it costs to read some columns."""
+    """What it costs to read some columns. The defaults are those of no column."""
 
-    decodes: bool
-    row_bytes: float
-    rows: int
+    decodes: bool = False
+    row_bytes: float = 0
+    rows: int = 1
     """How many rows are best read together."""
     suits_threads: bool = True
     """False if they lie in such small pieces that threads would queue for the interpreter."""
@@ -40,7 +40,7 @@ class ReadCost(NamedTuple):
 
 def together(costs: Sequence[ReadCost]) -> ReadCost:
     """The costliest column decides all but the size of a row."""
-    costliest = max(costs, default=ReadCost(False, 0, 1))
+    costliest = max(costs, default=ReadCost())
     return costliest._replace(row_bytes=sum(cost.row_bytes for cost in costs))
 
 

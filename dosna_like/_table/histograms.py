@@ -10,13 +10,13 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.reductions import bin_count
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._graph.statistics import MergeTree
+from dosna_like._table.computed import Combined
 from dosna_like._table.contents import Contents, split
 from dosna_like._table.cuts import ragged_ufuncs
 from dosna_like._table.joining import ranked
 from dosna_like._table.ragged import Ragged, Rows, Values, as_nested, innermost, kind_of, unchecked
 from dosna_like._table.text import text_kind
-from dosna_like.base import host
-from dosna_like.base.grid import MIB, Array, size_text
+from dosna_like.base.grid import MIB, Array
 
 _T = TypeVar("_T")
 
@@ -67,35 +67,30 @@ class _Bins:
         return numbers
 
 
-def histogram(job: Job, contents: Contents, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
+def histogram(job: Job, contents: Combined, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
     """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
     empty = contents.read(contents.names, range(0), 1, shared_cache)
     for name, kinds in ((VALUES, "biuf"), (WEIGHTS, "biufc")):
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
-    _check_room(1, bin_count(bins))
+    _check_room(job, 1, bin_count(bins))
     if limits is None and np.ndim(bins) == 0:
-        limits = _extremes(job, contents, rows)
+        limits = _extremes(job, Combined(contents, {VALUES: contents.columns[VALUES]}), rows)
     edges = np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)
-    count = functools.partial(_counted, contents, _Bins(edges))
-    keys, counts = _fold(job, contents, contents.names, rows, count, _merged)
+    count = functools.partial(_counted, job, contents, _Bins(edges))
+    keys, counts = _fold(job, contents, rows, count, _merged)
     return (counts, edges, keys) if KEYS in empty else (counts[0], edges)
 
 
 def _fold(
-    job: Job,
-    contents: Contents,
-    names: list[str],
-    rows: Rows,
-    of_block: Callable[[Rows], _T],
-    merge: Callable[[_T, _T], _T],
+    job: Job, contents: Contents, rows: Rows, of_block: Callable[[Rows], _T], merge: Callable[[_T, _T], _T]
 ) -> _T:
     """Collective. Results are merged in a fixed tree, so rounding does not depend on the ranks."""
-    blocks = [piece.rows for piece in split(rows, contents.block_edges(names))[1]]
+    blocks = [piece.rows for piece in split(rows, contents.block_edges(contents.names))[1]]
     if not blocks:
         return of_block(range(0))
     tree = MergeTree(len(blocks), merge)
-    threads = contents.useful_threads(names, job.threads)
+    threads = contents.useful_threads(contents.names, job.threads)
     job.deal(lambda number: tree.add(0, 0, number, of_block(blocks[number])), range(len(blocks)), threads)
     (result,) = job.group.fold(tree.nodes, tree.combine).values()
     return result
@@ -113,13 +108,13 @@ def _extremes(job: Job, contents: Contents, rows: Rows) -> tuple[Any, Any] | Non
     def of_block(own: Rows) -> Array:
         return both(_numbers(contents.read([VALUES], own, 1, shared_cache)[VALUES]))
 
-    found = _fold(job, contents, [VALUES], rows, of_block, lambda a, b: both(np.concatenate([a, b])))
+    found = _fold(job, contents, rows, of_block, lambda a, b: both(np.concatenate([a, b])))
     if not np.isfinite(found).all():
         raise ValueError(f"the column's range, [{found[0]}, {found[1]}], is not finite; pass range=")
     return (found[0], found[1]) if len(found) else None
 
 
-def _counted(contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
+def _counted(job: Job, contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
     runs = contents.runs(KEYS, rows) if KEYS in contents.names else None
     names = [name for name in contents.names if name != KEYS or not runs]
     given = {name: as_nested(own) for name, own in contents.read(names, rows, 1, shared_cache).items()}
@@ -135,7 +130,7 @@ def _counted(contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
     except ValueError as error:
         raise ValueError(f"cannot make a histogram of this column, weights and keys: {error}") from None
     size = len(bins.edges) + 1  # With a bin on each side for what lies outside.
-    _check_room(len(keys), size)
+    _check_room(job, len(keys), size)
     places = bins(_numbers(flat[VALUES]))
     if KEYS in flat:
         places += flat[KEYS] * np.intp(size)
@@ -175,9 +170,6 @@ def _merged(a: _Counts, b: _Counts) -> _Counts:
     return _Counts(keys, counts)
 
 
-def _check_room(keys: int, bins: int) -> None:
-    if (nbytes := 32 * keys * bins) > 64 * MIB and nbytes > (free := host.rank_memory()):
-        raise MemoryError(
-            f"histogram() needs about {size_text(nbytes)} for {bins:,} bins of {keys:,} keys, but this "
-            f"rank has {size_text(free)} of memory; choose fewer bins or keys"
-        )
+def _check_room(job: Job, keys: int, bins: int) -> None:
+    if (nbytes := 32 * keys * bins) > 64 * MIB:
+        job.check_memory(nbytes, f"{bins:,} bins of {keys:,} keys", "choose fewer bins or keys")

@@ -15,8 +15,8 @@ from dosna_like._execute.exporting import new_file
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
 from dosna_like._graph.chunked import shared_cache
-from dosna_like._table import histograms, ragged, scanning
-from dosna_like._table.computed import Combined, Computed, Definition, scope_of, trial_rows
+from dosna_like._table import histograms, ragged
+from dosna_like._table.computed import Combined, Computed, Definition, passing, scope_of, trial_rows
 from dosna_like._table.contents import Contents, Selected, common_length, distinctly
 from dosna_like._table.cuts.formula import Formula, comparable_form, is_constant
 from dosna_like._table.formats import conversions
@@ -274,7 +274,7 @@ class Table:
                 )
             elif variables:
                 raise ValueError("variables= are for a cut that is a string; a function can use Python's own")
-            return altered(self, _rows=scanning.passing(job, self._contents, self._names, self._rows, cut))
+            return altered(self, _rows=passing(job, self._contents, self._names, self._rows, cut))
 
     def histogram(
         self,

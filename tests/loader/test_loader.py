@@ -62,7 +62,7 @@ def test_the_sharding_rule_exhaustively(last):
                 assert len(shard.valid) + shard.padding == (
                     -(-size // ranks) if last == "pad" else len(shard.valid) or 1
                 )
-                assert shard.global_count == sum(valid) and 0 <= shard.repeated < count
+                assert shard.global_count == sum(valid) and all(0 <= n < count for n in shard.positions())
                 if moves:  # As few rows move as can, and from the latest steps.
                     left = count - shards[-1].valid.stop
                     assert ranks <= sum(valid) <= size and not shard.padding

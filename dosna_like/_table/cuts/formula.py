@@ -111,10 +111,8 @@ class Formula:
                 "it gives several answers per row, from a ragged column; "
                 "wrap that part in any(...) or all(...)"
             )
-        if np.asarray(result).dtype != bool:
-            raise self._refusal(
-                f"it gives {np.asarray(result).dtype} values, not true or false; compare them with something"
-            )
+        if (dtype := np.asarray(result).dtype).kind != "b":
+            raise self._refusal(f"it gives {dtype} values, not true or false; compare them with something")
         return result
 
     def _identity(self) -> str:
@@ -143,10 +141,8 @@ class Formula:
                 return _applied(collection.look_up, inner(key, text=True))
             case ast.Subscript(value, ast.Slice(lower, upper, None)):
                 rows = self._compile(value, depth + 1, True)
-                edges = [inner(edge)[0] if edge else None for edge in (lower, upper)]
-                return lambda columns: ragged_ufuncs.subscript(
-                    rows(columns), slice(*(edge and edge(columns) for edge in edges))
-                )
+                start, stop = (inner(edge)[0] if edge else lambda columns: None for edge in (lower, upper))
+                return lambda columns: ragged_ufuncs.sliced(rows(columns), start(columns), stop(columns))
             case ast.Subscript(value, key):
                 rows, index = self._compile(value, depth + 1, True), inner(key)[0]
                 return lambda columns: ragged_ufuncs.subscript(rows(columns), index(columns))

@@ -138,10 +138,8 @@ def _scattered(found: Any, present: Array) -> Any:
 
 
 def subscript(values: Any, index: Any) -> Any:
-    """`row[index]` of each row, for a slice, a mask, an integer, or a column of integers."""
+    """`row[index]` of each row, for a mask, an integer, or a column of integers."""
     rows = _need_rows(values, "brackets")
-    if isinstance(index, slice):
-        return _sliced(rows, index)
     kind = np.asarray(innermost(index)).dtype.kind
     if kind == "b" and isinstance(index, Ragged):
         return _filtered(rows, index)
@@ -159,16 +157,17 @@ def subscript(values: Any, index: Any) -> Any:
     return _scattered(rows.values[(rows.offsets[:-1] + places)[present]], present)
 
 
-def _sliced(rows: Ragged, span: slice) -> Ragged:
+def sliced(values: Any, lower: Any, upper: Any) -> Ragged:
+    rows = _need_rows(values, "brackets")
     lengths = rows.lengths
     start, stop = (
         default if edge is None else np.clip(operator.index(edge) + lengths * (edge < 0), 0, lengths)
-        for edge, default in ((span.start, 0), (span.stop, lengths))
+        for edge, default in ((lower, 0), (upper, lengths))
     )
     inner, offsets = spanned(rows.offsets[:-1] + start, rows.offsets[:-1] + np.maximum(start, stop))
     values = rows.values[as_index(inner)]
     if isinstance(rows, Regular):
-        return Regular(values, len(rows), len(range(rows.size)[span]))
+        return Regular(values, len(rows), len(range(rows.size)[lower:upper]))
     return unchecked(values, offsets)
 
 

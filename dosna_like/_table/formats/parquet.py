@@ -103,7 +103,7 @@ class ParquetPart(Contents):
 
     def cost(self, names: Sequence[str]) -> ReadCost:
         if not self._groups:
-            return ReadCost(False, 0, 1)
+            return ReadCost()
         group, fields = self._groups[0], tuple(f"{self._columns[name][0][0]}." for name in names)
         chunks = (group.column(n) for n in range(group.num_columns))
         used = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(fields))
