@@ -133,12 +133,6 @@ def kept_from_hdf5(file: Descriptor) -> Iterator[bool]:
             fcntl.flock(file.fd, fcntl.LOCK_UN)
 
 
-def address_of(reader: Chunks, number: int) -> int | None:
-    if isinstance(reader, RawSource):
-        return reader.offset + number * reader.tile_nbytes
-    return reader.address(number)
-
-
 def write_region(edit: Edit, reader: Chunks, region: Region, data: Array, mask: Mask) -> None:
     """Uncompressed chunks are changed where they lie. Others are stored anew, and the index turns to them."""
     if not reader.decodes:
@@ -171,11 +165,11 @@ def write_in_place(reader: Chunks, file: Descriptor, region: Region, data: Array
         write_plain(file, reader.offset, tiling.numbers(region), as_chunks(reader.layout, data))
         return True
     if data.shape == tiling.tile and data.flags.c_contiguous and (one := tiling.locate(region)):
-        if address := address_of(reader, one[0]):
+        if address := reader.address(one[0]):
             file.write(address, as_bytes(data))
         return bool(address)
     pieces = tiling.pieces(region)
-    addresses = [address for number, _, _ in pieces if (address := address_of(reader, number))]
+    addresses = [address for number, _, _ in pieces if (address := reader.address(number))]
     if len(addresses) < len(pieces):
         return False
     gap = MIB if file.remote else 16 * KIB  # Each remote write waits for the server's disk.

@@ -30,15 +30,7 @@ from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_if_present
 from dosna_like.storage import Layout, Source
-from dosna_like_hdf5._editing import (
-    Chunks,
-    Edit,
-    address_of,
-    check_length,
-    kept_from_hdf5,
-    restructured,
-    write_region,
-)
+from dosna_like_hdf5._editing import Chunks, Edit, check_length, kept_from_hdf5, restructured, write_region
 
 _C = TypeVar("_C", bound=Chunks)
 
@@ -129,7 +121,7 @@ class HDF5Volume(HDF5Source, SharedVolume):
 
     def _verified(self, reader: Source, number: int, expected: int) -> bool:
         """A writer clears a checksum before it changes the chunk, so a mismatch gets a second look."""
-        if not expected or not isinstance(reader, Chunks) or (address := address_of(reader, number)) is None:
+        if not expected or not isinstance(reader, Chunks) or (address := reader.address(number)) is None:
             return False
         file = self.file.open()
         if checksum(file.read(address, self.layout.chunk_nbytes)) != expected:

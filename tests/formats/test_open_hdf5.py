@@ -1,6 +1,7 @@
 """HDF5 files whose bytes are easily misread, and files that a writer holds open."""
 
 import multiprocessing
+import struct
 import subprocess
 
 import h5py
@@ -33,6 +34,29 @@ def write(path, data, file_options=None, **options):
 
 def is_damage(caught):
     return isinstance(caught.value, dn.CorruptDataError)
+
+
+def test_a_bitshuffle_filter_with_no_item_size_is_damage(path):
+    with h5py.File(write(path, ROWS, **hdf5plugin.Bitshuffle())) as file:
+        values = file["data"].id.get_create_plist().get_filter(0)[2]
+    sound, damaged = (struct.pack("<5I", *values[:2], size, *values[3:]) for size in (values[2], 0))
+    path.write_bytes(path.read_bytes().replace(sound, damaged, 1))
+    with pytest.raises(dn.CorruptDataError, match="block size is impossible"):
+        dn.open(path)[...]
+
+
+def test_a_virtual_dataset_of_unlimited_extent_is_refused(path):
+    space, plist = (
+        h5py.h5s.create_simple((4,), (h5py.h5s.UNLIMITED,)),
+        h5py.h5p.create(h5py.h5p.DATASET_CREATE),
+    )
+    space.select_hyperslab((0,), (h5py.h5s.UNLIMITED,), (1,), (1,))
+    plist.set_virtual(space, b".", b"source", space)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("source", data=np.arange(4), maxshape=(None,))
+        h5py.h5d.create(file.id, b"data", h5py.h5t.NATIVE_INT64, space, plist)
+    with pytest.raises(ValueError, match="unlimited extent"):
+        dn.open(path, "data")
 
 
 def test_an_unlimited_axis_other_than_the_first(path):

@@ -98,7 +98,7 @@ def _is_known(stage: Filter) -> bool:
     if stage.id == SHUFFLE:
         return len(stage.values) == 1
     if stage.id == BITSHUFFLE:
-        return _bitshuffle_codec(stage.values) in (0, 2, 3)
+        return len(stage.values) >= 3 and stage.values[4:5] in ((), (0,), (2,), (3,))  # Its compression.
     if stage.id == BLOSC:
         return stage.values[6:7] != (_BLOSC_SNAPPY,)
     return stage.id in (FLETCHER32, GZIP, ZSTD, LZF, LZ4)
@@ -126,7 +126,7 @@ def decode(data: Array, filters: list[Filter], skipped: int, out: Array) -> None
         else:
             checksums = place and sum(each.id == FLETCHER32 for each in applied[:place])
             room = np.empty(len(out) + 4 * checksums, np.uint8) if place else out
-            data = room[: len(_DECOMPRESS[kind](data, room, values))]
+            data = room[: len(_decompress(kind, values, data, room))]
     if len(data) != len(out):
         raise ValueError(f"it decodes to {len(data)} bytes instead of {len(out)}")
     if room is not out:
@@ -207,27 +207,28 @@ def _claims(data: Array, start: int, form: str, out: Array) -> None:
         raise ValueError("its header gives the wrong size")
 
 
-def _lz4(data: Array, out: Array, values: tuple[int, ...]) -> Any:
-    _claims(data, 0, ">Q", out)
-    return imagecodecs.lz4h5_decode(data, out=out)
-
-
-def _blosc(data: Array, out: Array, values: tuple[int, ...]) -> Any:
-    _claims(data, 4, "<I", out)
+def _decompress(kind: int, values: tuple[int, ...], data: Array, out: Array) -> Any:
+    if kind == GZIP:
+        return imagecodecs.deflate_decode(data, out=out)
+    if kind == ZSTD:
+        return imagecodecs.zstd_decode(data, out=out)
+    if kind == LZF:
+        return imagecodecs.lzf_decode(data, out=out)
+    if kind == LZ4:
+        _claims(data, 0, ">Q", out)
+        return imagecodecs.lz4h5_decode(data, out=out)
+    if kind == BITSHUFFLE:
+        return _bitshuffle(data, out, *values[2:5])
+    _claims(data, 4, "<I", out)  # It is Blosc.
     if len(data) < 16 or struct.unpack_from("<I", data.data, 12)[0] > len(data):
         raise ValueError("it is shorter than its header says")
     return imagecodecs.blosc_decode(data, numthreads=1, out=out)
 
 
-def _bitshuffle_codec(values: tuple[int, ...]) -> int | None:
-    return None if len(values) < 3 else values[4] if len(values) > 4 else 0
-
-
-def _bitshuffle(data: Array, out: Array, values: tuple[int, ...]) -> Any:
-    itemsize, block = values[2], values[3] if len(values) > 3 else 0
-    if codec := _bitshuffle_codec(values):
+def _bitshuffle(data: Array, out: Array, itemsize: int, block: int = 0, codec: int = 0) -> Any:
+    if codec:
         _claims(data, 0, ">Q", out)
-        block = struct.unpack_from(">I", data.data, 8)[0] // itemsize
+        block = struct.unpack_from(">I", data.data, 8)[0] // max(1, itemsize)
         decompress = imagecodecs.lz4_decode if codec == 2 else imagecodecs.zstd_decode
         data = _join_blocks(data[12:], len(out), block * itemsize, 8 * itemsize, decompress)
     # Given an array, imagecodecs would take the item size from its type.
@@ -247,13 +248,3 @@ def _join_blocks(data: Array, nbytes: int, block: int, unit: int, decompress: Ca
         position += 4 + length
     joined[end:] = data[position : position + nbytes - end]
     return joined
-
-
-_DECOMPRESS: dict[int, Callable[[Array, Array, tuple[int, ...]], Any]] = {
-    GZIP: lambda data, out, values: imagecodecs.deflate_decode(data, out=out),
-    ZSTD: lambda data, out, values: imagecodecs.zstd_decode(data, out=out),
-    LZF: lambda data, out, values: imagecodecs.lzf_decode(data, out=out),
-    LZ4: _lz4,
-    BLOSC: _blosc,
-    BITSHUFFLE: _bitshuffle,
-}

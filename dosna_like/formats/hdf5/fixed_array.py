@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like.base.grid import Array, runs
+from dosna_like.base.grid import MIB, Array, runs
 from dosna_like.formats.hdf5.structure import UNDEFINED, Read, is_sound, with_checksum
 
 _HEADER_SIZE, _PREFIX_SIZE = 28, 14
@@ -24,6 +24,22 @@ class Entry(NamedTuple):
     """0 where chunks are not filtered."""
     skipped: int = 0
     """A mask of the filters that were not applied."""
+
+
+def parse_entry(raw: bytes) -> Entry | None:
+    """An element of a fixed or an extensible array. None if its chunk was never written."""
+    if (address := int.from_bytes(raw[:8], "little")) == UNDEFINED:
+        return None
+    return Entry(address, int.from_bytes(raw[8:-4], "little"), int.from_bytes(raw[8:][-4:], "little"))
+
+
+def read_sound(read: Read, offset: int, size: int, prefix: bytes) -> bytes:
+    """A block of an index, with its checksum."""
+    # The last byte of a large one comes first, so that a false size costs no allocation.
+    data = read(offset, size) if size < MIB or read(offset + size - 1, 1) else b""
+    if len(data) < size or not data.startswith(prefix) or not is_sound(data):
+        raise IndexDamage("its page of the chunk index is damaged")
+    return data
 
 
 class FixedArray:
@@ -61,15 +77,7 @@ class FixedArray:
         place, known = slice(start, start + self.width), self._verified.get(page)
         if not known or read(self._first + page * self._page_size + start, self.width) != known[place]:
             known = self._read_page(read, page)
-        if known is None:
-            return None
-        raw = known[place]
-        address = int.from_bytes(raw[:8], "little")
-        if address == UNDEFINED:
-            return None
-        if self.width == 8:
-            return Entry(address, 0)
-        return Entry(address, int.from_bytes(raw[8:-4], "little"), int.from_bytes(raw[-4:], "little"))
+        return parse_entry(known[place]) if known else None
 
     def changes(self, read: Read, entries: Mapping[int, Entry]) -> Iterator[tuple[int, bytes]]:
         """The (offset, bytes) that would put these entries into the index."""
@@ -140,22 +148,14 @@ class FixedArray:
         return self._first + page * self._page_size, self._lead + self._entries_in(page) * self.width + 4
 
     def _bitmap(self, read: Read) -> Array:
-        head = self._read_sound(read, self.block, _PREFIX_SIZE + self._bitmap_size + 4, self._prefix)
+        head = read_sound(read, self.block, _PREFIX_SIZE + self._bitmap_size + 4, self._prefix)
         return np.unpackbits(np.frombuffer(head[_PREFIX_SIZE:-4], np.uint8))
 
     def _read_page(self, read: Read, page: int) -> bytes | None:
         if self.block == UNDEFINED or (self.pages > 1 and not self._bitmap(read)[page]):
             return None
-        data = self._read_sound(read, *self._page_span(page), self._prefix[: self._lead])
+        data = read_sound(read, *self._page_span(page), self._prefix[: self._lead])
         if len(self._verified) >= _KEPT_PAGES:
             self._verified.clear()
         self._verified[page] = data
-        return data
-
-    @staticmethod
-    def _read_sound(read: Read, offset: int, size: int, prefix: bytes) -> bytes:
-        # The last byte comes first, so that a false size costs no allocation.
-        data = read(offset, size) if read(offset + size - 1, 1) else b""
-        if not data.startswith(prefix) or not is_sound(data):
-            raise IndexDamage("its page of the chunk index is damaged")
         return data

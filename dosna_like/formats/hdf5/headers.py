@@ -13,8 +13,8 @@ import numpy as np
 
 from dosna_like.base.grid import Shape, Tiling
 from dosna_like.formats.hdf5 import structure
-from dosna_like.formats.hdf5.fixed_array import FixedArray
-from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Read, read_sound
+from dosna_like.formats.hdf5.fixed_array import FixedArray, parse_entry, read_sound
+from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Read
 
 _Entries: TypeAlias = Mapping[int, tuple[int, int, int]]
 """By a chunk's number: its address, its size, and its mask of skipped filters."""
@@ -166,12 +166,8 @@ def chunk_entries(read: Read, index: IndexMessage, tiling: Tiling) -> _Entries:
     if parameters != _PARAMETERS:
         raise ValueError("the index is unusual")
     blocks = _extensible_array(read, first, width)
-    entries = (block[at : at + width] for block in blocks for at in range(0, len(block), width))
-    return {
-        number: (address, int.from_bytes(entry[8:-4], "little"), int.from_bytes(entry[8:][-4:], "little"))
-        for number, entry in zip(range(len(tiling)), entries, strict=False)
-        if (address := int.from_bytes(entry[:8], "little")) != UNDEFINED
-    }
+    entries = (parse_entry(block[at : at + width]) for block in blocks for at in range(0, len(block), width))
+    return {number: entry for number, entry in enumerate(itertools.islice(entries, len(tiling))) if entry}
 
 
 def _in_btree(read: Read, root: int, tiling: Tiling) -> _Entries:

@@ -21,7 +21,7 @@ from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import IndexDamage
 from dosna_like.formats.hdf5.headers import ObjectHeader, chunk_entries, global_heap, symbol_table
 from dosna_like.formats.hdf5.reader import LISTED_AT_ONCE, StoredChunks
-from dosna_like.formats.hdf5.source import HDF5Source
+from dosna_like.formats.hdf5.source import HDF5Source, open_dataset
 from dosna_like.formats.hdf5.structure import UNDEFINED, IndexMessage, Read, Superblock
 from dosna_like.formats.raw import RawSource
 from dosna_like.io import coherence
@@ -124,8 +124,7 @@ class Hierarchy:
             source = HDF5Source(self.file, path, self._reader(path, storage, *_models[storage.kind]))
             if self._is_unchanged():
                 return source
-        with metadata.located(self.file, path) as found:
-            source = HDF5Source.of(*found)
+        source = open_dataset(self.file, path)
         reader = source.reader()
         if storage and isinstance(reader, StoredChunks if storage.chunks else RawSource):
             if len(_models) >= _MOST_KINDS:

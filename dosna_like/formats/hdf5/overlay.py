@@ -93,9 +93,8 @@ class Overlay(io.RawIOBase):
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[None]:
     """HDF5 takes an exception in a callback for a failed read, and reports damage that is not there."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or not callable(handler := signal.getsignal(signal.SIGINT)):
         yield
         return
     caught: list[int] = []

@@ -31,33 +31,31 @@ LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it wai
 
 def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
     """A fast reader if the dataset's layout is on the list, and else h5py. It must not be virtual."""
-    name, filters = f"{file.path}::{dataset.name}", filters_of(dataset)
-    layout, reader = dataset_layout(name, dataset, filters), None
+    filters = filters_of(dataset)
+    layout = dataset_layout(f"{file.path}::{dataset.name}", dataset, filters)
     if (filters or file.kind == "foreign") and is_held(file, only_here=not filters):
         return HeldSource(file, dataset, layout)
-    if layout.nbytes and _is_plain(dataset, layout):
-        if dataset.chunks is not None:
-            check_chunk_size(name, dataset.chunks, layout.dtype.itemsize)
-            reader = _chunk_reader(file, dataset, view, layout, filters)
-        elif _is_one_block(dataset, layout):
-            reader = RawSource(file, dataset.id.get_offset(), layout)
-    return reader or LibrarySource(file, dataset, layout)
+    return _fast_reader(file, dataset, view, layout, filters) or LibrarySource(file, dataset, layout)
 
 
-def _is_one_block(dataset: Any, layout: Layout) -> bool:
-    plist = dataset.id.get_create_plist()
-    contiguous = plist.get_layout() == h5py.h5d.CONTIGUOUS and not plist.get_external_count()
-    return bool(contiguous and dataset.id.get_storage_size() >= layout.nbytes)
-
-
-def _chunk_reader(
+def _fast_reader(
     file: File, dataset: Any, view: Overlay, layout: Layout, filters: list[Filter]
 ) -> Source | None:
-    """The list of the chunked layouts that have a fast path."""
-    plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
-    if plist.get_sizes() != (8, 8):
+    """The list of the layouts that have a fast path. In each, the stored bytes need no conversion."""
+    if not layout.nbytes or layout.dtype.hasobject or dataset.dtype.shape:
         return None
-    base = plist.get_userblock()
+    if dataset.id.get_type() != h5py.h5t.py_create(layout.dtype, logical=True):
+        return None
+    plist = dataset.id.get_create_plist()
+    if dataset.chunks is None:
+        contiguous = plist.get_layout() == h5py.h5d.CONTIGUOUS and not plist.get_external_count()
+        is_stored = contiguous and dataset.id.get_storage_size() >= layout.nbytes
+        return RawSource(file, dataset.id.get_offset(), layout) if is_stored else None
+    check_chunk_size(f"{file.path}::{dataset.name}", dataset.chunks, layout.dtype.itemsize)
+    file_plist = h5py.h5i.get_file_id(dataset.id).get_create_plist()
+    if file_plist.get_sizes() != (8, 8):
+        return None
+    base = file_plist.get_userblock()
     index = structure.index_message(lambda at, count: view.get(base + at, count), header_address(dataset))
     if index is None or not index.filters_edges or not codecs.can_decode(filters):
         return None
@@ -65,7 +63,7 @@ def _chunk_reader(
     in_order = index.address != structure.UNDEFINED and dataset.maxshape[1:] == layout.shape[1:]
     if index.kind in (structure.SINGLE_CHUNK, structure.IMPLICIT) and in_order and not filters:
         return RawSource(file, base + index.address, layout, dataset.chunks)
-    if dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
+    if plist.get_fill_time() == h5py.h5d.FILL_TIME_NEVER:
         layout = dataclasses.replace(layout, fillvalue=np.zeros((), layout.dtype)[()])  # As h5py reads it.
     if index.kind == structure.FIXED_ARRAY and in_order and not base:
         return IndexedChunks(file, layout, dataset.chunks, filters, index.address)
@@ -99,13 +97,6 @@ def dataset_layout(name: str, dataset: Any, filters: list[Filter]) -> Layout:
     levels = [each.values[0] for each in filters if each.id in (codecs.GZIP, codecs.ZSTD) and each.values]
     compression = codecs.compression_name(filters)
     return found_layout(name, dataset.shape + dtype.shape, dtype.base, chunks, fill, compression, *levels[:1])
-
-
-def _is_plain(dataset: Any, layout: Layout) -> bool:
-    """Whether the stored bytes are the array's bytes, with no conversion."""
-    if layout.dtype.hasobject or dataset.dtype.shape:
-        return False
-    return bool(dataset.id.get_type() == h5py.h5t.py_create(layout.dtype, logical=True))
 
 
 def header_address(node: Any) -> int:
@@ -264,7 +255,7 @@ class ListedChunks(StoredChunks):
     def __init__(self, file: File, layout: Layout, dataset: Any, filters: list[Filter]) -> None:
         super().__init__(file, layout, dataset.chunks, filters)
         self._library = LibrarySource(file, dataset, layout)
-        self._small_reads = 0
+        self._reads = 0
         self._listed = self._list(dataset) if len(self.tiling) <= LISTED_AT_ONCE else None
 
     def _list(self, dataset: Any) -> Callable[[int], Entry | None]:
@@ -294,12 +285,9 @@ class ListedChunks(StoredChunks):
                 self._listed = self._listed or self._list(dataset)
         return self._listed(number)
 
-    def _worth_listing(self, region: Region) -> bool:
-        self._small_reads += 1
-        return self._small_reads > len(self.tiling) // 1000 or len(self.tiling.numbers(region)) > 64
-
     def read_into(self, region: Region, out: Array) -> None:
-        if self._listed or self._worth_listing(region):
+        self._reads += 1  # Listing repays many reads, or a large one.
+        if self._listed or self._reads > len(self.tiling) // 1000 or len(self.tiling.numbers(region)) > 64:
             super().read_into(region, out)
         else:
             self._library.read_into(region, out)

@@ -57,22 +57,17 @@ def _applicable(patches: list[Patch], read: Read) -> list[Patch]:
         block = Superblock(data[:SUPERBLOCK_SIZE])
         return block.with_flags(0) + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
 
-    def under_way(some: Iterable[Patch]) -> bool:
-        return all(_in_between(found(patch), patch) for patch in some)
+    def is_under_way(patch: Patch) -> bool:
+        places = zip(data := found(patch), patch.old, patch.new, strict=False)
+        return len(data) == len(patch.old) and all(byte in (old, new) for byte, old, new in places)
 
-    if under_way(patches):
+    if all(map(is_under_way, patches)):
         return patches
     pages = list(zip(patches[1::2], patches[2::2], strict=False))
     if any(len(checksum.new) != 4 for _, checksum in pages):
         return []
-    begun = (page for page in pages if under_way(page) and found(page[0]) != page[0].old)
+    begun = (page for page in pages if all(map(is_under_way, page)) and found(page[0]) != page[0].old)
     return [patch for page in begun for patch in page]
-
-
-def _in_between(found: bytes, patch: Patch) -> bool:
-    return len(found) == len(patch.old) and all(
-        byte in pair for byte, pair in zip(found, zip(patch.old, patch.new, strict=True), strict=True)
-    )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """A dataset in a user's HDF5 file, and finding the one that is meant."""
 
-import functools
 from typing import Any
 
 import h5py
@@ -29,11 +28,6 @@ class HDF5Source(FileSource):
     def __init__(self, file: File, key: str, first: Source | None = None, depth: int = 0) -> None:
         self.key, self._depth = key, depth
         super().__init__(file, first)
-
-    @classmethod
-    def of(cls, file: File, dataset: Any, view: Overlay, depth: int = 0) -> "HDF5Source":
-        """For a dataset that h5py has open."""
-        return cls(file, dataset.name, _reader(file, dataset, view, depth), depth)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_hdf5, (self.file, self.key)
@@ -65,19 +59,19 @@ class HDF5Source(FileSource):
         return f"{super().stamp()}:{self.key}"
 
 
-def _reader(file: File, dataset: Any, view: Overlay, depth: int) -> Source:
+def _reader(file: File, dataset: Any, view: Overlay, depth: int = 0) -> Source:
     if not isinstance(dataset, h5py.Dataset):
         raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
     if dataset.is_virtual:
         if depth >= _DEEPEST:
             raise OSError(f"the virtual dataset {dataset.name!r} in {file.path} is its own source")
-        return VirtualSource(file.path, dataset, functools.partial(_open_dataset, depth + 1))
+        return VirtualSource(file.path, dataset, lambda path, key: open_dataset(File(path), key, depth + 1))
     return dataset_reader(file, dataset, view)
 
 
-def _open_dataset(depth: int, path: str, key: str) -> HDF5Source:
-    with metadata.located(File(path), key) as found:
-        return HDF5Source.of(*found, depth)
+def open_dataset(file: File, key: str, depth: int = 0) -> HDF5Source:
+    with metadata.located(file, key) as (holder, dataset, view):
+        return HDF5Source(holder, dataset.name, _reader(holder, dataset, view, depth), depth)
 
 
 def open_hdf5(file: File, key: str | None) -> HDF5Source:
@@ -85,7 +79,7 @@ def open_hdf5(file: File, key: str | None) -> HDF5Source:
     key = key or "/"
     with metadata.located(file, key) as (holder, node, view):
         if not isinstance(node, h5py.Group):
-            return HDF5Source.of(holder, node, view)
+            return HDF5Source(holder, node.name, _reader(holder, node, view))
         choices = dataset_names(node)
         inner = choices[0] if len(choices) == 1 else _nexus_signal(node)
     prefix = f"{key.strip('/')}/".lstrip("/")

@@ -35,14 +35,6 @@ def is_sound(block: bytes) -> bool:
     return len(block) > 4 and with_checksum(block[:-4]) == block
 
 
-def read_sound(read: Read, address: int, size: int, prefix: bytes) -> bytes:
-    """A structure with its checksum. Raises ValueError if either that or its first bytes are wrong."""
-    block = read(address, size)
-    if len(block) < size or not block.startswith(prefix) or not is_sound(block):
-        raise ValueError(f"the structure at {address} is damaged")
-    return block
-
-
 def find_superblock(read: Read, size: int) -> int | None:
     """It follows a user block of 0, 512, 1024, ... bytes."""
     offset = 0

@@ -36,12 +36,9 @@ class VirtualSource(Source, Cached):
         self._path, self._name = path, f"{dataset.name!r} in {path}"
         self.layout = dataset_layout(self._name, dataset, [])
         self._open, type_axes, shape = functools.cache(open_source), dataset.dtype.ndim, self.layout.shape
-        entries = dataset.virtual_sources()
-        if any(_is_unlimited(entry.vspace) for entry in entries):
-            raise ValueError(f"{self._name} is a virtual dataset of unlimited extent; open its source files")
         self._mappings = [
-            _Link(_axes(place, type_axes)(shape), _axes(origin, type_axes), file, key)
-            for place, file, key, origin in entries
+            _Link(_axes(place, type_axes, self._name)(shape), _axes(origin, type_axes, self._name), file, key)
+            for place, file, key, origin in dataset.virtual_sources()
             if place.get_select_type() != h5py.h5s.SEL_NONE
         ]
         bounds = [[(axis[0], axis[-1]) for axis in mapping.place] for mapping in self._mappings]
@@ -127,19 +124,14 @@ def _outer(axes: list[Array]) -> tuple[Any, ...]:
     return np.ix_(*axes)
 
 
-def _is_unlimited(space: Any) -> bool:
-    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
-        return False
-    _, _, counts, blocks = space.get_regular_hyperslab()
-    return h5py.h5s.UNLIMITED in (*counts, *blocks)
-
-
-def _axes(space: Any, type_axes: int) -> Callable[[Shape], Axes]:
+def _axes(space: Any, type_axes: int, name: str) -> Callable[[Shape], Axes]:
     if space.get_select_type() == h5py.h5s.SEL_ALL:
         return lambda shape: [range(length) for length in shape]
     axes: Axes = []
     if space.is_regular_hyperslab():
         for start, stride, count, block in zip(*space.get_regular_hyperslab(), strict=True):
+            if h5py.h5s.UNLIMITED in (count, block):
+                raise ValueError(f"{name} is a virtual dataset of unlimited extent; open its source files")
             if count == 1 or block == stride:
                 axes.append(range(start, start + count * block))
             else:
