@@ -1,97 +1,29 @@
 """A store on S3. Rank 0 makes each change to a pool's catalog, and holds the lease of each draft."""
 
 import contextlib
-import copy
 import errno
 import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from dosna_like.base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
 from dosna_like.base.threads import in_order
 from dosna_like.formats.shared_store import Access, SharedStore, deleted, replaced
-from dosna_like.formats.zarr.catalog import Catalog, Listing, is_catalog, is_version
+from dosna_like.formats.zarr.catalog import Catalog, Listing
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata
 from dosna_like.io import coherence
 from dosna_like.io.s3.client import pause
-from dosna_like.io.s3.leases import LEASE, Lease, is_alive
-from dosna_like.io.s3.objects import TRIAL, S3Blobs, Server
+from dosna_like.io.s3.leases import LEASE, Lease
+from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.io.syncing import Unflushed
-from dosna_like.io.workspace import name_taken
 from dosna_like.storage import Draft, Layout, Ranks, Volume
 from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrVolume
 
-_T = TypeVar("_T")
-_KEPT_CHANGES = 256
 _Enter: TypeAlias = Callable[[Listing, str], None]
 """Lists a draft under an owner."""
-
-
-class PoolCatalog(Catalog):
-    """It can be changed, and removes what it no longer lists."""
-
-    def change(self, edit: Callable[[Listing], _T], *, must_exist: bool = True) -> _T:
-        """Apply `edit` to the present listing, once, whatever other jobs do meanwhile.
-
-        The versions and drafts that it takes out of the listing are then removed.
-        """
-        token = uuid.uuid4().hex[:12]
-        for attempt in itertools.count():
-            blob, found = self.load()
-            if not found.exists and (not is_catalog(blob) if blob else self._holds_version_2()):
-                raise FileExistsError(f"{self.blobs.url} holds another program's Zarr data")
-            if token in found.changes:
-                break
-            result = edit(listing := copy.deepcopy(self.of_a_pool(found) if must_exist else found))
-            dropped = found.prefixes() - listing.prefixes()
-            listing.seals = {prefix: mark for prefix, mark in listing.seals.items() if prefix not in dropped}
-            if listing == found:
-                break
-            listing.changes = [*listing.changes, token][-_KEPT_CHANGES:]
-            if self.blobs.swap(DOCUMENT, blob, listing.as_text()):
-                break
-            pause(min(attempt, 6))
-        with contextlib.suppress(OSError):  # The change stands, and `cleanup` removes the rest.
-            self._remove(sorted(dropped))
-        return result
-
-    def _holds_version_2(self) -> bool:
-        return any(in_order(self.blobs.get, (".zarray", ".zgroup"), 2))
-
-    def _remove(self, prefixes: list[str]) -> None:
-        """A description goes first, so that no reader takes a chunk that has gone for the fill value."""
-        for prefix in prefixes:
-            self.blobs.at(prefix).clear(first=DOCUMENT)
-
-    def give_name(self, listing: Listing, name: str, prefix: str, overwrite: bool) -> None:
-        if listing.datasets.pop(name, None) and not overwrite:
-            raise name_taken(f"{self.blobs.url}/{name}")
-        listing.datasets[name] = prefix
-
-    def abandon_dead(self, prefixes: list[str]) -> list[str]:
-        """Remove those of some drafts that no live job holds. One that is resumed has a new owner."""
-        drafts = self.read().drafts if prefixes else {}
-        dead = {each: drafts.get(each) for each in prefixes if not is_alive(self.blobs.at(each))}
-
-        def abandon(listing: Listing) -> list[str]:
-            found = [each for each, draft in dead.items() if listing.drafts.get(each) == draft]
-            listing.drafts = {each: draft for each, draft in listing.drafts.items() if each not in found}
-            return [each for each in found if each not in listing.datasets.values()]
-
-        self._remove(removed := self.change(abandon) if dead else [])
-        return removed
-
-    def cleanup(self) -> list[str]:
-        """A prefix that the catalog lacks was left by a kill, or by a write that came too late."""
-        entries, listing = self.blobs.entries(), self.read()
-        strays = {entry[:-1] for entry in entries if is_version(entry[:-1])} - listing.prefixes()
-        removed = self.abandon_dead([*listing.drafts, *strays])
-        trials = [entry for entry in entries if entry.startswith(TRIAL) and not is_alive(self.blobs, entry)]
-        self.blobs.delete(*trials)
-        return [f"{self.blobs.url}/{prefix}" for prefix in sorted(removed + trials)]
 
 
 class S3Store(SharedStore):
@@ -100,13 +32,13 @@ class S3Store(SharedStore):
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None, server: Server) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._root, self.access = S3Blobs(name, server), Access(readonly, ranks, sync, Unflushed())
-        self._catalogs: dict[str, PoolCatalog] = {}
+        self._catalogs: dict[str, Catalog] = {}
         if not ranks.first(self._root.entries) and readonly:
             raise FileNotFoundError(f"there is no store at {self._root.url}")
 
-    def _catalog(self, pool: str) -> PoolCatalog:
+    def _catalog(self, pool: str) -> Catalog:
         """The command line calls the store's own prefix "."."""
-        return self._catalogs.setdefault(pool, PoolCatalog(self._root.at("" if pool == "." else pool)))
+        return self._catalogs.setdefault(pool, Catalog(self._root.at("" if pool == "." else pool)))
 
     def pools(self) -> list[str]:
         names = [entry[:-1] for entry in self._root.entries() if entry[-1] == "/" and entry[0] != "."]
@@ -201,7 +133,7 @@ class S3Store(SharedStore):
         return self.ranks.first(self._catalog(pool).cleanup)
 
 
-def _still_building(catalog: PoolCatalog, name: str) -> AlreadyExistsError:
+def _still_building(catalog: Catalog, name: str) -> AlreadyExistsError:
     url = f"{catalog.blobs.url}/{name}"
     return AlreadyExistsError(f"another job is still building {url}, so it cannot be resumed")
 
@@ -215,7 +147,7 @@ class _S3Volume(ZarrVolume):
 
     blobs: S3Blobs
 
-    def __init__(self, access: Access, catalog: PoolCatalog, name: str, prefix: str) -> None:
+    def __init__(self, access: Access, catalog: Catalog, name: str, prefix: str) -> None:
         super().__init__(catalog.blobs.at(prefix), access, catalog.blobs.in_flight)
         self._catalog, self._name, self._prefix = catalog, name, prefix
 
@@ -265,10 +197,10 @@ class _S3Volume(ZarrVolume):
 
 class _S3Draft(ZarrDraft):
     def __init__(
-        self, access: Access, catalog: PoolCatalog, name: str, prefix: str, enter: _Enter, text: bytes
+        self, access: Access, catalog: Catalog, name: str, prefix: str, enter: _Enter, text: bytes
     ) -> None:
         """Collective. Rank 0 takes the lease, enters the draft as its own, and describes a new one."""
-        self._access, self._catalog, self._name, self._prefix = access, catalog, name, prefix
+        self._catalog, self._name, self._prefix = catalog, name, prefix
         self._lease: Lease | None = None
         blobs = catalog.blobs.at(prefix)
 
@@ -283,13 +215,10 @@ class _S3Draft(ZarrDraft):
         try:
             with access.ranks.together():
                 access.ranks.first(claim)
-                super().__init__(blobs, access.ranks)
+                super().__init__(blobs, access)
         except BaseException:
             self._let_go(Lease.release)
             raise
-
-    def _describe(self, text: bytes) -> None:
-        self._array.blobs.put(DOCUMENT, text)
 
     def _take_out(self, listing: Listing) -> bool:
         """Remove the draft from the listing. False if it is no longer this job's."""
@@ -323,8 +252,7 @@ class _S3Draft(ZarrDraft):
             if check and listing.seals.get(listing.datasets.get(self._name, "")) != mark:
                 return None  # A write in place, or another job's result, has come since the check.
             if not self._take_out(listing):
-                url = self._array.blobs.url
-                raise FileNotFoundError(f"another job has removed the unfinished work in {url}")
+                raise FileNotFoundError(f"another job has removed the unfinished work in {self._blobs.url}")
             self._catalog.give_name(listing, self._name, self._prefix, overwrite)
             return _resumable(listing, self._name)
 

@@ -15,8 +15,9 @@ from dosna_like.formats.shared_store import Access, SharedVolume
 from dosna_like.formats.zarr.chunks import ChunkWriter
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata, Ranges, StoredArray
-from dosna_like.io.blobs import Blob, Blobs
-from dosna_like.storage import Draft, Ranks, Source
+from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
+from dosna_like.io.s3.objects import S3Blobs
+from dosna_like.storage import Draft, Source
 
 Edit: TypeAlias = Callable[[Blob | None], bytes]
 """Gives a blob's new content from its present one. It may be called again if another job comes between."""
@@ -112,14 +113,10 @@ class ZarrDraft(Draft):
 
     prefilled = True
 
-    def __init__(self, blobs: Blobs, ranks: Ranks) -> None:
-        self._array, self._ranks = StoredArray(blobs), ranks
+    def __init__(self, blobs: FolderBlobs | S3Blobs, access: Access) -> None:
+        self._array, self._blobs, self._access, self._ranks = StoredArray(blobs), blobs, access, access.ranks
         self.layout, self._writer = self._array.layout, ChunkWriter(self._array)
         self._written: list[range] = []
-
-    @abstractmethod
-    def _describe(self, text: bytes) -> None:
-        """Replace the description, in one step."""
 
     def _intact(self, numbers: list[int]) -> list[int]:
         """Collective. Those of the chunks of an earlier job that can be kept."""
@@ -137,7 +134,7 @@ class ZarrDraft(Draft):
         return numbers
 
     def _present(self) -> list[int]:
-        grid, keys = self._array.tiling.grid, (key.split("/") for key in self._array.blobs.keys())  # noqa: SIM118
+        grid, keys = self._array.tiling.grid, (key.split("/") for key in self._blobs.keys())  # noqa: SIM118
         positions = [tuple(map(int, parts[1:])) for parts in keys if parts[0] == "c"]
         return [int(np.ravel_multi_index(position, grid)) if grid else 0 for position in positions]
 
@@ -145,7 +142,7 @@ class ZarrDraft(Draft):
         def record() -> None:
             written = Ranges().joined(itertools.chain.from_iterable(everyone))
             if written != (metadata := self._array.metadata()).written:
-                self._describe(metadata.with_chunks(written))
+                self._blobs.replace(DOCUMENT, metadata.with_chunks(written), self._access.durable)
 
         with self._ranks.together():
             self._writer.finish()

@@ -68,15 +68,12 @@ def expand(paths: Paths) -> list[str]:
     found = []
     for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
         refuse_keys(path := os.path.expanduser(entry))
-        matches = [_or_set_aside(path)] if is_single(path) else natural(glob.glob(path, recursive=True))
-        if not matches:
+        if is_single(path):  # An export's old folder stands in while it is replaced, or after a kill in that.
+            found.append(path if is_s3(path) or os.path.lexists(path) else next(iter(set_aside(path)), path))
+        elif matches := natural(glob.glob(path, recursive=True)):
+            found += matches
+        else:
             raise FileNotFoundError(f"no file matches the pattern {path!r}")
-        found += matches
     if not found:
         raise ValueError("the list of files is empty")
     return found
-
-
-def _or_set_aside(path: str) -> str:
-    """An export's old folder stands in for it, while it is replaced or after a kill during that."""
-    return path if is_s3(path) or os.path.lexists(path) else next(iter(set_aside(path)), path)

@@ -16,7 +16,6 @@ import pytest
 
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ChunkWriter, ZarrChunks
-from dosna_like.formats.zarr.encoding import encoding_of
 from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.storage import Layout
 
@@ -141,7 +140,7 @@ def test_a_writer_can_be_closed_after_an_interrupt(monkeypatch):
         raise KeyboardInterrupt
 
     layout = Layout((40,), np.dtype("u1"), (1,), 0)
-    encoding = encoding_of(documents.array_document(layout, [], {}), layout.dtype)
+    encoding = documents.encoding_of(documents.array_document(layout, [], {}), layout.dtype)
     with stub() as server:
         server.blobs.get("key")
         server.answering.clear()

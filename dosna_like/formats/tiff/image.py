@@ -105,7 +105,8 @@ def _check_pages(file: File, kind: str, shape: Shape, pages: list[Any]) -> None:
         raise damaged(file, f"it describes shape {shape}, but lacks the pages for it")
     for key in {page.keyframe for page in pages}:
         key.nodata = _nodata(key)
-        if not key.is_contiguous and min(map(len, (key.dataoffsets, key.databytecounts))) < _count(key):
+        listed = min(len(key.dataoffsets), len(key.databytecounts))
+        if not key.is_contiguous and listed < math.prod(key.chunked):
             raise damaged(file, f"it claims shape {shape}, but lacks the strips or tiles for it")
     if kind == "mmstack" and not all(page.dataoffsets[0] for page in pages):
         raise damaged(file, "its Micro-Manager index points outside the file")
@@ -117,11 +118,6 @@ def _nodata(key: Any) -> Any:
         text = str(key.tags.valueof(_GDAL_NODATA, 0)).replace(",", ".")
         return key.dtype.type(int(text) if re.fullmatch(r"-?\d+", text) else float(text))
     return 0
-
-
-def _count(key: Any) -> int:
-    """How many strips or tiles a page consists of."""
-    return math.prod(key.chunked)
 
 
 def _segment_shape(key: Any) -> Shape:
@@ -143,7 +139,7 @@ def _share_one_grid(pages: list[Any]) -> bool:
     """Whether all pages are cut alike, and list each strip or tile with its true size."""
     if len({(key.shaped, _segment_shape(key)) for key in {page.keyframe for page in pages}}) > 1:
         return False
-    count = _count(pages[0].keyframe)
+    count = math.prod(pages[0].keyframe.chunked)
     return all(
         len(page.dataoffsets) == len(page.databytecounts) == count
         and (not page.keyframe.is_contiguous or sum(page.databytecounts) >= page.keyframe.nbytes)
@@ -164,7 +160,7 @@ class Segments(ChunkedSource):
         page_shape = tuple(1 if own is None else key.shaped[own] for own in self._axes)
         chunks = grow(tile, page_shape, MIB // dtype.itemsize)
         super().__init__(found_layout(file.path, shape, dtype, chunks), tile)
-        self._per_page = _count(key)
+        self._per_page = math.prod(key.chunked)  # Strips or tiles.
         self._places = [(page.dataoffsets, page.databytecounts) for page in pages]
         models = ((page.keyframe, page.jpegtables) for page in pages)
         self._codings = [(model.decode, tables, model.jpegheader, model.nodata) for model, tables in models]

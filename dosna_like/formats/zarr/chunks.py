@@ -1,8 +1,13 @@
 """Reading and writing the chunks of a Zarr array, with many requests under way where each takes long."""
 
 import functools
+import math
+import struct
 import threading
+from collections.abc import Callable, Mapping
 from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import google_crc32c
 import imagecodecs
@@ -11,16 +16,103 @@ import numpy as np
 from dosna_like._graph.chunked import ChunkedSource, Prefetching
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import MIB, Array, Overlap, Region, Shape, at, extent
-from dosna_like.base.spans import copy_rows
+from dosna_like.base.spans import as_bytes, copy_rows
 from dosna_like.base.threads import in_worker, overlapped
-from dosna_like.formats.zarr.encoding import Encoding, Sharding, without_checksum
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.coherence import Moment
 from dosna_like.storage import Layout
 
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _REMEMBERED = 4096
 _UNDER_WAY = 128 * MIB
 _ABSENT = (1 << 64) - 1  # In a shard's index.
+
+
+class Sharding(NamedTuple):
+    grid: Shape
+    """The chunks of a shard, along each axis."""
+    at_end: bool
+    checked: bool
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How chunks are named and encoded, for the list of Zarr's codecs that we run ourselves."""
+
+    tile: Shape
+    dtype: np.dtype[Any]
+    """In the stored byte order."""
+    order: Shape | None
+    """Of the stored axes, if they are transposed."""
+    compressor: str | None
+    settings: Mapping[str, Any]
+    checked: bool
+    """Whether a CRC-32C follows."""
+    lead: tuple[str, ...]
+    separator: str
+    sharding: Sharding | None = None
+
+    @property
+    def writable(self) -> bool:
+        plain = not self.order and not self.sharding and (self.lead, self.separator) == (("c",), "/")
+        return plain and self.compressor in (None, "blosc", "gzip")
+
+    def key(self, position: Shape) -> str:
+        return self.separator.join([*self.lead, *map(str, position)]) or "0"
+
+    def encode(self, tile: Array) -> bytes:
+        if tile.dtype != self.dtype or not tile.flags.c_contiguous:
+            tile, scattered = np.empty(tile.shape, self.dtype), tile.astype(self.dtype, copy=False)
+            copy_rows(tile, scattered)
+        data: Any = as_bytes(tile)
+        settings = self.settings
+        if self.compressor == "blosc":
+            data = imagecodecs.blosc_encode(  # It shuffles by the size of the array's own items.
+                data.view(f"V{self.dtype.itemsize}") if self.dtype.itemsize < 256 else data,
+                settings["clevel"],
+                compressor=settings["cname"],
+                shuffle=_SHUFFLES.index(settings["shuffle"]),
+                blocksize=settings.get("blocksize", 0),
+                numthreads=1,
+            )
+        elif self.compressor == "gzip":
+            data = imagecodecs.gzip_encode(data, settings["level"])
+        return b"".join([data, struct.pack("<I", google_crc32c.value(data)) if self.checked else b""])
+
+    def decode(self, stored: bytes) -> Array:
+        """Raises ValueError or RuntimeError on damage."""
+        data = _without_checksum(stored) if self.checked else np.frombuffer(stored, np.uint8)
+        nbytes = math.prod(self.tile) * self.dtype.itemsize
+        if self.compressor:
+            data = np.frombuffer(DECOMPRESS[self.compressor](data, np.empty(nbytes, np.uint8)), np.uint8)
+        if len(data) != nbytes:
+            raise ValueError(f"it decodes to {len(data)} bytes instead of {nbytes}")
+        if not self.order:
+            return data.view(self.dtype).reshape(self.tile)
+        cells = data.view(self.dtype).reshape([self.tile[axis] for axis in self.order])
+        return cells.transpose(np.argsort(self.order))
+
+
+def _without_checksum(stored: bytes) -> Array:
+    data = np.frombuffer(stored, np.uint8)[:-4]
+    if struct.pack("<I", google_crc32c.value(data)) != stored[-4:]:
+        raise ValueError("its checksum is wrong")
+    return data
+
+
+def _blosc(data: Array, out: Array) -> Any:
+    if len(data) < 16 or struct.unpack_from("<4xI4xI", data.data) != (len(out), len(data)):
+        raise ValueError("its header gives the wrong size")
+    return imagecodecs.blosc_decode(data, numthreads=1, out=out)
+
+
+DECOMPRESS: dict[str, Callable[[Array, Array], Any]] = {
+    "blosc": _blosc,
+    "gzip": lambda data, out: imagecodecs.gzip_decode(data, out=out),
+    "zlib": lambda data, out: imagecodecs.deflate_decode(data, out=out),
+    "zstd": lambda data, out: imagecodecs.zstd_decode(data, out=out),
+    "lz4": lambda data, out: imagecodecs.lz4_decode(data[4:], out=out),  # Its length comes first.
+}
 
 
 class ZarrChunks(ChunkedSource, Prefetching):
@@ -81,11 +173,11 @@ class ZarrChunks(ChunkedSource, Prefetching):
     def _index(self, number: int, key: str, sharding: Sharding) -> tuple[Moment, str, Array] | None:
         if (known := self._indexes.get(key)) and known[0].holds(self.eager):
             return known
-        now, size = Moment.now(), sharding.index_size
+        now, size = Moment.now(), 16 * math.prod(sharding.grid) + 4 * sharding.checked
         if not (blob := self.blobs.get(key, -size * sharding.at_end, size)):
             return None
         try:
-            data = without_checksum(blob.data) if sharding.checked else np.frombuffer(blob.data, np.uint8)
+            data = _without_checksum(blob.data) if sharding.checked else np.frombuffer(blob.data, np.uint8)
             known = now, blob.tag, data.view("<u8").reshape(*sharding.grid, 2)
         except ValueError:
             raise self.damaged(number, "its shard's index is damaged") from None

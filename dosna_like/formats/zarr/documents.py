@@ -1,4 +1,4 @@
-"""The `zarr.json` of the arrays and groups that we write."""
+"""Zarr's descriptions: those of the arrays and groups that we write, and the encoding that one names."""
 
 import base64
 import json
@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from dosna_like.formats.json_attrs import as_json
-from dosna_like.formats.zarr.encoding import Document
+from dosna_like.formats.zarr.chunks import DECOMPRESS, Encoding, Sharding
 from dosna_like.io.blobs import Blob
 from dosna_like.storage import Layout
 
+Document = dict[str, Any]
+"""The content of a `zarr.json` or a `.zarray`."""
 DOCUMENT = "zarr.json"
 DESCRIPTIONS = (DOCUMENT, ".zarray", ".zgroup")
+_BLOSC_NAMES = ("blosclz", "lz4", "lz4hc", "zlib", "zstd")
 _ZSTD_BLOCK = 1 << 19  # Blosc sets zstd up anew for each block, and its own choice is smaller.
 _CHECKSUM = {"name": "crc32c"}
 
@@ -103,3 +106,49 @@ def codecs_for(compression: str | None, level: int | None, itemsize: int) -> lis
     if compression == "zstd":
         return [blosc("zstd", min(9, (level + 1) // 2), itemsize, _ZSTD_BLOCK), _CHECKSUM]
     return [blosc("lz4", max(1, 10 - level), itemsize), _CHECKSUM]
+
+
+def encoding_of(document: Document, dtype: np.dtype[Any]) -> Encoding | None:
+    """Of a valid document whose cells are `dtype`. None if we do not run its codecs ourselves."""
+    found = _of_version_2(document, dtype) if document["zarr_format"] == 2 else _of_version_3(document, dtype)
+    if found is None or found.compressor not in (None, *DECOMPRESS) or 0 in found.tile:
+        return None
+    return None if found.compressor == "blosc" and found.settings.get("cname") not in _BLOSC_NAMES else found
+
+
+def _of_version_2(document: Document, dtype: np.dtype[Any]) -> Encoding | None:
+    if document.get("filters"):
+        return None
+    tile, compressor = tuple(document["chunks"]), document.get("compressor") or {}
+    order = tuple(range(len(tile)))[::-1] if document.get("order") == "F" else None
+    separator = document.get("dimension_separator") or "."
+    return Encoding(tile, dtype, order, compressor.get("id"), compressor, False, (), separator)
+
+
+def _of_version_3(document: Document, dtype: np.dtype[Any]) -> Encoding | None:
+    (grid, shape), (naming, keys) = _named(document["chunk_grid"]), _named(document["chunk_key_encoding"])
+    if grid != "regular" or naming not in ("default", "v2") or document.get("storage_transformers"):
+        return None
+    tile, codecs, sharding = tuple(shape["chunk_shape"]), list(map(_named, document["codecs"])), None
+    if [name for name, _ in codecs] == ["sharding_indexed"]:
+        shards = codecs[0][1]
+        index = list(map(_named, shards["index_codecs"]))
+        if index[0] != ("bytes", {"endian": "little"}) or index[1:] not in ([], [("crc32c", {})]):
+            return None
+        outer, tile, codecs = tile, tuple(shards["chunk_shape"]), list(map(_named, shards["codecs"]))
+        counts = tuple(a // b for a, b in zip(outer, tile, strict=True))
+        sharding = Sharding(counts, shards.get("index_location", "end") == "end", len(index) == 2)
+    order = tuple(codecs.pop(0)[1]["order"]) if codecs[0][0] == "transpose" else None
+    checked = codecs[-1][0] == "crc32c" and bool(codecs.pop())
+    if codecs[0][0] != "bytes" or len(codecs) > 2:
+        return None
+    if not dtype.names:
+        dtype = dtype.newbyteorder(">" if codecs[0][1].get("endian") == "big" else "<")
+    compressor, settings = codecs[1] if len(codecs) == 2 else (None, {})
+    lead, separator = (("c",), "/") if naming == "default" else ((), ".")
+    separator = keys.get("separator", separator)
+    return Encoding(tile, dtype, order, compressor, settings, checked, lead, separator, sharding)
+
+
+def _named(entry: Any) -> tuple[str, Document]:
+    return (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration") or {})

@@ -5,7 +5,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,11 +17,10 @@ from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
 from dosna_like.base.geometry import Dimension, Geometry, check_fits, from_dimensions
 from dosna_like.base.grid import Array, Region, Tiling
-from dosna_like.formats import ome_zarr
+from dosna_like.formats.units import long_name
 from dosna_like.formats.zarr.catalog import Catalog
-from dosna_like.formats.zarr.chunks import ZarrChunks
-from dosna_like.formats.zarr.documents import DESCRIPTIONS, DOCUMENT
-from dosna_like.formats.zarr.encoding import Encoding, encoding_of
+from dosna_like.formats.zarr.chunks import Encoding, ZarrChunks
+from dosna_like.formats.zarr.documents import DESCRIPTIONS, DOCUMENT, encoding_of
 from dosna_like.formats.zarr.stored import NOTE, StoredArray, is_stored
 from dosna_like.formats.zarr.uploading import whole_draft
 from dosna_like.io.blobs import Blobs
@@ -75,7 +74,7 @@ def _search(root: Blobs, key: str | None) -> Any:
         return node
     with _metadata_errors_named(path):
         found = node if key is None else node.get(key)
-        if isinstance(found, zarr.Group) and (pyramid := ome_zarr.pyramid_in(found.attrs)):
+        if isinstance(found, zarr.Group) and (pyramid := _pyramid_in(found.attrs)):
             found = found.get(pyramid["datasets"][0]["path"])
         if isinstance(found, zarr.Array):
             return found
@@ -179,15 +178,40 @@ class UsersArray:
             self.check()
 
 
+def _pyramid_in(attrs: Mapping[str, Any]) -> Any:
+    """The first of an OME-Zarr group's multiscale images, or None."""
+    listed = (attrs["ome"] if isinstance(attrs.get("ome"), dict) else attrs).get("multiscales")
+    first = listed[0] if isinstance(listed, list) and listed else None
+    return first if isinstance(first, dict) and first.get("datasets") else None
+
+
 def _pyramid_geometry(array: Blobs) -> Geometry | None:
     """From the nearest of the groups above an array that has it as a level."""
     group, found = array.parent(), None
     with contextlib.suppress(CorruptDataError):  # A damaged group says nothing of this array.
         while not found and group and is_node(group):
-            pyramid = ome_zarr.pyramid_in(open_node(group, None).attrs)
-            found = pyramid and ome_zarr.read_geometry(pyramid, posixpath.relpath(array.url, group.url))
+            pyramid = _pyramid_in(open_node(group, None).attrs)
+            found = pyramid and _level_geometry(pyramid, posixpath.relpath(array.url, group.url))
             group = group.parent()
     return found
+
+
+def _level_geometry(pyramid: Any, path: str) -> Geometry | None:
+    """Of the level at this path."""
+    level = next((each for each in pyramid["datasets"] if each["path"] == path), None)
+    if level is None or "axes" not in pyramid:
+        return None
+    listed = [{"name": axis} if isinstance(axis, str) else axis for axis in pyramid["axes"]]
+    scale, offset = np.ones(len(listed)), np.zeros(len(listed))
+    for step in (*level.get("coordinateTransformations", ()), *pyramid.get("coordinateTransformations", ())):
+        factor = step["scale"] if step["type"] == "scale" else 1
+        shift = step["translation"] if step["type"] == "translation" else 0
+        scale, offset = scale * factor, offset * factor + shift
+    axes = []
+    for axis, step, start in zip(listed, scale, offset, strict=True):
+        located = Dimension(axis["name"], step, start, long_name(axis.get("unit")))
+        axes.append(Dimension(axis["name"]) if axis.get("type") == "channel" else located)
+    return from_dimensions(axes)
 
 
 def _encoding_of(array: Any) -> Encoding | None:

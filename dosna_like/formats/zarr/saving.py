@@ -14,16 +14,16 @@ from dosna_like._graph.downsampling import Downsampled, downsampled
 from dosna_like._graph.views import converted
 from dosna_like.base.geometry import Dimension, dimensions
 from dosna_like.base.grid import Array, Region, clip
-from dosna_like.formats import ome_zarr
 from dosna_like.formats.export import Export
 from dosna_like.formats.tiff.description import letters_for
+from dosna_like.formats.units import unit_of
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ChunkWriter, ZarrChunks
-from dosna_like.formats.zarr.documents import DOCUMENT, as_text
-from dosna_like.formats.zarr.encoding import Document, encoding_of
+from dosna_like.formats.zarr.documents import DOCUMENT, Document, as_text, encoding_of
 from dosna_like.io.blobs import Blobs, FolderBlobs
 from dosna_like.storage import Layout, Source
 
+_TYPES = {"t": "time", "time": "time", "c": "channel", "s": "channel", "channel": "channel"}
 _ORDER = {"time": 0, "channel": 1, None: 1, "space": 2}
 
 
@@ -61,7 +61,7 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
         Dimension(axis.name or letter.lower(), abs(axis.scale or 1.0), axis.offset or 0.0, axis.unit)
         for axis, letter in zip(given, letters_for(given), strict=True)
     ]
-    types = ome_zarr.axis_types(axes)
+    types = _axis_types(axes)
     order = sorted(range(len(axes)), key=lambda axis: _ORDER[types[axis]])
     dtype = np.dtype("u1") if like.dtype.kind == "b" else like.dtype.newbyteorder("<")
     source = converted(export.transposed(order).source, dtype)
@@ -86,7 +86,37 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
         _fill(export, source, levels[0])
     for step, array in zip(steps[1:], levels[2:], strict=True):
         _fill(export, step, array)
-    return documents.group_document(ome_zarr.group_attrs(places, method))
+    return _pyramid_document(places, method)
+
+
+def _axis_types(axes: Sequence[Dimension]) -> list[str | None]:
+    """The last three that are neither time nor channel are space."""
+    types = [_TYPES.get(axis.name or "") for axis in axes]
+    for place in [place for place, kind in enumerate(types) if kind is None][-3:]:
+        types[place] = "space"
+    if types.count("space") < 2 or types.count("time") > 1 or types.count("channel") + types.count(None) > 1:
+        raise ValueError(
+            "OME-Zarr holds two or three axes of space, at most one of time and at most one of channels, "
+            f"unlike the axes {tuple(axis.name for axis in axes)}; a plain .zarr holds any"
+        )
+    return types
+
+
+def _pyramid_document(levels: Sequence[Sequence[Dimension]], method: str) -> Document:
+    """Each level's axes have names, scales and offsets."""
+    axes = []
+    for axis, kind in zip(levels[0], _axis_types(levels[0]), strict=True):
+        unit = unit_of(axis.unit)
+        fits = unit and kind == ("time" if unit.is_time else "space")
+        fields = {"name": axis.name, "type": kind, "unit": unit.name if unit and fits else None}
+        axes.append({name: value for name, value in fields.items() if value})
+    datasets = []
+    for number, level in enumerate(levels):
+        scale = {"type": "scale", "scale": [axis.scale for axis in level]}
+        translation = {"type": "translation", "translation": [axis.offset for axis in level]}
+        datasets.append({"path": str(number), "coordinateTransformations": [scale, translation]})
+    image = {"axes": axes, "datasets": datasets, "type": method}
+    return documents.group_document({"ome": {"version": "0.5", "multiscales": [image]}})
 
 
 def _describe(export: Export, blobs: Blobs, path: Sequence[str], document: Document) -> None:

@@ -19,8 +19,7 @@ from dosna_like.base.grid import Tiling
 from dosna_like.formats.json_attrs import as_json, exact_form, exact_value, type_as_json, type_from_json
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ZarrChunks
-from dosna_like.formats.zarr.documents import DOCUMENT
-from dosna_like.formats.zarr.encoding import Document, encoding_of
+from dosna_like.formats.zarr.documents import DOCUMENT, Document, encoding_of
 from dosna_like.io.blobs import Blob, Blobs
 from dosna_like.storage import Layout
 

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.base.threads import overlapped
 from dosna_like.formats.zarr.catalog import is_catalog
-from dosna_like.formats.zarr.documents import DESCRIPTIONS, DOCUMENT, as_text
-from dosna_like.formats.zarr.encoding import Document
+from dosna_like.formats.zarr.documents import DESCRIPTIONS, DOCUMENT, Document, as_text
 from dosna_like.formats.zarr.stored import is_stored
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.s3.leases import LEASE, Lease

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from dosna_like.base.copying import altered
@@ -104,6 +103,9 @@ class S3Blobs(Blobs):
     def put(self, key: str, data: bytes) -> None:
         self._request("put_object", key, Body=data)
 
+    def replace(self, key: str, data: bytes, sync: bool) -> None:
+        self.put(key, data)  # A server takes an object in one step, and keeps it.
+
     def put_new(self, key: str, data: bytes) -> None:
         """An object that is there stays, since it may have been published while this job was paused."""
         self._put_if(key, None, data)
@@ -162,17 +164,20 @@ class S3Blobs(Blobs):
         with contextlib.suppress(Refusal):  # Some servers mind if it has gone already.
             self._request("delete_object", key)
 
-    def _pages(self, **more: Any) -> Iterator[dict[str, Any]]:
+    def _listed(self, **more: Any) -> dict[str, str]:
+        """The names under this prefix, each with its tag if it is an object's."""
         more |= {"Bucket": self._bucket, "Prefix": self._prefix}
+        found = {}
         while True:
-            yield (page := self.client.request(self.url, "list_objects_v2", **more))
+            page = self.client.request(self.url, "list_objects_v2", **more)
+            for each in (*page.get("CommonPrefixes", ()), *page.get("Contents", ())):
+                found[(each.get("Prefix") or each["Key"])[len(self._prefix) :]] = each.get("ETag", "")
             if not page.get("IsTruncated"):
-                return
+                return found
             more["ContinuationToken"] = page["NextContinuationToken"]
 
     def _tags(self) -> dict[str, str]:
-        found = (each for page in self._pages() for each in page.get("Contents", ()))
-        return {each["Key"][len(self._prefix) :]: each["ETag"] for each in found if each["Key"][-1] != "/"}
+        return {name: tag for name, tag in self._listed().items() if name and name[-1] != "/"}
 
     def keys(self) -> list[str]:
         return list(self._tags())
@@ -182,9 +187,4 @@ class S3Blobs(Blobs):
 
     def entries(self) -> list[str]:
         """The objects and prefixes directly under this one. A prefix ends in a slash."""
-        return [
-            name
-            for page in self._pages(Delimiter="/")
-            for each in (*page.get("CommonPrefixes", ()), *page.get("Contents", ()))
-            if (name := (each.get("Prefix") or each["Key"])[len(self._prefix) :]).strip("/")
-        ]
+        return [name for name in self._listed(Delimiter="/") if name.strip("/")]
