@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -49,6 +49,23 @@ class Layout:
         return not any(np.asarray(self.fillvalue, self.dtype).tobytes())
 
 
+class Levels(NamedTuple):
+    default: int
+    allowed: range
+
+
+LEVELS = {"gzip": Levels(4, range(10)), "zstd": Levels(3, range(1, 23)), "lz4": Levels(1, range(1, 13))}
+"""The compressions that a dataset can have, whichever backend stores it."""
+
+
+def writable(compression: str | None, level: int | None) -> tuple[str | None, int | None]:
+    """The nearest compression and level that we write, to those that a file was found with."""
+    if compression is None:
+        return None, None
+    name = compression if compression in LEVELS else "gzip"
+    return name, level if name == compression and level in LEVELS[name].allowed else LEVELS[name].default
+
+
 class Ranks(Protocol):
     """The ranks of a cluster. An exception on one of them, in a collective method, is raised on all."""
 
@@ -73,6 +90,13 @@ class Ranks(Protocol):
 
     def at_exit(self, action: Callable[[], None]) -> None:
         """Under MPI, call this once at the end of the program, when all ranks are there and MPI works."""
+
+
+def altered(original: _T, **changes: Any) -> _T:
+    """A shallow copy with these changes. `copy.copy` would go through pickling, which opens a file again."""
+    other = object.__new__(type(original))
+    vars(other).update(vars(original), **changes)
+    return other
 
 
 class Source(ABC):

@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 
 from dosna_like import CorruptDataError
-from dosna_like.base.copying import altered
 from dosna_like.base.grid import MIB, Array, Shape, Tiling, whole
 from dosna_like.formats.hdf5 import codecs, metadata, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray
@@ -23,7 +22,7 @@ from dosna_like.formats.hdf5.structure import DatasetHeader, Extent
 from dosna_like.formats.hdf5.writer import as_chunks
 from dosna_like.formats.shared_store import Access
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.storage import Layout
+from dosna_like.storage import Layout, altered
 from dosna_like_hdf5._editing import Edit, IndexUpdate, write_in_place
 from dosna_like_hdf5._volume import HDF5Volume
 

@@ -12,8 +12,6 @@ import h5py
 import numpy as np
 
 from dosna_like import CorruptDataError, DatasetNotFoundError
-from dosna_like.base.compression import LEVELS
-from dosna_like.base.copying import altered
 from dosna_like.base.grid import Array, Mask, Region, Tiling, at, relative
 from dosna_like.formats.hdf5 import codecs, create, metadata
 from dosna_like.formats.hdf5.checksums import Checksums, checksum
@@ -29,7 +27,7 @@ from dosna_like.io import coherence, sidecar
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_if_present
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import LEVELS, Layout, Source, altered
 from dosna_like_hdf5._editing import (
     Chunks,
     Edit,

@@ -16,14 +16,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from dosna_like.base.copying import altered
 from dosna_like.base.grid import KIB, Array, Region, Shape, Tiling, at, copy_masked, portion, size_text
 from dosna_like.base.host import SHARED_FOLDER, host_memory
 from dosna_like.base.spans import copy_rows
 from dosna_like.io import locks
 from dosna_like.io.descriptor import Descriptor
-from dosna_like.io.memory_maps import HUGE_PAGE, map_bytes, populate
-from dosna_like.storage import Layout, Ranks, Volume
+from dosna_like.io.files import HUGE_PAGE, map_bytes, populate
+from dosna_like.storage import Layout, Ranks, Volume, altered
 
 _HEAD = 64  # Bytes before the rows of a dataset that grows. The first eight hold its length.
 

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dosna_like.base.copying import altered
 from dosna_like.base.errors import DatasetNotFoundError
 from dosna_like.base.grid import MIB, Array, Region, Tiling, at
 from dosna_like.base.host import SHARED_FOLDER
 from dosna_like.base.spans import as_bytes, read_box, write_box
-from dosna_like.storage import Layout, Ranks, Store
+from dosna_like.storage import Layout, Ranks, Store, altered
 from dosna_like_memory._volumes import MemoryVolume, check_room
 
 MOST_WINDOWS = 500  # Each costs MPICH up to three of its 2,048 communicators, and it crashes beyond them.

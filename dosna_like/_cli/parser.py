@@ -13,8 +13,8 @@ import numpy as np
 from dosna_like import __version__
 from dosna_like._comm import launch
 from dosna_like._graph.halo import BOUNDARIES
-from dosna_like.base.compression import LEVELS
 from dosna_like.io.blobs import refuse_keys
+from dosna_like.storage import LEVELS
 
 _SOURCE = "FILE, FILE::KEY, a quoted glob or an s3:// URL of Zarr; a store's dataset is store/pool/name.h5"
 _ENDINGS = ".h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr"

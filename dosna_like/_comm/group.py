@@ -276,9 +276,8 @@ class Group:
             elif waited > 1.5 * patience() + 0.5:
                 settled = True
                 if missing := sorted(set(range(self.size)) - present):
-                    say(
-                        f"rank {self.rank} has waited {waited:.0f} s in {self.call} for {ranks_text(missing)}"
-                    )
+                    awaited = ranks_text(missing)
+                    say(f"rank {self.rank} has waited {waited:.0f} s in {self.call} for {awaited}")
             return False
 
         poll(done, call_roll)

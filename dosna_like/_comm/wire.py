@@ -16,9 +16,7 @@ def describe(value: object) -> str:
     """Text that is equal on ranks that pass equal arguments. Other objects count by their type alone."""
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(
-        value, bool | int | float | complex | str | bytes | slice | range | np.dtype
-    ):
+    if isinstance(value, int | float | complex | str | bytes | slice | range | np.dtype | None):
         return repr(value)
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))

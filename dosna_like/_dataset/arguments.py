@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from dosna_like.base.compression import LEVELS
 from dosna_like.base.errors import listing
 from dosna_like.base.grid import Halo, Shape, clip
+from dosna_like.storage import LEVELS
 
 ShapeLike: TypeAlias = int | Sequence[int]
 HaloLike: TypeAlias = int | Sequence[int | Sequence[int]]

@@ -26,11 +26,10 @@ from dosna_like._graph.views import Relocated, converted
 from dosna_like._plan.explaining import Plan, explained
 from dosna_like._plan.resources import Resources
 from dosna_like.base import host
-from dosna_like.base.compression import writable
 from dosna_like.base.errors import ReadOnlyError, suggestion
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like.base.grid import Shape, clip
-from dosna_like.storage import Layout, Source, Store, Volume
+from dosna_like.storage import Layout, Source, Store, Volume, writable
 
 Options = Mapping[str, Any]
 

@@ -14,8 +14,7 @@ from dosna_like._comm import Group
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import POOL, Scratch, holding, memory_store
 from dosna_like._graph.origins import register
-from dosna_like.base.copying import altered
-from dosna_like.storage import Store, Volume
+from dosna_like.storage import Store, Volume, altered
 
 _kept: dict[Group, list[tuple[weakref.ref[Volume], Callable[[], None]]]] = {}
 """Each result, and the collective call that frees it."""

@@ -11,10 +11,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from dosna_like.base.copying import altered
 from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, at, extent
 from dosna_like.base.threads import in_worker
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import Layout, Source, altered
 
 _BATCH = MIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.

@@ -25,12 +25,12 @@ from dosna_like._table.joining import HitFinder, Hits, by_file
 from dosna_like._table.ragged import Rows
 from dosna_like._table.stacking import Concatenated
 from dosna_like._table.stored import GivenColumns
-from dosna_like.base.copying import altered
 from dosna_like.base.errors import NoColumnError, listing
 from dosna_like.base.grid import Array, portion
 from dosna_like.base.threads import in_order
 from dosna_like.formats import paths
 from dosna_like.io.coherence import new_read
+from dosna_like.storage import altered
 
 _Rule = str | Callable[[Mapping[str, Any]], Any]
 _DEEPEST = 64  # Each level takes about ten frames of Python's stack.

@@ -13,9 +13,7 @@ from typing import Any
 class Error(Exception):
     """Base of every exception that this library defines."""
 
-    def __str__(self) -> str:
-        # KeyError would put the message in quotes.
-        return Exception.__str__(self)
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 class PoolNotFoundError(Error, KeyError):

@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,7 @@ class Geometry:
     scale: tuple[float | None, ...]
     offset: tuple[float | None, ...]
     units: tuple[str | None, ...]
+    _cell: ClassVar[UnitCell | None] = None  # No field, so that it does not count in comparisons.
 
     def __init__(
         self,
@@ -84,10 +85,6 @@ class Geometry:
         known = [name for name in self.names if name is not None]
         if len(set(known)) < len(known):
             raise ValueError(f"the names of the axes must differ, unlike {self.names}")
-
-    @property
-    def _cell(self) -> UnitCell | None:
-        return vars(self).get("unit_cell")
 
     def _identity(self) -> str:
         return repr(self)
@@ -121,7 +118,7 @@ def from_dimensions(axes: Sequence[Dimension], cell: UnitCell | None = None) -> 
         return None
     geometry = Geometry(*zip(*axes, strict=True))
     if cell and tuple(cell.order) == geometry.names and not any((axis.scale or 1) < 0 for axis in axes):
-        vars(geometry)["unit_cell"] = cell
+        object.__setattr__(geometry, "_cell", cell)
     return geometry
 
 

@@ -22,7 +22,6 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
-_LEAST_MEMORY = 16 * MIB
 _UNLIMITED = 1 << 62  # Version 1 shows a larger number where there is no limit.
 
 
@@ -103,7 +102,7 @@ def as_bytes(value: object, name: str) -> int:
     if found := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?b)?|b?)", str(value).strip().lower()):
         number, prefix, ending = found.groups()
         count = int(float(number) * (1000 if ending == "b" else 1024) ** " kmgt".index(prefix or " "))
-        if count >= _LEAST_MEMORY:
+        if count >= 16 * MIB:
             return count
     raise ValueError(f'{name} must be at least 16 MiB, in bytes or as text such as "8GiB", not {value!r}')
 

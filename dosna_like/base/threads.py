@@ -3,23 +3,18 @@
 import contextlib
 import contextvars
 import itertools
+import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_I = TypeVar("_I", covariant=True)
 
 in_worker = contextvars.ContextVar("in_worker", default=False)
 """True while running one of many tasks. Nested work then stays on its thread."""
-
-
-class Items(Protocol[_I]):
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[_I]: ...
 
 
 def worker_context() -> contextvars.Context:
@@ -30,7 +25,7 @@ def worker_context() -> contextvars.Context:
 
 def for_each(
     task: Callable[[_T], object],
-    items: Items[_T],
+    items: Iterable[_T],
     threads: int,
     keep_going: Callable[[], bool] = lambda: True,
 ) -> None:
@@ -58,7 +53,7 @@ def for_each(
 
     try:
         with contextlib.suppress(RuntimeError):  # If threads run out, those that have started do the work.
-            for _ in range(0 if in_worker.get() else min(threads, len(items)) - 1):
+            for _ in range(0 if in_worker.get() else min(threads, operator.length_hint(items, threads)) - 1):
                 helper = threading.Thread(target=worker_context().run, args=[work], name="dosna_like")
                 helper.start()
                 helpers.append(helper)
@@ -73,7 +68,7 @@ def for_each(
         raise errors[0]
 
 
-def overlapped(task: Callable[[_T], object], items: Items[_T], threads: int) -> None:
+def overlapped(task: Callable[[_T], object], items: Iterable[_T], threads: int) -> None:
     """As `for_each`, for tasks that mostly wait for a server. So they get threads within a worker too."""
     context = contextvars.copy_context()
     context.run(in_worker.set, False)

@@ -14,7 +14,6 @@ import numpy as np
 from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._graph.views import rearranged
-from dosna_like.base.compression import writable
 from dosna_like.base.errors import listing, require
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
 from dosna_like.base.grid import KIB, Array, Region, Shape, clip, grow
@@ -27,7 +26,7 @@ from dosna_like.formats.json_attrs import as_json, survives
 from dosna_like.formats.tiff.description import ome_order, write_options
 from dosna_like.io import coherence
 from dosna_like.io.blobs import FolderBlobs
-from dosna_like.storage import Layout, Ranks, Source
+from dosna_like.storage import Layout, Ranks, Source, writable
 
 Attrs: TypeAlias = Mapping[str, Any]
 Write: TypeAlias = Callable[[Region, Array], None]

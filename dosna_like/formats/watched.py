@@ -9,11 +9,10 @@ from dosna_like._graph.arrays import check_only_grown
 from dosna_like._graph.chunked import Cached, ChunkCache
 from dosna_like._graph.locating import Located, unchecked_geometry
 from dosna_like._indexing.read import Gathering, read_cell
-from dosna_like.base.copying import altered
 from dosna_like.base.geometry import Geometry
 from dosna_like.base.grid import Array, Region, Shape
 from dosna_like.io.files import File
-from dosna_like.storage import Source
+from dosna_like.storage import Source, altered
 
 
 class FileSource(Source, Cached, Gathering, Located):

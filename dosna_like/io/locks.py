@@ -12,16 +12,13 @@ from collections.abc import Iterator
 
 from dosna_like.io.descriptor import Descriptor
 
-if sys.platform == "darwin":
-    _TRY, _WAIT = 90, 91
+_TRY, _WAIT = (90, 91) if sys.platform == "darwin" else (fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW)
 
-    def _request(kind: int, start: int, count: int) -> bytes:
+
+def _request(kind: int, start: int, count: int) -> bytes:
+    if sys.platform == "darwin":
         return struct.pack("qqihh", start, count, 0, kind, 0)
-else:
-    _TRY, _WAIT = fcntl.F_OFD_SETLK, fcntl.F_OFD_SETLKW
-
-    def _request(kind: int, start: int, count: int) -> bytes:
-        return struct.pack("hhqqi4x", kind, 0, start, count, 0)
+    return struct.pack("hhqqi4x", kind, 0, start, count, 0)
 
 
 class NoLocksError(OSError):

@@ -15,19 +15,19 @@ NAME_REMEDY = "mount it so that it caches no names (on NFS 'lookupcache=none')"
 _ROUNDS = 5
 
 
+def _write(path: str, content: bytes, flags: int = 0) -> None:
+    with coherence.open_current(path, os.O_RDWR | flags, through=True) as file:
+        file.write(0, content)
+
+
 @contextlib.contextmanager
 def _trial_file(folder: str, group: Ranks) -> Iterator[str]:
     """Collective. The path of a new file that holds eight zeros, and is removed afterwards."""
     space = Workspace.shared(group, lambda: Workspace.create(folder))
     assert space
-
-    def create() -> None:
-        with coherence.open_current(space.file("trial"), os.O_RDWR | os.O_CREAT, through=True) as file:
-            file.write(0, bytes(8))
-
     try:
         with group.together():
-            group.first(create)
+            group.first(lambda: _write(space.file("trial"), bytes(8), os.O_CREAT))
             yield space.file("trial")
     finally:
         space.leave()
@@ -38,15 +38,12 @@ def locks_exclude(folder: str, group: Ranks) -> bool:
     with _trial_file(folder, group) as path:
         first, second = (coherence.open_current(path, os.O_RDWR) for _ in range(2))
         with first, second:
-            try:
-                excluded = group.rank > 0 or locks.acquire(first, 0, wait=False)
-            except locks.NoLocksError:
-                excluded = False
+            held = excluded = False
+            with contextlib.suppress(locks.NoLocksError):
+                held = group.rank > 0 or locks.acquire(first, 0, wait=False)
             group.share(None)
-            try:
-                excluded = not locks.acquire(second, 0, wait=False) and excluded
-            except locks.NoLocksError:
-                excluded = False
+            with contextlib.suppress(locks.NoLocksError):
+                excluded = not locks.acquire(second, 0, wait=False) and held
             return all(group.share(excluded))
 
 
@@ -85,7 +82,9 @@ def stale_reads(folder: str, group: Ranks) -> tuple[int, int]:
                 expected = expected[::-1] + bytes([writer % 256])
                 group.share(None)
                 if group.rank == writer:
-                    _change(path, expected)
+                    _write(path, expected)
+                    with coherence.open_current(coherence.sidecar_path(path), os.O_RDWR) as counter:
+                        coherence.count_change(counter)
                 group.share(None)
                 coherence.new_read()
                 right.append(reader.read(0, len(expected)) == expected)
@@ -111,10 +110,3 @@ def stale_names(folder: str, group: Ranks) -> tuple[int, int]:
                 found, listed = blobs.get("name"), coherence.exists(f"{blobs.url}/name")
                 right.append((found and found.data) == content and listed == bool(content))
         return sum(group.share(right.count(False))), len(right) * group.size
-
-
-def _change(path: str, content: bytes) -> None:
-    with coherence.open_current(path, os.O_RDWR, through=True) as file:
-        file.write(0, content)
-    with coherence.open_current(coherence.sidecar_path(path), os.O_RDWR) as counter:
-        coherence.count_change(counter)

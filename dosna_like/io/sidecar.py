@@ -13,14 +13,8 @@ from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
 
 _GATE = 1 << 62  # Whoever waits for every chunk holds it, so that a stream of writers cannot starve them.
-
-
-class _Held(threading.local):
-    path: str | None = None
-    """The file that this thread has all to itself."""
-
-
-_held = _Held()
+_held = threading.local()
+"""Its `path` is that of the file that this thread has all to itself."""
 
 
 def create(path: str) -> Descriptor:
@@ -55,7 +49,7 @@ def read_locked(file: Descriptor) -> Iterator[Descriptor | None]:
     """Hold off changes to a file's metadata. Gives its sidecar, if it has one that can be locked."""
     path = os.path.realpath(file.path)
     name = coherence.sidecar_path(path)
-    while path != _held.path:
+    while path != getattr(_held, "path", None):
         with contextlib.ExitStack() as stack:
             sidecar = None
             with contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError):

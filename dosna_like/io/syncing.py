@@ -65,9 +65,8 @@ class Unflushed:
         with self._lock:
             _waiting.discard(self)
             for key in list(self._actions):
-                action = self._actions.pop(key)
                 try:
-                    action()
+                    self._actions.pop(key)()
                 except BaseException:
                     _waiting.add(self)
                     raise

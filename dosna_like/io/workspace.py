@@ -136,8 +136,7 @@ def workspace_of(entry: str) -> str | None:
 
 
 def remove_if_dead(path: str) -> bool:
-    space = Workspace.claim(path, need_locks=True)
-    if space:
+    if space := Workspace.claim(path, need_locks=True):
         space.remove()
     return space is not None
 

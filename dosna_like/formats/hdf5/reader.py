@@ -11,7 +11,6 @@ import numpy as np
 
 from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like._graph.chunked import ChunkCache, ChunkedSource
-from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import Array, Region, Shape, at
 from dosna_like.base.spans import as_bytes
@@ -23,7 +22,7 @@ from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.raw import RawSource
 from dosna_like.formats.unmapped import RawTiles
 from dosna_like.io.files import File
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import Layout, Source, altered
 
 _ReadStored = Callable[[int, int], bytes | memoryview]
 LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it waits for a real need.

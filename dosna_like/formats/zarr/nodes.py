@@ -13,7 +13,6 @@ import numpy as np
 from dosna_like._graph.arrays import check_chunk_size, check_only_grown, found_layout
 from dosna_like._graph.chunked import ChunkedSource
 from dosna_like._graph.locating import Located, stored_geometry
-from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
 from dosna_like.base.geometry import Dimension, Geometry, check_fits, from_dimensions
 from dosna_like.base.grid import Array, Region, Tiling
@@ -28,7 +27,7 @@ from dosna_like.io.blobs import Blobs
 from dosna_like.io.coherence import Moment
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import S3Blobs
-from dosna_like.storage import Source
+from dosna_like.storage import Source, altered
 
 _UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dosna_like._graph.arrays import check_chunk_size, found_layout
-from dosna_like.base.copying import altered
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.geometry import GEOMETRY_ATTR, from_text
 from dosna_like.base.grid import Tiling
@@ -22,7 +21,7 @@ from dosna_like.formats.zarr.chunks import ZarrChunks
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.encoding import Document, encoding_of
 from dosna_like.io.blobs import Blob, Blobs
-from dosna_like.storage import Layout
+from dosna_like.storage import Layout, altered
 
 FORMAT = 2
 """From version 2 on, an array says which of its chunks have been written."""

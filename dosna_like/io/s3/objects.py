@@ -9,10 +9,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from dosna_like.base.copying import altered
 from dosna_like.base.threads import overlapped
 from dosna_like.io.blobs import Blob, Blobs, FolderBlobs, check_local, is_s3, refuse_keys
 from dosna_like.io.s3.client import Client, Refusal, client_for
+from dosna_like.storage import altered
 
 TRIAL = ".trial-"
 """What the key of an object starts with that shows whether conditional writes work."""
