@@ -36,10 +36,8 @@ def kernel(function: _F) -> _F:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         # Numba's own types take longer to find than a small block takes to compute.
-        key = tuple(
-            [(x.dtype, x.ndim, x.flags.num) if isinstance(x, np.ndarray) else type(x) for x in arguments]
-        )
-        if key not in variants:
+        kinds = [(x.dtype, x.ndim, x.flags.num) if isinstance(x, np.ndarray) else type(x) for x in arguments]
+        if (key := tuple(kinds)) not in variants:
             with _compiling:
                 variants[key] = _variant(function, tuple(map(numba.typeof, arguments)))
         return variants[key](*arguments)

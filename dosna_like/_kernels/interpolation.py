@@ -42,9 +42,8 @@ def _fold(coordinates: Array, count: int, length: float, mode: int) -> None:
             value = 0.0
         elif mode in (_WRAP, _GRID_WRAP):
             period, edge = (length - 1, 0) if mode == _WRAP else (length, -1)
-            value += period * (
-                np.trunc((edge - value) / period) + 1 if value < 0 else -np.trunc(value / period)
-            )
+            periods = np.trunc((edge - value) / period) + 1 if value < 0 else -np.trunc(value / period)
+            value += period * periods
         else:
             twice = 1 if mode == _REFLECT else 0  # The cells at the ends are repeated.
             period = 2 * (length - 1 + twice)

@@ -107,7 +107,7 @@ class Vectors:
 def standalone(
     write: Callable[..., Value], dtypes: Sequence[np.dtype[Any]], count: int
 ) -> Callable[..., bool]:
-    """A function of arrays of `dtypes` and `count` integers, whose code is `write(builder, *arguments)`.
+    """A function of arrays of `dtypes` and `count` integers. Its code is `write(builder, arrays, *numbers)`.
 
     It is for code that is unrolled for each size of window. LLVM alone compiles that in hundredths of a
     second, so nothing is cached on disk. Numba would take seconds for each size, and one more to start.
@@ -116,7 +116,7 @@ def standalone(
     function = ir.Function(module, ir.FunctionType(int64, [int64] * total), "kernel")
     builder, given = ir.IRBuilder(function.append_basic_block()), iter(function.args)
     arrays = [Memory(builder.inttoptr(next(given), _scalar(x).as_pointer()), next(given), x) for x in dtypes]
-    builder.ret(builder.zext(write(builder, *arrays, *given), int64))
+    builder.ret(builder.zext(write(builder, arrays, *given), int64))
 
     with contextlib.suppress(RuntimeError):  # Newer releases of llvmlite initialise themselves, and say so.
         binding.initialize()

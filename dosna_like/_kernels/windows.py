@@ -126,8 +126,7 @@ def _run(recipe: tuple[Any, ...], registers: float, *arrays: Array, spacing: int
 def _compiled(dtypes: tuple[Any, ...], lanes: int, body: Callable[..., Value], *settings: Hashable) -> Any:
     """`body(code, *settings)` makes a vector of results, or a list of two."""
 
-    def write(builder: Any, *arguments: Any) -> Value:
-        *arrays, count, spacing = arguments
+    def write(builder: Any, arrays: list[Memory], count: Value, spacing: Value) -> Value:
         return _Code(builder, lanes, *arrays).loop(lambda code: body(code, *settings), count, spacing)
 
     return standalone(write, dtypes, 2)

@@ -32,16 +32,12 @@ from dosna_like.ndimage._morphology import (
     grey_dilation,
     grey_erosion,
     grey_opening,
+    maximum_filter,
+    minimum_filter,
     white_tophat,
 )
 from dosna_like.ndimage._objects import binary_fill_holes, distance_transform_edt, label, measure
-from dosna_like.ndimage._ranks import (
-    maximum_filter,
-    median_filter,
-    minimum_filter,
-    percentile_filter,
-    rank_filter,
-)
+from dosna_like.ndimage._ranks import median_filter, percentile_filter, rank_filter
 from dosna_like.ndimage._resampling import affine_transform, downsample, rotate, shift, zoom
 
 __all__ = [

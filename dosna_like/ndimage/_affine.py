@@ -1,4 +1,4 @@
-"""The source behind `affine_transform`, `zoom`, `shift` and `rotate`."""
+"""The source behind `affine_transform`, `zoom`, `shift` and `rotate`, and what it reads under each mode."""
 
 import functools
 import itertools
@@ -10,13 +10,16 @@ import numpy as np
 
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.conversions import as_type
-from dosna_like._graph.halo import fill_outside, no_halo, read_block, regions_with_halo
+from dosna_like._graph.derived import derived_layout
+from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.halo import fill_outside, no_halo, read_block, regions_with_halo, source_index
 from dosna_like._graph.piecewise import Piecewise
+from dosna_like._graph.shaping import extended
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import Array, Halo, Region, Shape, cells, clip, extent
 from dosna_like.base.spans import c_strides
 from dosna_like.ndimage._calls import Input, is_exact
-from dosna_like.ndimage._splines import CELL_MODES, RADIUS, coefficients, padding_for, runs_around
+from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.storage import Layout, Source
 
 Runs: TypeAlias = list[list[range]]
@@ -27,6 +30,23 @@ _ROUNDING = 4 * np.finfo(float).eps  # Of a coordinate, relative to its terms.
 _MOST_SLACK = 1e-3  # Cells.
 _SHORT_ROW = 16
 _ROW_COST = 64  # Starting a row takes about as long as this many cells.
+
+CELL_MODES = {
+    "constant": "mirror",
+    "grid-constant": "constant",
+    "nearest": "nearest",
+    "mirror": "mirror",
+    "reflect": "reflect",
+    "wrap": "mirror",
+    "grid-wrap": "wrap",
+}
+"""A mode first brings a coordinate back to its axis. A cell next to it that still lies beyond the axis is
+then found as a filter finds it in this second mode."""
+_RADIUS = 28
+_WEIGHTS = math.sqrt(3) * (math.sqrt(3) - 2) ** abs(np.arange(-_RADIUS, _RADIUS + 1))
+_PADDING = {"nearest": 12, "grid-constant": 12}
+"""In the modes that do not repeat the data, SciPy first adds so many cells at each end."""
+_FILTER_MODES = {"nearest": "reflect", "reflect": "reflect", "grid-wrap": "wrap"}
 
 
 class Transform(NamedTuple):
@@ -59,10 +79,10 @@ class Affine(Piecewise):
         # These modes jump at the ends of an axis, so rounding must not take a coordinate across.
         self._slacks = np.minimum(_ROUNDING * farthest, _MOST_SLACK) * (mode in ("constant", "wrap"))
         if filtered:
-            source = coefficients(source, transform.axes, mode, cval)
+            source = _coefficients(source, transform.axes, mode, cval)
         interpolated = [axis in transform.axes for axis in range(len(self.matrix))]
         self._orders = [order * each for each in interpolated]
-        self._paddings = [padding_for(mode) * (each and filtered) for each in interpolated]
+        self._paddings = [_PADDING.get(mode, 0) * (each and filtered) for each in interpolated]
         self._lengths, given = source.layout.shape, source.layout.dtype
         # Where no cell needs arithmetic, whole rows and planes are picked.
         diagonal = np.array_equal(self.matrix, np.diag(self.matrix.diagonal()))
@@ -74,7 +94,7 @@ class Affine(Piecewise):
         whole_numbers = given.kind in "biu" and layout.dtype.kind in "biu" and np.isfinite(cval)
         self._lossless = whole_numbers or self._cell == layout.dtype
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
-        halos = [2 * RADIUS * (each and filtered) for each in interpolated]
+        halos = [2 * _RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
 
     def _compact_piece(self, shape: Shape, halos: Sequence[int]) -> Shape:
@@ -159,7 +179,7 @@ class Affine(Piecewise):
         nearest = np.clip(bounds, 0, np.array(self._lengths)[:, None] - 1)
         bounds = np.where(abs(bounds - nearest) <= self._slacks[:, None], nearest, bounds)
         sides = zip(bounds.tolist(), self._lengths, self._orders, strict=True)
-        return [runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
+        return [_runs_around(low, high, length, order, self._mode) for (low, high), length, order in sides]
 
     def _block(self, source: Source, runs: Runs) -> Array:
         """The runs of each axis, end to end."""
@@ -228,14 +248,11 @@ def _region_and_halo(runs: Sequence[range], shape: Shape) -> tuple[Region, Halo]
 def _lines(axes: Sequence[int], strides: Shape, order: int) -> tuple[Array, int]:
     """The kernel's table of the lines of taps along the last of `axes`, and the step within a line."""
     *others, last = axes
-    lines = [
-        [
-            sum(tap * strides[axis] for axis, tap in zip(others, taps, strict=True)),
-            *[4 * len(strides)] * (3 - len(axes)),
-            *(4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)),
-        ]
-        for taps in itertools.product(range(order + 1), repeat=len(others))
-    ]
+    lines, ones = [], [4 * len(strides)] * (3 - len(axes))
+    for taps in itertools.product(range(order + 1), repeat=len(others)):
+        offset = sum(tap * strides[axis] for axis, tap in zip(others, taps, strict=True))
+        weights = [4 * axis + tap for axis, tap in zip(axes, (*taps, 0), strict=True)]
+        lines.append([offset, *ones, *weights])
     return np.array(lines, np.int64), strides[last]
 
 
@@ -244,3 +261,64 @@ def _rounding(dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu":
         return np.array([0.5, np.iinfo(dtype).min, np.floor(np.nextafter(np.iinfo(dtype).max + 1.0, 0))])
     return np.array([0.0, -1, 1] if dtype.kind == "b" else [])
+
+
+def _runs_around(low: float, high: float, length: int, order: int, mode: str) -> list[range]:
+    """The cells for interpolating between two coordinates: in one run, or in two if they wrap around.
+
+    A run may reach a few cells beyond the axis. There is none if all results are `cval`.
+    """
+    first, last = math.floor(low), math.floor(high)
+    if mode == "constant" and (high < 0 or low > length - 1):
+        return []
+    if mode == "constant":
+        spans = [(max(first, 0), min(last, length - 1))]
+    elif mode in ("grid-constant", "nearest"):  # Further out, nothing changes.
+        spans = [(min(max(first, -3), length - 1), max(min(last, length + 1), 0))]
+    elif low >= 0 and high <= length - 1:
+        spans = [(first, last)]
+    else:  # A coordinate may come back up to a cell beyond the axis.
+        spans = [(a - 1, b + 1) for a, b in _folded(first - 1, last + 2, length, mode)]
+    return [range(a - order // 2, b + order // 2 + 2) for a, b in spans]
+
+
+def _folded(first: int, last: int, length: int, mode: str) -> list[tuple[int, int]]:
+    """The least and greatest cell of each run that the mode brings these cells back to."""
+    step = length - 1 if mode in ("mirror", "wrap") else length  # From one turn or jump to the next.
+    if last - first >= step:
+        return [(0, length - 1)]
+    crosses = first // step != last // step
+    if mode.endswith("wrap"):
+        return [(0, last % step), (first % step, length - 1)] if crosses else [(first % step, last % step)]
+    ends = [source_index(first, length, mode), source_index(last, length, mode)]
+    ends += [last // step % 2 * (length - 1)] * crosses
+    return [(min(ends), max(ends))]
+
+
+def _coefficients(source: Source, axes: Sequence[int], mode: str, cval: complex) -> Source:
+    """Those of the cubic spline through a source's cells along these axes, each with its padding.
+
+    SciPy finds them by a recursion over whole lines. Its response to one cell falls below double precision
+    within `_RADIUS` cells, so an ordinary separable filter gives the same, and gives it for any blocks.
+    """
+    like = source.layout
+    if like.dtype.kind == "c":
+        parts = [
+            _coefficients(Elementwise(Operation(part, part.__name__), [source]), axes, mode, part(cval))
+            for part in (np.real, np.imag)
+        ]
+        return Elementwise(Operation(_joined, "complex"), parts)
+    if padding := _PADDING.get(mode):
+        value = np.pad(np.zeros(0, like.dtype), 1, constant_values=cval if mode == "grid-constant" else 0)
+        widths = tuple((padding * (axis in axes),) * 2 for axis in range(len(like.shape)))
+        source = extended(source, widths, CELL_MODES[mode], [value] * len(widths))
+    shape, boundary = source.layout.shape, _FILTER_MODES.get(mode, "mirror")
+    passes = [AxisPass(axis, _WEIGHTS, _RADIUS) for axis in axes if shape[axis] > 1]
+    layout = derived_layout(like, shape, np.dtype(float), like.chunks)
+    return Separable(source, layout, passes, [boundary] * len(shape), 0.0) if passes else source
+
+
+def _joined(real: Array, imaginary: Array) -> Array:
+    values = np.array(real, complex)
+    values.imag = imaginary
+    return values

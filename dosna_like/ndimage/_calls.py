@@ -58,8 +58,11 @@ class Input(NamedTuple):
     @property
     def modes(self) -> list[str]:
         """One for each axis of the data."""
-        modes = dict(zip(self.axes, map(as_mode, self.each("mode")), strict=True))
-        return [modes.get(axis, "constant") for axis in range(self.ndim)]
+        given = dict(zip(self.axes, self.each("mode"), strict=True))
+        return [_MODES[one_of(given.get(axis, "constant"), _MODES, "mode")] for axis in range(self.ndim)]
+
+    def check_single_mode(self) -> None:
+        one_of(self.arguments["mode"], _MODES, "mode")
 
     def meets_cval(self, halo: Halo) -> bool:
         return any(mode == "constant" and any(depth) for mode, depth in zip(self.modes, halo, strict=True))
@@ -118,10 +121,18 @@ def image_filter(body: Callable[..., Source], any_type: bool = False) -> Callabl
 
 
 def image_filter_like(other: Callable[..., Expression]) -> Callable[..., Callable[..., Expression]]:
-    """As `image_filter`, for a body with the parameters of another filter. It names those that it uses."""
+    """As `image_filter`, for a body whose `**_` stands for the optional parameters of another filter.
+
+    They follow the body's own positional ones. Their values are in `input.arguments`.
+    """
+    theirs = inspect.signature(inspect.unwrap(other)).parameters.values()
 
     def decorate(body: Any) -> Callable[..., Expression]:
-        body.__signature__ = inspect.signature(inspect.unwrap(other))
+        own = inspect.signature(body).parameters
+        positional = [each for each in own.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        shared = [each for each in theirs if each.default is not each.empty and each.name not in own]
+        keywords = [each for each in own.values() if each.kind is each.KEYWORD_ONLY]
+        body.__signature__ = inspect.Signature([*positional, *shared, *keywords])
         return image_filter(body)
 
     return decorate
@@ -159,10 +170,6 @@ def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
 
 def as_axis(axis: Any, ndim: int) -> int:
     return normalize_axis_index(integer(axis, "axis"), ndim)
-
-
-def as_mode(mode: Any) -> str:
-    return _MODES[one_of(mode, _MODES, "mode")]
 
 
 def is_exact(cval: Any, dtype: np.dtype[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Derivatives, and their sums over axes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +13,9 @@ from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._linear import correlate1d, correlation, gaussian_filter, linear_layout, separable
 from dosna_like.ndimage._windows import Correlation, Window, border_of, cross
 from dosna_like.storage import Layout, Source
+
+Sigmas: TypeAlias = float | Sequence[float]
+Radii: TypeAlias = int | Sequence[int | None] | None
 
 
 @image_filter
@@ -43,7 +46,8 @@ def laplace(
     """
     chosen, layout = input.axes, linear_layout(input)
     if layout.dtype != np.float32 or not 1 <= len(chosen) <= 4:
-        return _joined(input, layout, Total, correlate1d, lambda axis: dict(weights=[1, -2, 1], axis=axis))
+        difference = dict(weights=[1, -2, 1], origin=0)
+        return _joined(input, layout, Total, correlate1d, lambda axis: dict(difference, axis=axis))
     # One correlation with a cross is faster, and in float32 its order of summing cannot be seen.
     box = Window(tuple((1, 1) if axis in chosen else (0, 0) for axis in range(input.ndim)))
     window = box._replace(footprint=cross(len(chosen)).reshape(box.shape))
@@ -51,17 +55,9 @@ def laplace(
     return Correlation(input, layout, window, border_of(input, window), weights)
 
 
-@image_filter
+@image_filter_like(laplace)
 def gaussian_laplace(
-    input: Input,
-    sigma: float | Sequence[float],
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    *,
-    axes: Integers | None = None,
-    truncate: float = 4.0,
-    radius: int | Sequence[int | None] | None = None,
+    input: Input, sigma: Sigmas, *, truncate: float = 4.0, radius: Radii = None, **_: Any
 ) -> Source:
     """The sum of a Gaussian's second derivatives along `axes`, by default all.
 
@@ -71,7 +67,7 @@ def gaussian_laplace(
 
 
 @image_filter_like(gaussian_laplace)
-def gaussian_gradient_magnitude(input: Input, **_: Any) -> Source:
+def gaussian_gradient_magnitude(input: Input, sigma: Sigmas, **_: Any) -> Source:
     """The length of the gradient, from a Gaussian's first derivatives along `axes`, by default all.
 
     `sigma`, `truncate` and `radius` are those of `gaussian_filter`. As in SciPy, `sigma` covers every axis,

@@ -11,15 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
-from dosna_like.ndimage._calls import (
-    Input,
-    Integers,
-    Modes,
-    as_axis,
-    as_mode,
-    image_filter,
-    image_filter_like,
-)
+from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
 from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
@@ -124,17 +116,17 @@ def convolve1d(
 
 
 @image_filter_like(convolve1d)
-def correlate1d(input: Input, weights: ArrayLike, origin: int, **_: Any) -> Source:
+def correlate1d(input: Input, weights: ArrayLike, **_: Any) -> Source:
     """Correlate along one `axis` with the 1-D `weights`, which `origin` shifts.
 
     Integer input gives float32.
     """
-    return separable(input, [correlation(weights, _only_axis(input), origin)])
+    return separable(input, [correlation(weights, _only_axis(input), input.arguments["origin"])])
 
 
 def _only_axis(input: Input) -> int:
     """Of a filter that takes one axis, and so only one mode."""
-    as_mode(input.arguments["mode"])
+    input.check_single_mode()
     return as_axis(input.arguments["axis"], input.ndim)
 
 

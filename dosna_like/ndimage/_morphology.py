@@ -1,4 +1,4 @@
-"""Grey and binary morphology."""
+"""Minima and maxima, and grey and binary morphology."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,8 +12,9 @@ from dosna_like._dataset.array import Expression
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import Stencil, core, fill_outside, no_halo
 from dosna_like.base.grid import Array, Region, at, relative, whole
-from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter, image_filter_like
+from dosna_like.ndimage._calls import Input, Integers, image_filter, image_filter_like
 from dosna_like.ndimage._combined import Difference
+from dosna_like.ndimage._linear import uniform_filter
 from dosna_like.ndimage._ranks import extremes
 from dosna_like.ndimage._windows import as_footprint, cross, window_of
 from dosna_like.storage import Layout, Source
@@ -21,18 +22,33 @@ from dosna_like.storage import Layout, Source
 Mask: TypeAlias = Expression | ArrayLike | None
 
 
-@image_filter
+@image_filter_like(uniform_filter)
+def minimum_filter(
+    input: Input, size: Integers | None = None, footprint: ArrayLike | None = None, **_: Any
+) -> Source:
+    """The minimum over a window, which is a box of `size` or the true cells of `footprint`.
+
+    The result has the input's type, and is NaN where the window holds one.
+    """
+    return extremes(input, "minimum_filter")
+
+
+@image_filter_like(minimum_filter)
+def maximum_filter(input: Input, **_: Any) -> Source:
+    """The maximum over a window, which is a box of `size` or the true cells of `footprint`.
+
+    The result has the input's type, and is NaN where the window holds one.
+    """
+    return extremes(input, "maximum_filter")
+
+
+@image_filter_like(minimum_filter)
 def grey_erosion(
     input: Input,
     size: Integers | None = None,
     footprint: ArrayLike | None = None,
     structure: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
+    **_: Any,
 ) -> Source:
     """The minimum over a window, of the values less `structure` if that is given.
 

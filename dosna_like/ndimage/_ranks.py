@@ -4,36 +4,21 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from dosna_like._dataset.arguments import integer
 from dosna_like._graph.conversions import note_loss, note_losses
 from dosna_like.base.grid import Array, Region, at
 from dosna_like.ndimage._block_filter import BlockFilter
-from dosna_like.ndimage._calls import (
-    Input,
-    Integers,
-    Modes,
-    as_mode,
-    image_filter,
-    image_filter_like,
-    is_exact,
-)
+from dosna_like.ndimage._calls import Input, Integers, image_filter_like, is_exact
+from dosna_like.ndimage._linear import convolve
 from dosna_like.ndimage._windows import LARGE_WINDOW, RankFilter, Window, as_footprint, border_of, window_of
 from dosna_like.storage import Source
 
 
-@image_filter
+@image_filter_like(convolve)
 def median_filter(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
+    input: Input, size: Integers | None = None, footprint: ArrayLike | None = None, **_: Any
 ) -> Source:
     """The median over a window, which is a box of `size` or the true cells of `footprint`.
 
@@ -43,19 +28,8 @@ def median_filter(
     return _ranks(input, window, window.size // 2)
 
 
-@image_filter
-def rank_filter(
-    input: Input,
-    rank: int,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(median_filter)
+def rank_filter(input: Input, rank: int, **_: Any) -> Source:
     """The value at position `rank` of each sorted window. A negative rank counts from the largest.
 
     The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
@@ -67,19 +41,8 @@ def rank_filter(
     return _ranks(input, window, number % cells)
 
 
-@image_filter
-def percentile_filter(
-    input: Input,
-    percentile: float,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
+@image_filter_like(median_filter)
+def percentile_filter(input: Input, percentile: float, **_: Any) -> Source:
     """The value at a `percentile` of each window, without interpolation. A negative one counts from 100.
 
     The window is a box of `size`, or the true cells of `footprint`. The result has the input's type, and is
@@ -94,34 +57,6 @@ def percentile_filter(
     return _ranks(input, window, min(rank, window.size - 1))
 
 
-@image_filter
-def minimum_filter(
-    input: Input,
-    size: Integers | None = None,
-    footprint: ArrayLike | None = None,
-    output: DTypeLike | None = None,
-    mode: Modes = "reflect",
-    cval: float = 0.0,
-    origin: Integers = 0,
-    *,
-    axes: Integers | None = None,
-) -> Source:
-    """The minimum over a window, which is a box of `size` or the true cells of `footprint`.
-
-    The result has the input's type, and is NaN where the window holds one.
-    """
-    return extremes(input, "minimum_filter")
-
-
-@image_filter_like(minimum_filter)
-def maximum_filter(input: Input, **_: Any) -> Source:
-    """The maximum over a window, which is a box of `size` or the true cells of `footprint`.
-
-    The result has the input's type, and is NaN where the window holds one.
-    """
-    return extremes(input, "maximum_filter")
-
-
 def _size_and_footprint(input: Input) -> tuple[Any, Array | None]:
     size, footprint, structure = map(input.arguments.get, ("size", "footprint", "structure"))
     if structure is not None:
@@ -130,17 +65,15 @@ def _size_and_footprint(input: Input) -> tuple[Any, Array | None]:
         if not np.isfinite(structure := np.asarray(structure, float)).all():
             raise ValueError("structure must be finite; leave cells out of the window with footprint=")
         footprint = np.ones(structure.shape, bool) if footprint is None else footprint
-        if np.shape(footprint) != structure.shape:
-            raise ValueError(
-                f"footprint has shape {np.shape(footprint)}, but structure has shape {structure.shape}"
-            )
+        if (shape := np.shape(footprint)) != structure.shape:
+            raise ValueError(f"footprint has shape {shape}, but structure has shape {structure.shape}")
     if (size is None) == (footprint is None):
         raise ValueError(f"{input.verb} needs either size or footprint")
     return (size, None) if footprint is None else (np.shape(footprint), as_footprint(footprint, "footprint"))
 
 
 def _ranks(input: Input, window: Window, rank: int) -> Source:
-    as_mode(input.arguments["mode"])
+    input.check_single_mode()
     line = input.ndim == 1 and window.footprint is None
     kernel = functools.partial(_with_nan, _scipys_rank, window)
     own = dict(window=window, rank=rank, mode=input.arguments["mode"], cval=input.arguments["cval"])
@@ -183,15 +116,13 @@ class _NonFlat(BlockFilter):
     cell_bytes = 40
 
     def _checked(self, block: Array, part: Region, dtype: np.dtype[Any]) -> Array:
-        values = at(self._run(block, dtype), part)
-        if block.dtype.kind == "f" and np.can_cast(block.dtype, dtype):
+        values, given = at(self._run(block, dtype), part), block.dtype
+        if given.kind == "f" and np.can_cast(given, dtype):
             return values
         exact = at(self._run(block.astype(np.float64), None), part)
         note_losses(exact, dtype)
-        if block.dtype.kind in "iu" and not np.allclose(values, exact, rtol=1e-6, atol=2):
-            note_loss(
-                f"Sums with the structure do not fit {block.dtype}; convert the input with astype first."
-            )
+        if given.kind in "iu" and not np.allclose(values, exact, rtol=1e-6, atol=2):
+            note_loss(f"Sums with the structure do not fit {given}; convert the input with astype first.")
         return values
 
 

@@ -16,23 +16,37 @@ from dosna_like._graph.downsampling import METHODS, Downsampled
 from dosna_like._graph.views import converted, rechunked
 from dosna_like.base.errors import warn
 from dosna_like.base.grid import Array, clip, default_chunks, grid_shape
-from dosna_like.ndimage._affine import Affine, Transform
-from dosna_like.ndimage._calls import Input, as_axis, image_filter
-from dosna_like.ndimage._splines import CELL_MODES
+from dosna_like.ndimage._affine import CELL_MODES, Affine, Transform
+from dosna_like.ndimage._calls import Input, as_axis, image_filter, image_filter_like
 from dosna_like.storage import Source
 
 
 @image_filter
-def affine_transform(
+def shift(
     input: Input,
-    matrix: ArrayLike,
-    offset: ArrayLike = 0.0,
-    output_shape: Sequence[int] | None = None,
+    shift: float | Sequence[float],
     output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
     cval: complex = 0.0,
     prefilter: bool = True,
+) -> Source:
+    """Move the values by `shift` cells, towards higher indices.
+
+    `shift` is a number, or one for each axis. The result has the input's shape. The other arguments and the
+    result's type are those of `affine_transform`.
+    """
+    origin = -_for_each_axis(shift, ndim := input.ndim, "shift")
+    return _resampled(input, Transform(input.shape, np.eye(ndim), origin, np.zeros(ndim), range(ndim)))
+
+
+@image_filter_like(shift)
+def affine_transform(
+    input: Input,
+    matrix: ArrayLike,
+    offset: ArrayLike = 0.0,
+    output_shape: Sequence[int] | None = None,
+    **_: Any,
 ) -> Source:
     """Take each cell from the input at `matrix @ index + offset`.
 
@@ -68,24 +82,15 @@ def affine_transform(
     return _resampled(input, Transform(result, matrix, offset, np.zeros(len(result)), range(ndim)))
 
 
-@image_filter
-def zoom(
-    input: Input,
-    zoom: float | Sequence[float],
-    output: DTypeLike | None = None,
-    order: int = 3,
-    mode: str = "constant",
-    cval: complex = 0.0,
-    prefilter: bool = True,
-    *,
-    grid_mode: bool = False,
-) -> Source:
+@image_filter_like(shift)
+def zoom(input: Input, zoom: float | Sequence[float], *, grid_mode: bool = False, **_: Any) -> Source:
     """Multiply the lengths of the axes by `zoom`, and round them.
 
     `zoom` is a number, or one for each axis. The centres of the first and last cells stay in place, or with
     `grid_mode` their outer edges. The other arguments and the result's type are those of `affine_transform`.
     Shrinking does not average; `downsample` does.
     """
+    mode, prefilter = input.arguments["mode"], input.arguments["prefilter"]
     if grid_mode and isinstance(mode, str) and mode in ("constant", "wrap"):
         warn(f"zoom with grid_mode=True reaches beyond the edge cells, so mode='grid-{mode}' suits it better")
     shape, ndim = input.shape, input.ndim
@@ -98,36 +103,9 @@ def zoom(
     return _resampled(input, transform, copies=prefilter and bool(np.all(np.equal(zoom, 1))))  # As in SciPy.
 
 
-@image_filter
-def shift(
-    input: Input,
-    shift: float | Sequence[float],
-    output: DTypeLike | None = None,
-    order: int = 3,
-    mode: str = "constant",
-    cval: complex = 0.0,
-    prefilter: bool = True,
-) -> Source:
-    """Move the values by `shift` cells, towards higher indices.
-
-    `shift` is a number, or one for each axis. The result has the input's shape. The other arguments and the
-    result's type are those of `affine_transform`.
-    """
-    origin = -_for_each_axis(shift, ndim := input.ndim, "shift")
-    return _resampled(input, Transform(input.shape, np.eye(ndim), origin, np.zeros(ndim), range(ndim)))
-
-
-@image_filter
+@image_filter_like(shift)
 def rotate(
-    input: Input,
-    angle: float,
-    axes: Sequence[int] = (1, 0),
-    reshape: bool = True,
-    output: DTypeLike | None = None,
-    order: int = 3,
-    mode: str = "constant",
-    cval: complex = 0.0,
-    prefilter: bool = True,
+    input: Input, angle: float, axes: Sequence[int] = (1, 0), reshape: bool = True, **_: Any
 ) -> Source:
     """Turn each plane of two `axes` about its centre.
 

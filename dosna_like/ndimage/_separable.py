@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,13 +84,6 @@ class Separable(Stencil):
         return self.cval, self.modes, [(x.axis, x.weights.tolist(), x.before) for x in self.passes]
 
 
-def _workspace(cell: np.dtype[Any], **sizes: int) -> tuple[Array, dict[str, int]]:
-    """A buffer, and the offsets of parts of these sizes. Each starts a cache line."""
-    *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-    raw = spare_memory.empty(total + 16, cell)
-    return raw[-raw.ctypes.data % 64 // raw.itemsize :], dict(zip(sizes, places, strict=True))
-
-
 def _in_single(weights: Array) -> Array:
     """Each weight is rounded up or down so that their sum stays, and with it the data's mean."""
     rounded, owed = weights.astype(np.float32), 0.0
@@ -133,8 +126,7 @@ class _Work:
         self._batch = min(planes - planes % self._kernels.TOGETHER, self._sizes[0])
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
         longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernels.SHORT_ROW
-        self._work, self._at = _workspace(
-            self._filtering.cell,
+        sizes = dict(
             result=math.prod(self._shape),
             block=0 if self._stored else math.prod(self._lengths),
             turned=math.prod(self._lengths) if self._early else 0,
@@ -144,6 +136,10 @@ class _Work:
             line=min(longest * short, (thickness + taps) * plane + taps * short),
             constant=plane,
         )
+        # The parts lie in one buffer, and each starts a cache line.
+        *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
+        raw = spare_memory.empty(total + 16, self._filtering.cell)
+        self._work, self._at = raw[-raw.ctypes.data % 64 // itemsize :], dict(zip(sizes, places, strict=True))
         self._part("constant", [plane])[...] = self._filtering.cval
 
     def result(self) -> Array:
@@ -153,7 +149,7 @@ class _Work:
             copy_block(self._source, self._reaches, self._part("block", lengths))
         if self._early:
             early, table = np.split(table, [self._early])
-            self._run(early, origin, lengths, self._at["turned"])
+            self._run(early, origin, lengths, self._at["turned"], _PLAIN)
             lengths = [self._sizes[axis] if axis in early[:, 0] else n for axis, n in enumerate(lengths)]
             origin = self._at["turned"]
         if self._wide and (self._stored or table[0, 0] == 0):
@@ -188,16 +184,14 @@ class _Work:
             self._run_to_result(table, batch, [count, *lengths[1:]], top, count)
 
     def _run_to_result(self, table: Array, origin: int, lengths: list[int], top: int, count: int) -> None:
-        tile, result = self._tile, self._at["result"]
-        if tile:
-            starts = row_starts(Tiles(self._sizes, tile))[top : top + count]
-            self._run(table, origin, lengths, result, starts.ravel())
+        target, starts = self._at["result"], _PLAIN
+        if self._tile:
+            starts = row_starts(Tiles(self._sizes, self._tile))[top : top + count].ravel()
         else:
-            self._run(table, origin, lengths, result + top * math.prod(self._sizes[1:]))
+            target += top * math.prod(self._sizes[1:])
+        self._run(table, origin, lengths, target, starts)
 
-    def _run(
-        self, table: Array, origin: int, lengths: list[int], target: int, starts: Array = _PLAIN
-    ) -> None:
+    def _run(self, table: Array, origin: int, lengths: list[int], target: int, starts: Array) -> None:
         work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
