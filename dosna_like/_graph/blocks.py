@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dosna_like.base.grid import MIB, Shape, clip, grow, visits, with_axis
+from dosna_like.base.grid import MIB, Shape, clip, visits, with_axis
 
 SMALLEST = 2 * MIB
 """Below this, the cost of a block is mostly overhead."""
@@ -22,14 +22,10 @@ class Cost(NamedTuple):
     """Of the largest array for one block."""
 
 
-def plan_blocks(
-    shape: Shape, unit: Shape, itemsize: int, grain: Shape | None = None, smallest: int | None = None
-) -> Shape:
-    """A multiple of `unit` that reads little twice, from an input that is read in pieces of `grain`."""
-    blocks = grow(unit, shape, (SMALLEST if smallest is None else smallest) // itemsize)
-    if grain is None:
-        return blocks
-    return widened(shape, blocks, lambda each: Cost(visits(shape, grain, each), math.prod(each) * itemsize))
+def spanning(shape: Shape, unit: Shape, itemsize: int, tile: Shape) -> Shape:
+    """A multiple of `unit` that reads little twice, from an input that is read in whole tiles."""
+    least = clip(unit, shape)
+    return widened(shape, least, lambda each: Cost(visits(shape, tile, each), math.prod(each) * itemsize))
 
 
 def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest: int | None = None) -> Shape:

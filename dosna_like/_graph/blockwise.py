@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from dosna_like._graph.conversions import as_type, exact_scalar
-from dosna_like._graph.derived import Derived, Need, Parts, derived_layout
+from dosna_like._graph.derived import Need, Parts, derived_layout
 from dosna_like._graph.halo import core, inside, read_broadcast, regions_with_halo
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like.base.errors import BlockError
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import (
@@ -18,13 +19,11 @@ from dosna_like.base.grid import (
     Halo,
     Region,
     Shape,
-    Tiling,
     at,
     cells,
     clip,
     cut,
     default_chunks,
-    enclosing,
     extent,
     padded,
     region_text,
@@ -77,7 +76,7 @@ class Blocking(NamedTuple):
     def layout(self, like: Layout, shape: Shape, dtype: np.dtype[Any], follows: Follows) -> Layout:
         """Of a result. Raises unless each axis that it changes or drops is whole in every block."""
         blocks = self.result_blocks(shape, follows)
-        if follows == tuple(range(len(self.shape))) and not self.turns(like.chunks):
+        if follows == tuple(range(len(self.shape))) and not self.crosses(like.chunks):
             return derived_layout(like, shape, dtype, like.chunks)
         for axis in sorted(set(range(len(self.shape))) - set(follows)):
             if self.blocks[axis] < self.shape[axis] or any(self.halo[axis]):
@@ -88,7 +87,7 @@ class Blocking(NamedTuple):
         fits = math.prod(blocks) * dtype.itemsize <= 16 * MIB
         return derived_layout(like, shape, dtype, blocks if fits else default_chunks(blocks, dtype.itemsize))
 
-    def turns(self, chunks: Shape) -> bool:
+    def crosses(self, chunks: Shape) -> bool:
         """Whether the blocks and the chunks each hold an axis whole that the others cut."""
         in_blocks, in_chunks = (
             {axis for axis, length in enumerate(self.shape) if tile[axis] >= length}
@@ -135,7 +134,7 @@ def check_one_type(call: str, found: np.dtype[Any], other: np.dtype[Any], block:
         )
 
 
-class Blockwise(Derived):
+class Blockwise(TileByTile):
     """`func(*blocks)`, with `region=` if `with_region`. Without inputs, it is `func(region)`."""
 
     local, rereads, tolerated = True, True, 2.0
@@ -151,18 +150,14 @@ class Blockwise(Derived):
         with_region: bool = False,
         follows: Follows | None = None,
     ) -> None:
-        super().__init__(inputs, layout)
         self._call, self._func, self._blocking = call, func, blocking
         self.casting, self._with_region = casting, with_region
         unchanged = tuple(range(len(blocking.shape)))
         self._follows = unchanged if follows is None else follows
         self.reshapes = self._follows != unchanged
-        self.tile: Shape = blocking.result_blocks(layout.shape, self._follows)
-        self._tiling = Tiling(layout.shape, self.tile)
+        settings = blocking, layout.shape, self._follows, with_region, casting == "open"
+        super().__init__(inputs, layout, blocking.result_blocks(layout.shape, self._follows), settings)
         self.decodes, self.overlaps = True, any(map(any, blocking.halo))
-
-    def effort(self, region: Region) -> int:
-        return cells(enclosing(region, self.tile, self.layout.shape))
 
     def work_bytes(self, region: Region) -> int:
         """One block's arguments."""
@@ -175,31 +170,32 @@ class Blockwise(Derived):
         parts = dict(zip(self._follows, region, strict=True))
         return tuple(parts.get(axis, part) for axis, part in enumerate(whole(self._blocking.shape)))
 
-    def needs(self, region: Region) -> Iterator[Need]:
+    def reads(self, tiles: Region) -> Iterator[Need]:
         shape, _, halo, boundary, _ = self._blocking
-        block = self._block_of(enclosing(region, self.tile, self.layout.shape))
+        block = self._block_of(tiles)
         for number, source in enumerate(self.inputs if cells(block) else ()):
             for part in regions_with_halo(source.layout.shape, block, halo, [boundary] * len(shape)):
                 yield number, part
 
-    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        out = self._room(region, out)
-        for number, inner, outer in self._tiling.pieces(region):
-            at(out, outer)[...] = at(self._block(self._tiling[number], inputs), inner)
-        return out
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        out[...] = self.tile_values(tile, inputs)
+
+    def tile_values(self, tile: Region, inputs: Sequence[Source]) -> Array:
+        block = self._block_of(tile)
+        return self._result(self._blocking.read(inputs, block), block, extent(tile))
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """One block goes to the sink as the function gave it, though the function may reuse that array."""
-        if (found := self._tiling.locate(region)) and self._tiling[found[0]] == region:
-            return [(region, self._block(region, inputs))]
-        if cells(region) <= GROUP and not self.reshapes and self._tiling.aligned(region):
+        if (found := self.tiles.locate(region)) and self.tiles[found[0]] == region:
+            return [(region, self.tile_values(region, inputs))]
+        if cells(region) <= GROUP and not self.reshapes and self.tiles.aligned(region):
             return [(region, self._group(region, inputs))]
         return super().parts(region, inputs, chunks)
 
     def _group(self, region: Region, inputs: Sequence[Source]) -> Array:
         """Whole blocks, from one read of each input."""
         blocking, depths = self._blocking, self._blocking.depth(region)
-        arrays, out = blocking.read(inputs, region) if inputs else [], None
+        arrays, out = blocking.read(inputs, region), None
         axes = []
         for axis, (part, (lead, _)) in enumerate(zip(region, depths, strict=True)):
             sides = []
@@ -218,10 +214,6 @@ class Blockwise(Derived):
             out[place] = values
         assert out is not None
         return out
-
-    def _block(self, region: Region, inputs: Sequence[Source]) -> Array:
-        block = self._block_of(region)
-        return self._result(self._blocking.read(inputs, block) if inputs else [], block, extent(region))
 
     def _result(self, arrays: list[Array], block: Region, sizes: Shape) -> Array:
         more = {"region": block} if self._with_region else {}
@@ -267,11 +259,8 @@ class Blockwise(Derived):
         return [Dimension() if axis is None else inputs[0][axis] for axis in self._follows]
 
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
-        whole = inputs[0] if inputs and not self._blocking.turns(self.inputs[0].layout.chunks) else set()
+        whole = inputs[0] if inputs and not self._blocking.crosses(self.inputs[0].layout.chunks) else set()
         return {place for place, axis in enumerate(self._follows) if axis is None or axis in whole}
 
     def functions(self) -> Sequence[Callable[..., Any]]:
         return [self._func]
-
-    def settings(self) -> object:
-        return self._blocking, self.layout.shape, self._follows, self._with_region, self.casting == "open"

@@ -51,7 +51,7 @@ _MOST_BOXES = 64  # Joining boxes takes time in proportion to the square of thei
 
 
 class Derived(Source, Cached):
-    """Subclasses implement `needs` and `compute`, and keep no source anywhere but in `inputs`."""
+    """Subclasses implement `compute` and `settings`, and keep no source anywhere but in `inputs`."""
 
     selects = False
     """True if it only moves its inputs' values, as a view does."""
@@ -85,9 +85,9 @@ class Derived(Source, Cached):
         self.computes: bool = not self.selects or any(map(computes, inputs))
         self.in_flight = 1 if self.computes else max((each.in_flight for each in inputs), default=1)
 
-    @abstractmethod
     def needs(self, region: Region) -> Iterable[Need]:
-        """What `compute` will read. A mistake here costs time, but changes no value."""
+        """What `compute` will read: by default, that region of each input. A mistake changes no value."""
+        return [(position, region) for position in range(len(self.inputs))]
 
     @abstractmethod
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
@@ -132,10 +132,6 @@ class Derived(Source, Cached):
     def share_of(self, position: int) -> float:
         """How many regions like those that `needs` names are read from an input, for the average region."""
         return 1.0
-
-    def piece_count(self, region: Region) -> int:
-        """In how many pieces a region is computed, if `needs` names the reads of only one of them."""
-        return 1
 
     @functools.cached_property
     def read_chunks(self) -> Shape:
@@ -215,9 +211,6 @@ class Together(Derived):
         distinct = list(dict.fromkeys(sources))
         super().__init__(distinct, sources[0].layout)
         self._places = list(map(distinct.index, sources))
-
-    def needs(self, region: Region) -> list[Need]:
-        return [(number, region) for number in range(len(self.inputs))]
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         values = [each.peek(region) for each in inputs]

@@ -19,9 +19,10 @@ class TileByTile(Derived):
 
     def __init__(self, inputs: Sequence[Source], layout: Layout, tile: Shape, settings: object) -> None:
         super().__init__(inputs, layout)
-        self.tile, self.tiles, self._settings = tile, Tiling(layout.shape, tile), settings
+        self.tile: Shape = tile
+        self.tiles, self._settings = Tiling(layout.shape, tile), settings
 
-    def reads(self, tiles: Region) -> list[Need]:
+    def reads(self, tiles: Region) -> Iterable[Need]:
         """What a box of whole tiles needs."""
         return [(0, tiles)]
 
@@ -29,11 +30,15 @@ class TileByTile(Derived):
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         """Compute one tile into `out`, which is contiguous."""
 
-    def needs(self, region: Region) -> list[Need]:
-        return self.reads(enclosing(region, self.tiles.tile, self.layout.shape))
+    def tile_values(self, tile: Region, inputs: Sequence[Source]) -> Array:
+        self.fill(tile, inputs, values := np.empty(extent(tile), self.layout.dtype))
+        return values
+
+    def needs(self, region: Region) -> Iterable[Need]:
+        return self.reads(enclosing(region, self.tile, self.layout.shape))
 
     def effort(self, region: Region) -> int:
-        return cells(enclosing(region, self.tiles.tile, self.layout.shape))
+        return cells(enclosing(region, self.tile, self.layout.shape))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
@@ -41,8 +46,7 @@ class TileByTile(Derived):
             if (tile := self.tiles[number]) == region and out.flags.c_contiguous:
                 self.fill(tile, inputs, out)
             else:
-                self.fill(tile, inputs, values := np.empty(extent(tile), out.dtype))
-                out[outer] = values[inner]
+                at(out, outer)[...] = at(self.tile_values(tile, inputs), inner)
         return out
 
     def settings(self) -> object:
@@ -83,6 +87,7 @@ class Piecewise(Derived):
         return grid.middle_part(region, self.piece, self.layout.shape)
 
     def piece_count(self, region: Region) -> int:
+        """In how many pieces a region is computed. `needs` names the reads of only one of them."""
         sides = zip(region, self.piece, strict=True)
         return math.prod(-(-part.stop // step) - part.start // step for part, step in sides)
 
@@ -99,4 +104,4 @@ class Piecewise(Derived):
     def read_chunks(self) -> Shape:
         """A multiple of its chunks that cuts through few pieces."""
         shape, itemsize = self.layout.shape, self.layout.dtype.itemsize
-        return planning.plan_blocks(shape, self.layout.chunks, itemsize, self.piece, smallest=0)
+        return planning.spanning(shape, self.layout.chunks, itemsize, self.piece)

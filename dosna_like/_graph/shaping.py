@@ -16,20 +16,7 @@ from dosna_like._graph.halo import source_index
 from dosna_like._graph.locating import EVERY_PART
 from dosna_like._graph.views import Relocated, Transparent, viewed
 from dosna_like.base.geometry import Dimension, joined
-from dosna_like.base.grid import (
-    Array,
-    Halo,
-    Region,
-    Shape,
-    at,
-    cells,
-    clip,
-    extent,
-    grow,
-    relative,
-    whole,
-    with_axis,
-)
+from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, extent, grow, relative, with_axis
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout, Source
 
@@ -43,9 +30,6 @@ class Filled(Derived):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__([], layout)
-
-    def needs(self, region: Region) -> list[Need]:
-        return []
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         fill = np.asarray(self.layout.fillvalue, self.layout.dtype)
@@ -106,7 +90,7 @@ class Reshaped(Transparent):
             part: Region = sum((run.region for run in runs), ())
             groups = zip(self._groups, flat.strides, strict=True)
             strides = [step for (_, after), unit in groups for step in c_strides(shape[after], unit)]
-            at(out, relative(part, region))[...] = as_strided(flat, extent(part), strides)
+            out[relative(part, region)] = as_strided(flat, extent(part), strides)
         return out
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
@@ -173,8 +157,8 @@ def _cover(shape: Shape, run: _Run) -> list[tuple[Region, slice]]:
         axis = next(a for a, step in enumerate(strides) if not place % step and place + step <= run.stop)
         corner = [place // step % length for step, length in zip(strides, shape, strict=True)]
         count = min((run.stop - place) // strides[axis], shape[axis] - corner[axis])
-        outer = (slice(index, index + 1) for index in corner[:axis])
-        box = (*outer, slice(corner[axis], corner[axis] + count), *whole(shape[axis + 1 :]))
+        sizes = (1,) * axis + (count,) + shape[axis + 1 :]
+        box = tuple(slice(index, index + size) for index, size in zip(corner, sizes, strict=True))
         found.append((box, slice(place - run.start, place - run.start + cells(box))))
         place += cells(box)
     return found
@@ -257,8 +241,8 @@ def read_converted(source: Source, region: Region, out: Array) -> None:
         out[...] = source.peek(region)
 
 
-def extended(source: Source, widths: Halo, mode: str, constants: Sequence[Array]) -> Source:
-    """Padded as SciPy's `mode` pads, one axis after the other. `constants` has a pair for each axis."""
+def extended(source: Source, widths: Sequence[Shape], mode: str, constants: Sequence[Array]) -> Source:
+    """Padded as SciPy's `mode` pads, one axis after the other. Each axis has two widths and constants."""
     for axis, ((before, after), pair) in enumerate(zip(widths, constants, strict=True)):
         length = source.layout.shape[axis]
         if before or after:

@@ -99,7 +99,7 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
     """Counts, means and sums of squared deviations, merged by the formula of Chan, Golub and LeVeque."""
     wide = np.result_type(dtype, np.float64)
 
-    def of_block(block: Array, region: Region) -> Partial:
+    def of_strip(block: Array) -> Partial:
         values = block.astype(wide, "C")
         count: Any = math.prod(block.shape[axis] for axis in axes)
         if skipna:
@@ -127,30 +127,24 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
             variance = np.where(partial[0] > ddof, variance, np.nan)
         return np.asarray(np.sqrt(variance) if name == "std" else variance)
 
-    return Statistic(_in_strips(of_block, axes), merge, result)
+    return Statistic(lambda block, _: _in_strips(of_strip, block, axes), merge, result)
 
 
-def _in_strips(
-    of_block: Callable[[Array, Region], Partial], axes: Shape
-) -> Callable[[Array, Region], Partial]:
-    """The same partial result, from parts of a block that stay in cache through several passes."""
-
-    def by_strips(block: Array, region: Region) -> Partial:
-        kept = [axis for axis in reversed(range(block.ndim)) if axis not in axes]
-        if block.size <= _STRIP or not kept:
-            return of_block(block, region)
-        unit = tuple(length if axis in axes else 1 for axis, length in enumerate(block.shape))
-        tile = grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
-        shape, totals = collapsed(block.shape, axes), list[Any]()
-        for strip in cut(whole(block.shape), tile):
-            found = of_block(block[strip], region)
-            totals = totals or [np.empty(shape, x.dtype) if np.ndim(x) else x for x in found]
-            for total, values in zip(totals, found, strict=True):
-                if np.ndim(values):
-                    total[strip] = values
-        return tuple(totals)
-
-    return by_strips
+def _in_strips(of_strip: Callable[[Array], Partial], block: Array, axes: Shape) -> Partial:
+    """The partial result of a block, from parts that stay in cache through several passes."""
+    kept = [axis for axis in reversed(range(block.ndim)) if axis not in axes]
+    if block.size <= _STRIP or not kept:
+        return of_strip(block)
+    unit = collapsed(block.shape, kept)
+    tile = grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
+    shape, totals = collapsed(block.shape, axes), list[Any]()
+    for strip in cut(whole(block.shape), tile):
+        found = of_strip(block[strip])
+        totals = totals or [np.empty(shape, x.dtype) if np.ndim(x) else x for x in found]
+        for total, values in zip(totals, found, strict=True):
+            if np.ndim(values):
+                total[strip] = values
+    return tuple(totals)
 
 
 def _place(largest: bool, shape: Shape, axes: Shape, skipna: bool) -> Statistic:

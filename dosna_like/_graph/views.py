@@ -1,10 +1,9 @@
 """Sources that select from another, reorder its axes, or relabel it, as they are read."""
 
 import dataclasses
-import itertools
 import operator
 import zlib
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,9 +11,9 @@ import numpy as np
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.conversions import as_type
-from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
-from dosna_like._indexing.read import outer_regions, read_outer
-from dosna_like._indexing.selection import select
+from dosna_like._graph.derived import Derived, Need, computes, derived_layout, evaluate, placed
+from dosna_like._indexing.read import gather
+from dosna_like._indexing.selection import Selection, pieces, select
 from dosna_like.base.geometry import Dimension, Geometry
 from dosna_like.base.grid import Array, Region, Shape, clip
 from dosna_like.storage import Layout, Source
@@ -59,29 +58,33 @@ class View(Transparent):
         chunks = [1 if axis is None else _thinned(layout.chunks[axis], picks[axis]) for axis in axes]
         super().__init__([source], dataclasses.replace(layout, shape=shape, chunks=clip(chunks, shape)))
         self.decodes, self.fetches = source.decodes, source.fetches
-        kept = [axis for axis in axes if axis is not None]
-        dropped = [axis for axis in range(len(picks)) if axis not in kept]
-        # These turn a result into an array with the source's axes.
-        self._key: Any = (*(0 if axis is None else slice(None) for axis in axes), ..., *[None] * len(dropped))
-        self._order = np.argsort([*kept, *dropped]).tolist()
+        # A selection has its points first, and then its ranges in the source's order.
+        places = [axis if axis is not None and isinstance(picks[axis], range) else -1 for axis in axes]
+        self._order = np.argsort(places).tolist()
 
-    def _picks_for(self, region: Region) -> list[Pick]:
-        picks = list(self.picks)
-        for axis, part in zip(self.axes, region, strict=True):
-            if axis is not None:
-                picks[axis] = picks[axis][part]
-        return picks
+    def _selection(self, region: Region) -> Selection:
+        """The cells of the source that show in a region."""
+        parts = dict(zip(self.axes, region, strict=True))
+        picks = [pick[parts.get(axis, slice(None))] for axis, pick in enumerate(self.picks)]
+        ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
+        points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
+        return Selection(tuple(map(len, picks)), ranges, points)
 
-    def _grain(self) -> Shape:
+    def _read_tile(self) -> Shape:
+        """A selection that is no box is read by such tiles."""
         source = self.inputs[0]
         return source.read_chunks if isinstance(source, Derived) else source.layout.chunks
 
-    def needs(self, region: Region) -> Iterator[Need]:
-        return ((0, part) for part in outer_regions(self._picks_for(region), self._grain))
+    def needs(self, region: Region) -> list[Need]:
+        selection = self._selection(region)
+        if (box := selection.box()) is not None:
+            return [(0, box)]
+        return [(0, piece.region) for piece in pieces(selection, self._read_tile())]
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        out = self._room(region, out)
-        read_outer(inputs[0], self._picks_for(region), out[self._key].transpose(self._order), self._grain)
+        out, selection = self._room(region, out), self._selection(region)
+        tile = self._read_tile() if selection.box() is None else None
+        gather(inputs[0], selection, selection.arrange(out.transpose(self._order)), 1, tile)
         return out
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
@@ -148,21 +151,8 @@ def indexed(source: Source, index: Any) -> View:
         raise IndexError(
             "a lazy index takes slices, integers, '...', None, and one 1-D integer array or mask"
         )
-    advanced = [n for n, e in enumerate(entries) if not (e is None or e is ... or isinstance(e, slice))]
-    used = sum(entry is not None and entry is not ... for entry in entries)
-    axes: list[int | None] = []
-    numbers, before = iter(range(ndim)), 0
-    for place, entry in enumerate(entries):
-        before = len(axes) if place in advanced[:1] else before
-        if place in advanced:
-            next(numbers)
-        else:
-            axes += [None] if entry is None else itertools.islice(numbers, ndim - used if entry is ... else 1)
-    axes += numbers
-    for axis in selection.points:  # It comes first if integers stand apart from it.
-        axes.insert(before if advanced[-1] - advanced[0] < len(advanced) else 0, axis)
     picks: dict[int, Pick] = {**selection.ranges, **{a: x.copy() for a, x in selection.points.items()}}
-    return viewed(source, [picks[axis] for axis in range(ndim)], axes)
+    return viewed(source, [picks[axis] for axis in range(ndim)], selection.axes)
 
 
 def rearranged(source: Source, axes: Sequence[int | None]) -> View:
@@ -190,15 +180,10 @@ class Cast(Transparent):
         self.fetches = source.fetches
         self.decodes = source.decodes and (computes(source) or layout.chunks == source.layout.chunks)
 
-    def needs(self, region: Region) -> list[Need]:
-        return [(0, region)]
-
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        if self.selects and out is not None:
-            inputs[0].read_into(region, out)
-            return out
-        values = inputs[0].peek(region)
-        return values if self.selects else placed(as_type(values, self.layout.dtype), out)
+        if self.selects:
+            return evaluate(inputs[0], region, out)
+        return placed(as_type(inputs[0].peek(region), self.layout.dtype), out)
 
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
         return inputs[0] if self.layout.chunks == self.inputs[0].layout.chunks else set()

@@ -2,27 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from h5py._objects import phil
 
 from dosna_like._indexing.selection import Piece, Selection, field_names, pieces, select, simple_box
-from dosna_like.base.grid import (
-    KIB,
-    MIB,
-    Array,
-    Region,
-    Shape,
-    at,
-    cut,
-    extent,
-    grouped,
-    grow,
-    relative,
-    whole,
-)
+from dosna_like.base.grid import KIB, MIB, Array, Region, Shape, cut, extent, grouped, grow, relative, whole
 from dosna_like.base.spans import as_bytes
 from dosna_like.base.threads import in_worker, overlapped
 from dosna_like.storage import Layout, Source
@@ -121,29 +108,6 @@ def read_region(source: Source, region: Region, out: Array, threads: int) -> Non
     in_parts(source.read_into, source, region, out, threads)
 
 
-def _outer(picks: Sequence[range | Array]) -> Selection:
-    ranges = {axis: pick for axis, pick in enumerate(picks) if isinstance(pick, range)}
-    points = {axis: pick for axis, pick in enumerate(picks) if not isinstance(pick, range)}
-    return Selection(tuple(map(len, picks)), ranges, points)
-
-
-def read_outer(source: Source, picks: Sequence[range | Array], out: Array, tile: Callable[[], Shape]) -> None:
-    """Read a range on each axis, or valid coordinates on one, into an array with the source's axes.
-
-    Unless the picks form a box, they are read by tiles of the shape that `tile` gives.
-    """
-    selection = _outer(picks)
-    arranged = selection.ascending(selection.points_first(out) if selection.points else out[None])
-    gather(source, selection, arranged, 1, tile() if selection.box() is None else None)
-
-
-def outer_regions(picks: Sequence[range | Array], tile: Callable[[], Shape]) -> list[Region]:
-    """The regions that `read_outer` reads."""
-    selection = _outer(picks)
-    box = selection.box()
-    return [piece.region for piece in pieces(selection, tile())] if box is None else [box]
-
-
 def gather(source: Source, selection: Selection, out: Array, threads: int, tile: Shape | None = None) -> None:
     """Fill an arranged result."""
     if (box := selection.box()) is not None:
@@ -194,7 +158,7 @@ def _read_fields(source: Source, names: Any, out: Array | None) -> Array:
     model = np.empty(0, layout.dtype)[names]
     out = _checked_out(out, layout.shape + model.shape[1:], model.dtype)
     for region in split(source, whole(layout.shape)):
-        at(out, region)[...] = source.peek(region)[names]
+        out[region] = source.peek(region)[names]
     return out
 
 

@@ -23,18 +23,18 @@ class Selection(NamedTuple):
     position: int = 0
     """How many of the ranges come before the points in the result."""
     scalar: bool = False
+    axes: tuple[int | None, ...] = ()
+    """The axes that show in the result, in its order. None is a new one."""
 
     def arrange(self, array: Array) -> Array:
         """An array of the result's shape as (points, *ranges), with every range ascending.
 
-        It is a view if the array is contiguous.
+        It is a view if the array is contiguous, or has the points along one axis.
         """
         sizes = [len(span) for span in self.ranges.values()]
         sizes.insert(self.position, len(next(iter(self.points.values()))) if self.points else 1)
         array = array.reshape(sizes)
-        return self.ascending(np.moveaxis(array, self.position, 0) if self.position else array)
-
-    def ascending(self, array: Array) -> Array:
+        array = np.moveaxis(array, self.position, 0) if self.position else array
         flips = (slice(None, None, -1 if span.step < 0 else 1) for span in self.ranges.values())
         return array[(slice(None), *flips)]
 
@@ -94,14 +94,14 @@ def select(index: Any, shape: Shape) -> Selection:
     ranges: dict[int, range] = {}
     arrays: dict[int, Array] = {}
     array_shapes: list[Shape] = []
-    sizes: list[int] = []
-    advanced: list[tuple[int, int, int]] = []  # Each one's place among entries, sizes and ranges.
+    axes: list[int | None] = []
+    advanced: list[tuple[int, int, int]] = []  # Each one's place among entries, axes and ranges.
     axis = 0
     for place, entry in enumerate(entries if dots else [*entries, Ellipsis]):
         if isinstance(entry, int | np.ndarray):
-            advanced.append((place, len(sizes), len(ranges)))
+            advanced.append((place, len(axes), len(ranges)))
         if entry is None:
-            sizes.append(1)
+            axes.append(None)
         elif isinstance(entry, int):
             start = int(_within(np.array(entry), axis, shape[axis]))
             ranges[axis] = range(start, start + 1)
@@ -114,10 +114,11 @@ def select(index: Any, shape: Shape) -> Selection:
         else:
             for part in [slice(None)] * (len(shape) - used) if entry is Ellipsis else [entry]:
                 ranges[axis] = range(*part.indices(shape[axis]))
-                sizes.append(len(ranges[axis]))
+                axes.append(axis)
                 axis += 1
+    sizes = [1 if kept is None else len(ranges[kept]) for kept in axes]
     if not array_shapes:
-        return Selection(tuple(sizes), ranges, {}, scalar=scalar)
+        return Selection(tuple(sizes), ranges, {}, scalar=scalar, axes=tuple(axes))
 
     try:
         common = np.broadcast_shapes(*array_shapes)
@@ -130,7 +131,8 @@ def select(index: Any, shape: Shape) -> Selection:
     # The points' axes take the place of the advanced indices if those stand together, and else go first.
     adjacent = advanced[-1][0] - advanced[0][0] == len(advanced) - 1
     _, before, position = advanced[0] if adjacent else (0, 0, 0)
-    return Selection((*sizes[:before], *common, *sizes[before:]), ranges, points, position)
+    sizes[before:before], axes[before:before] = common, points
+    return Selection(tuple(sizes), ranges, points, position, axes=tuple(axes))
 
 
 def _entry(entry: Any) -> Any:

@@ -11,19 +11,7 @@ from dosna_like._graph.halo import Stencil
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
 from dosna_like._graph.views import Cast, View, rechunked
-from dosna_like.base.grid import (
-    MIB,
-    Halo,
-    Shape,
-    Tiling,
-    clip,
-    collapsed,
-    divides,
-    grow,
-    padded,
-    visits,
-    with_axis,
-)
+from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
 from dosna_like.storage import Layout, Source
 
 TOLERATED_DECODES = 3.0
@@ -48,9 +36,9 @@ def blocks_for(source: Source, chunks: Shape) -> Shape:
         case Derived() if source.tile is not None:
             return source.tile
         case Reduced():
-            return planning.plan_blocks(shape, chunks, 1, source.piece, smallest=0)
+            return planning.spanning(shape, chunks, 1, source.piece)
         case Piecewise():  # Whole chunks, unless those would cut the pieces thin or hold very many of them.
-            aligned = planning.plan_blocks(shape, chunks, itemsize, source.piece, smallest=0)
+            aligned = planning.spanning(shape, chunks, itemsize, source.piece)
             thin = visits(shape, source.piece, aligned) > TOLERATED_DECODES
             many = math.prod(aligned) > _MOST_PIECES * math.prod(source.piece)
             return source.piece if thin or many else aligned
@@ -61,11 +49,12 @@ def blocks_for(source: Source, chunks: Shape) -> Shape:
             itemsize = max(node.layout.dtype.itemsize for node in graph(source))
             least = (smallest or planning.SMALLEST) // itemsize
             return _cheap_blocks(shape, chunks, least, source.cost, (16,) * len(shape))
+    least = multiple_of(chunks, source.layout)
     if source.decodes:  # Memory permitting, a copy takes whole chunks of its input too.
-        blocks = planning.plan_blocks(shape, chunks, itemsize, source.layout.chunks)
+        blocks = planning.spanning(shape, least, itemsize, source.layout.chunks)
         if visits(shape, source.layout.chunks, blocks) <= TOLERATED_DECODES:
             return blocks
-    return multiple_of(chunks, source.layout)
+    return least
 
 
 def for_reading(source: Source) -> Source:
@@ -146,12 +135,12 @@ def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest
 def line_blocks(layout: Layout, unit: Shape, axes: Collection[int]) -> Shape:
     """For a step that needs `axes` whole. They are multiples of `unit` if those are not too large."""
     shape, itemsize = layout.shape, layout.dtype.itemsize
-    tile = clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
+    tile = list(clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape))
     free = [axis for axis in range(len(tile)) if axis not in axes]
     while math.prod(tile) * itemsize > planning.LARGEST and any(tile[axis] > 1 for axis in free):
         longest = max(free, key=tile.__getitem__)
-        tile = with_axis(tile, longest, -(-tile[longest] // 2))
-    return planning.plan_blocks(shape, tile, itemsize)
+        tile[longest] = -(-tile[longest] // 2)
+    return multiple_of(tuple(tile), layout)
 
 
 def label_blocks(shape: Shape, chunks: Shape) -> Shape:

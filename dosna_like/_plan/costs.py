@@ -1,11 +1,12 @@
 """What a graph costs in blocks of some shape. It is found from a few blocks, alike on every rank."""
 
 import math
-import statistics
 from collections.abc import Mapping
+from statistics import fmean
 
-from dosna_like._graph.derived import Derived, computes, demands, graph, working_memory
+from dosna_like._graph.derived import Demand, Derived, computes, demands, graph, working_memory
 from dosna_like._graph.elementwise import Elementwise
+from dosna_like._graph.piecewise import Piecewise
 from dosna_like.base.grid import Region, Shape, Tiling
 from dosna_like.storage import Source
 
@@ -30,20 +31,19 @@ def block_memory(source: Source, blocks: Shape) -> int:
 def efforts(source: Source, blocks: Shape) -> dict[Source, float]:
     """The cells that all blocks together compute, decode or read of each source, down to the operands."""
     tiling = Tiling(source.layout.shape, blocks)
-    found: dict[Source, list[int]] = {}
-    pieces: dict[Source, list[int]] = {}
+    found: dict[Source, list[Demand]] = {}
     for region in _samples(tiling, _SAMPLES):
         for each in demands(source, region, into_views=False):
             if each.boxes:
-                found.setdefault(each.node, []).append(each.effort())
-                if isinstance(each.node, Derived):
-                    pieces.setdefault(each.node, []).append(each.node.piece_count(each.boxes[0]))
+                found.setdefault(each.node, []).append(each)
     reads = {source: float(len(tiling))}
     for step in (node for node in graph(source) if isinstance(node, Derived)):
-        computed = reads[step] * statistics.fmean(pieces.get(step, [1]))
+        computed = reads[step]
+        if isinstance(step, Piecewise) and step in found:
+            computed *= fmean(step.piece_count(each.boxes[0]) for each in found[step])
         for position, inner in enumerate(step.inputs):
             reads[inner] = max(reads.get(inner, 1), computed * step.share_of(position))
-    return {node: statistics.fmean(found[node]) * reads[node] for node in graph(source) if node in found}
+    return {x: fmean(map(Demand.effort, found[x])) * reads[x] for x in graph(source) if x in found}
 
 
 def time_for(work: Mapping[Source, float]) -> float:

@@ -72,9 +72,9 @@ def prelude(
         new: dict[Source, Temporary] = {}
         shared = _shared(nodes, passes, early, resources)
         if shared and (place := resources.place_for(shared.layout.nbytes)):
-            steps.append(stages := kept(shared, place, resources))
-            assert stages[-1].makes
-            new[shared], resources = stages[-1].makes, resources.less(stages[-1].makes)
+            stages, new[shared] = kept(shared, place, resources)
+            steps.append(stages)
+            resources = resources.less(new[shared])
         elif ready:
             new = {node: Temporary(node.layout, "every rank") for group in ready for node in group}
             steps += [Reductions(group, [new[node] for node in group]) for group in ready]

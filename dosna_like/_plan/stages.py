@@ -86,27 +86,23 @@ def stages_for(
         assert place
         if node is source and unit and not computes(node):
             made, blocks = _long_runs(node.layout, own_blocks(node), blocks, place, resources)
-            earlier += kept(node, place, resources, made, blocks)
+            stages, temporary = kept(node, place, resources, made, blocks)
         else:
-            earlier += kept(node, place, resources, None, _asked_of(node, stage))
-        temporary = earlier[-1].makes
-        assert temporary
+            stages, temporary = kept(node, place, resources, asked=_asked_of(node, stage))
+        earlier += stages
         (source,), resources = with_replacements([source], {node: temporary}), resources.less(temporary)
 
 
 def kept(
-    source: Source,
-    place: Place,
-    resources: Resources,
-    blocks: Shape | None = None,
-    asked: Shape | None = None,
-) -> list[Stage]:
-    """Stages whose last keeps all of a source, for reads of about the shape `asked`."""
+    source: Source, place: Place, resources: Resources, blocks: Shape = (), asked: Shape = ()
+) -> tuple[list[Stage], Temporary]:
+    """Stages whose last keeps all of a source, for reads of about the shape `asked`; and what it keeps."""
     layout = source.layout
     resources = resources.less(Temporary(layout, place))
     blocks = _fitting(source, blocks or own_blocks(source), grain_of(source), resources)
     chunks = layout.chunks if place == "every rank" else _tiles(layout, blocks, asked or blocks)
-    return stages_for(source, blocks, resources, None, Temporary(scratch_layout(layout, chunks), place))
+    makes = Temporary(scratch_layout(layout, chunks), place)
+    return stages_for(source, blocks, resources, None, makes), makes
 
 
 def stages_together(source: Together, unit: Shape, resources: Resources) -> list[Stage]:
@@ -133,9 +129,8 @@ def stages_to_store(
             stages = stages_for(source, blocks, resources, None, makes)
         else:
             place: Place = "memory" if layout.nbytes <= resources.pooled else "scratch"
-            stages = kept(source, place, resources, blocks, in_chunks)
-        assert stages[-1].makes
-        return [*stages, Stage(stages[-1].makes, in_chunks, regroups=True)]
+            stages, makes = kept(source, place, resources, blocks, in_chunks)
+        return [*stages, Stage(makes, in_chunks, regroups=True)]
 
     if isinstance(source, Blockwise) or not can_sweep(source) or is_small(source, resources):
         return in_own_blocks(resources)
@@ -209,11 +204,11 @@ def _tolerance(node: Source, resources: Resources) -> float:
     return 1.1 + 1 / resources.ranks if place == "memory" else TOLERATED_DECODES
 
 
-def _asked_of(node: Source, stage: Stage) -> Shape | None:
-    """The extent of what the first block reads of a source."""
+def _asked_of(node: Source, stage: Stage) -> Shape:
+    """The extent of what the first block reads of a source, or () if it reads none of it."""
     region = Tiling(stage.source.layout.shape, stage.sweep.slab if stage.sweep else stage.blocks)[0]
     boxes = next(each.boxes for each in demands(stage.source, region) if each.node is node)
-    return extent(bounding(boxes)) if boxes else None
+    return extent(bounding(boxes))
 
 
 def _shared_part(shape: Shape, written: Shape, read: Shape) -> Shape:
