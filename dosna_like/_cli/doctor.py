@@ -70,10 +70,8 @@ def _hosts(group: Group) -> Iterator[Finding]:
     counts = " to ".join(map(str, sorted({min(threads), max(threads)})))
     yield Finding("threads", "ok", f"{counts} per rank, with {size_text(host.rank_memory())} of memory each")
     room = f"{size_text(min(rooms))} free in {host.SHARED_FOLDER}"
-    if min(rooms) < 256 * MIB:
-        yield Finding("shared memory", "note", f"{room}, too little for the memory backend to hold much")
-    else:
-        yield Finding("shared memory", "ok", room)
+    remark = ", too little for the memory backend to hold much" if min(rooms) < 256 * MIB else ""
+    yield Finding("shared memory", "note" if remark else "ok", room + remark)
 
 
 def _files(group: Group, folder: str) -> list[Finding]:

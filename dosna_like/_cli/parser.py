@@ -135,7 +135,7 @@ def _command(commands: Any, name: str, run: str | None, summary: str, *examples:
     return parser
 
 
-def _add_output(parser: _Parser) -> None:
+def _add_output(parser: _Parser, explains: bool = True) -> None:
     parser.add_shared("source", "target", *_WORK)
     group = parser.add_argument_group("output (what is left out takes after the source)")
     group.add_argument("--chunks", type=_lengths, metavar="SHAPE", help="64x64x64 or 64; -1 is a whole axis")
@@ -145,13 +145,11 @@ def _add_output(parser: _Parser) -> None:
     group.add_argument("--levels", type=int, metavar="N", help="of an .ome.zarr pyramid")
     group.add_argument("--overwrite", action="store_true", help="replace the target if it exists")
     group.add_argument("--resume", action="store_true", help="keep finished blocks, and use any kept before")
-
-
-def _add_explain(parser: _Parser) -> None:
-    group = parser.add_argument_group("planning")
-    group.add_argument("--explain", action="store_true", help="print the plan, and write nothing")
-    group.add_argument("--ranks", type=int, metavar="N", help="to plan for (default: this job's)")
-    group.add_argument("--memory", metavar="SIZE", help="of a rank to plan for, such as 4GiB")
+    if explains:
+        group = parser.add_argument_group("planning")
+        group.add_argument("--explain", action="store_true", help="print the plan, and write nothing")
+        group.add_argument("--ranks", type=int, metavar="N", help="to plan for (default: this job's)")
+        group.add_argument("--memory", metavar="SIZE", help="of a rank to plan for, such as 4GiB")
 
 
 def _add_inspecting(commands: Any) -> None:
@@ -194,7 +192,6 @@ def _add_transforming(commands: Any) -> None:
     )
     summary = "import, export, rechunk or recompress, by extension"
     _add_output(parser := _command(commands, "copy", "transforming.copy", summary, *examples))
-    _add_explain(parser)
     group = parser.add_argument_group("changes, in this order")
     group.add_argument("--index", type=_index, help="a crop as in NumPy, such as 10:200,...,::2")
     text = "take means; one factor is for the axes of space"
@@ -209,13 +206,12 @@ def _add_transforming(commands: Any) -> None:
         shown = (f"--{name} {_EXAMPLES[name]}" for name in settings if name in _EXAMPLES)
         example = " ".join([f"dosna-like filter {kind} raw.h5 out.h5", *shown])
         _add_output(parser := _command(kinds, kind, "transforming.filtered", summary, example))
-        _add_explain(parser)
         parser.add_shared(*(f"--{name}" for name in settings))
         parser.set_defaults(function=function, settings=settings)
 
     example = "mpiexec -n 4 dosna-like label smooth.h5 labels.h5 --threshold 0.5 --table objects.h5"
     summary = "number the objects above a threshold"
-    _add_output(parser := _command(commands, "label", "transforming.label", summary, example))
+    _add_output(parser := _command(commands, "label", "transforming.label", summary, example), explains=False)
     parser.add_argument("--threshold", type=float, required=True, metavar="T", help="objects lie above it")
     parser.add_argument("--table", metavar="FILE", help="an HDF5 file for their sizes, places and values")
 

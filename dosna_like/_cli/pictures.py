@@ -5,7 +5,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -94,7 +94,7 @@ def _figure(title: str, panels: _Panels, limits: Any, labels: bool | None) -> An
     frames, image = figure.subplots(1, len(panels), squeeze=False)[0], None
     for frame, plane, (label, (dataset, fixed)) in zip(frames, planes, panels.items(), strict=True):
         shown = [axis for axis in range(dataset.ndim) if axis not in fixed and axis != _samples_axis(dataset)]
-        axes = [_drawn_axis(dataset, axis) for axis in shown]
+        axes = [_DrawnAxis(dataset, axis) for axis in shown]
         frame.set_title(label)
         frame.set_xlabel(escaped(axes[-1].label), parse_math=False)
         if plane.ndim == 1:
@@ -119,19 +119,15 @@ def _figure(title: str, panels: _Panels, limits: Any, labels: bool | None) -> An
     return figure
 
 
-class _DrawnAxis(NamedTuple):
-    label: str
-    scale: float
-    edges: tuple[float, float]
-    unit: str | None
-
-
-def _drawn_axis(dataset: Expression, number: int) -> _DrawnAxis:
+class _DrawnAxis:
     """In its own units if it has a scale, and otherwise in cells."""
-    axis = dimensions(dataset.geometry, dataset.ndim)[number]
-    scale, start, unit = (axis.scale, axis.offset or 0, axis.unit) if axis.scale else (1, 0, None)
-    edges = start - scale / 2, start + (dataset.shape[number] - 0.5) * scale
-    return _DrawnAxis((axis.name or f"axis {number}") + (f" ({unit})" if unit else ""), scale, edges, unit)
+
+    def __init__(self, dataset: Expression, number: int) -> None:
+        axis = dimensions(dataset.geometry, dataset.ndim)[number]
+        self.scale = axis.scale or 1
+        start, self.unit = (axis.offset or 0, axis.unit) if axis.scale else (0, None)
+        self.edges = start - self.scale / 2, start + (dataset.shape[number] - 0.5) * self.scale
+        self.label = (axis.name or f"axis {number}") + (f" ({self.unit})" if self.unit else "")
 
 
 def _look_like_labels(planes: list[Array]) -> bool:

@@ -21,7 +21,7 @@ from dosna_like._dataset.readable import slot_of, source_of
 from dosna_like._dataset.reducing import ReducibleArray, Reduction, Statistics, described, listed
 from dosna_like._dataset.slots import DerivedSlot, Slot
 from dosna_like._dataset.writable import WritableArray
-from dosna_like._dataset.writing import Options, OutputOptions, Result, check_unnamed, plan_of
+from dosna_like._dataset.writing import Make, Options, OutputOptions, Result, check_unnamed, plan_of
 from dosna_like._execute import exporting
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved, values_of
@@ -325,10 +325,8 @@ class Expression(ReducibleArray, Statistics):
     __copy__ = __deepcopy__
 
     def _facts(self) -> dict[str, str]:
-        layout = self._slot.get().layout
-        facts = {"shape": layout.shape, "dtype": layout.dtype, "chunks": layout.chunks}
-        shown = {name: str(value) for name, value in facts.items()}
-        return shown | ({"compression": layout.compression} if layout.compression else {})
+        names = "shape", "dtype", "chunks", "compression"
+        return {name: str(value) for name in names if (value := getattr(self, name)) is not None}
 
     def __repr__(self) -> str:
         try:
@@ -365,7 +363,7 @@ class Expression(ReducibleArray, Statistics):
         name: str | None,
         output: Options,
         given: Sequence[object],
-        make: Callable[[Job], Source],
+        make: Make,
         like: Slot | None = None,
         keeps_attrs: bool = False,
     ) -> "Dataset":

@@ -10,7 +10,7 @@ from dosna_like._dataset.pool import Pool
 from dosna_like._dataset.session import Session
 from dosna_like._execute.target import store_type
 from dosna_like.base import host
-from dosna_like.base.errors import AlreadyExistsError
+from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError, suggestion
 from dosna_like.formats.folder_store import backend_at
 from dosna_like.io.blobs import is_s3, refuse_keys
 
@@ -78,10 +78,12 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
     @property
     def connected(self) -> bool:
         """False once it has been closed."""
-        return self._session.connected
+        return self._session._store is not None
 
     def __getitem__(self, name: str) -> Pool:
-        self._session.check_pool(name)
+        if name not in (pools := self._session.store.pools()):
+            hint = suggestion(name, sorted(pools))
+            raise PoolNotFoundError(f"cluster {self.name!r} has no pool {name!r}{hint}")
         return Pool(self._session, name)
 
     def __iter__(self) -> Iterator[str]:
@@ -122,7 +124,7 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
         with self._session.collective(f"del_pool({name!r})") as job:
             store = self._session.writable_store()
             arguments.check_name(name, "pool")
-            job.group.first(lambda: self._session.check_pool(name))
+            job.group.first(lambda: self[name].name)  # It raises if there is no such pool.
             store.delete_pool(name)
             self._session.forget(name)
 

@@ -38,9 +38,8 @@ def bare(text: str) -> str:
 
 
 def html_table(title: str, rows: Mapping[str, str]) -> str:
-    cells = (
-        f"<tr><th>{html.escape(name)}</th><td>{html.escape(text)}</td></tr>" for name, text in rows.items()
-    )
+    row = "<tr><th>{}</th><td>{}</td></tr>"
+    cells = (row.format(html.escape(name), html.escape(text)) for name, text in rows.items())
     return f"<table><caption>{html.escape(title)}</caption>{''.join(cells)}</table>"
 
 

@@ -32,15 +32,10 @@ def _for(*functions: Callable[..., Any]) -> Callable[[_F], _F]:
     return register
 
 
-def _empty(operand: Any) -> Any:
-    """An array of an operand's type, for NumPy's own rules."""
-    return np.empty(0, operand.dtype) if isinstance(operand, Expression) else operand
-
-
 _for(np.shape)(lambda a: a.shape)
 _for(np.ndim)(lambda a: a.ndim)
 _for(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
-_for(np.result_type)(lambda *operands: np.result_type(*map(_empty, operands)))
+_for(np.result_type)(lambda *xs: np.result_type(*(x.dtype if isinstance(x, Expression) else x for x in xs)))
 _for(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 _for(np.isrealobj)(lambda x: x.dtype.kind != "c")
 _for(np.real)(lambda val: val.real)
@@ -50,6 +45,7 @@ _for(np.astype)(lambda x, dtype, /, *, copy=True: x.astype(dtype))
 _for(np.transpose)(lambda a, axes=None: a.transpose(axes))
 _for(np.reshape)(lambda a, shape: a.reshape(shape))
 _for(np.ravel)(lambda a: a.reshape(-1))
+_for(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: a.astype(bool).sum(axis, keepdims=keepdims))
 
 
 @_for(np.clip)
@@ -186,9 +182,8 @@ def _pad(
     array: Expression, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
 ) -> Expression:
     if not (ours := _PAD_MODES.get(mode)):
-        raise TypeError(
-            f"the mode of np.pad for an expression must be one of {listing(_PAD_MODES)}, not {mode!r}"
-        )
+        modes = listing(_PAD_MODES)
+        raise TypeError(f"the mode of np.pad for an expression must be one of {modes}, not {mode!r}")
     if constant_values is not None and mode != "constant":
         raise ValueError(f"constant_values= needs mode='constant', not {mode!r}")
     if np.asarray(pad_width).dtype.kind not in "iu":
@@ -227,8 +222,3 @@ for _verb in (*_WITH_NAN_FORMS, "any", "all", "histogram", "unique"):
 for _verb in _WITH_NAN_FORMS:
     FUNCTIONS[getattr(np, f"nan{_verb}")] = functools.partial(FUNCTIONS[getattr(np, _verb)], skipna=True)
 FUNCTIONS[np.amin], FUNCTIONS[np.amax] = FUNCTIONS[np.min], FUNCTIONS[np.max]
-
-
-@_for(np.count_nonzero)
-def _count_nonzero(a: Expression, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return a.astype(bool).sum(axis, keepdims=keepdims)

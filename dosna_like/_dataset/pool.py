@@ -14,7 +14,7 @@ from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.wrapping import asdataset
-from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of
+from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of, taken
 from dosna_like._execute.job import Job
 from dosna_like._execute.storing import store_together
 from dosna_like._execute.target import check_dtype
@@ -184,7 +184,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             if old == arguments.check_name(new, "dataset"):
                 return
             if not overwrite and job.group.first(lambda: new in self):
-                raise self._taken(new)
+                raise taken(self.name, new)
             store.rename(self.name, old, new, overwrite)
             self._session.rename(self.name, old, new)
 

@@ -118,8 +118,7 @@ class ReadableArray:
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy would give for this index, as the caller's own array. Independent."""
-        new_read()
-        return _indexing.read(self._source_for(index), index, self._context.threads)
+        return self.read(index)
 
     def __getitems__(self, rows: list[int]) -> list[Any]:
         """Several rows in one read; torch's DataLoader asks for its batches this way."""
@@ -138,17 +137,12 @@ class ReadableArray:
             out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
         """
         new_read()
-        return _indexing.read(self._source_for(index), index, self._context.threads, out)
-
-    def _source_for(self, index: Any) -> Source:
-        source = self._reading.get()
-        if self._reading is self._slot or not computes(source):
-            return source
-        box = _indexing.simple_box(index, source.layout.shape)
-        if not box or math.prod(box[1]) <= math.prod(source.layout.chunks):
-            return source
-        memory = host.planning_memory(self._context.memory)
-        return ready_to_read(source, box[0], self._context.threads, memory)
+        source, threads = self._reading.get(), self._context.threads
+        if self._reading is not self._slot and computes(source):
+            box = _indexing.simple_box(index, source.layout.shape)
+            if box and math.prod(box[1]) > math.prod(source.layout.chunks):
+                source = ready_to_read(source, box[0], threads, host.planning_memory(self._context.memory))
+        return _indexing.read(source, index, threads, out)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack, cast
 
 import numpy as np
@@ -42,6 +42,8 @@ Example:
 _STD = """Return the standard deviation, in double precision and in one pass. Collective.
 
 The divisor is the count less `ddof`. The other arguments are those of `sum`."""
+_ALL = "Return whether every value is true. The arguments are those of `sum`. Collective."
+_ARGMAX = "Return the place of the first maximum: along an axis, or in C order. Collective."
 
 
 class Reduction(NamedTuple):
@@ -158,10 +160,6 @@ class Statistics:
         """Return whether any value is true. The arguments are those of `sum`. Collective."""
         return self._reduced(Reduction("any", axis, False, keepdims), output)
 
-    def all(self, axis: Axis = None, *, keepdims: bool = False, **output: Unpack[ResultOptions]) -> Any:
-        """Return whether every value is true. The arguments are those of `sum`. Collective."""
-        return self._reduced(Reduction("all", axis, False, keepdims), output)
-
     def argmin(
         self,
         axis: int | None = None,
@@ -178,9 +176,8 @@ class Statistics:
     min = _like(sum, "min", "Return the minimum. The arguments are those of `sum`. Collective.")
     max = _like(sum, "max", "Return the maximum. The arguments are those of `sum`. Collective.")
     median = _like(sum, "median", "Return the exact median. The arguments are those of `sum`. Collective.")
-    argmax = _like(
-        argmin, "argmax", "Return the place of the first maximum: along an axis, or in C order. Collective."
-    )
+    all = _like(any, "all", _ALL)
+    argmax = _like(argmin, "argmax", _ARGMAX)
 
     @abstractmethod
     def _reduced(self, reduction: Reduction, output: Options) -> Any: ...
@@ -253,11 +250,9 @@ class ReducibleArray(ReadableArray):
         """Collective. As `_sources`, for a call that reads them itself."""
         return resolved(job, self._sources(job, others))
 
-    @contextlib.contextmanager
-    def _reducing(self, verb: str, *given: object) -> Iterator[Job]:
+    def _reducing(self, verb: str, *given: object) -> contextlib.AbstractContextManager[Job]:
         scratch = self._pool._scratch() if self._pool else Scratch()
-        with self._context.collective(f"{verb}({self.name!r})", self, *given, scratch=scratch) as job:
-            yield job
+        return self._context.collective(f"{verb}({self.name!r})", self, *given, scratch=scratch)
 
 
 def listed(inputs: Any) -> Sequence[Any]:

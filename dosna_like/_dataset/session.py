@@ -14,20 +14,12 @@ from dosna_like._comm.choice import check_can_divide, current_group, follows_wor
 from dosna_like._dataset.arguments import is_name
 from dosna_like._dataset.slots import Slot, agree_on_lengths
 from dosna_like._execute.job import Job
-from dosna_like._execute.persisting import free_unused
-from dosna_like._execute.scratch import Scratch
+from dosna_like._execute.scratch import Scratch, free_unused
 from dosna_like._graph.chunked import shared_cache
 from dosna_like._graph.conversions import noting_losses
 from dosna_like._graph.origins import register
 from dosna_like.base import host
-from dosna_like.base.errors import (
-    AlreadyExistsError,
-    CollectiveError,
-    DatasetNotFoundError,
-    PoolNotFoundError,
-    ReadOnlyError,
-    suggestion,
-)
+from dosna_like.base.errors import CollectiveError, DatasetNotFoundError, ReadOnlyError, suggestion
 from dosna_like.formats.folder_store import FolderStore
 from dosna_like.storage import Store, Volume
 
@@ -72,28 +64,23 @@ class Context:
         """Make this rank's writes in place outlast a power cut."""
 
     @contextlib.contextmanager
-    def _within_memory(self) -> Iterator[bool]:
-        """Meanwhile, the user's limit holds. Gives whether there is one."""
-        token, capacity = host.allowed.set(self.memory), shared_cache.capacity
-        try:
-            if limit := host.memory_setting():
-                shared_cache.capacity = min(capacity, limit // 8)
-            yield bool(limit)
-        finally:
-            shared_cache.capacity = capacity
-            host.allowed.reset(token)
-
-    @contextlib.contextmanager
     def collective(self, call: str, *arguments: object, scratch: Scratch | None = None) -> Iterator[Job]:
         group = self.join_ranks()
         agree_on_lengths(group, call, arguments)
-        with self._within_memory() as limited, group.collective(call, *arguments, *["memory="] * limited):
-            self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
-            free_unused(group)
-            job = Job(call, group, self.threads, self.progress)
-            working = job.with_scratch(scratch) if scratch else contextlib.nullcontext(job)
-            with noting_losses(), working as job:
-                yield job
+        token, capacity = host.allowed.set(self.memory), shared_cache.capacity
+        try:  # Meanwhile, the user's limit on memory holds.
+            if limit := host.memory_setting():
+                shared_cache.capacity = min(capacity, limit // 8)
+            with group.collective(call, *arguments, *(["memory="] if limit else [])):
+                self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
+                free_unused(group)
+                job = Job(call, group, self.threads, self.progress)
+                working = job.with_scratch(scratch) if scratch else contextlib.nullcontext(job)
+                with noting_losses(), working as job:
+                    yield job
+        finally:
+            shared_cache.capacity = capacity
+            host.allowed.reset(token)
 
 
 def alone() -> Context:
@@ -149,10 +136,6 @@ class Session(Context):
         return f"{self._id}/{pool}/{name}"
 
     @property
-    def connected(self) -> bool:
-        return self._store is not None
-
-    @property
     def store(self) -> Store:
         if self._store is None and not self._id:
             raise ValueError(f"cluster {self.name!r} has come from a pickle; open it again in this process")
@@ -171,12 +154,6 @@ class Session(Context):
                 f"{size}, so it can only be read; to write, open it in the hook of Lightning that writes"
             )
         return self.store
-
-    def check_pool(self, pool: object) -> None:
-        if pool not in (pools := self.store.pools()):
-            raise PoolNotFoundError(
-                f"cluster {self.name!r} has no pool {pool!r}{suggestion(pool, sorted(pools))}"
-            )
 
     def track(self, pool: str, name: str, volume: Volume | None = None) -> Slot:
         """A slot for a new handle. A newly published `volume` goes to the name's other handles too."""
@@ -248,11 +225,6 @@ class PoolBase:
         if isinstance(store, FolderStore) and is_name(name):
             hint = store.other_form(self._name, str(name)) or hint
         return DatasetNotFoundError(f"pool {self._name!r} has no dataset {name!r}{hint}")
-
-    def _taken(self, name: str) -> AlreadyExistsError:
-        return AlreadyExistsError(
-            f"pool {self._name!r} already has a dataset {name!r}; pass overwrite=True to replace it"
-        )
 
     def _delete(self, name: str, check: Callable[[], None] = lambda: None) -> None:
         """Collective. `check` raises if the name has gone to another version than the one that is meant."""

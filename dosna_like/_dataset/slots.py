@@ -48,17 +48,14 @@ class Slot:
 
     def roots(self) -> list["Slot"]:
         """The slots of the datasets and arrays under it."""
-        found: dict[Slot, None] = {self: None}
-        pending = [self]
+        found, pending = dict.fromkeys([self]), [self]
         for slot in pending:
-            new = [each for each in slot._parents if each not in found]
-            found |= dict.fromkeys(new)
-            pending += new
+            pending += [each for each in dict.fromkeys(slot._parents) if each not in found]
+            found |= dict.fromkeys(slot._parents)
         return [slot for slot in found if not slot._parents]
 
     def get(self) -> Source:
-        source = self._source
-        if source is None:
+        if (source := self._source) is None:
             raise self._gone()
         return source
 
@@ -88,16 +85,14 @@ class Slot:
 class DerivedSlot(Slot):
     """Holds `derive(*sources)`, and makes it anew when a dataset under it has been replaced."""
 
+    grows = False
+
     def __init__(
         self, parents: Sequence[Slot], derive: Callable[..., Source], base: Slot | None = None
     ) -> None:
         self._parents, self._derive, self._base = parents, derive, (base or parents[0]).base
         self._seen, sources = Slot.latest_change, [parent.get() for parent in parents]
-        self._made, self._grows = (sources, derive(*sources)), any(parent.grows for parent in parents)
-
-    @property
-    def grows(self) -> bool:
-        return self._grows
+        self._made, self.grows = (sources, derive(*sources)), any(parent.grows for parent in parents)
 
     def get(self) -> Source:
         now = Slot.latest_change
@@ -172,7 +167,7 @@ def _is_replaced(source: Source) -> bool:
 
 def agree_on_lengths(group: Group, call: str, arguments: object) -> None:
     """Collective if any dataset among a call's arguments grows. All ranks then see its present length."""
-    if slots := list({id(slot): slot for slot in _growing_slots(arguments)}.values()):
+    if slots := list(dict.fromkeys(_growing_slots(arguments))):
         with group.collective(call, len(slots)):
             lengths = group.first(lambda: [slot.get().current_length() for slot in slots])
             for slot, length in zip(slots, lengths, strict=True):

@@ -14,7 +14,7 @@ from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.reducing import ReducibleArray, described
 from dosna_like._dataset.transaction import DatasetWriter
-from dosna_like._dataset.writing import Options, OutputOptions, Result, data_of
+from dosna_like._dataset.writing import Make, Options, OutputOptions, Result, data_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
 from dosna_like._graph import locating, views
@@ -188,12 +188,7 @@ class WritableArray(ReducibleArray):
         return volume
 
     def _replace(
-        self,
-        verb: str,
-        output: Options,
-        given: Sequence[object],
-        make: Callable[[Job], Source],
-        root: int | None = None,
+        self, verb: str, output: Options, given: Sequence[object], make: Make, root: int | None = None
     ) -> None:
         self._volume()  # It raises unless this is a dataset that may be written.
         options = {**output, "overwrite": True}

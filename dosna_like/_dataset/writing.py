@@ -15,7 +15,7 @@ from dosna_like._dataset.session import Context, PoolBase, Session
 from dosna_like._dataset.slots import Slot
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
-from dosna_like._execute.persisting import kept
+from dosna_like._execute.scratch import kept
 from dosna_like._execute.storing import store
 from dosna_like._execute.target import Target, check_dtype
 from dosna_like._graph.arrays import HeldByOne
@@ -27,12 +27,14 @@ from dosna_like._plan.explaining import Plan, explained
 from dosna_like._plan.resources import Resources
 from dosna_like.base import host
 from dosna_like.base.compression import writable
-from dosna_like.base.errors import ReadOnlyError, suggestion
+from dosna_like.base.errors import AlreadyExistsError, ReadOnlyError, suggestion
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like.base.grid import Shape, clip
 from dosna_like.storage import Layout, Source, Store, Volume
 
 Options = Mapping[str, Any]
+Make = Callable[[Job], Source]
+"""Collective. Gives the source that a call stores."""
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -62,7 +64,7 @@ class Result(NamedTuple):
 
     verb: str
     options: Options
-    make: Callable[[Job], Source]
+    make: Make
     like: Slot | None = None
     """If given, it has the geometry, and with `keeps_attrs` the attributes."""
     keeps_attrs: bool = False
@@ -96,7 +98,7 @@ class Result(NamedTuple):
         arguments.check_name(name, "dataset")
         exists = job.group.first(lambda: place.contains(pool._name, name))
         if exists and not options.get("overwrite"):
-            raise pool._taken(name)
+            raise taken(pool._name, name)
         own = self.replaces.get() if self.replaces else None
         check = _unchanged(job, own) if self.replaces else None
         source = self.make(job)
@@ -109,9 +111,8 @@ class Result(NamedTuple):
         if "maxshape" in options:
             growing = arguments.asks_to_grow(options["maxshape"], shape)
         if growing and not place.grows:
-            raise NotImplementedError(
-                f"{type(place).__name__} cannot grow a dataset here; leave out maxshape="
-            )
+            kind = type(place).__name__
+            raise NotImplementedError(f"{kind} cannot grow a dataset here; leave out maxshape=")
         source, attrs = self._described(job, source, growing)
         target = _target(place, pool._name, name, options, source.layout, growing)
         return source, target._replace(attrs=attrs, check=check)
@@ -124,7 +125,7 @@ class Result(NamedTuple):
             target = _target(place, pool, name, {**self.options, "compression": None}, source.layout, False)
             return store(job, source, target._replace(attrs=attrs))
 
-        return kept(job, source.layout.nbytes, pool._folder() if pool else None, fill)
+        return kept(job.group, job.resources, source.layout.nbytes, pool._folder() if pool else None, fill)
 
     def _described(self, job: Job, source: Source, growing: bool) -> tuple[Source, Options]:
         """Collective. The source in the type that is asked for, and the attributes to store with it."""
@@ -156,6 +157,11 @@ def plan_of(
     whole_chunks = not pool or pool._session.store.whole_chunks
     resources = Resources(count, context.threads, each, pooled)
     return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
+
+
+def taken(pool: str, name: str) -> AlreadyExistsError:
+    remedy = "pass overwrite=True to replace it"
+    return AlreadyExistsError(f"pool {pool!r} already has a dataset {name!r}; {remedy}")
 
 
 def check_options(verb: str, options: Options) -> None:

@@ -89,10 +89,8 @@ def _planes(box: Region, axis: int, start: int, stop: int) -> Region:
 
 def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:
     """Counted from the corner of the box, which lies on the grain."""
-    sides = zip(box, piece, strict=True)
-    axes = [
-        [slice(at, min(at + n, part.stop)) for at in range(part.start, part.stop, n)] for part, n in sides
-    ]
+    sides = [range(part.start, part.stop, step) for part, step in zip(box, piece, strict=True)]
+    axes = [[slice(start, min(start + side.step, side.stop)) for start in side] for side in sides]
     return list(itertools.product(*axes))
 
 

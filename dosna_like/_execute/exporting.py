@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dosna_like._execute.job import Job
-from dosna_like._execute.runner import run_in_multiples
+from dosna_like._execute.runner import Sink, run_in_multiples
 from dosna_like._execute.scratch import Scratch
-from dosna_like._execute.sinks import Sink
 from dosna_like._execute.target import check_dtype
 from dosna_like.base.errors import AlreadyExistsError, warn
 from dosna_like.base.geometry import Geometry, is_skewed

@@ -116,7 +116,10 @@ def _of_object(value: Any) -> Iterable[object]:
     if isinstance(value, np.dtype | os.PathLike):
         return [str(value)]
     if kind.__module__.startswith("dosna_like._dataset"):  # A dataset counts by its values, a pool by name.
-        return _of_graph(value._slot.get()) if hasattr(value, "_slot") else [getattr(value, "name", "")]
+        if not hasattr(value, "_slot"):
+            return [getattr(value, "name", "")]
+        source = value._slot.get()
+        return [outline(source), functions_of(source), *map(_of_source, operands(source))]
     if isinstance(value, np.ndarray | np.generic) or is_sliceable(value):
         return _of_array(value)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -131,10 +134,6 @@ def _of_object(value: Any) -> Iterable[object]:
     if isinstance(reduced, str):
         return [reduced]
     return [kind, *(list(each) if isinstance(each, Iterator) else each for each in reduced)]
-
-
-def _of_graph(source: Source) -> list[object]:
-    return [outline(source), functions_of(source), *map(_of_source, operands(source))]
 
 
 def _of_array(array: Any) -> Iterable[object]:

@@ -66,10 +66,8 @@ def _unchanged(job: Job, source: Source) -> bool:
     """Collective. Whether the ranks have compared all of a source before, and its tiles are as they were."""
     group, before = _compared.get(source, (None, []))
     share = portion(len(before), job.group.rank, job.group.size)
-    same = (
-        group is job.group and tile_checksums(source, share, job.threads) == before[share.start : share.stop]
-    )
-    return all(job.group.share(same))
+    own = before[share.start : share.stop]
+    return all(job.group.share(group is job.group and tile_checksums(source, share, job.threads) == own))
 
 
 def _form(source: Source) -> str:
@@ -82,10 +80,8 @@ def state_of(job: Job, source: Source) -> str:
     """Collective. Text that two runs share only if the values are the same. The ranks have compared them."""
     holder = job.only_rank or 0
     # A volume may know only of its own rank's writes. Other stamps may list a folder, so one rank asks.
-    asks = job.group.rank == holder or (
-        job.only_rank is None and any(isinstance(x, Volume) for x in graph(source))
-    )
-    stamps = job.group.share(source.stamp() if asks else None)
+    all_ask = job.only_rank is None and any(isinstance(x, Volume) for x in graph(source))
+    stamps = job.group.share(source.stamp() if all_ask or job.group.rank == holder else None)
     if stamps[holder]:
         values = sorted({stamp for stamp in stamps if stamp})
     else:

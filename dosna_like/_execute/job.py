@@ -50,7 +50,7 @@ class Job:
         memory = host.planning_memory()
         mine = self.threads, memory, host.pooled_memory(memory, group.size)
         threads, memory, pooled = map(min, zip(*group.share(mine), strict=True))
-        held = held_in_memory(group)
+        held = held_in_memory[group]
         return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
 
     def check_memory(self, nbytes: int, purpose: str, remedy: str, free: int | None = None) -> None:
@@ -66,7 +66,7 @@ class Job:
         Raises if not even one fits.
         """
         if host.memory_setting():
-            free = host.rank_memory() - shared - held_in_memory(self.group) // self.group.size
+            free = host.rank_memory() - shared - held_in_memory[self.group] // self.group.size
         else:  # What is held no longer counts as free.
             free = host.rank_memory() - shared if nbytes > 1 << 22 else 1 << 40
         remedy = "choose smaller blocks or chunks, a smaller halo, fewer axes= in a map, fewer ranks per host"

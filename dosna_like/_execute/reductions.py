@@ -7,19 +7,24 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from dosna_like._execute import runner
 from dosna_like._execute.job import Job
-from dosna_like._execute.runner import fetching_ahead, joined, last_stage, run, threads_for
-from dosna_like._execute.sinks import Collector, Sink
+from dosna_like._execute.runner import Collector, Sink
 from dosna_like._graph.blockwise import Blocking, Blockwise, called
 from dosna_like._graph.derived import Derived, computes, stand_ins
-from dosna_like._graph.reduced import check_numeric
-from dosna_like._graph.statistics import MergeTree
+from dosna_like._graph.reduced import Percentiles, check_numeric
+from dosna_like._graph.statistics import MergeTree, Quantiles
+from dosna_like._graph.views import indexed
 from dosna_like._plan.blocks import scan_blocks
 from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, collapsed, portion, whole
 from dosna_like.base.threads import in_order
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
+_Merge = Callable[[_T, _T], _T]
+_BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
+_BINS = 1 << 18  # Per pass of a search for percentiles, over all wanted values.
+_FEW = 1 << 18  # So many candidates for percentiles are simply collected and sorted.
 
 
 class _Fold(Sink, Generic[_T]):
@@ -45,7 +50,7 @@ class Folding(NamedTuple, Generic[_T]):
 
     source: Source
     of_block: Callable[[Array, Region], _T]
-    merge: Callable[[_T, _T], _T]
+    merge: _Merge[_T]
     block_bytes: int = 0
 
 
@@ -62,10 +67,11 @@ def fold_along(
             found = [x.of_block(np.empty(shape, x.source.layout.dtype), whole(shape)) for x in foldings]
         return [[(whole(collapsed(shape, axes)), value)] for value in found]
 
-    sinks = [_Fold(Tiling(shape, blocks), axes, each) for each in foldings]
-    source, sink = joined([(each.source, own) for each, own in zip(foldings, sinks, strict=True)])
+    tiling = Tiling(shape, blocks)
+    sinks = [_Fold(tiling, axes, each) for each in foldings]
+    source, sink = runner.joined([(each.source, own) for each, own in zip(foldings, sinks, strict=True)])
     # The blocks of one result follow each other, so that a rank merges most of them as they come.
-    run(job, last_stage(job, source, blocks), sink, Tiling(shape, blocks).in_order(sinks[0].order))
+    runner.run(job, runner.last_stage(job, source, blocks), sink, tiling.in_order(sinks[0].order))
     with np.errstate(all="ignore"):
         trees = [job.group.fold(each.tree.nodes, each.tree.combine) for each in sinks]
     if any(computes(each.source) for each in foldings):
@@ -75,19 +81,12 @@ def fold_along(
 
 
 def fold(
-    job: Job,
-    source: Source,
-    of_block: Callable[[Array], _T],
-    merge: Callable[[_T, _T], _T],
-    block_bytes: int = 0,
+    job: Job, source: Source, of_block: Callable[[Array], _T], merge: _Merge[_T], block_bytes: int = 0
 ) -> _T:
     """Collective. `fold_along` all axes."""
     axes = tuple(range(len(source.layout.shape)))
     folding = Folding(source, lambda block, _: of_block(block), merge, block_bytes)
     return fold_along(job, [folding], axes, scan_blocks(source, axes))[0][0][1]
-
-
-_BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 
 
 def bin_count(bins: Any) -> int:
@@ -164,15 +163,15 @@ def user_fold(
         raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")
     # The inputs are planned and read as those of a map.
     as_map = Blockwise(job.call, func, sources, blocking, sources[0].layout)
-    stage = last_stage(job, as_map, tiling.tile, sweeps=False)
-    graph, threads = stage.source, threads_for(job, stage, Collector())
+    stage = runner.last_stage(job, as_map, tiling.tile, sweeps=False)
+    graph, threads = stage.source, runner.threads_for(job, stage, Collector())
 
     def visit(region: Region) -> Any:
         assert isinstance(graph, Derived)
         blocks = blocking.read(stand_ins(graph, region), region)
         return called(func, region, *blocks, **({"region": region} if with_region else {}))
 
-    work, threads = fetching_ahead(visit, graph, tiling, threads)
+    work, threads = runner.fetching_ahead(visit, graph, tiling, threads)
     per_round = 8 * sum(group.share(threads))
     total: Any = None
     with job.tracked(len(tiling)) as progress:
@@ -187,3 +186,90 @@ def user_fold(
             progress.report()
     job.report_losses()
     return group.first(lambda: total)
+
+
+def percentiles(job: Job, node: Percentiles) -> Array:
+    """Collective. Of more values than can be sorted, each pass fixes some more of their leading bits."""
+    if node.sorts:
+        return runner.gathered(job, [node])[0]
+    (source,), axes, wanted = node.inputs, node.axes, node.wanted
+    values, ndim = np.empty(node.layout.shape, wanted.dtype), len(source.layout.shape)
+    for cell in np.ndindex(collapsed(source.layout.shape, axes)):
+        index = tuple(slice(None) if axis in axes else place for axis, place in enumerate(cell))
+        part = source if len(axes) == ndim else indexed(source, index)
+        values[(..., *cell)] = _searched(job, part, wanted, node.skipna).reshape(wanted.fractions.shape)
+    return values
+
+
+def _searched(job: Job, source: Source, wanted: Quantiles, skipna: bool) -> Array:
+    search = _Search(job, source)
+    counts = search.count(None, 16)
+    count = int(counts.sum())  # Of the values that are not NaN.
+    if count == 0 or (count < math.prod(source.layout.shape) and not skipna) or not wanted.fractions.size:
+        return np.full(wanted.fractions.size, np.nan, wanted.dtype)
+    low, high = search.find(counts, np.concatenate(wanted.places(count))).reshape(2, -1)
+    return wanted.between(low, high, count)
+
+
+class _Search:
+    """Works on keys: unsigned integers that sort as the values do."""
+
+    def __init__(self, job: Job, source: Source) -> None:
+        dtype = source.layout.dtype.newbyteorder("=")
+        self._job, self._source, self._dtype = job, source, dtype
+        self._key = np.dtype(f"u{dtype.itemsize}")
+        self._sign = self._key.type(1 << 8 * dtype.itemsize - 1)
+        self._open = 8 * dtype.itemsize  # Trailing bits that are not fixed yet.
+
+    def _keys(self, block: Array) -> Array:
+        values = block.astype(self._dtype, copy=False).ravel()
+        if self._dtype.kind == "f":
+            missing = np.isnan(values)
+            bits = (values[~missing] if missing.any() else values).view(self._key)
+            flip = (bits.view(f"i{bits.itemsize}") >> 8 * bits.itemsize - 1).view(self._key) | self._sign
+            return np.asarray(bits ^ flip)
+        return values.view(self._key) ^ self._sign if self._dtype.kind == "i" else values
+
+    def _values(self, keys: Array) -> Array:
+        if self._dtype.kind == "f":
+            keys = np.where(keys & self._sign, keys ^ self._sign, ~keys)
+        return (keys ^ self._sign if self._dtype.kind == "i" else keys).view(self._dtype)
+
+    def _candidates(self, block: Array, prefixes: Array) -> tuple[Array, Array]:
+        """The keys that start with one of the prefixes, and which."""
+        keys = self._keys(block)
+        leads = keys >> self._open
+        wanted = np.isin(leads, prefixes)
+        return keys[wanted], prefixes.searchsorted(leads[wanted])
+
+    def count(self, prefixes: Array | None, bits: int) -> Array:
+        """For each prefix, how many keys continue with each pattern of up to so many bits."""
+        bits = min(bits, self._open)
+        size = (1 if prefixes is None else len(prefixes)) << bits
+
+        def counted(block: Array) -> Array:
+            keys, rows = (self._keys(block), 0) if prefixes is None else self._candidates(block, prefixes)
+            digits = (keys >> self._open - bits).astype(np.intp) & (1 << bits) - 1
+            return np.bincount(digits + (rows << bits), minlength=size)
+
+        counts: Array = fold(self._job, self._source, counted, lambda a, b: np.add(a, b, out=a), 8 * size)
+        self._open -= bits
+        return counts.reshape(-1, 1 << bits)
+
+    def find(self, counts: Array, places: Array) -> Array:
+        """The values at these places of the sorted data, after the first `count`."""
+        prefixes = np.zeros(1, self._key)
+        while True:
+            # `places` count within the candidates, which are the keys that start with one of `prefixes`.
+            ends, bits = counts.cumsum(), counts.shape[1].bit_length() - 1
+            bins, which = np.unique(ends.searchsorted(places, "right"), return_inverse=True)
+            sizes = counts.ravel()[bins]
+            places = places - (ends[bins] - sizes)[which] + (sizes.cumsum() - sizes)[which]
+            prefixes = prefixes[bins >> bits] << bits | (bins & (1 << bits) - 1).astype(self._key)
+            if not self._open:
+                return self._values(prefixes[which])
+            if sizes.sum() <= _FEW:
+                break
+            counts = self.count(prefixes, min(16, max(4, (_BINS // len(prefixes)).bit_length() - 1)))
+        found = fold(self._job, self._source, lambda block: self._candidates(block, prefixes)[0], np.append)
+        return self._values(np.sort(found)[places])

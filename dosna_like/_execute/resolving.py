@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._execute.job import Job
-from dosna_like._execute.percentile import percentiles
-from dosna_like._execute.reductions import Folding, fold_along
+from dosna_like._execute.reductions import Folding, fold_along, percentiles
 from dosna_like._execute.runner import gathered, keep, planned, up_to_last
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.derived import Derived, computes, graph, with_replacements
@@ -59,9 +58,8 @@ def resolved(
 
 def _makes_values(source: Source) -> bool:
     """Whether a graph has any step but views and reductions."""
-    return any(
-        isinstance(x, Derived) and not x.selects and not isinstance(x, AlongAxes) for x in graph(source)
-    )
+    steps = (node for node in graph(source) if isinstance(node, Derived))
+    return not all(step.selects or isinstance(step, AlongAxes) for step in steps)
 
 
 def _kept_stages(plan: Prelude) -> list[Stage]:

@@ -6,6 +6,7 @@ Storing, exporting and reducing differ only in their sink.
 import math
 import operator
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,10 +14,9 @@ import numpy as np
 
 from dosna_like._execute.buffers import prepare, with_rings
 from dosna_like._execute.job import Job
-from dosna_like._execute.sinks import Collector, DraftSink, Sink, Sinks
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import Prefetching, shared_cache
-from dosna_like._graph.derived import Demand, Derived, Together, demands, graph, stand_ins
+from dosna_like._graph.derived import Demand, Derived, Parts, Together, demands, graph, stand_ins
 from dosna_like._plan.blocks import aligned_blocks, blocks_for
 from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage, stages_for
@@ -24,9 +24,60 @@ from dosna_like._plan.sweeps import Sweep
 from dosna_like.base import spare_memory
 from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding
 from dosna_like.base.threads import overlapped
-from dosna_like.storage import Source
+from dosna_like.storage import Draft, Source
 
 _T = TypeVar("_T")
+
+
+class Sink(ABC):
+    """Takes blocks in any order, on any rank and thread. It copies what it keeps."""
+
+    chunks: Shape | None = None
+    """If set, a block may come as these chunks instead."""
+    cell_bytes = 0
+    block_bytes = 0
+    """Its working memory for a block: so much for each cell, and so much more."""
+
+    @abstractmethod
+    def write(self, region: Region, values: Array) -> None: ...
+
+    def write_parts(self, parts: Parts) -> None:
+        for region, values in parts:
+            self.write(region, values)
+
+
+class DraftSink(Sink):
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self.chunks, self.cell_bytes = draft, draft.layout.chunks, draft.layout.dtype.itemsize
+
+    def write(self, region: Region, values: Array) -> None:
+        self._draft.write(region, values)
+
+    def write_parts(self, parts: Parts) -> None:
+        (self._draft.write_chunks if len(parts) > 1 else super().write_parts)(parts)
+
+
+class Collector(Sink):
+    """Keeps this rank's blocks."""
+
+    def __init__(self) -> None:
+        self.parts: Parts = []
+
+    def write(self, region: Region, values: Array) -> None:
+        self.parts.append((region, np.array(values)))
+
+
+class _Sinks(Sink):
+    """One for each of the arrays that `Together` gives."""
+
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self._sinks = sinks
+        self.cell_bytes = max(sink.cell_bytes for sink in sinks)
+        self.block_bytes = sum(sink.block_bytes for sink in sinks)
+
+    def write(self, region: Region, values: Array) -> None:
+        for sink, own in zip(self._sinks, values, strict=True):
+            sink.write(region, own)
 
 
 def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
@@ -37,7 +88,7 @@ def run_in_multiples(job: Job, source: Source, unit: Shape, sink: Sink) -> None:
 def joined(outputs: Sequence[tuple[Source, Sink]]) -> tuple[Source, Sink]:
     """Sources of one shape and their sinks, for one pass that computes what they share once."""
     sources, sinks = zip(*outputs, strict=True)
-    return outputs[0] if len(outputs) == 1 else (Together(sources), Sinks(sinks))
+    return outputs[0] if len(outputs) == 1 else (Together(sources), _Sinks(sinks))
 
 
 def last_stage(

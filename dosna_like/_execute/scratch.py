@@ -1,51 +1,64 @@
-"""Room for datasets that last only as long as one collective call."""
+"""Room for datasets that have no name: those of one collective call, and persisted results."""
 
+import atexit
 import contextlib
+import functools
+import itertools
 import os
 import shutil
 import tempfile
+import uuid
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from dosna_like._comm import Group
 from dosna_like._execute.target import store_type
+from dosna_like._graph.origins import register
+from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage
+from dosna_like.base.copying import altered
 from dosna_like.base.grid import Shape, size_text
 from dosna_like.io import coherence, workspace
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Draft, Layout, Source, Store
+from dosna_like.storage import Draft, Layout, Source, Store, Volume
 
-POOL = "scratch"
-_held: Counter[Group] = Counter()
-
-
-def held_in_memory(group: Group) -> int:
-    """The bytes of scratch, and of persisted results, in the memory of all these ranks."""
-    return _held[group]
+_POOL = "scratch"
+_Fill = Callable[[Store, str, str], Volume]
+"""Stores a result in a pool, under a name."""
+held_in_memory: Counter[Group] = Counter()
+"""The bytes of scratch, and of persisted results, in the memory of all the ranks of a group."""
+_kept: dict[Group, list[tuple[weakref.ref[Volume], Callable[[], None]]]] = {}
+"""Each persisted result, and the collective call that frees it."""
 
 
 @contextlib.contextmanager
-def holding(group: Group, nbytes: int) -> Iterator[None]:
-    _held[group] += nbytes
+def _holding(group: Group, nbytes: int) -> Iterator[None]:
+    held_in_memory[group] += nbytes
     try:
         yield
     finally:
-        _held[group] -= nbytes
+        held_in_memory[group] -= nbytes
 
 
 def memory_store(group: Group) -> Store | None:
-    """Collective. It has one pool, `POOL`. None where the ranks cannot reach each other's memory."""
+    """Collective. It has one pool, `_POOL`. None where the ranks cannot reach each other's memory."""
     store = None
     with contextlib.suppress(RuntimeError), group.together():
-        store = store_type("memory")(POOL, group, readonly=False, sync=False)
-        store.create_pool(POOL)
+        store = store_type("memory")(_POOL, group, readonly=False, sync=False)
+        store.create_pool(_POOL)
     return store
+
+
+_lasting_store = functools.cache(memory_store)
 
 
 class Scratch:
     """In the ranks' memory, in a pool of a store, or in a folder: by default that for temporary files."""
 
-    def __init__(self, store: Store | None = None, pool: str = POOL, folder: str | None = None) -> None:
+    def __init__(self, store: Store | None = None, pool: str = _POOL, folder: str | None = None) -> None:
         self._store, self._pool, self._folder = store, pool, folder
         self._cleanup = contextlib.ExitStack()
         self._space: Workspace | None = None
@@ -86,7 +99,7 @@ class Scratch:
             self._space = space or Workspace.join(path)
             self._cleanup.callback(self._space.release)
             self._store = store_type("hdf5")(path, group, readonly=False, sync=False)
-            self._store.create_pool(POOL)
+            self._store.create_pool(_POOL)
         return self._store is not None
 
     def place(self, group: Group, nbytes: int) -> tuple[Store, str]:
@@ -101,12 +114,12 @@ class Scratch:
 
     def draft(self, group: Group, layout: Layout, in_memory: bool = False) -> Draft:
         """Collective. `in_memory` needs `has_memory`."""
-        store, pool = (self._memory, POOL) if in_memory else self.place(group, layout.nbytes)
+        store, pool = (self._memory, _POOL) if in_memory else self.place(group, layout.nbytes)
         assert store
         draft = store.scratch(pool, layout)
         owner = self._owners[draft] = self._cleanup.enter_context(contextlib.ExitStack())
         owner.callback(draft.discard)
-        owner.enter_context(holding(group, layout.nbytes * in_memory))
+        owner.enter_context(_holding(group, layout.nbytes * in_memory))
         return draft
 
     def finished(self, draft: Draft) -> Source:
@@ -129,3 +142,39 @@ class Scratch:
         self.ready.clear()
         self._owners.clear()
         self._cleanup.close()
+
+
+def kept(
+    group: Group, resources: Callable[[], Resources], nbytes: int, folder: str | None, fill: _Fill
+) -> Volume:
+    """Collective. A result that lasts while some rank refers to it: in memory, or else in `folder`."""
+    name = group.first(lambda: uuid.uuid4().hex)
+    with contextlib.ExitStack() as stack, group.together():
+        if _fits(resources(), nbytes) and (store := _lasting_store(group)):
+            volume = fill(store, _POOL, name)
+            stack.callback(store.delete, _POOL, name)
+            stack.enter_context(_holding(group, nbytes))
+        else:
+            scratch = stack.enter_context(contextlib.closing(Scratch(folder=folder)))
+            volume = fill(*scratch.place(group, nbytes), name)
+            atexit.register(scratch.abandon)
+            stack.callback(atexit.unregister, scratch.abandon)
+        volume = altered(volume)  # The store has its own reference.
+        register(volume, f"persisted/{name}")
+        group.share(None)
+        _kept.setdefault(group, []).append((weakref.ref(volume), stack.pop_all().close))
+    return volume
+
+
+def free_unused(group: Group) -> None:
+    """Collective, if anything is kept."""
+    if results := _kept.get(group):
+        used = np.any(group.share([volume() is not None for volume, _ in results]), axis=0)
+        _kept[group] = list(itertools.compress(results, used))
+        for _, free in itertools.compress(results, ~used):
+            free()
+
+
+def _fits(resources: Resources, nbytes: int) -> bool:
+    """An iteration holds several results at a time."""
+    return 2 * nbytes <= resources.pooled

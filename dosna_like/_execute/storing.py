@@ -15,7 +15,7 @@ from dosna_like._execute.fingerprint import fingerprint, functions_of
 from dosna_like._execute.identity import state_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved
-from dosna_like._execute.sinks import Collector, DraftSink, Sink
+from dosna_like._execute.runner import Collector, DraftSink, Sink
 from dosna_like._execute.target import Target
 from dosna_like._graph.blockwise import Blockwise, check_one_type
 from dosna_like._graph.derived import Together, operands, outline
@@ -135,8 +135,7 @@ class _Drafts:
         return self._drafts[-1]
 
     def resumed(self, call: str, plan: str) -> Draft | None:
-        found = self.target.store.resume(self.target.pool, self.target.name)
-        if found is None:
+        if (found := self.target.store.resume(self.target.pool, self.target.name)) is None:
             return None
         self._resumable = found[0]
         self._drafts.append(found[0])

@@ -78,15 +78,12 @@ def check_dtype(dtype: np.dtype[Any], field: bool = False) -> np.dtype[Any]:
     return dtype
 
 
-BACKEND_GROUP = "dosna_like.backends"
-
-
 @functools.cache
 def store_type(backend: str) -> Callable[..., Store]:
     """A subclass of `Store`, or a function that takes the same arguments and chooses one."""
     from importlib.metadata import entry_points  # It is slow to import.
 
-    installed = entry_points(group=BACKEND_GROUP)
+    installed = entry_points(group="dosna_like.backends")
     if backend not in installed.names:
         hint = suggestion(backend, sorted(installed.names))
         hint = hint or "; install dosna_like with pip to register its own"

@@ -9,9 +9,8 @@ Run it with plain `pytest`, and with `mpiexec -n 3 python -m mpi4py -m pytest`.
 from dosna_like.base.errors import require
 
 require("hypothesis", "dosna_like.testing", "test")
-require("pytest", "dosna_like.testing", "test").register_assert_rewrite(
-    "dosna_like.testing._model", "dosna_like.testing._suite"
-)
+_pytest = require("pytest", "dosna_like.testing", "test")
+_pytest.register_assert_rewrite("dosna_like.testing._model", "dosna_like.testing._suite")
 
 from dosna_like.testing._suite import BackendSuite  # noqa: E402 (after its asserts are registered)
 

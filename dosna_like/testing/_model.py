@@ -46,11 +46,9 @@ class Model:
         del self.arrays[name]
 
     def create(self, name: str, shape: Shape, dtype: Any, seed: int, options: dict[str, Any]) -> None:
-        self.fills[name], self.attrs[name] = values((), dtype, seed) if seed % 2 else np.zeros((), dtype), {}
-        self.arrays[name] = np.full(shape, self.fills[name], dtype)
-        self.pool.create_dataset(
-            name, shape, dtype, fillvalue=self.fills[name][()], overwrite=True, **options
-        )
+        fill = values((), dtype, seed) if seed % 2 else np.zeros((), dtype)
+        self.arrays[name], self.fills[name], self.attrs[name] = np.full(shape, fill, dtype), fill, {}
+        self.pool.create_dataset(name, shape, dtype, fillvalue=fill[()], overwrite=True, **options)
 
     def read(self, name: str, index: Any) -> None:
         assert_same(outcome(lambda: self.pool[name][index]), outcome(lambda: self.arrays[name][index]))

@@ -10,7 +10,7 @@ import scipy.ndimage
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._execute import persisting
+from dosna_like._execute import scratch
 from dosna_like._graph import blocks, reduced
 from dosna_like._plan import resources
 from dosna_like.testing._examples import assert_same, values
@@ -42,7 +42,7 @@ def x(request, pool, monkeypatch):
     if request.param == "in scratch":
         monkeypatch.setattr(resources, "SMALL", 100)
         monkeypatch.setattr(reduced, "LARGE_RESULT", 10)
-        monkeypatch.setattr(persisting, "_fits", lambda group, nbytes: False)
+        monkeypatch.setattr(scratch, "_fits", lambda resources, nbytes: False)
     return pool.create_dataset("x", data=ARRAY, chunks=(2, 5, -1))
 
 
@@ -151,7 +151,7 @@ def test_persist_computes_once_and_keeps_the_values_under_no_name(x, pool):
 def test_an_iteration_holds_only_the_results_that_some_rank_refers_to(x):
     def count():
         x.sum()
-        return sum(map(len, persisting._kept.values()))
+        return sum(map(len, scratch._kept.values()))
 
     gc.collect()
     before, expected, y = count(), ARRAY, x
@@ -171,8 +171,8 @@ def test_an_iteration_holds_only_the_results_that_some_rank_refers_to(x):
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_what_is_persisted_in_scratch_goes_when_the_program_ends(tmp_path, ranks):
     code = """
-        from dosna_like._execute import persisting
-        persisting._fits = lambda group, nbytes: False
+        from dosna_like._execute import scratch
+        scratch._fits = lambda resources, nbytes: False
         kept = (dn.asdataset(np.arange(1000)) + 1).persist()
         assert kept.sum() == 500500
         time.sleep(dn.mpi_rank())  # Rank 0 has reached its end by then.

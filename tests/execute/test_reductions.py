@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._execute import percentile
+from dosna_like._execute import reductions
 from dosna_like._graph import blocks
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, values
@@ -59,7 +59,7 @@ def test_statistics_equal_numpy_in_double_precision(example):
 )
 def test_percentiles_are_exact(monkeypatch, example):
     (array, chunks, _, skipna), few = example
-    monkeypatch.setattr(percentile, "_FEW", few)
+    monkeypatch.setattr(reductions, "_FEW", few)
     for q in (50, 0, 100, [99.5, 10, 10], np.array([[25.0]])) if array.size else ():
         expected = (np.nanpercentile if skipna else np.percentile)(array.astype("f8"), q)
         found = dn.asdataset(array, chunks=chunks).percentile(q, skipna=skipna)

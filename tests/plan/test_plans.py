@@ -206,7 +206,7 @@ def test_explain_predicts_what_is_read_and_kept_and_a_rank_stays_within_memory(
     assert plan.bytes_scratch == x.nbytes * (job == "reslice" and memory * dn.mpi_size() < 2 * x.nbytes)
     expected = array[:, :, 0]
     assert_same(y[:, :, 7], scipy.ndimage.maximum_filter(expected, (17, 1)) if job == "filter" else expected)
-    assert held_in_memory(group_of()) == 0 and pool.cleanup() == []
+    assert held_in_memory[group_of()] == 0 and pool.cleanup() == []
 
 
 @pytest.mark.collective
