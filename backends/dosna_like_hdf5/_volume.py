@@ -28,15 +28,7 @@ from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_if_present
 from dosna_like.storage import LEVELS, Layout, Source, altered
-from dosna_like_hdf5._editing import (
-    Chunks,
-    Edit,
-    address_of,
-    check_length,
-    kept_from_hdf5,
-    restructured,
-    write_region,
-)
+from dosna_like_hdf5._editing import Chunks, Edit, check_length, kept_from_hdf5, restructured, write_region
 
 _C = TypeVar("_C", bound=Chunks)
 

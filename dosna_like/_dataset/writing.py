@@ -26,7 +26,6 @@ from dosna_like._graph.views import Relocated, converted
 from dosna_like._plan.explaining import Plan, explained
 from dosna_like._plan.resources import Resources
 from dosna_like.base import host
-from dosna_like.base.compression import writable
 from dosna_like.base.errors import AlreadyExistsError, ReadOnlyError, suggestion
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
 from dosna_like.base.grid import Shape, clip

@@ -19,11 +19,10 @@ from dosna_like._execute.target import store_type
 from dosna_like._graph.origins import register
 from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage
-from dosna_like.base.copying import altered
 from dosna_like.base.grid import Shape, size_text
 from dosna_like.io import coherence, workspace
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Draft, Layout, Source, Store, Volume
+from dosna_like.storage import Draft, Layout, Source, Store, Volume, altered
 
 _POOL = "scratch"
 _Fill = Callable[[Store, str, str], Volume]
