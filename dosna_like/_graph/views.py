@@ -83,8 +83,7 @@ class View(Transparent):
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out, selection = self._room(region, out), self._selection(region)
-        tile = self._read_tile() if selection.box() is None else None
-        gather(inputs[0], selection, selection.arrange(out.transpose(self._order)), 1, tile)
+        gather(inputs[0], selection, selection.arrange(out.transpose(self._order)), 1, self._read_tile)
         return out
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:

@@ -108,8 +108,10 @@ def read_region(source: Source, region: Region, out: Array, threads: int) -> Non
     in_parts(source.read_into, source, region, out, threads)
 
 
-def gather(source: Source, selection: Selection, out: Array, threads: int, tile: Shape | None = None) -> None:
-    """Fill an arranged result."""
+def gather(
+    source: Source, selection: Selection, out: Array, threads: int, tile: Callable[[], Shape] | None = None
+) -> None:
+    """Fill an arranged result. A selection that is no box is read by chunks, or by what `tile` gives."""
     if (box := selection.box()) is not None:
         read_region(source, box, out[0, ...], threads)
         return
@@ -126,7 +128,7 @@ def gather(source: Source, selection: Selection, out: Array, threads: int, tile:
         for region, key, target in batch:
             out[target] = selection.points_first(source.peek(region))[key]
 
-    found = list(pieces(selection, tile or source.layout.chunks))
+    found = list(pieces(selection, tile() if tile else source.layout.chunks))
     if source.fetches and (finer := _finer(source.layout, selection, found, out.nbytes)):
         found = list(pieces(selection, finer))
     cost = len(found) * source.layout.chunk_nbytes if source.decodes else out.nbytes
