@@ -110,6 +110,11 @@ class Source(ABC):
     in_flight: int = 1
     """How many reads or writes to keep under way, however few the cores, if each waits for a server."""
 
+    def __init_subclass__(cls) -> None:
+        """Graphs tell sources apart by identity, also those that are dataclasses."""
+        super().__init_subclass__()
+        cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
+
     @abstractmethod
     def read_into(self, region: Region, out: Array) -> None:
         """Fill `out`, which has the region's shape and the layout's type but any strides."""

@@ -10,19 +10,16 @@ def digest(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-_names: dict[int, str] = {}
-"""By the `id` of a volume, since a backend's volumes need not be hashable."""
+_names = weakref.WeakKeyDictionary[Source, str]()
 
 
 def register(volume: Volume, name: str) -> None:
     """Note that all ranks know this volume by one name, and know no other by it."""
-    if id(volume) not in _names:
-        weakref.finalize(volume, _names.pop, id(volume), None)
-    _names[id(volume)] = name
+    _names[volume] = name
 
 
 def name_of(source: Source) -> str:
-    return _names.get(id(source), "")
+    return _names.get(source, "")
 
 
 def origin_of(source: Source) -> str:

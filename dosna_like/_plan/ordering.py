@@ -128,6 +128,7 @@ def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Reg
     if count < 3 or not isinstance(source, Derived) or source.depth < 2:
         return None
     block = middle_part(region, chunks, shape)
+    result = next(x for x in graph(source) if not (isinstance(x, Cast) and x.selects))  # It is never held.
     for one, whole in zip(*(demands(source, x, into_views=False) for x in (block, region)), strict=True):
         node = one.node
         if not computes(node) or len(whole.boxes) != 1:
@@ -135,6 +136,6 @@ def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Reg
         if not node.local:  # Its `needs` may name only some of what it reads.
             return None
         fits = cells(whole.boxes[0]) * node.layout.dtype.itemsize <= memory
-        if fits and node is not source and count * one.effort() > node.tolerated * whole.effort():
+        if fits and result not in graph(node) and count * one.effort() > node.tolerated * whole.effort():
             return node, whole.boxes[0]
     return None

@@ -1,6 +1,13 @@
+import dataclasses
+
+import numpy as np
 import pytest
 from hypothesis import settings
 
+import dosna_like as dn
+from dosna_like._dataset.session import Context
+from dosna_like._dataset.slots import Slot
+from dosna_like.storage import Layout, Source
 from dosna_like.testing import BackendSuite
 
 pytestmark = pytest.mark.collective
@@ -24,3 +31,16 @@ class TestS3(TestZarr):
     @pytest.fixture
     def location(self, bucket):
         return bucket
+
+
+def test_a_source_may_be_a_dataclass():
+    @dataclasses.dataclass
+    class Constant(Source):
+        layout: Layout
+
+        def read_into(self, region, out):
+            out[...] = self.layout.fillvalue
+
+    layout = Layout((4, 5), np.dtype(int), (2, 5), np.int64(3))
+    a, b = (dn.Dataset(Slot("x", Constant(layout)), Context()) for _ in range(2))
+    assert (a + b).sum() == 120

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._execute import runner
+from dosna_like._execute import resolving, runner
 from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._plan import resources
@@ -332,7 +332,7 @@ def test_filters_sweep_on_their_way_into_labels(disk, monkeypatch):
     frames = disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression="lz4")
     mask = ndimage.gaussian_filter(ndimage.median_filter(frames, 3), 2) > 0.5
     expected = mask[...]
-    monkeypatch.setattr(runner, "keep", lambda job, stage: kept.append(stage) or keep(job, stage))
+    monkeypatch.setattr(resolving, "keep", lambda job, stage: kept.append(stage) or keep(job, stage))
     with small_blocks((4, 10, 24), 1024), keeping_in("scratch"):
         assert_labels(mask, expected)
     assert [bool(stage.sweep) for stage in kept] == [True]

@@ -292,6 +292,15 @@ def test_a_read_by_index_computes_each_step_once():
     assert len(calls) == 24
 
 
+@pytest.mark.parametrize("chunks", [(8, 16, -1), (1, -1, -1), (19, 39, 69), 7])
+@pytest.mark.parametrize("index", [..., np.s_[3:19, 1:], np.s_[7:9, 15:34]])
+def test_a_read_by_index_of_chunks_that_do_not_divide_the_shape(chunks, index):
+    found = dn.asdataset(expected := values((20, 40, 70), "f8"), chunks=chunks)
+    for _ in range(3):
+        found, expected = ndimage.gaussian_filter(found, 1.5), scipy.ndimage.gaussian_filter(expected, 1.5)
+        np.testing.assert_allclose(found[index], expected[index], atol=1e-9)
+
+
 @pytest.mark.collective
 def test_every_kind_of_output_makes_do_with_little_memory(folder):
     pool = dn.Cluster(folder / "store", memory="16MiB", sync=False).create_pool("p")
