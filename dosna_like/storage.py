@@ -110,9 +110,9 @@ class Source(ABC):
     in_flight: int = 1
     """How many reads or writes to keep under way, however few the cores, if each waits for a server."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         """Graphs tell sources apart by identity, also those that are dataclasses."""
-        super().__init_subclass__()
+        super().__init_subclass__(**options)
         cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
 
     @abstractmethod

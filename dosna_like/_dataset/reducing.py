@@ -95,7 +95,10 @@ def _like(model: _F, name: str, doc: str) -> _F:
 
     @functools.wraps(model)
     def method(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
         array, output = given.pop("self"), given.pop("output", {})
         return array._reduced(Reduction(name, **given), output)
 

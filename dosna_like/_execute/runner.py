@@ -21,7 +21,7 @@ from dosna_like._plan.blocks import aligned_blocks, blocks_for
 from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage, stages_for
 from dosna_like._plan.sweeps import Sweep
-from dosna_like.base import spare_memory
+from dosna_like.base import host
 from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding
 from dosna_like.base.threads import overlapped
 from dosna_like.storage import Draft, Source
@@ -167,7 +167,7 @@ def run(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None
         else:
             sink.write(region, source.peek(region))
 
-    with spare_memory.reused():
+    with host.reusing_memory():
         if not stage.sweep:
             work, threads = fetching_ahead(task, source, tiling, threads)
             return job.deal(lambda number: work(tiling[number]), numbers, threads)

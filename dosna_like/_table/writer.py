@@ -1,6 +1,7 @@
 """Tables that all ranks write, in batches."""
 
 import contextlib
+import copy
 import errno
 import os
 import threading
@@ -84,7 +85,8 @@ class TableWriter:
         own = {f"column{number}": values[name] for number, name in enumerate(sorted(values))}
         if index is not None:
             own[_INDEX] = _as_index(index, len(batch))
-        form = _Form({name: column[:0] for name, column in values.items()}, len(batch) > 0, index is not None)
+        empty = {name: copy.deepcopy(column[:0]) for name, column in values.items()}
+        form = _Form(empty, len(batch) > 0, index is not None)
         with self._lock:
             if self._part is None:
                 raise ValueError("a TableWriter takes rows only within its with block")

@@ -7,10 +7,13 @@ import itertools
 import os
 import re
 import shutil
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dosna_like.base import launcher
 from dosna_like.base.grid import MIB
@@ -138,3 +141,31 @@ def recycle_buffers() -> None:
     It raises its threshold for mapping to the size of the largest mapped buffer freed, up to 32 MiB.
     """
     np.empty(31 * MIB, np.uint8)
+
+
+_spare = contextvars.ContextVar[list[NDArray[np.uint8]]]("spare")
+"""Memory that passes from block to block, since the system clears each large allocation anew."""
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Within it, and on its worker threads, `spare_array` gives out again what is no longer in use."""
+    token = _spare.set([])
+    try:
+        yield
+    finally:
+        _spare.reset(token)
+
+
+def spare_array(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As `np.empty`, for numbers. The memory becomes spare when the array and all its views are gone."""
+    spare, nbytes = _spare.get([]), count * dtype.itemsize
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = np.empty(nbytes, np.uint8)
+    if len(memory) != nbytes:  # It is dropped, so that no more is held than the blocks need.
+        memory = np.empty(nbytes, np.uint8)
+    array = np.frombuffer(memory.data, dtype)
+    weakref.finalize(array.base, spare.append, memory)
+    return array

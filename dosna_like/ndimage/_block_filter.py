@@ -37,6 +37,8 @@ class BlockFilter(Stencil):
         layout: Layout | None = None,
         table_bytes: int = 0,
     ) -> None:
+        if not {"mode", "cval"} <= input.arguments.keys():
+            raise TypeError(f"{input.verb} needs the parameters mode and cval, for the edges of the array")
         layout = layout or input.result_layout(natural_type(input, kernel))
         super().__init__([input.source], layout, as_halo(halo, input.ndim, "constant"), input.modes)
         self._run = functools.partial(_filtered, input.verb, kernel, input.arguments)
@@ -101,7 +103,10 @@ class BlockFilter(Stencil):
 def _filtered(verb: str, kernel: Kernel | None, arguments: Options, block: Array, dtype: Any) -> Array:
     from scipy import ndimage
 
-    return np.asarray((kernel or getattr(ndimage, verb))(block, output=dtype, **arguments))
+    values = np.asarray((kernel or getattr(ndimage, verb))(block, output=dtype, **arguments))
+    if values.shape != block.shape:
+        raise ValueError(f"the kernel of {verb} gave shape {values.shape} for a block of {block.shape}")
+    return values
 
 
 def natural_type(input: Input, kernel: Kernel | None) -> np.dtype[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.halo import source_index
+from dosna_like._graph.shaping import read_converted
 from dosna_like.base.grid import Array, Region, Shape, contains, grid_shape, joined_boxes, stretches
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Source
@@ -53,10 +54,7 @@ def reach(start: int, stop: int, before: int, after: int, length: int, mode: str
 def copy_block(source: Source, reaches: Sequence[Reach], block: Array) -> None:
     for reads in itertools.product(*(each.reads for each in reaches)):
         origin, place = zip(*reads, strict=True)
-        if source.layout.dtype == block.dtype:
-            source.read_into(origin, block[place])
-        else:
-            block[place] = source.peek(origin)
+        read_converted(source, origin, block[place])
 
 
 class Tiles(NamedTuple):

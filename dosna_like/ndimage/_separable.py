@@ -10,7 +10,7 @@ import numpy as np
 from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import Parts, placed
 from dosna_like._graph.halo import Stencil
-from dosna_like.base import spare_memory
+from dosna_like.base import host
 from dosna_like.base.grid import KIB, MIB, Array, Halo, Region, Shape, Tiling, cut, extent, grid_shape, whole
 from dosna_like.ndimage._cells import Reach, Tiles, copy_block, in_place, reach, row_starts
 from dosna_like.storage import Layout, Source
@@ -138,7 +138,7 @@ class _Work:
         )
         # The parts lie in one buffer, and each starts a cache line.
         *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-        raw = spare_memory.empty(total + 16, self._filtering.cell)
+        raw = host.spare_array(total + 16, self._filtering.cell)
         self._work, self._at = raw[-raw.ctypes.data % 64 // itemsize :], dict(zip(sizes, places, strict=True))
         self._part("constant", [plane])[...] = self._filtering.cval
 

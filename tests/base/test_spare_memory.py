@@ -8,22 +8,22 @@ import scipy.ndimage
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._graph import blocks
-from dosna_like.base import spare_memory
+from dosna_like.base import host
 from dosna_like.ndimage._separable import Separable
 
 FLOAT = np.dtype("f4")
 
 
 def test_memory_is_reused_only_after_its_last_view():
-    with spare_memory.reused():
-        view = spare_memory.empty(1000, FLOAT)[10:].reshape(-1, 2).view("i4").T
+    with host.reusing_memory():
+        view = host.spare_array(1000, FLOAT)[10:].reshape(-1, 2).view("i4").T
         view[...] = 7
-        other = spare_memory.empty(1000, FLOAT)
+        other = host.spare_array(1000, FLOAT)
         other[...] = 0
         assert (view == 7).all()
         del view
         decoy = np.zeros(1000, FLOAT)  # It would get that memory, had it been freed.
-        again = spare_memory.empty(1000, FLOAT)
+        again = host.spare_array(1000, FLOAT)
         assert (again[10:].view("i4") == 7).all()
         assert not np.shares_memory(again, decoy)
 
@@ -31,11 +31,11 @@ def test_memory_is_reused_only_after_its_last_view():
 def test_other_sizes_do_not_pile_up_and_nothing_outlasts_the_run():
     tracemalloc.start()
     try:
-        with spare_memory.reused():
+        with host.reusing_memory():
             for count in range(1_000_000, 1_000_020):
-                assert spare_memory.empty(count, FLOAT).shape == (count,)
+                assert host.spare_array(count, FLOAT).shape == (count,)
             assert 4_000_000 < tracemalloc.get_traced_memory()[0] < 8_000_000
-        spare_memory.empty(1_000_000, FLOAT)
+        host.spare_array(1_000_000, FLOAT)
         assert tracemalloc.get_traced_memory()[0] < 4_000_000
     finally:
         tracemalloc.stop()

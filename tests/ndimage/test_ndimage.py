@@ -470,6 +470,21 @@ def test_a_new_filter_states_only_its_halo_and_its_kernel(disk, mode):
     assert_same(prewitt(x, 0, "f8", mode)[2:5], scipy.ndimage.prewitt(array, 0, "f8", mode)[2:5])
 
 
+def test_the_mistakes_of_a_new_filter_are_named():
+    @image_filter
+    def edgeless(input):
+        return BlockFilter(input, halo=1)
+
+    @image_filter
+    def cropping(input, mode="reflect", cval=0.0):
+        return BlockFilter(input, halo=1, kernel=lambda block, **_: block[1:])
+
+    with pytest.raises(TypeError, match="edgeless needs the parameters mode and cval"):
+        edgeless(dn.asdataset(np.ones(5)))
+    with pytest.raises(ValueError, match=r"cropping gave shape \(0,\) for a block of \(1,\)"):
+        cropping(dn.asdataset(np.ones(5)))
+
+
 def test_labels_holes_and_distances_need_no_name():
     array = values((9, 8), "u1") > 80
     for name in ("binary_fill_holes", "distance_transform_edt"):
