@@ -51,6 +51,16 @@ def test_reslicing_spills_once_and_only_if_the_ranks_cannot_hold_it(frames):
     assert [line.split()[0] for line in lines] == ["pass", "1", "2", "all"] and "62.5 GiB" in lines[1]
 
 
+def test_compressed_cubes_and_narrow_frames_are_read_about_once_without_scratch(frames):
+    cubes = frames._pool.create_dataset("cubes", (512,) * 3, "f4", chunks=64, compression="zstd")
+    narrow = frames._pool.create_dataset(
+        "narrow", (1800, 32, 2048), "u2", chunks=(1, -1, -1), compression="zstd"
+    )
+    for x, output in [(ndimage.gaussian_filter(cubes, 1.5), {}), (narrow, {"chunks": (-1, 16, 16)})]:
+        plan = x.explain(ranks=2, memory="4GiB", **output)
+        assert plan.bytes_scratch == 0 and plan.bytes_read < 1.3 * x.nbytes
+
+
 def test_a_map_over_sinograms_turns_the_frames_only_once(frames):
     plan = frames.map(np.negative, blocks=(-1, 1, -1), dtype=frames.dtype).explain(ranks=2, memory="4GiB")
     assert (len(plan.passes), plan.bytes_scratch) == (2, frames.nbytes)
