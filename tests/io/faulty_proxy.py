@@ -74,10 +74,17 @@ def faulty_proxy(certificate=None):
 
     With a file that holds a certificate and its key, it speaks HTTPS.
     """
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with serving(_Server(("127.0.0.1", 0), _Handler), certificate) as server:
         server.upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-        server.url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         server.fault = lambda *_: None
+        yield server
+
+
+@contextlib.contextmanager
+def serving(server, certificate=None):
+    """Run a server on a thread, over HTTPS if there is a certificate. It gets a `url`."""
+    with server:
+        server.url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)

@@ -6,7 +6,6 @@ import http.server
 import json
 import multiprocessing
 import os
-import ssl
 import subprocess
 import threading
 from concurrent import futures
@@ -18,6 +17,7 @@ from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ChunkWriter, ZarrChunks
 from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.storage import Layout
+from tests.io.faulty_proxy import serving
 
 pytest.importorskip("botocore")
 
@@ -43,23 +43,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def stub(certificate=None):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
-        server.request_queue_size, server.seen, server.answering = 64, [], threading.Event()
-        server.server_bind()
-        server.server_activate()
-        server.answering.set()
-        url = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
-        server.url, server.blobs = url, S3Blobs("s3://bucket", Server(url))
-        if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+    server.request_queue_size, server.seen, server.answering = 64, [], threading.Event()
+    server.server_bind()
+    server.server_activate()
+    server.answering.set()
+    with serving(server, certificate):
+        server.blobs = S3Blobs("s3://bucket", Server(server.url))
         try:
             yield server
         finally:
             server.answering.set()
-            server.shutdown()
 
 
 @pytest.fixture(autouse=True)
