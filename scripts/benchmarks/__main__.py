@@ -15,6 +15,7 @@ from benchmarks import (
     appending,
     computing,
     expressions,
+    large_volumes,
     loading,
     overheads,
     querying,
@@ -22,6 +23,7 @@ from benchmarks import (
     scaling,
     segmenting,
     shared_files,
+    small_memory,
     storing,
     viewing,
     windows,
@@ -43,7 +45,8 @@ GROUPS = (
     querying,
     shared_files,
 )
-JOBS = {job.name: job for group in GROUPS for job in group.JOBS}
+LARGE = {job.name: job for job in large_volumes.JOBS}
+JOBS = LARGE | {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts": overheads.counts}
 
 
@@ -136,37 +139,55 @@ def chart(ratios: dict[str, float], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"by default all: {', '.join(JOBS | REPORTS)}")
     parser.add_argument(
-        "--folder", help="where the data goes; all jobs need 16 GiB (default: the temporary folder)"
+        "jobs",
+        nargs="*",
+        metavar="JOB",
+        help=f"by default all: {', '.join(JOBS | REPORTS)}; `large` stands for all that begin so",
+    )
+    parser.add_argument(
+        "--folder", help="where the data goes; all jobs need 24 GiB (default: the temporary folder)"
     )
     parser.add_argument("--chart", type=os.path.abspath, metavar="FILE.png", help="draw the ratios")
     parser.add_argument(
         "--rounds", type=int, default=1, help="take turns with the fastest peers; show medians"
     )
     parser.add_argument("--rows", type=os.path.abspath, metavar="FILE.json", help="save the table's figures")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=300,
+        help="the seconds that a peer gets for a large job; 0 runs none",
+    )
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     given = parser.parse_args()
+    given.jobs = [name for each in given.jobs for name in (LARGE if each == "large" else [each])]
     if unknown := set(given.jobs) - {*JOBS, *REPORTS}:
         parser.error(f"there is no job {unknown.pop()!r}; see --help")
     if given.contender:
-        compete(JOBS[given.jobs[0]], given.contender)
+        (small_memory.compete if given.jobs[0] in LARGE else compete)(JOBS[given.jobs[0]], given.contender)
         return
     if cores() > 2:  # The peers' ranks and threads are set for two cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print(f"On {cores()} cores; best of three after a warm-up. Entries in parentheses are not peers.\n")
     names, rows, shared = given.jobs or [*JOBS, *REPORTS], [], os.environ.get("SHARED")
-    away = [name for name in names if name in JOBS and JOBS[name].on_gluster and not shared]
+    away = [name for name in names if getattr(JOBS.get(name), "on_gluster", False) and not shared]
+    large_rows = []
     here = (name for name in names if name not in away)
     for prepare, group in itertools.groupby(here, lambda name: JOBS[name].prepare if name in JOBS else dict):
         with tempfile.TemporaryDirectory(dir=shared or given.folder) as folder, contextlib.chdir(folder):
             prepare()
             for name in group:
-                rows += [run(JOBS[name], given.rounds)] if name in JOBS else REPORTS[name]() or []
+                if name in LARGE:
+                    large_rows.append(small_memory.run(LARGE[name], given.rounds, given.patience))
+                else:
+                    rows += [run(JOBS[name], given.rounds)] if name in JOBS else REPORTS[name]() or []
                 print(flush=True)
     rows += run_on_gluster(away, given.rounds) if away else []
     if given.rows:
-        Path(given.rows).write_text(json.dumps(rows))
+        Path(given.rows).write_text(json.dumps(large_rows + rows))
+    if large_rows:
+        print(small_memory.table(large_rows), end="\n\n")
     if rows and not shared:
         print(table(rows))
     if given.chart:

@@ -49,14 +49,22 @@ def ours(operation, ranks=2, backend="hdf5", threads=None, peer=False, sync=Fals
     return Contender(begin, ranks, peer)
 
 
-def slabs(func, halo, dtype, planes=64):
+def codec_of(data):
+    """The options with which h5py compresses as that dataset is: with zstd, or not at all."""
+    import hdf5plugin
+
+    return {"shuffle": True, **hdf5plugin.Zstd(3)} if data.shuffle else {}
+
+
+def slabs(func, halo, dtype, planes=64, whole_chunks=True):
     """The loop that users write. h5py from PyPI is serial, so each rank gets a file of its own."""
 
     def work():
         with h5py.File(INPUT) as source, h5py.File(OUT / f"{dn.mpi_rank()}.h5", "w") as target:
             data = source["data"]
-            result = target.create_dataset("data", data.shape, dtype, chunks=data.chunks, fill_time="never")
-            thickness = min(max(planes, data.chunks[0]), -(-len(data) // dn.mpi_size()))
+            options = {"chunks": data.chunks, "fill_time": "never", **codec_of(data)}
+            result = target.create_dataset("data", data.shape, dtype, **options)
+            thickness = min(max(planes, data.chunks[0] * whole_chunks), -(-len(data) // dn.mpi_size()))
             for start in range(dn.mpi_rank() * thickness, len(data), dn.mpi_size() * thickness):
                 low, stop = max(0, start - halo), min(start + thickness, len(data))
                 result[start:stop] = func(data[low : stop + halo])[start - low : stop - low]
