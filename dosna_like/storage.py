@@ -19,6 +19,7 @@ from dosna_like.base.grid import Array, Region, Shape, at, extent, runs
 __all__ = ["Draft", "Layout", "Ranks", "Source", "Store", "Volume"]
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +81,19 @@ class Ranks(Protocol):
         """Collective. Every rank's value, in rank order; also a barrier."""
 
     def first(self, action: Callable[[], _T]) -> _T:
-        """Collective. Run `action` on rank 0, and give its result to every rank."""
+        """Collective. Run `action` on rank 0 once all ranks have come, and give its result to all."""
+
+    def collect(self, value: _T, action: Callable[[list[_T]], _R]) -> _R:
+        """Collective. As `first`, for an action that takes every rank's value."""
 
     def gather(self, value: _T) -> list[_T]:
         """Collective. Every rank's value on rank 0, and an empty list on the others."""
 
-    def together(self) -> AbstractContextManager[None]:
-        """Collective. A block that all ranks leave in the same way: normally, or with one exception."""
+    def together(self, wait: bool = True) -> AbstractContextManager[None]:
+        """Collective. A block that all ranks leave in the same way: normally, or with one exception.
+
+        Without `wait`, ranks that succeed go on, and raise that exception in their next collective method.
+        """
 
     def at_exit(self, action: Callable[[], None]) -> None:
         """Under MPI, call this once at the end of the program, when all ranks are there and MPI works."""
@@ -240,6 +247,8 @@ class Draft(ABC):
     layout: Layout
     prefilled: bool = False
     """True if what is never written reads as the fill value."""
+    needs_barriers: bool = True
+    """False if the ranks need not wait for each other once they have begun it, finished it or published it."""
 
     @abstractmethod
     def write(self, region: Region, data: Array) -> None:

@@ -64,9 +64,11 @@ class HDF5Draft(ChunkWriter, FolderDraft):
 
     def discard(self) -> None:
         self.close()
-        if self.file.remote:  # NFS cannot remove what a rank on this host still has open.
-            self._group.share(None)
-        super().discard()
+        try:
+            if self.file.remote:  # NFS cannot remove what a rank on this host still has open.
+                self._group.share(None)
+        finally:
+            super().discard()
 
     def suspend(self) -> None:
         self.close()

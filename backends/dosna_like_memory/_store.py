@@ -95,6 +95,8 @@ class MemoryStore(Store):
 class MemoryDraft(Draft):
     """A volume that has no name yet."""
 
+    needs_barriers = False
+
     def __init__(
         self, store: MemoryStore, pool: str, name: str, volume: MemoryVolume, plan: str | None
     ) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import errno
-import functools
 import math
 import os
 import shutil
@@ -200,23 +199,28 @@ def _short_of_shared_memory(nbytes: int) -> MemoryError:
     )
 
 
-def _shared_file(ranks: Ranks) -> Descriptor:
-    """An empty file that every rank has open. It has lost its name already, so a kill leaks no memory."""
+def _shared_file(ranks: Ranks, nbytes: int = 0) -> Descriptor:
+    """A file that every rank has open. It has lost its name before it has pages, so a kill leaks no memory."""
+
+    def create() -> str:
+        check_room(nbytes, shared=True)
+        named = stack.enter_context(tempfile.NamedTemporaryFile(prefix="dosna_like-", dir=SHARED_FOLDER))
+        named.truncate(nbytes)
+        return named.name
+
     with contextlib.ExitStack() as stack:
-        create = functools.partial(tempfile.NamedTemporaryFile, prefix="dosna_like-", dir=SHARED_FOLDER)
-        file = Descriptor(ranks.first(lambda: stack.enter_context(create()).name), os.O_RDWR)
-        ranks.share(None)
+        file = Descriptor(ranks.first(create), os.O_RDWR)
+        ranks.first(stack.close)
     return file
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any], ranks: Ranks) -> Array:
     """Collective. An array that every rank maps."""
     nbytes = math.prod(shape) * dtype.itemsize
-    ranks.first(lambda: check_room(nbytes, shared=ranks.size > 1))
     if ranks.size == 1 or not nbytes:
+        check_room(nbytes, shared=False)
         return np.zeros(shape, dtype)
-    with _shared_file(ranks) as file:
-        ranks.first(lambda: file.resize(nbytes))
+    with _shared_file(ranks, nbytes) as file:
         try:
             mapped = map_bytes(file.fd, nbytes, writable=True)
         except OSError as error:

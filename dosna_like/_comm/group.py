@@ -2,9 +2,13 @@
 
 Everything goes through one kind of exchange, in which each rank says which call it is in and whether
 it has failed. So wherever ranks part ways, their next exchanges still meet, and all learn of it.
+
+An exchange goes up a tree, merging what the ranks say, and rank 0's answer comes down it. So a rank sends
+and receives at most five messages, however many ranks there are.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import operator
 import os
@@ -12,25 +16,25 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
-
-from dosna_like._comm.over_mpi import Done, MpiTransport
+from dosna_like._comm.over_mpi import MpiTransport, until
 from dosna_like._comm.over_torch import LostRanksError, TorchTransport
 from dosna_like._comm.wire import describe, portable, ranks_text
 from dosna_like.base.errors import CollectiveError
-from dosna_like.base.grid import Array
+from dosna_like.base.grid import portion
 from dosna_like.base.threads import in_worker
 from dosna_like.io.coherence import new_call
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 EXIT = "the end of the program"
-_WELL, _FAILED, _LEAVING = range(3)  # What a rank says of itself in an exchange.
 # Tags of the notes that ranks post to each other.
-STOP, PROGRESS, REQUEST, TASKS, _WAITING, _NOTED = _TAGS = range(1, 7)
+STOP, PROGRESS, REQUEST, TASKS, FINISHED, _WAITING, _NOTED = _TAGS = range(1, 8)
+_MOST_CHILDREN = 4
+_STOP_AFTER = 0.25  # Seconds. Ranks that all fail alike meet sooner, and need no notes.
 
 exit_actions: list[Callable[[], None]] = []
 
@@ -67,6 +71,59 @@ def poll(done: Callable[[], bool], meanwhile: Callable[[float], bool | None] = l
             time.sleep(min(waited / 20, 0.005))
 
 
+def place_in_tree(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """A rank's parent and its children. Each subtree is a range of ranks, and begins with its root."""
+    parent, subtree = None, range(size)
+    while True:
+        below = subtree[1:]
+        shares = (portion(len(below), number, _MOST_CHILDREN) for number in range(_MOST_CHILDREN))
+        branches = [below[share.start : share.stop] for share in shares if share]
+        if subtree[0] == rank:
+            return parent, [branch[0] for branch in branches]
+        parent, subtree = subtree[0], next(branch for branch in branches if rank in branch)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _either(value: _T, other: _T) -> _T:
+    return value
+
+
+@dataclasses.dataclass
+class _Fold:
+    """One of the values that an exchange carries."""
+
+    value: Any
+    combine: Callable[[Any, Any], Any]
+    finish: Callable[[Any], Any] = _same
+    done: bool = False
+    """Whether `value` has become the result."""
+
+
+class _Report(NamedTuple):
+    """What some ranks say in an exchange."""
+
+    call: bytes | None
+    """A hash of the call that they are in, or None if they differ."""
+    failure: tuple[int, Exception] | None
+    """That of the lowest rank."""
+    leaving: bool
+    """Whether all of them have failed and cleaned up."""
+    values: list[Any]
+
+    def merged(self, other: "_Report", folds: Sequence[_Fold]) -> "_Report":
+        call = self.call if self.call == other.call else None
+        if failure := self.failure or other.failure:
+            return _Report(call, failure, self.leaving and other.leaving, [])
+        sides = zip(folds, self.values, other.values, strict=True) if call else ()
+        return _Report(call, None, False, [fold.combine(ours, theirs) for fold, ours, theirs in sides])
+
+    def encoded(self) -> bytes:
+        return pickle.dumps(tuple(self), pickle.HIGHEST_PROTOCOL)
+
+
 class Group:
     """The ranks that a transport connects. Without one it is this process alone."""
 
@@ -78,6 +135,7 @@ class Group:
         """Whether the ranks have met, which they do in their first collective call."""
         self.comm: Any = None
         """From then on, our duplicate of the MPI communicator. None if the ranks do not use MPI."""
+        self.parent, self.children = place_in_tree(self.rank, self.size)
         self.call = EXIT
         self.exchanges = 0
         self.on_wait: Callable[[], bool | None] = lambda: None
@@ -88,15 +146,22 @@ class Group:
         self._signature = EXIT
         self._agreed: BaseException | None = None
         self._interrupted = False
+        self._pending: list[_Fold] = []
+        self._stopped_at = -1
 
     @contextlib.contextmanager
-    def collective(self, call: str, *arguments: object) -> Iterator[None]:
-        """A barrier on entry and exit, which checks that all ranks make this call with these arguments."""
+    def collective(
+        self, call: str, *arguments: object, value: Any = None, combine: Callable[[Any, Any], Any] = _either
+    ) -> Iterator[Any]:
+        """A barrier on entry and exit, which checks that all ranks make this call with these arguments.
+
+        The first barrier is a `fold`, whose result the block gets.
+        """
         if in_worker.get():
             raise RuntimeError(f"{call} is collective, so it cannot be called while working on a block")
         new_call()
         if self.size == 1:
-            yield
+            yield value
             return
         if os.getpid() != self._pid:
             raise RuntimeError(f"{call} is collective, so it cannot be called in a forked worker")
@@ -105,10 +170,10 @@ class Group:
             self.call = call
             self._signature = f"{call} with {describe(arguments)}" if arguments else call
             try:
-                self._exchange(None)
+                value = self.fold(value, combine)
                 new_call()
                 with self._settling() if outer[0] == EXIT else contextlib.nullcontext(), self.together():
-                    yield
+                    yield value
             except LostRanksError as lost:
                 raise CollectiveError(f"rank {self.rank} cannot finish {call}: {lost}") from lost.__cause__
             finally:
@@ -123,24 +188,25 @@ class Group:
         try:
             yield
         except BaseException as error:
-            payload, settled = pickle.dumps(portable(error, self.rank, self.call)), self._interrupted
+            settled = self._interrupted
             while not settled:
-                done, headers = self._announce(payload, _LEAVING)
-                self._wait(done)
-                self._receive(payload, headers)
-                settled = (headers[:, 1] == _LEAVING).all()
+                settled = self._wait(self._round([], error, leaving=True))[0].leaving
             raise
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """All ranks leave this block together: normally, or with the same exception."""
+    def together(self, wait: bool = True) -> Iterator[None]:
+        """All ranks leave this block together: normally, or with the same exception.
+
+        Without `wait`, ranks that succeed go on, and raise the others' exception in their next exchange.
+        """
         try:
             yield
         except BaseException as error:
             if self.size > 1 and error is not self._agreed and not self._interrupted:
-                self._exchange(None, error)
+                self._exchange(error)
             raise
-        self.share(None)
+        if wait:
+            self.barrier()
 
     @contextlib.contextmanager
     def around_users_code(self) -> Iterator[None]:
@@ -156,7 +222,7 @@ class Group:
 
             with self.waiting(give_up_when_due), self.together():
                 raise
-        self.share(None)
+        self.barrier()
 
     @contextlib.contextmanager
     def waiting(self, action: Callable[[], bool | None]) -> Iterator[None]:
@@ -167,38 +233,82 @@ class Group:
         finally:
             self.on_wait = before
 
+    def fold(self, value: _T, combine: Callable[[_T, _T], _T], finish: Callable[[_T], Any] = _same) -> Any:
+        """Combine the ranks' values in order. All get the result, or what `finish` makes of it on rank 0."""
+        return self.later(value, combine, finish)()
+
+    def later(
+        self, value: _T, combine: Callable[[_T, _T], _T] = _either, finish: Callable[[_T], Any] = _same
+    ) -> Callable[[], Any]:
+        """A `fold` that travels with the next exchange. Asking for its result is collective."""
+        if self.size == 1:
+            finished = finish(value)
+            return lambda: finished
+        self._pending.append(fold := _Fold(value, combine, finish))
+
+        def result() -> Any:
+            if not fold.done:
+                if not any(each is fold for each in self._pending):  # Its exchange has failed.
+                    self._pending.append(fold)
+                self._exchange()
+            return fold.value
+
+        return result
+
+    def catch_up(self) -> None:
+        """Make an exchange, if any fold is waiting for one."""
+        if self._pending:
+            self._exchange()
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self._exchange()
+
     def share(self, value: _T) -> list[_T]:
-        """Every rank's value, in rank order."""
-        return [value] if self.size == 1 else self._exchange(value)
+        """Every rank's value, in rank order. A value that neighbours have in common travels once."""
+        if self.size == 1:
+            return [value]
+        runs = self.fold([(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), 1)], _joined_runs)
+        return [pickle.loads(payload) for payload, count in runs for _ in range(count)]
 
     def first(self, action: Callable[[], _T]) -> _T:
-        """Run `action` on rank 0, and give its result to every rank."""
-        return cast(_T, self.share(action() if self.rank == 0 else None)[0])
+        """Run `action` on rank 0 once all ranks have come, and give its result to every rank."""
+        return cast(_T, self.fold(None, _either, lambda _: action()))
+
+    def collect(self, value: _T, action: Callable[[list[_T]], _R]) -> _R:
+        """As `first`, for an action that takes every rank's value."""
+        return cast(_R, self.fold([value], operator.iadd, action))
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's value on rank 0; nothing on the others."""
-        if self.size == 1:
-            return [value]
-        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # This may raise, so it comes first.
-        self.share(None)
-        return [pickle.loads(each) for each in self._link.gather(payload)]
+        values: list[_T] = []
+        self.collect(value, values.extend)
+        return values
 
-    def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
-        """Combine large values in rank order, through a tree. `combine` must not raise."""
-        if self.size == 1:
-            return value
-        self.share(None)
-        return self._link.fold(value, combine)
+    @contextlib.contextmanager
+    def direct(self) -> Iterator[MpiTransport | TorchTransport]:
+        """Collective. The transport, for a block in which every message that is sent is also received."""
+        self.barrier()
+        self._interrupted = True
+        yield self._link
+        self._interrupted = False
+
+    def stop_others(self) -> None:
+        """Tell ranks that are at work that this one has failed, unless one of them has said so first."""
+        if self._stopped_at != self.exchanges and not self.notes(STOP):
+            for rank in set(range(self.size)) - {self.rank}:
+                self.post(rank, STOP)
+        self._stopped_at = self.exchanges
 
     def post(self, rank: int, tag: int, value: object = None) -> None:
         """Send a small note."""
         self._link.post(rank, tag, (self.exchanges, self.rank, value))
 
-    def notes(self, tag: int, since: int | None = None) -> dict[int, Any]:
-        """The notes that have come, by sender. Those from before the last exchange, or `since`, are void."""
+    def notes(self, tag: int, since: int | None = None) -> list[tuple[int, Any]]:
+        """The notes that have come, with their senders. Those before the last exchange, or `since`, are void."""
         arrived = self._link.notes(tag) if self.connected else ()
         since = self.exchanges if since is None else since
-        return {sender: value for exchanges, sender, value in arrived if exchanges >= since}
+        return [(sender, value) for exchanges, sender, value in arrived if exchanges >= since]
 
     def at_exit(self, action: Callable[[], None]) -> None:
         if action not in exit_actions:
@@ -217,10 +327,7 @@ class Group:
                     return
                 yield
             self.connected, self.comm = True, self._link.comm
-        done, headers = self._announce(b"", _WELL)
-        while not done():
-            yield
-        self._conclude(headers, b"", None)
+        self._conclude(*(yield from self._round([])))
         for tag in _TAGS:
             self.notes(tag)
 
@@ -236,26 +343,58 @@ class Group:
             poll(done)
         self.connected, self.comm = True, self._link.comm
 
-    def _exchange(self, value: Any, error: BaseException | None = None) -> list[Any]:
-        if error is not None:
-            value = portable(error, self.rank, self.call)
-        payload = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        done, headers = self._announce(payload, _WELL if error is None else _FAILED)
-        self._wait(done)
-        return self._conclude(headers, payload, error)
+    def _exchange(self, error: BaseException | None = None) -> None:
+        folds, self._pending = self._pending, []
+        report, own = self._wait(self._round(folds, error), failed=error is not None)
+        self._conclude(report, own)
+        if report.failure and error is None:
+            raise cast(BaseException, own)
+        for fold, value in zip(folds, report.values, strict=False):
+            fold.value, fold.done = value, True
 
-    def _announce(self, payload: bytes, state: int) -> tuple[Done, Array]:
+    def _round(
+        self, folds: Sequence[_Fold], error: BaseException | None = None, leaving: bool = False, call: str = ""
+    ) -> Generator[None, None, tuple[_Report, BaseException | None]]:
+        """An exchange, which yields while it waits. It gives what all ranks say, and this rank's error."""
         if self._interrupted:
             raise CollectiveError(f"rank {self.rank} was interrupted in an earlier collective call")
         self._interrupted = True  # Until the exchange is over, this rank is out of step.
         if not self.connected:
             self._connect()
-        digest = hashlib.blake2b(self._signature.encode(errors="replace"), digest_size=7).digest()
-        self._header = np.array([int.from_bytes(digest), state, len(payload)], np.int64)
-        self._headers = np.empty((self.size, 3), np.int64)  # Both stay in use after an interruption.
-        return self._link.allgather(self._header, self._headers.reshape(-1)), self._headers
+        link, signature = self._link, (call or self._signature).encode(errors="replace")
+        digest = hashlib.blake2b(signature, digest_size=7).digest()
 
-    def _wait(self, done: Done) -> None:
+        def failed(own: BaseException) -> _Report:
+            return _Report(digest, (self.rank, portable(own, self.rank, self.call)), leaving, [])
+
+        report = _Report(digest, None, False, [x.value for x in folds]) if error is None else failed(error)
+        yield from until(link.meet())
+        for child in self.children:
+            payload = yield from link.receive(child)
+            try:
+                report = report.merged(_Report(*pickle.loads(payload)), folds)
+            except BaseException as own:
+                error = own if error is None else error
+                report = failed(error)._replace(leaving=False)
+        try:
+            if self.parent is None and report.call and not report.failure:
+                report.values[:] = [x.finish(value) for x, value in zip(folds, report.values, strict=True)]
+            payload = report.encoded()
+        except BaseException as own:
+            payload = failed(error := own).encoded()
+        del report
+        if self.parent is not None:
+            yield from until(link.send(payload, self.parent))
+        yield from until(link.meet())
+        if self.parent is not None:
+            payload = yield from link.receive(self.parent)
+        for sent in [link.send(payload, child) for child in self.children]:
+            yield from until(sent)
+        self.exchanges += 1
+        self._interrupted = False
+        return _Report(*pickle.loads(payload)), error
+
+    def _wait(self, steps: Generator[None, None, _T], failed: bool = False) -> _T:
         """Name the missing ranks if it takes long.
 
         Each waiting rank tries rank 0, 1, ... until one answers, so the lowest of them hears from all.
@@ -264,9 +403,11 @@ class Group:
 
         def call_roll(waited: float) -> bool | None:
             nonlocal settled
+            if failed and waited > _STOP_AFTER:
+                self.stop_others()
             if (worked := self.on_wait()) or waited < patience():
                 return worked
-            for sender in self.notes(_WAITING):
+            for sender, _ in self.notes(_WAITING):
                 present.add(sender)
                 self.post(sender, _NOTED)
             if settled or self.notes(_NOTED):
@@ -280,39 +421,48 @@ class Group:
                     say(f"rank {self.rank} has waited {waited:.0f} s in {self.call} for {awaited}")
             return False
 
-        poll(done, call_roll)
+        return complete(steps, call_roll)
 
-    def _conclude(self, headers: Array, payload: bytes, error: BaseException | None) -> list[Any]:
-        if failed := np.flatnonzero(headers[:, 1]).tolist():
-            self._agreed = self._common_error(failed[0], self._receive(payload, headers), error)
-            if self._agreed is error:
-                return []
-            raise self._agreed from (error.__cause__ or error if error else None)
-        values = self._receive(payload, headers)
-        if (headers[:, 0] != headers[0, 0]).any():
-            self._agreed = CollectiveError(_mismatch(self._link.fold([self._signature], operator.add)))
+    def _conclude(self, report: _Report, own: BaseException | None) -> None:
+        """Raise if the ranks have parted ways, or if one has failed and its error is not `own`."""
+        if report.failure:
+            rank, error = report.failure
+            if own is not None:
+                same = repr(portable(own, self.rank, self.call)) == repr(error)
+                if same or not isinstance(own, Exception):
+                    self._agreed = own
+                    return
+            elif not isinstance(error, CollectiveError):
+                error.add_note(f"(raised by rank {rank} in {self.call})")
+            self._agreed = error
+            raise error from (own.__cause__ or own if own else None)
+        if not report.call:
+            calls = _Fold([(self._signature, 1)], _joined_runs)
+            (runs,) = self._wait(self._round([calls], call="a mismatch"))[0].values
+            self._agreed = CollectiveError(_mismatch([call for call, count in runs for _ in range(count)]))
             raise self._agreed
-        return values
 
-    def _common_error(self, rank: int, errors: list[Exception], own: BaseException | None) -> BaseException:
-        error = errors[rank]
-        if own is not None and (not isinstance(own, Exception) or repr(errors[self.rank]) == repr(error)):
-            return own
-        if not isinstance(error, CollectiveError) and own is None:
-            error.add_note(f"(raised by rank {rank} in {self.call})")
-        return error
 
-    def _receive(self, payload: bytes, headers: Array) -> list[Any]:
-        """The second half of an exchange: every rank's value."""
-        lengths, values = headers[:, 2], [None] * self.size
-        if lengths.any():
-            mine, joined = np.frombuffer(payload, np.uint8), np.empty(lengths.sum(), np.uint8)
-            poll(self._link.allgather(mine, joined, lengths.tolist()), lambda _: self.on_wait())
-            parts = np.split(joined, lengths.cumsum()[:-1])
-            values = [pickle.loads(part.data) if len(part) else None for part in parts]
-        self.exchanges += 1
-        self._interrupted = False
-        return values
+def complete(steps: Generator[None, None, _T], meanwhile: Callable[[float], bool | None] = lambda _: None) -> _T:
+    """`poll` a generator that yields while it waits, and give what it returns."""
+    results: list[_T] = []
+
+    def done() -> bool:
+        try:
+            next(steps)
+        except StopIteration as end:
+            results.append(end.value)
+        return bool(results)
+
+    poll(done, meanwhile)
+    return results[0]
+
+
+def _joined_runs(runs: list[tuple[_T, int]], more: list[tuple[_T, int]]) -> list[tuple[_T, int]]:
+    """Each run is a value, and the number of ranks in a row that have it."""
+    if runs[-1][0] != more[0][0]:
+        return runs + more
+    return [*runs[:-1], (more[0][0], runs[-1][1] + more[0][1]), *more[1:]]
 
 
 def _mismatch(calls: list[str]) -> str:

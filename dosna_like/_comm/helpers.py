@@ -75,7 +75,7 @@ class MpiTimer:
         self.time = time.perf_counter() - self._start
         if error is None:  # Otherwise the other ranks may never come.
             with self._group.collective(f"the end of MpiTimer({self.label!r})"):
-                self.time = max(self._group.share(self.time))
+                self.time = self._group.fold(self.time, max)
 
     def __repr__(self) -> str:
         return f"<MpiTimer {self.label!r}: {self.time:.3f} s>"

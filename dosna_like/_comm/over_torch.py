@@ -16,9 +16,9 @@ import sys
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -28,8 +28,6 @@ from dosna_like._comm.wire import ranks_text
 from dosna_like.base import launcher
 from dosna_like.base.errors import CollectiveError
 from dosna_like.base.grid import Array
-
-_T = TypeVar("_T")
 
 _FOREVER = timedelta(days=365)  # A slow rank is reported, and the wait goes on.
 _INVITATION = "dosna_like/invitation"
@@ -87,16 +85,13 @@ class TorchTransport:
             self._gloo = distributed.ProcessGroupGloo(self._store, self.rank, self.size, store.timeout)
         _connected.add(self)
 
-    def allgather(self, mine: Array, joined: Array, lengths: list[int] | None = None) -> Done:
-        """Gloo gathers only equal lengths, so this is a sum in which each rank is zero outside its part."""
-        start = sum(lengths[: self.rank]) if lengths else self.rank * len(mine)
-        joined[:] = 0
-        joined[start : start + len(mine)] = mine
+    def meet(self) -> Done:
+        """Gloo cannot say whether a message has come, so the ranks wait here, and then block only briefly."""
         options = pytorch.distributed().AllreduceOptions()
         options.timeout = _FOREVER
         _busy.add(self)
         with self._guarded():
-            self._work = self._open().allreduce([_tensor(joined)], options)
+            self._work = self._open().allreduce([_tensor(np.zeros(1, np.uint8))], options)
         return self._finished
 
     def _finished(self) -> bool:
@@ -107,38 +102,26 @@ class TorchTransport:
         _busy.discard(self)
         return True
 
-    def gather(self, payload: bytes) -> list[bytes]:
-        if self.rank == 0:
-            return [payload, *map(self._receive, range(1, self.size))]
-        self._send(payload, 0)
-        return []
-
-    def fold(self, value: _T, combine: Callable[[_T, _T], _T]) -> _T:
-        """Values go up a binomial tree, as they do in mpi4py, and the result comes down it."""
-        parent, children, step = self.rank & (self.rank - 1), [], 1
-        while not self.rank & step and self.rank + step < self.size:
-            children.append(self.rank + step)
-            value = combine(value, pickle.loads(self._receive(self.rank + step)))
-            step *= 2
-        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        if self.rank != 0:
-            self._send(payload, parent)
-            payload = self._receive(parent)
-        for child in reversed(children):
-            self._send(payload, child)
-        result: _T = pickle.loads(payload)
-        return result
-
-    def _send(self, payload: bytes, rank: int) -> None:
+    def send(self, payload: bytes, rank: int) -> Done:
+        arrays = np.array([len(payload)], np.int64), np.frombuffer(bytearray(payload), np.uint8)
         with self._guarded():
-            for array in (np.array([len(payload)], np.int64), np.frombuffer(bytearray(payload), np.uint8)):
-                self._open().send([_tensor(array)], rank, 0).wait(_FOREVER)
+            works = [self._open().send([_tensor(array)], rank, 0) for array in arrays if len(array)]
 
-    def _receive(self, rank: int) -> bytes:
+        def sent() -> bool:
+            with self._guarded():
+                while works:
+                    works.pop(0).wait(_FOREVER)
+            return True
+
+        return sent
+
+    def receive(self, rank: int) -> Generator[None, None, bytes]:
         def filled(array: Array) -> Array:
-            self._open().recv([_tensor(array)], rank, 0).wait(_FOREVER)
+            if len(array):
+                self._open().recv([_tensor(array)], rank, 0).wait(_FOREVER)
             return array
 
+        yield from ()
         with self._guarded():
             return filled(np.empty(filled(np.empty(1, np.int64))[0], np.uint8)).tobytes()
 

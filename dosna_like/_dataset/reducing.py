@@ -220,8 +220,9 @@ class ReducibleArray(ReadableArray):
         """Fold the results of `func(block, *input_blocks)` in block order, and return the total. Collective.
 
         Args:
-            func: It may run on several threads at once. Its results go to rank 0, so keep them small.
-            combine: It gets the total so far and the next result, and returns the new total.
+            func: It may run on several threads at once. Its results must pickle.
+            combine: It gets the total so far and the next result, and returns the new total. That passes
+                from rank to rank, so keep it small.
             blocks, inputs, with_region: As in `map`.
 
         Example:

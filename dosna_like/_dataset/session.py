@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import uuid
 import weakref
@@ -12,7 +13,8 @@ from typing import Any
 from dosna_like._comm import ALONE, Group, group_of, launch
 from dosna_like._comm.choice import check_can_divide, current_group, follows_workers
 from dosna_like._dataset.arguments import is_name
-from dosna_like._dataset.slots import Slot, agree_on_lengths
+from dosna_like._dataset.slots import Slot, agree_on_lengths, slots_in
+from dosna_like._execute.identity import identity_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch, free_unused
 from dosna_like._graph.chunked import shared_cache
@@ -21,7 +23,7 @@ from dosna_like._graph.origins import register
 from dosna_like.base import host
 from dosna_like.base.errors import CollectiveError, DatasetNotFoundError, ReadOnlyError, suggestion
 from dosna_like.formats.folder_store import FolderStore
-from dosna_like.storage import Store, Volume
+from dosna_like.storage import Source, Store, Volume
 
 
 class Context:
@@ -71,16 +73,32 @@ class Context:
         try:  # Meanwhile, the user's limit on memory holds.
             if limit := host.memory_setting():
                 shared_cache.capacity = min(capacity, limit // 8)
-            with group.collective(call, *arguments, *(["memory="] if limit else [])):
+            sources, identity = _inputs(arguments) if scratch and group.size > 1 else ([], None)
+            given, own = [*arguments, *(["memory="] if limit else [])], (identity, self.progress, os.isatty(2))
+            with group.collective(call, *given, value=own, combine=_agreed) as (same, progress, terminal):
                 self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
                 free_unused(group)
-                job = Job(call, group, self.threads, self.progress)
+                known = set(sources if same else ())
+                job = Job(call, group, self.threads, progress, terminal=terminal, same=known)
                 working = job.with_scratch(scratch) if scratch else contextlib.nullcontext(job)
                 with noting_losses(), working as job:
                     yield job
         finally:
             shared_cache.capacity = capacity
             host.allowed.reset(token)
+
+
+def _inputs(arguments: object) -> tuple[list[Source], str | None]:
+    """The arrays among a call's arguments that cannot change meanwhile, and their `identity_of`."""
+    with contextlib.suppress(Exception):  # The call meets it again, where it can tell the other ranks.
+        sources = [slot.get() for slot in slots_in(arguments) if not slot.grows]
+        return sources, identity_of(sources)
+    return [], None
+
+
+def _agreed(lower: tuple[Any, ...], higher: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The identity of the inputs, if the ranks have it in common; and the lower rank's settings."""
+    return lower[0] if lower[0] == higher[0] else None, *lower[1:]
 
 
 def alone() -> Context:

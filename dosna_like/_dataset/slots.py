@@ -167,16 +167,18 @@ def _is_replaced(source: Source) -> bool:
 
 def agree_on_lengths(group: Group, call: str, arguments: object) -> None:
     """Collective if any dataset among a call's arguments grows. All ranks then see its present length."""
-    if slots := list(dict.fromkeys(_growing_slots(arguments))):
+    roots = (root for slot in slots_in(arguments) if slot.grows for root in slot.roots() if root.grows)
+    if slots := list(dict.fromkeys(roots)):
         with group.collective(call, len(slots)):
             lengths = group.first(lambda: [slot.get().current_length() for slot in slots])
             for slot, length in zip(slots, lengths, strict=True):
                 slot.show_length(length)
 
 
-def _growing_slots(value: object) -> Iterator[Slot]:
+def slots_in(value: object) -> Iterator[Slot]:
+    """Those of the arrays among a call's arguments."""
     if isinstance(value, tuple | list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _growing_slots(each)
-    elif isinstance(slot := getattr(value, "_slot", None), Slot) and slot.grows:
-        yield from (root for root in slot.roots() if root.grows)
+            yield from slots_in(each)
+    elif isinstance(slot := getattr(value, "_slot", None), Slot):
+        yield slot

@@ -1,19 +1,25 @@
 """`ds.writer()`: writes from all ranks, in any order, that show all at once."""
 
+import itertools
 import os
 import tempfile
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dosna_like._comm.routing import all_to_all, running_total
 from dosna_like._execute.job import Job
+from dosna_like._execute.lookup import Lookup
 from dosna_like._graph.conversions import converted_with_warning
-from dosna_like._graph.patched import Patched, Write
+from dosna_like._graph.halo import read_block
+from dosna_like._graph.patched import Write, apply_records
+from dosna_like._graph.piecewise import TileByTile
 from dosna_like._indexing.write import arranged
 from dosna_like._plan.blocks import multiple_of
-from dosna_like.base.grid import MIB, Tiling
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, portion
 from dosna_like.storage import Layout, Source
 
 _HELD = 32 * MIB  # Of writes, before they are sorted by block and leave memory.
@@ -81,14 +87,40 @@ class DatasetWriter:
             raise ValueError("the dataset's shape or type has changed inside its writer's with block")
         with self._lock:
             self._spill()
-            sizes = job.group.share(-(-self._spool.tell() // _PIECE) * _PIECE)
-            first = sum(sizes[: job.group.rank])
-            log = Layout((sum(sizes) or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
+            first, total = running_total(job.group, size := -(-self._spool.tell() // _PIECE) * _PIECE)
+            log = Layout((total or _PIECE,), np.dtype(np.uint8), (_PIECE,), np.uint8(0))
             draft = job.scratch.draft(job.group, log)
             self._spool.seek(0)
-            for start in range(first, first + sizes[job.group.rank], _PIECE):
+            for start in range(first, first + size, _PIECE):
                 piece = self._spool.read(_PIECE).ljust(_PIECE, b"\0")
                 draft.write((slice(start, start + _PIECE),), np.frombuffer(piece, np.uint8))
             self._spool.close()
-        runs = np.concatenate(job.group.share(np.add(np.concatenate(self._runs), (0, first, first))))
-        return Patched(source, draft.finish(), runs, self._blocks.tile)
+        runs = _by_block(job, np.add(np.concatenate(self._runs), (0, first, first)), self._blocks, new.shape)
+        return _Patched(source, job.scratch.finished(draft), runs, self._blocks.tile)
+
+
+def _by_block(job: Job, runs: Array, blocks: Tiling, shape: Shape) -> Lookup:
+    """Collective. For each block of the present shape, the start and the stop of its runs, in rank order."""
+    group, count = job.group, len(Tiling(shape, blocks.tile))
+
+    def split(rows: Array, firsts: Sequence[int]) -> list[Array]:
+        rows = rows[rows[:, 0].argsort(kind="stable")]
+        return [rows[a:b] for a, b in itertools.pairwise([*rows[:, 0].searchsorted(firsts), len(rows)])]
+
+    parts = split(runs, [portion(count, rank, group.size).start for rank in range(group.size)])
+    arrived = all_to_all(group, {rank: part for rank, part in enumerate(parts) if len(part)})
+    own = split(np.concatenate([runs[:0], *arrived.values()]), portion(count, group.rank, group.size))
+    return Lookup(job, count, [rows[:, 1:] for rows in own], 2)
+
+
+class _Patched(TileByTile):
+    """A source with the records of a log applied to it. `runs` says where those of each block lie."""
+
+    def __init__(self, source: Source, log: Source, runs: Lookup, blocks: Shape) -> None:
+        super().__init__([source, log], source.layout, blocks, blocks)
+        self._runs, self.cell_bytes = runs, 2 * source.layout.dtype.itemsize
+
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        inputs[0].read_into(tile, out)
+        for start, stop in self._runs[int(self.tiles.numbers(tile)[0])].tolist():
+            apply_records(out, read_block(inputs[1], (slice(start, stop),)))

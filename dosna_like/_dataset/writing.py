@@ -95,16 +95,22 @@ class Result(NamedTuple):
         check_options(self.verb, options)
         place = session.writable_store()
         arguments.check_name(name, "dataset")
-        exists = job.group.first(lambda: place.contains(pool._name, name))
-        if exists and not options.get("overwrite"):
-            raise taken(pool._name, name)
+
+        def look() -> bool:
+            if (found := place.contains(pool._name, name)) and not options.get("overwrite"):
+                raise taken(pool._name, name)
+            return found
+
+        exists = job.group.later(None, finish=lambda _: look())  # It travels before any block is computed.
         own = self.replaces.get() if self.replaces else None
         check = _unchanged(job, own) if self.replaces else None
         source = self.make(job)
-        if exists and not check:  # A result that replaces one of its own inputs needs the same care.
+        if options.get("overwrite") and not check:  # A result that replaces an input needs the same care.
             key = session.name_for(pool._name, name)
             own = next((each for each in graph(source) if name_of(each) == key), None)
-            check = _unchanged(job, own) if job.group.share(own is not None)[0] else None
+        reads_itself = job.group.later(own is not None)
+        if job.group.size > 1:
+            job.measure_resources()
         shape = source.layout.shape
         growing = own is not None and own.layout.growing and bool(shape) and all(shape[1:])
         if "maxshape" in options:
@@ -113,6 +119,8 @@ class Result(NamedTuple):
             kind = type(place).__name__
             raise NotImplementedError(f"{kind} cannot grow a dataset here; leave out maxshape=")
         source, attrs = self._described(job, source, growing)
+        if exists() and not check and reads_itself():
+            check = _unchanged(job, own)
         target = _target(place, pool._name, name, options, source.layout, growing)
         return source, target._replace(attrs=attrs, check=check)
 

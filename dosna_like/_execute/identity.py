@@ -28,10 +28,17 @@ _compared: weakref.WeakKeyDictionary[Source, tuple[Group, list[int]]] = weakref.
 """The ranks that found a source to be the same, and the checksums of its tiles."""
 
 
+def identity_of(sources: Sequence[Source]) -> str | None:
+    """Text that ranks share only if they have the same arrays; or None if only their values can tell."""
+    origins = [[(_form(each), origin_of(each)) for each in operands(source)] for source in sources]
+    known = all(origin for own in origins for _, origin in own)
+    return digest((list(map(_form, sources)), origins)) if known else None
+
+
 def check_same(job: Job, what: str, inputs: Mapping[str, Source], remedy: str) -> None:
     """Collective. Each rank reads only its share, so differing arrays would be silently mixed."""
     group = job.group
-    if group.size == 1:
+    if group.size == 1 or job.same >= set(inputs.values()):
         return
 
     def compare(label: str, seen: Sequence[object]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from dosna_like._comm import Group
@@ -30,16 +30,47 @@ class Job:
     only_rank: int | None = None
     """The rank that does all the work, because it alone holds the input."""
     scratch: Scratch = field(default_factory=Scratch)
+    terminal: bool = False
+    """Whether rank 0 writes its errors to one. `progress` is rank 0's too."""
+    same: Set[Source] = frozenset()
+    """Sources that the ranks have found to be the same."""
+    independent: bool = False
+    """True if `deal` is not collective: each rank does all of the tasks that it names."""
+    _measured: list[Callable[[], tuple[int, ...]]] = field(default_factory=list)
 
     @contextlib.contextmanager
     def with_scratch(self, scratch: Scratch) -> Iterator["Job"]:
         """Collective. This job with a place for scratch, which is emptied at the end."""
-        with contextlib.closing(scratch), self.group.together():
+        with contextlib.closing(scratch), self.group.together(wait=False):
             yield dataclasses.replace(self, scratch=scratch)
+            if scratch.used:
+                self.group.barrier()
 
     def report_losses(self) -> None:
         """Collective."""
-        warn_of_losses(self.call, self.group.share)
+        with self.reporting_losses():
+            pass
+
+    @contextlib.contextmanager
+    def reporting_losses(self) -> Iterator[None]:
+        """Collective. Those so far travel with the block's first exchange, and the warning follows it."""
+        asked = []
+
+        def ask(own: dict[str, str]) -> list[dict[str, str]]:
+            asked.append(self.group.later(dict(own), lambda lower, higher: higher | lower))
+            return []
+
+        warn_of_losses(self.call, ask)
+        yield
+        if lost := asked[0]():
+            with self.group.together():  # Some ranks may take warnings for errors.
+                warn_of_losses(self.call, lambda _: [lost])
+
+    def measure_resources(self) -> None:
+        """Collective. What the ranks have travels with the next exchange, and serves the next plan."""
+        memory = host.planning_memory()
+        mine: tuple[int, ...] = self.threads, memory, host.pooled_memory(memory, self.group.size)
+        self._measured[:] = [self.group.later(mine, lambda a, b: tuple(map(min, a, b)))]
 
     def resources(self, sources: Sequence[Source] | None = None) -> Resources:
         """Collective. The ranks are spared the question if these graphs are too small for it to matter."""
@@ -47,9 +78,9 @@ class Job:
         nominal = Resources(group.size, 1, 1024 * MIB, 0)
         if sources is not None and not host.memory_setting() and all(is_small(x, nominal) for x in sources):
             return nominal
-        memory = host.planning_memory()
-        mine = self.threads, memory, host.pooled_memory(memory, group.size)
-        threads, memory, pooled = map(min, zip(*group.share(mine), strict=True))
+        if not self._measured:
+            self.measure_resources()
+        threads, memory, pooled = self._measured.pop()()
         held = held_in_memory[group]
         return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
 
@@ -82,33 +113,34 @@ class Job:
         `least` at a time.
         """
         group, count = self.group, len(numbers)
+
+        def queue(mine: range, progress: Progress) -> Queue:
+            return Queue(mine, lambda place: task(numbers[place]), threads, progress, least)
+
+        if self.independent:
+            with self.naming_blocks():
+                return queue(range(count), Progress(group, self.call, count, None)).work()
         if self.only_rank is None:
             mine = portion(count, group.rank, group.size)
         else:
             mine = range(count if group.rank == self.only_rank else 0)
         with self.tracked(count) as progress:
-            queue = Queue(mine, lambda place: task(numbers[place]), threads, progress, least)
             if self.only_rank is None and 1 < group.size < count:
-                queue.work_with_others(count)
+                queue(mine, progress).work_with_others(count)
             else:
-                queue.work()
+                queue(mine, progress).work()
+                group.barrier()
 
     @contextlib.contextmanager
     def tracked(self, total: int) -> Iterator[Progress]:
-        """Collective. A failure on one rank makes the others stop early, and is raised on all."""
+        """Collective, for a block that ends with an exchange. A failure stops all ranks early."""
         group = self.group
+        group.catch_up()
         host.recycle_buffers()
-        display = group.first(lambda: display_for(self.progress, total, group.size))
-        progress = Progress(group, self.call, total, display)
+        progress = Progress(group, self.call, total, display_for(self.progress, self.terminal, total, group.size))
         with contextlib.closing(progress), group.waiting(progress.report):
-            with group.together():
-                try:
-                    with self.naming_blocks():
-                        yield progress
-                except BaseException:
-                    progress.stop_others()
-                    raise
-                progress.report(now=True)
+            with group.together(wait=False), self.naming_blocks():
+                yield progress
             progress.complete()
 
     @contextlib.contextmanager

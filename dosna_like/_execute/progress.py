@@ -1,6 +1,5 @@
 """Counting the tasks that all ranks have done, to show the progress, and telling them to stop early."""
 
-import os
 import threading
 import time
 from datetime import timedelta
@@ -15,17 +14,17 @@ _REPORT_EVERY, _LINE_EVERY = 0.25, 30.0  # Seconds.
 Display: TypeAlias = Literal["bar", "delayed bar", "lines"] | None
 
 
-def display_for(progress: bool | None, total: int, ranks: int) -> Display:
-    """What `progress=` means on rank 0."""
+def display_for(progress: bool | None, terminal: bool, total: int, ranks: int) -> Display:
+    """What `progress=` means. It and `terminal` are those of rank 0."""
     if progress is not None:
         return "bar" if progress else None
-    if total > 1 and os.isatty(2):
+    if total > 1 and terminal:
         return "delayed bar"
     return "lines" if ranks > 1 or launcher.is_first_process() else None
 
 
 class Progress:
-    """Only `advance` may be called from other threads."""
+    """Each rank tells its parent the count of its subtree. Only `advance` may be called from other threads."""
 
     def __init__(self, group: Group, call: str, total: int, display: Display) -> None:
         self.done, self.stopped = 0, False
@@ -33,8 +32,8 @@ class Progress:
         self._counts: dict[int, int] = {}
         self._reported, self._due, self.since = 0, time.monotonic() + _REPORT_EVERY, group.exchanges
         # Most calls end long before their first line, and then send no counts.
-        self._shown, self._pause = bool(display), _LINE_EVERY / 10 if display == "lines" else 0
-        self._post_due = time.monotonic() + self._pause
+        self._shown, self._pause = bool(display), _LINE_EVERY / 10 if display == "lines" else _REPORT_EVERY
+        self._report_due = time.monotonic() + self._pause
         self._bar: Any = None
         if display and group.rank == 0:
             self._bar = _Lines(call, total) if display == "lines" else _bar(call, total, display == "bar")
@@ -45,25 +44,26 @@ class Progress:
 
     def keep_going(self) -> bool:
         if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _REPORT_EVERY
             self.stopped = self.stopped or bool(self.group.notes(STOP, self.since))
             self.report()
         return not self.stopped
 
-    def report(self, now: bool = False) -> None:
-        if not now and time.monotonic() < self._due:
+    def report(self) -> None:
+        if not self._shown or time.monotonic() < self._report_due:
             return
-        self._due = time.monotonic() + _REPORT_EVERY
-        if self._bar is not None:
-            self._counts.update(self.group.notes(PROGRESS, self.since))
-            self._bar.update(self.done + sum(self._counts.values()) - self._bar.n)
-        elif self._shown and self.done != self._reported and time.monotonic() >= self._post_due:
-            self._reported, self._post_due = self.done, time.monotonic() + self._pause
-            self.group.post(0, PROGRESS, self.done)
+        self._report_due = time.monotonic() + self._pause
+        self._counts.update(self.group.notes(PROGRESS, self.since))
+        done = self.done + sum(self._counts.values())
+        if self.group.parent is None:
+            self._bar.update(done - self._bar.n)
+        elif done != self._reported:
+            self._reported = done
+            self.group.post(self.group.parent, PROGRESS, done)
 
     def stop_others(self) -> None:
-        if not self.stopped and not self.group.notes(STOP, self.since):
-            for rank in set(range(self.group.size)) - {self.group.rank}:
-                self.group.post(rank, STOP)
+        if not self.stopped:
+            self.group.stop_others()
         self.stopped = True
 
     def complete(self) -> None:

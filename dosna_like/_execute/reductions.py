@@ -1,12 +1,15 @@
 """Folding the blocks of an array. A result depends on neither the ranks nor the order in which they come."""
 
 import contextlib
+import functools
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from dosna_like._comm.routing import in_turn
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import Collector, Sink
@@ -22,6 +25,7 @@ from dosna_like.storage import Source
 
 _T = TypeVar("_T")
 _Merge = Callable[[_T, _T], _T]
+_HELD_RESULTS = 4 * MIB  # Pickled, of a user's function on one rank.
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 _BINS = 1 << 18  # Per pass of a search for percentiles, over all wanted values.
 _FEW = 1 << 18  # So many candidates for percentiles are simply collected and sorted.
@@ -72,10 +76,10 @@ def fold_along(
     source, sink = runner.joined([(each.source, own) for each, own in zip(foldings, sinks, strict=True)])
     # The blocks of one result follow each other, so that a rank merges most of them as they come.
     runner.run(job, runner.last_stage(job, source, blocks), sink, tiling.in_order(sinks[0].order))
-    with np.errstate(all="ignore"):
-        trees = [job.group.fold(each.tree.nodes, each.tree.combine) for each in sinks]
-    if any(computes(each.source) for each in foldings):
-        job.report_losses()
+    may_convert = any(computes(each.source) for each in foldings)
+    with job.reporting_losses() if may_convert else contextlib.nullcontext(), np.errstate(all="ignore"):
+        asked = [job.group.later(each.tree.nodes, each.tree.combine) for each in sinks]
+        trees = [result() for result in asked]
     results = Tiling(collapsed(shape, axes), collapsed(blocks, axes))
     return [[(results[key[0]], value) for key, value in nodes.items()] for nodes in trees]
 
@@ -157,7 +161,10 @@ def user_fold(
     blocking: Blocking,
     with_region: bool,
 ) -> Any:
-    """Collective. A strict left fold, so `combine` need not be associative. Rank 0 folds, in rounds."""
+    """Collective. A strict left fold, so `combine` need not be associative.
+
+    In each round every rank computes a run of blocks, and then the total passes from rank to rank.
+    """
     group, tiling = job.group, Tiling(blocking.shape, blocking.blocks)
     if not len(tiling):
         raise ValueError(f"{job.call} has no block to start from: the shape is {tiling.shape}")
@@ -171,21 +178,30 @@ def user_fold(
         blocks = blocking.read(stand_ins(graph, region), region)
         return called(func, region, *blocks, **({"region": region} if with_region else {}))
 
+    def folded(results: list[tuple[int, Any]], total: Any) -> Any:
+        with job.naming_blocks():
+            for number, result in results:
+                total = called(combine, tiling[number], total, result) if number else result
+        return total
+
     work, threads = runner.fetching_ahead(visit, graph, tiling, threads)
-    per_round = 8 * sum(group.share(threads))
+    each, start = 8 * group.fold(threads, min), 0
     total: Any = None
     with job.tracked(len(tiling)) as progress:
-        for start in range(0, len(tiling), per_round):
-            count = min(per_round, len(tiling) - start)
-            mine = [tiling[start + number] for number in portion(count, group.rank, group.size)]
-            with contextlib.closing(in_order(work, mine, threads)) as results:
-                everyone = group.gather(list(results))
-            for number, result in enumerate((each for part in everyone for each in part), start):
-                total = called(combine, tiling[number], total, result) if number else result
-                progress.advance()
-            progress.report()
-    job.report_losses()
-    return group.first(lambda: total)
+        while numbers := range(start, min(start + each * group.size, len(tiling))):
+            share = portion(len(numbers), group.rank, group.size)
+            mine, results = numbers[share.start : share.stop], []
+            with contextlib.closing(in_order(lambda number: work(tiling[number]), mine, threads)) as found:
+                for number, result in zip(mine, found, strict=True):
+                    results.append((number, result))
+                    progress.advance()
+                    progress.report()
+            if group.size > 1:  # A large total should travel seldom, so rounds grow while results are small.
+                nbytes = group.fold(len(pickle.dumps(results, pickle.HIGHEST_PROTOCOL)), max)
+                each *= max(1, min(8, _HELD_RESULTS // nbytes))
+            total, start = in_turn(group, total, functools.partial(folded, results)), numbers.stop
+    with job.reporting_losses():
+        return group.fold(total, lambda _, last: last)
 
 
 def percentiles(job: Job, node: Percentiles) -> Array:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dosna_like._comm import Group
+from dosna_like._comm import ALONE, Group
 from dosna_like._execute.target import store_type
 from dosna_like._graph.origins import register
 from dosna_like._plan.resources import Resources
@@ -42,6 +42,12 @@ def _holding(group: Group, nbytes: int) -> Iterator[None]:
         held_in_memory[group] -= nbytes
 
 
+def settle(group: Group, draft: Draft) -> None:
+    """Collective. After a draft has been begun, finished or published."""
+    if draft.needs_barriers:
+        group.barrier()
+
+
 def memory_store(group: Group) -> Store | None:
     """Collective. It has one pool, `_POOL`. None where the ranks cannot reach each other's memory."""
     store = None
@@ -62,6 +68,9 @@ class Scratch:
         self._cleanup = contextlib.ExitStack()
         self._space: Workspace | None = None
         self._memory: Store | None = None
+        self._group = ALONE
+        self.used = False
+        """Whether closing it may need the other ranks."""
         self._owners: dict[Draft | Source, contextlib.ExitStack] = {}
         self.ready: dict[tuple[Source, Shape, Shape | None], Stage] = {}
         """For each graph that has been planned in some blocks, its last stage, which reads from here."""
@@ -72,6 +81,7 @@ class Scratch:
 
     def has_memory(self, group: Group) -> bool:
         """Collective."""
+        self.used = True
         if self._memory is None and (store := memory_store(group)):
             self._memory = store
             self._cleanup.callback(store.close, True)
@@ -79,6 +89,7 @@ class Scratch:
 
     def has_room(self, group: Group, nbytes: int) -> bool:
         """Collective. False if there is no store, and no folder with room that all ranks see."""
+        self.used = True
         if self._store is not None:
             return True
 
@@ -119,11 +130,14 @@ class Scratch:
         owner = self._owners[draft] = self._cleanup.enter_context(contextlib.ExitStack())
         owner.callback(draft.discard)
         owner.enter_context(_holding(group, layout.nbytes * in_memory))
+        self._group = group
+        settle(group, draft)
         return draft
 
     def finished(self, draft: Draft) -> Source:
         """Collective. The draft's values, which `free` can drop before the call ends."""
         source = draft.finish()
+        settle(self._group, draft)
         self._owners[source] = self._owners.pop(draft)
         return source
 
@@ -160,7 +174,7 @@ def kept(
             stack.callback(atexit.unregister, scratch.abandon)
         volume = altered(volume)  # The store has its own reference.
         register(volume, f"persisted/{name}")
-        group.share(None)
+        group.barrier()
         _kept.setdefault(group, []).append((weakref.ref(volume), stack.pop_all().close))
     return volume
 
@@ -168,7 +182,7 @@ def kept(
 def free_unused(group: Group) -> None:
     """Collective, if anything is kept."""
     if results := _kept.get(group):
-        used = np.any(group.share([volume() is not None for volume, _ in results]), axis=0)
+        used = group.fold(np.array([volume() is not None for volume, _ in results]), np.logical_or)
         _kept[group] = list(itertools.compress(results, used))
         for _, free in itertools.compress(results, ~used):
             free()

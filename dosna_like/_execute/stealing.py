@@ -1,20 +1,30 @@
 """A rank's tasks, of which ranks that have run out may take some.
 
 A rank with nothing to do asks a few others, at distances 1, 2, 4 and so on. A request stands until that
-rank can spare half of what it has left. No rank ever waits for an answer: it waits in an exchange of the
-numbers of finished tasks, and works on what it has stolen meanwhile. The work ends when those numbers add up.
+rank can spare half of what it has left, and nobody waits for an answer. A rank tells the first owner of
+stolen tasks when it has done them. The work ends with an exchange in which the owners' counts add up, and
+ranks that wait in it go on stealing.
 """
 
+import bisect
+import operator
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from dosna_like._comm.group import REQUEST, TASKS
+from dosna_like._comm.group import FINISHED, REQUEST, TASKS, poll
 from dosna_like._execute.progress import Progress
+from dosna_like.base.grid import portion
 from dosna_like.base.threads import for_each
 
+_LONGEST_WAIT = 5.0  # Seconds that an owner waits outside an exchange, where it would not notice a lost rank.
 _WORTH_STEALING = 0.005  # Seconds of work. Less is done sooner than it is handed over.
+
+
+def owner_of(number: int, count: int, size: int) -> int:
+    """The rank whose `portion` of so many things has this one."""
+    return bisect.bisect_right(range(size), number, key=lambda rank: portion(count, rank, size).stop)
 
 
 class Queue:
@@ -25,6 +35,9 @@ class Queue:
     ) -> None:
         self._group, self._task, self._threads, self._progress = progress.group, task, threads, progress
         self._left, self._lock, self._least = deque([mine]), threading.Lock(), least
+        self._mine, self._total = mine, 0
+        self._finished: Counter[int] = Counter()
+        """By owner, the tasks that are known to be done, but for those that their owner has been told of."""
         self._hungry: list[int] = []
         self._asked: set[int] = set()
         self._failure: BaseException | None = None
@@ -54,6 +67,10 @@ class Queue:
             self._task(number)
             self._pace = time.monotonic() - started
             self._progress.advance()
+            group = self._group
+            owner = group.rank if number in self._mine else owner_of(number, self._total, group.size)
+            with self._lock:
+                self._finished[owner] += 1
 
         def keep_going() -> bool:
             between()
@@ -62,16 +79,28 @@ class Queue:
         for_each(step, self, self._threads, keep_going)
 
     def work_with_others(self, total: int) -> None:
-        """Collective. A failure is raised on its own rank, once all have stopped."""
+        """Collective. A rank that fails raises at once, and leaves it to the caller to tell the others."""
+        group, self._total = self._group, total
         self._work_and_ask()
-        with self._group.waiting(self._take_stolen):
-            while True:
-                states = self._group.share((self._progress.done, self._failure is not None))
-                if any(failed for _, failed in states) or sum(done for done, _ in states) == total:
+        with group.waiting(self._take_stolen):
+            while not self._failure:
+                if group.fold(self._await_thieves(), operator.add) == total:
                     break
-                self._take_stolen()
         if self._failure:
             raise self._failure
+
+    def _await_thieves(self) -> int:
+        """How many of this rank's own tasks are done. The wait spares a second exchange."""
+        group, deadline = self._group, time.monotonic() + _LONGEST_WAIT
+
+        def over() -> bool:
+            self._finished[group.rank] += sum(count for _, count in group.notes(FINISHED, self._progress.since))
+            complete = self._finished[group.rank] == len(self._mine)
+            return complete or not self._progress.keep_going() or time.monotonic() > deadline
+
+        self._take_stolen()
+        poll(over, lambda _: self._take_stolen())
+        return self._finished[group.rank]
 
     def _work_and_ask(self) -> None:
         group = self._group
@@ -80,6 +109,8 @@ class Queue:
         except BaseException as error:  # Raising it within an exchange would leave this rank out of step.
             self._failure = error
             self._progress.stop_others()
+        for owner in self._finished.keys() - {group.rank}:
+            group.post(owner, FINISHED, self._finished.pop(owner))
         if not self._progress.stopped:
             others = {(group.rank - (1 << k)) % group.size for k in range((group.size - 1).bit_length())}
             for rank in others - self._asked:
@@ -88,17 +119,17 @@ class Queue:
 
     def _take_stolen(self) -> bool:
         """Returns whether there was work."""
-        stolen = self._group.notes(TASKS, self._progress.since) if self._progress.keep_going() else {}
+        stolen = self._group.notes(TASKS, self._progress.since) if self._progress.keep_going() else []
         if stolen:
-            self._asked -= stolen.keys()
-            self._left += stolen.values()
+            self._asked -= {rank for rank, _ in stolen}
+            self._left += (tasks for _, tasks in stolen)
             self._work_and_ask()
         return bool(stolen)
 
     def _give(self) -> None:
         if (now := time.monotonic()) < self._next_look:
             return
-        self._hungry += self._group.notes(REQUEST, self._progress.since)
+        self._hungry += (rank for rank, _ in self._group.notes(REQUEST, self._progress.since))
         while self._hungry and len(self) * self._pace > _WORTH_STEALING * self._threads:
             with self._lock:
                 if not self._left or not (last := self._left[-1]) or len(last) < 2 * self._least - 1:

@@ -16,6 +16,7 @@ from dosna_like._execute.identity import state_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved
 from dosna_like._execute.runner import Collector, DraftSink, Sink
+from dosna_like._execute.scratch import settle
 from dosna_like._execute.target import Target
 from dosna_like._graph.blockwise import Blockwise, check_one_type
 from dosna_like._graph.derived import Together, operands, outline
@@ -34,9 +35,9 @@ def store(job: Job, source: Source, target: Target) -> Volume:
     if not _is_open(source):
         layout = target.layout(like, like.dtype)  # It raises now what would otherwise come after some work.
         source = Filled(layout) if isinstance(source, Filled) else source
-    with contextlib.closing(_Drafts(target)) as drafts, job.group.together():
+    with contextlib.closing(_Drafts(job, target)) as drafts, job.group.together(wait=False):
         plan = _plan(job, source, blocks_for(source, target.chunks), target) if target.resume else None
-        draft = drafts.resumed(job.call, plan) if plan else None
+        draft = drafts.resumed(plan) if plan else None
         (source,) = resolved(job, [source])
         how = functools.partial(stages_to_store, source, target.chunks, target.store.whole_chunks, bool(plan))
         stages = runner.planned(job, [source], how)
@@ -51,12 +52,14 @@ def store(job: Job, source: Source, target: Target) -> Volume:
                     return drafts.stage(layout, plan)
                 return job.scratch.draft(job.group, layout, in_memory=kept.place == "memory")
 
-            stages = [last.over({kept: _filled(job, stages, draft, stage_scratch).finish()})]
+            draft = _filled(job, stages, draft, stage_scratch)
+            stages = [last.over({kept: draft.finish()})]
+            settle(job.group, draft)
             draft, plan = None, None
         draft = _filled(job, stages, draft, lambda dtype: drafts.stage(target.layout(like, dtype), plan))
-        job.report_losses()
-        draft.finish()
-        return drafts.publish(job)
+        with job.reporting_losses():
+            draft.finish()
+        return drafts.publish()
 
 
 def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
@@ -66,7 +69,7 @@ def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[V
     keys = {number: key for key, numbers in passes.items() for number in numbers}
     sources = resolved(job, [source for source, _ in results], [keys[n] for n in range(len(results))])
     with contextlib.ExitStack() as stack, job.group.together():
-        owners = [stack.enter_context(contextlib.closing(_Drafts(target))) for _, target in results]
+        owners = [stack.enter_context(contextlib.closing(_Drafts(job, target))) for _, target in results]
         drafts = [owner.stage(layout, None) for owner, layout in zip(owners, layouts, strict=True)]
         for (_, unit), numbers in passes.items():
             _write_all(job, [(sources[n], DraftSink(drafts[n])) for n in numbers], unit)
@@ -113,7 +116,7 @@ def _publish_all(job: Job, owners: Sequence["_Drafts"]) -> list[Volume]:
     with contextlib.ExitStack() as undoing, job.group.together():
         for number in order:
             target = targets[number]
-            volumes[number] = owners[number].publish(job)
+            volumes[number] = owners[number].publish()
             if not taken[number]:
                 undoing.callback(target.store.delete, target.pool, target.name)
         undoing.pop_all()
@@ -123,8 +126,8 @@ def _publish_all(job: Job, owners: Sequence["_Drafts"]) -> list[Volume]:
 class _Drafts:
     """The drafts of one call. Closing discards them, but for one that a later call may resume."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, job: Job, target: Target) -> None:
+        self._job, self.target = job, target
         self._drafts: list[Draft] = []
         self._resumable: Draft | None = None
 
@@ -132,14 +135,16 @@ class _Drafts:
         target = self.target
         self._drafts.append(target.store.stage(target.pool, target.name, layout, target.attrs, plan))
         self._resumable = self._drafts[-1] if plan else self._resumable
+        settle(self._job.group, self._drafts[-1])
         return self._drafts[-1]
 
-    def resumed(self, call: str, plan: str) -> Draft | None:
+    def resumed(self, plan: str) -> Draft | None:
         if (found := self.target.store.resume(self.target.pool, self.target.name)) is None:
             return None
         self._resumable = found[0]
         self._drafts.append(found[0])
-        then, now = json.loads(found[1]), json.loads(plan)
+        settle(self._job.group, found[0])
+        call, then, now = self._job.call, json.loads(found[1]), json.loads(plan)
         changed = [key for key in now if then.get(key) != now[key]]
         if others := [key for key in changed if key != "function"]:
             raise ValueError(
@@ -154,13 +159,15 @@ class _Drafts:
             )
         return found[0]
 
-    def publish(self, job: Job) -> Volume:
+    def publish(self) -> Volume:
         """The latest draft."""
-        draft, check = self._drafts[-1], self.target.check
-        job.group.first(check or (lambda: None))
+        draft, check, group = self._drafts[-1], self.target.check, self._job.group
+        if check or draft.needs_barriers:
+            group.first(check or (lambda: None))
         volume = draft.publish_if(check) if check else draft.publish(self.target.overwrite)
         self._drafts.remove(draft)
-        job.group.share(None)  # Only now is it known that every rank has succeeded.
+        if self._drafts or draft.needs_barriers:  # The others go only once every rank has succeeded.
+            group.barrier()
         self._resumable = None
         return volume
 
@@ -184,36 +191,39 @@ def _filled(
         return draft or create(source.layout.dtype)
     stage = runner.up_to_last(job, stages)
     if draft is None and _is_open(source):
-        draft, count = _begun(job, stage, create)
-        numbers = numbers[count:]
+        draft, numbers = _begun(job, stage, create)
     draft = draft or create(source.layout.dtype)
     if not (isinstance(source, Filled) and draft.prefilled):
         runner.run(job, stage, _OneType(job.call, draft) if _is_open(source) else DraftSink(draft), numbers)
     return draft
 
 
-def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> tuple[Draft, int]:
-    """A draft of the type of the first results, which it holds, and their number.
+def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> tuple[Draft, Sequence[int]]:
+    """A draft of the type of the first results, which it holds; and the numbers of the other blocks.
 
-    They are written even if another block has failed, since a resumed run can use them.
+    Each thread gives one result. They are written even if another has failed, for a resumed run to use.
     """
-    first, failure = Collector(), None
-    workers = min(job.group.share(runner.threads_for(job, stage, first))) * job.group.size
-    count = min(workers, len(Tiling(stage.source.layout.shape, stage.blocks)))
+    group, first, failure = job.group, Collector(), None
+    numbers, own = range(len(Tiling(stage.source.layout.shape, stage.blocks))), runner.threads_for(job, stage, first)
     try:
-        runner.run(dataclasses.replace(job, progress=False), stage, first, range(count))
-    except Exception as error:  # All ranks have the same one.
+        alone = dataclasses.replace(job, independent=True)
+        runner.run(alone, stage, first, numbers[group.rank :: group.size][:own])
+    except Exception as error:
         failure = error
     first.parts.sort(key=lambda part: [side.start for side in part[0]])
-    own = [values.dtype for _, values in first.parts[:1]]
-    if types := [dtype for found in job.group.share(own) for dtype in found]:
-        with job.group.together():
-            sink = _OneType(job.call, draft := create(types[0]))
+    found = first.parts[0][1].dtype if first.parts else None
+    threads, types, failed = zip(*group.share((own, found, failure is not None)), strict=True)
+    rest: Sequence[int] = numbers[min(threads) * group.size :]
+    if len(set(threads)) > 1:
+        rest = [number for number in rest if number // group.size >= threads[number % group.size]]
+    with group.together(wait=any(failed) or not rest):
+        if known := [dtype for dtype in types if dtype is not None]:
+            sink = _OneType(job.call, draft := create(known[0]))
             while first.parts:
                 sink.write(*first.parts.pop(0))
-    if failure:
-        raise failure
-    return draft, count
+        if failure:
+            raise failure
+    return draft, rest
 
 
 class _OneType(DraftSink):

@@ -1,6 +1,7 @@
 """Reading every chunk of a dataset, to find those that cannot be read."""
 
 import dataclasses
+import operator
 from typing import NamedTuple
 
 from dosna_like._execute.job import Job
@@ -63,5 +64,5 @@ def damaged_chunks(job: Job, name: str, source: Source) -> Verdict:
                 found.append(Damage(name, chunks.position(number), text))
 
     job.deal(check, range(len(blocks)), job.threads)
-    parts, counts = zip(*job.group.share((found, sum(unchecked))), strict=True)
-    return Verdict(sorted(damage for part in parts for damage in part), sum(counts))
+    count = job.group.later(sum(unchecked), operator.add)
+    return Verdict(job.group.fold(found, operator.add, sorted), count())

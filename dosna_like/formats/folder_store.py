@@ -201,6 +201,7 @@ class FolderStore(SharedStore):
 class FolderDraft(Draft):
     """A dataset being built in a workspace. Rank 0 owns that; every rank holds it against `cleanup`."""
 
+    needs_barriers = False
     data_name: ClassVar[str]
     """That of the dataset within the workspace."""
 
@@ -242,13 +243,21 @@ class FolderDraft(Draft):
                 FolderBlobs(space.path).replace(_PLAN, json.dumps(note).encode(), access.durable)
             return note
 
-        space = Workspace.shared(access.ranks, claim)
-        assert space
+        def create(remote: list[bool]) -> tuple[str, bool, dict[str, Any]]:
+            coherence.agree_on_remote(folder, lambda _: remote)
+            spaces.append(claim())
+            return spaces[0].path, any(remote), prepare(spaces[0])
+
+        folder, spaces = os.path.dirname(path), list[Workspace]()
         try:
-            with access.ranks.together():
-                return cls(path, space, access, access.ranks.first(lambda: prepare(space)), layout)
+            with access.ranks.together(wait=False):
+                claimed, remote, note = access.ranks.collect(coherence.is_remote(folder), create)
+                coherence.agree_on_remote(folder, lambda _: [remote])
+                spaces = spaces or [Workspace.join(claimed)]
+                return cls(path, spaces[0], access, note, layout)
         except BaseException:
-            space.leave()
+            for space in spaces:
+                space.leave()
             raise
 
     @classmethod
@@ -283,7 +292,6 @@ class FolderDraft(Draft):
                 with contextlib.suppress(OSError):
                     workspace.remove_if_dead(superseded)
 
-        self._access.ranks.share(None)
         self._access.ranks.first(move)
         coherence.renew_names(os.path.dirname(self._path))
         volume = self._published()
@@ -297,11 +305,9 @@ class FolderDraft(Draft):
 
     def discard(self) -> None:
         self._space.leave()
-        self._access.ranks.share(None)
 
     def suspend(self) -> None:
         self._space.release()
-        self._access.ranks.share(None)
 
 
 def backend_at(folder: str) -> str:
