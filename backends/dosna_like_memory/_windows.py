@@ -5,6 +5,7 @@ import dataclasses
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -22,10 +23,22 @@ _UNUSED_TAG = 32767
 
 _windows: list["WindowVolume"] = []
 """Of all stores, in the order of creation, which is the same on the ranks that share them."""
+_on_host: weakref.WeakKeyDictionary[Ranks, int] = weakref.WeakKeyDictionary()
 
 
 def ranks_on_host(ranks: Ranks) -> int:
-    """Collective. How many share this rank's memory. Raises if the others could not reach it."""
+    """Collective. How many share this rank's memory. Raises if the others could not reach it.
+
+    MPI's answer takes messages from every rank to every other, so it is kept.
+    """
+    if ranks not in _on_host:
+        with ranks.together():
+            count = _count_on_host(ranks)
+        _on_host[ranks] = count
+    return _on_host[ranks]
+
+
+def _count_on_host(ranks: Ranks) -> int:
     mpi = ranks.mpi
     if mpi is None:
         places = ranks.share((socket.gethostname(), os.stat(SHARED_FOLDER).st_dev))
@@ -36,6 +49,7 @@ def ranks_on_host(ranks: Ranks) -> int:
                 "process group for each host, or MPI"
             )
         return ranks.size
+    ranks.share(None)  # MPI's own calls cannot be left, so no rank may have failed.
     local = ranks.comm.Split_type(mpi.COMM_TYPE_SHARED)
     count: int = local.size
     local.Free()

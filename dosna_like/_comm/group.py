@@ -353,7 +353,11 @@ class Group:
             fold.value, fold.done = value, True
 
     def _round(
-        self, folds: Sequence[_Fold], error: BaseException | None = None, leaving: bool = False, call: str = ""
+        self,
+        folds: Sequence[_Fold],
+        error: BaseException | None = None,
+        leaving: bool = False,
+        call: str = "",
     ) -> Generator[None, None, tuple[_Report, BaseException | None]]:
         """An exchange, which yields while it waits. It gives what all ranks say, and this rank's error."""
         if self._interrupted:
@@ -443,7 +447,9 @@ class Group:
             raise self._agreed
 
 
-def complete(steps: Generator[None, None, _T], meanwhile: Callable[[float], bool | None] = lambda _: None) -> _T:
+def complete(
+    steps: Generator[None, None, _T], meanwhile: Callable[[float], bool | None] = lambda _: None
+) -> _T:
     """`poll` a generator that yields while it waits, and give what it returns."""
     results: list[_T] = []
 

@@ -137,7 +137,9 @@ class Job:
         group = self.group
         group.catch_up()
         host.recycle_buffers()
-        progress = Progress(group, self.call, total, display_for(self.progress, self.terminal, total, group.size))
+        progress = Progress(
+            group, self.call, total, display_for(self.progress, self.terminal, total, group.size)
+        )
         with contextlib.closing(progress), group.waiting(progress.report):
             with group.together(wait=False), self.naming_blocks():
                 yield progress

@@ -20,16 +20,15 @@ class Lookup:
     The scratch begins with a list for each rank, of where its tables start. The ranks' tables follow.
     """
 
-    def __init__(self, job: Job, count: int, tables: Sequence[Array], columns: int) -> None:
-        """Collective. Each rank gives the tables of its `portion`."""
+    def __init__(self, job: Job, count: int, tables: Sequence[Array], columns: int, pooled: int = 0) -> None:
+        """Collective. Each rank gives the tables of its `portion`. They stay in memory up to `pooled` bytes."""
         group = job.group
         self._count, self._size, self._columns = count, group.size, columns
         self._alone = tables if group.size == 1 else None
         if group.size == 1:
             return
         starts = np.cumsum([0, *(table.size for table in tables)])
-        longest, pooled = group.later(int(starts[-1]), max), job.resources().pooled
-        chunk = min(_LARGEST_CHUNK, max(1, longest() // 8))
+        chunk = min(_LARGEST_CHUNK, max(1, group.fold(int(starts[-1]), max) // 8))
         self._stride = _rounded(-(-count // group.size) + 1, chunk)
         before, total = running_total(group, own := _rounded(int(starts[-1]), chunk))
         first = self._stride * group.size

@@ -1,218 +1,237 @@
 """Connected components, found a tile at a time. Importing it loads Numba.
 
-The part of a component that is connected within one tile is a *piece*. There are three passes:
+The input is read once, into a mask of bits. The rest works from that:
 
-1. `_Survey` finds each tile's pieces, and the plan keeps a record of them.
-2. A fold of the records finds the pieces that touch across a face. Every rank then unites those.
-3. `Painted` finds each tile's pieces again from its record, and gives each its value.
+1. Each rank finds the pieces of its tiles, and which of them touch.
+2. It unites its own. Only those that touch another rank's go up a tree, until they meet.
+3. `Painted` finds each tile's pieces again, and gives each its value.
 
-Each rank holds a few numbers for every piece, and nothing for a cell beyond the tiles in work.
+A rank holds a few numbers for each group of its own pieces, and for the contacts on the border of its subtree.
 """
 
-import functools
+import itertools
 import math
-import operator
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dosna_like._comm.routing import Split, all_to_all, running_total, up_and_down
 from dosna_like._execute.job import Job
-from dosna_like._execute.reductions import Folding, fold_along
-from dosna_like._execute.resolving import computed_once
-from dosna_like._graph.derived import Need, Parts, Together, derived_layout
+from dosna_like._execute.lookup import Lookup
+from dosna_like._graph.blocks import LARGEST
+from dosna_like._graph.derived import Need, Parts, derived_layout
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._kernels import bits
-from dosna_like._plan.blocks import label_blocks
-from dosna_like.base.grid import Array, Region, Shape, Tiling, cells, cut, extent, relative, whole, with_axis
-from dosna_like.base.spans import c_strides
+from dosna_like._plan.blocks import label_blocks, multiple_of
+from dosna_like._plan.resources import Resources
+from dosna_like.base.grid import (
+    Array,
+    Region,
+    Shape,
+    Tiling,
+    at,
+    cut,
+    divides,
+    enclosing,
+    extent,
+    portion,
+    with_axis,
+)
+from dosna_like.ndimage._contacts import OUTSIDE, find_groups
+from dosna_like.ndimage._pieces import CELL_BYTES, Connectivity, Runs, in_bytes, packed_mask
 from dosna_like.storage import Layout, Source
 
-_Contacts: TypeAlias = dict[int, tuple[Array, dict[int, Array]]]
-"""For some tiles: the first cell of each piece, and for each neighbour the pairs of pieces that touch."""
-_CELL_BYTES = 20  # Where every other cell is a piece.
-_OUTSIDE = -1  # In place of a first cell.
+_THICK = 32  # Cells. Tiles of this depth cut few components.
+_PAINT_BYTES = 3  # For each cell of a tile that is ready to be painted, if every other cell is a run.
 
 
-class _Format:
-    """How the tiles of an array are recorded. `offsets` has a row for each neighbour of a cell.
-
-    A tile is one string of bits, with a spare cell at the end of each axis to keep its lines apart. Its
-    record, of 32-bit numbers, has that string, another that marks the pieces' first cells, and the pieces on
-    each face that a component can cross. With `holes`, it is the zeros that connect, also to the outside.
-    """
-
-    def __init__(self, tiles: Tiling, offsets: Array, holes: bool) -> None:
-        self.tiles, self.offsets, self.holes, tile = tiles, offsets, holes, tiles.tile
-        inner = offsets[(abs(offsets) < tile).all(1)]
-        self.padded = (tile[0], *(np.add(tile, inner.any(0))[1:].tolist()))
-        self.strides = c_strides(self.padded, 1)
-        steps = inner @ self.strides
-        self.joined, self.steps = bool((steps == 1).any()), steps[steps > 1]
-        self.detours = _detours(inner, steps)
-        length = 2 * (math.prod(self.padded) // 64 + 2)
-        self.cells, self.firsts, length = slice(0, length), slice(length, 2 * length), 2 * length
-        self.faces: dict[tuple[int, bool], int] = {}
-        """Where the low and the high face of an axis start."""
-        for axis, count in enumerate(tiles.grid):
-            for high in (False, True) if (count > 1 or holes) and offsets[:, axis].any() else ():
-                self.faces[axis, high], length = length, length + math.prod(tile) // tile[axis]
-        self.layout = Layout((len(tiles), length), np.dtype(np.int32), (1, length), np.int32(0))
-        """Of the records: a row for each tile."""
-
-    def read(self, records: Source, number: int, part: slice) -> Array:
-        return records.peek((slice(number, number + 1), part)).flatten()
-
-    def face(self, records: Source, number: int, axis: int, high: bool) -> Array:
-        """The piece of each cell on a face of a tile, or -1."""
-        face, start = _face(self.tiles[number], axis, high), self.faces[axis, high]
-        return self.read(records, number, slice(start, start + cells(face))).reshape(extent(face))
+class _Cuts(NamedTuple):
+    tile: Shape
+    blocks: Shape
+    """In which the result is painted. They are whole chunks, and the same with any resources."""
+    kept: int = 0
+    """How many tiles serve several blocks in a row."""
 
 
-def _detours(offsets: Array, steps: Array) -> Array:
-    """Ways around a step, as `bits.connect` takes them. Each uses only simpler or earlier links."""
-    lengths, rows = abs(offsets).sum(1), []
-    for offset, step, length in zip(offsets[steps > 1], steps[steps > 1], lengths[steps > 1], strict=True):
-        # Three sides of a square.
-        rows += [(step, side, side + step) for side in steps[(lengths == 1) & (steps > 0) & (steps < step)]]
-        # Two sides of a triangle.
-        parts = steps[((offsets == 0) | (offsets == offset)).all(1) & (lengths < length)]
-        rows += [(step, part, part) for part in parts[np.isin(step - parts, parts)]]
-    return np.array(rows, np.int64).reshape(-1, 3)
+def _cuts(layout: Layout, resources: Resources) -> _Cuts:
+    """Chunks that are too thin for tiles, as large frames are, get painted from a layer of thicker tiles."""
+    shape, most = layout.shape, min(LARGEST // 4, resources.memory // (2 * CELL_BYTES + 8))
+
+    def thin_axes(blocks: Shape) -> list[int]:
+        return [axis for axis, length in enumerate(shape) if blocks[axis] < min(length, _THICK)]
+
+    layer = blocks = label_blocks(shape, layout.chunks)
+    if thin_axes(blocks) or not divides(layout.chunks, blocks, shape) or math.prod(blocks) > LARGEST // 4:
+        layer = blocks = multiple_of(layout.chunks, layout)
+        for axis in thin_axes(blocks)[:1]:
+            thinnest = (*blocks[: axis + 1], *shape[axis + 1 :])  # Blocks come in C order.
+            depth = min(_THICK, max(4, shape[axis] // resources.ranks))
+            fitting = resources.memory // (2 * _PAINT_BYTES * math.prod(thinnest))
+            if (count := min(-(-depth // blocks[axis]), fitting)) > 1:
+                layer = with_axis(thinnest, axis, min(count * blocks[axis], shape[axis]))
+                most = min(most, max(LARGEST // 64, math.prod(layer) // resources.threads))
+    tile = layer
+    while math.prod(tile) > most:  # Long rows are quick to paint.
+        axis = next((a for a, length in enumerate(tile[:-1]) if length > 8 * _THICK), tile.index(max(tile)))
+        tile = with_axis(tile, axis, -(-tile[axis] // 2))
+    counts = (-(-a // b) + (a < n and a % b > 0) for a, b, n in zip(layer, tile, shape, strict=True))
+    return _Cuts(tile, blocks, math.prod(counts) if layer != blocks else 0)
 
 
-def _face(region: Region, axis: int, high: bool) -> Region:
-    start = region[axis].stop - 1 if high else region[axis].start
-    return with_axis(region, axis, slice(start, start + 1))
+class _Border(NamedTuple):
+    """Some sets of united pieces, each with a value; and their contacts, as in `Groups.touching`."""
+
+    values: Array
+    touching: Array
 
 
-class _Pieces:
-    """Those of one tile, numbered by their first cells."""
+def _united(borders: list[_Border]) -> tuple[_Border, Split[Array]]:
+    """Unite the sets that touch, and give each the lowest of their values. Those with contacts left go on."""
+    starts = np.cumsum([0, *(len(border.values) for border in borders)])
+    touching = np.concatenate([x.touching + (start, 0, 0) for x, start in zip(borders, starts, strict=False)])
+    sets, ours, theirs = touching[touching[:, 1].argsort(kind="stable")].T.copy()
+    places = ours.searchsorted(theirs).clip(max=len(ours) - 1)
+    met, forest = ours[places] == theirs, np.arange(starts[-1])  # Both sides list a contact.
+    bits.unite(forest, sets[met], sets[places[met]])
+    values = np.concatenate([border.values for border in borders])
+    lowest = values[bits.number_trees(forest)]
+    np.minimum.at(lowest, forest, values)
+    left, numbers = np.unique(forest[sets[~met]], return_inverse=True)
 
-    def __init__(self, form: _Format, words: Array) -> None:
-        starts, before = np.empty_like(words), np.empty(len(words), np.int64)
-        self._form, self._runs = form, (words, form.joined, starts, before)
-        self.of_run = np.arange(bits.find_runs(*self._runs))
-        bits.connect(words, starts, before, form.steps, form.detours, self.of_run)
-        self._first_runs = bits.number_trees(self.of_run)
+    def split(answer: Array) -> list[Array]:
+        lowest[left] = answer
+        return np.split(lowest[forest], starts[1:-1])
 
-    def mark_first_cells(self, words: Array) -> None:
-        bits.mark_runs(*self._runs[2:], self._first_runs, words)
-
-    def painted(self, region: Region, colours: Array, background: Any) -> Array:
-        """A region of the tile, with a colour for each run."""
-        out, rows = np.full(extent(region), background, colours.dtype), np.array([region[-1].start])
-        for part, stride in zip(region[:-1], self._form.strides, strict=False):
-            rows = np.add.outer(rows, np.arange(part.start, part.stop) * stride).ravel()
-        raw = f"u{colours.itemsize}"
-        bits.paint(*self._runs, colours.view(raw), rows, out.view(raw).reshape(len(rows), -1))
-        return out
-
-
-class _Survey(Together):
-    """For each tile of its input, it gives the tile's record. It is planned as the input itself would be."""
-
-    cell_bytes = _CELL_BYTES
-
-    def __init__(self, source: Source, form: _Format) -> None:
-        super().__init__([source])
-        self._form, self.tile = form, form.tiles.tile
-
-    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
-        form, values, own = self._form, inputs[0].peek(region), whole(extent(region))
-        flags, record = np.zeros(form.padded, bool), np.zeros(form.layout.shape[1], np.int32)
-        if values.dtype == bool:
-            values = values.view(np.uint8)  # NumPy would compare it as 64-bit numbers.
-        (np.equal if form.holes else np.not_equal)(values, 0, out=flags[own])
-        pieces = _Pieces(form, words := bits.packed(flags))
-        colours, record[form.cells] = pieces.of_run.astype(np.int32), words.view(np.int32)
-        pieces.mark_first_cells(record[form.firsts].view(np.uint64))
-        for (axis, high), start in form.faces.items():
-            face = pieces.painted(_face(own, axis, high), colours, -1)
-            record[start : start + face.size] = face.ravel()
-        number = int(form.tiles.numbers(region)[0])
-        return [((slice(number, number + 1), slice(0, len(record))), record[None])]
-
-
-def _contacts(form: _Format, records: Source, record: Array, region: Region) -> _Contacts:
-    """Of one tile, with the tiles beyond its high faces."""
-    tiles, number, pairs = form.tiles, region[0].start, dict[int, list[Array]]()
-    tile, marks = tiles[number], record[0, form.firsts].copy().view(np.uint64)
-    places = map(np.add, np.unravel_index(bits.places(marks), form.padded), [part.start for part in tile])
-    firsts = np.ravel_multi_index(tuple(places), tiles.shape)
-    for axis, high in form.faces:
-        face, own = _face(tile, axis, high), form.face(records, number, axis, high)
-        if form.holes and face[axis] == _face(whole(tiles.shape), axis, high)[axis]:
-            firsts[own[own >= 0]] = _OUTSIDE
-        for offset in form.offsets[form.offsets[:, axis] == 1].tolist() if high else ():
-            moved = tuple(slice(a.start + n, a.stop + n) for a, n in zip(face, offset, strict=True))
-            sides = zip(moved, tiles.shape, strict=True)
-            reached = tuple(slice(max(part.start, 0), min(part.stop, length)) for part, length in sides)
-            for other, theirs, ours in tiles.pieces(reached) if cells(reached) else ():
-                here, there = own[relative(reached, moved)], form.face(records, other, axis, False)
-                pairs.setdefault(other, []).append(bits.pairs(here[ours].ravel(), there[theirs].ravel()))
-    return {number: (firsts, {other: np.unique(np.concatenate(each)) for other, each in pairs.items()})}
+    return _Border(lowest[left], np.stack([numbers, ours[~met], theirs[~met]], 1)), split
 
 
 class Components:
-    """Those of the nonzero cells; or with `holes`, those of the zeros. They are the same on every rank."""
+    """Those of the nonzero cells; or with `holes`, those of the zeros. Its methods are collective."""
 
-    def __init__(self, job: Job, source: Source, chunks: Shape, offsets: Array, holes: bool) -> None:
-        """Collective."""
-        shape = source.layout.shape
-        self.form = form = _Format(Tiling(shape, label_blocks(shape, chunks)), offsets, holes)
-        self.records = computed_once(job, _Survey(source, form), form.tiles.tile, form.layout)
-        folding = Folding(self.records, functools.partial(_contacts, form, self.records), operator.ior)
-        [[(_, found)]] = fold_along(job, [folding], (0, 1), form.layout.chunks)
-        self.starts = starts = np.cumsum([0, *(len(found[number][0]) for number in range(len(found)))])
-        """The first piece of each tile."""
-        forest, first_cells = np.arange(starts[-1]), np.empty(starts[-1], np.int64)
-        for number in range(len(found)):
-            first_cells[starts[number] : starts[number + 1]], neighbours = found.pop(number)
-            for other, pairs in neighbours.items():
-                bits.unite(forest, starts[number] + (pairs >> 32), starts[other] + (pairs & 0xFFFFFFFF))
-        self._firsts, self._of_piece = first_cells[bits.number_trees(forest)], forest
-        np.minimum.at(self._firsts, forest, first_cells)
-        self.count = len(self._firsts)
+    def __init__(self, job: Job, source: Source, layout: Layout, offsets: Array, holes: bool) -> None:
+        """`layout` is that of the result."""
+        self._job, self.holes, self.cuts = job, holes, _cuts(layout, job.resources())
+        self.connectivity = Connectivity(Tiling(layout.shape, self.cuts.tile), offsets)
+        self.threads = job.threads_for(self.cuts.tile, CELL_BYTES * math.prod(self.cuts.tile))
+        self.mask = packed_mask(job, source, holes)
+        found = find_groups(job, self.connectivity, self.mask, holes, self.threads)
+        self._starts, none = np.cumsum([0, *(len(each.sizes) for each in found)]), np.empty(0, np.int64)
+        self._sizes = np.concatenate([none, *(each.sizes for each in found)])
+        self._firsts = np.concatenate([none, *(each.firsts for each in found)])
+        touching = (each.touching + (start, 0, 0) for each, start in zip(found, self._starts, strict=False))
+        self._touching = np.concatenate([none.reshape(0, 3), *touching])
 
-    def labels(self, dtype: np.dtype[Any]) -> Array:
-        """SciPy's number for each piece: the components count in the order of their first cells."""
-        numbers = np.empty(self.count, dtype)
-        numbers[np.argsort(self._firsts, kind="stable")] = np.arange(1, self.count + 1)
-        return numbers[self._of_piece]
+    def _lowest(self, values: Array) -> Array:
+        """For each group, the lowest value of any group in its component."""
+        border, split = _united([_Border(values, self._touching)])
+        return split(up_and_down(self._job.group, border, _united, lambda whole: whole.values))[0]
 
-    def enclosed(self) -> Array:
-        """Whether each piece belongs to a hole."""
-        return np.asarray((self._firsts != _OUTSIDE)[self._of_piece])
+    def labels(self) -> tuple[Lookup, int]:
+        """SciPy's numbers, and their count: the components count in the order of their first cells."""
+        heads = np.flatnonzero(self._lowest(self._firsts) == self._firsts)
+        heads = heads[self._firsts[heads].argsort(kind="stable")]
+        numbers = np.full(len(self._firsts), np.iinfo(np.int64).max)
+        numbers[heads], count = self._numbered(self._firsts[heads], self._sizes[heads])
+        return self._by_tile(self._lowest(numbers)), count
+
+    def _numbered(self, firsts: Array, sizes: Array) -> tuple[Array, int]:
+        """The first label of each of these groups, which ascend. Each rank counts those in one range of cells."""
+        group, tiles = self._job.group, self.connectivity.tiles
+        starts = [
+            _cells_before(tiles, portion(len(tiles), rank, group.size).start) for rank in range(group.size)
+        ]
+        parts = np.split(np.stack([firsts, sizes], 1), firsts.searchsorted(starts[1:]))
+        arrived = all_to_all(group, {rank: part for rank, part in enumerate(parts) if len(part)})
+        cells, counts = np.concatenate([parts[0][:0], *arrived.values()]).T
+        before, total = running_total(group, int(counts.sum()))
+        order, labels = cells.argsort(kind="stable"), np.empty_like(cells)
+        labels[order] = 1 + before + counts[order].cumsum() - counts[order]
+        ends = np.cumsum([len(part) for part in arrived.values()], dtype=np.int64)
+        answers = all_to_all(group, dict(zip(arrived, np.split(labels, ends), strict=False)))
+        return np.concatenate([firsts[:0], *answers.values()]), total
+
+    def enclosed(self) -> Lookup:
+        """Whether each group belongs to a hole."""
+        return self._by_tile(self._lowest(self._firsts) != OUTSIDE)
+
+    def _by_tile(self, values: Array) -> Lookup:
+        rows = np.stack([self._sizes, values], 1)
+        tables = [rows[start:stop] for start, stop in itertools.pairwise(self._starts)]
+        return Lookup(self._job, len(self.connectivity.tiles), tables, 2, self._job.resources().pooled)
+
+
+def _cells_before(tiles: Tiling, number: int) -> int:
+    """In the tiles before this one. If those are whole slabs, they hold just the cells before that place."""
+    if number == len(tiles):
+        return math.prod(tiles.shape)
+    tile, lengths = tiles[number], extent(tiles[number])
+    return sum(math.prod((*lengths[:a], part.start, *tiles.shape[a + 1 :])) for a, part in enumerate(tile))
+
+
+class _Coloured:
+    """The runs of a tile with their colours, once some thread has found them."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.found: tuple[Runs, Array] | None = None
 
 
 class Painted(TileByTile):
-    """`colours` has a value for each piece, and all other cells are `background`."""
+    """`values` has the size and the value of each group. Labels count up within a group."""
 
-    cell_bytes = _CELL_BYTES
-
-    def __init__(self, found: Components, layout: Layout, colours: Array, background: int) -> None:
-        layout = derived_layout(layout, layout.shape, colours.dtype, layout.chunks)
-        settings = found.form.offsets.tolist(), background
-        super().__init__([found.records], layout, found.form.tiles.tile, settings)
-        self._form, self._starts = found.form, found.starts
-        self._colours, self._background = colours, background
+    def __init__(self, found: Components, layout: Layout, values: Lookup, dtype: np.dtype[Any]) -> None:
+        layout = derived_layout(layout, layout.shape, dtype, layout.chunks)
+        settings = found.connectivity.offsets.tolist(), found.holes
+        super().__init__([found.mask], layout, found.cuts.blocks, settings)
+        self._connectivity, self._values, self._holes = found.connectivity, values, found.holes
+        self._recent, self._kept = OrderedDict[int, _Coloured](), found.cuts.kept
+        self._lock, self._turns = threading.Lock(), threading.Semaphore(found.threads)
+        self.cell_bytes = _PAINT_BYTES
 
     def reads(self, tiles: Region) -> list[Need]:
-        return [(0, (slice(n, n + 1), self._form.cells)) for n in self.tiles.numbers(tiles).tolist()]
+        return [(0, in_bytes(enclosing(tiles, self._connectivity.tiles.tile, self.layout.shape)))]
 
-    def _painted(self, tile: Region, regions: Sequence[Region], records: Source) -> Parts:
-        number = int(self.tiles.numbers(tile)[0])
-        pieces = _Pieces(self._form, self._form.read(records, number, self._form.cells).view(np.uint64))
-        colours = self._colours[self._starts[number] :].take(pieces.of_run)
-        return [(each, pieces.painted(relative(each, tile), colours, self._background)) for each in regions]
+    def _coloured(self, numbers: Sequence[int], mask: Source) -> dict[int, tuple[Runs, Array]]:
+        """Threads that need the same tiles share the work."""
+        with self._lock:
+            wanted = {number: self._recent.pop(number, None) or _Coloured() for number in numbers}
+            self._recent.update(wanted)
+            while len(self._recent) > self._kept:
+                self._recent.popitem(last=False)
+        for waits, (number, tile) in itertools.product((False, True), wanted.items()):
+            if tile.lock.acquire(waits):
+                try:
+                    tile.found = tile.found or self._colour(number, mask)
+                finally:
+                    tile.lock.release()
+        return {number: tile.found for number, tile in wanted.items() if tile.found}
+
+    def _colour(self, number: int, mask: Source) -> tuple[Runs, Array]:
+        with self._turns:
+            runs, (sizes, values) = Runs(self._connectivity, mask, number), self._values[number].T
+            if self._holes:
+                colours = values.repeat(sizes)
+            else:
+                colours = (values + sizes - sizes.cumsum()).repeat(sizes) + np.arange(sizes.sum())
+            return runs, colours.astype(self.layout.dtype).take(runs.pieces()[0])
+
+    def _painted(self, block: Region, regions: Sequence[Region], mask: Source) -> Parts:
+        tiles = self._connectivity.tiles
+        coloured, parts = self._coloured(tiles.numbers(block).tolist(), mask), []
+        for region in regions:
+            parts.append((region, out := np.full(extent(region), self._holes, self.layout.dtype)))
+            for number, inner, outer in tiles.pieces(region):
+                runs, colours = coloured[number]
+                runs.paint(inner, colours, at(out, outer))
+        return parts
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         out[...] = self._painted(tile, [tile], inputs[0])[0][1]
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """Painting large chunks one by one saves the sink a copy."""
-        if not (found := self.tiles.locate(region)):
-            return super().parts(region, inputs, chunks)
         regions = list(cut(region, chunks)) if chunks and math.prod(chunks) >= 1 << 16 else [region]
-        return self._painted(self.tiles[found[0]], regions, inputs[0])
+        return self._painted(region, regions, inputs[0])

@@ -48,12 +48,13 @@ def label(
         offsets = _offsets(input.verb, structure, input.ndim, (3,))
         if not layout.nbytes:
             return Filled(layout)
-        found = Components(job, input.source, layout.chunks, offsets, holes=False)
-        if (count := found.count) > np.iinfo(dtype).max:
+        found = Components(job, input.source, layout, offsets, holes=False)
+        labels, count = found.labels()
+        if count > np.iinfo(dtype).max:
             if options.get("dtype") is not None:
                 raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
             dtype = np.dtype(np.int64)
-        return Painted(found, layout, found.labels(dtype), 0)
+        return Painted(found, layout, labels, dtype)
 
     return _stored("label", input, options, dict(structure=structure), _NARROW_LABELS, make), count
 
@@ -90,8 +91,8 @@ def binary_fill_holes(
         offsets[:, chosen] = along
         if not layout.nbytes:
             return Filled(layout)
-        found = Components(job, input.source, layout.chunks, offsets, holes=True)
-        return Painted(found, layout, found.enclosed(), True)
+        found = Components(job, input.source, layout, offsets, holes=True)
+        return Painted(found, layout, found.enclosed(), np.dtype(bool))
 
     given = dict(structure=structure, origin=origin, axes=axes)
     return _stored("binary_fill_holes", input, options, given, bool, make)

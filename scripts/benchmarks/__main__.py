@@ -16,6 +16,7 @@ from benchmarks import (
     computing,
     expressions,
     loading,
+    many_ranks,
     overheads,
     querying,
     resampling,
@@ -45,6 +46,7 @@ GROUPS = (
 )
 JOBS = {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts": overheads.counts}
+REPORTS |= {"many-ranks": many_ranks.traffic, "rank-0": many_ranks.balance}
 
 
 def run(job: Job, rounds: int) -> dict:

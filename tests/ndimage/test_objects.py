@@ -17,7 +17,8 @@ from dosna_like._execute import resolving, runner
 from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._plan import resources
-from dosna_like.ndimage import _components, _distance, _measuring
+from dosna_like._plan.stages import Stage
+from dosna_like.ndimage import _components, _distance, _measuring, _pieces
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks
@@ -30,7 +31,7 @@ STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_e
 def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
-        mock.patch.object(_components, "label_blocks", lambda *_: tile),
+        mock.patch.object(_components, "_cuts", lambda *_: _components._Cuts(tile, tile)),
         mock.patch.object(_measuring, "scan_blocks", lambda *_: tile),
         mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
         mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),
@@ -333,6 +334,7 @@ def test_filters_sweep_on_their_way_into_labels(disk, monkeypatch):
     mask = ndimage.gaussian_filter(ndimage.median_filter(frames, 3), 2) > 0.5
     expected = mask[...]
     monkeypatch.setattr(resolving, "keep", lambda job, stage: kept.append(stage) or keep(job, stage))
+    monkeypatch.setattr(_pieces, "stages_to_store", lambda source, *_: [Stage(source, (4, 10, 24))])
     with small_blocks((4, 10, 24), 1024), keeping_in("scratch"):
         assert_labels(mask, expected)
     assert [bool(stage.sweep) for stage in kept] == [True]
