@@ -54,7 +54,7 @@ class _FolderVolume(ZarrVolume):
         if not coherence.exists(self._path):
             raise DatasetNotFoundError(f"{self._path} has been deleted, so it cannot be written")
         try:
-            self.metadata()
+            self.metadata_in(self.blobs.get_listed(DOCUMENT))
         except FileNotFoundError:
             raise replaced(self._path) from None
 
@@ -100,7 +100,7 @@ class _FolderVolume(ZarrVolume):
         self._sync_names()
 
     def _edit(self, key: str, edit: Edit) -> None:
-        self._replace(key, edit(self.blobs.get(key)))
+        self._replace(key, edit(self.blobs.get_listed(key)))
 
     def append_rows(self, rows: Array) -> int:
         """The chunks come first. No reader looks beyond the length, which comes last."""
@@ -172,8 +172,10 @@ class _Draft(ZarrDraft, FolderDraft):
                 return self._array.decode(number, None) is not None
             return False
 
-        shares = self._ranks.share(list(filter(is_whole, numbers[self._ranks.rank :: self._ranks.size])))
-        return [number for share in shares for number in share]
+        mine = numbers[self._ranks.rank :: self._ranks.size]
+        shares = self._ranks.gather([number for number in mine if not is_whole(number)])
+        broken = self._ranks.first(lambda: {number for share in shares for number in share})
+        return [number for number in numbers if number not in broken]
 
     def finish(self) -> Source:
         source = super().finish()
@@ -274,7 +276,7 @@ def _aside_path(path: str) -> str:
 
 def _is_array(path: str) -> bool:
     try:
-        return is_stored(FolderBlobs(path).get(DOCUMENT))
+        return is_stored(FolderBlobs(path).get_listed(DOCUMENT))
     except (PermissionError, IsADirectoryError):
         return False
 

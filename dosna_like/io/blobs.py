@@ -1,10 +1,12 @@
 """Named runs of bytes that are read and written whole: the files under a folder, or a bucket's objects."""
 
 import contextlib
+import errno
 import os
 import re
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from dosna_like.io import coherence
@@ -48,6 +50,10 @@ class Blobs(ABC):
         """None only if there is no such blob. A negative `start` counts from the end."""
 
     @abstractmethod
+    def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
+        """The first of some keys that has a blob, where it is costly or not allowed to prove one absent."""
+
+    @abstractmethod
     def put(self, key: str, data: bytes) -> None:
         """Write a blob that nobody reads yet."""
 
@@ -73,7 +79,7 @@ class FolderBlobs(Blobs):
     def __init__(self, path: str, eager: bool = False, write_behind: bool = False) -> None:
         self.url, self._eager, self.write_behind = os.path.abspath(path), eager, write_behind
         self.remote = coherence.is_remote(self.url)
-        self._listed: dict[str, coherence.Moment] = {}
+        self._reader = coherence.FolderReader(self.url, eager) if self.remote else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return FolderBlobs, (self.url, self._eager)
@@ -88,10 +94,18 @@ class FolderBlobs(Blobs):
         return Folder(self.url).origin
 
     def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
-        path = f"{self.url}/{key}"
+        return self._get(key, start, count, listed=False)
+
+    def get_listed(self, key: str) -> Blob | None:
+        """After a listing of its folder, which is the surest way to what other hosts have written."""
+        return self._get(key, 0, None, listed=True)
+
+    def _get(self, key: str, start: int, count: int | None, listed: bool) -> Blob | None:
+        path, reader = f"{self.url}/{key}", self._reader
         for attempt in range(_TRIES):
+            opener = Descriptor if not reader else reader.open_listed if listed or attempt else reader.open
             try:
-                file = self._open(path)
+                file = opener(path)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             try:
@@ -100,22 +114,14 @@ class FolderBlobs(Blobs):
                     first = max(0, status.st_size + start) if start < 0 else min(start, status.st_size)
                     size = status.st_size - first if count is None else min(count, status.st_size - first)
                     return Blob(file.read(first, size), f"{status.st_ino} {status.st_ctime_ns}")
-            except OSError as error:  # Another host has replaced the file since it was opened.
-                if error.errno not in coherence.GONE or attempt == _TRIES - 1:
+            except OSError as error:  # Another host has replaced the file, or there are no direct reads.
+                if error.errno not in (*coherence.GONE, errno.EINVAL) or attempt == _TRIES - 1:
                     raise file.named(error) from None
         raise AssertionError
 
-    def _open(self, path: str) -> Descriptor:
-        if not self.remote:
-            return Descriptor(path)
-        folder = os.path.dirname(path)
-        if not ((listed := self._listed.get(folder)) and listed.holds(self._eager)):
-            if len(self._listed) > 4096:
-                self._listed.clear()
-            now = coherence.Moment.now()
-            coherence.renew_names(folder)
-            self._listed[folder] = now
-        return coherence.open_current(path)
+    def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
+        likely = sorted(keys, key=lambda key: not os.path.isfile(f"{self.url}/{key}"))
+        return next(((key, blob) for key in likely if (blob := self.get(key))), None)
 
     def put(self, key: str, data: bytes, sync: bool = False) -> None:
         path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC

@@ -145,7 +145,7 @@ class Descriptor:
         return OSError(error.errno, error.strerror, self.path)
 
 
-def statx(fd: int, *, ask_server: bool = False) -> int:
+def statx(file: int | str, *, ask_server: bool = False) -> int:
     """The time at which a file was made, in nanoseconds, or 0 where that is not kept.
 
     With `ask_server`, the kernel first replaces the length and times that it has cached.
@@ -153,7 +153,8 @@ def statx(fd: int, *, ask_server: bool = False) -> int:
     if sys.platform != "linux":
         return 0
     result = ctypes.create_string_buffer(256)
-    if libc.statx(fd, b"", _EMPTY_PATH | _FORCE_SYNC * ask_server, _BASIC | _BIRTH, result):
+    fd, path = (file, b"") if isinstance(file, int) else (-100, os.fsencode(file))  # AT_FDCWD.
+    if libc.statx(fd, path, _EMPTY_PATH | _FORCE_SYNC * ask_server, _BASIC | _BIRTH, result):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     given, seconds, nanoseconds = struct.unpack_from("=I76xqI", result)
     return int(seconds * 10**9 + nanoseconds) if given & _BIRTH else 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from dosna_like.base.grid import Array, stretches
 from dosna_like.formats.hdf5.structure import Read
+from dosna_like.io.coherence import JointFile
 from dosna_like.io.descriptor import Descriptor
 
 _HEAD = struct.Struct("<8s32sQ")  # Magic, the dataset's id, the number of checksums.
@@ -55,7 +56,7 @@ class Checksums(NamedTuple):
         count = min(numbers.item(-1) + 1, self.chunks) - numbers.item(0)
         return read(self.address + 4 * numbers.item(0), 4 * count) if count > 0 else b""
 
-    def write(self, file: Descriptor, numbers: Array, values: Array) -> None:
+    def write(self, file: Descriptor | JointFile, numbers: Array, values: Array) -> None:
         """For distinct, ascending chunk numbers."""
         for start, stop in stretches(numbers[numbers < self.chunks]):
             file.write(self.address + 4 * int(numbers[start]), values[start:stop].astype("<u4").tobytes())

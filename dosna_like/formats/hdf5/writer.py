@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout, Ranks
 
 _ALLOCATION_LOCK = 1
-_PART, _PAGE_LOG, _JOURNAL = "part-", "scraps-", "journal-"
+_PAGE_LOG, _JOURNAL = "scraps-", "journal-"
+_MOST_HELD = 4 * MIB
+_PAGE_ENTRIES = 1024  # Of the chunk index, as HDF5 makes it.
 _RECORD = np.dtype([("number", "<i8"), ("address", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
 """Where a chunk went. The checksum is a CRC-32 of the stored bytes, or zero if nothing needs it."""
 
@@ -63,29 +65,32 @@ def write_plain(file: Descriptor | coherence.JointFile, address: int, numbers: A
 class ChunkWriter:
     """One rank's part in filling a file, in a folder of its own. With `journaled`, it can be resumed.
 
-    Compressed chunks are appended, and indexed at the end. Hosts cannot agree on a remote file's length,
-    so there only rank 0 appends to the file itself. Each other rank appends to a part of its own, and
-    moves that into the file once all know how much room the others need.
+    Compressed chunks are appended, and indexed at the end. Ranks claim the room for them as they go. On a
+    remote file each claim costs requests and is whole pages, so a rank first collects a few megabytes, unless
+    they must outlive a kill. What it holds at the end follows the others' with no gap.
     """
 
     def __init__(
         self, path: str, layout: Layout, skeleton: Skeleton, group: Ranks, sync: bool, journaled: bool = False
     ) -> None:
+        """Collective."""
         self._layout, (self._address, self._checksums), self._group = layout, skeleton, group
         self._checked = journaled or bool(self._checksums.chunks)
         self._tiling, self._folder = Tiling(layout.shape, layout.chunks), os.path.dirname(path)
         token = uuid.uuid4().hex
         log = self._beside(_PAGE_LOG + token) if journaled else None
         self._joint = coherence.JointFile(path, group, sync, log)
-        self.file = self._appended_to = self._joint.file
-        if self.file.remote and group.rank and is_indexed(layout):
-            self._appended_to = coherence.open_current(self._beside(_PART + token), os.O_RDWR | os.O_CREAT)
+        self.file = self._joint.file
         self._journal = Journal(self._beside(_JOURNAL + token)) if journaled else None
-        self._records: dict[str, list[Array]] = {path: [], self._appended_to.path: []}
-        """By the file that holds the chunks."""
-        self._lock = threading.Lock()
-        self._free = self._free_end = self._appended_to.size()
-        self._appended = 0
+        self._records: list[Array] = []
+        self._resumed, self._lock = False, threading.Lock()
+        self._free = self._free_end = self.file.size()
+        self._appended = self._held_bytes = 0
+        self._held: list[tuple[Array, bytes]] = []
+        """Runs of compressed chunks, with records whose addresses count from the run's start."""
+        is_shared = self.file.remote and group.size > 1 and is_indexed(layout)
+        self._extents = coherence.Extents(self.file, group) if is_shared else None
+        self._most_held = _MOST_HELD if is_shared and not journaled else 0
         self.prefilled = is_indexed(layout) or layout.zero_filled
 
     def _beside(self, name: str) -> str:
@@ -98,9 +103,8 @@ class ChunkWriter:
             chunks = as_chunks(layout, grid.at(data, grid.relative(part, region)))
             if is_indexed(layout):
                 stored = codecs.encode(layout, numbers, chunks)
-                ends = list(itertools.accumulate(map(len, stored), initial=0))
-                self._appended_to.write(address := self._reserve(ends[-1]), b"".join(stored))
-                written.append(self._describe(numbers, stored, address + np.array(ends[:-1])))
+                starts = np.array(list(itertools.accumulate(map(len, stored[:-1]), initial=0)))
+                written += self._append(self._describe(numbers, stored, starts), b"".join(stored))
             else:
                 write_plain(self._joint, self._address, numbers, chunks)
                 if self._checked:
@@ -108,7 +112,7 @@ class ChunkWriter:
         self._note(written)
 
     def _note(self, written: list[Array]) -> None:
-        self._records[self._appended_to.path].extend(written)
+        self._records += written
         if self._journal:
             self._journal.add(np.concatenate(written))
 
@@ -134,93 +138,115 @@ class ChunkWriter:
             records["checksum"] = list(map(checksum, stored))
         return records
 
-    def _reserve(self, size: int) -> int:
-        """Ranks of one host share out the file's length. Their reserves grow, so that locks get rarer."""
+    def _append(self, records: Array, run: bytes) -> list[Array]:
+        """Gives the records of the chunks that are now in the file."""
         with self._lock:
-            if self._free + size > self._free_end and self._group.size > 1 and not self.file.remote:
-                with locks.locked(self.file, _ALLOCATION_LOCK):
-                    end = self.file.size()
-                    self._free = self._free if end == self._free_end else end
-                    self._free_end = self._free + size * (1 + self._appended // 32 // size)
-                    self.file.resize(self._free_end)
-            self._free += size
-            self._appended += size
-            return self._free - size
+            self._held.append((records, run))
+            self._held_bytes += len(run)
+            if self._held_bytes < self._most_held:
+                return []
+            held, self._held = self._held, []
+            addresses = [self._reserve(len(run)) for _, run in held]
+        return [_placed(self.file, address, *each) for address, each in zip(addresses, held, strict=True)]
+
+    def _reserve(self, size: int) -> int:
+        """Room for the next of the runs that are held. A rank's reserves grow, so that claims get rarer."""
+        if self._free + size > self._free_end and self._group.size > 1:
+            start, stop = self._claim(size, spare=self._appended // 32)
+            self._free, self._free_end = self._free if start == self._free_end else start, stop
+        self._free += size
+        self._appended += size
+        self._held_bytes -= size
+        return self._free - size
+
+    def _claim(self, size: int, spare: int) -> tuple[int, int]:
+        """The start and the end of new room."""
+        if (
+            self._extents
+        ):  # A reserve of only a few large runs would lose more at its end than a part of a page.
+            is_worthwhile = spare >= size * min(16, size / coherence.PAGE)
+            return self._extents.claim(self._held_bytes + spare * is_worthwhile)
+        with locks.locked(self.file, _ALLOCATION_LOCK):  # Ranks of one host share out the file's length.
+            end = self.file.size()
+            stop = (self._free if end == self._free_end else end) + size * (1 + spare // size)
+            self.file.resize(stop)
+        return end, stop
 
     def written(self) -> Array:
         """Collective. Take over the chunks that earlier jobs have finished, and return their numbers."""
-        group = self._group
+
+        def as_bits() -> Array:
+            is_written = np.zeros(len(self._tiling), bool)
+            is_written[np.concatenate(everyone)] = True
+            return np.packbits(is_written)
+
+        group, self._resumed = self._group, True
         names = group.first(lambda: sorted(coherence.listdir(self._folder)))
         self._joint.recover([self._beside(name) for name in names if name.startswith(_PAGE_LOG)])
         journals = [self._beside(name) for name in names if name.startswith(_JOURNAL)]
-        for journal, records in _dealt_records(journals, group.rank, group.size):
-            part = _PART + os.path.basename(journal).removeprefix(_JOURNAL)
-            with coherence.open_current(self._beside(part) if part in names else self.file.path) as holder:
-                self._records.setdefault(holder.path, []).append(_confirmed(holder, records))
-        found = [records for held in self._records.values() for records in held]
-        return np.concatenate(group.share(_joined(found)["number"]))
+        self._records += [_confirmed(self.file, _dealt_records(journals, group.rank, group.size))]
+        everyone = group.gather(_joined(self._records)["number"])
+        return np.flatnonzero(np.unpackbits(group.first(as_bits)))
 
     def finish(self) -> None:
         """Collective. Complete the file."""
-        group, records = self._group, {path: _joined(found) for path, found in self._records.items()}
-        if is_indexed(self._layout):
-            self._appended_to.flush()
-            in_parts = sum(int(own["size"].sum()) for path, own in records.items() if path != self.file.path)
-            ends, sizes = zip(*group.share((self._free, in_parts)), strict=True)
-            if any(sizes):
-                self._move_parts(records, ends[0] + sum(sizes[: group.rank]), ends[0] + sum(sizes))
-        else:
+        if self._extents:
+            address = self._extents.claim_last(self._held_bytes)
+            for records, run in self._held:
+                self._records.append(_placed(self._joint, address, records, run))
+                address += len(run)
+            self._held = []
+        if not is_indexed(self._layout) and not self._checksums.chunks:
             self._joint.settle()
-            if not self._checksums.chunks:
-                return
-        everyone = group.gather(_joined(list(records.values())))
-        group.first(lambda: self._complete(_joined(everyone)))
+            return
+        records = _joined(self._records)
+        end, rest = int((records["address"] + records["size"]).max(initial=0)), self._index_own_pages(records)
+        if self.file.remote:
+            self._joint.settle()
+        everyone = self._group.gather((end, rest))
+        self._group.first(lambda: self._complete(*zip(*everyone, strict=True)))
         self.file.renew()
 
-    def _move_parts(self, records: dict[str, Array], address: int, end: int) -> None:
-        """Collective. Copy this rank's chunks into the file from `address` on, and correct their records."""
-        if not self._group.rank:
-            self.file.resize(end)
-            self.file.flush()
-        self._group.share(None)
-        self.file.renew()
-        for path, found in records.items():
-            if path == self.file.path:
-                continue
-            found.sort(order="address")
-            places = address + found["size"].cumsum() - found["size"]
-            with Descriptor(path) if path == self._appended_to.path else coherence.open_current(path) as part:
-                for first, last in grid.runs(places - found["address"]):
-                    source, size = int(found["address"][first]), int(found["size"][first:last].sum())
-                    for done in range(0, size, 8 * MIB):
-                        piece = np.empty(min(8 * MIB, size - done), np.uint8)
-                        part.read_into(source + done, piece)
-                        self._joint.write(int(places[first]) + done, piece)
-            found["address"], address = places, address + int(found["size"].sum())
-        self._joint.settle()
+    def _index_own_pages(self, records: Array) -> Array:
+        """Those for which this rank has every chunk. It gives the other records, which are left to rank 0."""
+        if self._resumed:  # Jobs that resumed each other may both have written a chunk.
+            return records
+        pages = records["number"] // _PAGE_ENTRIES
+        _, places, counts = np.unique(pages, return_inverse=True, return_counts=True)
+        is_own = counts[places] == _PAGE_ENTRIES
+        self._index(self._joint, records[is_own])
+        return records[~is_own]
 
-    def _complete(self, records: Array) -> None:
-        """Jobs that resumed each other may both have written a chunk."""
+    def _index(self, file: Descriptor | coherence.JointFile, records: Array) -> None:
         records = records[np.unique(records["number"], return_index=True)[1]]
-        self._checksums.write(self.file, records["number"], records["checksum"])
-        if is_indexed(self._layout):
+        self._checksums.write(file, records["number"], records["checksum"])
+        if is_indexed(self._layout) and len(records):
             index = FixedArray(self.file.read, self._address, len(self._tiling))
-            block = Superblock.read(self.file.read)
-            end = max(block.end, int((records["address"] + records["size"]).max(initial=0)))
+            assert index.per_page == _PAGE_ENTRIES
             for offset, page in index.filled(records["number"], records["address"], records["size"]):
-                self.file.write(offset, page)
-            self.file.write(0, block.ending_at(end))
+                file.write(offset, page)
+
+    def _complete(self, ends: Sequence[int], records: Sequence[Array]) -> None:
+        self._index(self.file, _joined(records))
+        if is_indexed(self._layout):
+            block = Superblock.read(self.file.read)
+            self.file.write(0, block.ending_at(end := max(block.end, *ends)))
             self.file.resize(end)
         self.file.flush()
 
     def close(self) -> None:
         self._joint.close()
-        self._appended_to.close()
         if self._journal:
             self._journal.file.close()
 
 
-def _joined(records: list[Array]) -> Array:
+def _placed(file: Descriptor | coherence.JointFile, address: int, records: Array, run: bytes) -> Array:
+    file.write(address, run)
+    records["address"] += address
+    return records
+
+
+def _joined(records: Sequence[Array]) -> Array:
     return np.concatenate([np.empty(0, _RECORD), *records])
 
 
@@ -237,18 +263,15 @@ class Journal:
             self._end += records.nbytes
 
 
-def _dealt_records(paths: list[str], rank: int, size: int) -> Iterator[tuple[str, Array]]:
-    """A rank's share of the records in these journals, with the path of each."""
+def _dealt_records(paths: list[str], rank: int, size: int) -> Array:
+    """A rank's share of the records in these journals."""
     journals = []
     for path in paths:
         with coherence.open_current(path) as file:
             raw = file.read(0, file.size())
         journals.append(np.frombuffer(raw, _RECORD, len(raw) // _RECORD.itemsize))
-    mine, first = grid.portion(sum(map(len, journals)), rank, size), 0
-    for path, records in zip(paths, journals, strict=True):
-        if len(own := records[max(0, mine.start - first) : max(0, mine.stop - first)]):
-            yield path, own
-        first += len(records)
+    mine = grid.portion(sum(map(len, journals)), rank, size)
+    return _joined(journals)[mine.start : mine.stop]
 
 
 def _confirmed(file: Descriptor, records: Array) -> Array:

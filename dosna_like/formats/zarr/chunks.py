@@ -132,6 +132,11 @@ class ZarrChunks(ChunkedSource, Prefetching):
     def check(self) -> None:
         """Raise if the array has gone, or another has taken its place."""
 
+    def check_source(self) -> None:
+        """After a chunk was found. A folder's name may have gone to another array, whose chunk that is."""
+        if self.in_flight == 1:
+            self.check()
+
     def key(self, number: int) -> str:
         return self.encoding.key(self._position(number))
 
@@ -144,14 +149,13 @@ class ZarrChunks(ChunkedSource, Prefetching):
         return (number, *position[::-1])[: len(self.tiling.grid)]
 
     def _fetch(self, number: int) -> bytes | None:
-        """A chunk is absent only if its array is still there. A folder's name may have gone to another."""
+        """A chunk is absent only if its array is still there."""
         if sharding := self.encoding.sharding:
             stored = self._from_shard(number, sharding)
         else:
             blob = self.blobs.get(self.key(number))
             stored = blob.data if blob else None
-        if stored is None or self.in_flight == 1:
-            self.check()
+        (self.check if stored is None else self.check_source)()
         return stored
 
     def _from_shard(self, number: int, sharding: Sharding) -> bytes | None:

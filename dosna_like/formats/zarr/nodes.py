@@ -25,7 +25,7 @@ from dosna_like.formats.zarr.uploading import whole_draft
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.coherence import Moment
 from dosna_like.io.files import Folder
-from dosna_like.io.s3.objects import S3Blobs
+from dosna_like.io.s3.objects import Hidden, S3Blobs
 from dosna_like.storage import Source, altered
 
 _UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
@@ -37,7 +37,7 @@ def is_zarr(folder: str) -> bool:
 
 def is_node(blobs: Blobs) -> bool:
     with contextlib.suppress(PermissionError):
-        return any(map(blobs.get, DESCRIPTIONS))
+        return bool(blobs.first_of(DESCRIPTIONS))
     return False
 
 
@@ -49,7 +49,7 @@ def open_node(root: Blobs, key: str | None) -> Any:
         from dosna_like.formats.zarr.s3_store import BucketStore
 
         store = BucketStore(root)
-        if not any(map(root.get, DESCRIPTIONS)):
+        if not root.first_of(DESCRIPTIONS):
             raise FileNotFoundError(f"there is no Zarr array or group at {path}; only Zarr is read from S3")
     with _metadata_errors_named(path):
         node = zarr.open(store, mode="r")
@@ -102,7 +102,10 @@ def _metadata_errors_named(path: str) -> Iterator[None]:
 
 def open_zarr(root: Blobs, key: str | None) -> Source:
     """Without a key, a group must hold exactly one array, or a pyramid, whose finest level is meant."""
-    blob = root.get(DOCUMENT)
+    blob = None
+    with contextlib.suppress(Hidden):  # A folder is listed to prove a file absent, and it may be large.
+        first = root.first_of([DOCUMENT] if isinstance(root, S3Blobs) else DESCRIPTIONS)
+        blob = first[1] if first and first[0] == DOCUMENT else None
     if key is None and is_stored(blob):
         with contextlib.suppress(CorruptDataError):  # People copy our attribute to arrays of their own.
             return StoredArray(root, blob)
@@ -148,7 +151,7 @@ class UsersArray:
         check_chunk_size(self.url, array.chunks, array.dtype.itemsize)
         self.tile = tuple(max(1, n) for n in array.chunks)
         self.layout = found_layout(self.url, array.shape, array.dtype, self.tile, array.fill_value)
-        self._text, self._checked = self._description(), Moment.now()
+        self._checked, self._seen, self._text = Moment.now(), self._cached_status(), self._description()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UsersArray, (self._root, self._key, self._folder)
@@ -158,12 +161,22 @@ class UsersArray:
         blob = self.blobs.get(self._name)
         return blob.data if blob else None
 
+    def _cached_status(self) -> object:
+        """It costs no request, and changes once this client follows the name to another array."""
+        with contextlib.suppress(OSError):
+            status = self._folder and os.stat(f"{self.blobs.url}/{self._name}")
+            return status and (status.st_ino, status.st_ctime_ns)
+        return None
+
     def check(self) -> None:
+        now, seen = Moment.now(), self.blobs.remote and self._cached_status()
         if self._folder:
             self._folder.check()
-        self._checked = Moment.now()
-        if (text := self._description()) == self._text:
-            return
+        if (text := self._description()) != self._text:
+            self._open_again(text)
+        self._checked, self._seen = now, seen
+
+    def _open_again(self, text: bytes | None) -> None:
         if text is None:
             raise FileNotFoundError(f"{self.url} has been replaced or deleted since it was opened")
         array = _find_array(self._root, self._key)[0]
@@ -173,7 +186,11 @@ class UsersArray:
         self.array, self._text = array, text
 
     def check_if_due(self) -> None:
-        if not self.blobs.remote or not self._checked.holds(eager=False):
+        if (
+            not self.blobs.remote
+            or not self._checked.holds(eager=False)
+            or self._cached_status() != self._seen
+        ):
             self.check()
 
 
@@ -268,10 +285,8 @@ class _Decoded(_OfAUser, ZarrChunks):
     def check(self) -> None:
         self.opened.check()
 
-    def decoded(self, number: int, stored: bytes | None) -> Array:
-        if self.in_flight > 1:
-            self.opened.check_if_due()
-        return super().decoded(number, stored)
+    def check_source(self) -> None:
+        self.opened.check_if_due()
 
 
 class _ThroughZarr(_OfAUser):

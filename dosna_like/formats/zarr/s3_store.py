@@ -6,7 +6,11 @@ from typing import Any
 
 from zarr.abc.store import Store
 
-from dosna_like.io.s3.objects import S3Blobs
+from dosna_like.formats.zarr.documents import DESCRIPTIONS
+from dosna_like.io.s3.objects import Hidden, S3Blobs
+
+_METADATA = {*DESCRIPTIONS, ".zattrs", ".zmetadata"}
+"""`zarr` looks for all of these. A hidden one counts as absent, unlike a chunk, which would be wrong."""
 
 
 class BucketStore(Store):  # type: ignore[misc]
@@ -28,7 +32,12 @@ class BucketStore(Store):  # type: ignore[misc]
             span = byte_range.start, byte_range.end - byte_range.start
         else:
             span = getattr(byte_range, "offset", -getattr(byte_range, "suffix", 0)), None
-        blob = await asyncio.to_thread(self._blobs.get, key, *span)
+        try:
+            blob = await asyncio.to_thread(self._blobs.get, key, *span)
+        except Hidden:
+            if key.rpartition("/")[2] not in _METADATA:
+                raise
+            blob = None
         return prototype.buffer.from_bytes(blob.data) if blob else None
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> Any:

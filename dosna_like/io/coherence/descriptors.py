@@ -15,7 +15,7 @@ import numpy as np
 
 from dosna_like.base.grid import Array
 from dosna_like.io.coherence.moments import PATIENCE, Moment
-from dosna_like.io.coherence.mounts import is_remote
+from dosna_like.io.coherence.mounts import PAGE, Client, client_of, is_remote
 from dosna_like.io.coherence.names import GONE, exists, forget_absence, renew_names
 from dosna_like.io.descriptor import Descriptor, Signature, statx
 
@@ -33,7 +33,8 @@ class Remote(Descriptor):
         """Open the file that has this name now. The folder is listed only if the first try looks wrong."""
         with contextlib.suppress(OSError):
             file = cls(path, flags & ~os.O_CREAT)
-            if file.status().st_nlink:  # This also makes a client that opens lazily hold on to the file.
+            # This also makes a client that opens lazily hold on to the file.
+            if (file.glance() if cls.watched else file.status()).st_nlink:
                 return file
         for attempt in itertools.count():
             present = exists(path)
@@ -62,12 +63,43 @@ class Remote(Descriptor):
             if error.errno not in GONE:
                 raise
 
+    @functools.cached_property
+    def client(self) -> Client:
+        return client_of(os.path.dirname(self.path))
+
     def status(self) -> os.stat_result:
-        """As the server has it. `fsync` renews the client's idea of it, and `statx` the kernel's."""
-        with contextlib.suppress(OSError):  # Read-only mounts may refuse it. Writers find errors in `flush`.
-            os.fsync(self.fd)
+        """As the server has it. `fsync` renews a process's cache of it, and `statx` the kernel's."""
+        if self.client is not Client.KERNEL:
+            with contextlib.suppress(OSError):  # Read-only mounts may refuse. Writers find errors in `flush`.
+                os.fsync(self.fd)
         statx(self.fd, ask_server=True)
         return os.fstat(self.fd)
+
+    def glance(self) -> os.stat_result:
+        """The same for a reader, with no sync where there is another way."""
+        if self.client is Client.GLUSTER and os.fstat(self.fd).st_size > PAGE and self._direct:
+            with contextlib.suppress(OSError):
+                Remote._read_uncached(self, 0, 1)
+                statx(self.fd, ask_server=True)
+                return os.fstat(self.fd)
+        return self.status()
+
+    def length(self) -> int:
+        """That of a file which never shrinks, as the server has it."""
+        if self.client is Client.GLUSTER:
+            with contextlib.suppress(OSError):
+                if self.hole_from(cached := os.fstat(self.fd).st_size) is None:
+                    return cached
+        return self.status().st_size
+
+    def hole_from(self, offset: int) -> int | None:
+        """Where the next hole starts, or else the file ends. None if there is no byte at `offset`."""
+        try:
+            return os.lseek(self.fd, offset, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return None
 
     def renew(self, *neighbours: Descriptor) -> None:
         renew_names(os.path.dirname(self.path))  # A client may keep a small file's content with its name.
@@ -228,7 +260,7 @@ class Watched(Remote):
             count = self._count(thorough)
             if known and self._counter and count == known.state[2] and not thorough:
                 return known._replace(asked=known.asked._replace(read=asked.read))
-            status = self.status()
+            status = self.status() if known and count != known.state[2] else self.glance()
             state, key = (status.st_size, status.st_mtime_ns, count), (status.st_dev, status.st_ino)
             # A file that was never changed in place cannot have left old pages in the cache.
             before = known or _remembered.get(key) or _Known((*state[:2], 0), 0.0, asked)
@@ -253,7 +285,7 @@ class Watched(Remote):
                 if self.eager or os.path.exists(path):
                     self._counter = Remote.current(path, os.O_RDONLY)
             if self._counter:
-                return self._counter.status().st_size
+                return self._counter.length()
         return 0
 
 

@@ -1,6 +1,7 @@
 """Which paths other hosts may change behind this one's back."""
 
 import contextlib
+import enum
 import functools
 import os
 import re
@@ -29,6 +30,24 @@ def is_remote(folder: str) -> bool:
     """Whether the files in a folder may be shared with other hosts."""
     folder = _resolved(folder if folder.startswith("/") else os.path.abspath(folder))
     return file_system(folder) not in _LOCAL or bool(_served and f"{folder}/".startswith(_served))
+
+
+class Client(enum.Enum):
+    """What it takes to get an answer of the server, and not of a cache."""
+
+    KERNEL = enum.auto()
+    """`statx` asks it."""
+    GLUSTER = enum.auto()
+    """Its process has a cache too. A seek passes that, and a direct read of a large file renews it."""
+    OTHER = enum.auto()
+    """Any other process, of which we assume that `fsync` renews its cache."""
+
+
+def client_of(folder: str) -> Client:
+    kind = file_system(_resolved(os.path.abspath(folder)))
+    if kind == "fuse.glusterfs":
+        return Client.GLUSTER
+    return Client.OTHER if kind.startswith(("fuse", "virtiofs", "unknown")) else Client.KERNEL
 
 
 def agree_on_remote(folder: str, share: Callable[[bool], list[bool]]) -> bool:

@@ -12,8 +12,8 @@ from dosna_like.io.descriptor import Descriptor, statx
 
 GONE = (errno.ENOENT, errno.ESTALE)
 _TICK = 2.0  # Seconds. No server's clock for times of change is coarser.
+_FINE_TICK = 0.05  # Of a clock that has fractions of a second.
 _TRIES = 20
-_listed: dict[str, Moment] = {}
 _changed: dict[str, tuple[object, float]] = {}
 """By folder: its times of change, and when they were first seen; or 0 once it was listed a tick later."""
 
@@ -83,14 +83,47 @@ def renew_names(folder: str) -> None:
             listdir(folder)
 
 
+class Listings:
+    """The names in folders, listed once for many lookups. Listing takes at most a tenth of the time.
+
+    With `eager`, each read lists anew.
+    """
+
+    def __init__(self, eager: bool = False) -> None:
+        self._eager = eager
+        self._known: dict[str, tuple[Moment, frozenset[str]]] = {}
+
+    def names(self, folder: str) -> frozenset[str]:
+        if not ((known := self._known.get(folder)) and known[0].holds(self._eager)):
+            listed, started = Moment.now(), time.monotonic()
+            names, due = frozenset(listdir(folder)), started + 10 * (time.monotonic() - started)
+            if len(self._known) > 1024:
+                self._known.clear()
+            known = self._known[folder] = listed._replace(due=max(listed.due, due)), names
+        return known[1]
+
+    def forget(self, folder: str) -> None:
+        self._known.pop(folder, None)
+
+
+_listings = Listings()
+
+
 def renew_names_if_due(folder: str) -> None:
-    """The same, but once for many lookups. Listing a large folder takes at most a tenth of the time."""
-    if not ((listed := _listed.get(folder)) and listed.holds(eager=False)):
-        listed, started = Moment.now(), time.monotonic()
-        renew_names(folder)
-        if len(_listed) > 1024:
-            _listed.clear()
-        _listed[folder] = listed._replace(due=max(listed.due, started + 10 * (time.monotonic() - started)))
+    """As `renew_names`, but once for many lookups."""
+    if is_remote(folder):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            _listings.names(folder)
+
+
+def renew_times(folder: str) -> bool:
+    """A client that sees new times of a folder looks its names up again, without a listing.
+
+    False if they are so recent that a later change may have left them as they are.
+    """
+    statx(folder, ask_server=True)
+    changed = os.stat(folder).st_mtime_ns
+    return abs(time.time() - changed / 1e9) > (_FINE_TICK if changed % 10**9 else _TICK)
 
 
 def is_folder(path: str) -> bool:

@@ -2,20 +2,26 @@
 
 import contextlib
 import email.utils
+import errno
 import hashlib
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from dosna_like.base.threads import overlapped
 from dosna_like.io.blobs import Blob, Blobs, FolderBlobs, check_local, is_s3, refuse_keys
-from dosna_like.io.s3.client import Client, Refusal, client_for
+from dosna_like.io.s3.client import Client, Denied, Refusal, client_for, pause
 from dosna_like.storage import altered
 
 TRIAL = ".trial-"
 """What the key of an object starts with that shows whether conditional writes work."""
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{1,254}", re.ASCII)
+
+
+class Hidden(Denied):
+    """The server does not tell an absent object from one that may not be read."""
 
 
 class Server(NamedTuple):
@@ -87,8 +93,34 @@ class S3Blobs(Blobs):
             reply = self._request("get_object", key, **more, **({"IfNoneMatch": known.tag} if known else {}))
         except Refusal as refusal:
             return None if refusal.is_absent else known or Blob(b"", "")
+        except Denied as denial:
+            if self._is_listed(key, denial):
+                raise
+            return None
         whole = "ContentRange" not in reply  # A server may ignore the range.
         return Blob(reply["Body"][start:][:count] if whole else reply["Body"], reply["ETag"])
+
+    def _is_listed(self, key: str, denial: Denied) -> bool:
+        """Those who may not list the whole bucket are denied an absent object too."""
+        url, full = f"{self.url}/{key}", self._full(key)
+        try:
+            page = self.client.request(url, "list_objects_v2", Bucket=self._bucket, Prefix=full, MaxKeys=1)
+        except Denied:
+            raise Hidden(f"{denial}. It may be absent, but only the right s3:ListBucket shows that") from None
+        return any(each["Key"] == full for each in page.get("Contents", ()))
+
+    def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
+        """One that is hidden counts as absent if a later one can be read."""
+        hidden = None
+        for key in keys:
+            try:
+                if blob := self.get(key):
+                    return key, blob
+            except Hidden as error:
+                hidden = hidden or error
+        if hidden:
+            raise hidden
+        return None
 
     def get_with_age(self, key: str) -> tuple[Blob, float] | None:
         """Also the seconds since it was written, by the server's clock."""
@@ -108,7 +140,11 @@ class S3Blobs(Blobs):
 
     def put_new(self, key: str, data: bytes) -> None:
         """An object that is there stays, since it may have been published while this job was paused."""
-        self._put_if(key, None, data)
+        for attempt in range(1, 10):
+            if self._put_if(key, None, data) or self.get(key, 0, 1):  # A race may have had no winner.
+                return
+            pause(attempt)
+        raise OSError(errno.EIO, f"{self.client.endpoint} keeps refusing {self.url}/{key}, which is absent")
 
     def swap(self, key: str, old: Blob | None, data: bytes) -> bool:
         """Write an object only if it is still `old`.
@@ -116,25 +152,31 @@ class S3Blobs(Blobs):
         A write whose reply was lost is sent again, and so may give False although it succeeded.
         """
         self.check_conditions()
-        return self._put_if(key, old, data)
+        return self._put_if(key, old, data, self.client.wants_bare_tags)
 
-    def _put_if(self, key: str, old: Blob | None, data: bytes) -> bool:
-        condition = {"IfMatch": old.tag} if old else {"IfNoneMatch": "*"}
+    def _put_if(self, key: str, old: Blob | None, data: bytes, bare: bool = False) -> bool:
+        condition = {"IfMatch": old.tag.strip('"') if bare else old.tag} if old else {"IfNoneMatch": "*"}
         try:
             return bool(self._request("put_object", key, Body=data, **condition))
         except Refusal:
             return False
 
     def check_conditions(self) -> None:
-        """Try them before a process's first write, since some servers accept them and write anyway."""
+        """Try them before a process's first write, since some servers accept them and write anyway.
+
+        Some releases of Ceph match a tag only without its quotes.
+        """
         if self.client.honours_conditions:
             return
-        key = TRIAL + uuid.uuid4().hex
+        key, wrong = TRIAL + uuid.uuid4().hex, Blob(b"", f'"{"0" * 32}"')
         self.put(key, b"0")
         try:
-            ignored = self._put_if(key, None, b"1") or self._put_if(key, Blob(b"", f'"{"0" * 32}"'), b"2")
-            self._put_if(key, self.get(key), b"3")
-            refused = (found := self.get(key)) is None or found.data != b"3"
+            ignored = self._put_if(key, None, b"1")
+            for bare in (False, True):
+                ignored = ignored or self._put_if(key, wrong, b"2", bare)
+                self._put_if(key, self.get(key), b"3", bare)
+                if not (refused := (found := self.get(key)) is None or found.data != b"3"):
+                    break
         finally:
             self.delete(key)
         if ignored or refused:
@@ -143,7 +185,7 @@ class S3Blobs(Blobs):
                 f"{'ignores' if ignored else 'refuses'} conditional writes (If-Match and If-None-Match), "
                 "without which two jobs would lose each other's data; it can only be read"
             )
-        self.client.honours_conditions = True
+        self.client.wants_bare_tags, self.client.honours_conditions = bare, True
 
     def copy(self, source: str, key: str) -> None:
         try:
