@@ -45,10 +45,10 @@ class Edit:
         """The other methods need this lock."""
         return contextlib.nullcontext() if self._all_locked else locks.locked(self.side, 0)
 
-    def begin(self, *, renew: bool = True) -> None:
+    def begin(self) -> None:
         """Before each change, complete that of a killed writer, and find the superblock and the end."""
         file = self.file
-        if renew:
+        if not self._all_locked:  # Else the file was opened inside the lock.
             file.renew(self.side)
         redo.replay(self.side, file, self.sync)
         self.superblock, self.end = Superblock.read(file.read), file.size()
@@ -58,12 +58,19 @@ class Edit:
             raise _left_open(file)
         check_length(file, self.superblock.end)
 
+    def count_change(self) -> None:
+        """For one that needs no record. It takes the lock for metadata itself."""
+        with self.metadata_locked():
+            if not self._all_locked:
+                self.side.status()
+            coherence.count_change(self.side)
+
     def commit(self, changes: Iterable[tuple[int, bytes]]) -> None:
         redo.commit(self.side, self.file, changes, self.sync)
 
     def change_attrs(self, changes: Mapping[str, Any]) -> None:
         """HDF5 edits a copy in memory, since a kill would leave its own edit torn. All must be locked."""
-        self.begin(renew=False)  # The file has only just been opened, inside the locks.
+        self.begin()
         file, space, patches = self.file, Space.load(self.file, self.side), []
         with deferred_interrupt():
             view = _with_attrs(file, changes)
@@ -140,8 +147,7 @@ def write_region(edit: Edit, reader: Chunks, region: Region, data: Array, mask: 
             data, mask = _merged(reader, region, region, data, mask), None
         if write_in_place(reader, edit.file, region, data):
             if edit.file.remote:
-                with edit.metadata_locked():
-                    coherence.count_change(edit.side)
+                edit.count_change()
             return
     assert isinstance(reader, IndexedChunks)
     tiling, unfinished = reader.tiling, set()

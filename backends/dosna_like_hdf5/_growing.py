@@ -21,6 +21,7 @@ from dosna_like.formats.hdf5.reader import IndexedChunks, filters_of, header_add
 from dosna_like.formats.hdf5.structure import DatasetHeader, Extent
 from dosna_like.formats.hdf5.writer import as_chunks
 from dosna_like.formats.shared_store import Access
+from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout, altered
 from dosna_like_hdf5._editing import Edit, IndexUpdate, write_in_place
@@ -71,8 +72,9 @@ class GrowingVolume(HDF5Volume):
     def __reduce__(self) -> tuple[Any, ...]:
         return open_volume, (self.file.path, self._access, self._version, self.layout.shape[0])
 
-    def _current(self) -> _GrowingChunks:
-        chunks, file = self._latest[0], self.file.open()
+    def _current(self, file: Descriptor | None = None) -> _GrowingChunks:
+        """`file` is a writer's own descriptor."""
+        chunks, file = self._latest[0], file or self.file.open()
         if not chunks.header.is_current(file.read):
             header = DatasetHeader.read(file.read, chunks.header.address)
             if header is None:
@@ -110,6 +112,7 @@ class GrowingVolume(HDF5Volume):
                 self._clear_checksums_of(edit, old, old + len(rows))
                 if not self._appended_in_place(edit, chunks, rows):
                     _extend(edit, chunks, rows, old + len(rows), reserve=not self.decodes)
+        coherence.new_write()
         return old
 
     def resize_rows(self, length: int) -> None:
@@ -119,6 +122,7 @@ class GrowingVolume(HDF5Volume):
             self._access.check_in_place(self.file.path)
             with self._editing(None) as edit:
                 layout, chunks = self.layout, self._begin(edit)
+                self.file.open().renew()
                 self.check_resize(length)
                 old = chunks.layout.shape[0]
                 if length > old:
@@ -133,8 +137,7 @@ class GrowingVolume(HDF5Volume):
 
     def _begin(self, edit: Edit) -> _GrowingChunks:
         edit.begin()
-        self.file.open().renew()
-        return self._as_writer(self._current(), edit.file)
+        return self._as_writer(self._current(edit.file), edit.file)
 
     def _clear_checksums_of(self, edit: Edit, start: int, stop: int) -> None:
         first = _count(self.layout, start - start % self.layout.chunks[0]) if self._checksums.chunks else 0

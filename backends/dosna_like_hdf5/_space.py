@@ -9,6 +9,7 @@ for the very state of the file that they were saved with, so a kill or another p
 """
 
 import contextlib
+import os
 import struct
 import zlib
 
@@ -36,7 +37,7 @@ class Space:
     def load(cls, file: Descriptor, side: Descriptor) -> "Space":
         """The places that the last writer left. The caller holds the lock for metadata until `save`."""
         magic, *state, count, checksum = _HEAD.unpack(side.read(0, _HEAD.size).ljust(_HEAD.size, b"\0"))
-        if magic == _MAGIC and 32 * count < side.size() and state == _state(file):
+        if magic == _MAGIC and 32 * count < side.size() and state == _state(os.fstat(file.fd)):
             body = side.read(_HEAD.size, 32 * count)
             if zlib.crc32(body) == checksum:
                 return cls(np.frombuffer(body, "<i8").reshape(-1, 4).copy())
@@ -45,7 +46,9 @@ class Space:
     def save(self, file: Descriptor, side: Descriptor) -> None:
         if body := self.kept().tobytes():
             with contextlib.suppress(OSError):  # The change stands.
-                side.write(0, _HEAD.pack(_MAGIC, *_state(file), len(body) // 32, zlib.crc32(body)), body)
+                side.write(
+                    0, _HEAD.pack(_MAGIC, *_state(file.status()), len(body) // 32, zlib.crc32(body)), body
+                )
 
     def take(self, size: int, old: Entry | None, complete: bool, end: int, reuse: bool) -> tuple[int, int]:
         """The address for a chunk that lies at `old` now, and the file's new end.
@@ -119,6 +122,5 @@ def _smallest(places: Array, among: Array, count: int) -> Array:
     return among[order[: max(0, count)]]
 
 
-def _state(file: Descriptor) -> list[int]:
-    status = file.status()
+def _state(status: os.stat_result) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns % 2**64]

@@ -165,7 +165,7 @@ class HDF5Volume(HDF5Source, SharedVolume):
             edit.begin()
             self._writer(edit.file)
             self._checksums.clear(edit.file, numbers, edit.sync)
-            coherence.count_change(edit.side)
+            edit.count_change()
 
     def _written(self, file: Descriptor) -> None:
         """After a change that needs no order on the disk. A server has it there already."""

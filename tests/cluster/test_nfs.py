@@ -1,6 +1,8 @@
 """Linux's own NFS, with a client for each of two ranks. scripts/test-nfs runs these under several mounts."""
 
+import collections
 import os
+import re
 import time
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import dosna_like as dn
 from dosna_like._cli import doctor
 from dosna_like._comm import group_of
 from dosna_like.io import coherence
-from dosna_like.io.coherence import mounts
+from dosna_like.io.coherence import moments, mounts
+from tests.io import test_server_load as load
 
 pytestmark = [
     pytest.mark.mpi(min_size=2),
@@ -136,6 +139,50 @@ def test_a_job_on_the_server_is_coherent_with_a_client(folder, monkeypatch, back
         x[cell] = -1
     dn.mpi_comm().Barrier()
     assert (x[:] == -1).all()
+
+
+def requests():
+    """Those that this rank's client has sent, by kind."""
+    mount = (
+        Path("/proc/self/mountstats").read_text().partition("mounted on /nfs/shared")[2].split("\ndevice")[0]
+    )
+    return collections.Counter({kind: int(n) for kind, n in re.findall(r"^\s+([A-Z_]+): (\d+)", mount, re.M)})
+
+
+@pytest.mark.skipif(os.environ.get("VERSION") == "3", reason="its locks are another protocol's")
+@pytest.mark.parametrize(("compression", "write", "append"), [(None, 36, 33), ("zstd", 46, 38)])
+def test_a_tiny_change_takes_only_the_requests_that_the_manual_lists(
+    folder, monkeypatch, compression, write, append
+):
+    monkeypatch.setattr(moments, "PATIENCE", 100)
+    pool = dn.Cluster(folder / str(RANK), comm="self").create_pool("p")
+    x = pool.create_dataset("x", data=range(100), chunks=10, compression=compression)
+    log = pool.create_dataset("log", 0, "i8", chunks=100, maxshape=(None,), compression=compression)
+    for change, most in ((lambda: x.__setitem__(3, 1), write), (lambda: log.append([1]), append)):
+        for _ in range(3):
+            before = requests()
+            change()
+        sent = requests() - before
+        assert sent["WRITE"] and sent.total() <= most and sent["READ"] <= 7, sent
+
+
+def test_a_read_of_unchanged_data_is_one_request(folder, monkeypatch):
+    monkeypatch.setattr(moments, "PATIENCE", 100)
+    x = dn.Cluster(folder).create_pool("p").create_dataset("x", data=range(100), chunks=10)
+    assert x[:].sum() == 4950
+    before = requests()
+    assert [x[n] for n in range(100)] == [*range(100)]
+    sent = requests() - before
+    assert sent["GETATTR"] >= 100 and sent.total() <= 105, sent
+
+
+@pytest.mark.parametrize("change", ["replaced", "linked", "rewritten", "made"])
+def test_a_users_zarr_is_fresh_after_a_collective_call(folder, change):
+    load.test_a_users_zarr_is_fresh_after_a_collective_call(folder, change, 10)
+
+
+def test_ranks_claim_different_extents(folder):
+    load.test_ranks_claim_different_extents(folder)
 
 
 def test_doctor_approves(folder, monkeypatch):

@@ -131,7 +131,8 @@ def _apply(sidecar: Descriptor, file: Descriptor, patches: list[Patch], sync: bo
     for patch in patches:
         if sync and patch is patches[-1] and patch.new.startswith((SIGNATURE, *_HEADERS)):
             file.sync()  # This one shows readers the rest.
-        file.write(patch.offset, patch.new)
+        if patch.new != patch.old or patch is patches[-1]:
+            file.write(patch.offset, patch.new)
     if sync:
         file.sync()
     sidecar.write(0, bytes(len(_MAGIC)))

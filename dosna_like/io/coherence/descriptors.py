@@ -9,7 +9,7 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -102,10 +102,15 @@ class Remote(Descriptor):
             return None
 
     def renew(self, *neighbours: Descriptor) -> None:
-        renew_names(os.path.dirname(self.path))  # A client may keep a small file's content with its name.
+        self._drop_kept_content()
         for file in (self, *neighbours):
             file.status()
             file.drop_cache()
+
+    def _drop_kept_content(self) -> None:
+        """A client that is a process may keep a small file's content with its name."""
+        if self.client is not Client.KERNEL:
+            renew_names(os.path.dirname(self.path))
 
     def flush(self) -> None:
         self.sync()
@@ -133,9 +138,7 @@ class Remote(Descriptor):
     def _direct(self) -> Descriptor | None:
         """None where the file system has no direct reads, or the file has lost its name."""
         with contextlib.suppress(OSError, AttributeError):
-            direct = Descriptor(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
-            os.preadv(direct.fd, [mmap.mmap(-1, mmap.PAGESIZE)], 0)
-            return direct
+            return Descriptor(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
         return None
 
     def _is_cached(self, end: int) -> bool:
@@ -162,17 +165,55 @@ class Remote(Descriptor):
         buffer[:] = found
 
     def _read_uncached(self, offset: int, count: int) -> Array:
-        direct, page = self._direct, mmap.PAGESIZE
-        if direct is None:
-            return np.frombuffer(Descriptor.read(self, offset, count), np.uint8)
-        lead = offset % page
-        room = np.empty(-(-(lead + count) // page) * page + page, np.uint8)
-        pages, done = room[-room.ctypes.data % page :][: len(room) - page], 0
-        while done < lead + count and not done % page:
-            if not (more := os.preadv(direct.fd, [pages[done:].data], offset - lead + done)):
-                break
-            done += more
-        return pages[lead : min(done, lead + count)]
+        if direct := self._direct:
+            try:
+                return _read_pages(direct, offset, count)
+            except OSError as error:  # Some file systems take the flag, and then refuse the reads.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+                vars(self)["_direct"] = None
+        return np.frombuffer(Descriptor.read(self, offset, count), np.uint8)
+
+
+def _read_pages(direct: Descriptor, offset: int, count: int) -> Array:
+    page = mmap.PAGESIZE
+    lead = offset % page
+    room = np.empty(-(-(lead + count) // page) * page + page, np.uint8)
+    pages, done = room[-room.ctypes.data % page :][: len(room) - page], 0
+    while done < lead + count and not done % page:
+        if not (more := os.preadv(direct.fd, [pages[done:].data], offset - lead + done)):
+            break
+        done += more
+    return pages[lead : min(done, lead + count)]
+
+
+class _Locked(Remote):
+    """A writer's. Its locks keep what it has read true, so it keeps the pages until it writes or renews."""
+
+    _kept: tuple[tuple[range, Array], ...] = ()
+
+    def _read_uncached(self, offset: int, count: int) -> Array:
+        if count > PAGE:
+            return super()._read_uncached(offset, count)
+        end, page = offset + count, mmap.PAGESIZE
+        found = next((kept for kept in self._kept if kept[0].start <= offset and end <= kept[0].stop), None)
+        if not found:
+            span = range(offset - offset % page, end + -end % page)
+            found = span, super()._read_uncached(span.start, len(span))
+            self._kept = (found, *self._kept[:7])
+        return found[1][offset - found[0].start :][:count]
+
+    def drop_cache(self) -> None:
+        self._kept = ()
+        super().drop_cache()
+
+    def write(self, offset: int, *buffers: Any) -> None:
+        self._kept = ()
+        super().write(offset, *buffers)
+
+    def resize(self, size: int) -> None:
+        self._kept = ()
+        super().resize(size)
 
 
 class _Known(NamedTuple):
@@ -266,7 +307,8 @@ class Watched(Remote):
             before = known or _remembered.get(key) or _Known((*state[:2], 0), 0.0, asked)
             until = before.distrusted_until
             if state != before.state:
-                super().renew()
+                self._drop_kept_content()
+                self.drop_cache()
                 until = now + _QUIET
             elif 0 < until < now:
                 self.drop_cache()
@@ -292,12 +334,12 @@ class Watched(Remote):
 def open_current(path: str, flags: int = os.O_RDONLY, *, through: bool = False) -> Descriptor:
     """Open a file that other hosts may have changed. After taking a lock, call `renew` or `is_at` on it.
 
-    With `through`, each write reaches the server before it returns. A client would otherwise send the last
-    writes of a killed process after its locks had been freed.
+    `through` is for a writer that holds locks. Each write then reaches the server before it returns. A client
+    would otherwise send the last writes of a killed process after its locks had been freed.
     """
     if not is_remote(os.path.dirname(path)):
         return Descriptor(path, flags)
-    file = Remote.current(path, flags | os.O_DSYNC * through)
+    file = _Locked.current(path, flags | os.O_DSYNC) if through else Remote.current(path, flags)
     if flags & os.O_RDWR:  # A client may write back all of a cached page, and not just the new bytes.
         file.drop_cache()
     return file
@@ -331,9 +373,9 @@ def sidecar_path(path: str) -> str:
 
 
 def count_change(sidecar: Descriptor) -> None:
-    """Tell readers on other hosts of a change. The caller holds the lock on the sidecar's content."""
+    """Tell readers on other hosts of a change. The caller has locked and renewed the sidecar."""
     if sidecar.remote:
-        sidecar.resize(sidecar.status().st_size + 1)
+        sidecar.resize(sidecar.size() + 1)
         sidecar.flush()
 
 
