@@ -9,13 +9,13 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dosna_like.base.grid import Array
 from dosna_like.io.coherence.moments import PATIENCE, Moment
-from dosna_like.io.coherence.mounts import is_remote
+from dosna_like.io.coherence.mounts import PAGE, Client, client_of, is_remote
 from dosna_like.io.coherence.names import GONE, exists, forget_absence, renew_names
 from dosna_like.io.descriptor import Descriptor, Signature, statx
 
@@ -33,7 +33,8 @@ class Remote(Descriptor):
         """Open the file that has this name now. The folder is listed only if the first try looks wrong."""
         with contextlib.suppress(OSError):
             file = cls(path, flags & ~os.O_CREAT)
-            if file.status().st_nlink:  # This also makes a client that opens lazily hold on to the file.
+            # This also makes a client that opens lazily hold on to the file.
+            if (file.glance() if cls.watched else file.status()).st_nlink:
                 return file
         for attempt in itertools.count():
             present = exists(path)
@@ -62,18 +63,54 @@ class Remote(Descriptor):
             if error.errno not in GONE:
                 raise
 
+    @functools.cached_property
+    def client(self) -> Client:
+        return client_of(os.path.dirname(self.path))
+
     def status(self) -> os.stat_result:
-        """As the server has it. `fsync` renews the client's idea of it, and `statx` the kernel's."""
-        with contextlib.suppress(OSError):  # Read-only mounts may refuse it. Writers find errors in `flush`.
-            os.fsync(self.fd)
+        """As the server has it. `fsync` renews a process's cache of it, and `statx` the kernel's."""
+        if self.client is not Client.KERNEL:
+            with contextlib.suppress(OSError):  # Read-only mounts may refuse. Writers find errors in `flush`.
+                os.fsync(self.fd)
         statx(self.fd, ask_server=True)
         return os.fstat(self.fd)
 
+    def glance(self) -> os.stat_result:
+        """The same for a reader, with no sync where there is another way."""
+        if self.client is Client.GLUSTER and os.fstat(self.fd).st_size > PAGE and self._direct:
+            with contextlib.suppress(OSError):
+                Remote._read_uncached(self, 0, 1)
+                statx(self.fd, ask_server=True)
+                return os.fstat(self.fd)
+        return self.status()
+
+    def length(self) -> int:
+        """That of a file which never shrinks, as the server has it."""
+        if self.client is Client.GLUSTER:
+            with contextlib.suppress(OSError):
+                if self.hole_from(cached := os.fstat(self.fd).st_size) is None:
+                    return cached
+        return self.status().st_size
+
+    def hole_from(self, offset: int) -> int | None:
+        """Where the next hole starts, or else the file ends. None if there is no byte at `offset`."""
+        try:
+            return os.lseek(self.fd, offset, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return None
+
     def renew(self, *neighbours: Descriptor) -> None:
-        renew_names(os.path.dirname(self.path))  # A client may keep a small file's content with its name.
+        self._drop_kept_content()
         for file in (self, *neighbours):
             file.status()
             file.drop_cache()
+
+    def _drop_kept_content(self) -> None:
+        """A client that is a process may keep a small file's content with its name."""
+        if self.client is not Client.KERNEL:
+            renew_names(os.path.dirname(self.path))
 
     def flush(self) -> None:
         self.sync()
@@ -101,9 +138,7 @@ class Remote(Descriptor):
     def _direct(self) -> Descriptor | None:
         """None where the file system has no direct reads, or the file has lost its name."""
         with contextlib.suppress(OSError, AttributeError):
-            direct = Descriptor(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
-            os.preadv(direct.fd, [mmap.mmap(-1, mmap.PAGESIZE)], 0)
-            return direct
+            return Descriptor(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
         return None
 
     def _is_cached(self, end: int) -> bool:
@@ -130,17 +165,55 @@ class Remote(Descriptor):
         buffer[:] = found
 
     def _read_uncached(self, offset: int, count: int) -> Array:
-        direct, page = self._direct, mmap.PAGESIZE
-        if direct is None:
-            return np.frombuffer(Descriptor.read(self, offset, count), np.uint8)
-        lead = offset % page
-        room = np.empty(-(-(lead + count) // page) * page + page, np.uint8)
-        pages, done = room[-room.ctypes.data % page :][: len(room) - page], 0
-        while done < lead + count and not done % page:
-            if not (more := os.preadv(direct.fd, [pages[done:].data], offset - lead + done)):
-                break
-            done += more
-        return pages[lead : min(done, lead + count)]
+        if direct := self._direct:
+            try:
+                return _read_pages(direct, offset, count)
+            except OSError as error:  # Some file systems take the flag, and then refuse the reads.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+                vars(self)["_direct"] = None
+        return np.frombuffer(Descriptor.read(self, offset, count), np.uint8)
+
+
+def _read_pages(direct: Descriptor, offset: int, count: int) -> Array:
+    page = mmap.PAGESIZE
+    lead = offset % page
+    room = np.empty(-(-(lead + count) // page) * page + page, np.uint8)
+    pages, done = room[-room.ctypes.data % page :][: len(room) - page], 0
+    while done < lead + count and not done % page:
+        if not (more := os.preadv(direct.fd, [pages[done:].data], offset - lead + done)):
+            break
+        done += more
+    return pages[lead : min(done, lead + count)]
+
+
+class _Locked(Remote):
+    """A writer's. Its locks keep what it has read true, so it keeps the pages until it writes or renews."""
+
+    _kept: tuple[tuple[range, Array], ...] = ()
+
+    def _read_uncached(self, offset: int, count: int) -> Array:
+        if count > PAGE:
+            return super()._read_uncached(offset, count)
+        end, page = offset + count, mmap.PAGESIZE
+        found = next((kept for kept in self._kept if kept[0].start <= offset and end <= kept[0].stop), None)
+        if not found:
+            span = range(offset - offset % page, end + -end % page)
+            found = span, super()._read_uncached(span.start, len(span))
+            self._kept = (found, *self._kept[:7])
+        return found[1][offset - found[0].start :][:count]
+
+    def drop_cache(self) -> None:
+        self._kept = ()
+        super().drop_cache()
+
+    def write(self, offset: int, *buffers: Any) -> None:
+        self._kept = ()
+        super().write(offset, *buffers)
+
+    def resize(self, size: int) -> None:
+        self._kept = ()
+        super().resize(size)
 
 
 class _Known(NamedTuple):
@@ -228,13 +301,14 @@ class Watched(Remote):
             count = self._count(thorough)
             if known and self._counter and count == known.state[2] and not thorough:
                 return known._replace(asked=known.asked._replace(read=asked.read))
-            status = self.status()
+            status = self.status() if known and count != known.state[2] else self.glance()
             state, key = (status.st_size, status.st_mtime_ns, count), (status.st_dev, status.st_ino)
             # A file that was never changed in place cannot have left old pages in the cache.
             before = known or _remembered.get(key) or _Known((*state[:2], 0), 0.0, asked)
             until = before.distrusted_until
             if state != before.state:
-                super().renew()
+                self._drop_kept_content()
+                self.drop_cache()
                 until = now + _QUIET
             elif 0 < until < now:
                 self.drop_cache()
@@ -253,19 +327,19 @@ class Watched(Remote):
                 if self.eager or os.path.exists(path):
                     self._counter = Remote.current(path, os.O_RDONLY)
             if self._counter:
-                return self._counter.status().st_size
+                return self._counter.length()
         return 0
 
 
 def open_current(path: str, flags: int = os.O_RDONLY, *, through: bool = False) -> Descriptor:
     """Open a file that other hosts may have changed. After taking a lock, call `renew` or `is_at` on it.
 
-    With `through`, each write reaches the server before it returns. A client would otherwise send the last
-    writes of a killed process after its locks had been freed.
+    `through` is for a writer that holds locks. Each write then reaches the server before it returns. A client
+    would otherwise send the last writes of a killed process after its locks had been freed.
     """
     if not is_remote(os.path.dirname(path)):
         return Descriptor(path, flags)
-    file = Remote.current(path, flags | os.O_DSYNC * through)
+    file = _Locked.current(path, flags | os.O_DSYNC) if through else Remote.current(path, flags)
     if flags & os.O_RDWR:  # A client may write back all of a cached page, and not just the new bytes.
         file.drop_cache()
     return file
@@ -299,9 +373,9 @@ def sidecar_path(path: str) -> str:
 
 
 def count_change(sidecar: Descriptor) -> None:
-    """Tell readers on other hosts of a change. The caller holds the lock on the sidecar's content."""
+    """Tell readers on other hosts of a change. The caller has locked and renewed the sidecar."""
     if sidecar.remote:
-        sidecar.resize(sidecar.status().st_size + 1)
+        sidecar.resize(sidecar.size() + 1)
         sidecar.flush()
 
 
