@@ -248,7 +248,7 @@ class Draft(ABC):
     prefilled: bool = False
     """True if what is never written reads as the fill value."""
     needs_barriers: bool = True
-    """False if the ranks need not wait for each other once they have begun it, finished it or published it."""
+    """False if the ranks need not wait for each other after they have begun, finished or published it."""
 
     @abstractmethod
     def write(self, region: Region, data: Array) -> None:

@@ -200,13 +200,15 @@ def _short_of_shared_memory(nbytes: int) -> MemoryError:
 
 
 def _shared_file(ranks: Ranks, nbytes: int = 0) -> Descriptor:
-    """A file that every rank has open. It has lost its name before it has pages, so a kill leaks no memory."""
+    """A file that every rank has open. It loses its name before it has pages, so a kill leaks no memory."""
 
     def create() -> str:
         check_room(nbytes, shared=True)
-        named = stack.enter_context(tempfile.NamedTemporaryFile(prefix="dosna_like-", dir=SHARED_FOLDER))
-        named.truncate(nbytes)
-        return named.name
+        number, path = tempfile.mkstemp(prefix="dosna_like-", dir=SHARED_FOLDER)
+        stack.callback(os.unlink, path)
+        os.close(number)
+        os.truncate(path, nbytes)
+        return path
 
     with contextlib.ExitStack() as stack:
         file = Descriptor(ranks.first(create), os.O_RDWR)

@@ -139,13 +139,11 @@ class ZarrDraft(Draft):
         return [int(np.ravel_multi_index(position, grid)) if grid else 0 for position in positions]
 
     def finish(self) -> Source:
-        def record() -> None:
+        def record(everyone: list[list[range]]) -> None:
             written = Ranges().joined(itertools.chain.from_iterable(everyone))
             if written != (metadata := self._array.metadata()).written:
                 self._blobs.replace(DOCUMENT, metadata.with_chunks(written), self._access.durable)
 
-        with self._ranks.together():
-            self._writer.finish()
-        everyone = self._ranks.gather(Ranges().joined(self._written).runs())
-        self._ranks.first(record)
+        self._writer.finish()
+        self._ranks.collect(Ranges().joined(self._written).runs(), record)
         return self._array

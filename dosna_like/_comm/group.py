@@ -305,7 +305,7 @@ class Group:
         self._link.post(rank, tag, (self.exchanges, self.rank, value))
 
     def notes(self, tag: int, since: int | None = None) -> list[tuple[int, Any]]:
-        """The notes that have come, with their senders. Those before the last exchange, or `since`, are void."""
+        """Each new note, with its sender. Any from before the last exchange, or `since`, is void."""
         arrived = self._link.notes(tag) if self.connected else ()
         since = self.exchanges if since is None else since
         return [(sender, value) for exchanges, sender, value in arrived if exchanges >= since]

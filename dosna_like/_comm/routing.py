@@ -101,10 +101,8 @@ def up_and_down(
     if group.size == 1:
         return answer(value)
     with _messages(group) as messages:
-        merged, split = messages.attempt(merge, [value, *map(messages.receive, group.children)]) or (
-            None,
-            None,
-        )
+        values = [value, *map(messages.receive, group.children)]
+        merged, split = messages.attempt(merge, values) or (None, None)
         if group.parent is None:
             whole = messages.attempt(answer, merged)
         else:

@@ -74,10 +74,8 @@ class Context:
             if limit := host.memory_setting():
                 shared_cache.capacity = min(capacity, limit // 8)
             sources, identity = _inputs(arguments) if scratch and group.size > 1 else ([], None)
-            given, own = (
-                [*arguments, *(["memory="] if limit else [])],
-                (identity, self.progress, os.isatty(2)),
-            )
+            given = [*arguments, *(["memory="] if limit else [])]
+            own = identity, self.progress, os.isatty(2)
             with group.collective(call, *given, value=own, combine=_agreed) as (same, progress, terminal):
                 self.flush()  # What the call deletes or marks as done must not reach the disk before they do.
                 free_unused(group)

@@ -14,12 +14,10 @@ from dosna_like._comm.routing import all_to_all, running_total
 from dosna_like._execute.job import Job
 from dosna_like._execute.lookup import Lookup
 from dosna_like._graph.conversions import converted_with_warning
-from dosna_like._graph.halo import read_block
-from dosna_like._graph.patched import Write, apply_records
-from dosna_like._graph.piecewise import TileByTile
+from dosna_like._graph.patched import Patched, Write
 from dosna_like._indexing.write import arranged
 from dosna_like._plan.blocks import multiple_of
-from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, portion
+from dosna_like.base.grid import MIB, Array, Shape, Tiling, portion
 from dosna_like.storage import Layout, Source
 
 _HELD = 32 * MIB  # Of writes, before they are sorted by block and leave memory.
@@ -96,7 +94,7 @@ class DatasetWriter:
                 draft.write((slice(start, start + _PIECE),), np.frombuffer(piece, np.uint8))
             self._spool.close()
         runs = _by_block(job, np.add(np.concatenate(self._runs), (0, first, first)), self._blocks, new.shape)
-        return _Patched(source, job.scratch.finished(draft), runs, self._blocks.tile)
+        return Patched(source, job.scratch.finished(draft), runs.table, self._blocks.tile)
 
 
 def _by_block(job: Job, runs: Array, blocks: Tiling, shape: Shape) -> Lookup:
@@ -111,16 +109,3 @@ def _by_block(job: Job, runs: Array, blocks: Tiling, shape: Shape) -> Lookup:
     arrived = all_to_all(group, {rank: part for rank, part in enumerate(parts) if len(part)})
     own = split(np.concatenate([runs[:0], *arrived.values()]), portion(count, group.rank, group.size))
     return Lookup(job, count, [rows[:, 1:] for rows in own], 2)
-
-
-class _Patched(TileByTile):
-    """A source with the records of a log applied to it. `runs` says where those of each block lie."""
-
-    def __init__(self, source: Source, log: Source, runs: Lookup, blocks: Shape) -> None:
-        super().__init__([source, log], source.layout, blocks, blocks)
-        self._runs, self.cell_bytes = runs, 2 * source.layout.dtype.itemsize
-
-    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
-        inputs[0].read_into(tile, out)
-        for start, stop in self._runs[int(self.tiles.numbers(tile)[0])].tolist():
-            apply_records(out, read_block(inputs[1], (slice(start, stop),)))

@@ -21,7 +21,7 @@ class Lookup:
     """
 
     def __init__(self, job: Job, count: int, tables: Sequence[Array], columns: int, pooled: int = 0) -> None:
-        """Collective. Each rank gives the tables of its `portion`. They stay in memory up to `pooled` bytes."""
+        """Collective. Each rank gives the tables of its `portion`. Up to `pooled` bytes stay in memory."""
         group = job.group
         self._count, self._size, self._columns = count, group.size, columns
         self._alone = tables if group.size == 1 else None
@@ -44,7 +44,7 @@ class Lookup:
                     draft.write((slice(start, start + length),), np.concatenate([*parts, padding]))
         self._numbers = job.scratch.finished(draft)
 
-    def __getitem__(self, number: int) -> Array:
+    def table(self, number: int) -> Array:
         if self._alone is not None:
             return self._alone[number]
         owner = owner_of(number, self._count, self._size)

@@ -24,7 +24,7 @@ def display_for(progress: bool | None, terminal: bool, total: int, ranks: int) -
 
 
 class Progress:
-    """Each rank tells its parent the count of its subtree. Only `advance` may be called from other threads."""
+    """A rank tells its parent the count of its subtree. Only `advance` may be called from other threads."""
 
     def __init__(self, group: Group, call: str, total: int, display: Display) -> None:
         self.done, self.stopped = 0, False

@@ -94,9 +94,8 @@ class Queue:
         group, deadline = self._group, time.monotonic() + _LONGEST_WAIT
 
         def over() -> bool:
-            self._finished[group.rank] += sum(
-                count for _, count in group.notes(FINISHED, self._progress.since)
-            )
+            for _, count in group.notes(FINISHED, self._progress.since):
+                self._finished[group.rank] += count
             complete = self._finished[group.rank] == len(self._mine)
             return complete or not self._progress.keep_going() or time.monotonic() > deadline
 

@@ -204,10 +204,8 @@ def _begun(job: Job, stage: Stage, create: Callable[[np.dtype[Any]], Draft]) -> 
     Each thread gives one result. They are written even if another has failed, for a resumed run to use.
     """
     group, first, failure = job.group, Collector(), None
-    numbers, own = (
-        range(len(Tiling(stage.source.layout.shape, stage.blocks))),
-        runner.threads_for(job, stage, first),
-    )
+    numbers = range(len(Tiling(stage.source.layout.shape, stage.blocks)))
+    own = runner.threads_for(job, stage, first)
     try:
         alone = dataclasses.replace(job, independent=True)
         runner.run(alone, stage, first, numbers[group.rank :: group.size][:own])

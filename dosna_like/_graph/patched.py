@@ -1,6 +1,6 @@
 """A source with writes applied to it, and the bytes in which those writes wait."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,17 +79,13 @@ def apply_records(block: Array, data: Array) -> None:
 
 
 class Patched(TileByTile):
-    """`log` holds records. `runs` has a row for each stretch of them: its block, its start and its stop."""
+    """`log` holds records. For a block's number, `runs` gives the start and stop of each stretch."""
 
-    def __init__(self, source: Source, log: Source, runs: Array, blocks: Shape) -> None:
+    def __init__(self, source: Source, log: Source, runs: Callable[[int], Array], blocks: Shape) -> None:
         super().__init__([source, log], source.layout, blocks, blocks)
-        self._runs = runs[runs[:, 0].argsort(kind="stable")]
-        self._numbers = self._runs[:, 0].copy()
-        self.cell_bytes = 2 * source.layout.dtype.itemsize
+        self._runs, self.cell_bytes = runs, 2 * source.layout.dtype.itemsize
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         inputs[0].read_into(tile, out)
-        number = self.tiles.numbers(tile)[0]
-        first, last = self._numbers.searchsorted([number, number + 1])
-        for _, start, stop in self._runs[first:last].tolist():
+        for start, stop in self._runs(int(self.tiles.numbers(tile)[0])).tolist():
             apply_records(out, read_block(inputs[1], (slice(start, stop),)))

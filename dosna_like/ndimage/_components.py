@@ -6,7 +6,7 @@ The input is read once, into a mask of bits. The rest works from that:
 2. It unites its own. Only those that touch another rank's go up a tree, until they meet.
 3. `Painted` finds each tile's pieces again, and gives each its value.
 
-A rank holds a few numbers for each group of its own pieces, and for the contacts on the border of its subtree.
+A rank holds a few numbers for each group of its own pieces, and for each contact on its subtree's border.
 """
 
 import itertools
@@ -88,10 +88,16 @@ class _Border(NamedTuple):
     touching: Array
 
 
+def _renumbered(contacts: list[Array], starts: Array) -> Array:
+    """Several tables of contacts as one, in which the sets of each count from its start."""
+    moved = (np.add(rows, (start, 0, 0)) for rows, start in zip(contacts, starts, strict=False))
+    return np.concatenate([np.empty((0, 3), np.int64), *moved])
+
+
 def _united(borders: list[_Border]) -> tuple[_Border, Split[Array]]:
     """Unite the sets that touch, and give each the lowest of their values. Those with contacts left go on."""
     starts = np.cumsum([0, *(len(border.values) for border in borders)])
-    touching = np.concatenate([x.touching + (start, 0, 0) for x, start in zip(borders, starts, strict=False)])
+    touching = _renumbered([border.touching for border in borders], starts)
     sets, ours, theirs = touching[touching[:, 1].argsort(kind="stable")].T.copy()
     places = ours.searchsorted(theirs).clip(max=len(ours) - 1)
     met, forest = ours[places] == theirs, np.arange(starts[-1])  # Both sides list a contact.
@@ -121,8 +127,7 @@ class Components:
         self._starts, none = np.cumsum([0, *(len(each.sizes) for each in found)]), np.empty(0, np.int64)
         self._sizes = np.concatenate([none, *(each.sizes for each in found)])
         self._firsts = np.concatenate([none, *(each.firsts for each in found)])
-        touching = (each.touching + (start, 0, 0) for each, start in zip(found, self._starts, strict=False))
-        self._touching = np.concatenate([none.reshape(0, 3), *touching])
+        self._touching = _renumbered([each.touching for each in found], self._starts)
 
     def _lowest(self, values: Array) -> Array:
         """For each group, the lowest value of any group in its component."""
@@ -138,7 +143,7 @@ class Components:
         return self._by_tile(self._lowest(numbers)), count
 
     def _numbered(self, firsts: Array, sizes: Array) -> tuple[Array, int]:
-        """The first label of each of these groups, which ascend. Each rank counts those in one range of cells."""
+        """The first label of each of these groups, which ascend. A rank counts those in a range of cells."""
         group, tiles = self._job.group, self.connectivity.tiles
         starts = [
             _cells_before(tiles, portion(len(tiles), rank, group.size).start) for rank in range(group.size)
@@ -211,7 +216,7 @@ class Painted(TileByTile):
 
     def _colour(self, number: int, mask: Source) -> tuple[Runs, Array]:
         with self._turns:
-            runs, (sizes, values) = Runs(self._connectivity, mask, number), self._values[number].T
+            runs, (sizes, values) = Runs(self._connectivity, mask, number), self._values.table(number).T
             if self._holes:
                 colours = values.repeat(sizes)
             else:

@@ -146,9 +146,8 @@ class _Contacts:
         begins[1:] |= begins[:-1].copy()
         begins[0] = True
         if last_cut := max((axis for axis, count in enumerate(tiles.grid) if count > 1), default=0):
-            begins[1:-1] |= (
-                np.diff(places // connectivity.strides[last_cut - 1]) > 0
-            )  # Other tiles lie between.
+            lines = places // connectivity.strides[last_cut - 1]  # Other tiles lie between these.
+            begins[1:-1] |= np.diff(lines) > 0
         heads = (bounds := np.flatnonzero(begins))[:-1]
         corner = [part.start for part in tiles[number]]
         cell = tuple(map(np.add, np.unravel_index(places[heads], connectivity.padded), corner))

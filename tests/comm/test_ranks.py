@@ -1,6 +1,7 @@
 """The helpers, sub-communicators, and ranks that disagree."""
 
 import errno
+import itertools
 import time
 
 import h5py
@@ -115,3 +116,53 @@ def test_an_error_on_one_rank_reaches_all_as_the_nearest_known_type(error, kind,
     with pytest.raises(kind, match=words), group_of().collective("failing"):
         if dn.mpi_rank() == 1:
             raise error
+
+
+@several
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+def test_a_map_takes_at_most_eight_exchanges(folder, backend):
+    pool = dn.Cluster(folder, backend=backend, threads=1).create_pool("pool")
+    dataset, before = pool.create_dataset("x", data=np.arange(64), chunks=2), group_of().exchanges
+    dataset.map(np.negative, "y", blocks=2)
+    assert group_of().exchanges - before <= 8
+
+
+def add_through_a_writer(dataset):
+    with dataset.writer() as writer:
+        writer.add(..., int(dn.mpi_is_root()))
+
+
+@several
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda dataset: dataset.map(np.negative, "x", overwrite=True), [-1, 0, -1, -1]),
+        (lambda dataset: ndimage.label(dataset, "x", overwrite=True), [1, 0, 2, 2]),
+        (add_through_a_writer, [2, 1, 2, 2]),
+    ],
+    ids=["map", "label", "writer"],
+)
+def test_a_failure_before_any_exchange_reaches_all_ranks(pool, monkeypatch, call, expected):
+    """The dataset then has its old values or its new ones."""
+    group, exchange, old = group_of(), group_of()._exchange, [1, 0, 1, 1]
+
+    def failing(error=None):
+        if next(countdown) == 0 and group.rank == step % group.size:
+            raise OSError("no luck")
+        exchange(error)
+
+    for step in itertools.count(1):
+        dataset = pool.create_dataset("x", data=old, chunks=1, overwrite=True)
+        countdown, raised = itertools.count(step, -1), False
+        with monkeypatch.context() as patch:
+            patch.setattr(group, "_exchange", failing)
+            try:
+                call(dataset)
+            except OSError as error:
+                raised = "no luck" in str(error)
+        assert from_all_ranks(raised) == [next(countdown) < 0] * group.size
+        found = from_all_ranks(pool["x"][...].tolist())
+        assert list(pool) == ["x"] and found in ([old] * group.size, [expected] * group.size)
+        if not raised:
+            break
+    assert step > 7 and found[0] == expected

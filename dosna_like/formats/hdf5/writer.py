@@ -203,8 +203,7 @@ class ChunkWriter:
         end, rest = int((records["address"] + records["size"]).max(initial=0)), self._index_own_pages(records)
         if self.file.remote:
             self._joint.settle()
-        everyone = self._group.gather((end, rest))
-        self._group.first(lambda: self._complete(*zip(*everyone, strict=True)))
+        self._group.collect((end, rest), lambda everyone: self._complete(*zip(*everyone, strict=True)))
         self.file.renew()
 
     def _index_own_pages(self, records: Array) -> Array:
