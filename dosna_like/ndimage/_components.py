@@ -74,8 +74,8 @@ def _cuts(layout: Layout, resources: Resources) -> _Cuts:
                 layer = with_axis(thinnest, axis, min(count * blocks[axis], shape[axis]))
                 most = min(most, max(LARGEST // 64, math.prod(layer) // resources.threads))
     tile = layer
-    while math.prod(tile) > most:  # Long rows are quick to paint.
-        axis = next((a for a, length in enumerate(tile[:-1]) if length > 8 * _THICK), tile.index(max(tile)))
+    while math.prod(tile) > most:  # Whole rows are painted with no copy.
+        axis = next((a for a, length in enumerate(tile[:-1]) if length > 2 * _THICK), tile.index(max(tile)))
         tile = with_axis(tile, axis, -(-tile[axis] // 2))
     counts = (-(-a // b) + (a < n and a % b > 0) for a, b, n in zip(layer, tile, shape, strict=True))
     return _Cuts(tile, blocks, math.prod(counts) if layer != blocks else 0)

@@ -145,5 +145,4 @@ def test_what_a_rank_sends_hardly_grows_with_the_ranks(tmp_path):
         return sent
 
     growth = dict(zip(CALLS, sent_by(32) / sent_by(4), strict=True))
-    print(growth)
     assert max(growth.values()) <= 3, growth

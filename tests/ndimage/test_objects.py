@@ -237,6 +237,20 @@ def test_blocks_that_touch_only_at_corners(disk):
             assert assert_labels(stored(disk, array), array, np.ones((3, 3, 3)))[1] == 1
 
 
+@pytest.mark.parametrize("chunks", [(1, 70, 90), (3, 35, 90), (41, 1, 90)])
+@pytest.mark.collective
+def test_thin_chunks_are_painted_from_thick_tiles(disk, chunks):
+    array = np.random.default_rng(6).random((41, 70, 90)) < 0.3
+    ds, cuts, found = stored(disk, array, chunks), _components._cuts, []
+    with (
+        mock.patch.multiple(_components, LARGEST=1 << 16, multiple_of=lambda chunks, _: chunks),
+        mock.patch.object(_components, "_cuts", lambda *given: found.append(cuts(*given)) or found[-1]),
+    ):
+        assert_labels(ds, array)
+        assert_same(ndimage.binary_fill_holes(~ds, "solid")[...], scipy.ndimage.binary_fill_holes(~array))
+    assert found[0].blocks == chunks and found[0].kept > 1
+
+
 def test_many_components_in_blocks_of_the_usual_size(disk):
     array = np.zeros((130, 130, 130), bool)
     array[::2, ::2, ::2] = True

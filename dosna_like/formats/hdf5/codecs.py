@@ -21,6 +21,7 @@ LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 _BLOSC_SNAPPY = 3  # The one compressor of Blosc that imagecodecs may be built without.
 _BLOSC_SHUFFLED = 2, 1, 0x11  # The versions of format and compressor, and flags: shuffled, and not split.
 _LARGEST_BLOCK = 256 * KIB  # Blosc allocates three times a block, and fresh pages are slow.
+_CACHED_ITEMS = 128 * KIB  # So many stay in the processor's cache while they are shuffled.
 _TAG = struct.Struct("<8sQ")
 _TAG_MAGIC = struct.pack("<II", 0x184D2A5D, 8)  # The kind of frame, and its length.
 
@@ -148,8 +149,10 @@ def _shuffle(data: Array, itemsize: int) -> Array:
     planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
     if itemsize in (2, 4):  # Narrowing casts are vectorised; strided byte copies are not.
         words = data.view(f"<u{itemsize}")
-        for place, plane in enumerate(planes):
-            plane[...] = words >> 8 * place if place else words
+        for start in range(0, len(words), _CACHED_ITEMS):
+            part = words[start : start + _CACHED_ITEMS]
+            for place, plane in enumerate(planes[:, start : start + _CACHED_ITEMS]):
+                plane[...] = part >> 8 * place if place else part
     else:
         planes[...] = data.reshape(-1, itemsize).T
     return planes.reshape(-1)
