@@ -115,7 +115,7 @@ def test_workers_are_ranks_by_default(torchrun, tmp_path):
 def test_collective_tests_pass_on_torchs_ranks(torchrun):
     """Without `-k`, and with more files, this runs every test for several ranks."""
     files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in ("ranks", "loader", "reductions")]
-    chosen = "helpers or disagree or second_failure or test_reduce_ or under_mpi"
+    chosen = "helpers or disagree or second_failure or hdf5-writer or test_reduce_ or under_mpi"
     no_mpi_plugin = ["-p", "no:pytest_mpi", "-o", "markers=mpi\ncollective"]
     env = {"TEST_EXAMPLES": "1"}
     assert " passed" in torchrun(["-m", "pytest", *no_mpi_plugin, "-k", chosen, *files], env=env).stdout
