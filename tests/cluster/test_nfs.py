@@ -12,8 +12,10 @@ import pytest
 import dosna_like as dn
 from dosna_like._cli import doctor
 from dosna_like._comm import group_of
+from dosna_like.formats.hdf5 import writer
 from dosna_like.io import coherence
 from dosna_like.io.coherence import moments, mounts
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.io import test_server_load as load
 
 pytestmark = [
@@ -141,12 +143,15 @@ def test_a_job_on_the_server_is_coherent_with_a_client(folder, monkeypatch, back
     assert (x[:] == -1).all()
 
 
+def mount_statistics():
+    mounts = Path("/proc/self/mountstats").read_text()
+    return mounts.partition("mounted on /nfs/shared")[2].partition("\ndevice")[0]
+
+
 def requests():
     """Those that this rank's client has sent, by kind."""
-    mount = (
-        Path("/proc/self/mountstats").read_text().partition("mounted on /nfs/shared")[2].split("\ndevice")[0]
-    )
-    return collections.Counter({kind: int(n) for kind, n in re.findall(r"^\s+([A-Z_]+): (\d+)", mount, re.M)})
+    counts = re.findall(r"^\s+([A-Z_]+): (\d+)", mount_statistics(), re.M)
+    return collections.Counter({kind: int(count) for kind, count in counts})
 
 
 @pytest.mark.skipif(os.environ.get("VERSION") == "3", reason="its locks are another protocol's")
@@ -176,9 +181,29 @@ def test_a_read_of_unchanged_data_is_one_request(folder, monkeypatch):
     assert sent["GETATTR"] >= 100 and sent.total() <= 105, sent
 
 
-@pytest.mark.parametrize("change", ["replaced", "linked", "rewritten", "made"])
+@pytest.mark.parametrize("change", load.CHANGES)
 def test_a_users_zarr_is_fresh_after_a_collective_call(folder, change):
     load.test_a_users_zarr_is_fresh_after_a_collective_call(folder, change, 10)
+
+
+def test_a_stores_zarr_is_fresh_after_any_barrier(folder):
+    load.test_a_stores_zarr_is_fresh_after_any_barrier(folder, 10)
+
+
+def test_compressed_output_crosses_the_network_once(folder, monkeypatch):
+    """By the clients' own count of the bytes that the server has read and written."""
+
+    def moved():
+        counts = re.search(r"bytes:\s+(.*)", mount_statistics())[1].split()
+        return np.array(counts[4:6], int)
+
+    monkeypatch.setattr(writer, "_MOST_HELD", 1 << 19)
+    data = np.random.default_rng(0).integers(256, size=(64, 100_000), dtype="u1")
+    pool, before = dn.Cluster(folder).create_pool("p"), moved()
+    x = pool.create_dataset("x", data=data, chunks=(1, -1), compression="lz4")
+    read, written = sum(from_all_ranks(moved() - before))
+    assert read < 0.1 * data.nbytes and data.nbytes < written < 1.05 * data.nbytes
+    assert np.array_equal(x[...], data)
 
 
 def test_ranks_claim_different_extents(folder):

@@ -13,6 +13,9 @@ ERRORS = {
     "500": (500, "InternalError"),
     "throttle": (503, "SlowDown"),
     "429": (429, ""),
+    "503": (503, ""),
+    "409": (409, "ConcurrentModification"),
+    "403": (403, "AccessDenied"),
     "404": (404, ""),
 }
 FAULTS = ["500", "throttle", "429", "drop", "lost reply", "cut", "stall"]
@@ -30,8 +33,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         fault = self.server.fault(self.command, self.path, self.headers)
         self.close_connection = fault in ("drop", "lost reply", "cut", "garble", "stall")
         if fault in ERRORS:
-            status, code = ERRORS[fault]
-            return self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode() * bool(code))
+            return self.refuse(*ERRORS[fault])
+        if fault == "no checksum":
+            return self.refuse(
+                400, "InvalidRequest", "Content-MD5 OR x-amz-checksum- HTTP header is required"
+            )
         if fault in ("drop", "stall"):
             return time.sleep(1.2 * (fault == "stall"))
         if fault == "no conditions":  # As a server answers that writes anyway.
@@ -43,6 +49,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         reply = upstream.getresponse()
         data = reply.read()
         upstream.close()
+        if fault == "409 for 412" and reply.status == 412:
+            return self.refuse(*ERRORS["409"])
         headers = [
             each for each in reply.getheaders() if each[0] not in ("Content-Length", "Transfer-Encoding")
         ]
@@ -50,6 +58,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.answer(reply.status, headers, data, len(data) // 2 if fault in ("cut", "garble") else None)
         if fault == "garble":  # Past the encryption, so that the client finds a broken record.
             os.write(self.connection.fileno(), bytes(64))
+
+    def refuse(self, status, code, text=""):
+        body = f"<Error><Code>{code}</Code><Message>{text}</Message></Error>"
+        self.answer(status, [], body.encode() * bool(code))
 
     def answer(self, status, headers, data, sent=None):
         self.send_response_only(status)

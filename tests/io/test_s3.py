@@ -9,6 +9,8 @@ import shlex
 import subprocess
 import threading
 import time
+import uuid
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -20,8 +22,10 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._cli import main
 from dosna_like.formats.zarr.s3_store import BucketStore
+from dosna_like.io.s3 import pace
 from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.testing._examples import assert_same, values
+from dosna_like.testing._lockstep import from_all_ranks
 from tests.io.faulty_proxy import FAULTS, faulty_proxy
 from tests.support import on_root, run
 
@@ -46,8 +50,9 @@ def proxy(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_passing_faults_change_no_result(bucket, proxy, fault):
+def test_passing_faults_change_no_result(bucket, proxy, monkeypatch, fault):
     """Each object's first, third and so on request fails; a stall takes longer, so it comes less often."""
+    monkeypatch.setattr(pace, "_SLOWEST", 200)
     counts = {}
 
     def every_other(method, path, headers):
@@ -86,6 +91,115 @@ def test_a_lasting_fault_names_the_url_and_never_reads_as_the_fill_value(bucket,
         proxy.fault = lambda *_: None
         assert_same(x[...], DATA)
         assert pool.cleanup() == []
+
+
+def write_in_every_way(url, **server):
+    with dn.Cluster(url, **server) as cluster:
+        x = cluster.create_pool("p").create_dataset("x", data=DATA, chunks=(6, 10))
+        with futures.ThreadPoolExecutor(4) as threads:  # They race for one chunk.
+            list(threads.map(lambda column: x.__setitem__((0, column), 7), range(10)))
+        x.attrs["a"] = 1
+        x.export(f"{url}/e.zarr", **server)
+    assert_same(dn.open(f"{url}/e.zarr", **server)[...], np.where(np.arange(12)[:, None], DATA, 7))
+
+
+@collective
+def test_a_server_that_allows_50_requests_a_second_only_slows_a_job(bucket, proxy):
+    taken, refused, lock = [], [], threading.Lock()
+
+    def limited(*_):
+        with lock:
+            now = time.monotonic()
+            is_over = len(taken) >= 10 and taken[-10] > now - 0.2
+            (refused if is_over else taken).append(now)
+        return "throttle" if is_over else None
+
+    proxy.fault, data = limited, values((100, 4), "u2")
+    with dn.Cluster(bucket, endpoint_url=from_all_ranks(proxy.url)[0]) as cluster:
+        x = cluster.create_pool("p").create_dataset("x", data=data, chunks=(1, 4))
+        assert x.sum() == data.sum()
+    assert not dn.mpi_is_root() or 0 < len(refused) < len(taken)
+
+
+def test_a_server_that_answers_503_for_15_seconds_only_slows_a_job(bucket, proxy, monkeypatch):
+    monkeypatch.delenv("DOSNA_LIKE_S3_TIMEOUT")
+    refused, data = [], values((100, 4), "u2")
+
+    def down(method, path, headers):
+        if time.monotonic() < refused[0] + 15 if refused else "/c/" in path:
+            refused.append(time.monotonic())
+            return "503"
+        return None
+
+    proxy.fault = down
+    with dn.Cluster(bucket, endpoint_url=proxy.url) as cluster:
+        assert_same(cluster.create_pool("p").create_dataset("x", data=data, chunks=(1, 4))[...], data)
+    assert 0 < len(refused) < 100  # 24 senders that each backed off alone would send over 200.
+
+
+def test_cephs_conditional_writes(bucket, proxy):
+    def ceph(method, path, headers):
+        if method == "PUT" and '"' in headers.get("If-Match", ""):
+            return "412"
+        if method == "PUT" and path.endswith("c/1/0") and path not in raced:  # Neither writer has won.
+            raced.add(path)
+            return "409" if "If-None-Match" in headers else None
+        return "409 for 412" if method == "PUT" else None
+
+    proxy.fault, raced = ceph, set()
+    write_in_every_way(bucket, endpoint_url=proxy.url)
+
+
+def new_bucket(**options):
+    from botocore import session
+
+    client, name = session.Session().create_client("s3"), uuid.uuid4().hex
+    client.create_bucket(Bucket=name, **options)
+    return client, name
+
+
+def test_a_bucket_with_object_lock(proxy):
+    """MinIO keeps the versions and checks the sums, but only AWS insists on them."""
+    client, name = new_bucket(ObjectLockEnabledForBucket=True)
+    rule = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
+    client.put_object_lock_configuration(Bucket=name, ObjectLockConfiguration=rule)
+    proxy.fault = lambda method, path, headers: (
+        method == "PUT" and not (headers["Content-MD5"] or headers["x-amz-copy-source"]) and "no checksum"
+    )
+    write_in_every_way(f"s3://{name}/store", endpoint_url=proxy.url)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_bucket_that_may_be_read_but_not_listed(bucket, tmp_path, version):
+    client, name = new_bucket()
+    right = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": "s3:GetObject",
+        "Resource": f"arn:aws:s3:::{name}/*",
+    }
+    client.put_bucket_policy(Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [right]}))
+    array = zarr.create_array(
+        tmp_path, name="a", shape=(24, 10), dtype="u2", chunks=(6, 10), zarr_format=version
+    )
+    array[:12] = DATA
+    (tmp_path / "a/.zattrs").unlink(missing_ok=True)
+    upload(tmp_path, url := f"s3://{name}/g.zarr")
+    for x in (dn.open(f"{url}/a", anonymous=True), dn.open(url, "a", anonymous=True)):
+        assert_same(x[:12], DATA)
+        assert not x.attrs and x.geometry is None
+        with pytest.raises(PermissionError, match=r"denied.*may be absent.*s3:ListBucket"):
+            x[12]
+
+
+def test_a_listing_tells_an_absent_chunk_from_one_that_is_denied(bucket, proxy):
+    x = dn.Cluster(bucket).create_pool("p").create_dataset("x", 4, "i4", chunks=2, fillvalue=5)
+    x[:2] = 1
+    proxy.fault = lambda method, path, headers: "403" if "/c/" in path.partition("?")[0] else None
+    reader = dn.open(x.url, endpoint_url=proxy.url)
+    assert reader[3] == 5
+    with pytest.raises(PermissionError, match=r"c/0 .* is denied"):
+        reader[0]
 
 
 def test_https(bucket, tmp_path, monkeypatch):

@@ -35,8 +35,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.path, self.headers["Authorization"], self.client_address[1]))
         self.server.answering.wait(20)
+        status, code = self.server.refusal(self.headers) or (200, "")
+        body = f"<Error><Code>{code}</Code></Error>" * bool(code)
         with contextlib.suppress(OSError):
-            self.wfile.write(b'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: 0\r\n\r\n')
+            self.wfile.write(
+                f'HTTP/1.1 {status} -\r\nETag: "0"\r\nContent-Length: {len(body)}\r\n\r\n{body}'.encode()
+            )
 
     do_GET = do_PUT = do_DELETE = answer
 
@@ -45,6 +49,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def stub(certificate=None):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
     server.request_queue_size, server.seen, server.answering = 64, [], threading.Event()
+    server.refusal = lambda headers: None
     server.server_bind()
     server.server_activate()
     server.answering.set()
@@ -114,6 +119,40 @@ def test_keys_that_expire_are_fetched_again(monkeypatch, tmp_path, request_for):
             (tmp_path / "keys").write_text(json.dumps(keys | {"AccessKeyId": name}))
             request_for(server.blobs, "key")
             assert f"Credential={name}/" in server.seen[-1][1]
+
+
+@both_ways
+def test_a_renewed_file_of_keys_is_read_again(monkeypatch, tmp_path, request_for):
+    def renew(name):
+        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={name}\naws_secret_access_key=x")
+
+    def refusal(headers):
+        return (400, "ExpiredToken") if "=expired/" in headers["Authorization"] else None
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    renew("expired")
+    with stub() as server:
+        server.refusal = refusal
+        with pytest.raises(PermissionError, match="have expired"):
+            request_for(server.blobs, "key")
+        renew("second")
+        request_for(server.blobs, "key")
+        renew("third")  # A new handle takes these even though the others still work.
+        request_for(S3Blobs("s3://bucket", Server(server.url)), "key")
+    assert "=second/" in server.seen[-2][1] and "=third/" in server.seen[-1][1]
+
+
+@both_ways
+@pytest.mark.parametrize("attempts", [None, 3])
+def test_throttling_that_lasts_is_an_error_and_threads_share_the_wait(monkeypatch, request_for, attempts):
+    monkeypatch.setenv("DOSNA_LIKE_S3_TIMEOUT", "0.2")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3") if attempts else monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    with stub() as server, futures.ThreadPoolExecutor(8) as threads:
+        assert server.blobs.client
+        server.refusal = lambda headers: (503, "SlowDown")
+        for failed in [threads.submit(request_for, server.blobs, "key") for _ in range(1 if attempts else 8)]:
+            assert "SlowDown" in str(failed.exception())
+    assert len(server.seen) == attempts if attempts else 8 < len(server.seen) < 80
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -161,9 +161,8 @@ class ChunkWriter:
 
     def _claim(self, size: int, spare: int) -> tuple[int, int]:
         """The start and the end of new room."""
-        if (
-            self._extents
-        ):  # A reserve of only a few large runs would lose more at its end than a part of a page.
+        if self._extents:
+            # A reserve of only a few large runs would lose more at its end than a part of a page.
             is_worthwhile = spare >= size * min(16, size / coherence.PAGE)
             return self._extents.claim(self._held_bytes + spare * is_worthwhile)
         with locks.locked(self.file, _ALLOCATION_LOCK):  # Ranks of one host share out the file's length.

@@ -2,7 +2,7 @@
 
 Of a file system that is not local we assume only that each client caches data, lengths and names, and
 writes back whole pages; that what a client wrote is on the server after `fsync`; and that listing a folder
-past the cache renews its names, and `statx` a file's length, after `fsync` if the client is a process.
+past the cache renews its names, and `fsync` and then `statx` a file's length. Known clients need less.
 On a local file system, all of this costs nothing.
 
 - `mounts` tells the two apart.

@@ -16,6 +16,7 @@ from dosna_like.io.coherence.names import GONE, listdir
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Ranks
 
+_FOLDER = "extents-"
 _PATIENCE = 60.0  # Seconds for which a listing may show only a name that has gone.
 
 
@@ -23,11 +24,17 @@ class Extents:
     """One rank's claims. They are whole pages, so no two hosts write to the same one."""
 
     def __init__(self, file: Descriptor, group: Ranks) -> None:
-        """Collective. The file lies in a folder of its own, which is removed with all in it."""
+        """Collective. The file lies in a folder of its own, which is removed with all in it.
+
+        The claims of a killed job stand, since its hosts may still send what they had cached.
+        """
 
         def begin() -> tuple[str, str]:
-            os.mkdir(folder := os.path.join(os.path.dirname(file.path), f"extents-{uuid.uuid4().hex}"))
-            Descriptor(os.path.join(folder, name := _name(file.size())), os.O_WRONLY | os.O_CREAT).close()
+            top = os.path.dirname(file.path)
+            earlier = (os.path.join(top, name) for name in listdir(top) if name.startswith(_FOLDER))
+            name = _name(max([file.size(), *(_end(name) for each in earlier for name in _marks(each))]))
+            os.mkdir(folder := os.path.join(top, _FOLDER + uuid.uuid4().hex))
+            Descriptor(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT).close()
             return folder, name
 
         self._group, (self._folder, self._name) = group, group.first(begin)
@@ -47,8 +54,7 @@ class Extents:
                     raise
             if attempt:
                 time.sleep(random.SystemRandom().uniform(0, min(1, 0.001 * 2 ** min(attempt, 10))))
-            names = [name for name in listdir(self._folder) if name[0].isdecimal()]
-            if (found := max(names, key=_end, default=self._name)) != self._name:
+            if (found := max(_marks(self._folder), key=_end, default=self._name)) != self._name:
                 self._name, progress = found, time.monotonic()
         self._name = name
         self._claims.append((start, stop))
@@ -68,6 +74,10 @@ class Extents:
 
         everyone = self._group.gather((self._claims, size))
         return self._group.first(starts)[self._group.rank]
+
+
+def _marks(folder: str) -> list[str]:
+    return [name for name in listdir(folder) if name[0].isdecimal()]
 
 
 def _name(end: int) -> str:

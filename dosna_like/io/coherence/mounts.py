@@ -14,6 +14,7 @@ PAGE = 64 * KIB
 """The largest unit in which a client writes back. Two hosts never write to the same one without a lock."""
 
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_ASKED_BY_STATX = {"ceph", "gpfs", "lustre", "nfs", "nfs4", *_LOCAL}
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
 SERVED = ".served"
 """A file that the first client leaves in a store, for jobs on the file server, which see a local disk."""
@@ -40,14 +41,14 @@ class Client(enum.Enum):
     GLUSTER = enum.auto()
     """Its process has a cache too. A seek passes that, and a direct read of a large file renews it."""
     OTHER = enum.auto()
-    """Any other process, of which we assume that `fsync` renews its cache."""
+    """Any other, of which we assume that `fsync` renews its cache."""
 
 
 def client_of(folder: str) -> Client:
     kind = file_system(_resolved(os.path.abspath(folder)))
     if kind == "fuse.glusterfs":
         return Client.GLUSTER
-    return Client.OTHER if kind.startswith(("fuse", "virtiofs", "unknown")) else Client.KERNEL
+    return Client.KERNEL if kind in _ASKED_BY_STATX else Client.OTHER
 
 
 def agree_on_remote(folder: str, share: Callable[[bool], list[bool]]) -> bool:
