@@ -51,6 +51,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         upstream.close()
         if fault == "409 for 412" and reply.status == 412:
             return self.refuse(*ERRORS["409"])
+        if fault == "403 for 404" and reply.status == 404:
+            return self.refuse(*ERRORS["403"])
         headers = [
             each for each in reply.getheaders() if each[0] not in ("Content-Length", "Transfer-Encoding")
         ]

@@ -170,7 +170,9 @@ def test_a_bucket_with_object_lock(proxy):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_a_bucket_that_may_be_read_but_not_listed(bucket, tmp_path, version):
+def test_a_bucket_that_may_be_read_but_not_listed(proxy, tmp_path, version):
+    """MinIO refuses the listing, but only AWS hides that an object is absent."""
+    proxy.fault, server = lambda *_: "403 for 404", {"endpoint_url": proxy.url, "anonymous": True}
     client, name = new_bucket()
     right = {
         "Effect": "Allow",
@@ -185,7 +187,7 @@ def test_a_bucket_that_may_be_read_but_not_listed(bucket, tmp_path, version):
     array[:12] = DATA
     (tmp_path / "a/.zattrs").unlink(missing_ok=True)
     upload(tmp_path, url := f"s3://{name}/g.zarr")
-    for x in (dn.open(f"{url}/a", anonymous=True), dn.open(url, "a", anonymous=True)):
+    for x in (dn.open(f"{url}/a", **server), dn.open(url, "a", **server)):
         assert_same(x[:12], DATA)
         assert not x.attrs and x.geometry is None
         with pytest.raises(PermissionError, match=r"denied.*may be absent.*s3:ListBucket"):

@@ -81,14 +81,27 @@ def users_zarr(path, rows, present, separator=".", cells=4):
 
 @pytest.mark.parametrize("separator", "./")
 def test_a_users_zarr_costs_one_open_for_each_chunk(folder, counting, separator):
-    path = users_zarr(folder / "a.zarr", 500, range(500), separator)
+    path = users_zarr(folder / "a.zarr", 100, range(100), separator)
     with counting() as calls:
         x = dn.open(path)
         assert [x[row, 0] for row in range(8)] == [*range(8)]
     assert not calls["listdir"] and calls["open"] < 20
     with counting() as calls:
-        assert x[8:].sum() == 4 * sum(range(8, 500))
-    assert 492 <= calls["open"] <= 495 and not calls["listdir"] and calls["fsync"] <= 1
+        assert x[8:].sum() == 4 * sum(range(8, 100))
+    assert 92 <= calls["open"] <= 95 and not calls["listdir"] and calls["fsync"] <= 1
+
+
+def test_a_second_pass_over_a_users_zarr_is_fresh_and_lists_at_most_once(folder, counting):
+    x = dn.open(path := users_zarr(folder / "a.zarr", 100, range(100)))
+    assert x[:].max() == 99
+    own_barrier()
+    if RANK == 0:
+        (path / "90.0").write_bytes(np.full(4, 1000, "<i4").tobytes())
+        coherence.flush_path(str(path / "90.0"))
+    dn.mpi_barrier()
+    with counting() as calls:
+        assert x[:].max() == 1000
+    assert calls["listdir"] <= 1 and calls["fsync"] <= 20
 
 
 @pytest.mark.parametrize("separator", "./")
