@@ -145,7 +145,7 @@ def test_a_job_on_the_server_is_coherent_with_a_client(folder, monkeypatch, back
 
 def mount_statistics():
     mounts = Path("/proc/self/mountstats").read_text()
-    return mounts.partition("mounted on /nfs/shared")[2].partition("\ndevice")[0]
+    return mounts.rpartition("mounted on /nfs/shared")[2].partition("\ndevice")[0]
 
 
 def requests():

@@ -214,9 +214,12 @@ def test_readers_are_fresh_after_a_collective_call_or_a_second(disk, folder, mon
 def test_the_server_is_asked_no_more_often_than_needed(disk, folder, monkeypatch):
     monkeypatch.setattr(moments, "PATIENCE", 100)
     dataset = disk.create_dataset("x", data=np.arange(4000), chunks=10, compression="zstd")
-    reader, asked, status = dn.open(folder / "store/pool/x.h5"), [], descriptors.Remote.status
+    reader, asked = dn.open(folder / "store/pool/x.h5"), []
     assert dataset[1] == reader[1] == 1
-    monkeypatch.setattr(descriptors.Remote, "status", lambda file: (asked.append(file.path), status(file))[1])
+    for ask in (descriptors.Remote.length, descriptors.Remote.glance):
+        monkeypatch.setattr(
+            descriptors.Remote, ask.__name__, lambda file, ask=ask: asked.append(1) or ask(file)
+        )
     monkeypatch.setattr(descriptors.Remote, "drop_cache", lambda file: asked.append("dropped"))
     assert [reader[n] for n in range(50)] == [*range(50)] and not asked
     assert dataset[::7].sum() == sum(range(0, 4000, 7)) and len(asked) == 1
