@@ -102,13 +102,13 @@ def up_and_down(
         return answer(value)
     with _messages(group) as messages:
         values = [value, *map(messages.receive, group.children)]
-        merged, split = messages.attempt(merge, values) or (None, None)
+        merged, split = messages.attempt(merge, values) or (None, lambda _: None)
         if group.parent is None:
             whole = messages.attempt(answer, merged)
         else:
             messages.send(group.parent, merged)
             whole = messages.receive(group.parent)
-        answers = messages.attempt(lambda: split(whole)) or [None] * (1 + len(group.children))
+        answers = messages.attempt(split, whole) or [None] * (1 + len(group.children))
         for child, part in zip(group.children, answers[1:], strict=True):
             messages.send(child, part)
     return cast(_R, answers[0])

@@ -92,6 +92,7 @@ def _fold(
     tree = MergeTree(len(blocks), merge)
     threads = contents.useful_threads(contents.names, job.threads)
     job.deal(lambda number: tree.add(0, 0, number, of_block(blocks[number])), range(len(blocks)), threads)
+    result: _T
     (result,) = job.group.fold(tree.nodes, tree.combine).values()
     return result
 

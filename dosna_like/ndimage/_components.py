@@ -202,7 +202,7 @@ class Painted(TileByTile):
     def _coloured(self, numbers: Sequence[int], mask: Source) -> dict[int, tuple[Runs, Array]]:
         """Threads that need the same tiles share the work."""
         with self._lock:
-            wanted = {number: self._recent.pop(number, None) or _Coloured() for number in numbers}
+            wanted = {number: self._recent.pop(number, _Coloured()) for number in numbers}
             self._recent.update(wanted)
             while len(self._recent) > self._kept:
                 self._recent.popitem(last=False)

@@ -59,7 +59,8 @@ class Connectivity:
     def __init__(self, tiles: Tiling, offsets: Array) -> None:
         self.tiles, self.offsets, tile = tiles, offsets, tiles.tile
         inner = offsets[(abs(offsets) < tile).all(1)]
-        *rows, width = tile[0], *np.add(tile, inner.any(0))[1:].tolist()
+        lengths: list[int] = [tile[0], *np.add(tile, inner.any(0))[1:].tolist()]
+        *rows, width = lengths
         self.padded = (*rows, width + -width % 8)
         self.strides = c_strides(self.padded, 1)
         steps = inner @ self.strides
