@@ -17,6 +17,7 @@ from benchmarks import (
     expressions,
     large_volumes,
     loading,
+    many_ranks,
     overheads,
     querying,
     resampling,
@@ -48,6 +49,7 @@ GROUPS = (
 LARGE = {job.name: job for job in large_volumes.JOBS}
 JOBS = LARGE | {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts": overheads.counts}
+REPORTS |= {"many-ranks": many_ranks.traffic, "rank-0": many_ranks.balance}
 
 
 def run(job: Job, rounds: int) -> dict:

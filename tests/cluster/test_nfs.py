@@ -1,6 +1,8 @@
 """Linux's own NFS, with a client for each of two ranks. scripts/test-nfs runs these under several mounts."""
 
+import collections
 import os
+import re
 import time
 from pathlib import Path
 
@@ -10,8 +12,11 @@ import pytest
 import dosna_like as dn
 from dosna_like._cli import doctor
 from dosna_like._comm import group_of
+from dosna_like.formats.hdf5 import writer
 from dosna_like.io import coherence
-from dosna_like.io.coherence import mounts
+from dosna_like.io.coherence import moments, mounts
+from dosna_like.testing._lockstep import from_all_ranks
+from tests.io import test_server_load as load
 
 pytestmark = [
     pytest.mark.mpi(min_size=2),
@@ -136,6 +141,73 @@ def test_a_job_on_the_server_is_coherent_with_a_client(folder, monkeypatch, back
         x[cell] = -1
     dn.mpi_comm().Barrier()
     assert (x[:] == -1).all()
+
+
+def mount_statistics():
+    mounts = Path("/proc/self/mountstats").read_text()
+    return mounts.rpartition("mounted on /nfs/shared")[2].partition("\ndevice")[0]
+
+
+def requests():
+    """Those that this rank's client has sent, by kind."""
+    counts = re.findall(r"^\s+([A-Z_]+): (\d+)", mount_statistics(), re.M)
+    return collections.Counter({kind: int(count) for kind, count in counts})
+
+
+@pytest.mark.skipif(os.environ.get("VERSION") == "3", reason="its locks are another protocol's")
+@pytest.mark.parametrize(("compression", "write", "append"), [(None, 36, 33), ("zstd", 46, 38)])
+def test_a_tiny_change_takes_only_the_requests_that_the_manual_lists(
+    folder, monkeypatch, compression, write, append
+):
+    monkeypatch.setattr(moments, "PATIENCE", 100)
+    pool = dn.Cluster(folder / str(RANK), comm="self").create_pool("p")
+    x = pool.create_dataset("x", data=range(100), chunks=10, compression=compression)
+    log = pool.create_dataset("log", 0, "i8", chunks=100, maxshape=(None,), compression=compression)
+    for change, most in ((lambda: x.__setitem__(3, 1), write), (lambda: log.append([1]), append)):
+        for _ in range(3):
+            before = requests()
+            change()
+        sent = requests() - before
+        assert sent["WRITE"] and sent.total() <= most and sent["READ"] <= 7, sent
+
+
+def test_a_read_of_unchanged_data_is_one_request(folder, monkeypatch):
+    monkeypatch.setattr(moments, "PATIENCE", 100)
+    x = dn.Cluster(folder).create_pool("p").create_dataset("x", data=range(100), chunks=10)
+    assert x[:].sum() == 4950
+    before = requests()
+    assert [x[n] for n in range(100)] == [*range(100)]
+    sent = requests() - before
+    assert sent["GETATTR"] >= 100 and sent.total() <= 105, sent
+
+
+@pytest.mark.parametrize("change", load.CHANGES)
+def test_a_users_zarr_is_fresh_after_a_collective_call(folder, change):
+    load.test_a_users_zarr_is_fresh_after_a_collective_call(folder, change, 10)
+
+
+def test_a_stores_zarr_is_fresh_after_any_barrier(folder):
+    load.test_a_stores_zarr_is_fresh_after_any_barrier(folder, 10)
+
+
+def test_compressed_output_crosses_the_network_once(folder, monkeypatch):
+    """By the clients' own count of the bytes that the server has read and written."""
+
+    def moved():
+        counts = re.search(r"bytes:\s+(.*)", mount_statistics())[1].split()
+        return np.array(counts[4:6], int)
+
+    monkeypatch.setattr(writer, "_MOST_HELD", 1 << 19)
+    data = np.random.default_rng(0).integers(256, size=(64, 100_000), dtype="u1")
+    pool, before = dn.Cluster(folder).create_pool("p"), moved()
+    x = pool.create_dataset("x", data=data, chunks=(1, -1), compression="lz4")
+    read, written = sum(from_all_ranks(moved() - before))
+    assert read < 0.1 * data.nbytes and data.nbytes < written < 1.05 * data.nbytes
+    assert np.array_equal(x[...], data)
+
+
+def test_ranks_claim_different_extents(folder):
+    load.test_ranks_claim_different_extents(folder)
 
 
 def test_doctor_approves(folder, monkeypatch):

@@ -17,7 +17,8 @@ from dosna_like._execute import resolving, runner
 from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._plan import resources
-from dosna_like.ndimage import _components, _distance, _measuring
+from dosna_like._plan.stages import Stage
+from dosna_like.ndimage import _components, _distance, _measuring, _pieces
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks
@@ -30,7 +31,7 @@ STORED = [ndimage.label, ndimage.binary_fill_holes, ndimage.distance_transform_e
 def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
-        mock.patch.object(_components, "label_blocks", lambda *_: tile),
+        mock.patch.object(_components, "_cuts", lambda *_: _components._Cuts(tile, tile)),
         mock.patch.object(_measuring, "scan_blocks", lambda *_: tile),
         mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
         mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),
@@ -236,6 +237,20 @@ def test_blocks_that_touch_only_at_corners(disk):
             assert assert_labels(stored(disk, array), array, np.ones((3, 3, 3)))[1] == 1
 
 
+@pytest.mark.parametrize("chunks", [(1, 70, 90), (3, 35, 90), (41, 1, 90)])
+@pytest.mark.collective
+def test_thin_chunks_are_painted_from_thick_tiles(disk, chunks):
+    array = np.random.default_rng(6).random((41, 70, 90)) < 0.3
+    ds, cuts, found = stored(disk, array, chunks), _components._cuts, []
+    with (
+        mock.patch.multiple(_components, LARGEST=1 << 16, multiple_of=lambda chunks, _: chunks),
+        mock.patch.object(_components, "_cuts", lambda *given: found.append(cuts(*given)) or found[-1]),
+    ):
+        assert_labels(ds, array)
+        assert_same(ndimage.binary_fill_holes(~ds, "solid")[...], scipy.ndimage.binary_fill_holes(~array))
+    assert found[0].blocks == chunks and found[0].kept > 1
+
+
 def test_many_components_in_blocks_of_the_usual_size(disk):
     array = np.zeros((130, 130, 130), bool)
     array[::2, ::2, ::2] = True
@@ -333,6 +348,7 @@ def test_filters_sweep_on_their_way_into_labels(disk, monkeypatch):
     mask = ndimage.gaussian_filter(ndimage.median_filter(frames, 3), 2) > 0.5
     expected = mask[...]
     monkeypatch.setattr(resolving, "keep", lambda job, stage: kept.append(stage) or keep(job, stage))
+    monkeypatch.setattr(_pieces, "stages_to_store", lambda source, *_: [Stage(source, (4, 10, 24))])
     with small_blocks((4, 10, 24), 1024), keeping_in("scratch"):
         assert_labels(mask, expected)
     assert [bool(stage.sweep) for stage in kept] == [True]
