@@ -214,7 +214,7 @@ class ChunkWriter:
         _, places, counts = np.unique(pages, return_inverse=True, return_counts=True)
         is_own = counts[places] == _PAGE_ENTRIES
         self._index(self._joint, records[is_own])
-        return records[~is_own]
+        return records.compress(~is_own)
 
     def _index(self, file: Descriptor | coherence.JointFile, records: Array) -> None:
         records = records[np.unique(records["number"], return_index=True)[1]]
