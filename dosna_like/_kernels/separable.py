@@ -1,17 +1,20 @@
 """Correlations along one axis after another.
 
-Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`.
+Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`. If that holds
+integers, each pass rounds and truncates as SciPy does, and the kernels return whether any value did not fit.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils
 
 from dosna_like._kernels.compiling import inlined, instructions, kernel
-from dosna_like._kernels.vectors import FEATURES, Memory, Value, Vectors, int64
+from dosna_like._kernels.truncated import TruncatedSums
+from dosna_like._kernels.vectors import FEATURES, Value, Vectors, int64
 from dosna_like.base.grid import Array
 
 SHORT_ROW = 64
@@ -26,31 +29,32 @@ _NARROW, _AHEAD = 32, 1024  # Bytes.
 
 @kernel
 def sum_planes(
-    data: Array, planes: Array, runs: Array, weights: Array, work: Array, target: int, plane: int
-) -> None:
+    data: Array, planes: Array, runs: Array, weights: Array, form: Array, work: Array, target: int, plane: int
+) -> bool:
     """Correlate along axis 0, giving planes of `plane` cells from `target` on.
 
     `planes` has the offset in `data` of each plane that this takes. Each row of `runs` has a run's offset
-    from there, its offset in a plane of the result, and its length.
+    from there, its offset in a plane of the result, and its length. `form` is that of `TruncatedSums`.
     """
-    results, strip = len(planes) - len(weights) + 1, _STRIP // work.itemsize
+    results, strip, lost = len(planes) - len(weights) + 1, _STRIP // work.itemsize, False
     for run in range(len(runs)):
         origin, place, length = runs[run, 0], runs[run, 1], runs[run, 2]
         for left in range(0, length, strip):
             to, count = target + place + left, min(strip, length - left)
-            _sum_rows(work, data, planes, weights, to, plane, results, origin + left, count)
+            lost |= _sum_rows(work, data, planes, weights, form, to, plane, results, origin + left, count)
+    return lost
 
 
 @kernel
 def run_passes(
     work: Array, places: Array, lengths: Array, passes: Array, weights: Array, edges: Array, starts: Array
-) -> None:
+) -> bool:
     """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
 
     `places` has the offsets of the block, the result, two slabs, a line and a row of `cval`; the
     thickness of a slab; and the width and the number of rows of a tile.
     Each row of `passes` has: the axis; the result's length; where the result starts in the block; the taps
-    before the centre; all taps; and where its part of `weights` and `edges` starts.
+    before the centre; all taps; where its part of `weights` and `edges` starts; and its `form`.
     `edges` has the block's index of each cell before and after the result, or -1 for `cval`.
     Only the first pass may be along axis 0.
 
@@ -62,7 +66,7 @@ def run_passes(
     shape, longest = np.empty(len(lengths), np.int64), thickness
     for axis in range(1, len(lengths)):
         longest = max(longest, lengths[axis])
-    rows = np.empty(longest + len(weights), np.int64)
+    rows, lost = np.empty(longest + len(weights), np.int64), False
     for top in range(0, height, thickness):
         plane = 1
         for axis in range(1, len(lengths)):
@@ -71,7 +75,7 @@ def run_passes(
         shape[0] = min(thickness, height - top)
         origin = block if passes[0, 0] == 0 else block + top * plane
         for number in range(len(passes)):
-            axis, length, core, before, taps, at_weights, at_edges = passes[number]
+            axis, length, core, before, taps, at_weights, at_edges = passes[number, :7]
             start, count = (top, shape[0]) if axis == 0 else (0, length)
             stored, shape[axis] = shape[axis], count
             outer = inner = 1
@@ -79,7 +83,7 @@ def run_passes(
                 outer *= shape[other] if other < axis else 1
                 inner *= shape[other] if other > axis else 1
             target = result if number == len(passes) - 1 else slab_b if number % 2 else slab_a
-            factors = weights[at_weights : at_weights + taps]
+            factors, form = weights[at_weights : at_weights + taps], passes[number, 7:]
             low = max(0, before - start)  # The steps from low to high need no table.
             high = max(low, min(count + taps - 1, before + length - start))
             for _ in range(outer):
@@ -111,13 +115,14 @@ def run_passes(
                     strip, spread = tile_width, tile_rows
                     start_at = places[1] + starts[(target - places[1]) // count]
                 for left in range(0, run, strip):
-                    to = start_at + left * spread
-                    _sum_rows(work, work, rows, factors, to, run, runs, left, min(strip, run - left))
+                    to, width = start_at + left * spread, min(strip, run - left)
+                    lost |= _sum_rows(work, work, rows, factors, form, to, run, runs, left, width)
                 origin += stored * inner
                 target += count * inner
             if number == len(passes) - 1:
                 result = target
             origin = target - outer * count * inner
+    return lost
 
 
 @inlined
@@ -126,31 +131,37 @@ def _sum_rows(
     data: Array,
     rows: Array,
     weights: Array,
+    form: Array,
     target: int,
     spacing: int,
     results: int,
     shift: int,
     count: int,
-) -> None:
+) -> bool:
     """Set `work[target + n * spacing + i]` to the sum of `weights[k] * data[rows[n + k] + shift + i]`,
-    for each n below `results` and i below `count`. The terms are always added in the order of k."""
-    done = 0
+    for each n below `results` and i below `count`."""
+    done, lost = 0, False
     while done + TOGETHER <= results and len(weights) >= TOGETHER - 1:
-        _sum_together(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
+        to = target + done * spacing
+        lost |= _sum_together(work, data, rows, weights, form, to, spacing, done, shift, count)
         done += TOGETHER
     while done < results:
-        _sum_single(work, data, rows, weights, target + done * spacing, spacing, done, shift, count)
+        to = target + done * spacing
+        lost |= _sum_single(work, data, rows, weights, form, to, spacing, done, shift, count)
         done += 1
+    return lost
 
 
-def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> None:
+def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> Value:
     """Several results, from number `first` on, in vectors of `nbytes`. See `_sum_rows` for the arguments.
 
-    LLVM will not keep sums in registers across a loop of unknown length by itself, and unrolling that loop
-    would take a compilation for each kernel length.
+    The terms are added in the order of k. LLVM will not keep sums in registers across a loop of unknown
+    length by itself, and unrolling that loop would take a compilation for each kernel length.
     """
-    work, data, rows, weights, target, spacing, first, shift, count = arguments
+    work, data, rows, weights, _, target, spacing, first, shift, count = arguments
     dtype = weights.dtype
+    if work.dtype.kind != "f":
+        return _truncate_along(results, builder, *arguments)
 
     def sum_vectors(code: Vectors, cell: Value) -> None:
         totals = [cgutils.alloca_once_value(builder, code.constant(-0.0, dtype)) for _ in range(results)]
@@ -159,10 +170,10 @@ def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> None
             place = builder.add(code.item(rows, builder.add(first, step)), builder.add(shift, cell))
             values = code.converted(code.load(data, place), data.dtype, dtype)
             if not data.writeable:  # It is the source's own memory, and not yet in cache.
-                _prefetch(code, data, place)
+                code.prefetch(data, place, _AHEAD)
             for result in which:
                 factors = code.spread(code.item(weights, builder.sub(step, int64(result))))
-                total = _multiply_add(builder, values, factors, builder.load(totals[result]))
+                total = code.multiply_add(values, factors, builder.load(totals[result]))
                 builder.store(total, totals[result])
 
         for result in range(results - 1):  # The first rows, and the last, belong to only some results.
@@ -176,35 +187,37 @@ def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> None
             code.store(work, place, code.converted(builder.load(total), dtype, work.dtype))
             place = builder.add(place, spacing)
 
-    wide, narrow = (Vectors(builder, size // dtype.itemsize) for size in (nbytes, _NARROW))
+    _in_vectors(builder, sum_vectors, count, nbytes // dtype.itemsize, _NARROW // dtype.itemsize)
+    return cgutils.false_bit
+
+
+def _truncate_along(results: int, builder: Any, *arguments: Any) -> Value:
+    """As `_sum_along`, for integers."""
+    work, data, rows, weights, form, target, spacing, first, shift, count = arguments
+    sums = TruncatedSums(builder, data, rows, weights, form, work)
+
+    def sum_vectors(code: Vectors, cell: Value) -> None:
+        with cgutils.for_range(builder, int64(results)) as loop:
+            place = builder.add(builder.add(target, builder.mul(loop.index, spacing)), cell)
+            sums.write(code, builder.add(first, loop.index), builder.add(shift, cell), place)
+
+    _in_vectors(builder, sum_vectors, count, 32, 8)
+    return sums.lost()
+
+
+def _in_vectors(builder: Any, write: Callable[[Vectors, Value], None], count: Value, *lanes: int) -> None:
+    """Cover so many cells: with wide vectors, and what those leave with narrow ones."""
+    wide, narrow = (Vectors(builder, each) for each in lanes)
     rest, last = builder.and_(count, int64(-wide.lanes)), builder.sub(count, int64(narrow.lanes))
     with cgutils.for_range_slice(builder, int64(0), rest, int64(wide.lanes)) as (cell, _):
-        sum_vectors(wide, cell)
+        write(wide, cell)
     with builder.if_else(cgutils.is_neg_int(builder, last)) as (short_row, long_row):
         with short_row, cgutils.for_range(builder, count) as loop:
-            sum_vectors(Vectors(builder, 1), loop.index)
+            write(Vectors(builder, 1), loop.index)
         with long_row, cgutils.for_range_slice(builder, rest, count, int64(narrow.lanes)) as (cell, _):
             # The last vector overlaps its neighbour.
-            sum_vectors(narrow, builder.select(builder.icmp_signed("<", cell, last), cell, last))
+            write(narrow, builder.select(builder.icmp_signed("<", cell, last), cell, last))
 
 
-def _multiply_add(builder: Any, values: Any, factors: Any, total: Any) -> Any:
-    """Left to itself, LLVM fuses either product of the first two, and the bits would depend on the block."""
-    vector = values.type
-    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
-    return builder.call(function, [values, factors, total])
-
-
-def _prefetch(code: Vectors, data: Memory, place: Value) -> None:
-    """Ask for what a later vector of this row needs. The processor cannot follow so many rows by itself."""
-    builder, byte, word = code.builder, ir.IntType(8).as_pointer(), ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    start = builder.bitcast(builder.gep(data.data, [place]), byte)
-    for line in range(_AHEAD, _AHEAD + code.lanes * data.dtype.itemsize, 64):
-        builder.call(prefetch, [builder.gep(start, [word(line)]), word(0), word(2), word(1)])
-
-
-_sum_single = instructions(functools.partial(_sum_along, 1, 256))
-_sum_together = instructions(functools.partial(_sum_along, TOGETHER, _SHARED))
+_sum_single = instructions(functools.partial(_sum_along, 1, 256), numba.boolean)
+_sum_together = instructions(functools.partial(_sum_along, TOGETHER, _SHARED), numba.boolean)

@@ -60,18 +60,40 @@ class Vectors:
     def store(self, array: Memory, place: Value, values: Value) -> None:
         self.builder.store(values, self._pointer(array, place), align=1)
 
+    def prefetch(self, array: Memory, place: Value, ahead: int) -> None:
+        """Ask for the vector so many bytes further on. The processor cannot follow many rows by itself."""
+        builder, byte, word = self.builder, ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        start = builder.bitcast(builder.gep(array.data, [place]), byte)
+        for line in range(ahead, ahead + self.lanes * array.dtype.itemsize, 64):
+            builder.call(prefetch, [builder.gep(start, [word(line)]), word(0), word(2), word(1)])
+
     def _pointer(self, array: Memory, place: Value) -> Value:
         start = self.builder.gep(array.data, [place])
         return self.builder.bitcast(start, self.type(array.dtype).as_pointer())
 
     def converted(self, values: Value, old: np.dtype[Any], new: np.dtype[Any]) -> Value:
-        """From or to a float type."""
+        """From or to a float type, or to a wider integer."""
         builder = self.builder
+        if "f" not in (old.kind, new.kind):
+            return (builder.sext if old.kind == "i" else builder.zext)(values, self.type(new))
         if old.kind != "f":
             return (builder.sitofp if old.kind == "i" else builder.uitofp)(values, self.type(new))
         if new.kind != "f":
             return (builder.fptosi if new.kind == "i" else builder.fptoui)(values, self.type(new))
         return (builder.fpext if old.itemsize < new.itemsize else builder.fptrunc)(values, self.type(new))
+
+    def multiply_add(self, values: Value, factors: Value, total: Value) -> Value:
+        """Left to itself, LLVM fuses either of the first two products, so bits would depend on the block."""
+        return self.call("fmuladd", values, factors, total)
+
+    def call(self, name: str, *floats: Value) -> Value:
+        """One of LLVM's intrinsics."""
+        vector = floats[0].type
+        name, kind = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", [vector] * len(floats)
+        function = self.builder.module.declare_intrinsic(name, fnty=ir.FunctionType(vector, kind))
+        return self.builder.call(function, floats)
 
     def less(self, a: Value, b: Value) -> Value:
         return self.builder.fcmp_ordered("<", a, b)
@@ -85,6 +107,15 @@ class Vectors:
     def anywhere(self, condition: Value) -> Value:
         bits = ir.IntType(self.lanes)
         return self.builder.icmp_unsigned("!=", self.builder.bitcast(condition, bits), bits(0))
+
+    def any_beyond(self, doubles: Value, dtype: np.dtype[Any]) -> Value:
+        """Whether a type is too narrow for any of them. A NaN fits a float, but no integer."""
+        builder, limits = self.builder, np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+        low, high = (
+            doubles.type([end] * self.lanes) for end in (float(limits.min) - 1, float(limits.max) + 1)
+        )
+        compare = builder.fcmp_ordered if dtype.kind == "f" else builder.fcmp_unordered
+        return self.anywhere(builder.or_(compare("<=", doubles, low), compare(">=", doubles, high)))
 
     def repeat(
         self, stop: Value, first: Value, update: Update, start: Value = _ZERO, step: Value = _ONE

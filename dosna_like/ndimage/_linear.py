@@ -12,7 +12,8 @@ from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
-from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
+from dosna_like.ndimage._separable import AxisPass, Separable
+from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
 
@@ -53,7 +54,9 @@ def gaussian_filter(
         smooth = ndimage.gaussian_filter(frames, (0, 1.5, 1.5))
     """
     settings = zip(input.each("sigma"), input.each("order"), input.each("radius"), input.axes, strict=True)
-    return separable(input, [found for setting in settings if (found := _gaussian(*setting, truncate))])
+    return separable(
+        input, [found for setting in settings if (found := _gaussian(input, *setting, truncate))]
+    )
 
 
 @image_filter
@@ -73,7 +76,7 @@ def gaussian_filter1d(
 
     Integer input gives float32.
     """
-    if only := _gaussian(sigma, order, radius, _only_axis(input), truncate):
+    if only := _gaussian(input, sigma, order, radius, _only_axis(input), truncate):
         return separable(input, [only])
     raise ValueError(f"sigma must be positive, not {sigma}")
 
@@ -95,7 +98,8 @@ def uniform_filter(
     """
     sizes = [window_length(length, 0) for length in input.each("size")]
     settings = zip(sizes, input.axes, input.each("origin"), strict=True)
-    return separable(input, [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1])
+    passes = [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1]
+    return separable(input, [each._replace(is_mean=True) for each in passes])
 
 
 @image_filter
@@ -199,8 +203,7 @@ def separable(input: Input, passes: Sequence[AxisPass], kernel: Kernel | None = 
     layout = linear_layout(input, passes, kernel)
     if passes and layout.dtype.kind == "f" and not np.iscomplexobj(cval := input.arguments["cval"]):
         return Separable(input.source, layout, passes, input.modes, cval)
-    # SciPy truncates an integer result after each pass, so only its own arithmetic gives its answer.
-    return BlockFilter(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], layout)
+    return truncating(input, layout, passes, kernel)
 
 
 def linear_layout(input: Input, passes: Sequence[AxisPass] = (), kernel: Kernel | None = None) -> Layout:
@@ -226,9 +229,9 @@ def _convolution(weights: Any, axis: int, origin: Any = 0) -> AxisPass:
     return mirrored._replace(weights=mirrored.weights[::-1], before=mirrored.after)
 
 
-def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, truncate: Any) -> AxisPass | None:
+def _gaussian(input: Input, width: Any, order: Any, radius: Any, axis: int, truncate: Any) -> AxisPass | None:
     """None for a sigma of zero, which leaves its axis alone."""
-    sigma, order = _size(sigma, "sigma"), integer(order, "order", 0)
+    sigma, order = _size(width, "sigma"), integer(order, "order", 0)
     reach = _size(truncate, "truncate") * sigma + 0.5 if radius is None else integer(radius, "radius", 0)
     if sigma <= 1e-15:
         return None
@@ -241,6 +244,8 @@ def _gaussian(sigma: Any, order: Any, radius: Any, axis: int, truncate: Any) -> 
     if order > _HIGHEST_ORDER:
         raise ValueError(f"order={order} is too high for axis {axis}: the limit is {_HIGHEST_ORDER}")
     radius = int(reach)
+    if is_compiled(input) and radius < LONGEST:
+        return _convolution(scipys_gaussian(width, order, radius), axis)
     places = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-0.5 * places**2)
     # The n-th derivative of a Gaussian is the Gaussian times a Hermite polynomial.

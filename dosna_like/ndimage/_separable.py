@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from dosna_like.storage import Layout, Source
 _SLAB, _BATCH, _LARGE_CHUNK = 64 * KIB, 512 * KIB, 512 * KIB
 _PLANES = 8  # A pass along axis 0 fetches its planes from memory once per batch, so batches cannot be thin.
 _VECTOR = 16  # Cells.
-_PLAIN = np.empty(0, np.int64)
+_PLAIN, _GENERAL = np.empty(0, np.int64), (0, 1, 0)
 
 
 class AxisPass(NamedTuple):
@@ -27,6 +27,8 @@ class AxisPass(NamedTuple):
     axis: int
     weights: Array
     before: int
+    is_mean: bool = False
+    """True if SciPy adds the cells and then divides, which matters to an integer result."""
 
     @property
     def after(self) -> int:
@@ -36,6 +38,19 @@ class AxisPass(NamedTuple):
 def halo_of(passes: Sequence[AxisPass], ndim: int) -> Halo:
     depths = {each.axis: (each.before, each.after) for each in passes}
     return tuple(depths.get(axis, (0, 0)) for axis in range(ndim))
+
+
+class Passes(NamedTuple):
+    """All that the kernels must know of a filter."""
+
+    passes: Sequence[AxisPass]
+    cell: np.dtype[Any]
+    """The type between the passes."""
+    cval: float
+    weights: Array
+    """Those of all passes, end to end, in the type of the sums."""
+    forms: Sequence[Sequence[int]]
+    """For each pass, if the cells are integers: as in `TruncatedSums`."""
 
 
 class Separable(Stencil):
@@ -54,10 +69,11 @@ class Separable(Stencil):
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
         single = gentle and self.cell == np.float32
-        self.weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
+        weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
+        self._passes = Passes(passes, self.cell, cval, weights, [_GENERAL] * len(passes))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        return placed(as_type(_Work(self, inputs[0], region, None).result(), self.layout.dtype), out)
+        return placed(as_type(Work(self, self._passes, inputs[0], region).result(), self.layout.dtype), out)
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
         """Making chunks saves a trip through memory, if they are large enough to write singly."""
@@ -71,14 +87,8 @@ class Separable(Stencil):
             and math.prod(chunks) * self.itemsize >= _LARGE_CHUNK
         ):
             return super().parts(region, inputs, chunks)
-        tiles = _Work(self, inputs[0], region, chunks).result().reshape(-1, *chunks)
+        tiles = Work(self, self._passes, inputs[0], region, chunks).result().reshape(-1, *chunks)
         return [(part, x[whole(extent(part))]) for part, x in zip(cut(region, chunks), tiles, strict=True)]
-
-    def reaches(self, region: Region, unit: int) -> list[Reach]:
-        """Along the last axis the halo is read in multiples of `unit`, so that it can fill whole vectors."""
-        units = [1] * (len(region) - 1) + [unit]
-        sides = zip(region, self.halo, self.layout.shape, self.modes, units, strict=True)
-        return [reach(part.start, part.stop, *depth, *rest) for part, depth, *rest in sides]
 
     def settings(self) -> object:
         return self.cval, self.modes, [(x.axis, x.weights.tolist(), x.before) for x in self.passes]
@@ -94,26 +104,30 @@ def _in_single(weights: Array) -> Array:
     return rounded
 
 
-class _Work:
+class Work:
     """One block on its way through the passes.
 
     The pass along axis 0 makes a batch of planes at a time, from the source's own memory if it can.
     The later passes take each batch in slabs that stay in cache. Earlier ones need a copy of the block.
     """
 
-    def __init__(self, filtering: Separable, source: Source, region: Region, tile: Shape | None) -> None:
+    def __init__(
+        self, stencil: Stencil, filtering: Passes, source: Source, region: Region, tile: Shape | None = None
+    ) -> None:
         from dosna_like._kernels import separable as kernels
 
         self._kernels, self._filtering, self._source = kernels, filtering, source
         passes, self._tile = filtering.passes, tile
+        self.overflowed = False
+        """Whether an integer did not fit, so that the result is of no use."""
         self._sizes = sizes = extent(region)
         self._shape = (*grid_shape(sizes, tile), *tile) if tile else sizes
         self._early = next((number for number, each in enumerate(passes) if each.axis == 0), 0)
         self._wide = math.prod(sizes[1:]) >= kernels.SHORT_ROW
-        self._reaches = filtering.reaches(region, _VECTOR)
+        self._reaches = _reaches(stencil, region, _VECTOR)
         needed = tuple(slice(each.reads[0][0].start, each.reads[-1][0].stop) for each in self._reaches)
         if not (stored := in_place(source, needed) if self._wide and not self._early else None):
-            self._reaches = filtering.reaches(region, 1)
+            self._reaches = _reaches(stencil, region, 1)
         self._stored = None if -1 in self._reaches[0].edges else stored  # It has no plane of `cval`.
         self._lengths = [each.length for each in self._reaches]
         self._edges = np.array([at for each in passes for at in self._reaches[each.axis].edges], np.int64)
@@ -137,8 +151,8 @@ class _Work:
             constant=plane,
         )
         # The parts lie in one buffer, and each starts a cache line.
-        *places, total = itertools.accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-        raw = host.spare_array(total + 16, self._filtering.cell)
+        *places, total = itertools.accumulate((size + -size % 64 for size in sizes.values()), initial=0)
+        raw = host.spare_array(total + 64, self._filtering.cell)
         self._work, self._at = raw[-raw.ctypes.data % 64 // itemsize :], dict(zip(sizes, places, strict=True))
         self._part("constant", [plane])[...] = self._filtering.cval
 
@@ -162,10 +176,10 @@ class _Work:
         work, weights, plane = self._work, self._filtering.weights, math.prod(lengths[1:])
         along, before, height = self._reaches[0], 0, self._sizes[0]
         if table[0, 0] == 0:
-            (_, _, _, before, taps, first, _), table = table[0], table[1:]
+            (before, taps, first), form, table = table[0, 3:6], table[0, 7:], table[1:]
             weights = weights[first : first + taps]
         else:  # The batch is a plain copy.
-            weights = np.ones(1, weights.dtype)
+            weights, form = np.ones(1, weights.dtype), np.array(_GENERAL)
         places = np.insert(np.array(along.edges, np.int64), before, np.arange(height) + along.core)
         if self._stored:
             data, tiles = self._stored
@@ -173,15 +187,21 @@ class _Work:
         else:
             data, runs = work, np.array([[0, 0, plane]])
             planes = np.where(places < 0, self._at["constant"], origin + places * plane)
-        sum_planes, data = self._kernels.sum_planes, data.view()
+        data = data.view()
         data.flags.writeable = False  # One variant of the kernel then serves mapped files too.
+
+        def sum_planes(planes: Array, part: str) -> None:
+            target = self._at[part]
+            self.overflowed |= self._kernels.sum_planes(
+                data, planes, runs, weights, form, work, target, plane
+            )
+
         if not len(table):
-            sum_planes(data, planes, runs, weights, work, self._at["result"], plane)
-            return
+            return sum_planes(planes, "result")
         for top in range(0, height, self._batch):
-            count, batch = min(self._batch, height - top), self._at["batch"]
-            sum_planes(data, planes[top : top + count + len(weights) - 1], runs, weights, work, batch, plane)
-            self._run_to_result(table, batch, [count, *lengths[1:]], top, count)
+            count = min(self._batch, height - top)
+            sum_planes(planes[top : top + count + len(weights) - 1], "batch")
+            self._run_to_result(table, self._at["batch"], [count, *lengths[1:]], top, count)
 
     def _run_to_result(self, table: Array, origin: int, lengths: list[int], top: int, count: int) -> None:
         target, starts = self._at["result"], _PLAIN
@@ -195,15 +215,23 @@ class _Work:
         work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
         spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
-        self._kernels.run_passes(work, places, np.array(lengths), table, weights, self._edges, starts)
+        run_passes = self._kernels.run_passes
+        self.overflowed |= run_passes(work, places, np.array(lengths), table, weights, self._edges, starts)
 
     def _table(self) -> Array:
         rows, taken = [], 0
-        for number, (axis, weights, before) in enumerate(self._filtering.passes):
-            core = self._reaches[axis].core
-            rows.append([axis, self._sizes[axis], core, before, len(weights), taken, taken - number])
+        for number, (axis, weights, before, _) in enumerate(self._filtering.passes):
+            core, form = self._reaches[axis].core, self._filtering.forms[number]
+            rows.append([axis, self._sizes[axis], core, before, len(weights), taken, taken - number, *form])
             taken += len(weights)
         return np.array(rows, np.int64)
 
     def _part(self, name: str, shape: Sequence[int]) -> Array:
         return self._work[self._at[name] :][: math.prod(shape)].reshape(shape)
+
+
+def _reaches(stencil: Stencil, region: Region, unit: int) -> list[Reach]:
+    """Along the last axis the halo is read in multiples of `unit`, so that it can fill whole vectors."""
+    units = [1] * (len(region) - 1) + [unit]
+    sides = zip(region, stencil.halo, stencil.layout.shape, stencil.modes, units, strict=True)
+    return [reach(part.start, part.stop, *depth, *rest) for part, depth, *rest in sides]
