@@ -74,7 +74,8 @@ def _computed(job: Job, nodes: Sequence[Any]) -> list[Array]:
     if isinstance(first := nodes[0], Percentiles):
         return [percentiles(job, first)]
     methods = [node.method() for node in nodes]
-    foldings = [Folding(node.inputs[0], x.of_block, x.merge) for node, x in zip(nodes, methods, strict=True)]
+    pairs = zip(nodes, methods, strict=True)
+    foldings = [Folding(node.inputs[0], x.of_block, x.merge, node.leaf_bytes, 0) for node, x in pairs]
     arrays = [np.empty(node.layout.shape, node.layout.dtype) for node in nodes]
     partials = fold_along(job, foldings, first.axes, first.leaves)
     with np.errstate(all="ignore"):

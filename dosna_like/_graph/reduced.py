@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph import blocks as planning
-from dosna_like._graph.derived import Derived, Need, placed
-from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic
+from dosna_like._graph.derived import Derived, Need, graph, placed
+from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic, working_bytes
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import (
     MIB,
@@ -33,6 +33,7 @@ from dosna_like.storage import Layout, Source
 LARGE_RESULT = 1 << 20
 """Cells. A result that has more is in memory whole only if it is asked for."""
 _LONGEST_SORTED = 128 * MIB  # Bytes of the values behind one cell of the result.
+_FEWEST_SELECTED = 1 << 18  # Cells of a block. Fewer are sorted before a kernel is compiled.
 
 
 def check_numeric(source: Source, call: str, kinds: str = "biufc") -> np.dtype[Any]:
@@ -80,14 +81,14 @@ class Reduced(AlongAxes):
         others = [axis for axis in range(len(one)) if axis not in axes]
         self.leaves = leaves
         """The blocks of the input whose results are merged. The bits depend on them alone."""
-        self.piece = collapsed(leaves, axes)
+        self.piece, self.leaf_bytes = collapsed(leaves, axes), working_bytes(leaves, axes)
         self._steps = Tiling(collapsed(layout.shape, others), collapsed(leaves, others))
         if self.is_large:  # Small chunks leave many ranks something to do.
             chunks = grow(self.piece, self.layout.shape, 1 << 16)
             self.layout = dataclasses.replace(self.layout, chunks=chunks)
 
     def work_bytes(self, region: Region) -> int:
-        return 24 * (math.prod(self.leaves) + len(self._steps).bit_length() * math.prod(self.piece))
+        return self.leaf_bytes + 24 * len(self._steps).bit_length() * math.prod(self.piece)
 
     def method(self) -> Statistic:
         return statistic(*self._how)
@@ -117,7 +118,7 @@ class Reduced(AlongAxes):
 
 
 class Percentiles(AlongAxes):
-    """Sorts the reduced axes, which each block holds whole. The axes of the fractions come first."""
+    """Each block holds the reduced axes whole. The axes of the fractions come first."""
 
     def __init__(self, source: Source, axes: Shape, wanted: Quantiles, skipna: bool) -> None:
         super().__init__(source, axes, wanted.dtype, wanted.fractions.shape)
@@ -127,10 +128,11 @@ class Percentiles(AlongAxes):
         self.sorts = len(axes) < len(like.shape) and self._count * like.dtype.itemsize <= _LONGEST_SORTED
         """False if a collective call must search for the values instead."""
         self.cell_bytes = 64 + self._count * (like.dtype.itemsize + 1) // max(1, wanted.fractions.size)
-        # A tile takes whole chunks of the input if those fit, and else long runs of its last axes.
+        # A tile takes whole chunks of the input if that spares decoding them again, and else long runs.
         shape, line = collapsed(like.shape, axes), max(1, self._count) * like.dtype.itemsize
         unit, lead = clip(like.chunks, shape), wanted.fractions.shape
-        if math.prod(unit) * line > planning.LARGEST:
+        decodes = any(node.decodes for node in graph(source))
+        if math.prod(unit) * line > (planning.LARGEST if decodes else 8 * MIB):
             unit = grow((1,) * len(unit), unit, max(1, 8 * MIB // line))
         self.tile = clip(lead, lead) + grow(unit, shape, planning.SMALLEST // line)
 
@@ -142,17 +144,38 @@ class Percentiles(AlongAxes):
         if not self._count:
             return placed(np.full(extent(region), np.nan, wanted.dtype), out)
         block = inputs[0].peek(self.needs(region)[0][1])
+        low, high, counts = self._selected(block) or self._sorted(block)
+        values = wanted.between(low, high, counts)
+        values[counts == 0] = np.nan
+        everything = values.T.reshape(wanted.fractions.shape + extent(region[lead:]))
+        return placed(at(everything, region[:lead]), out)
+
+    def _sorted(self, block: Array) -> tuple[Array, Array, Array]:
+        """For each cell of the result: the neighbours of each fraction, and how many values count."""
         moved = np.moveaxis(block, self.axes, range(-len(self.axes), 0))
         lines = moved.astype(block.dtype.newbyteorder("="), "C").reshape(-1, self._count)
         lines.sort()
         counts = np.full(len(lines), self._count)
         if lines.dtype.kind == "f" and (missing := np.isnan(lines[:, -1])).any():
             counts[missing] = (~np.isnan(lines[missing])).sum(1) if self.skipna else 0
-        low, high = (np.take_along_axis(lines, places, 1) for places in wanted.places(counts))
-        values = wanted.between(low, high, counts)
-        values[counts == 0] = np.nan
-        everything = values.T.reshape(wanted.fractions.shape + extent(region[lead:]))
-        return placed(at(everything, region[:lead]), out)
+        low, high = (np.take_along_axis(lines, places, 1) for places in self.wanted.places(counts))
+        return low, high, counts
+
+    def _selected(self, block: Array) -> tuple[Array, Array, Array] | None:
+        """The same without a sort, where that is quicker: for few ranks among narrow values in columns."""
+        places, dtype = self.wanted.places(self._count), block.dtype
+        ranks, width = np.unique(places), block.size // self._count
+        suits = dtype.char != "e" and dtype.isnative and 0 < len(ranks) * dtype.itemsize**2 <= 32
+        if not suits or block.size < _FEWEST_SELECTED or width < 64 or block.ndim - 1 in self.axes:
+            return None
+        from dosna_like._kernels.windows import column_ranks
+
+        rows = np.moveaxis(block, self.axes, range(len(self.axes))).reshape(self._count, width)
+        found = column_ranks(rows, ranks.tolist())
+        if (missing := np.isnan(found[0])).any() and self.skipna:
+            return None
+        low, high = (found[ranks.searchsorted(each)].T for each in places)
+        return low, high, np.where(missing, 0, self._count)
 
     def settings(self) -> object:
         return self.axes, self.wanted.fractions.tolist(), self.wanted.is_median, self.skipna

@@ -1,5 +1,6 @@
 """Statistics as partial results of blocks, and the fixed order in which those are merged."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from dosna_like.storage import Layout
 
 _T = TypeVar("_T")
 _STRIP = 1 << 16  # Cells.
+MOST_CELLS = 1 << 22
+"""Of a block that is reduced in one piece."""
 Partial = tuple[Any, ...]
 Nodes = dict[tuple[int, int, int], _T]
 """By result, level and place on that level."""
@@ -58,6 +61,17 @@ class MergeTree(Generic[_T]):
 
 
 def statistic(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float = 0) -> Statistic:
+    method = _of_any_size(name, layout, axes, skipna, ddof)
+    return method._replace(of_block=functools.partial(_in_strips, method.of_block, axes, MOST_CELLS))
+
+
+def working_bytes(blocks: Shape, axes: Shape) -> int:
+    """The most that a statistic needs for a block."""
+    strip = _strip(blocks, axes, MOST_CELLS)
+    return 24 * (math.prod(strip) + math.prod(collapsed(blocks, axes)) * (strip != blocks))
+
+
+def _of_any_size(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float) -> Statistic:
     dtype = layout.dtype.newbyteorder("=")
     skipna = skipna and dtype.kind in "fc"
     if name in ("sum", "mean"):
@@ -99,7 +113,7 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
     """Counts, means and sums of squared deviations, merged by the formula of Chan, Golub and LeVeque."""
     wide = np.result_type(dtype, np.float64)
 
-    def of_strip(block: Array) -> Partial:
+    def of_strip(block: Array, region: Region) -> Partial:
         values = block.astype(wide, "C")
         count: Any = math.prod(block.shape[axis] for axis in axes)
         if skipna:
@@ -112,6 +126,19 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
             values[missing] = 0
         squares = abs(values) ** 2 if wide.kind == "c" else np.square(values, out=values)
         return count, mean, squares.sum(axes, keepdims=True)
+
+    def of_block(block: Array, region: Region) -> Partial:
+        if block.size <= _STRIP or skipna:
+            return _in_strips(of_strip, axes, _STRIP, block, region)
+        from dosna_like._kernels import moments
+
+        if (axis := moments.suited_axis(block, axes)) is None:
+            return _in_strips(of_strip, axes, _STRIP, block, region)
+        means, squares = moments.along(block, axis)
+        if math.prod(block.shape[each] for each in axes) == (length := block.shape[axis]):
+            return length, means, squares
+        count, mean, between = of_strip(means, region)
+        return count * length, mean, squares.sum(axes, keepdims=True) + length * between
 
     def merge(a: Partial, b: Partial) -> Partial:
         count, mean, squares = a
@@ -127,19 +154,28 @@ def _spread(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, ddof: fl
             variance = np.where(partial[0] > ddof, variance, np.nan)
         return np.asarray(np.sqrt(variance) if name == "std" else variance)
 
-    return Statistic(lambda block, _: _in_strips(of_strip, block, axes), merge, result)
+    return Statistic(of_block, merge, result)
 
 
-def _in_strips(of_strip: Callable[[Array], Partial], block: Array, axes: Shape) -> Partial:
-    """The partial result of a block, from parts that stay in cache through several passes."""
-    kept = [axis for axis in reversed(range(block.ndim)) if axis not in axes]
-    if block.size <= _STRIP or not kept:
-        return of_strip(block)
-    unit = collapsed(block.shape, kept)
-    tile = grow(unit, block.shape, max(_STRIP, 256 * math.prod(unit)), kept)
+def _strip(shape: Shape, axes: Shape, cells: int) -> Shape:
+    """A block of more than so many cells is taken in parts, which have all of `axes`."""
+    if math.prod(shape) <= cells:
+        return shape
+    kept = [axis for axis in reversed(range(len(shape))) if axis not in axes]
+    unit = collapsed(shape, kept)
+    return grow(unit, shape, max(min(cells, MOST_CELLS // 4), 256 * math.prod(unit)), kept)
+
+
+def _in_strips(
+    of_strip: Callable[[Array, Region], Partial], axes: Shape, cells: int, block: Array, region: Region
+) -> Partial:
+    """The partial result of a block, from parts that need less memory, or that stay in cache."""
+    if (tile := _strip(block.shape, axes, cells)) == block.shape:
+        return of_strip(block, region)
     shape, totals = collapsed(block.shape, axes), list[Any]()
     for strip in cut(whole(block.shape), tile):
-        found = of_strip(block[strip])
+        sides = zip(strip, region, strict=True)
+        found = of_strip(block[strip], tuple(slice(a.start + b.start, a.stop + b.start) for a, b in sides))
         totals = totals or [np.empty(shape, x.dtype) if np.ndim(x) else x for x in found]
         for total, values in zip(totals, found, strict=True):
             if np.ndim(values):

@@ -8,7 +8,7 @@ run over the end of a row are meaningless, and are left out afterwards.
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ LARGEST_NETWORK = 128
 """Cells of a window. A larger sorting network takes too long to compile, and gains little."""
 _REGISTER = 64 if "+avx512bw" in FEATURES else 32 if "+avx2" in FEATURES else 16  # Bytes.
 _SLACK = 256  # Cells after a block, so that the last vector may reach beyond it.
+_STRIP = 1 << 20  # Bytes.
 _TAPS = 8  # In one pass of an extreme along an axis.
 _SHORTEST_SPACING = 128  # Cells. Each run of results ends in a vector that is partly wasted.
 _DOUBLE, _FALSE = np.dtype(np.float64), ir.IntType(1)(0)
@@ -77,6 +78,23 @@ class FlatBlock:
         """Of the window's cells, in C order."""
         footprint = np.ones(self._box, bool) if self._footprint is None else self._footprint
         return np.argwhere(footprint).astype(np.int64) @ np.array(self._strides, np.int64)
+
+
+def column_ranks(rows: Array, ranks: Sequence[int]) -> Array:
+    """For each rank, the row that would stand there if each column were sorted; NaN for one that has any.
+
+    A column is a window. They are copied in strips, whose odd width spreads the rows over the cache.
+    """
+    (count, width), lanes = rows.shape, 4 * _REGISTER // rows.itemsize
+    step = min(width, lanes * (_STRIP // (count * 4 * _REGISTER) | 1))
+    cells, results = np.zeros(count * step + _SLACK, rows.dtype), np.empty(step + _SLACK, rows.dtype)
+    found, offsets = np.empty((len(ranks), width), rows.dtype), np.arange(count) * step
+    for start in (min(each, width - step) for each in range(0, width, step)):
+        cells[:-_SLACK].reshape(count, step)[...] = rows[:, start : start + step]
+        for rank, row in zip(ranks, found, strict=True):
+            _run((_by_bisection, count, rank), 4, cells, results, offsets)
+            row[start : start + step] = results[:step]
+    return found
 
 
 def _box_passes(box: Shape, strides: Shape) -> list[Array]:
@@ -197,11 +215,7 @@ def _sum(code: _Code) -> Value:
 
     total = code.over_window(code.constant(0, _DOUBLE), step)
     if result != _DOUBLE:
-        limits = np.finfo(result) if result.kind == "f" else np.iinfo(result)
-        low, high = (code.constant(end, _DOUBLE) for end in (float(limits.min) - 1, float(limits.max) + 1))
-        # A NaN fits a float, but no integer.
-        compare = builder.fcmp_ordered if result.kind == "f" else builder.fcmp_unordered
-        code.alarm = code.anywhere(builder.or_(compare("<=", total, low), compare(">=", total, high)))
+        code.alarm = code.any_beyond(total, result)
     return code.converted(total, _DOUBLE, result)
 
 

@@ -10,6 +10,7 @@ from dosna_like._graph.derived import Derived, computes, graph
 from dosna_like._graph.halo import Stencil
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
+from dosna_like._graph.statistics import MOST_CELLS
 from dosna_like._graph.views import Cast, View, rechunked
 from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
 from dosna_like.storage import Layout, Source
@@ -18,7 +19,7 @@ TOLERATED_DECODES = 3.0
 """Per chunk. Beyond it, an input is decoded in a stage of its own."""
 _MOST_PIECES = 64  # In a block. Larger blocks could leave ranks without work.
 _FEWEST_GROUPS = 8192  # So that the ranks stay evenly loaded, and a resumed run repeats little.
-_DEPTH, _MOST_CELLS = 32, 1 << 22
+_DEPTH = 32  # The cells that a partial result of a reduction stands for.
 
 
 def blocks_for(source: Source, chunks: Shape) -> Shape:
@@ -96,9 +97,14 @@ def scan_blocks(source: Source, axes: Sequence[int] = ()) -> Shape:
     order = sorted(range(len(layout.shape)), key=lambda axis: (axis not in axes, -axis))
     blocks = grow(layout.chunks, layout.shape, planning.SMALLEST // 2, order)
     # Merging partial results costs as much as many cells do, so each should stand for many.
-    deep = min(_DEPTH * math.prod(collapsed(blocks, axes)), _MOST_CELLS)
-    if deep > math.prod(blocks):
-        blocks = grow(blocks, layout.shape, deep, sorted(axes, reverse=True))
+    width, along, across = math.prod(collapsed(blocks, axes)), order[: len(axes)], order[len(axes) :]
+    blocks = grow(blocks, layout.shape, min(_DEPTH * width, MOST_CELLS), along)
+    if any(node.decodes for node in graph(source)):  # Chunks must stay whole, so fewer will do.
+        most = min(_DEPTH // 4 * width, 64 * MIB // layout.dtype.itemsize)
+        blocks = grow(blocks, layout.shape, most, along)
+    elif _DEPTH * width > MOST_CELLS:  # Wide chunks are cut.
+        column = grow(collapsed(blocks, across), layout.shape, _DEPTH, along)
+        blocks = grow(column, tuple(map(max, column, blocks)), MOST_CELLS, across)
     return blocks_for(source, blocks) if computes(source) else blocks
 
 

@@ -147,3 +147,29 @@ def test_the_spread_of_blocks_that_are_taken_in_strips(pool, axis):
     np.testing.assert_allclose(x.lazy[:, 1:7].std(axis=axis, ddof=1), data[:, 1:7].std(axis, ddof=1), 1e-8)
     if axis != 2:
         np.testing.assert_allclose(x.std(axis=axis, skipna=True), np.nanstd(data, axis), 1e-8)
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("compression", [None, "lz4"])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+def test_wide_frames_take_deep_blocks_and_the_compiled_kernels(disk, monkeypatch, compression, dtype):
+    for module in ("_graph.statistics", "_plan.blocks"):
+        monkeypatch.setattr(f"dosna_like.{module}.MOST_CELLS", 1 << 14)
+    monkeypatch.setattr("dosna_like._graph.statistics._STRIP", 1 << 10)
+    monkeypatch.setattr(blocks, "SMALLEST", 1 << 10)
+    monkeypatch.setattr(reduced, "_FEWEST_SELECTED", 0)
+    array = values((40, 45, 77), dtype) + np.array(1e6 * (dtype == "f8"), dtype)
+    if dtype == "f4":
+        array[3, 4, 5], array[:30, 6, 7] = np.nan, np.inf
+    x, wide = (
+        disk.create_dataset("x", data=array, chunks=(1, -1, -1), compression=compression),
+        array.astype("f8"),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        for axis in (0, 1, (0, 2), None):
+            np.testing.assert_allclose(x.var(axis, ddof=1), wide.var(axis, ddof=1), 1e-9)
+        for name in ("argmax", "min", "median", "nanmedian", "nanmean"):
+            np.testing.assert_allclose(getattr(np, name)(x, 0), getattr(np, name)(wide, 0), 1e-6, 1e-9)
+        for q, axis in [(0, 0), (100, 1), (37.5, (0, 1)), ([10, 90], 0)]:
+            np.testing.assert_allclose(x.percentile(q, axis), np.percentile(wide, q, axis), 1e-6, 1e-6)
+    assert_same(x.std(0, name="std")[...], x.std(0))
