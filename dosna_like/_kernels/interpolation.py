@@ -125,6 +125,15 @@ def _add(sums: Array, count: int, taps: Array, weights: Array, line: Array, orde
             sums[x] += (low + high) * weights[a, x] * weights[b, x]
 
 
+@inlined
+def _round(sums: Array, count: int, rounding: Array) -> None:
+    if len(rounding):
+        half, least, most = rounding[0], rounding[1], rounding[2]
+        for x in range(count):
+            whole = np.trunc(sums[x] + np.copysign(half, sums[x]))
+            sums[x] = least if whole < least else most if whole > most else whole
+
+
 @kernel
 def interpolate(
     data: Array,
@@ -174,13 +183,47 @@ def interpolate(
                 _add(sums, count, taps, weights, lines[line], order)
             for x in range(count):
                 sums[x] = cval if totals[x] < 0 else sums[x]
-            if len(rounding):
-                half, least, most = rounding[0], rounding[1], rounding[2]
-                for x in range(count):
-                    whole = np.trunc(sums[x] + np.copysign(half, sums[x]))
-                    sums[x] = least if whole < least else most if whole > most else whole
+            _round(sums, count, rounding)
             for x in range(count):
                 result[k, i, start + np.uint64(x)] = sums[x]
+
+
+@kernel
+def blend_rows(
+    data: Array,
+    result: Array,
+    outer: Array,
+    axes: Array,
+    lines: Array,
+    step: int,
+    mode: int,
+    cval: float,
+    rounding: Array,
+) -> None:
+    """As `interpolate` with order 1, for a transform that leaves the last axis as it is.
+
+    Row i of `result` starts at the coordinates outer[:, i]. Its taps are rows too, each with one weight.
+    """
+    (ndim, rows), width = outer.shape, result.shape[1]
+    places, weights, sums = np.empty((ndim, 1)), np.empty((4 * ndim + 1, 1)), np.empty(width)
+    weights[4 * ndim, 0], coordinate = 1.0, np.empty(1)
+    for i in range(rows):
+        place = 0.0
+        for n in range(ndim):
+            coordinate[0] = outer[n, i] + axes[n].padding
+            _locate(coordinate, 1, axes[n], mode, places[n], weights[4 * n :])
+            place += places[n, 0]
+        for x in range(width):
+            sums[x] = cval if place < 0 else 0.0
+        for number in range(0 if place < 0 else len(lines)):
+            offset, a, b, c = lines[number]
+            u, v, near, far = weights[a, 0], weights[b, 0], weights[c, 0], weights[c + 1, 0]
+            first, second = data[int(place) + offset :], data[int(place) + offset + step :]
+            for x in range(width):
+                sums[x] = sums[x] + first[x] * u * v * near + second[x] * u * v * far
+        _round(sums, width, rounding)
+        for x in range(width):
+            result[i, x] = sums[x]
 
 
 @kernel

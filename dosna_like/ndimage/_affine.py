@@ -94,8 +94,17 @@ class Affine(Piecewise):
         whole_numbers = given.kind in "biu" and layout.dtype.kind in "biu" and np.isfinite(cval)
         self._lossless = whole_numbers or self._cell == layout.dtype
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
+        self._blends_rows = order == 1 and self._keeps_rows(shape) and len(transform.axes) <= 3
         halos = [2 * _RADIUS * (each and filtered) for each in interpolated]
         super().__init__(source, layout, self._compact_piece(shape, halos))
+
+    def _keeps_rows(self, shape: Shape) -> bool:
+        """Whether it leaves the last axis as it is, and that is long."""
+        last, matrix = len(self._lengths) - 1, self.matrix
+        if last in self._transform.axes or self._lengths[-1:] != shape[-1:] or shape[-1] < _SHORT_ROW:
+            return False
+        is_alone = np.count_nonzero(matrix[-1]) == np.count_nonzero(matrix[:, -1]) == 1
+        return bool(is_alone and matrix[-1, -1] == 1 and self.offset[-1] == 0)
 
     def _compact_piece(self, shape: Shape, halos: Sequence[int]) -> Shape:
         """Double one cell along the axes that add least input, for as long as it and its input stay small."""
@@ -142,8 +151,9 @@ class Affine(Piecewise):
 
     def fill(self, piece: Region, source: Source, out: Array) -> None:
         runs = self._runs(piece)
-        if not all(runs):  # Every result is `cval`, so any block will do.
+        if not all(runs):  # Every result is `cval`, so one will do, from any block.
             runs = [[range(order + 1)] for order in self._orders]
+            piece = tuple(slice(part.start, part.start + 1) for part in piece)
             block = np.zeros([order + 1 for order in self._orders], self._cell)
         else:
             block = self._block(source, runs)
@@ -223,7 +233,7 @@ class Affine(Piecewise):
         return block
 
     def _interpolated(self, block: Array, runs: Runs, piece: Region, cval: Any) -> Array:
-        from dosna_like._kernels.interpolation import MODES, interpolate
+        from dosna_like._kernels.interpolation import MODES, blend_rows, interpolate
 
         strides, row = c_strides(block.shape, 1), self._row_axis
         axes, terms = self._axes(runs, strides), self._terms([np.arange(p.start, p.stop) for p in piece])
@@ -234,7 +244,10 @@ class Affine(Piecewise):
         values = np.empty((inner.shape[1], outer.shape[1], terms[row].shape[1]), block.dtype)
         lines, step = _lines(self._transform.axes, strides, self._order)
         settings = self._order, MODES.index(self._mode), float(cval), _rounding(self.layout.dtype)
-        interpolate(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
+        if self._blends_rows:
+            blend_rows(block.ravel(), values[0], outer + terms[row][:, :1], axes, lines, step, *settings[1:])
+        else:
+            interpolate(block.ravel(), values, outer, terms[row], inner, axes, lines, step, *settings)
         return np.moveaxis(values, 0, -1).reshape(extent(piece))
 
 

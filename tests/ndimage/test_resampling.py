@@ -319,3 +319,17 @@ def test_rounding_takes_no_sample_across_the_edge(order, mode):
     assert line[-1] == pytest.approx(array[0, 3])
     beyond = ndimage.shift(ds, shift=(1e-9, 0), **options)[0]
     np.testing.assert_allclose(beyond, array[-1] * (mode == "wrap"), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_turn_that_keeps_the_rows(mode):
+    for shape, dtype, angle in [
+        ((9, 14, 20), "u2", 31),
+        ((3, 8, 7, 17), "f8", 135),
+        ((12, 5, 33), "c8", -7.7),
+    ]:
+        given = {"angle": angle, "axes": (0, -2), "order": 1, "mode": mode, "cval": 7}
+        turned = ndimage.rotate(dn.asdataset(array := noise(shape, dtype)), **given)
+        assert turned._slot.get()._blends_rows
+        assert_like_scipy(turned[...], array, "rotate", given, None)
+        np.testing.assert_array_equal(turned[2:5, ..., 3:11], turned[...][2:5, ..., 3:11])
