@@ -69,7 +69,8 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
 
     def level(number: int, like: Layout) -> ZarrChunks:
         layout = Layout(like.shape, like.dtype, clip(like.chunks, like.shape), like.dtype.type(0))
-        codecs, names = [documents.blosc("zstd", 3, like.dtype.itemsize)], [axis.name for axis in places[0]]
+        codecs = documents.codecs_for("zstd", 3, like.dtype.itemsize)[:1]  # Not all viewers know a checksum.
+        names = [axis.name for axis in places[0]]
         document = documents.array_document(layout, codecs, {} if number else export.attrs, names)
         _describe(export, blobs, [str(number)], document)
         return _chunks(blobs.at(str(number)), layout, document)
