@@ -9,6 +9,7 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import computed_once
 from dosna_like._graph.derived import Parts, Together
 from dosna_like._kernels import bits
+from dosna_like._plan.costs import block_memory
 from dosna_like._plan.stages import scratch_layout, stages_to_store
 from dosna_like.base.grid import Array, Region, Shape, Tiling, extent, whole
 from dosna_like.base.spans import c_strides
@@ -20,12 +21,15 @@ CELL_BYTES = 20
 
 def packed_mask(job: Job, source: Source, zeros: bool) -> Source:
     """Collective. A bit for each cell that is not zero, or for each zero, in bytes along the last axis."""
-    as_copy = stages_to_store(source, source.layout.chunks, False, False, job.resources([source]))
+    packing, resources = _Packing(source, zeros), job.resources([source])
+    as_copy = stages_to_store(source, source.layout.chunks, False, False, resources)
     (*rows, width), (*block_rows, step) = source.layout.shape, as_copy[-1].blocks
-    step = min(math.lcm(step, 8), width)
+    aligned = min(math.lcm(step, 8), width)  # A block fills whole bytes. If memory is short, it cuts chunks.
+    fits = aligned == step or 2 * block_memory(packing, (*block_rows, aligned)) <= resources.for_blocks
+    step = aligned if fits else min(max(8, step - step % 8), width)
     layout = Layout((*rows, -(-width // 8)), np.dtype(np.uint8), (), np.uint8(0))
     layout = scratch_layout(layout, (*block_rows, -(-step // 8)))
-    return computed_once(job, _Packing(source, zeros), (*block_rows, step), layout)
+    return computed_once(job, packing, (*block_rows, step), layout)
 
 
 def in_bytes(region: Region) -> Region:

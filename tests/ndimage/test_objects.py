@@ -454,3 +454,11 @@ def test_what_cannot_be_honoured_is_refused(disk, call, error, words):
     with pytest.raises(error, match=words):
         call(ds)
     assert list(disk) == [ds.name]
+
+
+def test_chunks_of_an_odd_width_are_labelled_in_little_memory(tmp_path):
+    pool, array = dn.Cluster(tmp_path, memory="48MiB", sync=False).create_pool("p"), np.zeros((75, 75, 1200))
+    array[5, 5, 70:80] = array[70, :, 149:151] = array[9, 9, -1] = 1
+    labels, count = ndimage.label(pool.create_dataset("x", data=array, chunks=75), name="labels")
+    assert count == 3
+    np.testing.assert_array_equal(labels[...], scipy.ndimage.label(array)[0])
