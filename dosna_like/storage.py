@@ -126,6 +126,9 @@ class Source(ABC):
     def read_into(self, region: Region, out: Array) -> None:
         """Fill `out`, which has the region's shape and the layout's type but any strides."""
 
+    def read_ahead(self, region: Region) -> None:  # noqa: B027 (optional)
+        """Have the disk start on a region that will soon be read. This is only advice."""
+
     def as_array(self) -> Array | None:
         """The whole array, if it is addressable memory. The core copies what it hands to users."""
         return None
@@ -293,6 +296,8 @@ class Store(ABC):
 
     whole_chunks: bool = False
     """True if drafts must be written in whole chunks."""
+    takes_strips: bool = False
+    """True if a draft without compression, growth or a plan takes long runs of a chunk even so."""
     grows: bool = False
     """True if it takes a `growing` layout, for which its volumes implement `current_length`, `at_length`,
     `append_rows` and `resize_rows`."""

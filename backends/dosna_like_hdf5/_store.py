@@ -83,6 +83,7 @@ class HDF5Store(FolderStore):
     """Each dataset is one file."""
 
     suffix, draft_type, scratch_type = ".h5", HDF5Draft, HDF5Scratch
+    takes_strips = True
 
     def _is_dataset(self, path: str) -> bool | None:
         if os.path.basename(path).startswith(".") or not path.endswith(self.suffix):

@@ -162,8 +162,10 @@ def plan_of(
     pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
     chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
     whole_chunks = not pool or pool._session.store.whole_chunks
+    is_plain = not output.get("compression", like.compression) and "maxshape" not in output
+    strips = is_plain and (not pool or pool._session.store.takes_strips)
     resources = Resources(count, context.threads, each, pooled)
-    return explained(source, chunks, whole_chunks, bool(output.get("resume")), resources)
+    return explained(source, chunks, whole_chunks, bool(output.get("resume")), strips, resources)
 
 
 def taken(pool: str, name: str) -> AlreadyExistsError:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dosna_like._execute.read_ahead import ReadAhead
 from dosna_like._graph.arrays import Windowed
-from dosna_like._graph.derived import demands, evaluate, with_replacements
+from dosna_like._graph.derived import computes, demands, evaluate, with_replacements
 from dosna_like._indexing.read import read_region
 from dosna_like._plan.blocks import for_reading
 from dosna_like._plan.ordering import read_first
 from dosna_like._plan.sweeps import Ring, Sweep
-from dosna_like.base.grid import Array, Region, bounding, contains, enclosing, extent, relative, with_axis
+from dosna_like.base.grid import Array, Region, bounding, contains, cut, enclosing, extent, with_axis
 from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
@@ -35,52 +36,56 @@ def prepare(source: Source, region: Region, threads: int) -> None:
 
 
 class _RingBuffer(Windowed):
-    """The latest planes of a source. They lie in order, and slide to the front when the end is reached."""
+    """The latest planes of a source."""
 
     def __init__(self, source: Source, ring: Ring, level: int) -> None:
         self.layout, self.level, self._source, self._ring = source.layout, level, source, ring
-        self.box = tuple(slice(0, 0) for _ in self.layout.shape)
+        self.box, self.axis = tuple(slice(0, 0) for _ in self.layout.shape), ring.axis
         self.buffer = np.empty(extent(self.box), self.layout.dtype)
+        self._ahead = ReadAhead(source)
 
     def beyond(self, region: Region) -> Array:
         return evaluate(self._source, region)
 
     def hold(self, box: Region, threads: int) -> None:
         """Only one thread calls this, and nothing reads meanwhile."""
-        ring, axis = self._ring, self._ring.axis
+        ring, axis = self._ring, self.axis
         first, wanted = box[axis].start, enclosing(box, ring.grain, self.layout.shape)
-        if not contains(self.box, _planes(wanted, axis, first, first)):
-            self.box = _planes(wanted, axis, wanted[axis].start, wanted[axis].start)
-            self._reserve(ring.capacity)
+        room = max(ring.depth, wanted[axis].stop - first)
+        if not contains(self.box, _planes(wanted, axis, first, first)) or room > self.buffer.shape[axis]:
+            self._begin(wanted, room)
         while (start := self.box[axis].stop) < wanted[axis].stop:
             stop = min(start + ring.step, wanted[axis].stop)
-            self._make_room(min(first, start, stop - ring.depth), stop)
-            prepare(self._source, fresh := _planes(self.box, axis, start, stop), threads)
-            overlapped(self._fill, _pieces(fresh, ring.piece), threads)
-            self.box = _planes(self.box, axis, self.box[axis].start, stop)
+            kept = min(start, max(self.box[axis].start, stop - self.buffer.shape[axis]))
+            self.box, fresh = _planes(self.box, axis, kept, start), _planes(self.box, axis, start, stop)
+            prepare(self._source, fresh, threads)
+            self._fill(fresh, threads)
+            self.box = _planes(self.box, axis, kept, stop)
 
-    def _fill(self, piece: Region) -> None:
-        evaluate(self._source, piece, self.buffer[relative(piece, self.box)])
-
-    def _make_room(self, first: int, stop: int) -> None:
-        """For the planes up to `stop`. Those before `first` may go."""
-        axis, held = self._ring.axis, self.box[self._ring.axis]
-        if stop - held.start <= self.buffer.shape[axis]:
-            return
-        if (dropped := first - held.start) > 0:
-            planes, count = self.buffer.swapaxes(0, axis), held.stop - first
-            for start in range(0, count, dropped):  # NumPy would copy parts that overlap twice.
-                end = min(start + dropped, count)
-                planes[start:end] = planes[start + dropped : end + dropped]
-            self.box = _planes(self.box, axis, first, held.stop)
-        self._reserve(stop - self.box[axis].start)
-
-    def _reserve(self, capacity: int) -> None:
-        shape = extent(_planes(self.box, self._ring.axis, 0, capacity))
+    def _begin(self, box: Region, room: int) -> None:
+        """Be empty, before the first plane of a box. Room is in whole grains, so that none is cut in two."""
+        axis, self.corner = self.axis, tuple(part.start for part in box)
+        self.box = _planes(box, axis, box[axis].start, box[axis].start)
+        shape = with_axis(extent(box), axis, room + -room % self._ring.grain[axis])
         if any(need > have for need, have in zip(shape, self.buffer.shape, strict=True)):
-            old, self.buffer = self.buffer, np.empty(shape, self.layout.dtype)
-            if all(extent(part := relative(self.box, self.box))):
-                self.buffer[part] = old[part]
+            del self.buffer  # It goes before the new one comes.
+            self.buffer = np.empty(shape, self.layout.dtype)
+
+    def _fill(self, fresh: Region, threads: int) -> None:
+        """Reading ahead goes on into the next step, which keeps the disk busy while this one is used."""
+        ring, stop = self._ring, fresh[self.axis].stop
+        following = _planes(fresh, self.axis, stop, min(stop + ring.step, self.layout.shape[self.axis]))
+        split = _pieces if computes(self._source) else cut
+        own = list(split(fresh, ring.piece))
+        pieces = [*own, *split(following, ring.piece)]
+
+        def fill(place: int) -> None:
+            self._ahead.reach(place)
+            for part, where in self.places(pieces[place]):
+                evaluate(self._source, part, self.buffer[where])
+
+        self._ahead.follow(pieces.__getitem__, [len(pieces)])
+        overlapped(fill, range(len(own)), threads)
 
 
 def _planes(box: Region, axis: int, start: int, stop: int) -> Region:
@@ -107,6 +112,7 @@ def ready_to_read(source: Source, region: Region, threads: int, memory: int) -> 
 class _Held(Windowed):
     def __init__(self, source: Source, box: Region, threads: int) -> None:
         self._source, self.layout, self.box = source, source.layout, box
+        self.corner = tuple(part.start for part in box)
         self.buffer = np.empty(extent(box), source.layout.dtype)
         read_region(source, box, self.buffer, threads)
 

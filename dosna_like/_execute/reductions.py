@@ -12,6 +12,7 @@ import numpy as np
 from dosna_like._comm.routing import in_turn
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
+from dosna_like._execute.read_ahead import fetching_ahead
 from dosna_like._execute.runner import Collector, Sink
 from dosna_like._graph.blockwise import Blocking, Blockwise, called
 from dosna_like._graph.derived import Derived, computes, stand_ins
@@ -32,14 +33,12 @@ _FEW = 1 << 18  # So many candidates for percentiles are simply collected and so
 
 
 class _Fold(Sink, Generic[_T]):
-    cell_bytes = 24
-
     def __init__(self, blocks: Tiling, axes: Shape, folding: "Folding[_T]") -> None:
         others = [axis for axis in range(len(blocks.shape)) if axis not in axes]
         self._blocks, self._of_block, self.order = blocks, folding.of_block, [*others, *sorted(axes)]
         self._count = math.prod(blocks.grid[axis] for axis in axes)
         self.tree = MergeTree(self._count, folding.merge)
-        self.block_bytes = folding.block_bytes
+        self.cell_bytes, self.block_bytes = folding.cell_bytes, folding.block_bytes
 
     @np.errstate(all="ignore")
     def write(self, region: Region, values: Array) -> None:
@@ -50,12 +49,13 @@ class _Fold(Sink, Generic[_T]):
 
 
 class Folding(NamedTuple, Generic[_T]):
-    """`merge` must not raise. `block_bytes` is the memory that `of_block` needs whatever the block's size."""
+    """`merge` must not raise. `of_block` needs so many bytes for a block, and so many more for each cell."""
 
     source: Source
     of_block: Callable[[Array, Region], _T]
     merge: _Merge[_T]
     block_bytes: int = 0
+    cell_bytes: int = 24
 
 
 def fold_along(
@@ -184,8 +184,9 @@ def user_fold(
                 total = called(combine, tiling[number], total, result) if number else result
         return total
 
-    work, threads = runner.fetching_ahead(visit, graph, tiling, threads)
+    work, threads = fetching_ahead(visit, graph, tiling, threads)
     each, start = 8 * group.fold(threads, min), 0
+    most = each * min(group.size, 8)  # Small results may be followed by large ones.
     total: Any = None
     with job.tracked(len(tiling)) as progress:
         while numbers := range(start, min(start + each * group.size, len(tiling))):
@@ -198,7 +199,7 @@ def user_fold(
                     progress.report()
             if group.size > 1:  # A large total should travel seldom, so rounds grow while results are small.
                 nbytes = group.fold(len(pickle.dumps(results, pickle.HIGHEST_PROTOCOL)), max)
-                each *= max(1, min(8, _HELD_RESULTS // nbytes))
+                each = min(most, each * max(1, _HELD_RESULTS // nbytes))
             total, start = in_turn(group, total, functools.partial(folded, results)), numbers.stop
     with job.reporting_losses():
         return group.fold(total, lambda _, last: last)

@@ -5,7 +5,6 @@ Storing, exporting and reducing differ only in their sink.
 
 import math
 import operator
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -14,15 +13,15 @@ import numpy as np
 
 from dosna_like._execute.buffers import prepare, with_rings
 from dosna_like._execute.job import Job
+from dosna_like._execute.read_ahead import ReadAhead, fetching_ahead, reading_ahead
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.chunked import Prefetching, shared_cache
-from dosna_like._graph.derived import Demand, Derived, Parts, Together, demands, graph, stand_ins
+from dosna_like._graph.derived import Derived, Parts, Together, graph, stand_ins
 from dosna_like._plan.blocks import aligned_blocks, blocks_for
 from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import Stage, stages_for
 from dosna_like._plan.sweeps import Sweep
 from dosna_like.base import host
-from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding
+from dosna_like.base.grid import Array, Region, Shape, Tiling, at, bounding, portion
 from dosna_like.base.threads import overlapped
 from dosna_like.storage import Draft, Source
 
@@ -167,10 +166,18 @@ def run(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None
         else:
             sink.write(region, source.peek(region))
 
-    with host.reusing_memory():
+    with host.reusing_memory(), reading_ahead():
         if not stage.sweep:
             work, threads = fetching_ahead(task, source, tiling, threads)
-            return job.deal(lambda number: work(tiling[number]), numbers, threads)
+            ahead, ranks = ReadAhead(source), job.group.size
+            ends = [portion(len(numbers), rank, ranks).stop for rank in range(ranks)]
+            ahead.follow(lambda place: tiling[numbers[place]], ends)
+
+            def block(place: int) -> None:
+                ahead.reach(place)
+                work(tiling[numbers[place]])
+
+            return job.deal(block, range(len(numbers)), threads)
         slabs = list(_slabs(stage.sweep, tiling, numbers))
 
         def sweep(number: int) -> None:
@@ -211,34 +218,3 @@ def _assembled(job: Job, source: Source, collector: Collector) -> Array:
     for region, values in job.group.fold(collector.parts, operator.add):
         at(array, region)[...] = values
     return array
-
-
-def fetching_ahead(
-    task: Callable[[Region], _T], source: Source, blocks: Tiling, threads: int
-) -> tuple[Callable[[Region], _T], int]:
-    """A task that first brings its block's chunks into the cache, and the threads to run it on.
-
-    To hide a server's delay, more blocks are started than `threads`, but no more are ever inside `task`.
-    """
-    if all(node.in_flight == 1 for node in graph(source)) or not (first := _distant(source, blocks[0])):
-        return task, threads
-    cores = threading.Semaphore(threads)
-
-    def fetch_first(region: Region) -> _T:
-        for node, boxes, _ in _distant(source, region):
-            assert isinstance(node, Prefetching)
-            for box in boxes:
-                node.prefetch(box)
-        with cores:
-            return task(region)
-
-    nbytes = sum(each.effort() * each.node.layout.dtype.itemsize for each in first)
-    chunks = sum(each.effort() / math.prod(each.node.layout.chunks) for each in first)
-    wanted = math.ceil(max(each.node.in_flight for each in first) / max(1, chunks))
-    ahead = min(wanted, shared_cache.capacity // 4 // max(1, nbytes))
-    return (fetch_first if ahead else task), threads + ahead
-
-
-def _distant(source: Source, region: Region) -> list[Demand]:
-    found = demands(source, region)
-    return [each for each in found if each.node.in_flight > 1 and isinstance(each.node, Prefetching)]

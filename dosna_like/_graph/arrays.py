@@ -12,7 +12,18 @@ import h5py
 import numpy as np
 
 from dosna_like.base.errors import CorruptDataError
-from dosna_like.base.grid import Array, Region, Shape, at, clip, contains, default_chunks, relative, size_text
+from dosna_like.base.grid import (
+    Array,
+    Region,
+    Shape,
+    at,
+    clip,
+    contains,
+    default_chunks,
+    relative,
+    size_text,
+    with_axis,
+)
 from dosna_like.io.files import Folder, origin_of_file
 from dosna_like.storage import Layout, Source
 
@@ -66,18 +77,45 @@ def check_only_grown(path: str, old: Layout, shape: Shape, dtype: np.dtype[Any])
 
 
 class Windowed(Source):
-    """A source of which one box lies in memory, at the start of a buffer that may be larger."""
+    """A source of which one box lies in memory, in a buffer that may be larger.
+
+    The buffer starts at the index `corner`. Along `axis` it is circular: its first plane follows its last.
+    """
 
     box: Region
     buffer: Array
+    corner: Shape
+    axis = 0
+
+    def places(self, region: Region) -> list[tuple[Region, Region]]:
+        """The one or two parts of a region, each with its place in the buffer."""
+        if not region:
+            return [((), ())]
+        axis, along = self.axis, region[self.axis]
+        shifted = tuple([slice(a.start - b, a.stop - b) for a, b in zip(region, self.corner, strict=True)])
+        first = shifted[axis].start % (planes := self.buffer.shape[axis])
+        turn = min(along.stop, along.start + planes - first)
+        runs = [(along.start, turn, first), (turn, along.stop, 0)][: 1 + (turn < along.stop)]
+        return [
+            (
+                with_axis(region, axis, slice(start, stop)),
+                with_axis(shifted, axis, slice(to, to + stop - start)),
+            )
+            for start, stop, to in runs
+        ]
 
     def read_into(self, region: Region, out: Array) -> None:
-        out[...] = self.peek(region)
+        if not contains(self.box, region):
+            out[...] = self.beyond(region)
+            return
+        for part, place in self.places(region):
+            at(out, relative(part, region))[...] = at(self.buffer, place)
 
     def peek(self, region: Region) -> Array:
-        return (
-            at(self.buffer, relative(region, self.box)) if contains(self.box, region) else self.beyond(region)
-        )
+        if not contains(self.box, region):
+            return self.beyond(region)
+        places = self.places(region)
+        return at(self.buffer, places[0][1]) if len(places) == 1 else super().peek(region)
 
     @abstractmethod
     def beyond(self, region: Region) -> Array:

@@ -7,10 +7,12 @@ from statistics import fmean
 from dosna_like._graph.derived import Demand, Derived, computes, demands, graph, working_memory
 from dosna_like._graph.elementwise import Elementwise
 from dosna_like._graph.piecewise import Piecewise
-from dosna_like.base.grid import Region, Shape, Tiling
-from dosna_like.storage import Source
+from dosna_like._plan.resources import Resources
+from dosna_like.base.grid import Region, Shape, Tiling, cells, enclosing
+from dosna_like.base.spans import CHEAP_GAP
+from dosna_like.storage import Layout, Source
 
-COPYING, DECODING, SHUFFLING, SPILLING = 0.25, 2.0, 0.5, 2.0
+COPYING, READING, DECODING, SHUFFLING, SPILLING = 0.25, 0.75, 2.0, 0.5, 2.0
 """The time for a cell, over that of filtering it."""
 _SAMPLES = 16
 
@@ -49,6 +51,26 @@ def efforts(source: Source, blocks: Shape) -> dict[Source, float]:
 def time_for(work: Mapping[Source, float]) -> float:
     """Of some `efforts`, counted in cells of a filter."""
     return sum(_weight(node) * count for node, count in work.items())
+
+
+def disk_time(source: Source, blocks: Shape, resources: Resources) -> float:
+    """What comes on top for uncompressed inputs that are too large for the page cache."""
+    inputs = [x for x in graph(source) if not isinstance(x, Derived) and not x.decodes]
+    if not (large := {x: _pages(x.layout) for x in inputs if x.layout.nbytes > resources.cached}):
+        return 0.0
+    tiling = Tiling(source.layout.shape, blocks)
+    found = [list(demands(source, region)) for region in _samples(tiling, _SAMPLES)]
+    boxes = ((x.node, box) for own in found for x in own if x.node in large for box in x.boxes)
+    total = sum(cells(enclosing(box, large[node], node.layout.shape)) for node, box in boxes)
+    return READING * total * len(tiling) / len(found)
+
+
+def _pages(layout: Layout) -> Shape:
+    """The parts of a chunk that are read whole, because the gaps within them are too short to skip."""
+    sides = enumerate(layout.chunks)
+    return tuple(
+        n if math.prod(layout.chunks[a:]) * layout.dtype.itemsize <= CHEAP_GAP else 1 for a, n in sides
+    )
 
 
 def _weight(node: Source) -> float:

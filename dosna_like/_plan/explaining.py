@@ -57,13 +57,15 @@ class Plan:
         return "\n".join(line.rstrip() for line in lines)
 
 
-def explained(source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, resources: Resources) -> Plan:
+def explained(
+    source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, strips: bool, resources: Resources
+) -> Plan:
     """The plan for storing a source."""
     before = prelude([source], resources)
     stages = [
         x for step in before.steps for x in (step.stages(resources) if isinstance(step, Reductions) else step)
     ]
-    stages += stages_to_store(before.sources[0], chunks, whole_chunks, resumes, before.resources)
+    stages += stages_to_store(before.sources[0], chunks, whole_chunks, resumes, before.resources, strips)
     ends = [n for n, stage in enumerate(stages, 1) if not stage.makes or stage.makes.place == "scratch"]
     passes = [_pass(stages[start:stop], stages, resources) for start, stop in itertools.pairwise([0, *ends])]
     totals = (sum(getattr(each, name) for each in passes) for name in _BYTES)

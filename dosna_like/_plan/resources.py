@@ -30,6 +30,11 @@ class Resources(NamedTuple):
         return min(SMALL, self.memory // 8)
 
     @property
+    def cached(self) -> int:
+        """The most that the page cache is likely to hold. By default, `memory` is half of what is free."""
+        return 2 * self.ranks * self.memory
+
+    @property
     def for_blocks(self) -> int:
         """The chunk cache takes the rest."""
         return self.memory - self.held - min(128 * MIB, self.memory // 8)

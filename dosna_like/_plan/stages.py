@@ -39,12 +39,16 @@ class Stage:
     def efforts(self) -> dict[Source, float]:
         return costs.efforts(self.source, self.sweep.run if self.sweep else self.blocks)
 
-    def time(self, ranks: int) -> float:
+    def time(self, resources: Resources) -> float:
         layout = self.source.layout
         keeping = _KEEPING.get(self.makes.place, 0) if self.makes else 0
-        idling = costs.idling(len(Tiling(layout.shape, self.blocks)), ranks)
-        own = self.sweep.time if self.sweep else costs.time_for(self.efforts) * idling
+        idling = costs.idling(len(Tiling(layout.shape, self.blocks)), resources.ranks)
+        own = self.sweep.time if self.sweep else self.work(resources) * idling
         return own + keeping * math.prod(layout.shape)
+
+    def work(self, resources: Resources) -> float:
+        """The time for its blocks, one by one."""
+        return costs.time_for(self.efforts) + costs.disk_time(self.source, self.blocks, resources)
 
     def memory(self) -> tuple[int, int]:
         """What each thread needs, and what the threads share."""
@@ -114,9 +118,28 @@ def stages_together(source: Together, unit: Shape, resources: Resources) -> list
 
 
 def stages_to_store(
+    source: Source,
+    chunks: Shape,
+    whole_chunks: bool,
+    resumes: bool,
+    resources: Resources,
+    strips: bool = False,
+) -> list[Stage]:
+    """What a run that `resumes` has finished stays valid with any resources.
+
+    With `strips`, large chunks may be written in parts. That can spare a spill, or deepen a sweep.
+    """
+    stages = _stages_in_chunks(source, chunks, whole_chunks, resumes, resources)
+    strip = grow((1,) * len(chunks), chunks, max(1, _LONG_RUN // source.layout.dtype.itemsize))
+    if not strips or resumes or strip == chunks or (len(stages) == 1 and not stages[0].sweep):
+        return stages
+    in_strips = _stages_in_chunks(source, strip, whole_chunks, resumes, resources)
+    return in_strips if _time(in_strips, resources) < 0.9 * _time(stages, resources) else stages
+
+
+def _stages_in_chunks(
     source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, resources: Resources
 ) -> list[Stage]:
-    """What a run that `resumes` has finished stays valid with any resources."""
     layout, blocks = source.layout, blocks_for(source, chunks)
     aligned, in_chunks = divides(chunks, blocks, layout.shape), multiple_of(chunks, layout)
 
@@ -136,15 +159,15 @@ def stages_to_store(
         return in_own_blocks(resources)
     basis = _FOR_RESUMING if resumes else resources
     own = in_own_blocks(basis)
-    if len(own) > 1 or _repeats_work(Stage(source, blocks)):
+    if len(own) > 1 or _repeats_work(Stage(source, blocks), basis):
         swept = stages_for(source, in_chunks, basis)
-        if swept[-1].sweep and _time(swept, basis.ranks) < _time(own, basis.ranks):
+        if swept[-1].sweep and _time(swept, basis) < _time(own, basis):
             return stages_for(source, in_chunks, resources) if resumes else swept
     return in_own_blocks(resources) if resumes else own
 
 
-def _time(stages: list[Stage], ranks: int) -> float:
-    return sum(stage.time(ranks) for stage in stages)
+def _time(stages: list[Stage], resources: Resources) -> float:
+    return sum(stage.time(resources) for stage in stages)
 
 
 def scratch_layout(layout: Layout, chunks: Shape) -> Layout:
@@ -170,18 +193,22 @@ def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resou
     return blocks
 
 
-def _repeats_work(stage: Stage) -> bool:
-    at_once = costs.efforts(stage.source, stage.source.layout.shape)
-    return costs.time_for(stage.efforts) > 1.3 * costs.time_for(at_once)
+def _repeats_work(stage: Stage, resources: Resources) -> bool:
+    return stage.work(resources) > 1.3 * Stage(stage.source, stage.source.layout.shape).work(resources)
 
 
 def _swept(stage: Stage, resources: Resources) -> Stage:
     """With a sweep, if one fits in memory and is quicker than taking the blocks one by one."""
     source = stage.source
-    if resources.sweeps and not is_small(source, resources) and can_sweep(source) and _repeats_work(stage):
+    if (
+        resources.sweeps
+        and not is_small(source, resources)
+        and can_sweep(source)
+        and _repeats_work(stage, resources)
+    ):
         swept = replace(stage, sweep=best_sweep(source, stage.blocks, resources))
         if swept.sweep and sum(swept.memory()) <= resources.for_blocks:
-            return min(stage, swept, key=lambda each: each.time(resources.ranks))
+            return min(stage, swept, key=lambda each: each.time(resources))
     return stage
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.blockwise import Blockwise
 from dosna_like._graph.derived import Derived, Together, computes, demands, graph, with_replacements
-from dosna_like._plan.costs import COPYING, efforts, idling, time_for
+from dosna_like._plan.costs import COPYING, disk_time, efforts, idling, time_for
 from dosna_like._plan.resources import Resources, Temporary
 from dosna_like.base.grid import Region, Shape, Tiling, bounding, enclosing, extent, grow, whole, with_axis
 from dosna_like.storage import Source
@@ -30,8 +30,7 @@ class Ring(NamedTuple):
     """It is computed or decoded in multiples of this."""
     step: int
     depth: int
-    capacity: int
-    """In planes: how many are made at a time, how many are needed at once, and how many there is room for."""
+    """In planes: how many are made at a time, and how many there is room for."""
     piece: Shape
     """What a thread makes at a time."""
 
@@ -76,6 +75,7 @@ def best_sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | N
             work = efforts(source, run)
             copies = sum(work.get(ring.source, 0) * ring.depth / ring.step for ring in rings)
             time = time_for(work) + COPYING * (copies + 2 * resources.ranks * nbytes / itemsize)
+            time += disk_time(source, run, resources)
             overhead = resources.threads * planning.SMALLEST / 8 / (math.prod(slab) * itemsize)
             time *= idling(tasks, resources.ranks) * (1 + overhead * thickness / step)
             found.append(Sweep(axis, slab, run, source, rings, nbytes, time))
@@ -128,24 +128,23 @@ def _ever_narrower(shape: Shape, blocks: Shape, axis: int, thickness: int) -> It
 
 def _rings(source: Source, slab: Region, axes: dict[Source, int], step: int) -> Iterator[Ring]:
     """As they are once the sweep is under way: each then asks its inputs only for its own last step."""
-    asked, steps = {source: [slab]}, list(filter(computes, graph(source)))
+    asked = {source: [slab]}
     for node in (node for node in graph(source) if node in asked):
         box = bounding(asked[node])
         if node in axes:
             axis, grain, shape = axes[node], grain_of(node), node.layout.shape
-            depth = min(shape[axis], extent(box)[axis] + grain[axis] - 1)
-            slides = any(x.overlaps and node in x.inputs for x in steps) or grain[axis] > 1
+            depth = _rounded_up(min(shape[axis], extent(box)[axis] + grain[axis] - 1), grain[axis])
             box = enclosing(box, grain, shape)
             start = max(box[axis].start, box[axis].stop - _rounded_up(step, grain[axis]))
             box = with_axis(box, axis, slice(start, box[axis].stop))
-            fresh, capacity = extent(box), min(shape[axis], depth + slides * (depth // 2))
-            yield Ring(Temporary(node.layout, "ring"), node, axis, grain, fresh[axis], depth, capacity, fresh)
+            fresh = extent(box)
+            yield Ring(Temporary(node.layout, "ring"), node, axis, grain, fresh[axis], depth, fresh)
         for position, part in node.needs(box) if computes(node) else ():
             asked.setdefault(node.inputs[position], []).append(part)  # type: ignore[attr-defined]
 
 
 def _nbytes(ring: Ring) -> int:
-    return math.prod(with_axis(ring.piece, ring.axis, ring.capacity)) * ring.name.layout.dtype.itemsize
+    return math.prod(with_axis(ring.piece, ring.axis, ring.depth)) * ring.name.layout.dtype.itemsize
 
 
 def _over_rings(sweep: Sweep, resources: Resources) -> Sweep:
@@ -162,11 +161,13 @@ def _over_rings(sweep: Sweep, resources: Resources) -> Sweep:
 
 
 def _piece(source: Source, ring: Ring, resources: Resources) -> Shape:
-    """As thick as the step and in whole rows, if that leaves each thread a piece."""
+    """As thick as the step and in whole rows, if each thread still gets one. Reads take whole chunks."""
     shape, grain, last = ring.piece, ring.grain, len(ring.piece) - 1
     most, itemsize = math.prod(shape) // resources.threads, source.layout.dtype.itemsize
     if not computes(source):
-        return grow(grain, shape, min(most, planning.SMALLEST // itemsize))
+        layout = source.layout
+        unit = layout.chunks if layout.chunk_nbytes <= planning.SMALLEST else grain
+        return grow(unit, layout.shape, min(most, planning.SMALLEST // itemsize))
     largest = min(planning.LARGEST, resources.for_blocks // (32 * resources.threads))
     order = dict.fromkeys([last, ring.axis, *range(last, -1, -1)])
     least = grow(grain, shape, min(most, min(planning.SMALLEST, largest // 4) // itemsize), order)

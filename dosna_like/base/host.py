@@ -96,6 +96,11 @@ def host_memory() -> int:
     return min([free, *_cgroup_memory()])
 
 
+def outgrows_cache(nbytes: int, beside: int = 0) -> bool:
+    """Whether the page cache is unlikely to keep so much, beside other bytes."""
+    return nbytes > 32 * MIB and nbytes + beside > host_memory() // 2
+
+
 allowed = contextvars.ContextVar[int | None]("allowed", default=None)
 """The `memory` of the cluster whose collective call is running."""
 

@@ -4,7 +4,7 @@ import bisect
 import copy
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -63,16 +63,24 @@ class JoinedSource(Source, Cached, Located):
         _check_units(named)
         self._attrs = shared_attrs(named)
 
-    def read_into(self, region: Region, out: Array) -> None:
+    def _pieces(self, region: Region) -> Iterator[tuple[Source, Region, int | slice]]:
+        """Each member that a region touches, the region in it, and the place of that in the result."""
         start, stop, starts = region[0].start, region[0].stop, self._starts
         for number in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
-            part, first = through(self._parts[number], self.cache), starts[number]
+            part, first = self._parts[number], starts[number]
             low, high = max(start, first), min(stop, starts[number + 1])
             if len(part.layout.shape) < len(region):
-                read_converted(part, region[1:], out[low - start, ...])
+                yield part, region[1:], low - start
             elif low < high:
-                rows = slice(low - first, high - first)
-                read_converted(part, (rows, *region[1:]), out[low - start : high - start])
+                yield part, (slice(low - first, high - first), *region[1:]), slice(low - start, high - start)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        for part, own, place in self._pieces(region):
+            read_converted(through(part, self.cache), own, out[place, ...])
+
+    def read_ahead(self, region: Region) -> None:
+        for part, own, _ in self._pieces(region):
+            part.read_ahead(own)
 
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)

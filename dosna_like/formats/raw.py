@@ -8,7 +8,7 @@ import numpy as np
 
 from dosna_like._graph.chunked import Cached, ChunkCache, shared_cache
 from dosna_like.base import host
-from dosna_like.base.grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, extent, whole
+from dosna_like.base.grid import KIB, MIB, Array, Overlap, Region, Shape, Tiling, at, cells, extent, whole
 from dosna_like.base.spans import as_bytes, c_strides, copy_rows
 from dosna_like.base.threads import for_each
 from dosna_like.formats.unmapped import RawTiles
@@ -23,13 +23,14 @@ _Views = tuple[Array, Array | None]
 """The mapped tiles woven as (grid 0, tile 0, grid 1, ...), and as a plain array if they are one."""
 
 
-class RawSource(Source, Cached, RawTiles):
+class RawSource(RawTiles, Source, Cached):
     """Read as NumPy copies out of one mapping where that is safe, and by positioned reads elsewhere."""
 
     def __init__(self, file: File, offset: int, layout: Layout, tile: Shape | None = None) -> None:
         self.file, self.offset, self.layout = file, offset, layout
         # In a user's file, tiles that form a plain array count as one.
-        self._is_one_tile = self.reads_directly and (tile is None or tile[1:] == layout.shape[1:])
+        self._is_plain = (tile is None or tile[1:] == layout.shape[1:]) and not file.remote
+        self._is_one_tile = self._is_plain and file.kind == "foreign"
         if tile is None or self._is_one_tile:
             tile = tuple(max(1, length) for length in layout.shape)
         self.tiling, self.tile_nbytes = Tiling(layout.shape, tile), math.prod(tile) * layout.dtype.itemsize
@@ -103,9 +104,7 @@ class RawSource(Source, Cached, RawTiles):
         return np.frombuffer(data, dtype)[0] if 0 < size == len(data) else None
 
     def read_into(self, region: Region, out: Array) -> None:
-        if self._is_one_tile and out.size:
-            self.read_part(self.file.open(), 0, region, out)
-        elif (views := self._mapped()) is None:
+        if self._is_one_tile or (views := self._mapped()) is None:
             self._read_unmapped(region, out)
         elif views[1] is not None:
             out[...] = views[1][region]
@@ -114,6 +113,13 @@ class RawSource(Source, Cached, RawTiles):
             for places, key, whole_tiles in _parts(region, self.tiling.tile):
                 part = woven[key]  # Splitting the result's axes to match never copies.
                 copy_rows(out[places].reshape(part.shape) if whole_tiles else out[places], part)
+
+    def pieces(self, region: Region) -> list[Overlap]:
+        """Tiles that form a plain array are read as if the first went on, unless some are missing."""
+        is_plain = (
+            self._is_plain and cells(region) and (self._is_one_tile or self.file.open().size() >= self.end)
+        )
+        return [(0, region, whole(extent(region)))] if is_plain else super().pieces(region)
 
     def through(self, cache: ChunkCache) -> Source:
         return super().through(cache) if self.file.remote else self
@@ -126,6 +132,8 @@ class RawSource(Source, Cached, RawTiles):
         descriptor, offsets = self.file.open(), self.offset + rows.astype(np.int64) * size
         if self.cache.reads_all and descriptor.watched:
             self._fetch_around(descriptor, offsets)
+        elif self.file.is_large:
+            descriptor.read_ahead((offset, size) for offset in offsets.tolist())
         descriptor.read_each(offsets.tolist(), as_bytes(out).reshape(len(out), size))
         return True
 
@@ -143,7 +151,8 @@ class RawSource(Source, Cached, RawTiles):
     def _read_unmapped(self, region: Region, out: Array) -> None:
         descriptor, scattered = self.file.open(), []
         keeps_tiles = descriptor.watched and self.tile_nbytes <= 4 * MIB
-        for piece in self.tiling.pieces(region):
+        self.announce(pieces := self.pieces(region))
+        for piece in pieces:
             number, inner, outer = piece
             if keeps_tiles and _is_scattered(extent(inner), self.tiling.tile):
                 scattered.append(piece)

@@ -1,14 +1,15 @@
 """Uncompressed tiles of a file that is not mapped, in few positioned reads.
 
-A user's file never is, since its owner may truncate it at any moment. Touching a mapped page that the file
-has lost ends the process with SIGBUS, where `pread` gives an error.
+A large file is not, and a user's file never is, since its owner may truncate it at any moment. Touching a
+mapped page that the file has lost ends the process with SIGBUS, where `pread` gives an error.
 """
 
 import functools
 import itertools
+import mmap
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ import numpy as np
 from dosna_like._indexing.read import Gathering
 from dosna_like._indexing.selection import Selection, pieces
 from dosna_like.base.errors import CorruptDataError
-from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling
+from dosna_like.base.grid import MIB, Array, Overlap, Region, Shape, Tiling, extent
 from dosna_like.base.spans import CHEAP_GAP, as_bytes, c_strides, copy_rows, corner_offset, read_box, span
+from dosna_like.base.threads import in_worker
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.storage import Layout
@@ -47,26 +49,53 @@ class RawTiles(Gathering):
             return None
         return np.array(found, np.int64)[numbers - low if is_dense else ...]
 
-    @functools.cached_property
+    @property
     def reads_directly(self) -> bool:
-        """Whether the file is a user's and is local, so that reads need none of a descriptor's checks."""
-        return self.file.kind == "foreign" and not self.file.remote and not self.decodes
+        """Whether the file is local and not mapped, so that reads need none of a descriptor's checks."""
+        return not self.file.remote and not self.decodes and self.file.mapping(0) is None
 
     @functools.cached_property
     def _strides(self) -> Shape:
         return c_strides(self.tiling.tile, self.layout.dtype.itemsize)
 
+    def pieces(self, region: Region) -> list[Overlap]:
+        return self.tiling.pieces(region)
+
+    def read_ahead(self, region: Region) -> None:
+        self.file.open().read_ahead(self._runs(self.pieces(region)))
+
+    def announce(self, pieces: Sequence[Overlap]) -> None:
+        """Before reading these from a large file. The disk then gets them all at once, and nothing more.
+
+        A user's own read of one run is left to the kernel, which reads on if such reads follow each other.
+        """
+        if self.file.is_large and (len(runs := self._runs(pieces)) > 1 or in_worker.get()):
+            self.file.open().read_ahead(runs)
+
+    def _runs(self, pieces: Sequence[Overlap]) -> list[tuple[int, int]]:
+        """The offsets and lengths of the bytes that hold them."""
+        runs, strides, itemsize = [], self._strides, self.layout.dtype.itemsize
+        for number, inner, _ in pieces:
+            if (address := self.address(number)) is not None:
+                _, length, offsets = _calls(
+                    address + corner_offset(inner, strides), strides, extent(inner), itemsize
+                )
+                runs += [(offset, length) for offset in offsets]
+        return joined_runs(runs)
+
     def read_part(self, file: Descriptor, number: int, inner: Region, out: Array) -> None:
         """Read a region of one tile."""
         if (address := self.address(number)) is None:
             out[...] = self.layout.fillvalue
-        elif self.reads_directly:
-            _read_strided(file, address + corner_offset(inner, self._strides), self._strides, out)
-        else:
-            try:
+            return
+        try:
+            if file.remote:
                 read_box(file.read_into, address, self.tiling.tile, inner, out)
-            except CorruptDataError as error:
-                raise CorruptDataError(f"cannot read chunk {self.tiling.position(number)}: {error}") from None
+            else:
+                _read_strided(file, address + corner_offset(inner, self._strides), self._strides, out)
+        except CorruptDataError as error:
+            chunk = f"cannot read chunk {self.tiling.position(number)}: " * (len(self.tiling) > 1)
+            raise CorruptDataError(f"{chunk}{error}") from None
 
     def gather(self, selection: Selection, out: Array) -> bool:
         if not self.reads_directly:
@@ -86,17 +115,37 @@ class RawTiles(Gathering):
             numbers, offsets = (np.atleast_1d(sum(each)) for each in zip(*corner, *points, strict=True))
             if (addresses := self.addresses(numbers)) is None:
                 return False
+            if self.file.is_large and len(starts := addresses + offsets) > 1:
+                _, length, calls = _calls(0, steps, out[target].shape[1:], out.itemsize)
+                every = np.unique(np.add.outer(starts, calls)).tolist()
+                file.read_ahead(joined_runs([(start, length) for start in every]))
             _read_scattered(file, addresses + offsets, steps, out[target])
         return True
 
 
-def _read_strided(file: Descriptor, start: int, strides: Shape, out: Array) -> None:
-    """Fill `out` from the array that starts at a byte of the file, and has these positive strides."""
-    shape = out.shape
-    axis, length = span(shape, strides, out.itemsize, CHEAP_GAP)
+def joined_runs(runs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Offsets and lengths. Those that share a page, or lie in neighbouring ones, become one."""
+    joined: list[tuple[int, int]] = []
+    for offset, length in runs:
+        if joined and 0 <= offset - joined[-1][0] <= joined[-1][1] + mmap.PAGESIZE:
+            start, before = joined.pop()
+            offset, length = start, max(before, offset + length - start)
+        joined.append((offset, length))
+    return joined
+
+
+def _calls(start: int, strides: Shape, shape: Shape, itemsize: int) -> tuple[int, int, list[int]]:
+    """For an array that starts at a byte of the file: a call's first axis and bytes, and the offsets."""
+    axis, length = span(shape, strides, itemsize, CHEAP_GAP)
     offsets = [start]
     for count, stride in zip(shape[:axis], strides):  # noqa: B905 (a hot path)
         offsets = [at for first in offsets for at in range(first, first + count * stride, stride)]
+    return axis, length, offsets
+
+
+def _read_strided(file: Descriptor, start: int, strides: Shape, out: Array) -> None:
+    """Fill `out` from the array that starts at a byte of the file, and has these positive strides."""
+    axis, length, offsets = _calls(start, strides, shape := out.shape, out.itemsize)
     if len(offsets) * length == out.nbytes and out.flags.c_contiguous:
         _read_rows(file, offsets, as_bytes(out).reshape(-1, length))
     elif len(offsets) * length <= _BUFFER or out.size == 1:

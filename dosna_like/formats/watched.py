@@ -53,6 +53,9 @@ class FileSource(Source, Cached, Gathering, Located):
     def read_into(self, region: Region, out: Array) -> None:
         self.reader().read_into(region, out)
 
+    def read_ahead(self, region: Region) -> None:
+        self.reader().read_ahead(region)
+
     def as_array(self) -> Array | None:
         array = self.reader().as_array()
         return array if array is None or array.shape == self.layout.shape else array[: self.layout.shape[0]]

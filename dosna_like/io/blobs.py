@@ -53,6 +53,9 @@ class Blobs(ABC):
     def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
         """The first of some keys that has a blob, where it is costly or not allowed to prove one absent."""
 
+    def read_ahead(self, key: str) -> None:  # noqa: B027 (optional)
+        """Have the disk start on a blob that will soon be read."""
+
     @abstractmethod
     def put(self, key: str, data: bytes) -> None:
         """Write a blob that nobody reads yet."""
@@ -95,6 +98,12 @@ class FolderBlobs(Blobs):
 
     def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
         return self._get(key, start, count, listed=False)
+
+    def read_ahead(self, key: str) -> None:
+        """A server's files are read past the cache, and each open is a request."""
+        if not self.remote:
+            with contextlib.suppress(FileNotFoundError), Descriptor(f"{self.url}/{key}") as file:
+                file.read_ahead([(0, file.size())])
 
     def get_listed(self, key: str) -> Blob | None:
         """After a listing of its folder, which is the surest way to what other hosts have written."""

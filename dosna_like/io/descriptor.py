@@ -4,11 +4,11 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 from dosna_like.base.errors import CorruptDataError
-from dosna_like.base.grid import MIB, Array
+from dosna_like.base.grid import KIB, MIB, Array
 
 Signature: TypeAlias = tuple[int, int, int]
 """A file's length, its time of change, and its count of changes where it has one."""
@@ -16,6 +16,10 @@ Signature: TypeAlias = tuple[int, int, int]
 _MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
 _EMPTY_PATH, _FORCE_SYNC, _BASIC, _BIRTH = 0x1000, 0x2000, 0x7FF, 0x800  # Of statx.
 _START_WRITING = 2  # Of sync_file_range.
+_ADVICE = (
+    2 * MIB,
+    128 * KIB,
+)  # Linux cuts the long one to a size that depends on the device, but not the short.
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -29,7 +33,9 @@ class Descriptor:
     """Whether it does, and its `signature` follows the changes of other hosts."""
     write_behind = False
     """Whether the disk starts on what is written, so that a later `sync` has little to wait for."""
-    _unstarted = 0
+    drop_behind = False
+    """Whether what has reached the disk then leaves the page cache, where it would push out the input."""
+    _unstarted = _undropped = 0
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.path = path
@@ -85,7 +91,10 @@ class Descriptor:
             raise self.named(error) from None
 
     def start_sync(self) -> None:
-        self._unstarted = 0
+        self._unstarted, self._undropped = 0, self._undropped + self._unstarted
+        if self.drop_behind and self._undropped >= 16 * MIB:
+            self._undropped = 0
+            self.drop_cache()
         if sys.platform == "linux":
             libc.sync_file_range(self.fd, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
 
@@ -111,6 +120,20 @@ class Descriptor:
         """Fill each row of bytes from its own offset."""
         for offset, row in zip(offsets, rows, strict=True):
             self.read_into(offset, row)
+
+    def read_ahead(self, runs: Iterable[tuple[int, int]]) -> None:
+        """Start to bring exactly these runs into the page cache. Each is an offset and a length.
+
+        Left to itself, the kernel reads around a miss, and has only one request under way.
+        """
+        for offset, length in runs if sys.platform == "linux" and self._is_cached(0) else ():
+            for size in _ADVICE[length <= _ADVICE[1] :]:
+                for done in range(0, length, size):
+                    os.posix_fadvise(self.fd, offset + done, min(size, length - done), os.POSIX_FADV_WILLNEED)
+
+    def _is_cached(self, end: int) -> bool:
+        """Whether reads up to this byte go through the page cache."""
+        return True
 
     def fetch(self, offset: int, count: int) -> None:
         """Bring bytes from the server into this host's cache."""

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dosna_like.base import host
 from dosna_like.base.grid import MIB, Array
 from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor, Signature, libc, statx
@@ -146,6 +147,11 @@ class File:
         # A dataset is written in place, and its version tells it from others.
         return _origin(self.real_path, self.marks.inode, self.kind == "foreign" and self.marks.signature[:2])
 
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether the page cache is unlikely to keep it, beside the files that are mapped."""
+        return host.outgrows_cache(self.open().size(), sum(_mapped_sizes.copy().values()))
+
     def is_same(self, other: Descriptor) -> bool:
         """Whether another descriptor, opened by the same path, is of this file."""
         return os.fstat(other.fd).st_ino == self.marks.inode
@@ -186,6 +192,8 @@ class File:
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         if limit > 0 and sum(_mapped_sizes.copy().values()) + status.st_size > limit // 4:
             return None  # The rest of the address space is for computing.
+        if not in_memory and self.is_large:
+            return None  # A page fault reads all around it, and pushes out what is needed.
         try:
             return map_bytes(descriptor.fd, status.st_size)
         except OSError:  # Positioned reads still work.

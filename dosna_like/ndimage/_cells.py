@@ -63,12 +63,13 @@ class Tiles(NamedTuple):
     shape: Shape
     tile: Shape
     corner: Shape = ()
-    """The index of its first cell, if it is a part of a larger array."""
+    """The index of its first cell, if it is a part of a larger array. It then wraps, as a ring does."""
 
     def offsets(self, axis: int, indices: Array) -> Array:
         """A cell's offset is the sum of these over the axes."""
         strides = c_strides((*grid_shape(self.shape, self.tile), *self.tile), 1)
-        positions, cells = np.divmod(indices - (self.corner[axis] if self.corner else 0), self.tile[axis])
+        indices = (indices - self.corner[axis]) % self.shape[axis] if self.corner else indices
+        positions, cells = np.divmod(indices, self.tile[axis])
         offsets: Array = positions * strides[axis] + cells * strides[len(self.tile) + axis]
         return offsets
 
@@ -98,7 +99,7 @@ def in_place(source: Source, needed: Region) -> tuple[Array, Tiles] | None:
     shape, dtype = reader.layout.shape, reader.layout.dtype
     array, tile = reader.as_tiles()
     if isinstance(reader, Windowed) and contains(reader.box, needed):
-        array, corner = reader.buffer, tuple(part.start for part in reader.box)
+        array, corner = reader.buffer, reader.corner
         shape = tile = array.shape
     if array is None or not array.flags.c_contiguous:
         return None

@@ -15,6 +15,7 @@ from benchmarks import (
     appending,
     computing,
     expressions,
+    large_limits,
     large_volumes,
     loading,
     many_ranks,
@@ -49,7 +50,11 @@ GROUPS = (
 LARGE = {job.name: job for job in large_volumes.JOBS}
 JOBS = LARGE | {job.name: job for group in GROUPS for job in group.JOBS}
 REPORTS = {"scaling": scaling.ten_times, "start-up": overheads.start_up, "counts": overheads.counts}
-REPORTS |= {"many-ranks": many_ranks.traffic, "rank-0": many_ranks.balance}
+REPORTS |= {
+    "many-ranks": many_ranks.traffic,
+    "rank-0": many_ranks.balance,
+    "large-limits": large_limits.in_memory,
+}
 
 
 def run(job: Job, rounds: int) -> dict:

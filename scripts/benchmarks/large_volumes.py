@@ -35,7 +35,7 @@ class Volume(NamedTuple):
 
     def write(self, shape):
         options = {"chunks": self.chunks, "compression": self.compression}
-        dataset = pool().generate("x", shape, "u2", _blobs, **options)
+        dataset = pool().generate("x", shape, "u2", blobs, **options)
         if not self.file:
             _for_dask(dataset)
             return
@@ -49,7 +49,7 @@ class Volume(NamedTuple):
         pool().del_dataset("x")
 
 
-def _blobs(region):
+def blobs(region):
     random = np.random.default_rng([part.start for part in region])
     waves = [np.sin(x / (23 + 8 * n), dtype="f4") for n, x in enumerate(np.ogrid[region])]
     return (functools.reduce(np.multiply, waves, 500) + 1000).astype("u2") + random.integers(
@@ -61,7 +61,7 @@ def _for_dask(dataset):
     import dask.array
     import zarr
 
-    codec = zarr.codecs.BloscCodec(cname="zstd", clevel=3, shuffle="shuffle") if dataset.compression else None
+    codec = zarr.codecs.BloscCodec(cname="zstd", clevel=2, shuffle="shuffle") if dataset.compression else None
     array = zarr.create_array(
         "x.zarr", shape=dataset.shape, dtype="u2", chunks=dataset.chunks, compressors=codec
     )
@@ -153,14 +153,14 @@ def _check_sinograms(result, source):
     np.testing.assert_array_equal(result[:, 20], source[:, 20])
 
 
-def _chain(x, filters=scipy.ndimage, **output):
+def chain(x, filters=scipy.ndimage, **output):
     smooth = filters.gaussian_filter(filters.median_filter(x, size=3), 2, **output)
     return filters.gaussian_gradient_magnitude(smooth, 1) > 12
 
 
 def _check_chain(result, source):
     plane, halo = len(source) // 2, 13
-    expected = _chain(source[plane - halo : plane + halo + 1, :256, :256], output="f4")[halo, :200, :200]
+    expected = chain(source[plane - halo : plane + halo + 1, :256, :256], output="f4")[halo, :200, :200]
     assert 0.02 < expected.mean() < 0.98
     assert (result[plane][:200, :200] != expected).mean() < 1e-3  # Rounding decides a few cells.
 
@@ -177,7 +177,7 @@ def _in_dask_image(name, dtype, *arguments):
 def _chain_in_dask(array):
     import dask_image.ndfilters
 
-    return _chain(array.astype("f4"), dask_image.ndfilters)
+    return chain(array.astype("f4"), dask_image.ndfilters)
 
 
 def _labels_in_dask(array):
@@ -214,7 +214,7 @@ def _pyramid_in_dask():
         levels = ngff_zarr.to_multiscales(
             image, [2, 4, 8], ngff_zarr.Methods.ITKWASM_BIN_SHRINK, (16, 256, 256)
         )
-        codec = zarr.codecs.BloscCodec(cname="zstd", clevel=3, shuffle="shuffle")
+        codec = zarr.codecs.BloscCodec(cname="zstd", clevel=2, shuffle="shuffle")
         ngff_zarr.to_ngff_zarr(str(OUT / "y.ome.zarr"), levels, "0.5", compressors=codec)
 
     return work
@@ -335,10 +335,10 @@ JOBS = [
         "median 3³, Gaussian, gradient magnitude, threshold",
         (1.2, 5),
         FRAMES,
-        lambda x, **output: _chain(x, ndimage).copy("y", **output),
+        lambda x, **output: chain(x, ndimage).copy("y", **output),
         _check_chain,
         on_dask(_chain_in_dask, (64, 512, 512), (1, 512, 512)),
-        slabs(functools.partial(_chain, output="f4"), 13, bool, 4),
+        slabs(functools.partial(chain, output="f4"), 13, bool, 4),
     ),
     sinograms("sinograms", "frames to sinograms", (1.2, 1.5), FRAMES),
     job(

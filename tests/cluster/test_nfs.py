@@ -174,7 +174,12 @@ def test_a_tiny_change_takes_only_the_requests_that_the_manual_lists(
 def test_a_read_of_unchanged_data_is_one_request(folder, monkeypatch):
     monkeypatch.setattr(moments, "PATIENCE", 100)
     x = dn.Cluster(folder).create_pool("p").create_dataset("x", data=range(100), chunks=10)
-    assert x[:].sum() == 4950
+    for pause in (
+        2.1,
+        0,
+    ):  # Its last write may have moved its time, and then reads pass the cache for a while.
+        assert x.sum() == x[:].sum() == 4950
+        time.sleep(pause)
     before = requests()
     assert [x[n] for n in range(100)] == [*range(100)]
     sent = requests() - before

@@ -264,9 +264,9 @@ def test_each_rank_indexes_its_own_chunks(disk, folder, monkeypatch, compression
         monkeypatch.setattr(mounts, "_served", ())
     data, left, complete = np.arange(8192 * SIZE + 5, dtype="i4"), [], writer.ChunkWriter._complete
 
-    def noted(self, ends, records):
+    def noted(self, ends, records, strips):
         left.extend(map(len, records))
-        complete(self, ends, records)
+        complete(self, ends, records, strips)
 
     monkeypatch.setattr(writer.ChunkWriter, "_complete", noted)
     how = {"chunks": 1, "blocks": 2048, "compression": compression}

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._comm import group_of
-from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch, held_in_memory
 from dosna_like._graph import blocks
 from dosna_like._graph.chunked import shared_cache
-from dosna_like._plan import costs, resources, stages
+from dosna_like._plan import costs, stages
 from dosna_like._plan.resources import Resources
 from dosna_like.base.grid import MIB
 from dosna_like.ndimage._separable import Separable
@@ -81,24 +80,6 @@ def test_a_plan_shows_the_passes_of_lazy_reductions(frames):
     assert dn.asdataset(np.empty((0, 3))).explain().bytes_read == 0
 
 
-@pytest.fixture
-def scaled_down(monkeypatch):
-    """Gives a function that sets the resources. A small array then stands for one far beyond memory."""
-    monkeypatch.setattr(blocks, "SMALLEST", 1)
-    monkeypatch.setattr(blocks, "LARGEST", 2000)
-    monkeypatch.setattr(Separable, "smallest_block", 1)
-    monkeypatch.setattr(resources, "SMALL", 0)
-    monkeypatch.setattr(stages, "_SHORTEST_RUN", 64)
-    monkeypatch.setattr(shared_cache, "capacity", 0)
-
-    def allow(memory, pooled=0, threads=1):
-        found = Resources(dn.mpi_size(), threads, memory, pooled)
-        monkeypatch.setattr(Job, "resources", lambda job, sources=None: found)
-        return found
-
-    return allow
-
-
 def differenced(block):
     return np.roll(block, 1, 0) - block
 
@@ -150,10 +131,13 @@ def test_results_have_the_same_bits_with_any_resources(pool, scaled_down, monkey
         array, e = STEPS[number](array, mode), STEPS[number](e, mode)
     np.testing.assert_allclose(expected := e[...], array, atol=1e-4)
     totals = set()
+    monkeypatch.setattr(stages, "_LONG_RUN", 150)  # Uncompressed chunks may then be written in strips.
     for copying, *given in [(0.25, 20_000), (0.25, MIB, MIB), (0.01, 60_000, 0, 2), (0.01, MIB, MIB, 3)]:
         monkeypatch.setattr("dosna_like._plan.sweeps.COPYING", copying)  # Cheap rings make for more sweeps.
         scaled_down(*given)
-        assert_same(e.copy("y", overwrite=True)[...], expected)
+        assert_same(
+            e.copy("y", overwrite=True, compression="lz4" if given[0] == MIB else None)[...], expected
+        )
         totals.add(e.std())
     assert_same(dn.compute(e + 1, e)[1], expected)
     assert len(totals) == 1 and list(pool) == ["x", "y"] and pool.cleanup() == []

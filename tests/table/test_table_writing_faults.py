@@ -77,14 +77,15 @@ def test_a_disk_that_is_full_for_one_batch_whose_error_is_caught(folder, name, c
 @pytest.mark.collective
 @pytest.mark.parametrize(("name", "compression"), FORMATS)
 def test_a_disk_that_is_full_for_one_block_of_an_export(folder, monkeypatch, name, compression):
-    def blocks(table):
+    def blocks():
         yield BATCH
         with full_disk(1000):
             yield BATCH
         yield BATCH
 
-    with refused(folder / name), monkeypatch.context() as patch:
-        patch.setattr(dn.Table, "_blocks", blocks)
+    # The error keeps the generator, and with it the limit, unless that is closed.
+    with refused(folder / name), monkeypatch.context() as patch, contextlib.closing(blocks()) as batches:
+        patch.setattr(dn.Table, "_blocks", lambda table: batches)
         dn.Table(BATCH).export(folder / name, compression=compression, overwrite=True)
 
 

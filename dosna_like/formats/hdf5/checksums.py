@@ -4,6 +4,7 @@ They lie in bytes of the file that HDF5 does not refer to, behind the dataset's 
 for a chunk that was not written then or has been changed in place since.
 """
 
+import functools
 import struct
 from typing import Any, NamedTuple
 
@@ -17,10 +18,40 @@ from dosna_like.io.descriptor import Descriptor
 
 _HEAD = struct.Struct("<8s32sQ")  # Magic, the dataset's id, the number of checksums.
 _MAGIC, HEAD_SIZE = b"DNSUMS01", _HEAD.size
+_ONES, _POLYNOMIAL = 0xFFFFFFFF, 0xEDB88320
 
 
 def checksum(chunk: Any) -> int:
     return int(imagecodecs.deflate_crc32(chunk))
+
+
+def contribution(run: Array, after: int) -> int:
+    """What a run of bytes changes in the checksum of a chunk of zeros, in which so many bytes follow it.
+
+    A CRC is linear. So the runs of a chunk may come in any order and on any rank, to be joined by XOR.
+    """
+    return _product(int(imagecodecs.deflate_crc32(run, _ONES)) ^ _ONES, _shift(8 * after))
+
+
+def checksum_of_zeros(count: int) -> int:
+    return _product(_ONES, _shift(8 * count)) ^ _ONES
+
+
+@functools.lru_cache(4096)
+def _shift(bits: int) -> int:
+    """x to that power."""
+    if bits < 32:
+        return 1 << 31 - bits
+    return _product(_shift(bits // 2), _shift(bits - bits // 2))
+
+
+def _product(a: int, b: int) -> int:
+    """Of two polynomials, modulo that of CRC-32. The highest bit stands for 1, and the next for x."""
+    total = 0
+    for bit in reversed(range(32)):
+        total ^= b * (a >> bit & 1)
+        b = b >> 1 ^ _POLYNOMIAL * (b & 1)
+    return total
 
 
 class Checksums(NamedTuple):

@@ -63,7 +63,7 @@ class _KnownChunks(StoredChunks):
             raise ValueError("the dataset has many chunks")
         self._entries = chunk_entries(read, index, self.tiling)
 
-    def find(self, number: int) -> tuple[int, int, int] | None:
+    def entry(self, number: int) -> tuple[int, int, int] | None:
         return self._entries.get(number)
 
 
@@ -93,7 +93,12 @@ class Hierarchy:
         with contextlib.suppress(*_LEFT_TO_H5PY):
             return tuple(self._links_of(path)) if self._current(path).is_group else None
         with metadata.located(self.file, path) as (_, node, _):
-            return tuple(node) if isinstance(node, h5py.Group) else None
+            if not isinstance(node, h5py.Group):
+                return None
+            node.id.links.iterate(
+                lambda _: None, order=h5py.h5.ITER_NATIVE
+            )  # It raises where sorting may crash.
+            return tuple(node)
 
     def length(self, path: str) -> int | None:
         """The number of a dataset's rows, or None if the object has no rows."""
@@ -182,15 +187,16 @@ class Hierarchy:
         return self._links[path]
 
     def _links_by_h5py(self, path: str, is_ordered: bool) -> dict[str, int]:
-        found: dict[bytes, int] = {}
+        """They are sorted here, since some releases of HDF5 crash in sorting those of a damaged group."""
+        found: list[tuple[int, bytes, int]] = []
 
         def note(name: bytes, link: Any) -> None:
-            found[name] = link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED
+            address = link.u if link.type == h5py.h5l.TYPE_HARD else UNDEFINED
+            found.append((link.corder * is_ordered, name, address))
 
-        order = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
         with metadata.opened(self.file) as (root, _):
-            root.id.links.iterate(note, info=True, idx_type=order, obj_name=f"{path}/".encode())
-        return {name.decode(): address for name, address in found.items()}
+            root.id.links.iterate(note, info=True, order=h5py.h5.ITER_NATIVE, obj_name=f"{path}/".encode())
+        return {name.decode(): address for _, name, address in sorted(found)}
 
     def _heap_object(self, address: int, index: int) -> bytes:
         if address not in self._heaps:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import h5py
@@ -20,7 +21,7 @@ from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import HeldSource, LibrarySource, is_held
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.raw import RawSource
-from dosna_like.formats.unmapped import RawTiles
+from dosna_like.formats.unmapped import RawTiles, joined_runs
 from dosna_like.io.files import File
 from dosna_like.storage import Layout, Source, altered
 
@@ -102,7 +103,7 @@ def header_address(node: Any) -> int:
     return int(h5py.h5g.get_objinfo(node.id).objno[0])
 
 
-class StoredChunks(ChunkedSource, RawTiles):
+class StoredChunks(RawTiles, ChunkedSource):
     """Chunks that we read and decode ourselves. `find` gives an `Entry`, or a tuple that starts with one."""
 
     def __init__(self, file: File, layout: Layout, tile: Shape, filters: list[Filter]) -> None:
@@ -115,6 +116,13 @@ class StoredChunks(ChunkedSource, RawTiles):
             if len(self.tiling):
                 self.find(0)
         return super().through(cache)
+
+    @abstractmethod
+    def entry(self, number: int) -> tuple[int, int, int] | None:
+        """The fields of an `Entry`, or None for a chunk that was never written."""
+
+    def find(self, number: int) -> Hashable | None:
+        return self.entry(number)
 
     def damaged(self, number: int, reason: object) -> CorruptDataError:
         position = self.tiling.position(number)
@@ -131,7 +139,7 @@ class StoredChunks(ChunkedSource, RawTiles):
         if not all(entry and not entry[2] for entry in entries):
             super().decode_many(places, out)
             return
-        read = self._read_ahead(min(e[0] for e in entries), max(e[0] + e[1] for e in entries), len(places))
+        read = self._read_together(min(e[0] for e in entries), max(e[0] + e[1] for e in entries), len(places))
         filters, rooms, shuffled = self.filters, as_bytes(out).reshape(len(places), -1), None
         if filters[0].id == codecs.SHUFFLE and filters[0].values[0] > 1:
             shuffled = codecs.Shuffled(len(places), self._nbytes, filters[0].values[0])
@@ -141,7 +149,7 @@ class StoredChunks(ChunkedSource, RawTiles):
         if shuffled:
             shuffled.undo(as_bytes(out))
 
-    def _read_ahead(self, start: int, stop: int, count: int) -> _ReadStored:
+    def _read_together(self, start: int, stop: int, count: int) -> _ReadStored:
         """Chunks that lie close together are read in one call."""
         read = self.file.open().read
         if stop - start > 2 * count * self._nbytes or stop >= 1 << 62:
@@ -166,10 +174,17 @@ class StoredChunks(ChunkedSource, RawTiles):
             raise self.damaged(number, error) from None
 
     def address(self, number: int) -> int | None:
-        entry: Any = self.find(number)
+        entry = self.entry(number)
         if entry and entry[0] >= 1 << 62:
             raise self.damaged(number, "the index points outside the file")
         return entry[0] if entry else None
+
+    def read_ahead(self, region: Region) -> None:
+        if not self.filters:
+            return super().read_ahead(region)
+        entries = filter(None, map(self.entry, self.tiling.numbers(region).tolist()))
+        likely = ((at, size) for at, size, _ in entries if at < 1 << 62 and size < 2 * self._nbytes + 4096)
+        self.file.open().read_ahead(joined_runs(likely))
 
     def tile(self, number: int, keep: bool = True) -> Array:
         address = None if self.filters else self.address(number)
@@ -182,7 +197,8 @@ class StoredChunks(ChunkedSource, RawTiles):
             super().read_into(region, out)
         else:
             descriptor = self.file.open()
-            for number, inner, outer in self.tiling.pieces(region):
+            self.announce(pieces := self.tiling.pieces(region))
+            for number, inner, outer in pieces:
                 self.read_part(descriptor, number, inner, at(out, outer))
 
     def peek(self, region: Region) -> Array:
@@ -232,7 +248,7 @@ class IndexedChunks(StoredChunks):
             self._index = FixedArray(read, self._address, len(self.tiling))
         return self._index
 
-    def find(self, number: int) -> tuple[int, int, int, bytes] | None:
+    def entry(self, number: int) -> Entry | None:
         descriptor = self.file.open()
         read = self._read_mapped or descriptor.read
         try:
@@ -240,11 +256,15 @@ class IndexedChunks(StoredChunks):
         except IndexDamage:
             with redo.settled(descriptor) as view:
                 entry = self._entry_in(view, number)
-        if entry is None:
-            return None
-        if entry.address + entry.size >= 1 << 62:
+        if entry and entry.address + entry.size >= 1 << 62:
             raise self.damaged(number, "the index points outside the file")
-        # We never reuse an address, but h5py does. The chunk's last bytes, its checksum, tell that apart.
+        return entry
+
+    def find(self, number: int) -> tuple[int, int, int, bytes] | None:
+        """We never reuse an address, but h5py does. The chunk's last bytes, its checksum, tell that apart."""
+        if (entry := self.entry(number)) is None:
+            return None
+        read = self._read_mapped or self.file.open().read
         return *entry, read(max(0, entry.address + entry.size - 4), 4) if self.filters else b""
 
 
@@ -278,7 +298,7 @@ class ListedChunks(StoredChunks):
 
         return search
 
-    def find(self, number: int) -> Entry | None:
+    def entry(self, number: int) -> Entry | None:
         if self._listed is None:
             with metadata.located(self.file, self._library.key) as (_, dataset, _):
                 self._listed = self._listed or self._list(dataset)

@@ -1,19 +1,21 @@
-"""Filling a new file from all ranks at once, in whole chunks."""
+"""Filling a new file from all ranks at once, in whole chunks or in strips of uncompressed ones."""
 
+import functools
 import itertools
 import os
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dosna_like.base import grid
+from dosna_like.base import grid, host
 from dosna_like.base.grid import MIB, Array, Region, Tiling
-from dosna_like.base.spans import as_bytes, copy_rows
+from dosna_like.base.spans import as_bytes, copy_rows, write_box
 from dosna_like.formats.hdf5 import codecs
-from dosna_like.formats.hdf5.checksums import checksum
+from dosna_like.formats.hdf5.checksums import checksum, checksum_of_zeros, contribution
 from dosna_like.formats.hdf5.create import Skeleton, is_indexed
 from dosna_like.formats.hdf5.fixed_array import FixedArray
 from dosna_like.formats.hdf5.structure import Superblock
@@ -81,8 +83,11 @@ class ChunkWriter:
         log = self._beside(_PAGE_LOG + token) if journaled else None
         self._joint = coherence.JointFile(path, group, sync, log)
         self.file = self._joint.file
+        self.file.drop_behind = not self.file.remote and host.outgrows_cache(layout.nbytes)
         self._journal = Journal(self._beside(_JOURNAL + token)) if journaled else None
         self._records: list[Array] = []
+        self._strips: dict[int, int] = defaultdict(int)
+        """For each chunk that is written in parts, this rank's `contribution` to its checksum."""
         self._resumed, self._lock = False, threading.Lock()
         self._free = self._free_end = self.file.size()
         self._appended = self._held_bytes = 0
@@ -97,6 +102,8 @@ class ChunkWriter:
         return os.path.join(self._folder, name)
 
     def write(self, region: Region, data: Array) -> None:
+        if not self._tiling.aligned(region):
+            return self._write_strips(region, data)
         layout, written = self._layout, []
         for part in batches(layout, self._tiling, region):
             numbers = self._tiling.numbers(part)
@@ -110,6 +117,19 @@ class ChunkWriter:
                 if self._checked:
                     written.append(self._describe(numbers, list(chunks)))
         self._note(written)
+
+    def _write_strips(self, region: Region, data: Array) -> None:
+        assert not is_indexed(self._layout) and not self._journal
+        for number, inner, outer in self._tiling.pieces(region):
+            write_box(functools.partial(self._write_run, number), 0, self._layout.chunks, inner, data[outer])
+
+    def _write_run(self, number: int, offset: int, run: Array) -> None:
+        size = self._layout.chunk_nbytes
+        self._joint.write(self._address + number * size + offset, run)
+        if self._checked:
+            own = contribution(run, size - offset - len(run))
+            with self._lock:
+                self._strips[number] ^= own
 
     def _note(self, written: list[Array]) -> None:
         self._records += written
@@ -202,7 +222,8 @@ class ChunkWriter:
         end, rest = int((records["address"] + records["size"]).max(initial=0)), self._index_own_pages(records)
         if self.file.remote:
             self._joint.settle()
-        self._group.collect((end, rest), lambda everyone: self._complete(*zip(*everyone, strict=True)))
+        own = end, rest, self._strips
+        self._group.collect(own, lambda everyone: self._complete(*zip(*everyone, strict=True)))
         self.file.renew()
 
     def _index_own_pages(self, records: Array) -> Array:
@@ -224,8 +245,14 @@ class ChunkWriter:
             for offset, page in index.filled(records["number"], records["address"], records["size"]):
                 file.write(offset, page)
 
-    def _complete(self, ends: Sequence[int], records: Sequence[Array]) -> None:
-        self._index(self.file, _joined(records))
+    def _complete(
+        self, ends: Sequence[int], records: Sequence[Array], strips: Sequence[dict[int, int]]
+    ) -> None:
+        sums = defaultdict[int, int](functools.partial(checksum_of_zeros, self._layout.chunk_nbytes))
+        for number, part in (each for own in strips for each in own.items()):
+            sums[number] ^= part
+        assembled = np.array([(number, 0, 0, total) for number, total in sums.items()], _RECORD)
+        self._index(self.file, _joined([*records, assembled]))
         if is_indexed(self._layout):
             block = Superblock.read(self.file.read)
             self.file.write(0, block.ending_at(end := max(block.end, *ends)))

@@ -22,6 +22,7 @@ from dosna_like.formats.paths import Candidate
 from dosna_like.formats.raw import RawSource
 from dosna_like.formats.tiff.description import Description
 from dosna_like.formats.tiff.series import Catalogue, damaged, parser_errors_named
+from dosna_like.formats.unmapped import joined_runs
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
@@ -57,6 +58,9 @@ class TiffSource(Source, Cached, Gathering, Located):
 
     def read_into(self, region: Region, out: Array) -> None:
         read_converted(through(self.reader, self.cache), region, out)
+
+    def read_ahead(self, region: Region) -> None:
+        self.reader.read_ahead(region)
 
     def gather(self, selection: Selection, out: Array) -> bool:
         if not isinstance(reader := self.reader, Gathering):
@@ -165,9 +169,18 @@ class Segments(ChunkedSource):
         models = ((page.keyframe, page.jpegtables) for page in pages)
         self._codings = [(model.decode, tables, model.jpegheader, model.nodata) for model, tables in models]
 
-    def decode(self, number: int, place: Any) -> Array:
+    def _run(self, number: int) -> tuple[int, int]:
         position, index = divmod(number, self._per_page)
-        offset, size = (part[index] for part in self._places[position])
+        offsets, sizes = self._places[position]
+        return offsets[index], sizes[index]
+
+    def read_ahead(self, region: Region) -> None:
+        descriptor, runs = self._file.open(), map(self._run, self.tiling.numbers(region).tolist())
+        size = descriptor.size()
+        descriptor.read_ahead(joined_runs(run for run in runs if min(run) > 0 and sum(run) <= size))
+
+    def decode(self, number: int, place: Any) -> Array:
+        (position, index), (offset, size) = divmod(number, self._per_page), self._run(number)
         decode, tables, header, nodata = self._codings[position]
         if not offset or not size:  # A sparse file leaves out empty tiles.
             return np.full(self.tiling.tile, nodata, self.layout.dtype)

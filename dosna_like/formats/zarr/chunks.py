@@ -221,6 +221,10 @@ class ZarrChunks(ChunkedSource, Prefetching):
             self._fetched[number] = now, key
         return found
 
+    def read_ahead(self, region: Region) -> None:
+        for number in () if self.encoding.sharding else self.tiling.numbers(region).tolist():
+            self.blobs.read_ahead(self.key(number))
+
     def prefetch(self, region: Region) -> None:
         overlapped(self.tile, self.tiling.numbers(region).tolist(), self.in_flight)
 
