@@ -16,7 +16,7 @@ from dosna_like._graph.derived import Together, computes, demands, graph, with_r
 from dosna_like._plan import costs
 from dosna_like._plan.blocks import TOLERATED_DECODES, aligned_blocks, blocks_for, multiple_of, own_blocks
 from dosna_like._plan.resources import Place, Resources, Temporary
-from dosna_like._plan.sweeps import Sweep, best_sweep, can_sweep, grain_of
+from dosna_like._plan.sweeps import Sweep, can_sweep, grain_of, sweeps_for
 from dosna_like.base.grid import KIB, MIB, Shape, Tiling, bounding, clip, divides, extent, grow, with_axis
 from dosna_like.storage import Layout, Source
 
@@ -206,9 +206,12 @@ def _swept(stage: Stage, resources: Resources) -> Stage:
         and can_sweep(source)
         and _repeats_work(stage, resources)
     ):
-        swept = replace(stage, sweep=best_sweep(source, stage.blocks, resources))
-        if swept.sweep and sum(swept.memory()) <= resources.for_blocks:
-            return min(stage, swept, key=lambda each: each.time(resources))
+        unswept = stage.time(resources)
+        for sweep in sweeps_for(source, stage.blocks, resources):
+            if (swept := replace(stage, sweep=sweep)).time(resources) >= unswept:
+                break
+            if sum(swept.memory()) <= resources.for_blocks:
+                return swept
     return stage
 
 

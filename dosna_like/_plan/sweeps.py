@@ -5,7 +5,7 @@ work of blocks as long as a rank's whole run, in the memory of a few planes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dosna_like._graph import blocks as planning
@@ -56,12 +56,12 @@ def can_sweep(source: Source) -> bool:
     return computes(source) and all(node.local for node in filter(computes, graph(source)))
 
 
-def best_sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | None:
-    """The quickest one whose rings fit in memory, along the first axis that the blocks cut."""
+def sweeps_for(source: Source, blocks: Shape, resources: Resources) -> Iterable[Sweep]:
+    """Those whose rings fit in memory, along the first axis that the blocks cut. The quickest comes first."""
     shape = source.layout.shape
     axis = next((axis for axis, length in enumerate(shape) if blocks[axis] < length), None)
     if axis is None or not (axes := _moving_axes(source, axis)):
-        return None
+        return ()
     itemsize = max(node.layout.dtype.itemsize for node in axes)
     room, found = resources.for_blocks * 3 // 4, []
     for step in _STEPS:
@@ -82,7 +82,7 @@ def best_sweep(source: Source, blocks: Shape, resources: Resources) -> Sweep | N
             if time >= before:
                 break
             before = time
-    return _over_rings(min(found, key=lambda sweep: sweep.time), resources) if found else None
+    return (_over_rings(sweep, resources) for sweep in sorted(found, key=lambda sweep: sweep.time))
 
 
 def grain_of(node: Source) -> Shape:

@@ -105,10 +105,12 @@ def measure(job: LargeJob, name: str, patience: float) -> Run | str:
     ranks = _contenders(job)[name].ranks
     launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
     own = [sys.executable, "-m", "benchmarks", "--contender", name, job.name]
-    command = [*TESTBED, "timeout", str(patience + 10), *launcher, *own]
+    command = [*TESTBED, "timeout", "--foreground", str(patience + 10), *launcher, *own]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
         if (status := process.wait()) == -signal.SIGKILL:  # The held memory is free again.
-            os.killpg(process.pid, signal.SIGTERM)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.stdout.read()  # It ends when the contender has.
             return "out of memory"
         if status == 124:
             return f"over {patience:g} s"

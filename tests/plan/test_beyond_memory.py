@@ -99,12 +99,13 @@ def test_every_format_reads_ahead_what_a_region_needs(tmp_path, monkeypatch, kin
 
 
 def test_plans_for_frames_need_no_scratch_and_reductions_take_deep_blocks(tmp_path):
-    pool = dn.Cluster(tmp_path).create_pool("p")
+    pool = dn.Cluster(tmp_path, threads=1).create_pool("p")
     x = pool.create_dataset("x", (512, 2048, 2048), "u2", chunks=(1, -1, -1))
     smooth = ndimage.gaussian_filter(ndimage.median_filter(x, 3), 2)
     for e in (ndimage.gaussian_gradient_magnitude(smooth, 1) > 12, ndimage.gaussian_filter(x, 2, dtype="u2")):
-        plan = e.explain(ranks=2, memory="400MiB")
-        assert plan.bytes_scratch == 0 and plan.bytes_read < 1.1 * x.nbytes and plan.memory < 400 * MIB
+        for memory in (370 * MIB, 400 * MIB):
+            plan = e.explain(ranks=2, memory=memory)
+            assert plan.bytes_scratch == 0 and plan.bytes_read < 1.1 * x.nbytes and plan.memory < memory
     cubes = pool.create_dataset("cubes", x.shape, "u2", chunks=64)
     assert "sweep" in ndimage.gaussian_filter(cubes, 2).explain(ranks=2, memory="400MiB").passes[0].work
     turned = ndimage.rotate(x, 30, order=1)
