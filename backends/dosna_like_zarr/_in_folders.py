@@ -173,8 +173,8 @@ class _Draft(ZarrDraft, FolderDraft):
             return False
 
         mine = numbers[self._ranks.rank :: self._ranks.size]
-        shares = self._ranks.gather([number for number in mine if not is_whole(number)])
-        broken = self._ranks.first(lambda: {number for share in shares for number in share})
+        own = [number for number in mine if not is_whole(number)]
+        broken = self._ranks.collect(own, lambda shares: {number for share in shares for number in share})
         return [number for number in numbers if number not in broken]
 
     def finish(self) -> Source:

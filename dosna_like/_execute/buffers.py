@@ -15,7 +15,17 @@ from dosna_like._indexing.read import read_region
 from dosna_like._plan.blocks import for_reading
 from dosna_like._plan.ordering import read_first
 from dosna_like._plan.sweeps import Ring, Sweep
-from dosna_like.base.grid import Array, Region, bounding, contains, cut, enclosing, extent, with_axis
+from dosna_like.base.grid import (
+    Array,
+    Region,
+    bounding,
+    contains,
+    cut,
+    enclosing,
+    extent,
+    rounded_up,
+    with_axis,
+)
 from dosna_like.base.threads import overlapped
 from dosna_like.storage import Source
 
@@ -66,7 +76,7 @@ class _RingBuffer(Windowed):
         """Be empty, before the first plane of a box. Room is in whole grains, so that none is cut in two."""
         axis, self.corner = self.axis, tuple(part.start for part in box)
         self.box = _planes(box, axis, box[axis].start, box[axis].start)
-        shape = with_axis(extent(box), axis, room + -room % self._ring.grain[axis])
+        shape = with_axis(extent(box), axis, rounded_up(room, self._ring.grain[axis]))
         if any(need > have for need, have in zip(shape, self.buffer.shape, strict=True)):
             del self.buffer  # It goes before the new one comes.
             self.buffer = np.empty(shape, self.layout.dtype)

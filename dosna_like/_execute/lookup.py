@@ -8,7 +8,7 @@ from dosna_like._comm.routing import running_total
 from dosna_like._execute.job import Job
 from dosna_like._execute.stealing import owner_of
 from dosna_like._graph.halo import read_block
-from dosna_like.base.grid import KIB, Array, portion
+from dosna_like.base.grid import KIB, Array, portion, rounded_up
 from dosna_like.storage import Layout
 
 _LARGEST_CHUNK = 128 * KIB  # Numbers.
@@ -29,8 +29,8 @@ class Lookup:
             return
         starts = np.cumsum([0, *(table.size for table in tables)])
         chunk = min(_LARGEST_CHUNK, max(1, group.fold(int(starts[-1]), max) // 8))
-        self._stride = _rounded(-(-count // group.size) + 1, chunk)
-        before, total = running_total(group, own := _rounded(int(starts[-1]), chunk))
+        self._stride = rounded_up(-(-count // group.size) + 1, chunk)
+        before, total = running_total(group, own := rounded_up(int(starts[-1]), chunk))
         first = self._stride * group.size
         layout = Layout((first + total,), np.dtype(np.int64), (chunk,), np.int64(0))
         draft = job.scratch.draft(group, layout, layout.nbytes <= pooled and job.scratch.has_memory(group))
@@ -52,7 +52,3 @@ class Lookup:
         start, stop = read_block(self._numbers, (slice(place, place + 2),)).tolist()
         found = read_block(self._numbers, (slice(start, stop),)) if start < stop else np.empty(0, np.int64)
         return found.reshape(-1, self._columns)
-
-
-def _rounded(count: int, unit: int) -> int:
-    return -(-count // unit) * unit

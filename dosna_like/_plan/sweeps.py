@@ -13,7 +13,18 @@ from dosna_like._graph.blockwise import Blockwise
 from dosna_like._graph.derived import Derived, Together, computes, demands, graph, with_replacements
 from dosna_like._plan.costs import COPYING, disk_time, efforts, idling, time_for
 from dosna_like._plan.resources import Resources, Temporary
-from dosna_like.base.grid import Region, Shape, Tiling, bounding, enclosing, extent, grow, whole, with_axis
+from dosna_like.base.grid import (
+    Region,
+    Shape,
+    Tiling,
+    bounding,
+    enclosing,
+    extent,
+    grow,
+    rounded_up,
+    whole,
+    with_axis,
+)
 from dosna_like.storage import Source
 
 _STEPS = (256, 64, 16, 8, 4, 2, 1)  # Planes.
@@ -65,7 +76,7 @@ def sweeps_for(source: Source, blocks: Shape, resources: Resources) -> Iterable[
     itemsize = max(node.layout.dtype.itemsize for node in axes)
     room, found = resources.for_blocks * 3 // 4, []
     for step in _STEPS:
-        thickness, before = _rounded_up(step, blocks[axis]), math.inf
+        thickness, before = rounded_up(step, blocks[axis]), math.inf
         for slab in _ever_narrower(shape, blocks, axis, thickness) if thickness < shape[axis] else ():
             rings = list(_rings(source, Tiling(shape, slab).middle(), axes, step))
             if (nbytes := sum(map(_nbytes, rings))) > room:
@@ -123,7 +134,7 @@ def _ever_narrower(shape: Shape, blocks: Shape, axis: int, thickness: int) -> It
         if not (others := [a for a in range(len(shape)) if a != axis and slab[a] > blocks[a]]):
             return
         longest = max(others, key=slab.__getitem__)
-        slab = with_axis(slab, longest, _rounded_up(slab[longest] // 2, blocks[longest]))
+        slab = with_axis(slab, longest, rounded_up(slab[longest] // 2, blocks[longest]))
 
 
 def _rings(source: Source, slab: Region, axes: dict[Source, int], step: int) -> Iterator[Ring]:
@@ -133,9 +144,9 @@ def _rings(source: Source, slab: Region, axes: dict[Source, int], step: int) -> 
         box = bounding(asked[node])
         if node in axes:
             axis, grain, shape = axes[node], grain_of(node), node.layout.shape
-            depth = _rounded_up(min(shape[axis], extent(box)[axis] + grain[axis] - 1), grain[axis])
+            depth = rounded_up(min(shape[axis], extent(box)[axis] + grain[axis] - 1), grain[axis])
             box = enclosing(box, grain, shape)
-            start = max(box[axis].start, box[axis].stop - _rounded_up(step, grain[axis]))
+            start = max(box[axis].start, box[axis].stop - rounded_up(step, grain[axis]))
             box = with_axis(box, axis, slice(start, box[axis].stop))
             fresh = extent(box)
             yield Ring(Temporary(node.layout, "ring"), node, axis, grain, fresh[axis], depth, fresh)
@@ -175,7 +186,3 @@ def _piece(source: Source, ring: Ring, resources: Resources) -> Shape:
     return planning.widened(
         shape, least, lambda x: source.cost(x) if math.prod(x) <= most else too_large, largest
     )
-
-
-def _rounded_up(count: int, unit: int) -> int:
-    return count + -count % unit

@@ -127,6 +127,10 @@ def grid_shape(shape: Shape, tile: Shape) -> Shape:
     return tuple([-(-length // step) for length, step in zip(shape, tile, strict=True)])
 
 
+def rounded_up(count: int, unit: int) -> int:
+    return count + -count % unit
+
+
 def portion(count: int, rank: int, size: int) -> range:
     """A rank's contiguous part of `count` items. The first ranks take the remainder."""
     each, extra = divmod(count, size)

@@ -11,6 +11,7 @@ from dosna_like.base.grid import Array, Region
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel
 from dosna_like.ndimage._calls import Input, is_exact
 from dosna_like.ndimage._separable import AxisPass, Passes, Separable, Work, halo_of
+from dosna_like.ndimage._windows import Window, border_of
 from dosna_like.storage import Layout, Source
 
 FEWEST_CELLS = 1 << 22
@@ -30,7 +31,7 @@ def is_compiled(input: Input) -> bool:
 def truncating(input: Input, layout: Layout, passes: Sequence[AxisPass], kernel: Kernel | None) -> Source:
     """The compiled filter if it serves the call, and else SciPy's."""
     halo, weights = halo_of(passes, input.ndim), [each.weights for each in passes]
-    cval = input.arguments["cval"] if input.meets_cval(halo) else 0
+    cval = border_of(input, Window(halo))
     suits = is_compiled(input) and layout.dtype.kind in "iu" and is_exact(cval, layout.dtype)
     if suits and 0 < max(map(len, weights), default=0) <= LONGEST:
         return _Truncating(input, layout, passes, kernel, cval)

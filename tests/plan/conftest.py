@@ -10,11 +10,15 @@ from dosna_like.ndimage._separable import Separable
 
 
 @pytest.fixture
-def scaled_down(monkeypatch):
-    """Gives a function that sets the resources. A small array then stands for one far beyond memory."""
+def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "SMALLEST", 1)
     monkeypatch.setattr(blocks, "LARGEST", 2000)
     monkeypatch.setattr(Separable, "smallest_block", 1)
+
+
+@pytest.fixture
+def scaled_down(monkeypatch, small_blocks):
+    """Gives a function that sets the resources. A small array then stands for one far beyond memory."""
     monkeypatch.setattr(resources, "SMALL", 0)
     monkeypatch.setattr(stages, "_SHORTEST_RUN", 64)
     monkeypatch.setattr(shared_cache, "capacity", 0)

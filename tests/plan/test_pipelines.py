@@ -15,9 +15,7 @@ import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
-from dosna_like._graph import blocks
 from dosna_like._plan import resources
-from dosna_like.ndimage._separable import Separable
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, values
 from tests.support import from_all_ranks, given_on_all_ranks, warned
@@ -38,11 +36,8 @@ class Counted:
 
 
 @pytest.fixture
-def small_budgets(monkeypatch):
+def small_budgets(monkeypatch, small_blocks):
     """So that a small array takes many blocks, and its steps go through scratch."""
-    monkeypatch.setattr(blocks, "SMALLEST", 1)
-    monkeypatch.setattr(blocks, "LARGEST", 2000)
-    monkeypatch.setattr(Separable, "smallest_block", 1)
     monkeypatch.setattr(resources, "SMALL", 1000)
     monkeypatch.setattr(
         Job, "resources", lambda job, _=None: resources.Resources(job.group.size, 1, 1 << 30, 0, sweeps=False)

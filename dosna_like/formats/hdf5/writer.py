@@ -194,7 +194,7 @@ class ChunkWriter:
     def written(self) -> Array:
         """Collective. Take over the chunks that earlier jobs have finished, and return their numbers."""
 
-        def as_bits() -> Array:
+        def as_bits(everyone: list[Array]) -> Array:
             is_written = np.zeros(len(self._tiling), bool)
             is_written[np.concatenate(everyone)] = True
             return np.packbits(is_written)
@@ -204,8 +204,7 @@ class ChunkWriter:
         self._joint.recover([self._beside(name) for name in names if name.startswith(_PAGE_LOG)])
         journals = [self._beside(name) for name in names if name.startswith(_JOURNAL)]
         self._records += [_confirmed(self.file, _dealt_records(journals, group.rank, group.size))]
-        everyone = group.gather(_joined(self._records)["number"])
-        return np.flatnonzero(np.unpackbits(group.first(as_bits)))
+        return np.flatnonzero(np.unpackbits(group.collect(_joined(self._records)["number"], as_bits)))
 
     def finish(self) -> None:
         """Collective. Complete the file."""

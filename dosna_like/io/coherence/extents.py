@@ -11,6 +11,7 @@ import random
 import time
 import uuid
 
+from dosna_like.base.grid import rounded_up
 from dosna_like.io.coherence.mounts import PAGE
 from dosna_like.io.coherence.names import GONE, listdir
 from dosna_like.io.descriptor import Descriptor
@@ -44,8 +45,8 @@ class Extents:
         """The start and the end of new room. Independent, but for one thread at a time."""
         progress = time.monotonic()
         for attempt in itertools.count():
-            start = _whole_pages(_end(self._name))
-            name = _name(stop := _whole_pages(start + size))
+            start = rounded_up(_end(self._name), PAGE)
+            name = _name(stop := rounded_up(start + size, PAGE))
             try:
                 os.rename(os.path.join(self._folder, self._name), os.path.join(self._folder, name))
                 break
@@ -63,7 +64,7 @@ class Extents:
     def claim_last(self, size: int) -> int:
         """Collective. The start of exactly so much room after all other claims, in rank order."""
 
-        def starts() -> list[int]:
+        def starts(everyone: list[tuple[list[tuple[int, int]], int]]) -> list[int]:
             claims = sorted(claim for claims, _ in everyone for claim in claims)
             if any(before[1] > after[0] for before, after in itertools.pairwise(claims)):
                 raise OSError(
@@ -72,8 +73,7 @@ class Extents:
                 )
             return list(itertools.accumulate((size for _, size in everyone), initial=claims[-1][1]))
 
-        everyone = self._group.gather((self._claims, size))
-        return self._group.first(starts)[self._group.rank]
+        return self._group.collect((self._claims, size), starts)[self._group.rank]
 
 
 def _marks(folder: str) -> list[str]:
@@ -87,7 +87,3 @@ def _name(end: int) -> str:
 
 def _end(name: str) -> int:
     return int(name.partition("-")[0])
-
-
-def _whole_pages(size: int) -> int:
-    return size + -size % PAGE
