@@ -14,8 +14,10 @@ from numpy.typing import DTypeLike
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
-from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, no_lazy_form
+from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, called, no_lazy_form
+from dosna_like._dataset.duck_array import NAMESPACE
 from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
+from dosna_like._dataset.labelled import data_array
 from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.readable import slot_of, source_of
 from dosna_like._dataset.reducing import ReducibleArray, Reduction, Statistics, described, listed
@@ -30,9 +32,10 @@ from dosna_like._execute.target import check_size
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.downsampling import METHODS
-from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.elementwise import Elementwise, Operation, conversion
+from dosna_like._graph.gathering import selected
 from dosna_like._graph.shaping import Filled, reshaped
-from dosna_like._graph.views import indexed, transposed
+from dosna_like._graph.views import transposed
 from dosna_like._plan.explaining import Plan
 from dosna_like.base.errors import escaped
 from dosna_like.base.grid import Array, Shape, size_text
@@ -99,24 +102,39 @@ class Expression(ReducibleArray, Statistics):
     __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
+    __matmul__, __rmatmul__ = (lambda a, b: np.matmul(a, b)), (lambda a, b: np.matmul(b, a))
     __hash__ = object.__hash__
 
     @ForNumPyAlone
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method == "__call__" and not ufunc.signature and options.keys() <= {"dtype", "casting"}:
             return _applied(ufunc, operands, options)
+        if method == "__call__" and ufunc in FUNCTIONS:
+            return called(ufunc, operands, options)
         form = f".{method}" if method != "__call__" else "".join(f" with {name}=" for name in options)
         return after_loading(getattr(ufunc, method), operands, options, no_lazy_form(ufunc.__name__ + form))
 
     @ForNumPyAlone
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            if func not in FUNCTIONS:
-                raise no_lazy_form(func.__name__)
-            return FUNCTIONS[func](*args, **kwargs)
-        except TypeError as error:  # Also for arguments that the lazy form does not take.
-            refusal = error
-        return after_loading(func, args, kwargs, refusal)
+        return called(func, args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """For xarray, which would otherwise load it."""
+        return NAMESPACE
+
+    def __float__(self) -> float:
+        return float(self._only_cell())
+
+    def __complex__(self) -> complex:
+        return complex(self._only_cell())
+
+    def __int__(self) -> int:
+        return int(self._only_cell())
+
+    def _only_cell(self) -> Any:
+        if self.ndim:
+            raise TypeError(f"only an array without axes is a number, but the shape is {self.shape}")
+        return self[()]
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value; use any() or all(), and & and | for and and or")
@@ -159,8 +177,7 @@ class Expression(ReducibleArray, Statistics):
     def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> "Expression":
         """The values in another type, converted as NumPy converts them."""
         wanted = np.empty(0, self.dtype).astype(dtype, casting=casting).dtype
-        operation = Operation(functools.partial(_as_type, wanted), f"astype {wanted}", takes_out=True)
-        return elementwise("{}" + literal(f".astype({wanted})"), operation, [self])
+        return elementwise("{}" + literal(f".astype({wanted})"), conversion(wanted), [self])
 
     def clip(self, min: Any = None, max: Any = None) -> "Expression":
         """The values, limited to a range. Either end may be an array, a dataset or None."""
@@ -169,6 +186,18 @@ class Expression(ReducibleArray, Statistics):
     def round(self, decimals: int = 0) -> "Expression":
         """The values rounded as `np.round` rounds them, with halves to even."""
         return elementwise("round({}, {})", Operation(np.round, "round"), [self, operator.index(decimals)])
+
+    def conj(self) -> "Expression":
+        """The complex conjugates."""
+        return cast("Expression", np.conj(self))
+
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> "Expression":
+        """The cumulative sums along an axis, or in C order."""
+        return cast("Expression", np.cumsum(self, axis, dtype))
+
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> "Expression":
+        """The cumulative products along an axis, or in C order."""
+        return cast("Expression", np.cumprod(self, axis, dtype))
 
     def reshape(self, *shape: Any) -> "Expression":
         """The same cells in C order, in another shape. One length may be -1."""
@@ -316,6 +345,18 @@ class Expression(ReducibleArray, Statistics):
             how: Options = dict(levels=levels, method=method, slices=slices, sync=sync is None or bool(sync))
             exporting.export(job, resolved(job, [source])[0], target, key, attrs, geometry, overwrite, **how)
 
+    def to_xarray(self) -> Any:
+        """Return an `xarray.DataArray`, with names and coordinates from the geometry. Independent.
+
+        xarray's operations on it stay lazy. Its `compute()`, `load()` and `persist()` are collective, while
+        `.values` computes on this rank alone. `dn.asdataset` turns a lazy result into an expression again.
+
+        Example:
+            smooth = frames.to_xarray().rolling(t=5, center=True).mean()
+            dn.asdataset(smooth).copy("smooth")
+        """
+        return data_array(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._slot, self._context, None, self._text)
 
@@ -404,7 +445,7 @@ class Lazy(Statistics):
     def __getitem__(self, index: Any) -> Expression:
         entries = index if isinstance(index, tuple) else (index,)
         kept = tuple(np.array(x) if isinstance(x, Expression) else copy.deepcopy(x) for x in entries)
-        return self._view(f"[{', '.join(map(entry_text, kept))}]", lambda source: indexed(source, kept))
+        return self._view(f"[{', '.join(map(entry_text, kept))}]", lambda source: selected(source, kept))
 
     def _reduced(self, reduction: Reduction, output: Options) -> Expression:
         check_unnamed(f"lazy.{reduction.name}", output, ())
@@ -490,13 +531,6 @@ def _applied(ufunc: np.ufunc, operands: Sequence[Any], options: dict[str, Any]) 
 
 def _nth(func: Callable[..., Sequence[Array]], number: int, *operands: Any) -> Array:
     return func(*operands)[number]
-
-
-def _as_type(dtype: np.dtype[Any], values: Array, out: Array | None = None) -> Array:
-    if out is None:
-        return values.astype(dtype)
-    np.copyto(out, values, "unsafe")
-    return out
 
 
 def _text_of(operand: Any) -> str:

@@ -12,6 +12,7 @@ from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
+from dosna_like._dataset.labelled import dataset_of
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of, taken
@@ -215,6 +216,13 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
         """
         with self._session.collective(f"cleanup({self.name!r})"):
             return self._session.writable_store().cleanup(self.name)
+
+    def to_xarray(self) -> Any:
+        """Return an `xarray.Dataset` with each dataset's `to_xarray()`. Independent.
+
+        Axes of one name must agree. A dataset that is named like its only axis gives that axis's coordinates.
+        """
+        return dataset_of({name: self[name] for name in self}, {})
 
     def __repr__(self) -> str:
         try:

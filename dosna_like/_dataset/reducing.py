@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,10 +25,12 @@ from dosna_like._execute.resolving import resolved
 from dosna_like._execute.scratch import Scratch
 from dosna_like._graph.blockwise import Blocking
 from dosna_like._graph.derived import whole_axes
+from dosna_like._graph.elementwise import applied
 from dosna_like._graph.halo import no_halo
 from dosna_like._graph.reduced import Percentiles, Reduced, check_numeric
-from dosna_like._graph.statistics import Quantiles
+from dosna_like._graph.statistics import Quantiles, widened
 from dosna_like._graph.views import converted, rearranged
+from dosna_like._graph.windows import Windows
 from dosna_like._plan.blocks import scan_blocks
 from dosna_like.base.grid import Array, Shape
 from dosna_like.storage import Source
@@ -35,6 +38,9 @@ from dosna_like.storage import Source
 Axis: TypeAlias = int | tuple[int, ...] | None
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+_MOVING: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+_PROD = "Return the product, in the type that `sum` has, and with its arguments. Collective."
+_QUANTILE = "As `percentile`, for `q` from 0 to 1. Collective."
 _MEAN = """Return the mean, in double precision. The arguments are those of `sum`. Collective.
 
 Example:
@@ -61,7 +67,9 @@ class Reduction(NamedTuple):
         axis: Any = self.axis
         axis = operator.index(axis) if name.startswith("arg") and axis is not None else axis
         axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
-        if name in ("median", "percentile"):
+        if windows := self._of_windows(source, axes):
+            return rearranged(windows, [*range(axes[0]), *[None] * len(axes)]) if self.keepdims else windows
+        if name in ("median", "percentile", "quantile"):
             result: Source = self._percentiles(source, axes)
         else:
             check_numeric(source, f"{name}()")
@@ -72,6 +80,23 @@ class Reduction(NamedTuple):
         kept = [place for place in range(ndim) if place - ndim + len(shape) not in axes]
         return result if self.keepdims else rearranged(result, kept)
 
+    def _of_windows(self, source: Source, axes: Shape) -> Source | None:
+        """A moving sum or extreme shares its work between neighbouring windows."""
+        if (
+            not isinstance(source, Windows)
+            or self.name not in _MOVING
+            or self.skipna
+            or not source.layout.nbytes
+        ):
+            return None
+        ndim, dtype = len(source.layout.shape), check_numeric(source, f"{self.name}()")
+        if not axes or axes != tuple(range(ndim - len(source.axes), ndim)):
+            return None
+        if self.name in ("min", "max"):
+            return source.reduced(_MOVING[self.name], dtype)
+        total = source.reduced(np.add, widened(dtype) if self.name == "sum" else np.result_type(dtype, float))
+        return total if self.name == "sum" else applied(np.divide, total, math.prod(source.sizes))
+
     def _percentiles(self, source: Source, axes: Shape) -> Source:
         q, median = self.q, self.name == "median"
         if q is None and not median:
@@ -80,9 +105,10 @@ class Reduction(NamedTuple):
             source = converted(source, np.dtype(np.uint8))
         if (dtype := check_numeric(source, f"{self.name}()", "iuf")).itemsize > 8:
             raise TypeError(f"{self.name}() is not defined for the type {dtype}")
-        fractions = np.asarray(np.true_divide(50 if median else q, 100, dtype=np.float64))
+        top = 1 if self.name == "quantile" else 100
+        fractions = np.asarray(np.true_divide(50 if median else q, top, dtype=np.float64))
         if not ((fractions >= 0) & (fractions <= 1)).all():
-            raise ValueError(f"percentiles must lie between 0 and 100, not {q}")
+            raise ValueError(f"{self.name}s must lie between 0 and {top}, not {q}")
         # NumPy keeps a float type for a plain number, and gives float64 otherwise.
         keeps_type = dtype.kind == "f" and (median or type(q) in (int, float))
         wanted = Quantiles(fractions, dtype if keeps_type else np.dtype(np.float64), median)
@@ -174,6 +200,8 @@ class Statistics:
         """Return the place of the first minimum: along an axis, or in C order. Collective."""
         return self._reduced(Reduction("argmin", axis, skipna, keepdims), output)
 
+    prod = _like(sum, "prod", _PROD)
+    quantile = _like(percentile, "quantile", _QUANTILE)
     mean = _like(sum, "mean", _MEAN)
     std = _like(var, "std", _STD)
     min = _like(sum, "min", "Return the minimum. The arguments are those of `sum`. Collective.")

@@ -6,6 +6,7 @@ from typing import Any
 from dosna_like._dataset import arguments
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
+from dosna_like._dataset.labelled import from_xarray
 from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import Context
 from dosna_like._dataset.slots import Slot
@@ -66,6 +67,7 @@ def asdataset(
         comm: The ranks for its collective calls, as in `Cluster`.
         geometry: The names, spacing and units of its axes.
     """
+    array_like = from_xarray(array_like)
     if isinstance(array_like, Expression) and chunks is None and comm is None and geometry is None:
         return array_like
     source = source_of(array_like)

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
+import operator
 import pickle
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -18,8 +20,9 @@ from dosna_like._graph.blockwise import Blocking, Blockwise, called
 from dosna_like._graph.derived import Derived, computes, stand_ins
 from dosna_like._graph.reduced import Percentiles, check_numeric
 from dosna_like._graph.statistics import MergeTree, Quantiles
-from dosna_like._graph.views import indexed
+from dosna_like._graph.views import indexed, rearranged
 from dosna_like._plan.blocks import scan_blocks
+from dosna_like.base import host
 from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, collapsed, portion, whole
 from dosna_like.base.threads import in_order
 from dosna_like.storage import Source
@@ -151,6 +154,40 @@ def unique(job: Job, source: Source) -> tuple[Array, Array]:
         return values, counts
 
     return fold(job, source, of_block, merge)
+
+
+class _Places(Sink):
+    """Counts the cells that are not zero, and keeps their places in C order, up to `most`."""
+
+    cell_bytes = 32
+
+    def __init__(self, shape: Shape, most: int) -> None:
+        self._shape, self._most, self._lock = shape, most, threading.Lock()
+        self.count, self.found = 0, [np.empty(0, np.intp)]
+
+    def write(self, region: Region, values: Array) -> None:
+        own = np.unravel_index(np.flatnonzero(values), values.shape)
+        places = np.ravel_multi_index(
+            [x + part.start for x, part in zip(own, region, strict=True)], self._shape
+        )
+        with self._lock:
+            self.count += len(places)
+            self.found += [places] * (self.count <= self._most)
+
+
+def argwhere(job: Job, source: Source) -> Array:
+    """Collective. The indices of the cells that are not zero, on every rank."""
+    if not (ndim := len(source.layout.shape)):
+        return argwhere(job, rearranged(source, [None]))[:, :0]
+    shape, nbytes, free = source.layout.shape, 16 * (ndim + 1), host.rank_memory()
+    runner.run_in_multiples(job, source, source.layout.chunks, sink := _Places(shape, free // nbytes))
+    job.report_losses()
+    count = job.group.fold(sink.count, operator.add)
+    with job.group.together():
+        job.check_memory(count * nbytes, f"the places of {count:,} cells", "keep the mask as an array", free)
+    places = np.concatenate(job.group.fold(sink.found, operator.add))
+    places.sort()
+    return np.stack(np.unravel_index(places, shape), axis=1) if count else np.empty((0, ndim), np.intp)
 
 
 def user_fold(

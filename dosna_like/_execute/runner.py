@@ -3,6 +3,7 @@
 Storing, exporting and reducing differ only in their sink.
 """
 
+import contextlib
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from dosna_like._execute.buffers import prepare, with_rings
 from dosna_like._execute.job import Job
@@ -166,7 +168,12 @@ def run(job: Job, stage: Stage, sink: Sink, numbers: Sequence[int] | None = None
         else:
             sink.write(region, source.peek(region))
 
-    with host.reusing_memory(), reading_ahead():
+    uses_blas = any(isinstance(node, Derived) and node.uses_blas for node in graph(stage.source))
+    with (
+        host.reusing_memory(),
+        reading_ahead(),
+        threadpool_limits(1, "blas") if uses_blas else contextlib.nullcontext(),
+    ):
         if not stage.sweep:
             work, threads = fetching_ahead(task, source, tiling, threads)
             ahead, ranks = ReadAhead(source), job.group.size

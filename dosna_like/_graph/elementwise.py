@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dosna_like._comm.wire import describe
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._graph.derived import Derived, Need, computes
@@ -130,6 +131,29 @@ class Elementwise(Derived):
     def settings(self) -> object:
         instructions, constants, _ = self._program
         return digest(([(op.text, *places) for op, *places in instructions], constants, self.layout.shape))
+
+
+def applied(func: Callable[..., Any], *operands: Any) -> Source:
+    """For a ufunc, or a function of ours that may have its settings bound as keywords."""
+    name = getattr(func, "func", func).__name__
+    text = f"{name} {describe(getattr(func, 'keywords', {}))}"
+    return Elementwise(Operation(func, text, takes_out=isinstance(func, np.ufunc)), operands)
+
+
+def conversion(dtype: np.dtype[Any]) -> Operation:
+    """As `astype`, which notes no losses."""
+    return Operation(functools.partial(_as_type, dtype), f"astype {dtype}", takes_out=True)
+
+
+def astype(source: Source, dtype: np.dtype[Any]) -> Source:
+    return source if source.layout.dtype == dtype else Elementwise(conversion(dtype), [source])
+
+
+def _as_type(dtype: np.dtype[Any], values: Array, out: Array | None = None) -> Array:
+    if out is None:
+        return values.astype(dtype)
+    np.copyto(out, values, "unsafe")
+    return out
 
 
 def _broadcast(*shapes: Shape) -> Shape:

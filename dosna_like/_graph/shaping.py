@@ -1,4 +1,4 @@
-"""Sources that give the cells of others a new shape: reshaped, concatenated or padded."""
+"""Sources that give the cells of others a new shape: reshaped, concatenated, rolled or padded."""
 
 import bisect
 import dataclasses
@@ -14,9 +14,21 @@ from numpy.lib.stride_tricks import as_strided
 from dosna_like._graph.derived import Derived, Need, derived_layout, graph, placed
 from dosna_like._graph.halo import source_index
 from dosna_like._graph.locating import EVERY_PART
-from dosna_like._graph.views import Relocated, Transparent, viewed
-from dosna_like.base.geometry import Dimension, joined
-from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, extent, grow, relative, with_axis
+from dosna_like._graph.views import Relocated, Transparent, rearranged, sliced, viewed
+from dosna_like.base.geometry import Dimension, Geometry, joined
+from dosna_like.base.grid import (
+    Array,
+    Region,
+    Shape,
+    at,
+    cells,
+    clip,
+    default_chunks,
+    extent,
+    grow,
+    relative,
+    with_axis,
+)
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout, Source
 
@@ -37,6 +49,32 @@ class Filled(Derived):
 
     def settings(self) -> object:
         return self.layout.shape, repr(self.layout.fillvalue)
+
+
+def full(like: Layout, shape: Shape, value: Array, geometry: Geometry | None = None) -> Source:
+    """An array of one value. Unlike a `Filled`, it keeps that when it is stored with another fill value."""
+    chunks = like.chunks if shape == like.shape else default_chunks(shape, value.itemsize)
+    layout = derived_layout(like, shape, value.dtype, clip(chunks, shape))
+    return Relocated(Filled(dataclasses.replace(layout, fillvalue=value[()])), geometry)
+
+
+class _Counting(Derived):
+    selects = True
+
+    def __init__(self, length: int) -> None:
+        dtype = np.dtype(np.intp)
+        super().__init__([], Layout((length,), dtype, default_chunks((length,), dtype.itemsize), np.intp(0)))
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        return placed(np.arange(region[0].start, region[0].stop), out)
+
+    def settings(self) -> object:
+        return self.layout.shape
+
+
+def counting(shape: Shape, axis: int) -> Source:
+    """The index of each cell along one axis of a shape, with length 1 in the others."""
+    return rearranged(_Counting(shape[axis]), [0 if each == axis else None for each in range(len(shape))])
 
 
 class _Run(NamedTuple):
@@ -231,6 +269,23 @@ def concatenated(sources: Sequence[Source], axis: int) -> Source:
             raise ValueError(f"shapes {shapes[0]} and {shape} cannot be concatenated along axis {axis}")
     dtype = np.concatenate([np.empty(0, each.layout.dtype) for each in sources]).dtype
     return Concatenation(sources, axis, dtype)
+
+
+def resized(source: Source, axis: int, length: int) -> Source:
+    """Cut off, or padded with zeros at the end."""
+    layout = source.layout
+    if (missing := length - layout.shape[axis]) <= 0:
+        return sliced(source, axis, 0, length) if missing else source
+    zeros = _border(source, axis, range(missing), "constant", np.zeros((), layout.dtype)[()])
+    return Concatenation([source, zeros], axis, layout.dtype)
+
+
+def rolled(source: Source, axis: int, shift: int) -> Source:
+    length = source.layout.shape[axis]
+    if not length or not (cut := -shift % length):
+        return source
+    parts = sliced(source, axis, cut, length), sliced(source, axis, 0, cut)
+    return Concatenation(parts, axis, source.layout.dtype)
 
 
 def read_converted(source: Source, region: Region, out: Array) -> None:

@@ -76,6 +76,8 @@ def _of_any_size(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: flo
     skipna = skipna and dtype.kind in "fc"
     if name in ("sum", "mean"):
         return _total(name, dtype, axes, skipna, math.prod(layout.shape[axis] for axis in axes))
+    if name == "prod":
+        return _product(dtype, axes, skipna)
     if name in ("var", "std"):
         return _spread(name, dtype, axes, skipna, ddof)
     if name in ("argmin", "argmax"):
@@ -89,9 +91,33 @@ def _of_any_size(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: flo
     )
 
 
+def widened(dtype: np.dtype[Any], ufunc: np.ufunc = np.add) -> np.dtype[Any]:
+    """The type of a partial sum, or of a partial product, which needs a wider range."""
+    if dtype.kind in "biu":
+        return np.dtype("u8" if dtype.kind == "u" else "i8")
+    return np.result_type(dtype, np.longdouble if ufunc is np.multiply else np.float64)
+
+
+def product(values: Array, axes: Shape, dtype: np.dtype[Any]) -> Array:
+    """Finite values give a finite product, so that a zero in an earlier block still makes the whole zero."""
+    found = np.asarray(values.prod(axes, dtype, keepdims=True))
+    if dtype.kind in "fc" and not np.isfinite(found).all():
+        return np.where(np.isfinite(values).all(axes, keepdims=True), np.nan_to_num(found), found)
+    return found
+
+
+def _product(dtype: np.dtype[Any], axes: Shape, skipna: bool) -> Statistic:
+    wide = widened(dtype, np.multiply)
+    return Statistic(
+        lambda block, _: (product(np.where(np.isnan(block), 1, block) if skipna else block, axes, wide),),
+        lambda a, b: (product(np.stack([a[0], b[0]]), (0,), wide)[0, ...],),
+        lambda partial: partial[0].astype(widened(dtype)),
+    )
+
+
 def _total(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, count: int) -> Statistic:
     exact = name == "sum" and dtype.kind in "biu"
-    wide = np.dtype("u8" if dtype.kind == "u" else "i8") if exact else np.result_type(dtype, np.float64)
+    wide = widened(dtype) if exact else np.result_type(dtype, np.float64)
 
     def of_block(block: Array, region: Region) -> Partial:
         if not exact:  # The order in which NumPy adds depends on the strides and the alignment.

@@ -71,9 +71,7 @@ class View(Transparent):
         return Selection(tuple(map(len, picks)), ranges, points)
 
     def _read_tile(self) -> Shape:
-        """A selection that is no box is read by such tiles."""
-        source = self.inputs[0]
-        return source.read_chunks if isinstance(source, Derived) else source.layout.chunks
+        return read_tile(self.inputs[0])
 
     def needs(self, region: Region) -> list[Need]:
         selection = self._selection(region)
@@ -110,6 +108,11 @@ class View(Transparent):
         return picks, list(self.axes)
 
 
+def read_tile(source: Source) -> Shape:
+    """A selection that is no box is read by such tiles."""
+    return source.read_chunks if isinstance(source, Derived) else source.layout.chunks
+
+
 def _thinned(chunk: int, pick: Pick) -> int:
     """How many of the picked cells an average chunk holds."""
     if len(pick) < 2:
@@ -143,15 +146,20 @@ def _composed(inner: Pick, outer: Pick) -> Pick:
 
 
 def indexed(source: Source, index: Any) -> View:
+    """For an index with at most one array, which is 1-D."""
     selection, ndim = select(index, source.layout.shape), len(source.layout.shape)
-    entries = list(index) if isinstance(index, tuple) else [index]
-    arrays = [entry for entry in entries if np.ndim(entry) or np.asarray(entry).dtype == bool]
-    if len(arrays) > 1 or any(np.ndim(array) != 1 for array in arrays):
-        raise IndexError(
-            "a lazy index takes slices, integers, '...', None, and one 1-D integer array or mask"
-        )
     picks: dict[int, Pick] = {**selection.ranges, **{a: x.copy() for a, x in selection.points.items()}}
     return viewed(source, [picks[axis] for axis in range(ndim)], selection.axes)
+
+
+def sliced(source: Source, axis: int, start: int, stop: int, step: int = 1) -> View:
+    return indexed(source, (*[slice(None)] * axis, slice(start, stop, step)))
+
+
+def moved_axis(source: Source, axis: int, to: int) -> Source:
+    order = list(range(ndim := len(source.layout.shape)))
+    order.insert(to % ndim, order.pop(axis))
+    return source if order == sorted(order) else rearranged(source, order)
 
 
 def rearranged(source: Source, axes: Sequence[int | None]) -> View:

@@ -8,6 +8,7 @@ from dosna_like._graph.blocks import Cost
 from dosna_like._graph.blockwise import GROUP, Blockwise
 from dosna_like._graph.derived import Derived, computes, graph
 from dosna_like._graph.halo import Stencil
+from dosna_like._graph.lines import Lines
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
 from dosna_like._graph.statistics import MOST_CELLS
@@ -34,6 +35,8 @@ def blocks_for(source: Source, chunks: Shape) -> Shape:
             return tuple(1 if axis is None else found[axis] for axis in source.axes)
         case Blockwise(reshapes=False):
             return in_groups(source.tile, source)
+        case Lines():
+            return _in_lines(source, chunks)
         case Derived() if source.tile is not None:
             return source.tile
         case Reduced():
@@ -56,6 +59,16 @@ def blocks_for(source: Source, chunks: Shape) -> Shape:
         if visits(shape, source.layout.chunks, blocks) <= TOLERATED_DECODES:
             return blocks
     return least
+
+
+def _in_lines(source: Lines, chunks: Shape) -> Shape:
+    """They are widened only if that spares a shuffle."""
+    shape, unit = source.layout.shape, source.in_lines(chunks)
+    if source.bytes_for(unit) > planning.LARGEST:
+        unit = source.layout.chunks
+    least = grow(unit, shape, math.prod(source.tile) * ((source.smallest_block or 0) // source.line_bytes))
+    wide = planning.widened(shape, least, source.cost)
+    return wide if source.cost(wide).repeats <= source.tolerated else least
 
 
 def for_reading(source: Source) -> Source:

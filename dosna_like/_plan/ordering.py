@@ -129,12 +129,14 @@ def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Reg
         return None
     block = middle_part(region, chunks, shape)
     result = next(x for x in graph(source) if not (isinstance(x, Cast) and x.selects))  # It is never held.
+    unknown: set[Source] = set()
     for one, whole in zip(*(demands(source, x, into_views=False) for x in (block, region)), strict=True):
-        node = one.node
-        if not computes(node) or len(whole.boxes) != 1:
+        if not computes(node := one.node) or node in unknown:
             continue
-        if not node.local:  # Its `needs` may name only some of what it reads.
-            return None
+        if not node.local and not node.selects:  # Its `needs` may name only some of what it reads.
+            unknown.update(node.below)
+        if len(whole.boxes) != 1:
+            continue
         fits = cells(whole.boxes[0]) * node.layout.dtype.itemsize <= memory
         if fits and result not in graph(node) and count * one.effort() > node.tolerated * whole.effort():
             return node, whole.boxes[0]

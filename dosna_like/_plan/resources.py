@@ -57,8 +57,9 @@ Place: TypeAlias = Literal["every rank", "memory", "scratch", "ring"]
 class Temporary(Source):
     """Stands for a result that an earlier stage keeps. The executor puts that result in its place."""
 
-    def __init__(self, layout: Layout, place: Place) -> None:
-        self.layout, self.place = layout, place
+    def __init__(self, layout: Layout, place: Place, step: Source | None = None) -> None:
+        self.layout, self.place, self.step = layout, place, step
+        """The `step` is the one whose values it has, if other stages may need those too."""
 
     def read_into(self, region: Region, out: Array) -> None:
         raise AssertionError("a plan holds no values")

@@ -89,12 +89,17 @@ def stages_for(
         place = resources.place_for(node.layout.nbytes)
         assert place
         if node is source and unit and not computes(node):
-            made, blocks = _long_runs(node.layout, own_blocks(node), blocks, place, resources)
-            stages, temporary = kept(node, place, resources, made, blocks)
+            written, blocks = _long_runs(node.layout, own_blocks(node), blocks, place, resources)
+            stages, temporary = kept(node, place, resources, written, blocks)
         else:
             stages, temporary = kept(node, place, resources, asked=_asked_of(node, stage))
         earlier += stages
-        (source,), resources = with_replacements([source], {node: temporary}), resources.less(temporary)
+        # What was kept on the way serves this stage too.
+        made = {x.makes.step: x.makes for x in stages if x.makes and x.makes.step} | {node: temporary}
+        (source,) = with_replacements([source], made)
+        resources = functools.reduce(
+            Resources.less, (x for x in made.values() if x in graph(source)), resources
+        )
 
 
 def kept(
@@ -105,7 +110,7 @@ def kept(
     resources = resources.less(Temporary(layout, place))
     blocks = _fitting(source, blocks or own_blocks(source), grain_of(source), resources)
     chunks = layout.chunks if place == "every rank" else _tiles(layout, blocks, asked or blocks)
-    makes = Temporary(scratch_layout(layout, chunks), place)
+    makes = Temporary(scratch_layout(layout, chunks), place, source)
     return stages_for(source, blocks, resources, None, makes), makes
 
 

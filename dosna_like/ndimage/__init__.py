@@ -12,6 +12,7 @@ without `output`.
 """
 
 from dosna_like.ndimage._derivatives import gaussian_gradient_magnitude, gaussian_laplace, laplace, sobel
+from dosna_like.ndimage._fourier import fftconvolve
 from dosna_like.ndimage._linear import (
     convolve,
     convolve1d,
@@ -54,6 +55,7 @@ __all__ = [
     "correlate1d",
     "distance_transform_edt",
     "downsample",
+    "fftconvolve",
     "gaussian_filter",
     "gaussian_filter1d",
     "gaussian_gradient_magnitude",

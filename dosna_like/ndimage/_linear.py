@@ -12,6 +12,7 @@ from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
+from dosna_like.ndimage._fourier import Overlapping
 from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
@@ -19,6 +20,7 @@ from dosna_like.storage import Layout, Source
 
 _LONGEST_RADIUS = 1 << 21
 _HIGHEST_ORDER = 1000  # From about 300 on, the weights are no longer finite.
+_FEWEST_FOR_FFT = 700  # Weights. With fewer, the plain sums are quicker.
 _LEAST_WEIGHT = np.finfo(np.float64).eps  # SciPy skips the weights that are no larger.
 
 
@@ -169,7 +171,8 @@ def convolve(
 ) -> Source:
     """Convolve with `weights`, which have an axis for each of `axes`, by default all.
 
-    As in SciPy, the result has the input's type unless `dtype=` is given.
+    As in SciPy, the result has the input's type unless `dtype=` is given. From 700 weights on, a floating
+    result is computed by Fourier transforms in double precision, and equals SciPy's within rounding.
     """
     return _weighted_sums(input, weights, mirrored=True)
 
@@ -191,11 +194,22 @@ def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
     window, taps = window_of(input, weights.shape, taken), weights[taken]
     if mirrored:
         window, taps = window.mirrored(), taps[::-1].copy()
-    by_scipy = BlockFilter(input, window.halo, weights=[weights], table_bytes=window.table_bytes(input))
-    dtype = by_scipy.layout.dtype
+    layout = input.result_layout(_type_of_sums(input, weights))
+    dtype, cval = layout.dtype, border_of(input, window)
+    if dtype.kind in "fc" and len(taps) >= _FEWEST_FOR_FFT and np.isfinite(taps).all():
+        wide = np.where(taken, weights, 0).astype(np.promote_types(dtype, float)).reshape(window.shape)
+        kernel = wide if mirrored else np.flip(wide).conj()
+        return Overlapping(input.source, layout, kernel, window.halo, input.modes, cval, banded=True)
     if dtype.kind in "bc" or dtype.str[1:] in ("f2", "u8") or not len(taps) or window.dwarfs(input.shape):
-        return by_scipy
-    return Correlation(input, by_scipy.layout, window, border_of(input, window), taps)
+        return BlockFilter(input, window.halo, None, [weights], layout, window.table_bytes(input))
+    return Correlation(input, layout, window, cval, taps)
+
+
+def _type_of_sums(input: Input, weights: Array) -> np.dtype[Any]:
+    """SciPy is asked with one weight, since it would make a table for all."""
+    input.check_single_mode()
+    one = {"weights": weights[(slice(1),) * weights.ndim], "origin": 0}
+    return natural_type(input._replace(arguments={**input.arguments, **one}), None)
 
 
 def separable(input: Input, passes: Sequence[AxisPass], kernel: Kernel | None = None) -> Source:

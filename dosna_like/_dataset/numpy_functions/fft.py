@@ -1,0 +1,80 @@
+"""The functions of `np.fft` that take an array."""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from dosna_like._dataset.array import Expression, derived
+from dosna_like._dataset.dispatch import FUNCTIONS, implements, refuse_out
+from dosna_like._graph.elementwise import astype
+from dosna_like._graph.fourier import Kind, shifted, transformed
+from dosna_like.storage import Source
+
+_OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+def _many(
+    kind: Kind, a: Expression, s: Any = None, axes: Any = None, norm: Any = None, out: None = None
+) -> Expression:
+    refuse_out(out)
+    listed = range(-(a.ndim if s is None else len(s)), 0) if axes is None else list(axes)
+    if s is not None and len(s) != len(listed):
+        raise ValueError(f"s={s!r} must have a length for each of the axes {tuple(listed)}")
+    own = normalize_axis_tuple(listed, a.ndim, allow_duplicate=True)
+    given = [None] * len(own) if s is None else [size if size is None else operator.index(size) for size in s]
+    if not own and "r" not in kind:
+        return a
+
+    def transform(source: Source) -> Source:
+        shape, sample = source.layout.shape, np.zeros((2,) * len(own), source.layout.dtype)
+        dtype = getattr(np.fft, f"{kind}n")(sample, norm=norm).dtype  # It refuses what NumPy does.
+        sizes = [shape[axis] if n in (None, -1) else n for axis, n in zip(own, given, strict=True)]
+        if kind == "irfft" and given[-1] is None:
+            sizes[-1] = 2 * (sizes[-1] - 1)
+        if min(sizes) < 1:  # type: ignore[type-var]
+            raise ValueError(f"a Fourier transform needs at least one point along each axis, not {sizes}")
+        return astype(transformed(source, kind, own, sizes, norm or "backward"), dtype)  # type: ignore[arg-type]
+
+    return derived(kind + "({})", transform, [a])
+
+
+def _two(
+    kind: Kind, a: Expression, s: Any = None, axes: Any = (-2, -1), norm: Any = None, out: None = None
+) -> Expression:
+    return _many(kind, a, s, axes, norm, out)
+
+
+def _one(
+    kind: Kind, a: Expression, n: int | None = None, axis: int = -1, norm: Any = None, out: None = None
+) -> Expression:
+    if n is not None and n < 1:
+        raise ValueError(f"a Fourier transform needs at least one point, not {n}")
+    return _many(kind, a, [n], [axis], norm, out)
+
+
+for _kind in ("fft", "ifft", "rfft", "irfft"):
+    for _ending, _ours in {"": _one, "2": _two, "n": _many}.items():
+        FUNCTIONS[getattr(np.fft, _kind + _ending)] = functools.partial(_ours, _kind)  # type: ignore[arg-type]
+
+
+@implements(np.fft.hfft)
+def _hfft(a: Any, n: int | None = None, axis: int = -1, norm: Any = None, out: None = None) -> Expression:
+    return _one("irfft", a.conj() if a.dtype.kind == "c" else a, n, axis, _OPPOSITE.get(norm, norm), out)
+
+
+@implements(np.fft.ihfft)
+def _ihfft(a: Any, n: int | None = None, axis: int = -1, norm: Any = None, out: None = None) -> Expression:
+    return _one("rfft", a, n, axis, _OPPOSITE.get(norm, norm), out).conj()
+
+
+def _shift(inverse: bool, x: Expression, axes: Any = None) -> Expression:
+    own = tuple(range(x.ndim)) if axes is None else normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
+    return derived("i" * inverse + "fftshift({})", lambda source: shifted(source, own, inverse), [x])
+
+
+FUNCTIONS[np.fft.fftshift], FUNCTIONS[np.fft.ifftshift] = (
+    functools.partial(_shift, x) for x in (False, True)
+)

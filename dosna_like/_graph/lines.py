@@ -1,0 +1,158 @@
+"""Steps that need some axes whole, such as a sort or a Fourier transform, and treat each line on its own."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.derived import Derived, Need, derived_layout, evaluate, placed
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import (
+    KIB,
+    Array,
+    Region,
+    Shape,
+    at,
+    cells,
+    clip,
+    enclosing,
+    extent,
+    relative,
+    with_axis,
+)
+from dosna_like.storage import Source
+
+_SHORTEST_RUN = KIB  # Of an input that is read where it lies.
+
+
+def longest_line() -> int:
+    """In bytes. An operation takes a longer line in parts, so its bits do not depend on the memory."""
+    return planning.LARGEST // 6
+
+
+def exchanged_block(nbytes: int) -> int:
+    """The size at which the blocks on both sides of a shuffle share tiles of about 64 KiB."""
+    return min(max(math.isqrt(nbytes * planning.SMALLEST // 32), planning.SMALLEST), planning.LARGEST)
+
+
+class Lines(Derived):
+    """`kernel(*blocks)`, for blocks that hold some axes whole. `lengths` has those of the result, by axis.
+
+    The inputs have equally many axes, and are broadcast along the others. `text` tells the kernel from any
+    other. The kernel must not change its blocks.
+    """
+
+    local, tolerated = True, 1.5
+    tile: Shape
+
+    def __init__(
+        self,
+        inputs: Sequence[Source],
+        lengths: Mapping[int, int],
+        dtype: np.dtype[Any],
+        kernel: Callable[..., Array],
+        text: object,
+    ) -> None:
+        self.axes, self._kernel, self._text = tuple(sorted(lengths)), kernel, text
+        sides = enumerate(zip(*(each.layout.shape for each in inputs), strict=True))
+        shape = tuple(lengths[axis] if axis in lengths else _common(own) for axis, own in sides)
+        like = max((each.layout for each in inputs), key=lambda layout: layout.nbytes)
+        self.tile = clip([lengths.get(axis, 1) for axis in range(len(shape))], shape)
+        self.line_bytes = max(self._bytes_of(x.layout.shape, x.layout.dtype) for x in inputs)
+        self.line_bytes = max(self.line_bytes, self._bytes_of(shape, dtype), 1)
+        chunks = self._chunks(clip(like.chunks, shape), all(like.chunks[a] >= like.shape[a] for a in lengths))
+        self.smallest_block = exchanged_block(like.nbytes)
+        read = tuple(like.shape[axis] if axis in lengths else n for axis, n in enumerate(chunks))
+        super().__init__([in_long_runs(x, read) for x in inputs], derived_layout(like, shape, dtype, chunks))
+        self.decodes = True
+
+    def _bytes_of(self, shape: Shape, dtype: np.dtype[Any]) -> int:
+        return math.prod(shape[axis] for axis in self.axes) * dtype.itemsize
+
+    def _chunks(self, chunks: Shape, suit: bool) -> Shape:
+        """The input's, in whole lines. If those are large, the first axes are cut, so runs stay long."""
+        chunks, most = self.in_lines(chunks), longest_line() if suit else 2 * planning.SMALLEST
+        for axis in (axis for axis in range(len(chunks)) if axis not in self.axes):
+            while chunks[axis] > 1 and self.bytes_for(chunks) > most:
+                chunks = with_axis(chunks, axis, -(-chunks[axis] // 2))
+        return chunks
+
+    def in_lines(self, blocks: Shape) -> Shape:
+        return tuple(self.tile[axis] if axis in self.axes else n for axis, n in enumerate(blocks))
+
+    def bytes_for(self, blocks: Shape) -> int:
+        """Of the largest array among the inputs and the result."""
+        return self.line_bytes * math.prod(n for axis, n in enumerate(blocks) if axis not in self.axes)
+
+    @functools.cached_property
+    def read_chunks(self) -> Shape:
+        return planning.widened(self.layout.shape, self.layout.chunks, self.cost)
+
+    def _part_of(self, source: Source, region: Region) -> Region:
+        sides = enumerate(zip(region, source.layout.shape, strict=True))
+        return tuple(slice(0, n) if axis in self.axes or n == 1 else part for axis, (part, n) in sides)
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(n, part) for n, each in enumerate(self.inputs) if cells(part := self._part_of(each, region))]
+
+    def effort(self, region: Region) -> int:
+        return cells(enclosing(region, self.tile, self.layout.shape))
+
+    def work_bytes(self, region: Region) -> int:
+        return 2 * self.bytes_for(extent(region))
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        values = self._kernel(*(block_of(each, self._part_of(each, region)) for each in inputs))
+        lines = enclosing(region, self.tile, self.layout.shape)
+        return placed(at(values, relative(region, lines)).astype(self.layout.dtype, copy=False), out)
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """Along a line, the values no longer belong to the places that they had."""
+        return [Dimension(each.name) if axis in self.axes else each for axis, each in enumerate(inputs[0])]
+
+    def settings(self) -> object:
+        return self._text, self.axes, self.layout.shape
+
+
+def _common(lengths: Sequence[int]) -> int:
+    if len(distinct := set(lengths) - {1}) > 1:
+        raise ValueError(f"axes of the lengths {sorted(distinct)} cannot be broadcast together")
+    return max(distinct, default=1)
+
+
+def block_of(source: Source, region: Region) -> Array:
+    """As `peek`, for a region that may be empty."""
+    return source.peek(region) if cells(region) else np.empty(extent(region), source.layout.dtype)
+
+
+class Kept(Derived):
+    """Its input, in a stage of its own. The plan keeps it in tiles that suit its readers."""
+
+    local, tolerated = True, 0.0
+
+    def __init__(self, source: Source) -> None:
+        super().__init__([source], source.layout)
+        self.smallest_block = exchanged_block(source.layout.nbytes)
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        return evaluate(inputs[0], region, out)
+
+    def settings(self) -> object:
+        return None
+
+
+def in_long_runs(source: Source, blocks: Shape) -> Source:
+    """The same values. Columns of a tall array are shuffled first, since each would read all of its pages."""
+    layout = source.layout
+    cut = [axis for axis, n in enumerate(blocks) if n < layout.chunks[axis]]
+    if not cut or layout.nbytes <= planning.LARGEST or isinstance(source, Kept):
+        return source
+    run = blocks[cut[-1]] * math.prod(layout.chunks[cut[-1] + 1 :]) * layout.dtype.itemsize
+    return (
+        Kept(source)
+        if run < _SHORTEST_RUN and 4 * math.prod(clip(blocks, layout.chunks)) <= math.prod(layout.chunks)
+        else source
+    )
