@@ -180,7 +180,9 @@ def argwhere(job: Job, source: Source) -> Array:
     if not (ndim := len(source.layout.shape)):
         return argwhere(job, rearranged(source, [None]))[:, :0]
     shape, nbytes, free = source.layout.shape, 16 * (ndim + 1), host.rank_memory()
-    runner.run_in_multiples(job, source, source.layout.chunks, sink := _Places(shape, free // nbytes))
+    runner.run(
+        job, runner.last_stage(job, source, scan_blocks(source)), sink := _Places(shape, free // nbytes)
+    )
     job.report_losses()
     count = job.group.fold(sink.count, operator.add)
     with job.group.together():

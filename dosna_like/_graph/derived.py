@@ -66,7 +66,8 @@ class Derived(Source, Cached):
     cell_bytes = 0
     """For `work_bytes`."""
     tolerated = 3.0
-    """How often its average cell may be computed before a pass through scratch is cheaper."""
+    """How often its average cell may be computed before a pass through scratch is cheaper. With 0, it is
+    always a stage of its own."""
     tile: Shape | None = None
     """If set, it is computed in whole tiles of this shape, so the plan takes those as its blocks."""
     smallest_block: int | None = None
@@ -304,14 +305,17 @@ class Demand(NamedTuple):
 
 
 def demands(source: Source, region: Region, into_views: bool = True) -> Iterator[Demand]:
-    """For each source of `graph(source)`, in that order. Without `into_views`, it ends at the `operands`."""
+    """For each source of `graph(source)`, in that order. Without `into_views`, it ends at the `operands`.
+
+    It also ends at steps that always get a stage of their own.
+    """
     asked: dict[int, list[Region]] = {id(source): [region]}
     reread: set[int] = set()
     for node in graph(source):
         wanted = asked.pop(id(node), [])
         boxes = joined_boxes(wanted) if 1 < len(wanted) <= _MOST_BOXES else wanted
         yield Demand(node, boxes, len(boxes) < len(wanted) or (id(node) in reread and computes(node)))
-        if isinstance(node, Derived) and (into_views or node.computes):
+        if isinstance(node, Derived) and (into_views or node.computes) and (node.tolerated or node is source):
             for position, part in (need for box in boxes for need in node.needs(box)):
                 asked.setdefault(id(node.inputs[position]), []).append(part)
             reread.update(map(id, node.inputs if node.rereads else ()))

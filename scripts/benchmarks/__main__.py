@@ -28,6 +28,7 @@ from benchmarks import (
     small_memory,
     storing,
     viewing,
+    whole_axes,
     windows,
     zarr_stores,
 )
@@ -36,6 +37,7 @@ from benchmarks.harness import OURS, Job, compete, cores, measure
 GROUPS = (
     computing,
     expressions,
+    whole_axes,
     windows,
     segmenting,
     resampling,

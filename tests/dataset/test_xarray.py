@@ -52,10 +52,11 @@ CALLS = {
     "calculus": lambda a: a.differentiate("x").integrate("y"),
     "ufunc": lambda a: xarray.apply_ufunc(
         np.ptp,
-        a.chunk(t=-1) if a.chunks else a,
+        a,
         input_core_dims=[["t"]],
         kwargs={"axis": -1},
         dask="parallelized",
+        dask_gufunc_kwargs={"allow_rechunk": True},
     ),
 }
 

@@ -113,7 +113,7 @@ def taken(a, random):
 def gradient(a, random):
     axis = axis_of(a, random)
     spacing = pick(random, 0.5, np.cumsum(random.random(a.shape[axis] if a.ndim else 1) + 0.5))
-    return np.gradient(a, spacing, axis=axis, edge_order=pick(random, 1, 2))
+    return np.gradient(a * 1, spacing, axis=axis, edge_order=pick(random, 1, 2))
 
 
 def moving(a, random):
@@ -188,7 +188,8 @@ def assert_close(found, expected):
 
 def both(name, shape, dtype, seed, wrap):
     """An expression and NumPy's result, or None if both refuse."""
-    array = data(shape, dtype, np.random.default_rng(seed))
+    if not (array := data(shape, dtype, np.random.default_rng(seed))).size and name == "quantile":
+        return None  # NumPy then leaves out the axis of q.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         expected, lazy = (
             outcome(lambda a=a: CALLS[name](a, np.random.default_rng(seed))) for a in (array, wrap(array))

@@ -132,7 +132,8 @@ def _tall_qr(a: Expression, with_q: bool) -> tuple[_Times, Array]:
     times, r, top = _in_blocks(a, with_q)
     if len(a) <= _block_rows(a):
         return times, r
-    signs = _on_rank_0(a, _signs, top)[:, None]
+    own = np.where(r.diagonal().real < 0, -1, 1).astype(r.dtype)
+    signs = (own * _on_rank_0(a, _signs, top * own))[:, None]
     return lambda square: times(signs * square), signs * r
 
 
@@ -165,6 +166,9 @@ def _in_blocks(a: Expression, with_q: bool) -> tuple[_Times, Array, Array]:
 
 def _signs(top: Array) -> Array:
     """Of R's diagonal. It is the same for all matrices with orthonormal columns that start so."""
+    top = np.where(
+        abs(top) < 8 * np.finfo(top.dtype).eps * abs(top).max(), 0, top
+    )  # LAPACK takes 0 for positive.
     squares, vectors = np.linalg.eigh(
         np.eye(len(top)) - top.conj().T @ top.astype(np.result_type(top, float))
     )
