@@ -10,7 +10,7 @@ import numpy as np
 
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
 from dosna_like._graph.elementwise import Elementwise, Operation, astype
-from dosna_like._graph.lines import Kept, Lines, block_of, in_long_runs, longest_line
+from dosna_like._graph.lines import Kept, Lines, block_of, longest_line, ready_for
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.shaping import counting, reshaped
 from dosna_like._graph.sorting import is_long, sorted_with
@@ -163,10 +163,10 @@ class _InSegments(TileByTile):
             max(1, longest_line() // (4 * table.layout.dtype.itemsize)),
         )
         tile = clip((*ones, longest_line() // 16), like.shape)
-        table = Kept(table) if computes(table) else in_long_runs(table, (*ones, self._step))
+        table = Kept(table) if computes(table) else ready_for(table, (*ones, self._step))
         firsts = [Kept(sliced(table, 0, 0, self._length, self._step))] if samples else []
         layout = derived_layout(like, like.shape, dtype, tile)
-        super().__init__([in_long_runs(keys, tile), table, *firsts], layout, tile, settings)
+        super().__init__([ready_for(keys, tile), table, *firsts], layout, tile, settings)
         self.decodes = True
 
     def _segment(self, tile: Region, number: int) -> Region:

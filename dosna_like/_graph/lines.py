@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph import blocks as planning
-from dosna_like._graph.derived import Derived, Need, derived_layout, evaluate, placed
+from dosna_like._graph.derived import Derived, Need, computes, derived_layout, evaluate, placed
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import (
     KIB,
@@ -65,8 +65,11 @@ class Lines(Derived):
         self.line_bytes = max(self.line_bytes, self._bytes_of(shape, dtype), 1)
         chunks = self._chunks(clip(like.chunks, shape), all(like.chunks[a] >= like.shape[a] for a in lengths))
         self.smallest_block = exchanged_block(like.nbytes)
-        read = tuple(like.shape[axis] if axis in lengths else n for axis, n in enumerate(chunks))
-        super().__init__([in_long_runs(x, read) for x in inputs], derived_layout(like, shape, dtype, chunks))
+        blocks = tuple(slice(0, n) for n in chunks)
+        super().__init__(
+            [ready_for(x, extent(self._part_of(x, blocks))) for x in inputs],
+            derived_layout(like, shape, dtype, chunks),
+        )
         self.decodes = True
 
     def _bytes_of(self, shape: Shape, dtype: np.dtype[Any]) -> int:
@@ -144,15 +147,18 @@ class Kept(Derived):
         return None
 
 
-def in_long_runs(source: Source, blocks: Shape) -> Source:
-    """The same values. Columns of a tall array are shuffled first, since each would read all of its pages."""
+def ready_for(source: Source, blocks: Shape) -> Source:
+    """The same values, which are shuffled first if such blocks would cost far more than that.
+
+    They do if each needs most of an earlier step, or reads every page of a tall array for a few columns.
+    """
     layout = source.layout
-    cut = [axis for axis, n in enumerate(blocks) if n < layout.chunks[axis]]
-    if not cut or layout.nbytes <= planning.LARGEST or isinstance(source, Kept):
+    if layout.nbytes <= planning.LARGEST or not all(blocks) or isinstance(source, Kept):
         return source
-    run = blocks[cut[-1]] * math.prod(layout.chunks[cut[-1] + 1 :]) * layout.dtype.itemsize
-    return (
-        Kept(source)
-        if run < _SHORTEST_RUN and 4 * math.prod(clip(blocks, layout.chunks)) <= math.prod(layout.chunks)
-        else source
-    )
+    if computes(source) and (cost := source.cost(blocks)).nbytes > planning.LARGEST and cost.repeats > 3:
+        return Kept(source)
+    within = clip(blocks, layout.chunks)
+    if 4 * math.prod(within) > math.prod(layout.chunks):
+        return source
+    last = max(axis for axis, n in enumerate(within) if n < layout.chunks[axis])
+    return Kept(source) if math.prod(within[last:]) * layout.dtype.itemsize < _SHORTEST_RUN else source

@@ -13,7 +13,7 @@ import numpy as np
 
 from dosna_like._graph.derived import Need, derived_layout
 from dosna_like._graph.elementwise import applied
-from dosna_like._graph.lines import Lines, in_long_runs, longest_line
+from dosna_like._graph.lines import Lines, longest_line, ready_for
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.shaping import counting
 from dosna_like._graph.views import moved_axis, sliced
@@ -67,14 +67,24 @@ def _field(records: Array, name: str) -> Array:
     return records[name]
 
 
+def _staggered(block: Array, axis: int) -> Array:
+    """A copy whose rows lie an odd number of cache lines apart, so that a line's cells stay in cache."""
+    if (width := math.prod(block.shape[axis + 1 :])) * block.itemsize < 256:
+        return block.copy()
+    stride = 64 * (width * block.itemsize // 64 + 1 | 1)
+    room = np.empty((*block.shape[: axis + 1], stride // block.itemsize), block.dtype)
+    values = room[..., :width].reshape(block.shape)  # Splitting an axis never copies.
+    values[...] = block
+    return values
+
+
 def _sorted(axis: int, kind: Any, block: Array) -> Array:
-    values = np.array(block, order="C")  # The cells of a line then lie close together.
-    values.sort(axis, kind)
+    (values := _staggered(block, axis)).sort(axis, kind)
     return values
 
 
 def _order(axis: int, kind: Any, block: Array) -> Array:
-    return np.ascontiguousarray(block).argsort(axis, kind)
+    return _staggered(block, axis).argsort(axis, kind)
 
 
 def _in_order(line: Array, key: str | None) -> Array:
@@ -128,9 +138,7 @@ class _Runs(TileByTile):
 
     def __init__(self, source: Source, run: int, key: str | None) -> None:
         layout, self._key = _in_runs(source.layout, run), key
-        super().__init__(
-            [in_long_runs(source, layout.chunks)], layout, (*layout.chunks[:-1], run), (run, key)
-        )
+        super().__init__([ready_for(source, layout.chunks)], layout, (*layout.chunks[:-1], run), (run, key))
         self.cell_bytes = layout.dtype.itemsize + 16 * bool(key)
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:

@@ -15,7 +15,7 @@ from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, cut, grow, relative, whole, with_axis
 from dosna_like.storage import Source
 
-_IN_CACHE = 1 << 16  # Cells.
+_IN_CACHE = 1 << 15  # Cells.
 
 
 class _Neighbours(Derived):

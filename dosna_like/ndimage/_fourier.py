@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -25,13 +25,15 @@ from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.reduced import check_numeric
 from dosna_like._graph.shaping import extended, full
 from dosna_like._graph.views import Relocated, converted, indexed
+from dosna_like.base import host
 from dosna_like.base.geometry import dimensions, from_dimensions
-from dosna_like.base.grid import Array, Halo, Region, Shape, clip, extent, padded, whole, with_axis
+from dosna_like.base.grid import Array, Halo, Region, Shape, clip, cut, extent, grow, padded, whole, with_axis
 from dosna_like.ndimage._calls import check_array
 from dosna_like.storage import Layout, Source
 
 _BAND = 2.0**-20  # Values that are smaller than the largest by more than this are transformed on their own.
 _MOST_BANDS = 4
+_IN_CACHE = 1 << 15  # Cells.
 
 
 def fftconvolve(
@@ -152,6 +154,13 @@ def _tile(layout: Layout, halo: Halo, itemsize: int) -> Shape:
     return tile
 
 
+def _parts(shape: Shape, axes: Collection[int]) -> Iterator[Region]:
+    """Small ones that hold these axes whole, whatever their length."""
+    lines = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))
+    for part in cut(whole(shape), grow(lines, shape, _IN_CACHE)):
+        yield tuple(slice(None) if axis in axes else side for axis, side in enumerate(part))
+
+
 class Overlapping(TileByTile):
     """The convolution with finite `weights`, which reach as far as `halo`, and have the type to work in.
 
@@ -176,8 +185,9 @@ class Overlapping(TileByTile):
         tile = _tile(layout, halo, weights.itemsize)
         super().__init__([source], layout, tile, describe([weights, halo, modes, cval, banded]))
         self._weights, self._halo, self._modes, self._cval, self._banded = weights, halo, modes, cval, banded
-        self._axes, self.decodes = [axis for axis, depth in enumerate(halo) if any(depth)], True
-        self._sizes = [next_fast_len(padded(tile, halo)[axis], True) for axis in self._axes]
+        sides = enumerate(zip(padded(tile, halo), halo, strict=True))
+        self._sizes = {axis: next_fast_len(n, True) for axis, (n, depth) in sides if any(depth)}
+        self.decodes = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_spectrum"}
@@ -205,32 +215,56 @@ class Overlapping(TileByTile):
 
     @functools.cached_property
     def _spectrum(self) -> Array:
-        return self._forward(self._weights)
+        return self._forward(self._weights, self._sizes)
 
-    def _forward(self, block: Array) -> Array:
+    def _forward(self, block: Array, axes: Collection[int]) -> Array:
         """One axis at a time, so that lines of mere padding are not transformed."""
         import scipy.fft
 
-        for axis, size in reversed(list(zip(self._axes, self._sizes, strict=True))):
+        for axis in sorted(axes, reverse=True):
             transform = scipy.fft.fft if block.dtype.kind == "c" else scipy.fft.rfft
-            block = transform(block, size, axis, overwrite_x=axis != self._axes[-1])
+            block = transform(block, self._sizes[axis], axis, overwrite_x=axis < max(axes))
         return block
 
-    def _applied(self, block: Array, spectrum: Array) -> Array:
-        """The cells of a block whose windows lie within it."""
+    def _back(self, values: Array, axes: Iterable[int], like: Array) -> Array:
+        """Only the cells whose windows lie within the block `like`."""
         import scipy.fft
 
-        values = self._forward(block)
-        values *= spectrum
-        for axis, size in zip(self._axes, self._sizes, strict=True):
-            is_real = axis == self._axes[-1] and block.dtype.kind != "c"
-            values = (scipy.fft.irfft if is_real else scipy.fft.ifft)(values, size, axis, overwrite_x=True)
-            values = values[(*[slice(None)] * axis, slice(sum(self._halo[axis]), block.shape[axis]))]
+        for axis in axes:
+            is_real = axis == max(self._sizes) and like.dtype.kind != "c"
+            values = (scipy.fft.irfft if is_real else scipy.fft.ifft)(
+                values, self._sizes[axis], axis, overwrite_x=True
+            )
+            values = values[(*[slice(None)] * axis, slice(sum(self._halo[axis]), like.shape[axis]))]
         return values
+
+    def _applied(self, block: Array, spectrum: Array) -> Array:
+        """Planes, then lines across them, then planes again, each in parts that stay in cache."""
+        first, *others = self._sizes
+        kept = tuple(n - sum(depth) for n, depth in zip(block.shape, self._halo, strict=True))
+        shape = tuple(spectrum.shape[a] if a in others else n for a, n in enumerate(block.shape))
+        work, result = (
+            host.spare_array(math.prod(shape), spectrum.dtype).reshape(shape) if others else block,
+            np.empty(kept, block.dtype),
+        )
+        for part in _parts(block.shape, others) if others else ():
+            work[part] = self._forward(block[part], others)
+        done = work[(*[slice(None)] * first, slice(kept[first]))] if others else result
+        for part in _parts(shape, [first]):
+            lines = self._forward(work[part], [first])
+            lines *= spectrum[
+                tuple(x if n > 1 else slice(None) for x, n in zip(part, spectrum.shape, strict=True))
+            ]
+            done[part] = self._back(lines, [first], block)
+        for part in _parts(done.shape, others) if others else ():
+            result[part] = self._back(done[part], others, block)
+        return result
 
     def _reached(self, cells: Array, taps: Array) -> Array:
         """Which windows have one of these cells under one of these taps."""
-        return np.asarray(self._applied(cells.astype(float), self._forward(taps.astype(float))) > 0.5)
+        return np.asarray(
+            self._applied(cells.astype(float), self._forward(taps.astype(float), self._sizes)) > 0.5
+        )
 
     def _in_bands(self, block: Array) -> Array:
         total: Any = 0
