@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._dataset.arguments import integer, is_sequence, per_axis
-from dosna_like.base.grid import Array
+from dosna_like._graph.elementwise import astype
+from dosna_like._graph.halo import no_halo
+from dosna_like._graph.shaping import extended
+from dosna_like.base.grid import Array, with_axis
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
-from dosna_like.ndimage._fourier import Overlapping
+from dosna_like.ndimage._overlap_save import OverlapSave
 from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
@@ -196,10 +199,14 @@ def _weighted_sums(input: Input, given: Any, mirrored: bool) -> Source:
         window, taps = window.mirrored(), taps[::-1].copy()
     layout = input.result_layout(_type_of_sums(input, weights))
     dtype, cval = layout.dtype, border_of(input, window)
-    if dtype.kind in "fc" and len(taps) >= _FEWEST_FOR_FFT and np.isfinite(taps).all():
+    if dtype.kind in "fc" and len(taps) >= _FEWEST_FOR_FFT and np.isfinite(taps).all() and all(input.shape):
         wide = np.where(taken, weights, 0).astype(np.promote_types(dtype, float)).reshape(window.shape)
         kernel = wide if mirrored else np.flip(wide).conj()
-        return Overlapping(input.source, layout, kernel, window.halo, input.modes, cval, banded=True)
+        source = astype(input.source, wide.dtype)
+        for axis, mode in enumerate(input.modes):
+            widths = with_axis(no_halo(input.shape), axis, window.halo[axis])
+            source = extended(source, widths, mode, np.full((input.ndim, 2), cval, wide.dtype))  # type: ignore[arg-type]
+        return OverlapSave(source, layout, kernel, window.halo, [x for x, _ in window.halo], banded=True)
     if dtype.kind in "bc" or dtype.str[1:] in ("f2", "u8") or not len(taps) or window.dwarfs(input.shape):
         return BlockFilter(input, window.halo, None, [weights], layout, window.table_bytes(input))
     return Correlation(input, layout, window, cval, taps)

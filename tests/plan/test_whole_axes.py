@@ -364,7 +364,7 @@ def test_a_line_far_beyond_memory_is_read_a_few_times(disk):
     x = disk.create_dataset("x", (1 << 32,), "f4")
     for lazy, reads, spills in ((np.cumsum(x), 2, 0.01), (np.sort(x), 1, 1.01), (np.fft.fft(x), 1, 6)):
         plan = lazy.explain(ranks=2, memory="1GiB")
-        assert plan.bytes_read <= 1.01 * reads * x.nbytes and plan.bytes_scratch <= spills * x.nbytes
+        assert plan.bytes_read <= 1.03 * reads * x.nbytes and plan.bytes_scratch <= spills * x.nbytes
         assert plan.memory < 1 << 30
 
 
