@@ -77,6 +77,13 @@ class View(Transparent):
         selection = self._selection(region)
         if (box := selection.box()) is not None:
             return [(0, box)]
+        # Listing thousands of chunks takes long, so points that leave few gaps count as a box.
+        spans = {
+            a: range(x.min(), x.max() + 1) for a, x in selection.points.items() if np.ptp(x) <= 1.1 * len(x)
+        }
+        ranges = dict(sorted((selection.ranges | spans).items()))
+        if spans and (box := selection._replace(ranges=ranges, points={}).box()):
+            return [(0, box)]
         return [(0, piece.region) for piece in pieces(selection, self._read_tile())]
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
@@ -148,8 +155,13 @@ def _composed(inner: Pick, outer: Pick) -> Pick:
 def indexed(source: Source, index: Any) -> View:
     """For an index with at most one array, which is 1-D."""
     selection, ndim = select(index, source.layout.shape), len(source.layout.shape)
-    picks: dict[int, Pick] = {**selection.ranges, **{a: x.copy() for a, x in selection.points.items()}}
+    picks: dict[int, Pick] = {**selection.ranges, **{a: _pick(x) for a, x in selection.points.items()}}
     return viewed(source, [picks[axis] for axis in range(ndim)], selection.axes)
+
+
+def _pick(places: Array) -> Pick:
+    is_run = len(places) > 1 and (np.diff(places) == 1).all()
+    return range(places[0], places[-1] + 1) if is_run else places.copy()
 
 
 def sliced(source: Source, axis: int, start: int, stop: int, step: int = 1) -> View:

@@ -13,6 +13,7 @@ import numpy as np
 
 from dosna_like._graph.blockwise import Blockwise
 from dosna_like._graph.derived import Together, computes, demands, graph, with_replacements
+from dosna_like._graph.lines import Kept
 from dosna_like._plan import costs
 from dosna_like._plan.blocks import TOLERATED_DECODES, aligned_blocks, blocks_for, multiple_of, own_blocks
 from dosna_like._plan.resources import Place, Resources, Temporary
@@ -95,11 +96,18 @@ def stages_for(
             stages, temporary = kept(node, place, resources, asked=_asked_of(node, stage))
         earlier += stages
         # What was kept on the way serves this stage too.
-        made = {x.makes.step: x.makes for x in stages if x.makes and x.makes.step} | {node: temporary}
+        made = {x.makes.step: x.makes for x in stages if x.makes and x.makes.step}
+        made |= dict.fromkeys(_alike(node, source), temporary)
         (source,) = with_replacements([source], made)
         resources = functools.reduce(
             Resources.less, (x for x in made.values() if x in graph(source)), resources
         )
+
+
+def _alike(node: Source, source: Source) -> list[Source]:
+    """The steps of a graph that have the values of one of them."""
+    values = node.inputs[0] if isinstance(node, Kept) else node
+    return [values, *(x for x in graph(source) if isinstance(x, Kept) and x.inputs[0] is values)]
 
 
 def kept(

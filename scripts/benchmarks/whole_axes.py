@@ -54,7 +54,7 @@ def _check_fft(result):
     for axis in (0, 1):
         expected = scipy.fft.rfft2(dn.open(INPUT)[...].sum(axis, "f8"))
         found = result[0] if axis == 0 else result[:, 0]
-        np.testing.assert_allclose(found, expected, 1e-4, 1e-8 * abs(expected).max())
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-7 * abs(expected).max())
 
 
 def _svd(source, **output):

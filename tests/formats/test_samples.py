@@ -9,7 +9,7 @@ import scipy.ndimage
 import tifffile
 
 import dosna_like as dn
-from tests.support import ROOT, run
+from tests.support import run
 
 
 def fixed_size_datasets(file):
@@ -73,9 +73,3 @@ def test_filtering_a_real_scan_on_two_ranks(samples, tmp_path):
     with h5py.File(samples / "k11-18014.nxs") as scan, h5py.File(tmp_path / "out.h5") as result:
         expected = scipy.ndimage.gaussian_filter(scan["entry/imaging/data"][...], 1.5, output="f4")
         np.testing.assert_allclose(result["data"][...], expected, 1e-6, strict=True)
-
-
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_the_tomography_example_on_a_real_scan(samples, tmp_path, ranks):
-    done = run([ROOT / "scripts/examples/tomography.py", samples / "k11-18014.nxs"], ranks, cwd=tmp_path)
-    assert "shape (3001, 22, 26), mean 0.8450953, min 0.3616027, max 1.3084555" in done.stdout

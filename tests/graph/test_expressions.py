@@ -175,13 +175,11 @@ def test_what_would_load_everything_is_refused():
     e = dn.asdataset(np.arange(6.0)) * 1
     calls = [
         bool,
-        np.sort,
-        np.cumsum,
-        np.fft.fft,
+        np.sinc,
         np.add.reduce,
         np.where,
-        lambda e: e @ e,
-        lambda e: np.dot(e, e),
+        lambda e: np.cumsum(e, out=np.empty(6)),
+        lambda e: np.kron(e, e),
     ]
     calls += [
         lambda e: e.__setitem__(0, 1),
@@ -214,7 +212,7 @@ def test_operators_and_numpys_functions_are_lazy_on_a_dataset():
 def test_a_function_with_no_lazy_form_loads_what_is_stored_if_that_fits(pool, monkeypatch):
     a = np.array([[1.0, 5], [7, 2]])
     ds = pool.create_dataset("x", data=a)
-    calls = [np.cumsum, np.linalg.det, np.add.reduce, lambda x: np.dot(x, x), lambda x: np.sum(x, dtype="i4")]
+    calls = [np.sinc, np.linalg.det, np.add.reduce, lambda x: np.kron(x, x), lambda x: np.sum(x, dtype="i4")]
     calls += [lambda x: np.sum(x, axis=0, out=np.empty(2)), lambda x: np.histogram(x, weights=a)[0]]
     for func in calls:
         assert_same(func(ds), func(a))
@@ -223,7 +221,7 @@ def test_a_function_with_no_lazy_form_loads_what_is_stored_if_that_fits(pool, mo
         with pytest.raises(TypeError, match="cannot write to a dataset"):
             call()
     huge = dn.asdataset(np.broadcast_to(1.0, (1 << 25, 1 << 25)))
-    for call in (np.asarray, np.cumsum):
+    for call in (np.asarray, np.sinc):
         with pytest.raises(MemoryError, match="loading 'array' takes 8"):
             call(huge)
 

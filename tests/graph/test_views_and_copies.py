@@ -16,12 +16,6 @@ from tests.indexing.test_indexing import Sliceable
 from tests.support import counting_decodes
 
 
-def is_lazy(index):
-    entries = index if isinstance(index, tuple) else (index,)
-    plain = not any(np.asarray(entry).dtype == bool and not np.ndim(entry) for entry in entries)
-    return plain and sum(map(np.ndim, entries)) <= 1
-
-
 @given(st.data())
 def test_views_compose_like_numpy(data):
     array = values(data.draw(_examples.shapes(1)), "i4")
@@ -29,7 +23,7 @@ def test_views_compose_like_numpy(data):
     for _ in range(3):
         index = data.draw(_examples.indices(array.shape))
         expected = outcome(lambda: array[index])  # noqa: B023
-        if isinstance(expected, type) or not is_lazy(index):
+        if isinstance(expected, type):
             with pytest.raises(IndexError):
                 view.lazy[index]
             continue

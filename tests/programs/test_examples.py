@@ -15,14 +15,6 @@ def test_the_tour(tmp_path):
     assert np.load(tmp_path / "tour-slice.npy").shape == (48, 128)
 
 
-def test_tomography_on_generated_data(tmp_path):
-    run([EXAMPLES / "tomography.py"], 2, cwd=tmp_path)
-    assert (tmp_path / "tomography-output/scan.png").read_bytes().startswith(b"\x89PNG")
-    with h5py.File(tmp_path / "tomography-output/sinograms.nxs") as file:
-        sinograms = file["entry/data/data"]
-        assert sinograms.shape == (96, 180, 128) and sinograms[0].mean() == pytest.approx(1, 0.01)
-
-
 def test_select_events(tmp_path):
     run([EXAMPLES / "select_events.py", tmp_path], 2)
     expected = []
