@@ -19,7 +19,7 @@ def _of_expression(name: str) -> Any:
     return property(lambda self: wrapped(getattr(self.expression, name)))
 
 
-def _as_function(func: Callable[..., Any]) -> Callable[..., Any]:
+def _as_function(func: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: func(self, *args, **kwargs)
 
 

@@ -30,7 +30,7 @@ class _Step(NamedTuple):
     sizes: Sequence[int]
     norm: str
 
-    def __call__(self, block: Array) -> Array:
+    def apply(self, block: Array) -> Array:
         import scipy.fft
 
         return np.asarray(getattr(scipy.fft, f"{self.kind}n")(block, self.sizes, self.axes, self.norm))
@@ -45,7 +45,9 @@ class _Step(NamedTuple):
             source = sliced(source, axis, 0, needed) if source.layout.shape[axis] > needed else source
         if self.kind == "rfft":
             lengths[self.axes[-1]] = self.sizes[-1] // 2 + 1
-        return Lines([source], lengths, np.finfo(dtype).dtype if self.kind == "irfft" else dtype, self, self)
+        return Lines(
+            [source], lengths, np.finfo(dtype).dtype if self.kind == "irfft" else dtype, self.apply, self
+        )
 
 
 def transformed(source: Source, kind: Kind, axes: Sequence[int], sizes: Sequence[int], norm: str) -> Source:
@@ -102,7 +104,7 @@ def _summed(source: Source, axis: int, sign: int) -> Source:
     shape, dtype = source.layout.shape, source.layout.dtype
     if (n := shape[axis]) * dtype.itemsize <= longest_line() or n <= 16:
         step = _Step("ifft", [axis], [n], "forward") if sign > 0 else _Step("fft", [axis], [n], "backward")
-        return Lines([source], {axis: n}, dtype, step, step)
+        return Lines([source], {axis: n}, dtype, step.apply, step)
     rows = next(count for count in range(math.isqrt(n), 0, -1) if not n % count)
     if rows == 1:
         return _of_prime_length(source, axis, sign)

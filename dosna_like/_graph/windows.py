@@ -117,7 +117,7 @@ class Windows(Derived):
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         sizes = [part.stop - part.start for part in region[len(region) - len(self.axes) :]]
-        return placed(sliding_window_view(inputs[0].peek(self.needs(region)[0][1]), sizes, self.axes), out)  # type: ignore[call-overload]
+        return placed(sliding_window_view(inputs[0].peek(self.needs(region)[0][1]), sizes, self.axes), out)
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         found = list(inputs[0])

@@ -215,7 +215,7 @@ class OverlapSave(TileByTile):
         for axis, length in enumerate(self._weights.shape):
             count = cells.shape[axis] // (step := (length + 1) // 2)
             rows = np.moveaxis(cells, axis, 0)[: count * step]
-            cells = np.moveaxis(rows.reshape(count, step, *rows.shape[1:]).any(1), 0, axis)
+            cells = np.moveaxis(np.asarray(rows.reshape(count, step, *rows.shape[1:]).any(1)), 0, axis)
         return bool(cells.all())
 
     def _spoilt(self, values: Array, block: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -34,9 +34,9 @@ def _many(
         sizes = [shape[axis] if n in (None, -1) else n for axis, n in zip(own, given, strict=True)]
         if kind == "irfft" and given[-1] is None:
             sizes[-1] = 2 * (sizes[-1] - 1)
-        if min(sizes) < 1:  # type: ignore[type-var]
+        if min(sizes) < 1:
             raise ValueError(f"a Fourier transform needs at least one point along each axis, not {sizes}")
-        return astype(transformed(source, kind, own, sizes, norm or "backward"), dtype)  # type: ignore[arg-type]
+        return astype(transformed(source, kind, own, sizes, norm or "backward"), dtype)
 
     return derived(kind + "({})", transform, [a])
 
@@ -55,9 +55,10 @@ def _one(
     return _many(kind, a, [n], [axis], norm, out)
 
 
-for _kind in ("fft", "ifft", "rfft", "irfft"):
-    for _ending, _ours in {"": _one, "2": _two, "n": _many}.items():
-        FUNCTIONS[getattr(np.fft, _kind + _ending)] = functools.partial(_ours, _kind)  # type: ignore[arg-type]
+_BY_ENDING: dict[str, Any] = {"": _one, "2": _two, "n": _many}
+for _kind in get_args(Kind):
+    for _ending, _ours in _BY_ENDING.items():
+        FUNCTIONS[getattr(np.fft, _kind + _ending)] = functools.partial(_ours, _kind)
 
 
 @implements(np.fft.hfft)

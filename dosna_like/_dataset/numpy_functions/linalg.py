@@ -63,13 +63,14 @@ implements(np.linalg.matrix_norm)(
 def _qr(a: Expression, mode: str = "reduced") -> Any:
     if arguments.one_of(mode, ["reduced", "r", "complete", "raw"], "mode") not in ("reduced", "r"):
         raise TypeError(f"np.linalg.qr of an expression has the modes 'reduced' and 'r', not {mode!r}")
-    dtype, pair = _checked(a, "qr"), np.linalg.qr(np.ones((1, 1)))
+    dtype = _checked(a, "qr")
+    pair: Any = type(np.linalg.qr(np.ones((1, 1))))
     if len(a) < a.shape[1]:
         q = _on_rank_0(a, np.linalg.qr, compute(a.lazy[:, : len(a)].astype(dtype))[0]).Q
         r: Any = np.triu(q.conj().T @ a.astype(dtype))
-        return r if mode == "r" else pair._make([q, r])
+        return r if mode == "r" else pair(q, r)
     times, r = _tall_qr(a.astype(dtype), with_q=mode != "r")
-    return r if mode == "r" else pair._make([times(np.eye(len(r), dtype=dtype)), r])
+    return r if mode == "r" else pair(times(np.eye(len(r), dtype=dtype)), r)
 
 
 @implements(np.linalg.svd)
@@ -106,7 +107,7 @@ def _checked(a: Expression, verb: str) -> np.dtype[Any]:
         raise TypeError(
             f"np.linalg.{verb} of an expression takes one matrix; for a stack, use map(..., axes=)"
         )
-    dtype, side = np.linalg.qr(np.ones((1, 1), a.dtype), "r").dtype, min(a.shape)
+    dtype, side = np.linalg.qr(np.ones((1, 1), a.dtype)).R.dtype, min(a.shape)
     with a._reducing(verb):
         if (nbytes := _SQUARES * side**2 * dtype.itemsize) > host.rank_memory():
             raise MemoryError(
@@ -173,4 +174,4 @@ def _signs(top: Array) -> Array:
         np.eye(len(top)) - top.conj().T @ top.astype(np.result_type(top, float))
     )
     rest = np.sqrt(np.maximum(squares, 0))[:, None] * vectors.conj().T
-    return np.sign(np.linalg.qr(np.concatenate([top, rest]), "r").diagonal().real).astype(top.dtype)
+    return np.asarray(np.sign(np.linalg.qr(np.concatenate([top, rest])).R.diagonal().real), top.dtype)

@@ -13,8 +13,8 @@ from dosna_like._dataset.dispatch import FUNCTIONS, LAZY_REDUCTIONS, implements
 from dosna_like._execute import reductions
 from dosna_like.base.grid import Array
 
-_WITH_NAN_FORMS = "sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax"
-_WITH_NAN_FORMS += "median", "percentile", "quantile"
+_WITH_NAN_FORMS = ["sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax"]
+_WITH_NAN_FORMS += ["median", "percentile", "quantile"]
 _ALONG_AXES: dict[Callable[..., Any], str] = {
     **{getattr(np, verb): verb for verb in (*_WITH_NAN_FORMS, "any", "all")},
     **{getattr(np, f"nan{verb}"): verb for verb in _WITH_NAN_FORMS},
@@ -29,7 +29,7 @@ def _arguments(func: Callable[..., Any], a: Any, args: Any, kwargs: Any) -> dict
     if not isinstance(a, Expression):
         raise TypeError(f"only the data of np.{func.__name__} may be an expression")
     by_position = list(inspect.signature(func).parameters)[1:] if args else []
-    given = dict(zip(by_position, args, strict=False)) | kwargs
+    given: dict[str, Any] = dict(zip(by_position, args, strict=False)) | kwargs
     for name, default in {"out": None, "method": "linear", "weights": None}.items():
         if not isinstance(value := given.pop(name, default), str | None) or value != default:
             raise TypeError(f"np.{func.__name__} of an expression cannot honour {name}=")
@@ -69,7 +69,7 @@ implements(np.count_nonzero)(
     lambda a, axis=None, *, keepdims=False: a.astype(bool).sum(axis, keepdims=keepdims)
 )
 implements(np.unique_values)(lambda x: _distinct(x)[0])
-implements(np.unique_counts)(lambda x: np.unique_counts([])._make(_distinct(x)))
+implements(np.unique_counts)(lambda x: type(np.unique_counts([]))(*_distinct(x)))
 
 
 def _distinct(x: Expression) -> tuple[Array, Array]:

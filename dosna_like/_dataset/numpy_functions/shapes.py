@@ -1,6 +1,5 @@
 """NumPy's functions that rearrange, repeat, join or pad the cells of arrays, or copy only their shape."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,7 +167,9 @@ def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
         shifts[own] += int(step)
 
     def rolled(source: Source) -> Source:
-        return functools.reduce(lambda done, pair: shaping.rolled(done, *pair), enumerate(shifts), source)
+        for own, step in enumerate(shifts):
+            source = shaping.rolled(source, own, step)
+        return source
 
     return derived("roll({})", rolled, [a])
 
@@ -192,7 +193,9 @@ def _tile(A: Expression, reps: Any) -> Expression:
 
     def tiled(source: Source) -> Source:
         source = rearranged(source, [*new, *range(len(source.layout.shape))])
-        return functools.reduce(lambda done, pair: _repeated(done, *pair, False), enumerate(counts), source)
+        for axis, count in enumerate(counts):
+            source = _repeated(source, axis, count, in_place=False)
+        return source
 
     return derived("tile({})", tiled, [A])
 
