@@ -97,8 +97,9 @@ class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
         for names, each in zip(inputs, args, strict=True):
             sizes |= zip(names[::-1], np.shape(each)[::-1], strict=False)
         if output_dtypes is None:
+            pairs = zip(inputs, args, strict=True)
             found = func(
-                *(np.ones([sizes[x] for x in own], _type_of(a)) for own, a in zip(inputs, args, strict=True))
+                *(np.ones([sizes[x] for x in own], a.dtype) if np.ndim(a) else a for own, a in pairs)
             )
             output_dtypes = list(map(_type_of, found if len(outputs) > 1 else [found]))
         types, results = output_dtypes if isinstance(output_dtypes, list | tuple) else [output_dtypes], []

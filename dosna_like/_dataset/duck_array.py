@@ -2,14 +2,14 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from dosna_like._dataset.dispatch import LAZY_REDUCTIONS
+from dosna_like._dataset.dispatch import FUNCTIONS, LAZY_REDUCTIONS
 from dosna_like._dataset.readable import ReadableArray
 from dosna_like._graph.views import rechunked
 from dosna_like.base.grid import Array, Shape, clip
@@ -65,7 +65,11 @@ class DuckArray(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> "DuckArray":
         return DuckArray(self.expression.transpose(*axes))
 
-    def reshape(self, *shape: Any) -> "DuckArray":
+    def reshape(self, *shape: Any, order: str | None = None) -> "DuckArray":
+        if order:  # Only flox passes it, on its way to loading all values.
+            raise TypeError(
+                "flox cannot group this lazy array; call xarray.set_options(use_flox=False) first"
+            )
         return DuckArray(self.expression.reshape(*shape))
 
     def copy(self) -> "DuckArray":
@@ -84,6 +88,8 @@ class DuckArray(NDArrayOperatorsMixin):
                     raise ValueError(f"a result of shape {result.shape} does not fit into {out.shape}")
                 out.expression = result.astype(out.dtype, casting="same_kind").expression
                 return out
+        if ufunc.signature and method == "__call__" and "axis" in options and ufunc not in FUNCTIONS:
+            return _along_an_axis(ufunc, operands, **options)
         return wrapped(getattr(ufunc, method)(*unwrapped(operands), **options))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -100,6 +106,16 @@ class DuckArray(NDArrayOperatorsMixin):
 
     def _repr_inline_(self, max_width: int) -> str:
         return f"lazy, in chunks of {self.expression.chunks}"[:max_width]
+
+
+def _along_an_axis(ufunc: Any, operands: Sequence[Any], axis: int, **options: Any) -> Any:
+    """A generalised ufunc of one array and some numbers, as numbagg has for `rolling` and `ffill`."""
+    from xarray.namedarray.parallelcompat import get_chunked_array_type
+
+    array, *numbers = operands
+    apply = get_chunked_array_type(array).apply_gufunc
+    result = apply(ufunc, ufunc.signature, np.moveaxis(array, axis, -1), *numbers, **options)
+    return np.moveaxis(result, -1, axis) if result.ndim == array.ndim else result
 
 
 def lengths_of(chunks: Shape, shape: Shape) -> tuple[Shape, ...]:

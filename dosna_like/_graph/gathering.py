@@ -162,7 +162,7 @@ class _InSegments(TileByTile):
             table.layout.shape[-1],
             max(1, longest_line() // (4 * table.layout.dtype.itemsize)),
         )
-        tile = clip((*ones, longest_line() // 16), like.shape)
+        tile = clip((*ones, longest_line() // 64), like.shape)
         table = Kept(table) if computes(table) else ready_for(table, (*ones, self._step))
         firsts = [Kept(sliced(table, 0, 0, self._length, self._step))] if samples else []
         layout = derived_layout(like, like.shape, dtype, tile)

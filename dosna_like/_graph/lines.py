@@ -153,9 +153,9 @@ def ready_for(source: Source, blocks: Shape) -> Source:
     They do if each needs most of an earlier step, or reads every page of a tall array for a few columns.
     """
     layout = source.layout
-    if layout.nbytes <= planning.LARGEST or not all(blocks) or isinstance(source, Kept):
+    if layout.nbytes <= longest_line() or not all(blocks) or isinstance(source, Kept):
         return source
-    if computes(source) and (cost := source.cost(blocks)).nbytes > planning.LARGEST and cost.repeats > 3:
+    if computes(source) and (cost := source.cost(blocks)).nbytes > longest_line() and cost.repeats > 3:
         return Kept(source)
     within = clip(blocks, layout.chunks)
     if 4 * math.prod(within) > math.prod(layout.chunks):

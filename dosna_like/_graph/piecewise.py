@@ -40,6 +40,9 @@ class TileByTile(Derived):
     def effort(self, region: Region) -> int:
         return cells(enclosing(region, self.tile, self.layout.shape))
 
+    def work_bytes(self, region: Region) -> int:
+        return self.cell_bytes * min(self.effort(region), math.prod(self.tile))
+
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         out = self._room(region, out)
         for number, inner, outer in self.tiles.pieces(region):

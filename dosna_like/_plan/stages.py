@@ -194,7 +194,8 @@ def _fits(source: Source, blocks: Shape, resources: Resources) -> bool:
 
 def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resources) -> Shape:
     """The blocks, halved for as long as one would not fit in memory."""
-    fixed = isinstance(source, Blockwise) or (computes(source) and not can_sweep(source))
+    steps = filter(computes, graph(source))
+    fixed = isinstance(source, Blockwise) or not all(step.local or step.selects for step in steps)
     if fixed or unit is None or is_small(source, resources):
         return blocks
     while not _fits(source, blocks, resources):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 
@@ -132,6 +133,18 @@ def test_wrapping_a_dataset_reads_nothing(frames, tmp_path):
     xarray.testing.assert_allclose(
         xarray.open_zarr(tmp_path / "m.zarr", consolidated=False).m, expected, atol=1e-6
     )
+
+
+def test_a_generalised_ufunc_along_an_axis_stays_lazy(frames):
+    """numbagg's moving windows are of this kind."""
+
+    def roll(line, steps, out):
+        out[steps:], out[:steps] = line[:-steps], line[-steps:]
+
+    ufunc = numba.guvectorize(["void(f4[:], i8, f4[:])"], "(n),()->(n)", forceobj=True)(roll).ufunc
+    rolled = ufunc(frames.to_xarray().data * 2, 5, axis=0)
+    assert isinstance(rolled, DuckArray)
+    np.testing.assert_array_equal(rolled, np.roll(ARRAY * 2, 5, 0), strict=True)
 
 
 def test_other_programs_that_use_xarray_do_not_import_us():
