@@ -55,9 +55,10 @@ class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
             unwrapped(sources), targets, regions or [None] * len(sources), strict=True
         ):
             corner = [each.start or 0 for each in part] if part else [0] * source.ndim
-            for region in Tiling(source.shape, source._reading.get().layout.chunks):
+            ready = source._ready_for(...)
+            for region in Tiling(source.shape, ready.layout.chunks):
                 sides = zip(corner, region, strict=True)
-                target[tuple(slice(at + x.start, at + x.stop) for at, x in sides)] = source[region]
+                target[tuple(slice(at + x.start, at + x.stop) for at, x in sides)] = ready.peek(region)
 
     def map_blocks(self, func: Callable[..., Any], *args: Any, dtype: Any = None, **options: Any) -> Any:
         """For a function that keeps the shape."""

@@ -14,12 +14,13 @@ from dosna_like._dataset import arguments, attributes, slots
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
-from dosna_like._execute.buffers import ready_to_read
+from dosna_like._execute.buffers import ready_to_read, with_whole_steps
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import wrap_array
 from dosna_like._graph.conversions import from_python
 from dosna_like._graph.derived import computes, outline
 from dosna_like._plan.blocks import for_reading
+from dosna_like._plan.ordering import needed_whole
 from dosna_like.base import host
 from dosna_like.base.errors import ReadOnlyError
 from dosna_like.base.geometry import Geometry
@@ -137,12 +138,20 @@ class ReadableArray:
             out: An array of the result's shape, to fill and return. Its type may be wider than the dataset's.
         """
         new_read()
-        source, threads = self._reading.get(), self._context.threads
-        if self._reading is not self._slot and computes(source):
-            box = _indexing.simple_box(index, source.layout.shape)
-            if box and math.prod(box[1]) > math.prod(source.layout.chunks):
-                source = ready_to_read(source, box[0], threads, host.planning_memory(self._context.memory))
-        return _indexing.read(source, index, threads, out)
+        return _indexing.read(self._ready_for(index), index, self._context.threads, out)
+
+    def _ready_for(self, index: Any) -> Source:
+        """The source to read from, which holds what that read would compute again and again."""
+        source = self._reading.get()
+        if self._reading is self._slot or not computes(source):
+            return source
+        box = _indexing.simple_box(index, source.layout.shape)
+        is_large = box is not None and math.prod(box[1]) > math.prod(source.layout.chunks)
+        if not is_large and not needed_whole(source):
+            return source
+        threads, memory = self._context.threads, host.planning_memory(self._context.memory)
+        ready = with_whole_steps(source, threads, memory)
+        return ready_to_read(ready, box[0], threads, memory) if box and is_large else ready
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -13,17 +13,20 @@ from dosna_like._graph.arrays import Windowed
 from dosna_like._graph.derived import computes, demands, evaluate, with_replacements
 from dosna_like._indexing.read import read_region
 from dosna_like._plan.blocks import for_reading
-from dosna_like._plan.ordering import read_first
+from dosna_like._plan.ordering import needed_whole, read_first
 from dosna_like._plan.sweeps import Ring, Sweep
 from dosna_like.base.grid import (
     Array,
     Region,
     bounding,
+    cells,
     contains,
     cut,
     enclosing,
     extent,
     rounded_up,
+    size_text,
+    whole,
     with_axis,
 )
 from dosna_like.base.threads import overlapped
@@ -109,14 +112,30 @@ def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:
     return list(itertools.product(*axes))
 
 
+def with_whole_steps(source: Source, threads: int, memory: int) -> Source:
+    """A source of the same values, over those of the steps that are `needed_whole`."""
+    while found := needed_whole(source):
+        if (memory := memory - (node := found[-1]).layout.nbytes) < 0:
+            raise MemoryError(
+                f"a read by index would hold all {size_text(node.layout.nbytes)} of a step that it shuffles, "
+                "which this rank has no room for; store the expression with .copy(name), and read that"
+            )
+        source = _over_held(source, node, whole(node.layout.shape), threads, memory)
+    return source
+
+
 def ready_to_read(source: Source, region: Region, threads: int, memory: int) -> Source:
     """A source of the same values, whose chunks in this region repeat little work."""
     while found := read_first(source, region, memory // 4):
         node, box = found
-        held = _Held(ready_to_read(for_reading(node), box, threads, memory), box, threads)
-        source = for_reading(with_replacements([source], {node: held})[0])
-        memory -= held.buffer.nbytes
+        source = _over_held(source, node, box, threads, memory)
+        memory -= cells(box) * node.layout.dtype.itemsize
     return source
+
+
+def _over_held(source: Source, node: Source, box: Region, threads: int, memory: int) -> Source:
+    held = _Held(ready_to_read(for_reading(node), box, threads, memory), box, threads)
+    return for_reading(with_replacements([source], {node: held})[0])
 
 
 class _Held(Windowed):

@@ -61,6 +61,8 @@ class Derived(Source, Cached):
     """True if neighbouring regions need some of the same cells."""
     rereads = False
     """True if `compute` may read what it needs in several, overlapping parts."""
+    read_anywhere = False
+    """True if values decide where later steps read it. A read by index then holds all of it."""
     uses_blas = False
     """True if it calls BLAS, whose own threads must then leave the cores to the ranks and their threads."""
     cell_bytes = 0

@@ -163,8 +163,8 @@ class _InSegments(TileByTile):
             max(1, longest_line() // (4 * table.layout.dtype.itemsize)),
         )
         tile = clip((*ones, longest_line() // 64), like.shape)
-        table = Kept(table) if computes(table) else ready_for(table, (*ones, self._step))
-        firsts = [Kept(sliced(table, 0, 0, self._length, self._step))] if samples else []
+        table = Kept(table, read_anywhere=True) if computes(table) else ready_for(table, (*ones, self._step))
+        firsts = [Kept(sliced(table, 0, 0, self._length, self._step), True)] if samples else []
         layout = derived_layout(like, like.shape, dtype, tile)
         super().__init__([ready_for(keys, tile), table, *firsts], layout, tile, settings)
         self.decodes = True

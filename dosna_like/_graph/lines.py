@@ -15,11 +15,14 @@ from dosna_like.base.grid import (
     Array,
     Region,
     Shape,
+    Tiling,
     at,
     cells,
     clip,
+    cut,
     enclosing,
     extent,
+    grow,
     relative,
     with_axis,
 )
@@ -136,12 +139,22 @@ class Kept(Derived):
 
     local, tolerated = True, 0.0
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, read_anywhere: bool = False) -> None:
         super().__init__([source], source.layout)
-        self.smallest_block = exchanged_block(source.layout.nbytes)
+        self.smallest_block, self.read_anywhere = exchanged_block(source.layout.nbytes), read_anywhere
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        return evaluate(inputs[0], region, out)
+        """Outside its own stage, a region may cross the chunks, and need far more than fits in memory."""
+        if not computes(source := self.inputs[0]) or Tiling(
+            source.layout.shape, source.layout.chunks
+        ).aligned(region):
+            return evaluate(inputs[0], region, out)
+        out = self._room(region, out)
+        for part in cut(
+            region, grow(source.read_chunks, source.layout.shape, planning.SMALLEST // out.itemsize)
+        ):
+            evaluate(source, part, at(out, relative(part, region)), check_memory=True)
+        return out
 
     def settings(self) -> object:
         return None

@@ -103,7 +103,7 @@ def _merged(source: Source, axis: int, key: str | None = None) -> Source:
     kernel = functools.partial(_stretches, length, runs.tile[-1], step, key)
     samples = sliced(runs, len(lines.layout.shape) - 1, 0, length, step)
     bounds = Lines([samples], {len(lines.layout.shape) - 1: 2 * count**2}, _PLACE, kernel, "stretches")
-    bounds.tolerated = 0.0
+    bounds.tolerated, bounds.read_anywhere = 0.0, True
     return moved_axis(_Merged(runs, bounds, key), -1, axis)
 
 
@@ -134,7 +134,7 @@ def _in_runs(like: Layout, run: int) -> Layout:
 class _Runs(TileByTile):
     """Each tile is sorted. They lie along the last axis."""
 
-    local, tolerated = True, 0.0
+    local, tolerated, read_anywhere = True, 0.0, True
 
     def __init__(self, source: Source, run: int, key: str | None) -> None:
         layout, self._key = _in_runs(source.layout, run), key

@@ -121,6 +121,16 @@ def _shared(
     return max(costly, key=lambda node: node.depth, default=None)
 
 
+def needed_whole(source: Source) -> list[Source]:
+    """The steps that a read by index would compute again for each small part, outermost first.
+
+    They are those that may be read anywhere, and those that lie before a second shuffle.
+    """
+    shuffled = [node for node in graph(source) if computes(node) and not node.tolerated]
+    inner = {each for node in shuffled for each in node.below}
+    return [node for node in shuffled if node.read_anywhere or node in inner]
+
+
 def read_first(source: Source, region: Region, memory: int) -> tuple[Source, Region] | None:
     """The step nearest to the result that is worth holding for a read by chunks, and the part to hold."""
     shape, chunks = source.layout.shape, source.layout.chunks
