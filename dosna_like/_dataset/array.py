@@ -131,6 +131,9 @@ class Expression(ReducibleArray, Statistics):
     def __int__(self) -> int:
         return int(self._only_cell())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._only_cell(), spec) if spec else str(self)
+
     def _only_cell(self) -> Any:
         if self.ndim:
             raise TypeError(f"only an array without axes is a number, but the shape is {self.shape}")

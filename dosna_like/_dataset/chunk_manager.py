@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
 from dosna_like._dataset.array import Expression, compute, derived
-from dosna_like._dataset.duck_array import NAMESPACE, DuckArray, lengths_of, unwrapped, wrapped
+from dosna_like._dataset.duck_array import DuckArray, lengths_of, unwrapped, wrapped
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._graph.lines import Lines
 from dosna_like._graph.views import rearranged
@@ -18,10 +19,17 @@ from dosna_like.storage import Source
 
 
 class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
-    array_api = NAMESPACE
-
     def __init__(self) -> None:
         self.array_cls = DuckArray, Expression
+
+    @property
+    def array_api(self) -> Any:
+        """xarray takes only this from it, for `full_like`."""
+
+        def full(shape: Shape, fill_value: Any, dtype: Any, chunks: Any) -> DuckArray:
+            return self.rechunk(np.full_like(asdataset(0), fill_value, dtype, shape=shape), chunks)
+
+        return types.SimpleNamespace(full=full)
 
     def chunks(self, data: Any) -> tuple[Shape, ...]:
         return lengths_of(unwrapped(data).chunks, data.shape)
@@ -103,8 +111,8 @@ class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
                 *(np.ones([sizes[x] for x in own], a.dtype) if np.ndim(a) else a for own, a in pairs)
             )
             output_dtypes = list(map(_type_of, found if len(outputs) > 1 else [found]))
-        types, results = output_dtypes if isinstance(output_dtypes, list | tuple) else [output_dtypes], []
-        for number, (names, dtype) in enumerate(zip(outputs, types, strict=True)):
+        dtypes, results = output_dtypes if isinstance(output_dtypes, list | tuple) else [output_dtypes], []
+        for number, (names, dtype) in enumerate(zip(outputs, dtypes, strict=True)):
             own = functools.partial(_nth, func, number) if len(outputs) > 1 else func
             step = functools.partial(
                 _gufunc, own, list(map(len, inputs)), tuple(sizes[x] for x in names), np.dtype(dtype)
@@ -143,15 +151,24 @@ def _gufunc(
             rearranged(each, [*[None] * (loops + own - ndim), *range(ndim), *[None] * (width - own)])
         )
     lengths = dict(enumerate((*core, *[1] * (width - len(core))), loops))
-    kernel = functools.partial(_called, func, cores, core, width)
+    kernel = functools.partial(_called, func, [len(x.layout.shape) for x in sources], cores, core, width)
     return rearranged(_OfUser(padded, lengths, dtype, kernel, (cores, core)), range(loops + len(core)))
 
 
-def _called(func: Callable[..., Any], cores: Sequence[int], core: Shape, width: int, *blocks: Array) -> Array:
+def _called(
+    func: Callable[..., Any],
+    ndims: Sequence[int],
+    cores: Sequence[int],
+    core: Shape,
+    width: int,
+    *blocks: Array,
+) -> Array:
+    """Each argument has its own number of axes again, and one without any is a scalar."""
     loops = blocks[0].ndim - width
-    values = np.asarray(
-        func(*(x.reshape(x.shape[: loops + n]).copy() for x, n in zip(blocks, cores, strict=True)))
+    shapes = (
+        x.shape[loops + own - ndim : loops + own] for x, ndim, own in zip(blocks, ndims, cores, strict=True)
     )
+    values = np.asarray(func(*(x.reshape(shape).copy()[()] for x, shape in zip(blocks, shapes, strict=True))))
     if values.shape != (wanted := np.broadcast_shapes(*(x.shape[:loops] for x in blocks)) + core):
         raise ValueError(f"the function of apply_ufunc gave shape {values.shape} for a block of {wanted}")
     return values.reshape(values.shape + (1,) * (width - len(core)))

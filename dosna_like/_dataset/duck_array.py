@@ -49,18 +49,15 @@ class DuckArray(NDArrayOperatorsMixin):
         if all(
             x is ... or (isinstance(x, slice) and x in (slice(None), slice(None, None, 1))) for x in entries
         ):
-            return self
+            return self.copy()
         return DuckArray(self.expression.lazy[entries])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("lazy data cannot be assigned to; use where(), or load() it first")
 
     def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", **_: Any) -> "DuckArray":
-        return (
-            self
-            if np.dtype(dtype) == self.dtype
-            else DuckArray(self.expression.astype(dtype, casting=casting))
-        )
+        same = np.dtype(dtype) == self.dtype
+        return DuckArray(self.expression if same else self.expression.astype(dtype, casting=casting))
 
     def transpose(self, *axes: Any) -> "DuckArray":
         return DuckArray(self.expression.transpose(*axes))

@@ -146,12 +146,13 @@ class ReadableArray:
         if self._reading is self._slot or not computes(source):
             return source
         box = _indexing.simple_box(index, source.layout.shape)
-        is_large = box is not None and math.prod(box[1]) > math.prod(source.layout.chunks)
-        if not is_large and not needed_whole(source):
+        is_large = box is not None and math.prod(grid_shape(box[1], source.layout.chunks)) > 1
+        if not is_large and not needed_whole(source, outermost=box is None):
             return source
         threads, memory = self._context.threads, host.planning_memory(self._context.memory)
-        ready = with_whole_steps(source, threads, memory)
-        return ready_to_read(ready, box[0], threads, memory) if box and is_large else ready
+        source = with_whole_steps(source, threads, memory)
+        source = ready_to_read(source, box[0], threads, memory) if box else source
+        return with_whole_steps(source, threads, memory, outermost=is_large or not box)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

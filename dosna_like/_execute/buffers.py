@@ -112,9 +112,9 @@ def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:
     return list(itertools.product(*axes))
 
 
-def with_whole_steps(source: Source, threads: int, memory: int) -> Source:
+def with_whole_steps(source: Source, threads: int, memory: int, outermost: bool = False) -> Source:
     """A source of the same values, over those of the steps that are `needed_whole`."""
-    while found := needed_whole(source):
+    while found := needed_whole(source, outermost):
         if (memory := memory - (node := found[-1]).layout.nbytes) < 0:
             raise MemoryError(
                 f"a read by index would hold all {size_text(node.layout.nbytes)} of a step that it shuffles, "

@@ -161,19 +161,20 @@ class _Spectrum(Cast, Located):
 
 
 class _Shifted(Cast, Located):
-    """With the zero frequency in the middle of `axes`, which can therefore have a scale."""
+    """Of its `axes`, those with the zero frequency in the middle can have a scale."""
 
-    def __init__(self, result: Source, original: Source, axes: Sequence[int]) -> None:
+    def __init__(self, result: Source, original: Source, axes: Sequence[int], centred: Sequence[int]) -> None:
         super().__init__(result, result.layout)
-        self._original, self._axes = original, axes
+        self._original, self._axes, self._centred = original, axes, centred
 
     def geometry(self) -> Geometry | None:
         found = dimensions(geometry_of(self.inputs[0]), len(self.layout.shape))
         for axis in self._axes:
             before, n = _before_transform(self._original, axis), self.layout.shape[axis]
-            if before and before.scale:
+            found[axis] = Dimension(found[axis].name)
+            if before and before.scale and axis in self._centred:
                 scale, unit = 1 / (n * before.scale), before.unit
-                unit = unit and (unit.removeprefix("1/") if unit.startswith("1/") else f"1/{unit}")
+                unit = unit and (f"1/{unit}" if unit.isalpha() else f"1/({unit})")
                 found[axis] = Dimension(before.name, scale, -(n // 2) * scale, unit)
         return from_dimensions(found)
 
@@ -212,4 +213,4 @@ def shifted(source: Source, axes: Sequence[int], inverse: bool) -> Source:
     for axis in axes:
         result = rolled(result, axis, -(shape[axis] // 2) if inverse else shape[axis] // 2)
     centred = [axis for axis in axes if axes.count(axis) == 1 and not (inverse and shape[axis] % 2)]
-    return _Shifted(result, source, centred) if centred else result
+    return _Shifted(result, source, axes, centred)

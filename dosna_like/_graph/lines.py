@@ -66,8 +66,8 @@ class Lines(Derived):
         self.tile = clip([lengths.get(axis, 1) for axis in range(len(shape))], shape)
         self.line_bytes = max(self._bytes_of(x.layout.shape, x.layout.dtype) for x in inputs)
         self.line_bytes = max(self.line_bytes, self._bytes_of(shape, dtype), 1)
+        self.smallest_block: int = exchanged_block(like.nbytes)
         chunks = self._chunks(clip(like.chunks, shape), all(like.chunks[a] >= like.shape[a] for a in lengths))
-        self.smallest_block = exchanged_block(like.nbytes)
         blocks = tuple(slice(0, n) for n in chunks)
         super().__init__(
             [ready_for(x, extent(self._part_of(x, blocks))) for x in inputs],
@@ -80,7 +80,10 @@ class Lines(Derived):
 
     def _chunks(self, chunks: Shape, suit: bool) -> Shape:
         """The input's, in whole lines. If those are large, the first axes are cut, so runs stay long."""
-        chunks, most = self.in_lines(chunks), longest_line() if suit else 2 * planning.SMALLEST
+        chunks, most = (
+            self.in_lines(chunks),
+            longest_line() if suit else min(self.smallest_block, longest_line()),
+        )
         for axis in (axis for axis in range(len(chunks)) if axis not in self.axes):
             while chunks[axis] > 1 and self.bytes_for(chunks) > most:
                 chunks = with_axis(chunks, axis, -(-chunks[axis] // 2))

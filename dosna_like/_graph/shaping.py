@@ -211,7 +211,7 @@ class Concatenation(Derived):
     def __init__(self, sources: Sequence[Source], axis: int, dtype: np.dtype[Any]) -> None:
         parts: list[Source] = []
         for each in sources:  # Joining in a loop would otherwise nest ever deeper.
-            alike = isinstance(each, Concatenation) and (each.axis, each.layout.dtype) == (axis, dtype)
+            alike = type(each) is Concatenation and (each.axis, each.layout.dtype) == (axis, dtype)
             parts += each.inputs if alike and isinstance(each, Derived) else [each]
         self.axis = axis
         self._starts = list(itertools.accumulate((part.layout.shape[axis] for part in parts), initial=0))
@@ -285,7 +285,13 @@ def rolled(source: Source, axis: int, shift: int) -> Source:
     if not length or not (cut := -shift % length):
         return source
     parts = sliced(source, axis, cut, length), sliced(source, axis, 0, cut)
-    return Concatenation(parts, axis, source.layout.dtype)
+    return _Rolled(parts, axis, source.layout.dtype)
+
+
+class _Rolled(Concatenation):
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        """The values move, and the cells stay where they are."""
+        return list(inputs[1])
 
 
 def read_converted(source: Source, region: Region, out: Array) -> None:

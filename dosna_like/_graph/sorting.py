@@ -58,7 +58,9 @@ _KEY = "key"
 
 
 def _records(keys: Array, values: Array) -> Array:
-    records = np.empty(keys.shape, [(_KEY, keys.dtype), ("value", values.dtype)])
+    records = np.empty(
+        np.broadcast_shapes(keys.shape, values.shape), [(_KEY, keys.dtype), ("value", values.dtype)]
+    )
     records[_KEY], records["value"] = keys, values
     return records
 

@@ -80,6 +80,11 @@ def gradient(source: Source, axis: int, spacing: Any, edge_order: int) -> Source
         )
     if np.ndim(spacing) and spacing.shape != (shape[axis],):
         raise ValueError(f"coordinates of shape {spacing.shape} do not fit axis {axis} of {shape}")
+    if (
+        np.ndim(spacing)
+        and (steps := np.diff(spacing := spacing.astype(np.result_type(spacing, 1.0)))).min() == steps.max()
+    ):
+        spacing = steps[0]
     dtype = np.gradient(np.zeros(3, source.layout.dtype)).dtype
     return _Neighbours(
         source, dtype, functools.partial(_gradient, axis, spacing, edge_order), axis, edge_order
@@ -89,7 +94,15 @@ def gradient(source: Source, axis: int, spacing: Any, edge_order: int) -> Source
 def _gradient(axis: int, spacing: Any, edge_order: Any, block: Array, part: slice) -> Array:
     if not np.ndim(spacing):
         return np.asarray(np.gradient(block, spacing, axis=axis, edge_order=edge_order))
-    return np.asarray(np.gradient(block, spacing[part], axis=axis, edge_order=edge_order))
+    # NumPy would take another formula for a block whose own coordinates are even.
+    rows, places = np.moveaxis(block, axis, 0), spacing[part]
+    first, last = (
+        np.gradient(rows[end], places[end], axis=0, edge_order=edge_order) for end in np.s_[:3, -3:]
+    )
+    steps = np.diff(places).reshape(-1, *[1] * (block.ndim - 1))
+    a, b = steps[:-1], steps[1:]
+    inner = -b / (a * (a + b)) * rows[:-2] + (b - a) / (a * b) * rows[1:-1] + a / (b * (a + b)) * rows[2:]
+    return np.moveaxis(np.concatenate([first[:1], inner, last[-1:]], dtype=first.dtype), 0, axis)
 
 
 class Windows(Derived):

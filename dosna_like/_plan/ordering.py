@@ -121,13 +121,15 @@ def _shared(
     return max(costly, key=lambda node: node.depth, default=None)
 
 
-def needed_whole(source: Source) -> list[Source]:
+def needed_whole(source: Source, outermost: bool = False) -> list[Source]:
     """The steps that a read by index would compute again for each small part, outermost first.
 
-    They are those that may be read anywhere, and those that lie before a second shuffle.
+    They are those that may be read anywhere, and those that lie before a second shuffle. A read of many
+    chunks also repeats the steps under the `outermost` shuffle.
     """
     shuffled = [node for node in graph(source) if computes(node) and not node.tolerated]
     inner = {each for node in shuffled for each in node.below}
+    inner |= {node for node in shuffled if outermost and computes(node.inputs[0])}
     return [node for node in shuffled if node.read_anywhere or node in inner]
 
 

@@ -79,8 +79,11 @@ def _convolved(mode: str, axes: Shape, source: Source, kernel: Source) -> Source
         or not long
         or not np.isfinite(weights).all()
     ):
-        axes_before = zip(dimensions(geometry_of(source), len(shape)), part, reach, strict=True)
-        geometry = from_dimensions([own.resampled(x.start - (k - 1) // 2, 1) for own, x, k in axes_before])
+        starts = (own.start - (reach[axis] - 1) // 2 * (axis in axes) for axis, own in enumerate(part))
+        before = dimensions(geometry_of(source), len(shape))
+        geometry = from_dimensions(
+            [own.resampled(start, 1) for own, start in zip(before, starts, strict=True)]
+        )
         return Relocated(
             indexed(_at_once(astype(source, dtype), astype(kernel, dtype), long), part), geometry
         )

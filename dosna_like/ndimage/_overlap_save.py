@@ -31,6 +31,7 @@ from dosna_like.base.grid import (
     relative,
     whole,
     with_axis,
+    within_broadcast,
 )
 from dosna_like.storage import Layout, Source
 
@@ -116,7 +117,7 @@ class OverlapSave(TileByTile):
         return [(0, _overlap(self._box(tiles), whole(self.inputs[0].layout.shape)))]
 
     def work_bytes(self, region: Region) -> int:
-        return (2 + 3 * self._banded) * self._weights.itemsize * math.prod(padded(self.tile, self._halo))
+        return (1 + 4 * self._banded) * self._weights.itemsize * math.prod(padded(self.tile, self._halo))
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         return [axis.resampled(first, 1) for axis, first in zip(inputs[0], self._first, strict=True)]
@@ -134,7 +135,11 @@ class OverlapSave(TileByTile):
 
     @functools.cached_property
     def _spectrum(self) -> Array:
-        return self._forward(self._weights, self._sizes)
+        return self._spectrum_of(self._weights)
+
+    def _spectrum_of(self, weights: Array) -> Array:
+        """All but along the first of several axes, where it would take as much memory as a tile."""
+        return self._forward(weights, list(self._sizes)[1:] or self._sizes)
 
     def _forward(self, block: Array, axes: Collection[int]) -> Array:
         """One axis at a time, so that lines of mere padding are not transformed."""
@@ -173,13 +178,11 @@ class OverlapSave(TileByTile):
 
         for part in _parts(sizes, others, _IN_CACHE):
             work[planes(part)] = self._forward(read(part), others)
-        kept, spectrum = (
-            work[(*[slice(None)] * first, slice(out.shape[first]))],
-            np.broadcast_to(spectrum, shape),
-        )
+        kept = work[(*[slice(None)] * first, slice(out.shape[first]))]
         for part in _parts(shape, [first], _IN_CACHE // 8):
-            lines = self._forward(work[part], [first])
-            self._back(np.multiply(lines, spectrum[part], out=lines), [first], kept[part])
+            lines = self._forward(work[part].copy(), [first])
+            lines *= self._forward(spectrum[within_broadcast(part, spectrum.shape)], [first])
+            self._back(lines, [first], kept[part])
         for part in _parts(out.shape, others, _IN_CACHE):
             self._back(kept[planes(part)], others, out[part])
         return out
@@ -192,9 +195,7 @@ class OverlapSave(TileByTile):
 
     def _reached(self, cells: Array, taps: Array) -> Array:
         """Which windows have one of these cells under one of these taps."""
-        return np.asarray(
-            self._applied(cells.astype(float), self._forward(taps.astype(float), self._sizes)) > 0.5
-        )
+        return np.asarray(self._applied(cells.astype(float), self._spectrum_of(taps.astype(float))) > 0.5)
 
     def _in_bands(self, block: Array) -> Array:
         total: Any = 0

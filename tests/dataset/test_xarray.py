@@ -25,9 +25,9 @@ def by_phase(a):
 
 
 def in_place(a):
-    a = a.copy()
-    a /= 2
-    return a
+    b = a.astype(a.dtype)
+    b /= 2
+    return a + b
 
 
 CALLS = {
@@ -50,6 +50,9 @@ CALLS = {
     "cumsum": lambda a: a.cumsum("t") + a.cumprod("y", skipna=False),
     "quantile": lambda a: a.quantile([0.1, 0.5], "t") + a.quantile(0.3, skipna=True),
     "shapes": lambda a: xarray.concat([a.shift(t=2), a.roll(x=3)], "c").stack(z=("y", "x")).diff("t"),
+    "interp": lambda a: (
+        a.fillna(0).astype("f8").interp(x=[-3.2, 5]) + xarray.ones_like(a.isel(x=0, drop=True))
+    ),
     "calculus": lambda a: a.differentiate("x").integrate("y"),
     "ufunc": lambda a: xarray.apply_ufunc(
         np.ptp,

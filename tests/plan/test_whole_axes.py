@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like._graph import blocks
+from dosna_like.base import host
 from dosna_like.ndimage import _linear
 from dosna_like.testing import _examples
 from dosna_like.testing._examples import assert_same, outcome, seeds
@@ -332,6 +333,32 @@ def test_decompositions_equal_numpys_with_their_signs(disk, small_blocks, shape,
     assert_close(np.linalg.qr(x, "r"), np.linalg.qr(array, "r"))
 
 
+def test_a_gradient_takes_one_formula_for_all_of_an_uneven_axis():
+    array, places = np.r_[1, 2, np.nan, 4:11], [1000, 975, 950, 925, 900, 850, 800, 700, 600, 500]
+    lazy = np.gradient(dn.asdataset(array, chunks=1), places)
+    assert_same(np.array([lazy[n] for n in range(10)]), np.gradient(array, places))
+
+
+@pytest.mark.parametrize("index", [0, np.s_[:, 3], np.s_[[1, 5]]])
+def test_a_read_by_index_computes_what_it_shuffles_once_or_is_refused(monkeypatch, small_blocks, index):
+    array, calls = data((32, 12, 12), "f4", np.random.default_rng(0)), []
+    x = dn.asdataset(array, chunks=(1, -1, -1)).map(lambda block: calls.append(1) or block, dtype="f4")
+    assert_close(np.sort(np.sort(x, 0), 1)[index], np.sort(np.sort(array, 0), 1)[index])
+    assert len(calls) <= 2 * 32
+    monkeypatch.setattr(host, "planning_memory", lambda setting: 1000)
+    with pytest.raises(MemoryError, match="store the expression"):
+        np.sort(np.sort(x, 0), 1)[index]
+
+
+@pytest.mark.parametrize("shape", [(3, 50), (50, 3), (3, 3)])
+def test_factors_outlast_their_matrix(disk, small_blocks, shape):
+    x = disk.create_dataset("x", data=(array := data(shape, "f8", np.random.default_rng(0))))
+    (q, r), (u, s, vh) = np.linalg.qr(x), np.linalg.svd(x, full_matrices=False)
+    x.delete()
+    assert_close(q @ r, array)
+    assert_close(u * s @ vh, array)
+
+
 def test_q_is_orthonormal_for_a_matrix_of_low_rank(small_blocks):
     array = np.outer(np.arange(101.0), [1, 0, 2, 2])
     q, r = map(np.asarray, np.linalg.qr(dn.asdataset(array)))
@@ -378,6 +405,9 @@ def test_where_the_cells_of_a_result_lie():
     assert shifted.units == ("1/mm", "1/mm") and shifted.names == ("y", "x")
     for n, step, scale, offset in zip((5, 8), (2, 0.5), shifted.scale, shifted.offset, strict=True):
         np.testing.assert_allclose(offset + scale * np.arange(n), np.fft.fftshift(np.fft.fftfreq(n, step)))
+    assert np.roll(x, 2, 2).geometry == x.geometry
+    assert np.fft.ifftshift(np.fft.fftshift(spectrum)).geometry.scale == (None,) * 3
+    assert ndimage.fftconvolve(x, np.ones((4, 3, 3)), "same", (1, 2)).geometry == x.geometry
     assert np.fft.fftshift(np.fft.rfft(x), -1).geometry.scale[2] is None
     assert (
         np.cumsum(x, 0).geometry == np.zeros_like(x).geometry == np.gradient(x, axis=1).geometry == x.geometry

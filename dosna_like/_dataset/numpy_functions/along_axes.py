@@ -32,8 +32,7 @@ def _scan(
     a, own = _along(a if a.ndim else a.reshape(1), axis)
 
     def scan(source: Source) -> Source:
-        if source.layout.dtype.kind != "m":
-            check_numeric(source, "a cumulative sum or product")
+        check_numeric(source, "a cumulative sum or product")
         wanted = ufunc.accumulate(np.zeros(0, source.layout.dtype), dtype=dtype).dtype
         if skipna and source.layout.dtype.kind in "fc":
             source = applied(_without_nan, source, ufunc.identity)

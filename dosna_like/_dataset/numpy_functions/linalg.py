@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from dosna_like._dataset import arguments
 from dosna_like._dataset.array import Expression, compute, derived
 from dosna_like._dataset.dispatch import implements
+from dosna_like._dataset.slots import Slot
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.lines import longest_line
 from dosna_like.base import host
@@ -67,7 +68,7 @@ def _qr(a: Expression, mode: str = "reduced") -> Any:
     pair: Any = type(np.linalg.qr(np.ones((1, 1))))
     if len(a) < a.shape[1]:
         q = _on_rank_0(a, np.linalg.qr, compute(a.lazy[:, : len(a)].astype(dtype))[0]).Q
-        r: Any = np.triu(q.conj().T @ a.astype(dtype))
+        r: Any = cast(Expression, np.triu(q.conj().T @ a.astype(dtype))).persist().expr
         return r if mode == "r" else pair(q, r)
     times, r = _tall_qr(a.astype(dtype), with_q=mode != "r")
     return r if mode == "r" else pair(times(np.eye(len(r), dtype=dtype)), r)
@@ -125,7 +126,7 @@ def _on_rank_0(a: Expression, func: Callable[[Array], Any], matrix: Array) -> An
 
 def _beside(a: Expression, factor: Array) -> Expression:
     """A small factor, with the matrix's ranks and pool."""
-    return derived("factor({})", lambda _: ArraySource(factor), [a])
+    return Expression(Slot("factor", ArraySource(factor)), a._context, a._pool)
 
 
 def _tall_qr(a: Expression, with_q: bool) -> tuple[_Times, Array]:
