@@ -11,11 +11,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from dosna_like._comm.wire import describe
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need, derived_layout, placed
+from dosna_like._graph.elementwise import astype
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, cut, grow, relative, whole, with_axis
 from dosna_like.storage import Source
 
-_IN_CACHE = 1 << 15  # Cells.
+_IN_CACHE = 1 << 18  # Bytes.
 
 
 class _Neighbours(Derived):
@@ -147,10 +148,12 @@ class Windows(Derived):
     def reduced(self, ufunc: np.ufunc, dtype: np.dtype[Any]) -> Source:
         """Over all the axes of the window, in steps that grow with the logarithm of its size."""
         source = self.inputs[0]
+        counts = source.layout.dtype == bool and ufunc is np.add
+        own = np.min_scalar_type(math.prod(self.sizes)) if counts else dtype
         for axis, size in zip(self.axes, self.sizes, strict=True):
-            kernel = functools.partial(_in_windows, ufunc, dtype, axis, size)
-            source = _Neighbours(source, dtype, kernel, axis, lost=size - 1)
-        return source
+            kernel = functools.partial(_in_windows, ufunc, own, axis, size)
+            source = _Neighbours(source, own, kernel, axis, lost=size - 1)
+        return astype(source, dtype)
 
 
 @np.errstate(all="ignore")
@@ -159,11 +162,12 @@ def _in_windows(
 ) -> Array:
     """Joins neighbours into pairs, those into fours, and so on. A window is some of these in a row."""
     result = np.empty(with_axis(block.shape, axis, count := block.shape[axis] - size + 1), dtype)
-    counts = block.dtype == bool and ufunc is np.add
     rows, out = np.moveaxis(block, axis, 0), np.moveaxis(result, axis, 0)
-    tile = grow(with_axis((1,) * block.ndim, axis, block.shape[axis]), block.shape, _IN_CACHE)
+    tile = grow(
+        with_axis((1,) * block.ndim, axis, block.shape[axis]), block.shape, _IN_CACHE // dtype.itemsize
+    )
     for strip in cut(whole(rows.shape), (tile[axis], *tile[:axis], *tile[axis + 1 :])):
-        groups, done = rows[strip].astype(np.min_scalar_type(size) if counts else dtype), 0
+        groups, done = rows[strip].astype(dtype), 0
         total = groups[:0]
         for width in (1 << bit for bit in range(size.bit_length())):
             if width > 1:
