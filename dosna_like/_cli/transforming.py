@@ -38,7 +38,7 @@ from dosna_like.io.workspace import Workspace, resume_path
 Operation = Callable[..., Expression]
 """Takes the options of a call that stores its result, with `name=`."""
 
-_HDF5 = (".h5", ".hdf5", ".nxs")
+_HDF5 = (".h5", ".hdf5", ".nxs", ".nc")
 _INCIDENTAL = "source", "target", "overwrite", "threads", "progress", "traceback", "endpoint_url", "anonymous"
 """The arguments that may be written otherwise for the same job."""
 
@@ -49,7 +49,7 @@ def copy(given: Namespace) -> None:
     if (factors := given.bin) is not None:
         if not np.ndim(factors):
             axes = dimensions(source.geometry, source.ndim)
-            factors = [1 if axis.name in ("t", "c", "s") else given.bin for axis in axes]
+            factors = [given.bin if axis.kind in (None, "space") else 1 for axis in axes]
         source = ndimage.downsample(source, factors=factors)
     if given.clip == () and given.dtype is not None and given.dtype.kind in "iu":
         source = source.map(functools.partial(_within, np.iinfo(given.dtype)), dtype=given.dtype)

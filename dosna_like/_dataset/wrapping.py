@@ -25,20 +25,25 @@ def open(
     comm: Any = None,
     join: Join = None,
     geometry: Geometry | None = None,
+    decode: bool = True,
     endpoint_url: str | None = None,
     anonymous: bool = False,
 ) -> Dataset:
     """Return a read-only dataset over a file where it lies. It loads no data. Independent.
 
     Args:
-        path: An HDF5, `.npy`, TIFF or MRC file; a Zarr or DosNa folder; an `s3://` URL of Zarr; or several
-            files, as a glob, a list or a folder of TIFF images.
-        key: The name of a dataset or a series. The default is the file's only one, or its NeXus signal.
+        path: An HDF5, netCDF, `.npy`, TIFF or MRC file; a Zarr or DosNa folder; zipped Zarr; an `s3://` URL
+            of Zarr; or several files, as a glob, a list or a folder of TIFF images.
+        key: The name of a dataset, a variable or a series. The default is the file's only one apart from
+            coordinates, or its NeXus signal.
         comm: The ranks for its collective calls, as in `Cluster`.
         join: "stack" gives the files a new first axis, and "rows" joins them along their own. By default,
             single images and other 2-D arrays are stacked, and all else is joined by rows. A join keeps the
             attributes on which its files agree, and names the others in a `DataWarning`.
         geometry: It replaces the one that the file gives.
+        decode: Apply the scale, offset and missing values of a netCDF variable, or of an array that xarray
+            wrote to Zarr, as xarray does. Missing values become NaN, and times stay numbers. With False, the
+            stored values and their attributes are given.
         endpoint_url, anonymous: For S3, as in `Cluster`.
 
     Example:
@@ -50,7 +55,7 @@ def open(
         raise ValueError(f"join must be 'stack', 'rows' or None, not {join!r}")
     if not isinstance(path, str | os.PathLike):
         path = list(path)
-    source = _with(geometry, open_source(path, key, join, Server(endpoint_url, anonymous)))
+    source = _with(geometry, open_source(path, key, join, Server(endpoint_url, anonymous), bool(decode)))
     first = path[0] if isinstance(path, list) else path
     return Dataset(Slot(key or os.path.basename(os.path.normpath(first)), source), Context(comm))
 

@@ -5,19 +5,21 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from dosna_like._execute.job import Job
 from dosna_like._execute.runner import Sink, run_in_multiples
 from dosna_like._execute.scratch import Scratch
 from dosna_like._execute.target import check_dtype
-from dosna_like.base.errors import AlreadyExistsError, warn
-from dosna_like.base.geometry import Geometry, is_skewed
+from dosna_like.base.errors import AlreadyExistsError, listing, warn
+from dosna_like.base.geometry import Geometry, dimensions, is_skewed
 from dosna_like.base.grid import Array, Region, Shape
-from dosna_like.formats.export import Export, Write, by_extension, write_slices, write_tiff
+from dosna_like.formats.export import Export, Write, by_extension, write_slices, write_tiff, write_variables
+from dosna_like.formats.units import unit_of
+from dosna_like.formats.zarr.documents import Document
 from dosna_like.formats.zarr.nodes import is_zarr
-from dosna_like.formats.zarr.saving import in_a_folder, write_array, write_pyramid
+from dosna_like.formats.zarr.saving import in_a_folder, write_array, write_group, write_pyramid
 from dosna_like.formats.zarr.uploading import Upload, check_not_of_a_store
 from dosna_like.io import coherence, workspace
 from dosna_like.io.blobs import Blobs
@@ -50,8 +52,8 @@ def export(
     is_pyramid, is_ome_tiff = name.lower().endswith(".ome.zarr"), name.lower().endswith(_OME_TIFF)
     check_dtype(source.layout.dtype)
     _warn_of_lost_geometry(job.call, name.lower(), geometry)
-    if write and isinstance(target, S3Blobs):
-        raise ValueError(f"{path} is a URL, and only .zarr and .ome.zarr are written to S3")
+    if write:
+        _check_is_local(target)
     if slices and (write is not write_tiff or is_ome_tiff):
         raise ValueError(f"slices=True writes plain .tif files, unlike {name}")
     if is_pyramid and key != "data":
@@ -60,27 +62,15 @@ def export(
         raise ValueError(f"levels= and method= are for a name that ends in .ome.zarr, unlike {name}")
     cell_bytes = 16 if is_pyramid else 2 * source.layout.dtype.itemsize
 
-    @contextlib.contextmanager
-    def running(scratch: Scratch) -> Iterator[Export]:
-        with job.with_scratch(scratch) as own:
+    def given(own: Job) -> Export:
+        return Export(source, key, attrs, geometry, sync, job.group, _runner(own, cell_bytes))
 
-            def run(source: Source, unit: Shape, write: Write) -> None:
-                run_in_multiples(own, source, unit, _WriterSink(write, cell_bytes))
-
-            yield Export(source, key, attrs, geometry, sync, job.group, run)
-            own.report_losses()
-
-    write_zarr = functools.partial(write_pyramid, count=levels, method=method) if is_pyramid else write_array
-    if isinstance(target, S3Blobs):
-        with job.group.together(), contextlib.closing(Upload(target, overwrite)) as upload:
-            with running(Scratch()) as given:
-                document = write_zarr(given, target.at(job.group.first(upload.begin)))
-            job.group.first(lambda: upload.publish(document))
-        return
     if write is None:
-        job.group.first(lambda: check_not_of_a_store(target))
-        write = functools.partial(in_a_folder, write_zarr)
-    elif is_ome_tiff:
+        write_zarr = (
+            functools.partial(write_pyramid, count=levels, method=method) if is_pyramid else write_array
+        )
+        return _as_zarr(job, target, overwrite, sync, lambda own, blobs: write_zarr(given(own), blobs))
+    if is_ome_tiff:
         write = functools.partial(write_tiff, ome=True)
     elif slices:
         stem, extension = map(re.escape, os.path.splitext(name))
@@ -88,11 +78,79 @@ def export(
         write = functools.partial(write_slices, name=name)
         if os.path.realpath(path) == os.getcwd():
             raise ValueError(f"slices need a folder of their own, as in 'slices/{name}'")
+    with _drafted(job, path, overwrite, sync, members) as (own, draft):
+        write(given(own), draft)
+
+
+class Variable(NamedTuple):
+    source: Source
+    attrs: Mapping[str, Any]
+    geometry: Geometry | None
+
+
+def export_group(
+    job: Job, variables: Mapping[str, Variable], attrs: Mapping[str, Any], target: Blobs, overwrite: bool
+) -> None:
+    """Collective. Several arrays in one file, with the dimensions that they share."""
+
+    def given(own: Job) -> list[Export]:
+        return [
+            Export(
+                x.source,
+                key,
+                x.attrs,
+                x.geometry,
+                True,
+                job.group,
+                _runner(own, 2 * x.source.layout.dtype.itemsize),
+            )
+            for key, x in variables.items()
+        ]
+
+    if target.url.lower().endswith(".zarr"):
+        return _as_zarr(
+            job, target, overwrite, True, lambda own, at: write_group(given(own), attrs, job.group, at)
+        )
+    _check_is_local(target)
+    with _drafted(job, target.url, overwrite, True) as (own, draft):
+        write_variables(given(own), attrs, job.group, draft)
+
+
+def _check_is_local(target: Blobs) -> None:
+    if isinstance(target, S3Blobs):
+        raise ValueError(f"{target.url} is a URL, and only .zarr and .ome.zarr are written to S3")
+
+
+def _runner(job: Job, cell_bytes: int) -> Callable[[Source, Shape, Write], None]:
+    return lambda source, unit, write: run_in_multiples(job, source, unit, _WriterSink(write, cell_bytes))
+
+
+def _as_zarr(
+    job: Job, target: Blobs, overwrite: bool, sync: bool, write: Callable[[Job, Blobs], Document]
+) -> None:
+    """Collective. `write` writes all but the top description, and returns that."""
+    if not isinstance(target, S3Blobs):
+        job.group.first(lambda: check_not_of_a_store(target))
+        with _drafted(job, target.url, overwrite, sync) as (own, draft):
+            return in_a_folder(functools.partial(write, own), draft, job.group, sync)
+    with job.group.together(), contextlib.closing(Upload(target, overwrite)) as upload:
+        with job.with_scratch(Scratch()) as own:
+            document = write(own, target.at(job.group.first(upload.begin)))
+            own.report_losses()
+        job.group.first(lambda: upload.publish(document))
+
+
+@contextlib.contextmanager
+def _drafted(
+    job: Job, path: str, overwrite: bool, sync: bool, members: str | None = None
+) -> Iterator[tuple[Job, str]]:
+    """Collective. The job with scratch beside a `new_file`, and the path to write to."""
     with (
         new_file(job.group, path, overwrite, members, sync) as draft,
-        running(Scratch(folder=os.path.dirname(draft))) as given,
+        job.with_scratch(Scratch(folder=os.path.dirname(draft))) as own,
     ):
-        write(given, draft)
+        yield own, draft
+        own.report_losses()
 
 
 def _warn_of_lost_geometry(call: str, name: str, geometry: Geometry | None) -> None:
@@ -101,6 +159,9 @@ def _warn_of_lost_geometry(call: str, name: str, geometry: Geometry | None) -> N
     is_flipped = geometry and any((scale or 0) < 0 for scale in geometry.scale)
     if is_flipped and name.endswith((*_TIFF, ".ome.zarr", ".mrc")):
         warn(f"{call} gives viewers a flipped axis's spacing without its sign, which mirrors positions")
+    axes = [axis for axis in dimensions(geometry, 0) if axis.kind != "channel" and name.endswith(".ome.zarr")]
+    if lost := [axis.name for axis in axes if axis.coordinates or (axis.unit and not unit_of(axis.unit))]:
+        warn(f"{call} has no place in OME-Zarr for the coordinates or units of {listing(lost)}; .zarr has")
 
 
 class _WriterSink(Sink):

@@ -156,18 +156,32 @@ class SlicedSource(Source):
         if not (isinstance(own, tuple) and len(own) == len(array.shape) and all(type(n) is int for n in own)):
             own = None
         self.decodes = own is not None
-        self.layout = found_layout("the array", array.shape, array.dtype, own)
+        dtype = array.dtype
+        if hasattr(array, "set_auto_maskandscale") and all(array.shape):  # netCDF4 gives the packed type.
+            dtype = np.asarray(array[(slice(1),) * len(array.shape)]).dtype
+        self.layout = found_layout("the array", array.shape, dtype, own)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SlicedSource, (self._array,)
 
     def read_into(self, region: Region, out: Array) -> None:
         with self._lock:
-            part = np.asarray(self._array[region])
+            part = np.asanyarray(self._array[region])
+        slicing = f"slicing the {type(self._array).__name__} gave"
         if part.shape != out.shape:
-            kind = type(self._array).__name__
-            raise ValueError(f"slicing the {kind} gave shape {part.shape} where {out.shape} was asked for")
-        out[...] = part
+            raise ValueError(f"{slicing} shape {part.shape} where {out.shape} was asked for")
+        with np.errstate(invalid="ignore"):
+            out[...] = values = np.asarray(part)
+        is_inexact = out.dtype.kind in "fc"
+        if np.ma.is_masked(part):
+            if not is_inexact:
+                raise TypeError(
+                    f"{slicing} masked cells, which {out.dtype} cannot mark; use dn.open on its file"
+                )
+            out[np.ma.getmaskarray(part)] = np.nan
+        fits = np.can_cast(values.dtype, out.dtype, "same_kind" if is_inexact else "safe")
+        if not fits and not np.array_equal(out, values):
+            raise TypeError(f"{slicing} {values.dtype} values that its dtype, {out.dtype}, cannot hold")
 
     def origin(self) -> str:
         array = self._array

@@ -8,7 +8,15 @@ import numpy as np
 
 from dosna_like._graph.derived import Derived, graph
 from dosna_like.base.errors import warn
-from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, from_text, xyz_axes
+from dosna_like.base.geometry import (
+    GEOMETRY_ATTR,
+    Geometry,
+    dimensions,
+    fitted,
+    from_dimensions,
+    from_text,
+    xyz_axes,
+)
 from dosna_like.storage import Source
 
 SPACING = frozenset({"voxel_size", "spacing"})
@@ -42,7 +50,7 @@ def geometries(source: Source) -> list[Geometry | None]:
             found[id(node)] = _own(node)
         elif known := [geometry for each in node.inputs if (geometry := found[id(each)])]:
             axes = [dimensions(found[id(each)], len(each.layout.shape)) for each in node.inputs]
-            found[id(node)] = from_dimensions(node.located(axes), known[0]._cell)
+            found[id(node)] = from_dimensions(fitted(node.located(axes), node.layout.shape), known[0]._cell)
         else:
             found[id(node)] = None
     return list(reversed(found.values()))
@@ -83,7 +91,7 @@ def adjusted(attrs: Mapping[str, Any], stale: Collection[str], geometry: Geometr
     """The attributes, with the stale ones made anew from the geometry, or else left out."""
     anew: dict[str, Any] = {}
     if geometry and stale:
-        _, scale, offset, _ = zip(*xyz_axes(geometry), strict=True)
+        _, scale, offset, *_ = zip(*xyz_axes(geometry), strict=True)
         offset = (0.0,) * 3 if geometry._cell and geometry._cell.by_start else offset
         vectors = {"voxel_size": scale, "origin": offset}
         anew = {name: np.array(vector) for name, vector in vectors.items() if None not in vector}

@@ -3,9 +3,11 @@
 import json
 import math
 import numbers
+import reprlib
+import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,12 @@ from dosna_like.base.grid import Array, Shape
 
 GEOMETRY_ATTR = "dosna_like_geometry"
 """The attribute in which a geometry is stored, as JSON. It is hidden from users."""
+MOST_COORDINATES = 1 << 16
+"""Of one axis that is not evenly spaced."""
+_IMPLIED_TYPES = dict.fromkeys("zyx", "space") | dict.fromkeys(("t", "time"), "time")
+_IMPLIED_TYPES |= dict.fromkeys(("c", "s", "channel"), "channel")
+
+Coordinates: TypeAlias = tuple[float, ...] | tuple[str, ...]
 
 
 class Dimension(NamedTuple):
@@ -22,21 +30,51 @@ class Dimension(NamedTuple):
     scale: float | None = None
     offset: float | None = None
     unit: str | None = None
+    type: str | None = None
+    coordinates: Coordinates | None = None
+    calendar: str | None = None
+
+    @property
+    def kind(self) -> str | None:
+        """Its type, or the one that its name or its unit implies."""
+        counts_time = " since " in (self.unit or "")
+        return self.type or _IMPLIED_TYPES.get(self.name or "", "time" if counts_time else None)
+
+    def unplaced(self) -> "Dimension":
+        """For cells whose places along it are not known."""
+        return self._replace(scale=None, offset=None, coordinates=None)
+
+    def positions(self, length: int) -> Array | None:
+        """The coordinate of each cell, if they are known."""
+        if self.coordinates is not None:
+            return np.array(self.coordinates)
+        if self.scale is None and (length != 1 or self.offset is None):
+            return None
+        return (self.offset or 0.0) + (self.scale or 0.0) * np.arange(length)
 
     def resampled(self, start: float, step: float) -> "Dimension":
         """For cells that lie at `start`, `start + step` and so on, counted in these."""
         if self.scale is None:
-            return self._replace(offset=None if start else self.offset)
+            kept = self.coordinates if (start, step) == (0, 1) else None
+            return self._replace(offset=None if start else self.offset, coordinates=kept)
         offset = None if self.offset is None else self.offset + start * self.scale
         return self._replace(scale=self.scale * step, offset=offset)
 
+    def between(self) -> "Dimension":
+        """For the cells whose edges these are."""
+        if not self.coordinates or isinstance(self.coordinates[0], str):
+            return self.resampled(0.5, 1)
+        return self._replace(coordinates=tuple(np.convolve(self.coordinates, [0.5, 0.5], "valid").tolist()))
+
     def picked(self, cells: range | Array) -> "Dimension":
+        if (known := self.coordinates) is not None:
+            return self._replace(coordinates=tuple(known[cell] for cell in cells) or None)  # type: ignore[arg-type]
         if isinstance(cells, range):
             return self.resampled(cells.start, cells.step)
         steps = np.unique(np.diff(cells)) if len(cells) > 1 else [1]
         if len(cells) and len(steps) == 1 and steps[0]:
             return self.resampled(int(cells[0]), int(steps[0]))
-        return self._replace(scale=None, offset=None)
+        return self.unplaced()
 
 
 class UnitCell(NamedTuple):
@@ -53,13 +91,20 @@ class UnitCell(NamedTuple):
         return any(angle != 90 for angle in self.angles)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Geometry:
     """The axes of an array. The centre of cell `i` lies at `offset + i * scale`, in `units`.
 
     Each field is a tuple with an entry for each axis, and an entry that is unknown is None. Formats give a
     meaning to the names "t", "c", "z", "y" and "x", and to "s" for the samples of a colour.
 
+    Args:
+        types: "space", "time", "channel" or any other word, for an axis whose name does not say so.
+        coordinates: In place of a scale and an offset, a number or a text for each of up to 65,536 cells,
+            such as uneven levels or the names of channels.
+        calendars: CF's calendar, for a unit such as "days since 1850-01-01".
+
+    Example:
         dn.Geometry("czyx", scale=(None, 2.0, 0.5, 0.5), units=(None, *["micrometer"] * 3))
     """
 
@@ -67,6 +112,9 @@ class Geometry:
     scale: tuple[float | None, ...]
     offset: tuple[float | None, ...]
     units: tuple[str | None, ...]
+    types: tuple[str | None, ...]
+    coordinates: tuple[Coordinates | None, ...]
+    calendars: tuple[str | None, ...]
     _cell: ClassVar[UnitCell | None] = None  # No field, so that it does not count in comparisons.
 
     def __init__(
@@ -75,9 +123,13 @@ class Geometry:
         scale: Iterable[float | None] | None = None,
         offset: Iterable[float | None] | None = None,
         units: Iterable[str | None] | str | None = None,
+        types: Iterable[str | None] | str | None = None,
+        coordinates: Iterable[Iterable[float] | Iterable[str] | None] | None = None,
+        calendars: Iterable[str | None] | str | None = None,
     ) -> None:
         count = len(listed := tuple(names))
-        for field, given in {"names": listed, "scale": scale, "offset": offset, "units": units}.items():
+        arguments: Iterable[Any] = listed, scale, offset, units, types, coordinates, calendars
+        for field, given in zip(_FIELDS, arguments, strict=True):
             entries = tuple(given) if np.iterable(given) and not isinstance(given, str) else (given,) * count
             if len(entries) != count:
                 raise ValueError(f"{field}={given!r} has {len(entries)} entries, but there are {count} names")
@@ -85,15 +137,43 @@ class Geometry:
         known = [name for name in self.names if name is not None]
         if len(set(known)) < len(known):
             raise ValueError(f"the names of the axes must differ, unlike {self.names}")
+        axes = dimensions(self, count)
+        if any(axis.coordinates and (axis.scale, axis.offset) != (None, None) for axis in axes):
+            raise ValueError(
+                "an axis has either coordinates, or a scale and an offset; pass None for the rest"
+            )
+        unimplied = (None if axis.type == axis._replace(type=None).kind else axis.type for axis in axes)
+        object.__setattr__(self, "types", tuple(unimplied))
+
+    def _stated(self) -> dict[str, Any]:
+        """The first four fields, and those of the others that say anything."""
+        given = ((field, getattr(self, field)) for field in _FIELDS)
+        return {field: entries for field, entries in given if field in _FIELDS[:4] or any(entries)}
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{x}={(reprlib.repr if x == 'coordinates' else repr)(y)}" for x, y in self._stated().items()
+        )
+        return f"Geometry({', '.join(shown)})"
 
     def _identity(self) -> str:
-        return repr(self)
+        return f"{self!r} {zlib.crc32(ascii(self.coordinates).encode()):08x}"
+
+
+_FIELDS = tuple(field.name for field in fields(Geometry))
 
 
 def _checked(field: str, entry: Any) -> Any:
     if entry is None:
         return None
-    if field in ("names", "units"):
+    if field == "coordinates":
+        values = np.asarray(entry)
+        if values.ndim != 1 or not (values.dtype.kind == "U" or _are_numbers(values)):
+            raise TypeError(f"an axis's coordinates must be finite numbers or texts, not {entry!r:.60}")
+        if len(values) > MOST_COORDINATES:
+            raise ValueError(f"an axis can have {MOST_COORDINATES:,} coordinates, but not {len(values):,}")
+        return tuple(values.tolist()) or None
+    if field not in ("scale", "offset"):
         if not isinstance(entry, str):
             raise TypeError(f"each of {field} must be text or None, not {entry!r}")
         return str(entry) or None
@@ -104,10 +184,20 @@ def _checked(field: str, entry: Any) -> Any:
     return float(entry)
 
 
+def _are_numbers(values: Array) -> bool:
+    return values.dtype.kind in "iuf" and values.dtype.char != "g" and bool(np.isfinite(values).all())
+
+
 def dimensions(geometry: Geometry | None, ndim: int) -> list[Dimension]:
     if geometry is None:
         return [Dimension()] * ndim
-    return list(map(Dimension, geometry.names, geometry.scale, geometry.offset, geometry.units))
+    return list(map(Dimension, *(getattr(geometry, field) for field in _FIELDS)))
+
+
+def fitted(axes: Sequence[Dimension], shape: Shape) -> list[Dimension]:
+    """Without the coordinates of an axis that has since got another length."""
+    pairs = zip(axes, shape, strict=True)
+    return [axis.unplaced() if axis.coordinates and len(axis.coordinates) != n else axis for axis, n in pairs]
 
 
 def from_dimensions(axes: Sequence[Dimension], cell: UnitCell | None = None) -> Geometry | None:
@@ -141,36 +231,73 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
         known = [entry for entry in entries if entry is not None]
         if not known or (strict and len(known) < len(entries)):
             return None
-        if isinstance(known[0], str):
+        if isinstance(known[0], str | tuple):
             return known[0] if len(set(known)) == 1 else None
         are_close = all(math.isclose(x, known[0], rel_tol=1e-6, abs_tol=noise) for x in known)
         return known[0] if are_close else None
 
     if not axes:
         return Dimension()
-    names, scales, offsets, units = zip(*axes, strict=True)
-    if len(set(units) - {None}) > 1:
-        return Dimension(one(names))
+    names, scales, offsets, units, types, listed, calendars = zip(*axes, strict=True)
+    if any(len(set(entries) - {None}) > 1 for entries in (units, calendars)):
+        return Dimension(one(names), type=one(types))
     scale = one(scales)
-    return Dimension(one(names), scale, one(offsets, 1e-6 * abs(scale or 0)), one(units))
+    offset = one(offsets, 1e-6 * abs(scale or 0))
+    found = Dimension(one(names), scale, offset, one(units), one(types), one(listed), one(calendars))
+    return found.unplaced() if any(listed) and {*scales, *offsets} != {None} else found
 
 
-def joined(parts: Sequence[tuple[int, Sequence[Dimension]]], axis: int) -> list[Dimension]:
-    """Of arrays that start at these places along `axis`. The offset stays only if they follow each other."""
+def joined(
+    parts: Sequence[tuple[int, Sequence[Dimension]]], axis: int, lengths: Sequence[int] = ()
+) -> list[Dimension]:
+    """Of arrays that start at these places along `axis`. The offset stays only if they follow each other.
+
+    Coordinates are joined too. With the arrays' `lengths`, so are the positions of those that have none.
+    """
     moved = [[*own[:axis], own[axis].resampled(-start, 1), *own[axis + 1 :]] for start, own in parts]
-    return [agreed(axes, strict=True) for axes in zip(*moved, strict=True)]
+    found = [agreed(axes, strict=True) for axes in zip(*moved, strict=True)]
+    along = [own[axis] for _, own in parts]
+    if along and found[axis].scale is None and len({(each.unit, each.calendar) for each in along}) == 1:
+        listed: list[Any] = [each.coordinates for each in along]
+        listed = list(map(Dimension.positions, along, lengths)) if lengths else listed
+        are_known = all(each is not None for each in listed)
+        if are_known and len({isinstance(value, str) for each in listed for value in each[:1]}) == 1:
+            found[axis] = spaced(found[axis], np.concatenate(listed))
+    return found
 
 
-def spaced(name: str | None, coordinates: Array, unit: str | None) -> Dimension:
-    """The axis whose cells have these centres. It has a scale only if they are evenly spaced."""
-    if coordinates.dtype.kind not in "iuf" or not len(coordinates) or not np.isfinite(coordinates).all():
-        return Dimension(name, unit=unit)
-    values = coordinates.astype(float)
-    if len(values) == 1:
-        return Dimension(name, None, values[0], unit)
-    scale = (values[-1] - values[0]) / (len(values) - 1)
-    even = scale and abs(values - values[0] - scale * np.arange(len(values))).max() <= 1e-3 * abs(scale)
-    return Dimension(name, scale, values[0], unit) if even else Dimension(name, unit=unit)
+def spaced(axis: Dimension, values: Array) -> Dimension:
+    """The axis with cells at these numbers, or with these names. Even steps give a scale and an offset."""
+    axis, is_text = axis.unplaced(), values.dtype.kind == "U"
+    if not len(values) or not (is_text or _are_numbers(values)):
+        return axis
+    if not is_text:
+        places = values.astype(float)
+        if len(places) == 1:
+            return axis._replace(offset=places[0])
+        scale = (places[-1] - places[0]) / (len(places) - 1)
+        if scale and abs(places - places[0] - scale * np.arange(len(places))).max() <= 1e-3 * abs(scale):
+            return axis._replace(scale=scale, offset=places[0])
+    return axis._replace(coordinates=tuple(values.tolist())) if len(values) <= MOST_COORDINATES else axis
+
+
+def says_the_same(stated: Dimension, other: Dimension, length: int) -> bool:
+    """Whether all that is stated of an axis is said by the other too, which may say more."""
+    texts = ((getattr(stated, field), getattr(other, field)) for field in ("name", "unit", "calendar"))
+    if any(text not in (None, same) for text, same in texts):
+        return False
+    length = min(length, MOST_COORDINATES)  # A longer one is evenly spaced.
+    if (first := stated.positions(length)) is None or not length:
+        return True
+    if (second := other.positions(length)) is None or "U" in (first.dtype.kind, second.dtype.kind):
+        return second is not None and first.tolist() == second.tolist()
+    return bool(np.allclose(first, second, 1e-14, 1e-9 * abs(float(first[-1]) - float(first[0]))))
+
+
+def reconciled(own: Geometry | None, ours: Geometry | None, shape: Shape) -> Geometry | None:
+    """Our JSON adds to what a format's own metadata says, for as long as that says nothing else."""
+    fits = ours and all(map(says_the_same, dimensions(own, len(shape)), dimensions(ours, 0), shape))
+    return ours if fits else own
 
 
 def check_fits(geometry: Any, shape: Shape) -> Geometry | None:
@@ -178,19 +305,24 @@ def check_fits(geometry: Any, shape: Shape) -> Geometry | None:
         raise TypeError(f"geometry must be a dn.Geometry or None, not {type(geometry).__name__}")
     if geometry and len(geometry.names) != len(shape):
         raise ValueError(f"the geometry has {len(geometry.names)} axes, but the shape is {shape}")
+    for number, axis in enumerate(dimensions(geometry, 0)):
+        if axis.coordinates and (count := len(axis.coordinates)) != shape[number]:
+            raise ValueError(f"the geometry has {count} coordinates for axis {number} of the shape {shape}")
     return geometry
 
 
 def to_text(geometry: Geometry, shape: Shape, growing: bool = False) -> str:
-    fields = {"shape": (None, *shape[1:]) if growing else shape, **asdict(geometry)}
-    return json.dumps(fields | ({"cell": geometry._cell} if geometry._cell else {}))
+    stated = {"shape": (None, *shape[1:]) if growing else shape, **geometry._stated()}
+    if growing and geometry.coordinates[0]:  # Other rows may come in place of these.
+        stated["coordinates"] = None, *geometry.coordinates[1:]
+    return json.dumps(stated | ({"cell": geometry._cell} if geometry._cell else {}))
 
 
 def from_text(text: str | bytes, shape: Shape) -> Geometry | None:
     """None for the text of another shape: a program that did not know it has copied it to a crop."""
-    fields = json.loads(text)
-    if tuple(fields["shape"]) not in (shape, (None, *shape[1:])):
+    stated = json.loads(text)
+    if tuple(stated["shape"]) not in (shape, (None, *shape[1:])):
         return None
-    geometry = check_fits(Geometry(*(fields[name] for name in ("names", "scale", "offset", "units"))), shape)
-    cell = UnitCell(*fields["cell"]) if "cell" in fields else None
+    geometry = check_fits(Geometry(*map(stated.get, _FIELDS)), shape)
+    cell = UnitCell(*stated["cell"]) if "cell" in stated else None
     return from_dimensions(dimensions(geometry, len(shape)), cell) if cell else geometry

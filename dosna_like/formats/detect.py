@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dosna_like.base.errors import listing, warn
-from dosna_like.formats import mrc, npy, paths
+from dosna_like.formats import mrc, netcdf3, npy, paths
 from dosna_like.formats.dosna import DosnaSource, is_dosna
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.source import open_hdf5
@@ -17,6 +17,7 @@ from dosna_like.formats.paths import Candidate
 from dosna_like.formats.tiff.image import TiffSource, is_tiff
 from dosna_like.formats.watched import FileSource, ParsedFile
 from dosna_like.formats.zarr.nodes import is_zarr, open_zarr
+from dosna_like.formats.zarr.zipped import ZipBlobs, is_zip
 from dosna_like.io.blobs import FolderBlobs, is_s3
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import S3Blobs, Server
@@ -43,26 +44,31 @@ class _Format(NamedTuple):
 _FORMATS = [
     _Format(is_tiff, lambda it: ParsedFile(it.file, partial(TiffSource, key=it.key, alone=it.alone))),
     _Format(npy.is_npy, lambda it: ParsedFile(it.file, npy.parse), has_keys=False),
-    _Format(_is_hdf5, lambda it: open_hdf5(it.file, it.key)),
+    _Format(_is_hdf5, lambda it: open_hdf5(it.file, it.key, it.decode)),
+    _Format(netcdf3.is_classic, lambda it: netcdf3.ClassicSource(it.file, it.key, it.decode)),
+    _Format(is_zip, lambda it: open_zarr(ZipBlobs(it.file).top(), it.key, it.decode)),
     _Format(mrc.is_mrc, lambda it: ParsedFile(it.file, mrc.MrcSource), has_keys=False),
-    _Format(lambda it: is_zarr(it.path), lambda it: open_zarr(FolderBlobs(it.path), it.key)),
+    _Format(lambda it: is_zarr(it.path), lambda it: open_zarr(FolderBlobs(it.path), it.key, it.decode)),
     _Format(lambda it: is_dosna(it.path), lambda it: DosnaSource(Folder(it.path)), has_keys=False),
 ]
 """The first that can open a file or a folder is taken."""
 
 
-def open_source(given: paths.Paths, key: str | None, join: Join = None, server: Server = Server()) -> Source:  # noqa: B008
+def open_source(given: paths.Paths, key: str | None, join: Join, server: Server, decode: bool) -> Source:
     """The array of one file, or the join of several. With `join`, one file is a join too."""
     files, is_single = paths.expand(given), paths.is_single(given)
     if not any(map(is_s3, files)):
         server.check_unused(files[0])
     images = _images_in(files[0]) if is_single else []
     if images or join or not is_single:
-        members = [_member(path, key, server if is_s3(path) else Server()) for path in images or files]
+        members = [
+            _member(path, key, server if is_s3(path) else Server(), decode) for path in images or files
+        ]
         _name_siblings(images or files, [member.source for member in members])
         return JoinedSource(members, join)
-    source = open_zarr(S3Blobs(files[0], server), key) if is_s3(files[0]) else _open(Candidate(files[0], key))
-    _name_siblings(files, [source])
+    if is_s3(files[0]):
+        return open_zarr(S3Blobs(files[0], server), key, decode)
+    _name_siblings(files, [source := _open(Candidate(files[0], key, decode))])
     return source
 
 
@@ -80,14 +86,16 @@ def _open(found: Candidate) -> Source:
     if os.path.isdir(path):
         contents = "Zarr array, DosNa dataset or TIFF images"
         raise ValueError(f"the folder {path} holds no {contents}; name a file in it, or a glob")
+    if head.startswith(b"\x0e\x03\x13\x01"):
+        raise ValueError(f"{path} is an HDF4 file; convert it with h4toh5 or nccopy")
     sign = f"starts with {head[:8]!r}" if head else "is empty"
-    raise ValueError(f"{path} is not an HDF5, .npy, TIFF or MRC file: it {sign}")
+    raise ValueError(f"{path} is not an HDF5, netCDF, .npy, TIFF, MRC or zipped Zarr file: it {sign}")
 
 
-def _member(path: str, key: str | None, server: Server) -> Member:
-    found = None if is_s3(path) or os.path.isdir(path) else Candidate(path, key, alone=False)
+def _member(path: str, key: str | None, server: Server, decode: bool) -> Member:
+    found = None if is_s3(path) or os.path.isdir(path) else Candidate(path, key, decode, alone=False)
     with metadata.kept_open(found.file) if found else contextlib.nullcontext():
-        source = _open(found) if found else open_source(path, key, None, server)
+        source = _open(found) if found else open_source(path, key, None, server, decode)
         attrs, reader = source.attrs(), _reader(source)
     is_image = len(source.layout.shape) == 2 or (isinstance(reader, TiffSource) and reader.is_image)
     return Member(path, source, attrs, is_image, isinstance(reader, TiffSource | mrc.MrcSource))

@@ -2,25 +2,28 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import io
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
-from dosna_like._graph.views import rearranged
-from dosna_like.base.errors import listing, require
+from dosna_like._graph.views import converted, rearranged
+from dosna_like.base.errors import listing, require, warn
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
 from dosna_like.base.grid import KIB, Array, Region, Shape, clip, grow
 from dosna_like.base.spans import write_box
-from dosna_like.formats import mrc
-from dosna_like.formats.hdf5.create import create_skeleton
-from dosna_like.formats.hdf5.dimension_scales import write_nexus_axes
+from dosna_like.formats import cf, mrc
+from dosna_like.formats.dimensions import Dimensions
+from dosna_like.formats.hdf5 import netcdf, nexus
+from dosna_like.formats.hdf5.create import Skeleton, create_skeleton, create_skeletons, set_attrs
+from dosna_like.formats.hdf5.dimension_scales import write_scales
 from dosna_like.formats.hdf5.writer import ChunkWriter
 from dosna_like.formats.json_attrs import as_json, survives
 from dosna_like.formats.tiff.description import ome_order, write_options
@@ -65,32 +68,78 @@ class Export(NamedTuple):
         return self._replace(source=rearranged(self.source, order), geometry=geometry)
 
 
-def _hdf5(export: Export, path: str, **more: Any) -> None:
-    layout, key, attrs = export.layout, export.key, export.all_attrs()
+def shared_dimensions(exports: Sequence[Export]) -> Dimensions:
+    """Of arrays that go into one group, each under the last part of its key."""
+    found = Dimensions({x.key.rpartition("/")[2]: (x.layout.shape, x.geometry) for x in exports})
+    if renamed := [f"{old!r} of {key!r} as {new!r}" for key, old, new in found.renamed]:
+        warn(
+            "an axis cannot share its name with a dataset, or with an axis of another length or spacing, so "
+            f"the export has {', '.join(renamed[:5])}{' and so on' * (len(renamed) > 5)}"
+        )
+    return found
+
+
+def _check_hdf5_key(key: object) -> None:
     if not isinstance(key, str) or "\0" in key or key.rpartition("/")[2] in ("", "."):
         raise ValueError(f"key={key!r} cannot name an HDF5 dataset")
-    skeleton = export.ranks.first(lambda: create_skeleton(path, layout, attrs, key, **more))
+
+
+def _fill_hdf5(export: Export, path: str, layout: Layout, skeleton: Skeleton) -> None:
     with contextlib.closing(ChunkWriter(path, layout, skeleton, export.ranks, export.sync)) as writer:
-        export.run(export.source, layout.chunks, writer.write)
+        export.run(converted(export.source, layout.dtype), layout.chunks, writer.write)
         writer.finish()
+
+
+def _one_dataset(export: Export, path: str, annotate: Callable[[Any], None]) -> None:
+    layout, attrs = export.layout, netcdf.without_own(export.all_attrs())
+    skeleton = export.ranks.first(lambda: create_skeleton(path, layout, attrs, export.key, annotate))
+    _fill_hdf5(export, path, layout, skeleton)
+
+
+def _hdf5(export: Export, path: str) -> None:
+    _check_hdf5_key(export.key)
+    found = export.geometry and shared_dimensions([export])
+    _one_dataset(export, path, lambda dataset: write_scales(dataset.parent, found, False) if found else None)
 
 
 def _nexus(export: Export, path: str) -> None:
     """A short key is put under /entry/data, since a signal needs an NXdata group in an NXentry."""
-
-    def annotate(dataset: Any) -> None:
-        node, (*groups, signal) = dataset.file, dataset.name.split("/")[1:]
-        for depth, name in enumerate(groups, 1):
-            node.attrs["default"], node = name, node[name]
-            kind = "NXentry" if depth == 1 else "NXsubentry"
-            node.attrs["NX_class"] = "NXdata" if depth == len(groups) else kind
-        node.attrs["signal"] = signal
-        if export.geometry:
-            write_nexus_axes(dataset, export.geometry)
-
+    _check_hdf5_key(export.key)
     parts = export.key.strip("/").split("/")
     full = "/".join(["entry", "data"][: max(0, 3 - len(parts))] + parts)
-    _hdf5(export._replace(key=full), path, annotate=annotate)
+    _one_dataset(export._replace(key=full), path, lambda dataset: nexus.describe(dataset, export.geometry))
+
+
+def _netcdf(export: Export, path: str) -> None:
+    _check_hdf5_key(export.key)
+    write_variables([export], {}, export.ranks, path)
+
+
+def write_variables(exports: Sequence[Export], attrs: Attrs, ranks: Ranks, path: str) -> None:
+    """Collective. The arrays of one group, with their dimensions: as netCDF-4, or in HDF5's own types."""
+    is_netcdf, found = path.endswith(".nc"), shared_dimensions(exports)
+    arrays = {each.key: _as_variable(each, is_netcdf) for each in exports}
+
+    def annotate(root: Any) -> None:
+        set_attrs(root, netcdf.without_own(attrs) | (netcdf.MARK if is_netcdf else {}))
+        write_scales(root[exports[0].key].parent if exports else root, found, is_netcdf)
+
+    skeletons = ranks.first(lambda: create_skeletons(path, arrays, annotate))
+    for export, skeleton in zip(exports, skeletons, strict=True):
+        _fill_hdf5(export, path, arrays[export.key][0], skeleton)
+
+
+def _as_variable(export: Export, is_netcdf: bool) -> tuple[Layout, Attrs]:
+    """The only compression that every build of netCDF reads is gzip."""
+    layout, attrs = export.layout, netcdf.without_own(export.all_attrs())
+    if layout.compression not in (None, "gzip"):
+        layout = dataclasses.replace(layout, compression="gzip", compression_opts=1)
+    if is_netcdf:
+        attrs |= {"dtype": "bool"} if layout.dtype.kind == "b" else {}  # This is how xarray marks a mask.
+        dtype = netcdf.stored_type(layout.dtype, export.key)
+        layout = dataclasses.replace(layout, dtype=dtype, fillvalue=dtype.type(layout.fillvalue))
+        attrs = {name: netcdf.attr_value(value) for name, value in attrs.items()}
+    return layout, cf.for_readers(attrs, layout.dtype)
 
 
 def _contiguous(
@@ -190,6 +239,7 @@ _FORMATS: dict[str, Format | None] = {
     ".h5": _hdf5,
     ".hdf5": _hdf5,
     ".nxs": _nexus,
+    ".nc": _netcdf,
     ".npy": _npy,
     ".tif": write_tiff,
     ".tiff": write_tiff,
@@ -220,10 +270,17 @@ def attrs_keeper(path: str) -> Callable[[Attrs], Kept] | None:
     keepers: dict[Format | None, Callable[[Attrs], Kept]] = {
         _npy: lambda attrs: Kept({}, list(attrs), "A .npy file holds none; .h5 and .zarr do"),
         _mrc: _mrc_attrs,
+        _netcdf: netcdf_attrs,
         write_tiff: functools.partial(_json_attrs, float),  # tifffile reads its own NaN back.
         None: functools.partial(_json_attrs, json.dumps),
     }
     return keepers.get(by_extension(path))
+
+
+def netcdf_attrs(attrs: Attrs) -> Kept:
+    kept = {name: held for name, value in attrs.items() if (held := netcdf.attr_value(value)) is not None}
+    why = "netCDF holds only text, and real numbers or texts along one axis; .zarr holds more"
+    return Kept(kept, [name for name in attrs if name not in kept], why)
 
 
 def _mrc_attrs(attrs: Attrs) -> Kept:
@@ -239,6 +296,6 @@ def _mrc_attrs(attrs: Attrs) -> Kept:
 
 def _json_attrs(non_finite: Callable[[float], Any], attrs: Attrs) -> Kept:
     written = as_json(attrs, non_finite)
-    lost = [name for name, value in attrs.items() if not survives(value, written[str(name)])]
+    lost = [name for name, x in attrs.items() if name != cf.FILL and not survives(x, written[str(name)])]
     why = "JSON has no form for such a value, so text or a list stands for it; .h5 holds NumPy's values"
     return Kept(written, lost, why)

@@ -92,7 +92,7 @@ class JoinedSource(Source, Cached, Located):
         for start, part in zip(self._starts, self._parts, strict=False):
             own = dimensions(geometry_of(part), len(part.layout.shape))
             parts.append((start, [Dimension()] * (ndim - len(own)) + own))
-        return from_dimensions(joined(parts, 0))
+        return from_dimensions(joined(parts, 0, np.diff(self._starts).tolist()))
 
     def origin(self) -> str:
         return self._combined([part.origin() for part in self._parts])

@@ -22,8 +22,8 @@ _SIGNED_DECIMAL = re.compile(r"((?:(?<![^\W_])-)?[0-9]+(?:\.[0-9]+)?)")
 class Candidate:
     """A file or a folder, of which each format says whether it can open it. In a join it is not `alone`."""
 
-    def __init__(self, path: str, key: str | None, alone: bool = True) -> None:
-        self.path, self.key, self.alone, self.head = path, key, alone, b""
+    def __init__(self, path: str, key: str | None, decode: bool, alone: bool = True) -> None:
+        self.path, self.key, self.decode, self.alone, self.head = path, key, decode, alone, b""
         if os.path.isfile(path):
             self.file = File(path)
             self.head = self.file.open().read(0, 1024)

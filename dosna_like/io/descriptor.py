@@ -175,6 +175,10 @@ def statx(file: int | str, *, ask_server: bool = False) -> int:
     """
     if sys.platform != "linux":
         return 0
+    if not hasattr(libc, "statx"):
+        if ask_server:
+            raise OSError("a network file system needs statx, which this C library lacks; glibc 2.28 has it")
+        return 0
     result = ctypes.create_string_buffer(256)
     fd, path = (file, b"") if isinstance(file, int) else (-100, os.fsencode(file))  # AT_FDCWD.
     if libc.statx(fd, path, _EMPTY_PATH | _FORCE_SYNC * ask_server, _BASIC | _BIRTH, result):

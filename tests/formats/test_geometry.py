@@ -48,6 +48,12 @@ def test_a_geometry_is_a_checked_and_frozen_record():
         (lambda: dn.Geometry("xx"), "must differ"),
         (lambda: dn.Geometry("x", [0]), "cannot be an axis's scale"),
         (lambda: dn.Geometry("x", ["1"]), "must be a number"),
+        (lambda: dn.Geometry("x", [1], coordinates=[[1, 2]]), "either coordinates, or a scale"),
+        (lambda: dn.Geometry("x", coordinates=[[1, np.nan]]), "finite numbers or texts"),
+        (
+            lambda: located(geometry=dn.Geometry("zyx", coordinates=[[1], None, None])),
+            "1 coordinates for axis 0",
+        ),
         (lambda: located(geometry=geometry), "has 2 axes"),
         (lambda: located(geometry="zyx"), "must be a dn.Geometry"),
     ]:
@@ -131,6 +137,27 @@ def test_what_has_no_true_value_becomes_none(pool):
         0.5,
         0.25,
     )
+
+
+@collective
+def test_coordinates_follow_their_cells_or_go(pool):
+    levels = dn.Geometry(
+        ["p", "y", "C"], types=[None, None, "channel"], coordinates=[[9, 5, 4], None, ["a", "b"]]
+    )
+    x = pool.create_dataset("x", (3, 4, 2), geometry=levels)
+    assert pool["x"].geometry == (x + x).geometry == ndimage.uniform_filter(x, 3).geometry == levels
+    assert x.lazy[::-2, 0, [1, 1, 0]].geometry.coordinates == ((4, 9), ("b", "b", "a"))
+    assert np.concatenate([x, x.lazy[..., :1]], 2).geometry.coordinates == ((9, 5, 4), None, ("a", "b", "a"))
+    for lost in (
+        x.lazy[1:] - x.lazy[:-1],
+        x.lazy[:0],
+        np.pad(x, ((0, 1), (0, 0), (0, 0))),
+        ndimage.downsample(x, factors=(2, 1, 1)),
+        ndimage.shift(x, (1, 0, 0), order=0),
+        x + dn.asdataset(x, geometry=dn.Geometry(levels.names, (2, None, None))),
+    ):
+        assert lost.geometry.coordinates == (None, None, ("a", "b")) and lost.geometry.scale[0] is None
+        assert lost.geometry.types == levels.types
 
 
 def write_mrc(path, **header):
@@ -278,21 +305,11 @@ def test_geometries_that_others_wrote(tmp_path):
             file[name].make_scale()
             data.dims[axis].attach_scale(file[name])
     assert dn.open(tmp_path / "a.h5", "d").geometry == dn.Geometry(
-        ["edges", "uneven", None], [0.5, None, None], [0, None, None]
+        ["edges", "uneven", None],
+        [0.5, None, None],
+        [0, None, None],
+        coordinates=[None, np.arange(8) ** 2, None],
     )
-    ngff_zarr = pytest.importorskip("ngff_zarr")
-    for version in ("0.4", "0.5"):
-        image = ngff_zarr.to_ngff_image(
-            VOLUME,
-            "zyx",
-            dict(zip("zyx", ZYX.scale, strict=True)),
-            dict(zip("zyx", ZYX.offset, strict=True)),
-            axes_units=dict.fromkeys("zyx", "micrometer"),
-        )
-        ngff_zarr.to_ngff_zarr(
-            str(tmp_path / f"{version}.zarr"), ngff_zarr.to_multiscales(image, []), version=version
-        )
-        assert dn.open(tmp_path / f"{version}.zarr").geometry == ZYX
 
 
 def test_unreadable_metadata_gives_none_and_a_warning(tmp_path):

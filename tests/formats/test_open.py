@@ -199,7 +199,7 @@ def test_saving_over_a_file_that_another_process_reads(tmp_path):
     ("codec", "error", "message"),
     [
         ("pickle", TypeError, "never loaded"),
-        ("novel", OSError, "needs a codec or type that zarr lacks.*novel"),
+        ("novel", OSError, "needs a codec.* that zarr lacks.*novel"),
     ],
 )
 def test_zarr_codecs_that_are_not_run(tmp_path, codec, error, message):
@@ -289,9 +289,7 @@ def test_files_that_hold_no_array(tmp_path):
     with pytest.raises(TypeError, match="pickled Python objects, which are never loaded"):
         dn.open(tmp_path / "a.npy")
     (tmp_path / "a.h5").write_text("<html>")
-    with pytest.raises(
-        ValueError, match=r"is not an HDF5, \.npy, TIFF or MRC file: it starts with b'<html>'"
-    ):
+    with pytest.raises(ValueError, match=r"is not an HDF5, netCDF, .* file: it starts with b'<html>'"):
         dn.open(tmp_path / "a.h5")
     with pytest.raises(FileNotFoundError, match=r"no file .*b\.h5"):
         dn.open(tmp_path / "b.h5")

@@ -1,5 +1,6 @@
 """HDF5 files whose bytes are easily misread, and files that a writer holds open."""
 
+import ctypes
 import multiprocessing
 import struct
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import dosna_like as dn
 from dosna_like.formats.hdf5.library import LibrarySource
+from dosna_like.io import descriptor
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.testing._examples import assert_same
 from tests.formats.generators.hdf5_files import leave_edges_unfiltered
@@ -92,6 +94,70 @@ def test_virtual_datasets_convert_as_hdf5_does(path, tmp_path):
     assert dn.open(path)[:2].tolist() == [[2147483647, 1], [-2147483648, 2]]
     with pytest.raises(TypeError, match=r"holds \|S1, which HDF5 cannot convert to the int32"):
         dn.open(path)[2]
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"maxshape": (None, 1000)}], ids=str)
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_a_metadata_cache_image(path, options, from_the_start):
+    """It has the true headers and indexes. HDF5 2.0 itself cannot read the one of an extensible array."""
+    plist = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    plist.set_libver_bounds(h5py.h5f.LIBVER_LATEST, h5py.h5f.LIBVER_LATEST)
+    wanted = struct.pack("i??i", 1, True, False, -1)
+    assert ctypes.CDLL(h5py.h5p.__file__).H5Pset_mdc_image_config(ctypes.c_int64(plist.id), wanted) >= 0
+    with h5py.File(
+        h5py.h5f.create(bytes(path), fapl=plist) if from_the_start else path, "a", libver="latest"
+    ) as file:
+        data = file.create_dataset("t/data", (10, 1000), "i8", chunks=(1, 1000), **options)
+        data[:3] = ROWS[:3]
+        if from_the_start:
+            data[3:] = ROWS[3:]
+    if not from_the_start:
+        with h5py.File(h5py.h5f.open(bytes(path), h5py.h5f.ACC_RDWR, fapl=plist)) as file:
+            file["t/data"][3:] = ROWS[3:]
+    if "maxshape" in options and h5py.version.hdf5_version_tuple < (2, 2):
+        code = f"""
+            try:
+                assert dn.open({str(path)!r})[9, 0] == 9
+            except OSError as error:
+                print(error, flush=True)
+            os._exit(0)  # HDF5 crashes as it shuts down.
+        """
+        assert "damaged" not in run(code).stdout
+        return
+    assert_same(dn.open(path)[...], ROWS)
+    assert_same(dn.Table.open(path, "t")["data"], ROWS)
+
+
+def test_one_part_of_a_family_is_no_damage(tmp_path):
+    write(tmp_path / "a%d.h5", ROWS, {"driver": "family", "memb_size": 1 << 14})
+    with pytest.raises(OSError, match="one part of an HDF5 file") as caught:
+        dn.open(tmp_path / "a0.h5")
+    assert not is_damage(caught)
+
+
+def test_each_kind_of_link_has_its_own_prefix(path, tmp_path, monkeypatch):
+    for number, folder in enumerate([tmp_path, tmp_path / "EXT", tmp_path / "VDS"]):
+        folder.mkdir(exist_ok=True)
+        write(folder / "part.h5", [number])
+    layout = h5py.VirtualLayout((1,), "i8")
+    layout[:] = h5py.VirtualSource("part.h5", "data", (1,))
+    with h5py.File(path, "w") as file:
+        file["linked"], _ = (
+            h5py.ExternalLink("part.h5", "data"),
+            file.create_virtual_dataset("virtual", layout),
+        )
+    for kind, expected in (("EXT", [1, 0]), ("VDS", [0, 2])):
+        with monkeypatch.context() as patch, h5py.File(path) as file:
+            patch.setenv(f"HDF5_{kind}_PREFIX", str(tmp_path / kind))
+            keys = "linked", "virtual"
+            assert [dn.open(path, key)[0] for key in keys] == [file[key][0] for key in keys] == expected
+
+
+def test_a_c_library_without_statx(path, monkeypatch):
+    monkeypatch.setattr(descriptor, "libc", object())
+    assert_same(dn.open(write(path, ROWS))[...], ROWS)
+    with pytest.raises(OSError, match=r"needs statx.*glibc 2\.28"):
+        descriptor.statx(str(path), ask_server=True)
 
 
 def test_a_filter_that_is_not_installed(path):

@@ -17,6 +17,8 @@ def fixed_size_datasets(file):
     file.visititems(lambda key, node: found.append(key) if isinstance(node, h5py.Dataset) else None)
     for key in found:
         try:
+            if b"not a netCDF variable" in bytes(file[key].attrs.get("NAME", b"")):
+                continue
             if not file[key].dtype.hasobject and file[key].shape is not None and not file[key].is_virtual:
                 yield key, file[key][...]
         except ValueError:  # Quadruple precision, which h5py cannot read either.
@@ -28,7 +30,7 @@ def test_every_dataset_reads_as_in_h5py(samples):
     for path in filter(h5py.is_hdf5, sorted(samples.rglob("*.*"))):
         with h5py.File(path) as file:
             for key, expected in fixed_size_datasets(file):
-                found, count = dn.open(path, key)[...], count + 1
+                found, count = dn.open(path, key, decode=False)[...], count + 1
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype), (path, key)
                 if expected.dtype.names:
                     np.testing.assert_equal(
@@ -37,6 +39,15 @@ def test_every_dataset_reads_as_in_h5py(samples):
                 else:
                     np.testing.assert_array_equal(found, expected, f"{path}::{key}")
     assert count > 300
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.h5", "a.zarr"])
+def test_a_climate_model_keeps_its_levels_and_its_calendar(samples, tmp_path, name):
+    pytest.importorskip("netCDF4")
+    xarray = pytest.importorskip("xarray")
+    dn.open(samples / "noy_UKESM1.nc").export(tmp_path / name, "noy")
+    found = xarray.load_dataset(tmp_path / name, **{"consolidated": False} if "zarr" in name else {})
+    xarray.testing.assert_equal(found.noy, xarray.load_dataset(samples / "noy_UKESM1.nc").noy)
 
 
 def test_mrc_and_tiff(samples):

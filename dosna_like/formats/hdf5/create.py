@@ -4,16 +4,18 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from dosna_like.base.geometry import GEOMETRY_ATTR
 from dosna_like.base.grid import KIB, MIB, grid_shape
 from dosna_like.formats.hdf5 import codecs, structure
 from dosna_like.formats.hdf5.checksums import HEAD_SIZE, Checksums
 from dosna_like.formats.hdf5.fixed_array import FixedArray
+from dosna_like.formats.hdf5.metadata import path_parts
 from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
 from dosna_like.formats.hdf5.reader import header_address
 from dosna_like.io import coherence
@@ -66,12 +68,7 @@ def create_skeleton(
         dataset = _create_dataset(root, key, layout)
         set_attrs(dataset, attrs)
         annotate(dataset)
-        if is_indexed(layout):  # HDF5 allocates the index for the first chunk that is written.
-            size = 1 if layout.compression else layout.chunk_nbytes
-            dataset.id.write_direct_chunk((0,) * dataset.ndim, bytes(size))
-        elif not layout.shape:  # h5py drops the request for early allocation.
-            dataset[()] = layout.fillvalue
-        header, offset = header_address(dataset), dataset.id.get_offset()
+        header, offset = _allocate(dataset, layout)
         if checked:  # HDF5 forgets free space when it closes a file.
             room.close()
     if checked:
@@ -81,17 +78,51 @@ def create_skeleton(
         assert described
         for start, data in described.changed_to(described.extent._replace(rows=layout.shape[0]))[1]:
             view.put(start, data)
-    message = structure.index_message(view.get, header)
-    address: int = message.address if message else offset or 0
+    return Skeleton(_save(path, view, [(layout, header, offset)])[0], checksums)
+
+
+def create_skeletons(
+    path: str, arrays: Mapping[str, tuple[Layout, Mapping[str, Any]]], annotate: Callable[[Any], None]
+) -> list[Skeleton]:
+    """The same for a file of several datasets, which netCDF can add to. `annotate` gets its root."""
+    view, places = Overlay(), []
+    options = {"libver": LIBVER, "alignment_threshold": 64 * KIB, "alignment_interval": 4 * KIB}
+    with deferred_interrupt(), h5py.File(view, "w", track_order=True, **options) as root:
+        for key, (layout, attrs) in arrays.items():
+            group, (*parents, name) = root, path_parts(key)
+            for parent in parents:
+                group = group.create_group(parent, track_order=True)
+            dataset = _create_dataset(group, name, layout)
+            set_attrs(dataset, attrs)
+            places.append((layout, *_allocate(dataset, layout)))
+        annotate(root)
+    return list(map(Skeleton, _save(path, view, places)))
+
+
+def _allocate(dataset: Any, layout: Layout) -> tuple[int, int | None]:
+    """The address of its header, and that of its values unless they are in chunks."""
+    if is_indexed(layout):  # HDF5 allocates the index for the first chunk that is written.
+        size = 1 if layout.compression else layout.chunk_nbytes
+        dataset.id.write_direct_chunk((0,) * dataset.ndim, bytes(size))
+    elif not layout.shape:  # h5py drops the request for early allocation.
+        dataset[()] = layout.fillvalue
+    return header_address(dataset), dataset.id.get_offset()
+
+
+def _save(path: str, view: Overlay, places: Sequence[tuple[Layout, int, int | None]]) -> list[int]:
+    """Write the file with empty indexes. Returns the address of each dataset's chunks, or of their index."""
+    addresses = []
     with Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
         for start, data in view.changes():
             file.write(start, data)
-        if is_indexed(layout):
-            for start, data in FixedArray(view.get, address, 1).emptied():
+        for layout, header, offset in places:
+            message = structure.index_message(view.get, header)
+            addresses.append(address := message.address if message else offset or 0)
+            for start, data in FixedArray(view.get, address, 1).emptied() if is_indexed(layout) else ():
                 file.write(start, data)
         file.resize(view.size)
     coherence.flush_path(path)
-    return Skeleton(address, checksums)
+    return addresses
 
 
 def _reserved(root: Any, size: int, storage: int = h5py.h5d.CONTIGUOUS) -> Any:
@@ -145,7 +176,9 @@ def _create_dataset(root: Any, key: str, layout: Layout) -> Any:
 
 
 def set_attrs(node: Any, changes: Mapping[str, Any]) -> None:
-    """None removes an attribute."""
+    """None removes an attribute. A new geometry also replaces the dimension scales that an export gave it."""
+    if GEOMETRY_ATTR in changes:
+        node.attrs.pop("DIMENSION_LIST", None)
     for name, value in changes.items():
         if value is None:
             node.attrs.pop(name, None)

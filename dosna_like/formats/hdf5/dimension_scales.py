@@ -1,74 +1,76 @@
-"""The geometry of an HDF5 dataset, from NeXus's axes or from dimension scales, which netCDF uses."""
+"""HDF5's dimension scales, which netCDF-4 uses for its dimensions and their coordinates."""
 
-import re
 from typing import Any
 
 import h5py
 import numpy as np
 
-from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
-from dosna_like.formats.hdf5.metadata import as_text, local_member, text_attr
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import Shape
+from dosna_like.formats import cf
+from dosna_like.formats.dimensions import Dimensions
+from dosna_like.formats.hdf5.metadata import local_member, plain_attrs, text_attr
 
-_LONGEST = 1 << 22  # Coordinates that are read or written for one axis.
-_NETCDF_EMPTY = "This is a netCDF dimension but not a netCDF variable"
-
-
-def read_geometry(dataset: Any, ndim: int) -> Geometry | None:
-    axes = _nexus_axes(dataset) or [_scale_of(dataset, axis) for axis in range(dataset.ndim)]
-    return from_dimensions([*axes, *[Dimension()] * (ndim - len(axes))])
+DIMENSION_ID, DIMENSION_IDS = "_Netcdf4Dimid", "_Netcdf4Coordinates"
+_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 
 
-def _nexus_axes(dataset: Any) -> list[Dimension]:
-    group = dataset.parent
-    if text_attr(group, "NX_class") != "NXdata":
-        return []
-    is_signal = text_attr(group, "signal") == dataset.name.rpartition("/")[2]
-    listed = np.ravel((group.attrs if is_signal and "axes" in group.attrs else dataset.attrs).get("axes", []))
-    texts = list(map(as_text, listed))
-    names = re.split("[:,]", texts[0]) if len(texts) == 1 else texts
-    if len(names) > dataset.ndim:
-        raise ValueError(f"{group.name} names the axes {names} for the shape {dataset.shape}")
-    names += ["."] * (dataset.ndim - len(names)) if names else []
-    return [
-        Dimension() if name == "." else _described(name.strip(), local_member(group, name.strip()), length)
-        for name, length in zip(names, dataset.shape, strict=False)
-    ]
+def is_scale(node: Any) -> bool:
+    return "CLASS" in node.attrs and text_attr(node, "CLASS") == "DIMENSION_SCALE"
 
 
-def _scale_of(dataset: Any, axis: int) -> Dimension:
-    if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & dataset.attrs.keys():
-        return Dimension()
-    scales = dataset.dims[axis]
-    if not len(scales):
-        return Dimension(scales.label or None)
-    name, scale = scales.label or scales[0].name.rpartition("/")[2], scales[0]
-    is_empty = text_attr(scale, "NAME").startswith(_NETCDF_EMPTY)
-    return _described(name, None if is_empty else scale, dataset.shape[axis])
+def is_bare_dimension(node: Any) -> bool:
+    """Whether a dataset only gives a dimension its name and length, and has no values."""
+    return is_scale(node) and text_attr(node, "NAME").startswith(_NO_VARIABLE)
 
 
-def _described(name: str, field: Any, length: int) -> Dimension:
-    """The field has the centres of the cells, or their edges."""
-    if not isinstance(field, h5py.Dataset):
-        return Dimension(name)
-    unit = text_attr(field, "units") or None
-    packed = "scale_factor" in field.attrs or "add_offset" in field.attrs
-    if field.shape not in ((length,), (length + 1,)) or length > _LONGEST or field.is_virtual or packed:
-        return Dimension(name, unit=unit)
-    axis = spaced(name, field[...], unit)
-    return axis if len(field) == length else axis.resampled(0.5, 1)
+def scales_of(dataset: Any) -> list[Any]:
+    """One for each axis, or None. A scale cannot have scales, so netCDF gives those of its axes by number."""
+    if "DIMENSION_LIST" in dataset.attrs:
+        return [axis[0] if len(axis) else None for axis in dataset.dims]
+    if not dataset.ndim or not is_scale(dataset):
+        return [None] * dataset.ndim
+    numbers = np.ravel(dataset.attrs.get(DIMENSION_IDS, ())).tolist()
+    numbers = numbers if len(numbers) == dataset.ndim else [None] * dataset.ndim
+    return [dataset, *(_numbered(dataset.parent, number) for number in numbers[1:])]
 
 
-def write_nexus_axes(dataset: Any, geometry: Geometry) -> None:
-    """A field of coordinates beside the signal, for each axis that has a scale."""
-    group, names = dataset.parent, []
-    for number, (axis, length) in enumerate(zip(dimensions(geometry, 0), dataset.shape, strict=True)):
-        usable = axis.name and re.fullmatch(r"[A-Za-z_]\w*", axis.name, re.ASCII) and axis.name not in group
-        name = str(axis.name) if usable else f"{dataset.name.rpartition('/')[2]}_axis{number}"
-        if axis.scale is None or length > _LONGEST:
-            names.append(".")
-            continue
-        field = group.create_dataset(name, data=(axis.offset or 0) + axis.scale * np.arange(length))
-        field.attrs.update({"units": axis.unit} if axis.unit else {})
-        group.attrs[f"{name}_indices"] = number
-        names.append(name)
-    group.attrs["axes"] = names
+def _numbered(group: Any, number: int | None) -> Any:
+    for node in (local_member(group, name) for name in group):
+        if isinstance(node, h5py.Dataset) and is_scale(node) and node.attrs.get(DIMENSION_ID, -1) == number:
+            return node
+    return None if group.name == "/" else _numbered(group.parent, number)
+
+
+def read_axes(dataset: Any, shape: Shape) -> list[Dimension]:
+    """A scale has the centres of the cells, or their edges."""
+    axes, has_labels = [], "DIMENSION_LABELS" in dataset.attrs
+    for place, (scale, length) in enumerate(zip(scales_of(dataset), shape, strict=False)):
+        label = dataset.dims[place].label if has_labels else ""
+        axis = cf.named_axis(label or (None if scale is None else scale.name.rpartition("/")[2]), place)
+        if scale is not None and scale.ndim == 1 and not is_bare_dimension(scale):
+            fits = len(scale) in (length, length + 1) and length <= cf.LONGEST_AXIS and not scale.is_virtual
+            axis = cf.described(axis, scale[...] if fits else None, plain_attrs(scale))
+            axis = axis.between() if fits and len(scale) > length else axis
+        axes.append(axis)
+    return axes
+
+
+def write_scales(group: Any, found: Dimensions, numbered: bool) -> None:
+    """For the datasets of a group. If `numbered`, they get netCDF's numbers too."""
+    for name, each in found.without_array():
+        if (values := each.positions()) is None:
+            group.create_dataset(name, (each.length,), ">f4").make_scale(f"{_NO_VARIABLE}.{each.length:10}")
+        else:
+            dtype = h5py.string_dtype() if values.dtype.kind == "U" else values.dtype
+            group.create_dataset(name, data=values.astype(dtype), dtype=dtype)
+    numbers = {name: np.int32(number) for number, name in enumerate(found.shared)}
+    for name, each in found.shared.items():
+        if not is_scale(scale := group[name]):
+            scale.make_scale(name)
+            for attr, text in cf.coordinate_attrs(each.axis).items():
+                scale.attrs.setdefault(attr, np.bytes_(text.encode()) if numbered else text)
+        scale.attrs.update({DIMENSION_ID: numbers[name]} if numbered else {})
+    for key, names in found.names.items():
+        for axis, name in zip(group[key].dims, names, strict=True) if key not in found.shared else ():
+            axis.attach_scale(group[name])

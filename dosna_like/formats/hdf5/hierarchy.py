@@ -157,6 +157,8 @@ class Hierarchy:
         is_stored = os.path.exists(coherence.sidecar_path(self.file.real_path))
         if is_stored or structure.status(self._read, len(head)):
             raise ValueError("the file may be changing")
+        if structure.has_unknown_extension(self._read):
+            raise ValueError("the superblock has an unusual extension")
         if Superblock(head[: structure.SUPERBLOCK_SIZE]).recognised:
             base, root = struct.unpack_from("<12xQ16xQ", head)
         elif head[:9] == structure.SIGNATURE + b"\0" and head[13:15] == b"\b\b":

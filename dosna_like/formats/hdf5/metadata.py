@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import h5py
@@ -99,6 +99,13 @@ def unreadable(file: File, reason: object, verdict: str = "is damaged") -> OSErr
             f"{file.path} is open for writing, or its writer was killed, and it cannot be read in this "
             f"state; flush or close it, and try again: {reason}"
         )
+    if structure.has_unknown_extension(file.open().read):
+        return OSError(
+            f"HDF5 {h5py.version.hdf5_version} cannot read {file.path}, which has a metadata cache image or "
+            f"another rare extension; a later release may: {reason}"
+        )
+    if "driver should be used" in str(reason):
+        return OSError(f"{file.path} is one part of an HDF5 file; join the parts with h5repart: {reason}")
     return CorruptDataError(f"{file.path} {verdict}: {reason}")
 
 
@@ -117,7 +124,7 @@ def located(file: File, key: str) -> Iterator[tuple[File, Any, Overlay]]:
                 return
             target = link.path
             if isinstance(link, h5py.ExternalLink):
-                file = File(linked_path(file.path, link.filename, asked))
+                file = File(linked_path(file.path, link.filename, asked, "HDF5_EXT_PREFIX"))
             elif not target.startswith("/"):
                 target = f"{node.name}/{target}"
             parts = path_parts(target) + parts
@@ -146,15 +153,31 @@ def _walk(node: Any, parts: list[str], file: File) -> tuple[Any, Any, list[str]]
 
 def local_member(group: Any, name: str) -> Any:
     """None if it is missing, or lies in another file."""
-    return None if isinstance(group.get(name, getlink=True), h5py.ExternalLink) else group.get(name)
+    parts = [name]
+    for _ in range(_MOST_LINKS):
+        if not parts:
+            return group
+        link = group.get(parts[0], getlink=True) if isinstance(group, h5py.Group) else None
+        if isinstance(link, h5py.SoftLink):
+            group, parts = (
+                group.file if link.path.startswith("/") else group,
+                path_parts(link.path) + parts[1:],
+            )
+        elif isinstance(link, h5py.HardLink):
+            group = group.get(parts.pop(0))
+        else:
+            break
+    return None
 
 
-def linked_path(origin: str, name: str, asked: str) -> str:
-    """Find a linked file as HDF5 does: by its own path, under a prefix, or beside the linking file."""
-    prefixes = ":".join(os.environ.get(variable, "") for variable in ("HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"))
-    beside = os.path.dirname(origin)
+def linked_path(origin: str, name: str, asked: str, variable: str) -> str:
+    """Find a linked file in HDF5's order: by its own path, under a prefix, or beside the linking file.
+
+    Each kind of link has its own environment `variable` for the prefixes.
+    """
+    beside, prefixes = os.path.dirname(origin), os.environ.get(variable, "")
     folders = [prefix.replace("${ORIGIN}", beside) for prefix in prefixes.split(":") if prefix]
-    folders += [beside, os.path.dirname(os.path.realpath(origin)), ""]
+    folders += [beside, "", os.path.dirname(os.path.realpath(origin))]
     tails = [name, os.path.basename(name)] if os.path.isabs(name) else [name]
     for path in (os.path.join(folder, tail) for tail in tails for folder in folders):
         if os.path.isfile(path):
@@ -172,6 +195,18 @@ def read_attrs(node: Any, only: str | None = None) -> dict[str, Any]:
             if not array.dtype.hasobject or all(isinstance(item, str | bytes) for item in array.flat):
                 found[name] = value
     return found
+
+
+def plain(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes as netCDF4 gives them: text as str, and a single value without an array around it."""
+    single = {
+        name: x.flat[0] if isinstance(x, np.ndarray) and x.size == 1 else x for name, x in attrs.items()
+    }
+    return {name: as_text(value) if isinstance(value, bytes) else value for name, value in single.items()}
+
+
+def plain_attrs(node: Any) -> dict[str, Any]:
+    return plain(read_attrs(node))
 
 
 def text_attr(node: Any, name: str) -> str:

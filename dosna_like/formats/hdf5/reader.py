@@ -56,7 +56,13 @@ def _fast_reader(
     if file_plist.get_sizes() != (8, 8):
         return None
     base = file_plist.get_userblock()
-    index = structure.index_message(lambda at, count: view.get(base + at, count), header_address(dataset))
+
+    def read(offset: int, count: int) -> bytes:
+        return view.get(base + offset, count)
+
+    if structure.has_unknown_extension(read):
+        return None
+    index = structure.index_message(read, header_address(dataset))
     if index is None or not index.filters_edges or not codecs.can_decode(filters):
         return None
     # An index numbers its chunks over the largest shape, which then agrees with our numbering.

@@ -20,6 +20,7 @@ WRITING, SWMR_WRITING = 1, 5  # The status of a file that HDF5 has open for writ
 # Kinds of header message.
 DATASPACE, LINK_INFO, DATATYPE, OLD_FILL, FILL, EXTERNAL_FILES, LAYOUT = 1, 2, 3, 4, 5, 7, 8
 FILTERS, ATTRIBUTE, CONTINUATION, SYMBOL_TABLE, ATTRIBUTE_INFO = 11, 12, 16, 17, 21
+_KNOWN_EXTENSIONS = {0, 15, 19, 23}  # Nothing, shared messages, the ranks of B-trees, and free space.
 SHARED = -1
 """Stands for the kind of a message that only refers to one elsewhere."""
 
@@ -135,6 +136,20 @@ def messages(read: Read, address: int, places: dict[int, _Place] | None = None) 
         if position > end or len(block) < blocks[start] or (frame and not is_sound(block)):
             raise ValueError(f"the object header at {address} is damaged")
     return found
+
+
+def has_unknown_extension(read: Read) -> bool:
+    """Whether the superblock has an extension that may change what the file's other bytes mean.
+
+    A metadata cache image does: it holds the true headers and indexes, and leaves stale ones in their places.
+    """
+    block = Superblock.read(read)
+    if not block.recognised or (address := _NUMBER.unpack_from(block.raw, 20)[0]) == UNDEFINED:
+        return False
+    try:
+        return not {kind for kind, _ in messages(read, address)} <= _KNOWN_EXTENSIONS
+    except (ValueError, OverflowError):  # HDF5 names the damage.
+        return False
 
 
 def index_message(read: Read, address: int) -> IndexMessage | None:

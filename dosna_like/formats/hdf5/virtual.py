@@ -46,7 +46,7 @@ class VirtualSource(Source, Cached):
 
     def _source(self, mapping: _Link) -> Source:
         name = mapping.file.replace("%%", "%")
-        path = self._path if name == "." else linked_path(self._path, name, self._name)
+        path = self._path if name == "." else linked_path(self._path, name, self._name, "HDF5_VDS_PREFIX")
         try:
             return self._open(path, mapping.key.replace("%%", "%"))
         except DatasetNotFoundError as error:

@@ -1,13 +1,26 @@
 """What a TIFF file says of its axes, read and written: OME's XML, ImageJ's text, or its resolution tags."""
 
+import collections
 import itertools
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from dosna_like.base.geometry import GEOMETRY_ATTR, Dimension, Geometry, dimensions, from_dimensions, to_text
+import numpy as np
+
+from dosna_like.base.geometry import (
+    GEOMETRY_ATTR,
+    Dimension,
+    Geometry,
+    dimensions,
+    fitted,
+    from_dimensions,
+    spaced,
+    to_text,
+)
 from dosna_like.base.grid import Shape
 from dosna_like.formats.units import factor, long_name, unit_of
 
@@ -15,8 +28,10 @@ _OURS = "dosna_like"
 """The key under which ImageJ's and OME's descriptions hold our attributes, as JSON."""
 _TAG_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
 _OME_STEPS = {"x": "PhysicalSizeX", "y": "PhysicalSizeY", "z": "PhysicalSizeZ", "t": "TimeIncrement"}
+_OME_PLACES = {"x": "PositionX", "y": "PositionY", "z": "PositionZ", "t": "DeltaT"}
 _IMAGEJ_TYPES = ("u1", "u2", "i2", "f4")
 _RESERVED = ("shape", "axes", "truncated")  # tifffile gives these names a meaning.
+_NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Description:
@@ -35,12 +50,70 @@ class Description:
             text = (self._image().findtext("{*}Description") or "").partition(f"{_OURS}=")[2]
         return dict(json.loads(text)) if text else None
 
-    def geometry(self) -> Geometry | None:
-        known = self._from_ome() if self.ome else self._from_imagej() if self.imagej else self._from_tags()
+    def geometry(self, shape: Shape, dtype: Any, ours: Geometry | None) -> Geometry | None:
+        """Ours counts for as long as the file's own fields are those that we would write for it."""
+        own = self._fields().geometry(shape)
+        if ours is None or (self.ome and "Q" in letters_for(dimensions(ours, 0))):
+            return own
+        written = _Fields.of(write_options(shape, dtype, {}, ours, bool(self.ome)), shape).geometry(shape)
+        return (
+            ours if all(map(_is_near, dimensions(own, len(shape)), dimensions(written, len(shape)))) else own
+        )
+
+    def _image(self) -> ElementTree.Element:
+        """The name is the surer guide, since images without data give no series."""
+        images = ElementTree.fromstring(self.ome or "").findall("{*}Image")
+        named = [image for image in images if image.get("Name") == self.name]
+        return named[0] if len(named) == 1 else images[self.number]
+
+    def _fields(self) -> "_Fields":
+        if not self.ome:
+            return _Fields(self.axes, self.resolution, self.imagej)
+        pixels = self._image().findall("{*}Pixels")[0]
+        planes, channels = ([each.attrib for each in pixels.findall(x)] for x in ("{*}Plane", "{*}Channel"))
+        return _Fields(self.axes, self.resolution, None, pixels.attrib, planes, channels)
+
+
+def _is_near(first: Dimension, second: Dimension) -> bool:
+    """The tags hold fractions, and so not every number."""
+    numbers = np.array([[axis.scale, axis.offset] for axis in (first, second)], float)
+    texts = [axis._replace(scale=None, offset=None) for axis in (first, second)]
+    return texts[0] == texts[1] and bool(np.allclose(*numbers, rtol=1e-6, atol=0, equal_nan=True))
+
+
+class _Fields(NamedTuple):
+    """What the format itself says of a series."""
+
+    axes: str
+    resolution: Sequence[Any]
+    imagej: Mapping[str, Any] | None
+    pixels: Mapping[str, Any] | None = None
+    planes: Sequence[Mapping[str, Any]] = ()
+    channels: Sequence[Mapping[str, Any]] = ()
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], shape: Shape) -> "_Fields":
+        """Those of a file that tifffile writes with these options."""
+        keys, code = options["metadata"], 3 if "resolutionunit" in options else 1
+        resolution = [*((count, 1) for count in options.get("resolution", (1, 1))), code]
+        if not options["ome"]:
+            return cls(keys["axes"], resolution, keys if options.get("imagej") else None)
+        columns = dict(keys.get("Plane", {}))
+        for letter, numbers in _plane_numbers(keys["axes"], shape).items():
+            columns[f"The{letter}"] = numbers
+        planes = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        channels = [{"Name": str(name)} for name in keys.get("Channel", {}).get("Name", ())]
+        return cls(keys["axes"], resolution, None, keys, planes, channels)
+
+    def geometry(self, shape: Shape) -> Geometry | None:
         names = [letter.lower() if letter in "TCZYXS" else None for letter in self.axes]
+        if self.pixels is not None:
+            known = self._from_ome(self.pixels, dict(zip(names, shape, strict=True)))
+        else:
+            known = self._from_imagej(self.imagej) if self.imagej else self._from_tags()
         if not known and {*names} <= {None, "y", "x"}:
             return None
-        return from_dimensions([known.get(name or "", Dimension(name)) for name in names])
+        return from_dimensions(fitted([known.get(name or "", Dimension(name)) for name in names], shape))
 
     def _from_tags(self, unit: str | None = None) -> dict[str, Dimension]:
         *steps, code = self.resolution
@@ -49,8 +122,7 @@ class Description:
             return {}
         return {name: Dimension(name, b / a, 0.0, unit) for name, (a, b) in zip("xy", steps, strict=True)}
 
-    def _from_imagej(self) -> dict[str, Dimension]:
-        keys = self.imagej or {}
+    def _from_imagej(self, keys: Mapping[str, Any]) -> dict[str, Dimension]:
         unit, known = long_name(keys.get("unit")), {}
         if unit or "spacing" in keys:
             known = self._from_tags(unit or "pixel")
@@ -62,24 +134,31 @@ class Description:
             known["t"] = Dimension("t", float(keys["finterval"]), 0.0, long_name(keys.get("tunit", "s")))
         return known
 
-    def _image(self) -> ElementTree.Element:
-        """The name is the surer guide, since images without data give no series."""
-        images = ElementTree.fromstring(self.ome or "").findall("{*}Image")
-        named = [image for image in images if image.get("Name") == self.name]
-        return named[0] if len(named) == 1 else images[self.number]
-
-    def _from_ome(self) -> dict[str, Dimension]:
-        pixels, known = self._image().findall("{*}Pixels")[0], {}
-        first = (p for p in pixels.findall("{*}Plane") if all(p.get(f"The{a}", "0") == "0" for a in "ZCT"))
-        plane: Any = next(first, {})
+    def _from_ome(self, pixels: Mapping[str, Any], lengths: Mapping[str | None, int]) -> dict[str, Dimension]:
+        """The planes give the start and the direction of an axis, and all of it if it has no step."""
+        labels = tuple(channel.get("Name", "") for channel in self.channels)
+        known = {"c": Dimension("c", coordinates=labels)} if any(labels) else {}
         for name, key in _OME_STEPS.items():
+            places, own = self._places(name, lengths.get(name, 1))
+            is_whole = len(places) == lengths.get(name) and name in "zt"
             if step := float(pixels.get(key, 0)):
                 unit = long_name(pixels.get(f"{key}Unit", "s" if name == "t" else "um"))
-                place = "DeltaT" if name == "t" else f"Position{name.upper()}"
-                own = plane.get(f"{place}Unit", "s" if name == "t" else None)
-                offset = float(plane.get(place, 0)) * (factor(own, unit) or 0)
-                known[name] = Dimension(name, step, offset, unit)
+                start = places[0] * (factor(own, unit) or 0) if places else 0.0
+                descends = is_whole and len(places) > 1 and bool((np.diff(places) < 0).all())
+                known[name] = Dimension(name, -abs(step) if descends else step, start, unit)
+            elif is_whole and len(set(places)) > 1:
+                known[name] = spaced(Dimension(name, unit=own), np.array(places))
         return known
+
+    def _places(self, name: str, length: int) -> tuple[list[float], str | None]:
+        """Those of the first planes along an axis, and their unit. Along x and y there is one plane."""
+        key, others = _OME_PLACES[name], [f"The{letter}" for letter in "ZCT" if letter != name.upper()]
+        line = (x for x in self.planes if key in x and not any(int(x.get(other, 0)) for other in others))
+        by_number = {int(plane.get(f"The{name.upper()}", 0)): plane for plane in line}
+        planes = [by_number[n] for n in itertools.takewhile(by_number.__contains__, range(length))]
+        units = [long_name(plane.get(f"{key}Unit", "s" if name == "t" else None)) for plane in planes]
+        places = [float(x[key]) * (factor(own, units[0]) or 1) for x, own in zip(planes, units, strict=True)]
+        return places, next(iter(units), None)
 
 
 def write_options(
@@ -124,8 +203,15 @@ def ome_order(geometry: Geometry | None, ndim: int) -> list[int]:
 
 
 def letters_for(axes: Sequence[Dimension]) -> str:
-    """TIFF's letter for each axis. Those with other names, or none, take X, Y, Z, C and T from the end."""
-    own = [axis.name.upper() if axis.name and axis.name in tuple("tczyxs") else "" for axis in axes]
+    """TIFF's letter for each axis. Those whose name and type give none get X, Y, Z, C and T from the end."""
+    own = [
+        axis.name.upper() if axis.name and axis.name in tuple("tczyxs") and not axis.type else ""
+        for axis in axes
+    ]
+    for place, axis in enumerate(axes):
+        by_name = axis.name if axis.name in tuple("TCZYX") else ""
+        letter = {"time": "T", "channel": "C"}.get(axis.kind or "") or by_name or ""
+        own[place] = own[place] or (letter if letter not in own else "")
     free = [letter for letter in "TCZYX" if letter not in own]
     return "".join(reversed([letter or (free.pop() if free else "Q") for letter in reversed(own)]))
 
@@ -154,7 +240,7 @@ def _as_line(attrs: Mapping[str, Any]) -> str:
 
 def _imagej_keys(by_letter: Mapping[str, Dimension], attrs: Mapping[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
-    for letter, (_, scale, offset, text) in by_letter.items():
+    for letter, (_, scale, offset, text, *_) in by_letter.items():
         unit = unit_of(text)
         if scale and letter in "XYZT":
             keys |= {{"Z": "spacing", "T": "finterval"}[letter]: scale} if letter in "ZT" else {}
@@ -166,19 +252,31 @@ def _imagej_keys(by_letter: Mapping[str, Dimension], attrs: Mapping[str, Any]) -
     return keys | {_OURS: _as_line(attrs)}
 
 
+def _plane_numbers(letters: str, shape: Shape) -> dict[str, list[int]]:
+    """For each of Z, C and T, the index of each plane along it."""
+    lengths = dict.fromkeys(letters.rstrip("YXS") + "ZCT", 1)
+    lengths |= {letter: n for letter, n in zip(letters, shape, strict=True) if letter in lengths}
+    return dict(
+        zip(lengths, np.indices(list(lengths.values())).reshape(len(lengths), -1).tolist(), strict=True)
+    )
+
+
 def _ome_keys(by_letter: Mapping[str, Dimension], shape: Shape, attrs: Mapping[str, Any]) -> dict[str, Any]:
     """OME has no size without a unit, so an axis whose unit it lacks gets none."""
     keys: dict[str, Any] = {"Description": f"{_OURS}={_as_line(attrs)}"}
-    lengths = {letter: n for letter, n in zip(by_letter, shape, strict=True) if letter not in "YXS"}
-    planes = list(itertools.product(*map(range, lengths.values())))
-    places: dict[str, list[Any]] = {}
-    for letter, (_, scale, offset, text) in by_letter.items():
-        unit, key = unit_of(text), _OME_STEPS.get(letter.lower())
-        if scale and key and unit and unit.is_time == (letter == "T"):
-            keys |= {key: scale, f"{key}Unit": unit.symbol}
-            if offset:
-                steps = [dict(zip(lengths, plane, strict=True)).get(letter, 0) for plane in planes]
-                place = "DeltaT" if letter == "T" else f"Position{letter}"
-                places[place] = [offset + scale * n for n in steps]
-                places[f"{place}Unit"] = [unit.symbol] * len(steps)
+    numbers, places = _plane_numbers("".join(by_letter), shape), dict[str, list[Any]]()
+    for letter, axis in by_letter.items():
+        unit, name, listed = unit_of(axis.unit), letter.lower(), axis.coordinates or ()
+        if letter == "C" and listed:  # Older releases of tifffile escape a `str` only if it has no entity.
+            keys["Channel"] = {"Name": [collections.UserString(_NOT_IN_XML.sub(" ", str(x))) for x in listed]}
+        if name not in _OME_STEPS or not unit or unit.is_time != (letter == "T"):
+            continue
+        steps, place = numbers.get(letter, [0] * len(numbers["Z"])), _OME_PLACES[name]
+        if axis.scale:
+            keys |= {_OME_STEPS[name]: axis.scale, f"{_OME_STEPS[name]}Unit": unit.symbol}
+        if axis.scale and axis.offset:
+            places[place] = [axis.offset + axis.scale * n for n in steps]
+        elif letter in "ZT" and listed and not isinstance(listed[0], str):
+            places[place] = [listed[n] for n in steps]
+        places |= {f"{place}Unit": [unit.symbol] * len(steps)} if place in places else {}
     return keys | ({"Plane": places} if places else {})

@@ -16,7 +16,7 @@ from dosna_like._graph.shaping import read_converted
 from dosna_like._indexing.read import Gathering
 from dosna_like._indexing.selection import Selection
 from dosna_like.base.errors import CorruptDataError
-from dosna_like.base.geometry import Geometry, check_fits
+from dosna_like.base.geometry import Geometry
 from dosna_like.base.grid import MIB, Array, Region, Shape, grow
 from dosna_like.formats.paths import Candidate
 from dosna_like.formats.raw import RawSource
@@ -77,7 +77,7 @@ class TiffSource(Source, Cached, Gathering, Located):
         return dict(self._attrs)
 
     def geometry(self) -> Geometry | None:
-        return stored_geometry(self) or check_fits(self._description.geometry(), self.layout.shape)
+        return self._description.geometry(self.layout.shape, self.layout.dtype, stored_geometry(self))
 
     def stamp(self) -> str | None:
         return self.reader.stamp()

@@ -46,6 +46,7 @@ def array_document(
     dtype = layout.dtype
     kind = stored_type(dtype)
     endian = {"configuration": {"endian": "big" if dtype.str[0] == ">" else "little"}}
+    has_order = dtype.str[0] != "|" or bool(dtype.names and type_name(dtype))
     cell = np.asarray(layout.fillvalue, dtype)
     if not isinstance(kind, str):
         fill: Any = base64.b64encode(cell.tobytes()).decode()
@@ -59,7 +60,7 @@ def array_document(
         "fill_value": fill,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(layout.chunks)}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "codecs": [{"name": "bytes"} | (endian if dtype.str[0] != "|" else {}), *codecs],
+        "codecs": [{"name": "bytes"} | (endian if has_order else {}), *codecs],
         "attributes": dict(attrs),
     } | ({"dimension_names": list(names)} if any(names) else {})
 

@@ -1,11 +1,11 @@
-"""Users' Zarr arrays and groups. The `zarr` package parses them, and decodes what we do not."""
+"""Users' Zarr arrays as sources. The `zarr` package parses them, and decodes what we do not."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,94 +13,60 @@ import numpy as np
 from dosna_like._graph.arrays import check_chunk_size, check_only_grown, found_layout
 from dosna_like._graph.chunked import ChunkedSource
 from dosna_like._graph.locating import Located, stored_geometry
-from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, require, suggestion
-from dosna_like.base.geometry import Dimension, Geometry, check_fits, from_dimensions
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, suggestion
+from dosna_like.base.geometry import Geometry, check_fits, reconciled
 from dosna_like.base.grid import Array, Region, Tiling
-from dosna_like.formats.units import long_name
+from dosna_like.formats import cf
+from dosna_like.formats.zarr import conventions
 from dosna_like.formats.zarr.catalog import Catalog
 from dosna_like.formats.zarr.chunks import Encoding, ZarrChunks
 from dosna_like.formats.zarr.documents import DESCRIPTIONS, DOCUMENT, encoding_of
+from dosna_like.formats.zarr.groups import chunks_of, is_node, open_node
 from dosna_like.formats.zarr.stored import NOTE, StoredArray, is_stored
 from dosna_like.formats.zarr.uploading import whole_draft
-from dosna_like.io.blobs import Blobs
+from dosna_like.formats.zarr.zipped import ZipBlobs
+from dosna_like.io.blobs import Blobs, FolderBlobs
 from dosna_like.io.coherence import Moment
 from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import Hidden, S3Blobs
 from dosna_like.storage import Source, altered
 
-_UNSUPPORTED = re.compile("Unknown codec|codec not available|No Zarr data type")
+__all__ = ["is_node", "is_zarr", "open_node", "open_zarr"]
 
 
 def is_zarr(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in DESCRIPTIONS)
 
 
-def is_node(blobs: Blobs) -> bool:
-    with contextlib.suppress(PermissionError):
-        return bool(blobs.first_of(DESCRIPTIONS))
+def _find_array(root: Blobs, key: str | None) -> tuple[Any, str]:
+    """The array and its path. Its own description counts, since a consolidated copy may be stale."""
+    found = conventions.search(root, key)
+    own = root.at(found.path) if found.path else root
+    array = open_node(own, None) if found.path and is_node(own) else found
+    return _nested(array) if _has_unsaid_folders(own, array) else array, found.path
+
+
+def _has_unsaid_folders(blobs: Blobs, array: Any) -> bool:
+    """Before Zarr 2 had `dimension_separator`, a store could nest its chunks and not say so."""
+    if array.metadata.zarr_format != 2 or array.ndim < 2 or array.metadata.dimension_separator == "/":
+        return False
+    if (blob := blobs.get(".zarray")) and json.loads(blob.data).get("dimension_separator"):
+        return False
+    with contextlib.suppress(PermissionError, FileNotFoundError), contextlib.ExitStack() as stack:
+        if isinstance(blobs, S3Blobs | ZipBlobs):
+            names: Any = (name.rstrip("/") for name in blobs.entries(whole=False))
+        else:
+            names = (entry.name for entry in stack.enter_context(os.scandir(blobs.url)))
+        return "." not in next((name for name in names if re.fullmatch(r"\d[\d.]*", name)), ".")
     return False
 
 
-def open_node(root: Blobs, key: str | None) -> Any:
-    """The array or the group at a key."""
-    path, zarr = root.url, require("zarr", f"reading {root.url}")
-    store: Any = path
-    if isinstance(root, S3Blobs):
-        from dosna_like.formats.zarr.s3_store import BucketStore
-
-        store = BucketStore(root)
-        if not root.first_of(DESCRIPTIONS):
-            raise FileNotFoundError(f"there is no Zarr array or group at {path}; only Zarr is read from S3")
-    with _metadata_errors_named(path):
-        node = zarr.open(store, mode="r")
-        found = node if key is None else getattr(node, "get", lambda key: None)(key)
-    if found is None:
-        raise DatasetNotFoundError(f"{path} has no array or group {key!r}")
-    return found
+def _nested(array: Any) -> Any:
+    metadata = dataclasses.replace(array.metadata, dimension_separator="/")
+    return type(array).from_dict(array.store_path, metadata.to_dict())
 
 
-def _find_array(root: Blobs, key: str | None) -> tuple[Any, str]:
-    """The array and its path. Its own description counts, since a consolidated copy may be stale."""
-    array = _search(root, key)
-    return open_node(own, None) if array.path and is_node(own := root.at(array.path)) else array, array.path
-
-
-def _search(root: Blobs, key: str | None) -> Any:
-    path, zarr, node = root.url, require("zarr", f"reading {root.url}"), open_node(root, None)
-    if isinstance(node, zarr.Array):
-        if key is not None:
-            raise ValueError(f"{path} holds one array and has no keys; leave out the key {key!r}")
-        return node
-    with _metadata_errors_named(path):
-        found = node if key is None else node.get(key)
-        if isinstance(found, zarr.Group) and (pyramid := _pyramid_in(found.attrs)):
-            found = found.get(pyramid["datasets"][0]["path"])
-        if isinstance(found, zarr.Array):
-            return found
-        members = dict(node.members(max_depth=None))
-    arrays = {name: members[name] for name in sorted(members) if isinstance(members[name], zarr.Array)}
-    if key is not None or not arrays:
-        raise DatasetNotFoundError(f"{path} has no array {key or '/'!r}{suggestion(key, arrays)}")
-    if len(arrays) > 1:
-        raise ValueError(f"{path} has {len(arrays)} arrays; give one as the key: {listing(arrays, 20)}")
-    return next(iter(arrays.values()))
-
-
-@contextlib.contextmanager
-def _metadata_errors_named(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, KeyError) as error:
-        if "'pickle'" in str(error):
-            raise TypeError(f"{path} holds pickled Python objects, which are never loaded") from None
-        if _UNSUPPORTED.search(str(error)):
-            raise OSError(
-                f"{path} needs a codec or type that zarr lacks; install the package that adds it: {error}"
-            ) from None
-        raise CorruptDataError(f"{path} has damaged Zarr metadata: {error}") from None
-
-
-def open_zarr(root: Blobs, key: str | None) -> Source:
+def open_zarr(root: Blobs, key: str | None, decode: bool = False) -> Source:
     """Without a key, a group must hold exactly one array, or a pyramid, whose finest level is meant."""
     blob = None
     with contextlib.suppress(Hidden):  # A folder is listed to prove a file absent, and it may be large.
@@ -112,13 +78,13 @@ def open_zarr(root: Blobs, key: str | None) -> Source:
     if isinstance(root, S3Blobs) and (found := _in_a_pool(root, key, described=blob is not None)):
         return StoredArray(found)
     try:
-        return _opened(UsersArray(root, key))
+        return _meant(UsersArray(root, key, decode))
     except FileNotFoundError:
         if blob or not isinstance(root, S3Blobs):
             raise
         with contextlib.suppress(PermissionError):
             root = whole_draft(root) or root
-    return _opened(UsersArray(root, key))  # The job that was replacing it may have finished.
+    return _meant(UsersArray(root, key, decode))  # The job that was replacing it may have finished.
 
 
 def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> S3Blobs | None:
@@ -140,21 +106,34 @@ def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> S3Blobs | Non
 class UsersArray:
     """An array as the `zarr` package sees it, opened again when its description changes."""
 
-    def __init__(self, root: Blobs, key: str | None, folder: Folder | None = None) -> None:
-        self._root, self._key, self.url = root, key, root.url
-        self._folder = None if isinstance(root, S3Blobs) else folder or Folder(root.url)
+    def __init__(self, root: Blobs, key: str | None, decode: bool, folder: Folder | None = None) -> None:
+        self._root, self._key, self._decode, self.url = root, key, decode, root.url
+        self._folder = folder or Folder(root.url) if isinstance(root, FolderBlobs) else None
         if folder:
             folder.check()
         array, path = _find_array(root, key)
         self.array, self.blobs, self.encoding = array, root.at(path), _encoding_of(array)
         self._name = ".zarray" if array.metadata.zarr_format == 2 else DOCUMENT
-        check_chunk_size(self.url, array.chunks, array.dtype.itemsize)
-        self.tile = tuple(max(1, n) for n in array.chunks)
+        self.tile = chunks_of(array)
+        check_chunk_size(self.url, self.tile, array.dtype.itemsize)
         self.layout = found_layout(self.url, array.shape, array.dtype, self.tile, array.fill_value)
         self._checked, self._seen, self._text = Moment.now(), self._cached_status(), self._description()
+        self._is_variable = conventions.is_variable(self.blobs, array)
+        self.packing = (
+            cf.Packing(array.dtype, self._stored_attrs(array)) if decode and self._is_variable else None
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UsersArray, (self._root, self._key, self._folder)
+        return UsersArray, (self._root, self._key, self._decode, self._folder)
+
+    def _stored_attrs(self, array: Any) -> dict[str, Any]:
+        attrs = conventions.variable_attrs(array) if self._is_variable else array.attrs
+        return {name: value for name, value in attrs.items() if name not in (NOTE, conventions.DIMENSIONS)}
+
+    def attrs(self) -> dict[str, Any]:
+        self.check_if_due()
+        attrs = self._stored_attrs(self.array)
+        return self.packing.attrs(attrs) if self.packing else attrs
 
     def _description(self) -> bytes | None:
         """None from the start if only a group's consolidated metadata describes the array."""
@@ -183,6 +162,9 @@ class UsersArray:
         check_only_grown(self.url, self.layout, array.shape, array.dtype)
         if _encoding_of(array) != self.encoding or repr(array.fill_value) != repr(self.array.fill_value):
             raise OSError(f"{self.url} has got other chunks or codecs since it was opened; open it again")
+        old, new = ([repr(each.attrs.get(name)) for name in cf.PACKING] for each in (self.array, array))
+        if self.packing and old != new:
+            raise OSError(f"{self.url} has got another packing since it was opened; open it again")
         self.array, self._text = array, text
 
     def check_if_due(self) -> None:
@@ -192,42 +174,6 @@ class UsersArray:
             or self._cached_status() != self._seen
         ):
             self.check()
-
-
-def _pyramid_in(attrs: Mapping[str, Any]) -> Any:
-    """The first of an OME-Zarr group's multiscale images, or None."""
-    listed = (attrs["ome"] if isinstance(attrs.get("ome"), dict) else attrs).get("multiscales")
-    first = listed[0] if isinstance(listed, list) and listed else None
-    return first if isinstance(first, dict) and first.get("datasets") else None
-
-
-def _pyramid_geometry(array: Blobs) -> Geometry | None:
-    """From the nearest of the groups above an array that has it as a level."""
-    group, found = array.parent(), None
-    with contextlib.suppress(CorruptDataError):  # A damaged group says nothing of this array.
-        while not found and group and is_node(group):
-            pyramid = _pyramid_in(open_node(group, None).attrs)
-            found = pyramid and _level_geometry(pyramid, posixpath.relpath(array.url, group.url))
-            group = group.parent()
-    return found
-
-
-def _level_geometry(pyramid: Any, path: str) -> Geometry | None:
-    """Of the level at this path."""
-    level = next((each for each in pyramid["datasets"] if each["path"] == path), None)
-    if level is None or "axes" not in pyramid:
-        return None
-    listed = [{"name": axis} if isinstance(axis, str) else axis for axis in pyramid["axes"]]
-    scale, offset = np.ones(len(listed)), np.zeros(len(listed))
-    for step in (*level.get("coordinateTransformations", ()), *pyramid.get("coordinateTransformations", ())):
-        factor = step["scale"] if step["type"] == "scale" else 1
-        shift = step["translation"] if step["type"] == "translation" else 0
-        scale, offset = scale * factor, offset * factor + shift
-    axes = []
-    for axis, step, start in zip(listed, scale, offset, strict=True):
-        located = Dimension(axis["name"], step, start, long_name(axis.get("unit")))
-        axes.append(Dimension(axis["name"]) if axis.get("type") == "channel" else located)
-    return from_dimensions(axes)
 
 
 def _encoding_of(array: Any) -> Encoding | None:
@@ -256,8 +202,7 @@ class _OfAUser(ChunkedSource, Located):
         return self.opened.blobs.stamp()
 
     def attrs(self) -> dict[str, Any]:
-        self.opened.check_if_due()
-        return {name: value for name, value in self.opened.array.attrs.items() if name != NOTE}
+        return self.opened.attrs()
 
     def current_length(self) -> int:
         self.opened.check()
@@ -269,12 +214,9 @@ class _OfAUser(ChunkedSource, Located):
         return altered(self, layout=layout, tiling=Tiling(layout.shape, self.tiling.tile), _fetched={})
 
     def geometry(self) -> Geometry | None:
-        found = stored_geometry(self) or _pyramid_geometry(self.opened.blobs) or self._named_axes()
-        return check_fits(found, self.layout.shape)
-
-    def _named_axes(self) -> Geometry | None:
-        names = getattr(self.opened.array.metadata, "dimension_names", None)
-        return from_dimensions(list(map(Dimension, names or self.attrs().get("_ARRAY_DIMENSIONS") or ())))
+        ours, shape = stored_geometry(self), self.layout.shape
+        own = conventions.geometry(self.opened.blobs, self.opened.array, shape)
+        return reconciled(check_fits(own, shape), ours, shape)
 
 
 class _Decoded(_OfAUser, ZarrChunks):
@@ -318,3 +260,7 @@ class _ThroughZarr(_OfAUser):
 def _opened(opened: UsersArray, length: tuple[int, ...] = ()) -> Source:
     source = _Decoded(opened, opened.encoding) if opened.encoding else _ThroughZarr(opened)
     return source.at_length(*length) if length else source
+
+
+def _meant(opened: UsersArray) -> Source:
+    return cf.decoded(_opened(opened), opened.packing)

@@ -1,4 +1,4 @@
-"""The objects of a bucket as a read-only store of the `zarr` package. Importing this module imports that."""
+"""A bucket or a zip archive as a read-only store of the `zarr` package. Importing this imports that."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -7,6 +7,7 @@ from typing import Any
 from zarr.abc.store import Store
 
 from dosna_like.formats.zarr.documents import DESCRIPTIONS
+from dosna_like.formats.zarr.zipped import ZipBlobs
 from dosna_like.io.s3.objects import Hidden, S3Blobs
 
 _METADATA = {*DESCRIPTIONS, ".zattrs", ".zmetadata"}
@@ -17,7 +18,7 @@ class BucketStore(Store):  # type: ignore[misc]
     supports_writes = supports_deletes = False
     supports_listing = True
 
-    def __init__(self, blobs: S3Blobs) -> None:
+    def __init__(self, blobs: S3Blobs | ZipBlobs) -> None:
         super().__init__(read_only=True)
         self._blobs = blobs
 

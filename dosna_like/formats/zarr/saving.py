@@ -1,10 +1,11 @@
-"""Exporting Zarr: one array, or the levels of OME-Zarr.
+"""Exporting Zarr: one array, a group of variables, or the levels of OME-Zarr.
 
-Both write all but the top `zarr.json`, and return that. No reader finds the rest without it.
+Each writes all but the top `zarr.json`, and returns that. No reader finds the rest without it.
 """
 
 import dataclasses
 import os
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
@@ -13,40 +14,103 @@ import numpy as np
 from dosna_like._graph.downsampling import Downsampled, downsampled
 from dosna_like._graph.views import converted
 from dosna_like.base.geometry import Dimension, dimensions
-from dosna_like.base.grid import Array, Region, clip
-from dosna_like.formats.export import Export
+from dosna_like.base.grid import Array, Region, clip, with_axis
+from dosna_like.formats import cf
+from dosna_like.formats.dimensions import Shared
+from dosna_like.formats.export import Attrs, Export, shared_dimensions
+from dosna_like.formats.hdf5.netcdf import without_own
 from dosna_like.formats.tiff.description import letters_for
-from dosna_like.formats.units import unit_of
-from dosna_like.formats.zarr import documents
+from dosna_like.formats.zarr import documents, ome
 from dosna_like.formats.zarr.chunks import ChunkWriter, ZarrChunks
+from dosna_like.formats.zarr.conventions import for_xarray
 from dosna_like.formats.zarr.documents import DOCUMENT, Document, as_text, encoding_of
 from dosna_like.io.blobs import Blobs, FolderBlobs
-from dosna_like.storage import Layout, Source
+from dosna_like.storage import Layout, Ranks, Source
 
-_TYPES = {"t": "time", "time": "time", "c": "channel", "s": "channel", "channel": "channel"}
-_ORDER = {"time": 0, "channel": 1, None: 1, "space": 2}
+_ORDER = {"time": 0, "space": 2}  # Any other type comes between.
 
 
-def in_a_folder(write: Callable[[Export, Blobs], Document], export: Export, path: str) -> None:
-    export.ranks.first(lambda: os.mkdir(path))
-    blobs = FolderBlobs(path, write_behind=export.sync)
-    _describe(export, blobs, [], write(export, blobs))
+def in_a_folder(write: Callable[[Blobs], Document], path: str, ranks: Ranks, sync: bool) -> None:
+    ranks.first(lambda: os.mkdir(path))
+    blobs = FolderBlobs(path, write_behind=sync)
+    _describe(ranks, blobs, [], write(blobs))
 
 
 def write_array(export: Export, blobs: Blobs) -> Document:
-    """The array is the top of the store, unless a key other than the default puts it in a group."""
-    parts = [] if export.key == "data" else str(export.key).strip("/").split("/")
-    if not isinstance(export.key, str) or any(not part.strip(".") or part == DOCUMENT for part in parts):
-        raise ValueError(f"key={export.key!r} cannot name a Zarr array")
-    layout = dataclasses.replace(export.layout, dtype=documents.portable_type(export.layout.dtype))
-    names = export.geometry.names if export.geometry else ()
-    codecs = documents.codecs_for("zstd", 3, layout.dtype.itemsize)
-    array = documents.array_document(layout, codecs, export.all_attrs(), names)
-    top, *inner = [documents.group_document({})] * len(parts) + [array]
-    for depth, document in enumerate(inner, 1):
-        _describe(export, blobs, parts[:depth], document)
-    _fill(export, export.source, _chunks(blobs.at("/".join(parts)), layout, array))
-    return top
+    """The array is the top of the store, unless a key other than the default makes it a group's variable."""
+    if export.key == "data":
+        layout, names = _portable(export), export.geometry.names if export.geometry else ()
+        array = documents.array_document(layout, _codecs(layout), export.all_attrs(), names)
+        _fill(export, export.source, _chunks(blobs, layout, array))
+        return array
+    *parents, name = _parts(export.key)
+    for depth in range(len(parents)):
+        _describe(export.ranks, blobs, parents[: depth + 1], documents.group_document({}))
+    _write_variables([export._replace(key=name)], export.ranks, blobs.at("/".join(parents)))
+    return documents.group_document({})
+
+
+def write_group(exports: Sequence[Export], attrs: Attrs, ranks: Ranks, blobs: Blobs) -> Document:
+    """Its description repeats those of its arrays, where xarray looks first."""
+    copies = {"kind": "inline", "must_understand": False, "metadata": _write_variables(exports, ranks, blobs)}
+    return documents.group_document(attrs) | {"consolidated_metadata": copies}
+
+
+def _parts(key: object) -> list[str]:
+    parts = str(key).strip("/").split("/")
+    if not isinstance(key, str) or any(not part.strip(".") or part == DOCUMENT for part in parts):
+        raise ValueError(f"{key!r} cannot name a Zarr array")
+    return parts
+
+
+def _portable(export: Export) -> Layout:
+    return dataclasses.replace(export.layout, dtype=documents.portable_type(export.layout.dtype))
+
+
+def _codecs(layout: Layout) -> list[Document]:
+    return documents.codecs_for("zstd", 3, layout.dtype.itemsize)
+
+
+def _write_variables(exports: Sequence[Export], ranks: Ranks, blobs: Blobs) -> dict[str, Document]:
+    """Collective. The arrays of a group and their coordinates, as xarray writes them."""
+    found, layouts, described = shared_dimensions(exports), list(map(_portable, exports)), {}
+    for export, layout in zip(exports, layouts, strict=True):
+        (key,) = _parts(export.key)
+        own = cf.coordinate_attrs(found.shared[key].axis) if key in found.shared else {}
+        attrs = for_xarray(own | without_own(export.all_attrs()), layout.dtype)
+        described[key] = documents.array_document(layout, _codecs(layout), attrs, found.names[key])
+
+    def begin() -> dict[str, Document]:
+        placed = ((name, each) for name, each in found.without_array() if each.positions() is not None)
+        every = described | {name: _write_coordinates(blobs, name, each) for name, each in placed}
+        for name, document in every.items():
+            blobs.put(f"{name}/{DOCUMENT}", as_text(document))
+        return every
+
+    every = ranks.first(begin)
+    for export, layout in zip(exports, layouts, strict=True):
+        _fill(export, export.source, _chunks(blobs.at(export.key), layout, described[export.key]))
+    return every
+
+
+def _write_coordinates(blobs: Blobs, name: str, dimension: Shared) -> Document:
+    """As one plain chunk. Texts follow their count, each after its length."""
+    values = np.asarray(dimension.positions())
+    dtype = np.dtype("u1") if (is_text := values.dtype.kind == "U") else values.dtype.newbyteorder("<")
+    layout = Layout(values.shape, dtype, values.shape, dtype.type(0))
+    document = documents.array_document(layout, [], cf.coordinate_attrs(dimension.axis), [name])
+    if is_text:
+        document |= {
+            "data_type": "string",
+            "fill_value": "",
+            "codecs": [{"name": "vlen-utf8", "configuration": {}}],
+        }
+        texts = (text.encode(errors="replace") for text in values.tolist())
+        stored = b"".join([struct.pack("<I", len(values)), *(struct.pack("<I", len(x)) + x for x in texts)])
+    else:
+        stored = values.astype(dtype).tobytes()
+    blobs.put(f"{name}/c/0", stored)
+    return document
 
 
 def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) -> Document:
@@ -57,22 +121,25 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
     if not like.nbytes:
         raise ValueError(f"OME-Zarr cannot hold an array of shape {like.shape}; a plain .zarr can")
     given = dimensions(export.geometry, len(like.shape))
-    axes = [
-        Dimension(axis.name or letter.lower(), abs(axis.scale or 1.0), axis.offset or 0.0, axis.unit)
-        for axis, letter in zip(given, letters_for(given), strict=True)
+    named = [
+        x._replace(name=x.name or letter.lower()) for x, letter in zip(given, letters_for(given), strict=True)
     ]
-    types = _axis_types(axes)
-    order = sorted(range(len(axes)), key=lambda axis: _ORDER[types[axis]])
+    types = ome.axis_types(named)
+    axes = [
+        Dimension(axis.name, abs(axis.scale or 1.0), axis.offset or 0.0, axis.unit, kind)
+        for axis, kind in zip(named, types, strict=True)
+    ]
+    order = sorted(range(len(axes)), key=lambda axis: _ORDER.get(types[axis] or "", 1))
     dtype = np.dtype("u1") if like.dtype.kind == "b" else like.dtype.newbyteorder("<")
     source = converted(export.transposed(order).source, dtype)
     places, spatial = [[axes[axis] for axis in order]], types.count("space")  # Those axes come last.
 
     def level(number: int, like: Layout) -> ZarrChunks:
         layout = Layout(like.shape, like.dtype, clip(like.chunks, like.shape), like.dtype.type(0))
-        codecs = documents.codecs_for("zstd", 3, like.dtype.itemsize)[:1]  # Not all viewers know a checksum.
+        codecs = _codecs(like)[:1]  # Not all viewers know a checksum.
         names = [axis.name for axis in places[0]]
         document = documents.array_document(layout, codecs, {} if number else export.attrs, names)
-        _describe(export, blobs, [str(number)], document)
+        _describe(export.ranks, blobs, [str(number)], document)
         return _chunks(blobs.at(str(number)), layout, document)
 
     levels, steps = [level(0, source.layout)], []
@@ -87,41 +154,21 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
         _fill(export, source, levels[0])
     for step, array in zip(steps[1:], levels[2:], strict=True):
         _fill(export, step, array)
-    return _pyramid_document(places, method)
+    channels: list[Document] = []
+    if "channel" in types and (labels := named[axis := types.index("channel")].coordinates):
+        channels = export.ranks.first(lambda: _channels(levels[-1], order.index(axis), labels))
+    return ome.pyramid_document(places, method, channels)
 
 
-def _axis_types(axes: Sequence[Dimension]) -> list[str | None]:
-    """The last three that are neither time nor channel are space."""
-    types = [_TYPES.get(axis.name or "") for axis in axes]
-    for place in [place for place, kind in enumerate(types) if kind is None][-3:]:
-        types[place] = "space"
-    if types.count("space") < 2 or types.count("time") > 1 or types.count("channel") + types.count(None) > 1:
-        raise ValueError(
-            "OME-Zarr holds two or three axes of space, at most one of time and at most one of channels, "
-            f"unlike the axes {tuple(axis.name for axis in axes)}; a plain .zarr holds any"
-        )
-    return types
+def _channels(coarsest: ZarrChunks, axis: int, labels: Sequence[object]) -> list[Document]:
+    """The chunk in the middle is the sample of each."""
+    middle = coarsest.tiling.middle()
+    samples = (coarsest.peek(with_axis(middle, axis, slice(n, n + 1))) for n in range(len(labels)))
+    return ome.channel_documents(labels, samples)
 
 
-def _pyramid_document(levels: Sequence[Sequence[Dimension]], method: str) -> Document:
-    """Each level's axes have names, scales and offsets."""
-    axes = []
-    for axis, kind in zip(levels[0], _axis_types(levels[0]), strict=True):
-        unit = unit_of(axis.unit)
-        fits = unit and kind == ("time" if unit.is_time else "space")
-        fields = {"name": axis.name, "type": kind, "unit": unit.name if unit and fits else None}
-        axes.append({name: value for name, value in fields.items() if value})
-    datasets = []
-    for number, level in enumerate(levels):
-        scale = {"type": "scale", "scale": [axis.scale for axis in level]}
-        translation = {"type": "translation", "translation": [axis.offset for axis in level]}
-        datasets.append({"path": str(number), "coordinateTransformations": [scale, translation]})
-    image = {"axes": axes, "datasets": datasets, "type": method}
-    return documents.group_document({"ome": {"version": "0.5", "multiscales": [image]}})
-
-
-def _describe(export: Export, blobs: Blobs, path: Sequence[str], document: Document) -> None:
-    export.ranks.first(lambda: blobs.put("/".join([*path, DOCUMENT]), as_text(document)))
+def _describe(ranks: Ranks, blobs: Blobs, path: Sequence[str], document: Document) -> None:
+    ranks.first(lambda: blobs.put("/".join([*path, DOCUMENT]), as_text(document)))
 
 
 def _chunks(blobs: Blobs, layout: Layout, document: Document) -> ZarrChunks:

@@ -206,7 +206,7 @@ class S3Blobs(Blobs):
         with contextlib.suppress(Refusal):  # Some servers mind if it has gone already.
             self._request("delete_object", key)
 
-    def _listed(self, **more: Any) -> dict[str, str]:
+    def _listed(self, whole: bool = True, **more: Any) -> dict[str, str]:
         """The names under this prefix, each with its tag if it is an object's."""
         more |= {"Bucket": self._bucket, "Prefix": self._prefix}
         found = {}
@@ -214,7 +214,7 @@ class S3Blobs(Blobs):
             page = self.client.request(self.url, "list_objects_v2", **more)
             for each in (*page.get("CommonPrefixes", ()), *page.get("Contents", ())):
                 found[(each.get("Prefix") or each["Key"])[len(self._prefix) :]] = each.get("ETag", "")
-            if not page.get("IsTruncated"):
+            if not whole or not page.get("IsTruncated"):
                 return found
             more["ContinuationToken"] = page["NextContinuationToken"]
 
@@ -227,6 +227,6 @@ class S3Blobs(Blobs):
     def stamp(self) -> str:
         return hashlib.sha256(ascii(sorted(self._tags().items())).encode()).hexdigest()
 
-    def entries(self) -> list[str]:
-        """The objects and prefixes directly under this one. A prefix ends in a slash."""
-        return [name for name in self._listed(Delimiter="/") if name.strip("/")]
+    def entries(self, whole: bool = True) -> list[str]:
+        """The objects and prefixes directly under this one, or their first page. A prefix ends in a slash."""
+        return [name for name in self._listed(whole, Delimiter="/") if name.strip("/")]

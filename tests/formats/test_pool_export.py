@@ -1,0 +1,128 @@
+"""A pool as one file that netCDF4 and xarray open."""
+
+import numpy as np
+import pytest
+
+import dosna_like as dn
+from dosna_like._dataset.pool_export import export_pool
+from dosna_like.testing._examples import assert_same, values
+from tests.support import on_root, warned
+
+pytestmark = [pytest.mark.collective, pytest.mark.filterwarnings("error::dosna_like.DataWarning")]
+endings = pytest.mark.parametrize("ending", ["nc", "h5", "zarr"])
+GRID = dn.Geometry("tyx", (0.5, 2, 0.1), (0, -4, 1), ("s", "m", "m"))
+
+
+def export(pool, path, names=None, *, overwrite=False):
+    export_pool(pool, path, names, overwrite)
+
+
+def seen_by_xarray(path):
+    """Only rank 0 imports it."""
+
+    def load():
+        try:
+            import netCDF4  # noqa: F401
+            import xarray
+        except ImportError:
+            return None
+        whole = xarray.load_dataset(path, engine="zarr" if path.suffix == ".zarr" else "netcdf4")
+        return {name: (each.dims, each.values, each.attrs) for name, each in whole.variables.items()}
+
+    return on_root(load) or pytest.skip("needs xarray and netCDF4")
+
+
+@endings
+def test_fields_share_their_dimensions(pool, folder, ending):
+    arrays = {
+        "rho": (
+            values((3, 300, 500), "f4"),
+            dict(geometry=GRID, compression="zstd", maxshape=(None, 300, 500)),
+        ),
+        "solid": (values((300, 500), "?"), dict(geometry=dn.Geometry("yx"))),
+        "speed": (values((3, 300, 500), "f8"), dict(geometry=GRID, compression="lz4", chunks=(1, 64, 200))),
+        "id": (values((1000,), "i8"), dict(compression="gzip")),
+        "mass": (values((1000,), "f4"), {}),
+        "stress": (values((3, 3), "i2"), {}),
+        "energy": (np.float64(2.5), {}),
+        "none": (np.zeros((0, 3), "f4"), {}),
+    }
+    for name, (array, options) in arrays.items():
+        pool.create_dataset(name, data=array, **options).attrs["units"] = f"of {name}"
+    export(pool, path := folder / f"run.{ending}")
+    for name, (array, _) in arrays.items():
+        assert_same(dn.open(path, name)[...], np.asarray(array))
+    assert dn.open(path, "rho").geometry == GRID and dn.open(path, "stress").geometry is None
+    found = seen_by_xarray(path)
+    assert found.keys() == {*arrays, *"tyx"}
+    for name, (array, _) in arrays.items():
+        assert np.array_equal(found[name][1], array) and found[name][2]["units"] == f"of {name}"
+    assert found["rho"][0] == found["speed"][0] == ("t", *found["solid"][0]) == ("t", "y", "x")
+    assert found["id"][0] == found["mass"][0] and len(set(found["stress"][0])) == 2
+    assert found["t"][1].tolist() == [0, 0.5, 1] and found["y"][1][2] == 0 and found["x"][2] == {"units": "m"}
+
+
+@endings
+def test_names_that_collide_and_datasets_that_are_coordinates(disk, folder, ending):
+    axes = dn.Geometry(["time", "x"], (None, 1), (None, 0), ("s", "m"))
+    fine = disk.create_dataset("fine", (3, 8), geometry=axes)
+    fine.lazy[:, ::2].copy("thin")
+    disk.create_dataset("time", data=[0.0, 0.1, 0.5])
+    disk.create_dataset("x", data=np.arange(8.0) ** 2)
+    with warned("'x' of 'fine' as 'x_2', 'x' of 'thin' as 'x_3'"):
+        export(disk, path := folder / f"run.{ending}")
+    found = seen_by_xarray(path)
+    assert (found["fine"][0], found["thin"][0], found["time"][0]) == (
+        ("time", "x_2"),
+        ("time", "x_3"),
+        ("time",),
+    )
+    assert (
+        found["x_3"][1].tolist() == [0, 2, 4, 6]
+        and found["x"][1][7] == 49
+        and found["time"][2]["units"] == "s"
+    )
+    assert dn.open(path, "thin").geometry.coordinates == ((0, 0.1, 0.5), None)
+
+
+@endings
+def test_it_appears_whole_or_not_at_all(disk, folder, ending, monkeypatch):
+    path = folder / f"out/run.{ending}"
+    export(disk, path)
+    for name in "ab":
+        disk.create_dataset(name, data=values((50, 50), "u2"), chunks=10, compression="zstd")
+    with pytest.raises(dn.AlreadyExistsError):
+        export(disk, path)
+    export(disk, path, iter(["a", "a"]), overwrite=True)
+
+    def spoil():
+        raw = (stored := folder / "store/pool/b.h5").read_bytes()
+        stored.write_bytes(raw[:-20] + bytes(20))
+
+    on_root(spoil)
+    with pytest.raises(dn.CorruptDataError):
+        export(disk, path, overwrite=True)
+    assert_same(dn.open(path)[...], disk["a"][...])
+    assert [each.name for each in path.parent.iterdir()] == [path.name]
+
+
+def test_mistakes_are_named(disk, folder):
+    disk.create_dataset("rho", data=np.zeros(2, "i2,f4"))
+    for name, names, error, words in [
+        ("a.tif", None, ValueError, r"ends in \.nc, \.h5 or \.zarr"),
+        ("a.ome.zarr", None, ValueError, r"ends in \.nc, \.h5 or \.zarr"),
+        ("a.nc", ["rh"], dn.DatasetNotFoundError, "did you mean 'rho'"),
+        ("a.nc", "rho", TypeError, "must be a list"),
+        ("a.nc", None, TypeError, "netCDF cannot hold the type .* of 'rho'"),
+    ]:
+        with pytest.raises(error, match=words):
+            export(disk, folder / name, names)
+    assert [each.name for each in folder.iterdir()] == ["store"]
+
+
+def test_an_export_to_s3(disk, bucket):
+    disk.create_dataset("rho", data=values((3, 4, 5), "f4"), geometry=GRID)
+    export(disk, f"{bucket}/run.zarr")
+    assert dn.open(f"{bucket}/run.zarr").geometry == GRID and dn.open(f"{bucket}/run.zarr", "t")[2] == 1
+    with pytest.raises(ValueError, match=r"only \.zarr"):
+        export(disk, f"{bucket}/run.nc")
