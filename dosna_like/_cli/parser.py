@@ -17,7 +17,7 @@ from dosna_like.io.blobs import refuse_keys
 from dosna_like.storage import LEVELS
 
 _SOURCE = "FILE, FILE::KEY, a quoted glob or an s3:// URL of Zarr; a store's dataset is store/pool/name.h5"
-_ENDINGS = ".h5, .nxs, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr"
+_ENDINGS = ".h5, .nxs, .nc, .npy, .tif, .ome.tif, .mrc, .zarr or .ome.zarr"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,16 +1,22 @@
 """The datasets of a pool as one file."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from dosna_like._dataset import attributes
 from dosna_like._dataset.arguments import check_name
+from dosna_like._dataset.array import Dataset
 from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.slots import agree_on_lengths
 from dosna_like._execute.exporting import Variable, export_group
+from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch
-from dosna_like.formats.export import attrs_keeper, netcdf_attrs
-from dosna_like.io.blobs import refuse_keys
-from dosna_like.io.s3.objects import Server, blobs_at
+from dosna_like.formats.export import Kept, attrs_keeper
+from dosna_like.io.blobs import Blobs, is_s3, refuse_keys
+from dosna_like.io.s3.objects import S3Blobs, Server, blobs_at
 
 _ENDINGS = ".nc", ".h5", ".hdf5", ".zarr"
 
@@ -20,22 +26,44 @@ def export_pool(
 ) -> None:
     """Collective. The body of `Pool.export`."""
     refuse_keys(path)
-    session, listed = pool._session, names if names is None or isinstance(names, str) else list(names)
-    with session.collective(f"export({pool._name!r})", path, listed, overwrite, scratch=Scratch()) as job:
-        target = blobs_at(os.fspath(path), Server())
-        if not target.url.lower().endswith(_ENDINGS) or target.url.lower().endswith(".ome.zarr"):
-            raise ValueError(
-                f"a pool is exported to a name that ends in .nc, .h5 or .zarr, unlike {target.url}"
-            )
-        if isinstance(listed, str):
-            raise TypeError(f"names must be a list, such as [{listed!r}], not one name")
-        if listed is None:
-            listed = job.group.first(lambda: sorted(session.store.names(pool._name)))
-        keep, variables = attrs_keeper(target.url) or netcdf_attrs, {}
-        for name in dict.fromkeys(listed):
-            pool._check_dataset(check_name(name, "dataset"))
-            source = session.track(pool._name, name).get()
-            variables[name] = Variable(
-                source, attributes.carried(job, source, keep), attributes.carried_geometry(job, source)
-            )
+    listed = names if isinstance(names, str | None) else list(names)
+    call = f"export({pool._name!r})"
+    with pool._session.collective(call, pool, path, listed, overwrite, scratch=Scratch()) as job:
+        target, variables = _target(pool, os.fspath(path)), {}
+        keep = attrs_keeper(target.url) or _flat_attrs
+        for name, dataset in _datasets(job, pool, listed).items():
+            source = dataset._source(job)
+            attrs = attributes.carried(job, source, keep)
+            variables[name] = Variable(source, attrs, attributes.carried_geometry(job, source))
         export_group(job, variables, {}, target, overwrite)
+
+
+def _target(pool: PoolBase, path: str) -> Blobs:
+    """A pool on S3 exports to its own server."""
+    root = getattr(pool._session.store, "_root", None)
+    target = blobs_at(path, root._server if isinstance(root, S3Blobs) and is_s3(path) else Server())
+    if not (name := target.url.lower()).endswith(_ENDINGS) or name.endswith(".ome.zarr"):
+        raise ValueError(f"a pool is exported to a name that ends in .nc, .h5 or .zarr, unlike {path}")
+    return target
+
+
+def _datasets(job: Job, pool: PoolBase, names: list[str] | str | None) -> dict[str, Dataset]:
+    """Collective. Those that grow have the same length on all ranks."""
+    if isinstance(names, str):
+        raise TypeError(f"names must be a list, such as [{names!r}], and not one name")
+    session = pool._session
+    present = job.group.first(lambda: sorted(session.store.names(pool._name)))
+    for name in (name for name in names or () if check_name(name, "dataset") not in present):
+        raise pool._missing(name)
+    chosen = present if names is None else names
+    datasets = {name: Dataset(session.track(pool._name, name), session, pool) for name in chosen}
+    agree_on_lengths(job.group, job.call, datasets)
+    return datasets
+
+
+def _flat_attrs(attrs: Mapping[str, Any]) -> Kept:
+    """netCDF4, and so xarray, cannot open an HDF5 file whose attribute has several axes."""
+    kept = attributes.portable(attrs)
+    flat = {name: value.ravel() for name, value in kept.attrs.items() if np.ndim(value) > 1}
+    why = "xarray needs arrays with one axis, so they are flattened; .zarr keeps their shape"
+    return Kept(kept.attrs | flat, [*kept.lost, *flat], why) if flat else kept

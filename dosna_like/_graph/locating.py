@@ -11,6 +11,7 @@ from dosna_like.base.errors import warn
 from dosna_like.base.geometry import (
     GEOMETRY_ATTR,
     Geometry,
+    cropped,
     dimensions,
     fitted,
     from_dimensions,
@@ -58,7 +59,7 @@ def geometries(source: Source) -> list[Geometry | None]:
 
 def _own(source: Source) -> Geometry | None:
     try:
-        return unchecked_geometry(source)
+        return cropped(unchecked_geometry(source), source.layout.shape)
     except _UNREADABLE as error:
         shape = source.layout.shape
         warn(f"the axes and spacing of an array of shape {shape} cannot be read: {error!r:.200}")

@@ -212,6 +212,14 @@ def from_dimensions(axes: Sequence[Dimension], cell: UnitCell | None = None) -> 
     return geometry
 
 
+def cropped(geometry: Geometry | None, shape: Shape) -> Geometry | None:
+    """Without the coordinates of rows that a file has gained since it was opened."""
+    if not geometry or not any(geometry.coordinates):
+        return geometry
+    pairs = zip(dimensions(geometry, 0), shape, strict=True)
+    return from_dimensions([axis.picked(range(length)) for axis, length in pairs], geometry._cell)
+
+
 def is_skewed(geometry: Geometry | None) -> bool:
     return bool(geometry and geometry._cell and geometry._cell.skewed)
 

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from dosna_like._graph.chunked import Cached, through
+from dosna_like._graph.chunked import Cached, Prefetching, through
 from dosna_like._graph.locating import Located, unchecked_geometry
 from dosna_like.base.geometry import Dimension, Geometry, spaced
 from dosna_like.base.grid import Array, Region
@@ -93,14 +93,14 @@ class Packing:
         return kept
 
 
-class Decoded(Source, Cached, Located):
+class Decoded(Source, Cached, Located, Prefetching):
     """A variable's reader, with its packing undone."""
 
     def __init__(self, stored: Source, packing: Packing) -> None:
         self._stored, self._packing, like = stored, packing, stored.layout
         fill = packing.decode(np.asarray(like.fillvalue, like.dtype))[()]
         self.layout = dataclasses.replace(like, dtype=packing.dtype, fillvalue=fill)
-        self.decodes, self.fetches, self.in_flight = stored.decodes, True, stored.in_flight
+        self.decodes, self.fetches, self.in_flight = stored.decodes, stored.fetches, stored.in_flight
 
     def read_into(self, region: Region, out: Array) -> None:
         stored = through(self._stored, self.cache)
@@ -110,6 +110,10 @@ class Decoded(Source, Cached, Located):
 
     def read_ahead(self, region: Region) -> None:
         self._stored.read_ahead(region)
+
+    def prefetch(self, region: Region) -> None:
+        if isinstance(stored := through(self._stored, self.cache), Prefetching):
+            stored.prefetch(region)
 
     def attrs(self) -> dict[str, Any]:
         return self._stored.attrs()

@@ -270,17 +270,17 @@ def attrs_keeper(path: str) -> Callable[[Attrs], Kept] | None:
     keepers: dict[Format | None, Callable[[Attrs], Kept]] = {
         _npy: lambda attrs: Kept({}, list(attrs), "A .npy file holds none; .h5 and .zarr do"),
         _mrc: _mrc_attrs,
-        _netcdf: netcdf_attrs,
+        _netcdf: _netcdf_attrs,
         write_tiff: functools.partial(_json_attrs, float),  # tifffile reads its own NaN back.
         None: functools.partial(_json_attrs, json.dumps),
     }
     return keepers.get(by_extension(path))
 
 
-def netcdf_attrs(attrs: Attrs) -> Kept:
+def _netcdf_attrs(attrs: Attrs) -> Kept:
     kept = {name: held for name, value in attrs.items() if (held := netcdf.attr_value(value)) is not None}
-    why = "netCDF holds only text, and real numbers or texts along one axis; .zarr holds more"
-    return Kept(kept, [name for name in attrs if name not in kept], why)
+    why = "netCDF holds only text and real numbers, and flattens an array of them; .zarr holds more"
+    return Kept(kept, [name for name in attrs if name not in kept or np.ndim(attrs[name]) > 1], why)
 
 
 def _mrc_attrs(attrs: Attrs) -> Kept:

@@ -234,6 +234,16 @@ def test_each_file_of_a_join_has_its_own_packing_and_times(tmp_path, form):
     assert x.geometry.coordinates[0] == (15.5, 115.5, 145, 174.5)
 
 
+@pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC"])
+@pytest.mark.parametrize("times", [(0, 1, 2), (0, 1, 5)])
+def test_a_record_that_is_out_of_sight_has_no_coordinate(tmp_path, form, times):
+    path = save(weather().assign_coords(time=list(times)), tmp_path / "a.nc", form, unlimited_dims=["time"])
+    before = (x := dn.open(path)).geometry
+    with netCDF4.Dataset(path, "a") as file:
+        file["time"][3] = times[2] + 1
+    assert x.geometry == before and len(x) == 3
+
+
 def test_a_file_that_is_packed_anew_while_it_is_open(tmp_path):
     x = dn.open(path := save(weather(), tmp_path / "a.nc", "NETCDF4", encoding={"temp": PACKED}))
     with netCDF4.Dataset(path, "a") as file:

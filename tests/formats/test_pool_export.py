@@ -106,6 +106,16 @@ def test_it_appears_whole_or_not_at_all(disk, folder, ending, monkeypatch):
     assert [each.name for each in path.parent.iterdir()] == [path.name]
 
 
+@pytest.mark.parametrize("ending", ["nc", "h5"])
+def test_attributes_that_would_keep_xarray_out(disk, folder, ending):
+    x = disk.create_dataset("x", (2, 2), geometry=dn.Geometry(["a/b", "_c"], 2, 0))
+    x.attrs.update(matrix=np.eye(2), CLASS="IMAGE")
+    with warned("cannot keep the attribute 'matrix'"):
+        export(disk, path := folder / f"run.{ending}")
+    assert seen_by_xarray(path)["x"][2]["matrix"].tolist() == [1, 0, 0, 1]
+    assert dn.open(path).geometry == x.geometry and dn.open(path).attrs["CLASS"] == "IMAGE"
+
+
 def test_mistakes_are_named(disk, folder):
     disk.create_dataset("rho", data=np.zeros(2, "i2,f4"))
     for name, names, error, words in [

@@ -1,15 +1,17 @@
 """HDF5's dimension scales, which netCDF-4 uses for its dimensions and their coordinates."""
 
+from collections.abc import Callable
 from typing import Any
 
 import h5py
 import numpy as np
 
 from dosna_like.base.geometry import Dimension
-from dosna_like.base.grid import Shape
+from dosna_like.base.grid import Shape, whole
 from dosna_like.formats import cf
 from dosna_like.formats.dimensions import Dimensions
 from dosna_like.formats.hdf5.metadata import local_member, plain_attrs, text_attr
+from dosna_like.storage import Source
 
 DIMENSION_ID, DIMENSION_IDS = "_Netcdf4Dimid", "_Netcdf4Coordinates"
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
@@ -42,15 +44,16 @@ def _numbered(group: Any, number: int | None) -> Any:
     return None if group.name == "/" else _numbered(group.parent, number)
 
 
-def read_axes(dataset: Any, shape: Shape) -> list[Dimension]:
+def read_axes(dataset: Any, shape: Shape, open_scale: Callable[[str], Source]) -> list[Dimension]:
     """A scale has the centres of the cells, or their edges."""
     axes, has_labels = [], "DIMENSION_LABELS" in dataset.attrs
     for place, (scale, length) in enumerate(zip(scales_of(dataset), shape, strict=False)):
         label = dataset.dims[place].label if has_labels else ""
         axis = cf.named_axis(label or (None if scale is None else scale.name.rpartition("/")[2]), place)
         if scale is not None and scale.ndim == 1 and not is_bare_dimension(scale):
-            fits = len(scale) in (length, length + 1) and length <= cf.LONGEST_AXIS and not scale.is_virtual
-            axis = cf.described(axis, scale[...] if fits else None, plain_attrs(scale))
+            fits = len(scale) in (length, length + 1) and 0 < length <= cf.LONGEST_AXIS
+            values = open_scale(scale.name).peek(whole(scale.shape)) if fits else None
+            axis = cf.described(axis, values, plain_attrs(scale))
             axis = axis.between() if fits and len(scale) > length else axis
         axes.append(axis)
     return axes
@@ -71,6 +74,9 @@ def write_scales(group: Any, found: Dimensions, numbered: bool) -> None:
             for attr, text in cf.coordinate_attrs(each.axis).items():
                 scale.attrs.setdefault(attr, np.bytes_(text.encode()) if numbered else text)
         scale.attrs.update({DIMENSION_ID: numbers[name]} if numbered else {})
-    for key, names in found.names.items():
-        for axis, name in zip(group[key].dims, names, strict=True) if key not in found.shared else ():
+    for key in (key for key in found.names if key not in found.shared):
+        dataset = group[key]
+        kind = dataset.attrs.pop("CLASS", None)  # HDF5 attaches no scale to what calls itself an image.
+        for axis, name in zip(dataset.dims, found.names[key], strict=True):
             axis.attach_scale(group[name])
+        dataset.attrs.update({} if kind is None else {"CLASS": kind})

@@ -104,7 +104,7 @@ def unreadable(file: File, reason: object, verdict: str = "is damaged") -> OSErr
             f"HDF5 {h5py.version.hdf5_version} cannot read {file.path}, which has a metadata cache image or "
             f"another rare extension; a later release may: {reason}"
         )
-    if "driver should be used" in str(reason):
+    if b"NCSAfami" in file.open().read(0, 1024):  # The mark of the family driver.
         return OSError(f"{file.path} is one part of an HDF5 file; join the parts with h5repart: {reason}")
     return CorruptDataError(f"{file.path} {verdict}: {reason}")
 

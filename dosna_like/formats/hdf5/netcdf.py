@@ -103,9 +103,9 @@ def attr_value(value: Any) -> Any:
     if isinstance(value, str):
         return np.bytes_(value.encode(errors="replace"))
     with contextlib.suppress(ValueError):
-        array = np.asarray(value)
-        if array.ndim <= 1 and array.dtype.kind in "biuf" and array.dtype.char != "g":
+        array = np.asarray(value).ravel() if np.ndim(value) else np.asarray(value)
+        if array.dtype.kind in "biuf" and array.dtype.char != "g":
             return array.astype(stored_type(array.dtype))
-        if array.ndim == 1 and all(isinstance(each, str | bytes) for each in array.tolist()):
+        if array.ndim and all(isinstance(each, str | bytes) for each in array.tolist()):
             return np.array([attr_value(each).decode() for each in array.tolist()], object)
     return None

@@ -30,8 +30,8 @@ def default_signal(group: Any, depth: int = 0) -> str | None:
         return next((name for name in fields if text_attr(members[name], "signal") == "1"), None)
     groups = [name for name, node in members.items() if isinstance(node, h5py.Group)]
     names = [name for name in groups if text_attr(members[name], "NX_class") in ("NXentry", "NXdata")]
-    if (default := text_attr(group, "default")) in members and default not in groups:
-        return default if members[default] is None else None  # The search goes on in the linked file.
+    if (default := text_attr(group, "default")) in members and members[default] is None:
+        return default  # The search goes on in the linked file.
     names = [default] if default in groups else names
     inner = default_signal(members[names[0]], depth + 1) if len(names) == 1 and depth < 8 else None
     return inner and f"{names[0]}/{inner}"

@@ -1,9 +1,11 @@
 """A dataset in a user's HDF5 file, and finding the one that is meant."""
 
+from functools import partial
 from typing import Any
 
 import h5py
 
+from dosna_like._graph.locating import stored_geometry
 from dosna_like.base.errors import DatasetNotFoundError, listing
 from dosna_like.base.geometry import (
     GEOMETRY_ATTR,
@@ -57,14 +59,14 @@ class HDF5Source(FileSource):
         return self.attrs(name)[name]
 
     def geometry(self) -> Geometry | None:
-        shape, axes = self.layout.shape, list[Dimension]()
+        if not self.has_scales:
+            return stored_geometry(self)
+        shape, axes = self.reader().layout.shape, list[Dimension]()
         with metadata.kept_open(self.file), self._located() as (_, dataset, _):
             ours = from_text(text, shape) if (text := text_attr(dataset, GEOMETRY_ATTR)) else None
-            if not self.has_scales:
-                return ours
             for file, key in dict.fromkeys([self.named or (self.file, self.key), (self.file, self.key)]):
                 axes = axes or nexus.read_axes(file, key, shape, open_dataset)
-            axes = axes or dimension_scales.read_axes(dataset, shape)
+            axes = axes or dimension_scales.read_axes(dataset, shape, partial(open_dataset, self.file))
         return reconciled(from_dimensions([*axes, *[Dimension()] * (len(shape) - len(axes))]), ours, shape)
 
     def origin(self) -> str:

@@ -78,7 +78,9 @@ def _is_near(first: Dimension, second: Dimension) -> bool:
     """The tags hold fractions, and so not every number."""
     numbers = np.array([[axis.scale, axis.offset] for axis in (first, second)], float)
     texts = [axis._replace(scale=None, offset=None) for axis in (first, second)]
-    return texts[0] == texts[1] and bool(np.allclose(*numbers, rtol=1e-6, atol=0, equal_nan=True))
+    return texts[0] == texts[1] and bool(
+        np.allclose(numbers[0], numbers[1], rtol=1e-6, atol=0, equal_nan=True)
+    )
 
 
 class _Fields(NamedTuple):

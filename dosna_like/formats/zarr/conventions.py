@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like.base.errors import DatasetNotFoundError, listing, suggestion
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError, listing, suggestion
 from dosna_like.base.geometry import Dimension, Geometry, from_dimensions
 from dosna_like.base.grid import Shape
 from dosna_like.formats import cf
@@ -117,7 +117,10 @@ def _axis(groups: list[Blobs], place: int, name: str | None, length: int) -> Dim
     """A group has the coordinates of those above it too."""
     axis = cf.named_axis(name, place)
     for group in groups if name and name.strip(".") and not {"/", "\0"} & set(name) else ():
-        array = open_node(blobs, None) if is_node(blobs := group.at(str(name))) else None
+        try:
+            array = open_node(blobs, None) if is_node(blobs := group.at(str(name))) else None
+        except CorruptDataError as error:  # The data still opens.
+            raise ValueError(error) from None
         if array is not None and _is_array(array) and _names(array) == [name] and array.ndim == 1:
             values = array[:length] if length <= min(array.shape[0], cf.LONGEST_AXIS) else None
             return cf.described(axis, values, variable_attrs(array))
