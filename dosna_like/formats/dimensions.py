@@ -61,7 +61,7 @@ class Dimensions:
         if name not in self.shared:
             return name not in self._arrays and bool(self.shared.setdefault(name, new))
         old, length = self.shared[name]
-        if length != new.length or not new.axis.name:
+        if length != new.length or not _USABLE.fullmatch(new.axis.name or ""):
             return (old, length) == new
         if says_the_same(new.axis._replace(name=None), old, length):
             return True

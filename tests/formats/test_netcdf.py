@@ -5,6 +5,7 @@ import random
 import warnings
 
 import h5py
+import hdf5plugin  # noqa: F401 (or else h5py would find netCDF4's plugins, which are for another HDF5)
 import numpy as np
 import pytest
 from hypothesis import given

@@ -67,7 +67,7 @@ def test_names_that_collide_and_datasets_that_are_coordinates(disk, folder, endi
     axes = dn.Geometry(["time", "x"], (None, 1), (None, 0), ("s", "m"))
     fine = disk.create_dataset("fine", (3, 8), geometry=axes)
     fine.lazy[:, ::2].copy("thin")
-    disk.create_dataset("time", data=[0.0, 0.1, 0.5])
+    disk.create_dataset("time", data=[0.0, 0.1, 0.5], compression="gzip")
     disk.create_dataset("x", data=np.arange(8.0) ** 2)
     with warned("'x' of 'fine' as 'x_2', 'x' of 'thin' as 'x_3'"):
         export(disk, path := folder / f"run.{ending}")

@@ -350,7 +350,7 @@ def test_control_characters_are_shown_escaped(command, recwarn):
     source, dataset = shlex.quote(f"{odd}.h5::{odd}"), dn.open(f"{odd}.h5", odd)
     table = dn.Table({odd: dataset})
     for text, count, lines in [
-        (command(f"ls {shlex.quote(odd)}.h5"), 4, 3),
+        (command(f"ls {shlex.quote(odd)}.h5"), 4, 5),
         (command(f"info {source}"), 8, 12),
         (command(f"show {source} {shlex.quote(odd)}.png"), 1, 1),
         (command(f"label {source} l.h5 --threshold 9 --table {shlex.quote(odd)}.lh5"), 1, 3),

@@ -70,8 +70,13 @@ def _opened(file: File) -> Iterator[tuple[Any, Overlay]]:
             root = h5py.File(view, "r")
         except (OSError, OverflowError) as error:
             raise unreadable(file, error, "is damaged, or is not an HDF5 file") from None
-        with root:
+        try:
             yield root, view
+        finally:
+            try:
+                root.close()
+            except RuntimeError as error:
+                raise unreadable(file, error) from None
 
 
 def _make_presentable(view: Overlay) -> None:

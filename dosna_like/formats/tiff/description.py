@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -97,7 +98,7 @@ class _Fields(NamedTuple):
     def of(cls, options: Mapping[str, Any], shape: Shape) -> "_Fields":
         """Those of a file that tifffile writes with these options."""
         keys, code = options["metadata"], 3 if "resolutionunit" in options else 1
-        resolution = [*((count, 1) for count in options.get("resolution", (1, 1))), code]
+        resolution = [*options.get("resolution", [(1, 1)] * 2), code]
         if not options["ome"]:
             return cls(keys["axes"], resolution, keys if options.get("imagej") else None)
         columns = dict(keys.get("Plane", {}))
@@ -231,8 +232,19 @@ def _resolution_tags(by_letter: Mapping[str, Dimension], own_unit: bool) -> dict
     sizes = [(axis.scale or 0) * (1 if own_unit else factor(axis.unit, "cm") or 0) for axis in axes]
     if not all(1e-9 < size < 1e9 for size in sizes):
         return {}
-    tags = {"resolution": [1 / size for size in sizes]}
+    tags = {"resolution": list(map(_reciprocal, sizes))}
     return tags if own_unit else tags | {"resolutionunit": "CENTIMETER"}
+
+
+def _reciprocal(size: float) -> tuple[int, int]:
+    """The nearest fraction of 32-bit integers. Older releases of tifffile find a worse one."""
+    smaller, larger = Fraction(min(size, 1 / size)).limit_denominator(2**32 - 1).as_integer_ratio()
+    return (larger, smaller) if size < 1 else (smaller, larger)
+
+
+def _as_xml(text: object) -> collections.UserString:
+    """Older releases of tifffile escape no quote, and nothing in a `str` that has an entity."""
+    return collections.UserString(_NOT_IN_XML.sub(" ", str(text)).replace('"', "'"))
 
 
 def _as_line(attrs: Mapping[str, Any]) -> str:
@@ -269,8 +281,8 @@ def _ome_keys(by_letter: Mapping[str, Dimension], shape: Shape, attrs: Mapping[s
     numbers, places = _plane_numbers("".join(by_letter), shape), dict[str, list[Any]]()
     for letter, axis in by_letter.items():
         unit, name, listed = unit_of(axis.unit), letter.lower(), axis.coordinates or ()
-        if letter == "C" and listed:  # Older releases of tifffile escape a `str` only if it has no entity.
-            keys["Channel"] = {"Name": [collections.UserString(_NOT_IN_XML.sub(" ", str(x))) for x in listed]}
+        if letter == "C" and listed:
+            keys["Channel"] = {"Name": list(map(_as_xml, listed))}
         if name not in _OME_STEPS or not unit or unit.is_time != (letter == "T"):
             continue
         steps, place = numbers.get(letter, [0] * len(numbers["Z"])), _OME_PLACES[name]

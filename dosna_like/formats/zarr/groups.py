@@ -13,7 +13,8 @@ from dosna_like.io.blobs import Blobs
 from dosna_like.io.s3.objects import S3Blobs
 
 _UNSUPPORTED = re.compile(
-    "Unknown (codec|chunk)|not available|No Zarr data type|not supported|must_understand|disabled by default"
+    "Unknown (codec|chunk)|not available|No Zarr data type|not supported|disabled by default"
+    "|must_understand|unexpected keyword"
 )
 
 
