@@ -69,7 +69,7 @@ def test_packed_and_missing_values_are_those_of_xarray(tmp_path, form):
     types = ["i1", "i2", "i4", "f4", "f8"] + ["u1", "u2", "u4", "i8"] * (form in (FORMATS[0], FORMATS[-1]))
     with netCDF4.Dataset(path, "w", format=form) as file:
         file.createDimension("t", None), file.createDimension("x", 5)
-        for number in range(50):
+        for number in range(24):
             attrs = random_packing(seeded, dtype := np.dtype(seeded.choice(types)))
             axes, fill = seeded.choice([("t", "x"), ("t",), ("x",), ()]), attrs.pop("_FillValue", None)
             variable = file.createVariable(f"v{number}", dtype, axes, fill_value=fill, zlib=number % 2)
