@@ -127,6 +127,12 @@ def test_valid_limits_are_unpacked_with_the_values(tmp_path):
         assert old["v"][:].tolist() == new["data"][:].tolist() == [None, -500, -900]
 
 
+@pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC", 3])
+def test_packed_coordinates(tmp_path, form):
+    path = save(weather(), tmp_path / "a.nc", form, encoding={"lon": {"dtype": "i2", "scale_factor": 0.25}})
+    assert (dn.open(path).geometry.scale[2], dn.open(path).geometry.offset[2]) == (0.25, -10)
+
+
 def test_plain_hdf5_is_not_decoded(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("density", data=[1, 2]).attrs["scale_factor"] = 0.5

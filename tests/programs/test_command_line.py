@@ -340,6 +340,13 @@ def test_further_filters(command, line, function, arguments):
     assert_same(np.load("b.npy"), getattr(scipy.ndimage, function)(array, **arguments))
 
 
+def test_binning_spares_an_axis_of_channels_whatever_its_name(command):
+    geometry = dn.Geometry(["dye", "y", "x"], types=["channel", None, None])
+    dn.asdataset(np.ones((2, 4, 6)), geometry=geometry).export("dyes.h5")
+    command("copy dyes.h5 binned.h5 --bin 2")
+    assert dn.open("binned.h5").shape == (2, 2, 3)
+
+
 def test_control_characters_are_shown_escaped(command, recwarn):
     odd, shown = "a\x1b[2J\n\r\x9b\u202eé", r"a\x1b[2J\n\r\x9b\u202eé"
     geometry = dn.Geometry([odd, "x"], scale=(1, 2), units=odd)
