@@ -4,12 +4,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from dosna_like._dataset.duck_array import DuckArray, unwrapped
 from dosna_like._dataset.readable import ReadableArray
 from dosna_like._graph.views import Relocated
-from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions, spaced
+from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions
+from dosna_like.formats import cf
 from dosna_like.storage import Source
 
 
@@ -20,13 +19,9 @@ def data_array(array: Any, prefix: str = "") -> Any:
     axes = dimensions(array.geometry, array.ndim)
     names = [axis.name or f"{prefix}dim_{number}" for number, axis in enumerate(axes)]
     coordinates = {
-        name: (
-            name,
-            (axis.offset or 0) + (axis.scale or 0) * np.arange(n),
-            {"units": axis.unit} if axis.unit else {},
-        )
-        for name, axis, n in zip(names, axes, array.shape, strict=True)
-        if axis.scale or (n == 1 and axis.offset is not None)
+        name: (name, places, cf.coordinate_attrs(axis))
+        for name, axis, length in zip(names, axes, array.shape, strict=True)
+        if (places := axis.positions(length)) is not None
     }
     return xarray.DataArray(DuckArray(array.expr), coordinates, names, array.name, dict(array.attrs))
 
@@ -47,15 +42,16 @@ def dataset_of(arrays: Mapping[str, ReadableArray], attrs: Mapping[str, Any]) ->
 
 
 def from_xarray(array: Any) -> Any:
-    """The expression of a lazy DataArray, with its names, even coordinates and attributes. Else as it is."""
+    """The expression of a lazy DataArray, with its names, coordinates and attributes. Else as it is."""
     xarray = sys.modules.get("xarray")
     if not (xarray and isinstance(array, xarray.DataArray)):
         return unwrapped(array) if isinstance(array, DuckArray) else array
     if not array.chunks or not isinstance(array.data, DuckArray | ReadableArray):
         return array
-    known = {name: each for name, each in array.coords.items() if each.dims == (name,)}
+    encode = xarray.coders.CFDatetimeCoder().encode  # Dates become numbers with a unit.
+    known = {name: encode(each.variable) for name, each in array.coords.items() if each.dims == (name,)}
     axes = [
-        spaced(str(name), known[name].values, known[name].attrs.get("units"))
+        cf.described(Dimension(str(name)), known[name].values, known[name].attrs)
         if name in known
         else Dimension(str(name))
         for name in array.dims

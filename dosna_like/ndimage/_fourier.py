@@ -20,7 +20,7 @@ from dosna_like._graph.locating import geometry_of
 from dosna_like._graph.reduced import check_numeric
 from dosna_like._graph.shaping import full
 from dosna_like._graph.views import Relocated, converted, indexed
-from dosna_like.base.geometry import dimensions, from_dimensions
+from dosna_like.base.geometry import dimensions, fitted, from_dimensions
 from dosna_like.base.grid import Region, Shape, clip, extent
 from dosna_like.ndimage._calls import check_array
 from dosna_like.ndimage._overlap_save import OverlapSave
@@ -82,7 +82,7 @@ def _convolved(mode: str, axes: Shape, source: Source, kernel: Source) -> Source
         starts = (own.start - (reach[axis] - 1) // 2 * (axis in axes) for axis, own in enumerate(part))
         before = dimensions(geometry_of(source), len(shape))
         geometry = from_dimensions(
-            [own.resampled(start, 1) for own, start in zip(before, starts, strict=True)]
+            fitted([own.resampled(start, 1) for own, start in zip(before, starts, strict=True)], extent(part))
         )
         return Relocated(
             indexed(_at_once(astype(source, dtype), astype(kernel, dtype), long), part), geometry

@@ -121,6 +121,18 @@ def test_there_and_back(disk, frames):
     xarray.testing.assert_allclose(both.mean().compute(), both.compute().mean(), atol=1e-6)
 
 
+def test_dates_and_uneven_levels_come_back():
+    geometry = dn.Geometry(
+        "tp", (1, None), (5, None), ("days since 2000-01-01", "hPa"), coordinates=(None, [9, 5, 4])
+    )
+    dated = xarray.decode_cf(dn.asdataset(ARRAY[:4, :3, 0], geometry=geometry).to_xarray().to_dataset())[
+        "array"
+    ]
+    assert dated.p.values.tolist() == [9, 5, 4] and dated.t.dt.day.values.tolist() == [6, 7, 8, 9]
+    found = dn.asdataset(dated.sel(t=slice("2000-01-07", None)) * 2).geometry
+    assert (found.offset[0], found.units, found.coordinates) == (6, geometry.units, geometry.coordinates)
+
+
 def test_wrapping_a_dataset_reads_nothing(frames, tmp_path):
     import dask.array
 
