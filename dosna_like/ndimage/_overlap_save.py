@@ -132,7 +132,7 @@ class OverlapSave(TileByTile):
         out[...] = as_type(values, out.dtype)
 
     def _spectrum_of(self, weights: Array) -> Callable[[Region], Array]:
-        """For a part of lines along the first axis. Tiles, and the steps of an iteration, share it in the cache."""
+        """For some lines along the first axis. Tiles and an iteration's steps share it in the cache."""
         first, *others = self._sizes
         name = hashlib.sha256(weights.tobytes()).digest(), weights.dtype, weights.shape, *self._sizes.items()
         planes = functools.cache(lambda: self._forward(weights, others))
