@@ -123,6 +123,11 @@ class Placement:
         for name, values in batch.items():
             flat, device = innermost(values), self._named.get(name, self._all)
             numeric = isinstance(flat, np.ndarray) and flat.dtype.char in _TORCHS_TYPES
+            if numeric and device is not None and np.ma.is_masked(flat):
+                raise ValueError(
+                    f"column {name!r} has missing values, which a tensor cannot hold; replace them with "
+                    f"with_columns and fill_null({name}, value), or in a transform"
+                )
             if numeric or (self._torch.is_tensor(flat) and not self._only_arrays):
                 batch[name] = values if device is None else self._moved(values, device, sync)
             elif name in self._named:
@@ -135,7 +140,7 @@ class Placement:
         if isinstance(values, np.ndarray):
             if not (values.dtype.isnative and values.flags.writeable) or min(values.strides, default=0) < 0:
                 values = values.astype(values.dtype.newbyteorder("="), order="C")  # Torch cannot share these.
-            values = self._torch.from_numpy(values)
+            values = self._torch.from_numpy(np.asarray(values))
         if device.type == "cuda" and values.device.type == "cpu":
             return sync.upload(values, device)
         return values.to(device)

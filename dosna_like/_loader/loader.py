@@ -48,6 +48,8 @@ class Loader:
             batch.
         sampler: A sequence of rows, or a function of the epoch that returns one.
         weights: One number per row. Rows are then drawn with replacement.
+        samples: The number of such draws in an epoch; by default, that of the rows. Without `weights`, all
+            rows are equally likely.
         transform: A function that takes a `Batch` and returns it, or a dict of columns.
         to: A torch device for every numeric column, or a mapping of columns to devices. Lightning gets
             tensors without it.
@@ -84,6 +86,7 @@ class Loader:
         world_size: int | None = None,
         workers: int = 0,
         extras: bool = False,
+        samples: int | None = None,
     ) -> None:
         if not isinstance(source, Table):
             is_column = hasattr(source, "shape") or isinstance(source, Ragged)
@@ -116,7 +119,8 @@ class Loader:
             check_room_for_extras(source.columns)
         if settings.placement and not transform:
             settings.placement.check([*source.columns, *(EXTRAS if extras else ())])
-        self._order = Order(source, settings.batch_size, settings.seed, shuffle, sampler, weights)
+        draws = None if samples is None else arguments.integer(samples, "samples", 1)
+        self._order = Order(source, settings.batch_size, settings.seed, shuffle, sampler, weights, draws)
         self._begin_at(Position(0))
 
     def _begin_at(self, position: Position) -> None:
@@ -312,4 +316,5 @@ def _checksums(table: Table, count: int) -> dict[str, int]:
 def _checksum(values: Values) -> int:
     if isinstance(values, Ragged):
         return values_crc(values.lengths.astype("<i8"), _checksum(values.values))
-    return values_crc(values)
+    missing = values_crc(values.mask) if np.ma.is_masked(values) else 0
+    return values_crc(np.asarray(values), missing)

@@ -65,10 +65,22 @@ class Order:
     """The rows of each epoch, as positions in the table. The arguments are those of a `Loader`."""
 
     def __init__(
-        self, table: Table, batch_size: int, seed: int, shuffle: object, sampler: Any, weights: Any
+        self,
+        table: Table,
+        batch_size: int,
+        seed: int,
+        shuffle: object,
+        sampler: Any,
+        weights: Any,
+        draws: int | None,
     ) -> None:
         self._table, self._batch_size, self._seed = table, batch_size, seed
-        self.kind = _kind(shuffle, sampler, weights)
+        self.kind = _kind(shuffle, sampler, weights is not None or draws is not None)
+        if draws and not len(table):
+            raise ValueError(f"cannot draw samples={draws} from a table without rows")
+        self._draws = draws or len(table)
+        self.kind = self.kind if draws is None else f"{draws} draws{'' if weights is None else ' by weights'}"
+        self._is_drawn = draws is not None
         self.lanes = min(batch_size, 16 * min(max(1, batch_size // 128), 8)) if self.kind == "chunks" else 0
         self._sampler = sampler if sampler is None or callable(sampler) else _sampled(sampler, len(table))
         self._totals = None if weights is None else _running_totals(weights, len(table))
@@ -78,7 +90,7 @@ class Order:
         return vars(self) | {"_latest": {}}
 
     def length(self, epoch: int) -> int:
-        return len(self._table if self._sampler is None else self.rows(epoch))
+        return self._draws if self._sampler is None else len(self.rows(epoch))
 
     def rows(self, epoch: int) -> Rows:
         if epoch not in self._latest:
@@ -92,7 +104,9 @@ class Order:
         if self._sampler is not None:
             return _sampled(self._sampler(epoch), count) if callable(self._sampler) else self._sampler
         if self._totals is not None:
-            return self._totals.searchsorted(random.random_sample(count) * self._totals[-1:], "right")
+            return self._totals.searchsorted(random.random_sample(self._draws) * self._totals[-1:], "right")
+        if self._is_drawn:
+            return random.randint(count, size=self._draws, dtype=np.int64)
         if self.kind == "chunks":
             return _by_chunks(self._chunks, self._batch_size, self.lanes, random)
         return random.permutation(count) if self.kind == "shuffled" else range(count)
@@ -119,14 +133,14 @@ class Order:
         return {name: _checksum(array) for name, array in arrays.items() if array is not None}
 
 
-def _kind(shuffle: object, sampler: object, weights: object) -> str:
+def _kind(shuffle: object, sampler: object, is_drawn: bool) -> str:
     if not isinstance(shuffle, bool | np.bool_) and shuffle != "chunks":
         raise ValueError(f"shuffle must be False, True or 'chunks', not {shuffle!r}")
-    kinds = ["sampler"] * (sampler is not None) + ["weights"] * (weights is not None)
-    if shuffle == "chunks" or (shuffle and weights is None):  # Weighted draws are shuffled as it is.
+    kinds = ["sampler"] * (sampler is not None) + ["weights"] * is_drawn
+    if shuffle == "chunks" or (shuffle and not is_drawn):  # Draws are shuffled as it is.
         kinds.append("chunks" if shuffle == "chunks" else "shuffled")
     if len(kinds) > 1:
-        raise ValueError("shuffle, sampler and weights each set the order; give only one of them")
+        raise ValueError("shuffle, sampler and weights or samples each set the order; give only one of them")
     is_sequence = hasattr(sampler, "__getitem__") or hasattr(sampler, "__next__")
     if not (sampler is None or callable(sampler) or is_sequence):
         raise TypeError(  # One of torch's samplers would be read once, and would differ between ranks.
@@ -141,7 +155,7 @@ def _sampled(rows: Any, count: int) -> Rows:
 
 
 def _running_totals(weights: Any, count: int) -> Array:
-    values = np.asarray(weights, np.float64)
+    values = np.ma.filled(np.ma.asarray(weights, np.float64), np.nan)
     if (shape := values.shape) != (count,):
         raise ValueError(f"weights must have one entry for each of the {count} rows, but has shape {shape}")
     if not np.isfinite(values).all() or (values < 0).any() or (count and not values.any()):

@@ -12,8 +12,10 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import chain
 from typing import IO, Any, NoReturn, TypeVar
@@ -22,6 +24,7 @@ import numpy as np
 
 from dosna_like._comm.group import flush_output
 from dosna_like._loader.prefetching import PrefetchThread, prefetched, stop, wait_until_idle
+from dosna_like.base.host import SHARED_FOLDER
 from dosna_like.io.descriptor import libc
 
 _R = TypeVar("_R")
@@ -80,7 +83,9 @@ class _Worker:
         self.socket, theirs = socket.socketpair()
         parent = os.getpid()
         with theirs:
-            self._pid = os.fork()
+            with warnings.catch_warnings():  # Python warns of any other thread, but ours hold no lock now.
+                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+                self._pid = os.fork()
             if not self._pid:
                 _serve(parent, task, theirs, self._memory)
         self.socket.settimeout(0.2)
@@ -141,10 +146,10 @@ class _Worker:
 
 
 def _shared_memory() -> IO[bytes]:
-    """Unlike /dev/shm, which is small in containers, it has no limit of its own."""
-    descriptor = libc.memfd_create(b"dosna_like-batch", _CLOSE_ON_EXEC)  # Some builds of Python lack it.
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    """Unlike /dev/shm, which is small in containers, it has no limit of its own. An old system has only that."""
+    create = getattr(libc, "memfd_create", None)  # Some builds of Python lack it, though the system has it.
+    if create is None or (descriptor := create(b"dosna_like-batch", _CLOSE_ON_EXEC)) < 0:
+        return tempfile.TemporaryFile(buffering=0, dir=SHARED_FOLDER)
     return open(descriptor, "r+b", buffering=0)
 
 

@@ -11,10 +11,10 @@ from dosna_like._comm.wire import describe
 from dosna_like._execute.job import Job
 from dosna_like._graph.blockwise import called
 from dosna_like._graph.chunked import ChunkCache, shared_cache
-from dosna_like._table.contents import Contents, ReadCost, read_pieces, split, subdivided, together
+from dosna_like._table.contents import Attrs, Contents, ReadCost, read_pieces, split, subdivided, together
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.formats.conversions import converted
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, compose, copied
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_values, compose, copied
 from dosna_like.base.errors import NoColumnError, suggestion
 from dosna_like.base.grid import Array
 from dosna_like.base.threads import in_worker, worker_context
@@ -104,7 +104,7 @@ class Computed:
         what, found = f"the function for {self.name!r}", list(converted(self.name, self.rule(columns)))
         if len(found) != 1 or found[0].name != self.name:
             raise TypeError(f"{what} must return one column, not a table or records")
-        result = found[0].values if isinstance(found[0].values, Ragged) else np.asarray(found[0].values)
+        result = found[0].values if isinstance(found[0].values, Ragged) else as_values(found[0].values)
         if getattr(result, "ndim", 1) == 0 or len(result) != count:
             given = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
             raise ValueError(f"{what} must return a row for each of {count}, not {given}")
@@ -235,7 +235,7 @@ def _alike(a: Values, b: Values) -> bool:
     if a.dtype.kind in "fc":
         rounding = 16 * np.finfo(a.dtype).eps * abs(a[np.isfinite(a)]).max(initial=0)
         return np.allclose(a, b, 1e-6, rounding, equal_nan=True)
-    return bool(((a == b) | (a != a)).all())  # NaT differs from itself.
+    return bool(np.ma.filled((a == b) | (a != a), True).all())  # NaT differs from itself.
 
 
 def scope_of(contents: Contents, names: Sequence[str]) -> dict[str, Definition]:
@@ -283,6 +283,12 @@ class Combined(Contents):
         threads = self.useful_threads(names, threads)
         return read_pieces(lambda piece: read_block(piece.rows), rows, self.block_edges(names), threads)
 
+    def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
+        found: dict[Definition, Any] = {}
+        for contents, own in _stored(dict.fromkeys(self.columns[name] for name in names)).items():
+            found |= {Taken(contents, name): array for name, array in contents.arrow(own, rows).items()}
+        return {name: found[self.columns[name]] for name in names if self.columns[name] in found}
+
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         column = self.columns[name]
         return column.contents.runs(column.name, rows) if isinstance(column, Taken) else None
@@ -299,9 +305,24 @@ class Combined(Contents):
         edges = contents.block_edges(own)
         return edges if len(self._stored(names)) < 2 else subdivided(edges, self.block_rows(names, 8))
 
+    def bytes_before(self, rows: Array) -> Array | None:
+        is_plain = all(isinstance(x, Taken) and x.contents is self._base for x in self.columns.values())
+        return self._base.bytes_before(rows) if is_plain else None
+
     def units(self, name: str) -> str:
         column = self.columns[name]
         return column.contents.units(column.name) if isinstance(column, Taken) else ""
+
+    def attrs(self, path: str) -> Attrs:
+        """A table has those of the one that its columns come from, under the same names."""
+        if column := self.columns.get(path):
+            return column.contents.attrs(column.name) if isinstance(column, Taken) else {}
+        prefix = f"{path}." if path else ""
+        for name, column in self.columns.items():
+            rest = f".{name.removeprefix(prefix)}"
+            if name.startswith(prefix) and isinstance(column, Taken) and f".{column.name}".endswith(rest):
+                return column.contents.attrs(f".{column.name}".removesuffix(rest)[1:])
+        return {} if path else self._base.attrs(path)
 
     def dependencies(self) -> Iterator[tuple[str, object]]:
         ordered = dict(sorted(self.columns.items()))
@@ -352,12 +373,12 @@ def _try_cut(job: Job, cut: Callable[..., Any], scope: Scope, rows: Rows) -> lis
     columns = Block(rows, 1).columns(scope)
     with job.naming_blocks():
         mask, used = _mask(cut, columns, slice(0, len(rows))), list(columns.used)
-    _check_row_by_row("the cut", lambda given: np.asarray(cut(given)), columns, mask)
+    _check_row_by_row("the cut", lambda given: np.ma.filled(cut(given), False), columns, mask)
     return used
 
 
 def _mask(cut: Callable[..., Any], columns: LazyColumns, place: slice) -> Array:
-    mask, count = np.asarray(called(cut, (place,), columns)), place.stop - place.start
+    mask, count = np.ma.filled(called(cut, (place,), columns), False), place.stop - place.start
     if mask.dtype != bool or mask.shape != (count,):
         raise ValueError(
             f"a cut must return one bool per row; for {count} rows it gave {mask.shape} {mask.dtype}"

@@ -7,7 +7,7 @@ selecting rows, by stacking them, by following a join, or by computing columns.
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
+Attrs: TypeAlias = dict[str, Any]
 
 BLOCK_BYTES = 2 * MIB
 _LARGEST_BLOCK = 128 * MIB
@@ -83,6 +84,20 @@ class Contents(ABC):
         """Fill `out` if the column is stored in its type and row shape. Returns whether it is."""
         return False
 
+    def attrs(self, path: str) -> Attrs:
+        """Those of a column, of a nested table, or for "" of the whole table. Units are apart."""
+        return {}
+
+    def described(self, names: Sequence[str]) -> dict[str, Attrs]:
+        """By path, the attributes and units of these columns, and of the tables that hold them."""
+        tables = (name[:end] for name in names for end, letter in enumerate(name) if letter == ".")
+        found = {path: self.attrs(path) for path in dict.fromkeys(["", *tables, *names])}
+        return found | {name: found[name] | {"units": unit} for name in names if (unit := self.units(name))}
+
+    def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
+        """Those of the columns that are held as Arrow's arrays, which then need no conversion."""
+        return {}
+
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         """A column as values and how often each is repeated, if that is known without reading it."""
         return None
@@ -94,6 +109,10 @@ class Contents(ABC):
     def block_edges(self, names: Sequence[str]) -> Array:
         """The first row of each block of a scan, and then the length. They depend on no rank or thread."""
         return subdivided([0, self.length], self.block_rows(names))
+
+    def bytes_before(self, rows: Array) -> Array | None:
+        """About what all columns take up to each of these rows, if that is known. Rows may differ greatly."""
+        return None
 
     def block_rows(self, names: Sequence[str], blocks: int = 1) -> int:
         """The rows of so many blocks: whole chunks, unless wide columns beside them take too much memory."""
@@ -120,6 +139,10 @@ class Selected(Contents):
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         return self._inner.read(names, compose(self._rows, rows), threads, cache)
 
+    def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
+        own = compose(self._rows, rows)
+        return self._inner.arrow(names, own) if isinstance(own, range) else {}
+
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         return self._inner.runs(name, compose(self._rows, rows))
 
@@ -136,6 +159,9 @@ class Selected(Contents):
 
     def units(self, name: str) -> str:
         return self._inner.units(name)
+
+    def attrs(self, path: str) -> Attrs:
+        return self._inner.attrs(path)
 
     def dependencies(self) -> Iterator[tuple[str, object]]:
         yield from self._inner.dependencies()

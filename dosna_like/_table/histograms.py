@@ -1,7 +1,9 @@
 """Histograms of a table, with weights and for each of many keys, from one pass on all ranks."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,16 +14,25 @@ from dosna_like._graph.chunked import shared_cache
 from dosna_like._graph.statistics import MergeTree
 from dosna_like._table.computed import Combined
 from dosna_like._table.contents import Contents, split
-from dosna_like._table.cuts import ragged_ufuncs
+from dosna_like._table.cuts import missing, ragged_ufuncs
 from dosna_like._table.joining import ranked
-from dosna_like._table.ragged import Ragged, Rows, Values, as_nested, innermost, kind_of, unchecked
+from dosna_like._table.ragged import (
+    Ragged,
+    Rows,
+    Values,
+    as_nested,
+    innermost,
+    kind_of,
+    map_innermost,
+    unchecked,
+)
 from dosna_like._table.text import text_kind
 from dosna_like.base.grid import MIB, Array
 
 _T = TypeVar("_T")
 
 VALUES, WEIGHTS, KEYS = "column", "weights", "by"
-"""The names of the columns that a histogram is made of."""
+"""The names of the columns that a histogram is made of. Those of several axes are numbered."""
 
 
 class _Counts(NamedTuple):
@@ -67,19 +78,48 @@ class _Bins:
         return numbers
 
 
-def histogram(job: Job, contents: Combined, rows: Rows, bins: Any, limits: Any) -> tuple[Array, ...]:
+def histogram(job: Job, contents: Combined, rows: Rows, bins: Any, limits: Any) -> tuple[Any, ...]:
     """Collective. One pass, after one for the extremes if neither edges nor a range are given."""
     empty = contents.read(contents.names, range(0), 1, shared_cache)
-    for name, kinds in ((VALUES, "biuf"), (WEIGHTS, "biufc")):
+    axes = [name for name in contents.names if name.startswith(VALUES)]
+    for name, kinds in (dict.fromkeys(axes, "biuf") | {WEIGHTS: "biufc"}).items():
         if name in empty and innermost(empty[name]).dtype.kind not in kinds:
             raise TypeError(f"a histogram needs numbers as its {name}, not {kind_of(empty[name])}")
-    _check_room(job, 1, bin_count(bins))
-    if limits is None and np.ndim(bins) == 0:
-        limits = _extremes(job, Combined(contents, {VALUES: contents.columns[VALUES]}), rows)
-    edges = np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)
-    count = functools.partial(_counted, job, contents, _Bins(edges))
+    if axes == [VALUES]:
+        _check_room(job, 1, bin_count(bins))
+        if limits is None and np.ndim(bins) == 0:
+            limits = _extremes(job, contents, axes, rows)[0]
+        edges = [np.histogram_bin_edges(_numbers(empty[VALUES]), bins, limits)]
+    else:
+        dtype = np.result_type(*(_numbers(empty[name]) for name in axes))
+        edges = _edges_of_axes(job, contents, axes, rows, dtype, bins, limits)
+    count = functools.partial(_counted, job, contents, dict(zip(axes, map(_Bins, edges), strict=True)))
     keys, counts = _fold(job, contents, rows, count, _merged)
-    return (counts, edges, keys) if KEYS in empty else (counts[0], edges)
+    if axes != [VALUES]:
+        counts = counts.reshape(-1, *(len(x) - 1 for x in edges)).astype(np.result_type(counts, np.float64))
+    found = edges[0] if axes == [VALUES] else edges
+    return (counts, found, keys) if KEYS in empty else (counts[0], found)
+
+
+def _edges_of_axes(
+    job: Job,
+    contents: Combined,
+    axes: Sequence[str],
+    rows: Rows,
+    dtype: np.dtype[Any],
+    bins: Any,
+    limits: Any,
+) -> list[Array]:
+    """Collective. Those of `np.histogramdd`."""
+    bins = list(bins) if np.iterable(bins) and not isinstance(bins, str) else [bins] * len(axes)
+    limits = [None] * len(axes) if limits is None else list(limits)
+    if not len(bins) == len(limits) == len(axes):
+        raise ValueError(f"bins and range need an entry for each of the {len(axes)} columns")
+    _check_room(job, 1, math.prod(map(bin_count, bins)))
+    is_open = [own is None and np.ndim(count) == 0 for count, own in zip(bins, limits, strict=True)]
+    spans = _extremes(job, contents, axes, rows, is_open) if any(is_open) else [None]
+    sample = np.array(spans, dtype).T if all(spans) else np.empty((0, len(axes)), dtype)
+    return list(np.histogramdd(sample, bins, limits)[1])
 
 
 def _fold(
@@ -102,41 +142,63 @@ def _numbers(column: Values) -> Array:
     return values.view(np.uint8) if values.dtype == bool else values
 
 
-def _extremes(job: Job, contents: Contents, rows: Rows) -> tuple[Any, Any] | None:
+def _flat(given: dict[str, Values]) -> dict[str, Array]:
+    """A value for each entry of the histogram. Those with a null in any column are left out."""
+    flat: dict[str, Array] = {}
+
+    def note(*arrays: Array) -> Array:
+        flat.update(zip(given, arrays, strict=True))
+        return arrays[0]
+
+    try:
+        columns = [map_innermost(missing.from_column, as_nested(own)) for own in given.values()]
+        ragged_ufuncs.apply(missing.strict(note), columns)
+    except ValueError as error:
+        raise ValueError(f"cannot make a histogram of this column, weights and keys: {error}") from None
+    return flat
+
+
+def _extremes(
+    job: Job, contents: Combined, axes: Sequence[str], rows: Rows, needed: Sequence[bool] = (True,)
+) -> list[tuple[Any, Any] | None]:
+    """Collective. Those of each axis, or None if it has no values."""
+
     def both(values: Array) -> Array:
         return np.array([values.min(), values.max()]) if len(values) else values
 
-    def of_block(own: Rows) -> Array:
-        return both(_numbers(contents.read([VALUES], own, 1, shared_cache)[VALUES]))
+    def of_block(own: Rows) -> list[Array]:
+        return [both(_numbers(x)) for x in _flat(contents.read(axes, own, 1, shared_cache)).values()]
 
-    found = _fold(job, contents, rows, of_block, lambda a, b: both(np.concatenate([a, b])))
-    if not np.isfinite(found).all():
-        raise ValueError(f"the column's range, [{found[0]}, {found[1]}], is not finite; pass range=")
-    return (found[0], found[1]) if len(found) else None
+    def merge(a: list[Array], b: list[Array]) -> list[Array]:
+        return [both(np.concatenate(pair)) for pair in zip(a, b, strict=True)]
+
+    found = _fold(job, Combined(contents, {x: contents.columns[x] for x in axes}), rows, of_block, merge)
+    for own in itertools.compress(found, needed):
+        if not np.isfinite(own).all():
+            raise ValueError(f"the column's range, [{own[0]}, {own[1]}], is not finite; pass range=")
+    return [(own[0], own[1]) if len(own) else None for own in found]
 
 
-def _counted(job: Job, contents: Contents, bins: _Bins, rows: Rows) -> _Counts:
+def _counted(job: Job, contents: Contents, axes: dict[str, _Bins], rows: Rows) -> _Counts:
     runs = contents.runs(KEYS, rows) if KEYS in contents.names else None
-    names = [name for name in contents.names if name != KEYS or not runs]
-    given = {name: as_nested(own) for name, own in contents.read(names, rows, 1, shared_cache).items()}
+    given = contents.read([x for x in contents.names if x != KEYS or not runs], rows, 1, shared_cache)
     keys = np.zeros(1)
     if runs:
         keys, numbers = np.unique(runs[0], return_inverse=True)
         given[KEYS] = numbers.repeat(runs[1])
     elif KEYS in given:
-        keys, given[KEYS] = _distinct(given[KEYS])
-    flat: dict[str, Array] = {}
-    try:
-        ragged_ufuncs.apply(lambda *arrays: flat.update(zip(given, arrays, strict=True)), [*given.values()])
-    except ValueError as error:
-        raise ValueError(f"cannot make a histogram of this column, weights and keys: {error}") from None
-    size = len(bins.edges) + 1  # With a bin on each side for what lies outside.
-    _check_room(job, len(keys), size)
-    places = bins(_numbers(flat[VALUES]))
-    if KEYS in flat:
-        places += flat[KEYS] * np.intp(size)
-    counts = _added(places, flat.get(WEIGHTS), len(keys) * size)
-    return _Counts(keys, np.ascontiguousarray(counts.reshape(-1, size)[:, 1:-1]))
+        keys, given[KEYS] = _distinct(as_nested(given[KEYS]))
+    flat = _flat(given)
+    sizes = [len(bins.edges) + 1 for bins in axes.values()]  # With a bin on each side for what lies outside.
+    _check_room(job, len(keys), math.prod(sizes))
+    places = flat.get(KEYS)
+    for (name, bins), size in zip(axes.items(), sizes, strict=True):
+        own = bins(_numbers(flat[name]))
+        places = own if places is None else np.add(own, places * np.intp(size), out=own)
+    assert places is not None
+    counts = _added(places, flat.get(WEIGHTS), len(keys) * math.prod(sizes)).reshape(len(keys), *sizes)
+    inside = counts[(..., *[slice(1, -1)] * len(sizes))]
+    return _Counts(keys, inside.reshape(len(keys), math.prod(inside.shape[1:])).copy())
 
 
 def _added(places: Array, weights: Array | None, size: int) -> Array:
@@ -153,6 +215,10 @@ def _distinct(keys: Values) -> tuple[Array, Values]:
     if isinstance(keys, Ragged):
         distinct, places = _distinct(keys.values)
         return distinct, unchecked(places, keys.offsets)
+    if np.ma.isMaskedArray(keys):
+        numbers = np.ma.MaskedArray(np.zeros(len(keys), np.intp), np.ma.getmaskarray(keys))
+        distinct, numbers.data[~numbers.mask] = _distinct(np.ma.compressed(keys))
+        return distinct, numbers
     if keys.dtype.kind in "iu":
         return ranked(keys)
     if not text_kind(keys):

@@ -12,9 +12,19 @@ import numpy as np
 
 from dosna_like._graph.chunked import ChunkCache
 from dosna_like._table import ragged
-from dosna_like._table.contents import Contents, ReadCost, split, subdivided
+from dosna_like._table.contents import Attrs, Contents, ReadCost, split, subdivided
 from dosna_like._table.formats.hdf5 import FilePart, Opener, absolute
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_index, kind_of
+from dosna_like._table.ragged import (
+    Columns,
+    Ragged,
+    Rows,
+    Values,
+    as_array,
+    as_index,
+    kind_of,
+    spanned,
+    unchecked,
+)
 from dosna_like._table.stacking import Stacked
 from dosna_like.base.errors import DatasetNotFoundError, listing
 from dosna_like.base.grid import Array, runs
@@ -41,12 +51,12 @@ class _BlockHits(NamedTuple):
 class HitFinder:
     """Finds the tables and rows that pairs point to. `wanted` keeps only some keys."""
 
-    def __init__(self, files: Sequence[str], group: str, wanted: Any) -> None:
+    def __init__(self, files: Sequence[str], group: str, wanted: Any, skips_absent: bool) -> None:
         if {field for _, field, _, _ in string.Formatter().parse(group) if field is not None} != {"key"}:
             raise ValueError(
                 f"group={group!r} must have the field {{key}} and no other, as in 'ch{{key}}/hit'"
             )
-        self._files, self._group, self._opener = files, group, Opener()
+        self._files, self._group, self._opener, self._skips_absent = files, group, Opener(), skips_absent
         self._wanted = None if wanted is None else np.array(list(wanted) if np.iterable(wanted) else [wanted])
         if self._wanted is not None and self._wanted.size and self._wanted.dtype.kind not in "iu":
             raise TypeError(f"keys must be integers, not {wanted!r:.60}")
@@ -64,11 +74,20 @@ class HitFinder:
         else:
             used, tables = ranked(owners[events() - first] * len(distinct) + tables)
             places, distinct = used // max(1, len(distinct)), distinct[used % max(1, len(distinct))]
-        parts: list[FilePart] = []
+        found: list[FilePart | None] = []
         for start, stop in runs(places):
             hierarchy, own = Hierarchy(File(self._files[places[start]])), distinct[start:stop].tolist()
             with metadata.kept_open(hierarchy.file):
-                parts += [self._opener.open(hierarchy, self._group.format(key=key)) for key in own]
+                found += [self._table(hierarchy, key) for key in own]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found):
+            exists = np.array([part is not None for part in found])
+            is_kept[is_kept.copy()] = has_table = exists.take(tables)
+            tables, row, distinct = (
+                (exists.cumsum() - 1).take(tables[has_table]),
+                row[has_table],
+                distinct[exists],
+            )
         lengths = np.array([part.length for part in parts], np.int64)
         for hit in np.flatnonzero((row < 0) | (row >= lengths.take(tables))):
             raise IndexError(
@@ -76,6 +95,17 @@ class HitFinder:
                 f"which has {lengths[tables[hit]]} rows"
             )
         return _BlockHits(events, tables, row, parts, distinct)
+
+    def _table(self, hierarchy: Hierarchy, key: int) -> FilePart | None:
+        try:
+            hierarchy.members(absolute(group := self._group.format(key=key)))
+        except DatasetNotFoundError as error:
+            if self._skips_absent:
+                return None
+            raise DatasetNotFoundError(
+                f"the map names the key {key}, but {error} (missing='skip' omits keys that have no table)"
+            ) from None
+        return self._opener.open(hierarchy, group)
 
     def examples(self) -> list[FilePart]:
         """Without a hit, the first file's tables can still say which columns there are."""
@@ -111,7 +141,7 @@ class Hits(Contents):
         self.length, self.names = len(self._rows), [*self._inner, *_OWN]
 
     @functools.cached_property
-    def _event_numbers(self) -> Array:
+    def event_numbers(self) -> Array:
         return np.concatenate([events() for events in self._events])
 
     def hint(self, name: str, names: Sequence[str]) -> str:
@@ -121,11 +151,17 @@ class Hits(Contents):
         empty = "" if self.length else " (no event points to a chosen table, so there is no hit)"
         return empty + super().hint(name, names)
 
+    def nested_hint(self, nest: str, name: str, names: Sequence[str]) -> str:
+        """For a table of events that has these columns under the name `nest`."""
+        own = name.removeprefix(f"{nest}.")
+        is_known = own != name and (not self.length or any(own in part.names for part in self._hits.parts))
+        return self.hint(own, names) if is_known else super().hint(name, names)
+
     def dependencies(self) -> Iterator[tuple[str, object]]:
         yield from self._hits.dependencies()
         yield "the tables of the hits", self._keys.take(self._tables)
         yield "the rows of the hits", self._rows
-        yield "the events of the hits", self._event_numbers
+        yield "the events of the hits", self.event_numbers
 
     def _inner_names(self, names: Sequence[str]) -> list[str]:
         return [self._inner[name] for name in names if name in self._inner]
@@ -135,7 +171,7 @@ class Hits(Contents):
         found = self._hits.gather(inner, tables, self._rows[as_index(rows)], threads, cache) if inner else {}
 
         def own(name: str) -> Array:
-            return self._event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)
+            return self.event_numbers.take(as_array(rows)) if name == "event" else self._keys.take(tables)
 
         return {name: own(name) if name in _OWN else found[self._inner[name]] for name in names}
 
@@ -152,6 +188,48 @@ class Hits(Contents):
 
     def units(self, name: str) -> str:
         return "" if name in _OWN else self._hits.units(self._inner[name])
+
+    def attrs(self, path: str) -> Attrs:
+        return {} if path in _OWN else self._hits.attrs(self._inner.get(path, path))
+
+
+class HitsByEvent(Contents):
+    """A row for each of so many events, with the columns of its hits as ragged ones."""
+
+    def __init__(self, hits: Hits, length: int) -> None:
+        self._hits, self._starts = hits, hits.event_numbers.searchsorted(np.arange(length + 1))
+        self.length, self.names = length, [name for name in hits.names if name != "event"]
+
+    def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
+        inner, offsets = spanned(self._starts[:-1][as_index(rows)], self._starts[1:][as_index(rows)])
+        found = self._hits.read(names, inner, threads, cache)
+        return {name: unchecked(values, offsets.copy()) for name, values in found.items()}
+
+    def cost(self, names: Sequence[str]) -> ReadCost:
+        cost, mean = self._hits.cost(names), self._hits.length / max(1, self.length)
+        return cost._replace(row_bytes=8 * len(names) + mean * max(cost.row_bytes, 4 * len(names)))
+
+    def block_edges(self, names: Sequence[str]) -> Array:
+        edges = np.unique([0, *self._starts.searchsorted(self._hits.block_edges(names)), self.length])
+        return subdivided(edges, self.block_rows(names, 8))
+
+    def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
+        """An event counts with its first hit."""
+        firsts = np.minimum(self._starts[:-1][as_index(rows)], self._hits.length - 1)
+        return (
+            self._hits.chunk_numbers(names, firsts)
+            if self._hits.length
+            else super().chunk_numbers(names, rows)
+        )
+
+    def units(self, name: str) -> str:
+        return self._hits.units(name)
+
+    def attrs(self, path: str) -> Attrs:
+        return self._hits.attrs(path)
+
+    def dependencies(self) -> Iterator[tuple[str, object]]:
+        return self._hits.dependencies()
 
 
 def by_file(rows: Rows, starts: Array) -> list[tuple[slice, Array]]:
@@ -195,4 +273,11 @@ def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:
             raise TypeError(
                 f"the key and row columns must both hold integers, in one shape; one holds {kind_of(column)}"
             )
+    if np.ma.is_masked(keys) or np.ma.is_masked(rows):  # Such a pair points to nothing.
+        present = ~(np.ma.getmaskarray(keys) | np.ma.getmaskarray(rows))
+        counts, keys, rows = (
+            np.diff(ragged.offsets_of(present)[ragged.offsets_of(counts)]),
+            keys[present],
+            rows[present],
+        )
     return counts, np.asarray(keys), np.asarray(rows)

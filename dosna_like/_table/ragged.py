@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,8 +24,8 @@ Rows: TypeAlias = range | Array
 class Ragged:
     """Rows of different lengths: row i is `values[offsets[i]:offsets[i + 1]]`. Every call is independent.
 
-    `values` is an array, a dataset or another Ragged. `offsets` has an integer for each row and one more,
-    and rises from 0 to `len(values)`. Both are kept as attributes, without a copy.
+    `values` is an array, which may be masked, a dataset or another Ragged. `offsets` has an integer for each
+    row and one more, and rises from 0 to `len(values)`. Both are kept as attributes, without a copy.
 
         times = dn.Ragged([3.0, 9.0, 7.0], offsets=[0, 2, 2, 3])  # Rows [3, 9], [] and [7].
     """
@@ -33,7 +33,7 @@ class Ragged:
     __slots__ = ("offsets", "values")
 
     def __init__(self, values: Any, offsets: ArrayLike) -> None:
-        self.values: Any = values if isinstance(values, Ragged | Expression) else np.asarray(values)
+        self.values: Any = values if isinstance(values, Ragged | Expression) else as_values(values)
         given = np.asarray(offsets)
         if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
             raise ValueError(
@@ -81,13 +81,17 @@ class Ragged:
         `length` is that of the rows, or a tuple with a length for each level, outermost first. Levels
         without a length get that of their longest row. Nothing is truncated or converted: a longer row
         raises ValueError, and so does a `fill` that the type cannot hold. Text is filled with "" by default.
+        Missing values stay masked.
 
             voxels.pad((3, 1000), fill=-1)  # Of shape (len(voxels), 3, 1000).
         """
         offsets, values = [np.asarray(self.offsets)], self.values
         while isinstance(values, Ragged):
             offsets, values = [*offsets, np.asarray(values.offsets)], values.values
-        return _padded(offsets, np.asarray(values), length, fill)
+        padded = _padded(offsets, np.asarray(values), length, fill)
+        if np.ma.is_masked(values):
+            return masked(padded, _padded(offsets, values.mask, length, False))
+        return padded
 
     def to_awkward(self) -> Any:
         """An Awkward Array, which shares the memory of numbers. It needs the package awkward."""
@@ -179,6 +183,37 @@ def unchecked(values: Any, offsets: Any) -> Ragged:
     return ragged
 
 
+def as_values(given: Any) -> Array:
+    """As `np.asarray`, but a masked array keeps its mask."""
+    return given if np.ma.isMaskedArray(given) else np.asarray(given)
+
+
+def masked(values: Array, missing: Array) -> Array:
+    """With NaN or NaT in these places, or else with a mask, if there are any."""
+    if not missing.any():
+        return values
+    if values.dtype.kind in "fcmM":
+        return np.where(
+            missing, np.array("nan" if values.dtype.kind in "fc" else "NaT", values.dtype), values
+        )
+    return np.ma.MaskedArray(values, missing)
+
+
+def is_missing(values: Array) -> Array:
+    """Where the values are masked, NaN or NaT."""
+    missing = np.ma.getmaskarray(values)
+    return np.asarray(missing | np.isnan(np.asarray(values)) if values.dtype.kind in "fcmM" else missing)
+
+
+def map_innermost(function: Callable[[Any], Any], values: Any) -> Any:
+    """The same ragged rows, with what a function makes of their values."""
+    if isinstance(values, Regular):
+        return Regular(map_innermost(function, values.values), len(values), values.size)
+    if isinstance(values, Ragged):
+        return unchecked(map_innermost(function, values.values), values.offsets)
+    return function(values)
+
+
 def copied(values: Values) -> Values:
     if isinstance(values, Ragged):
         return unchecked(copied(values.values), values.offsets.copy())
@@ -189,8 +224,8 @@ def awkward_layout(awkward: Any, values: Any) -> Any:
     if isinstance(values, Ragged):
         inner = awkward_layout(awkward, values.values)
         return awkward.contents.ListOffsetArray(awkward.index.Index64(values.offsets), inner)
-    array = np.asarray(values)
-    if array.dtype.hasobject:
+    array = as_values(values)
+    if array.dtype.hasobject or (np.ma.isMaskedArray(array) and text_kind(array)):
         return awkward.from_iter(array.tolist(), highlevel=False)
     return awkward.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False), highlevel=False)
 
@@ -248,7 +283,8 @@ def spanned(starts: Array, stops: Array) -> tuple[Rows, Array]:
 
 def concatenate(pieces: Sequence[Any]) -> Values:
     if not isinstance(pieces[0], Ragged):
-        return np.concatenate(pieces)
+        join: Any = np.ma.concatenate if any(map(np.ma.isMaskedArray, pieces)) else np.concatenate
+        return as_values(join(pieces))
     lengths = np.concatenate([piece.lengths for piece in pieces])
     return unchecked(concatenate([piece.values for piece in pieces]), offsets_of(lengths))
 
@@ -270,7 +306,9 @@ def select_rows(index: Any, count: int) -> Rows:
         if span.step == 1:
             return range(span.start, span.start + len(span))
         return np.arange(span.start, span.stop, span.step) if len(span) > 1 else np.array(span, np.int64)
-    rows = np.asarray(index)
+    if np.ma.is_masked(index) and index.dtype != bool:
+        raise IndexError("some of the row numbers are missing; choose the others with .compressed()")
+    rows = np.asarray(np.ma.filled(index, False) if np.ma.isMaskedArray(index) else index)
     if rows.ndim != 1 or isinstance(index, tuple) or (rows.dtype.kind not in "biu" and rows.size):
         raise IndexError(f"rows are chosen by a slice, a 1-D mask or 1-D integers, not by {index!r:.60}")
     if rows.dtype.kind == "b":
@@ -301,10 +339,17 @@ def count_before(rows: Rows, edges: Array) -> Array:
     return np.clip(edges - rows.start, 0, len(rows)) if isinstance(rows, range) else rows.searchsorted(edges)
 
 
-def compose(rows: Rows, positions: Rows) -> Rows:
+class Numbers(Protocol):
+    """`Rows`, or row numbers that are read when they are indexed."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+def compose(rows: Numbers, positions: Rows) -> Rows:
     """The `rows` at these positions."""
     if isinstance(positions, range):
-        return rows[positions.start : positions.stop]
+        found: Rows = rows[positions.start : positions.stop]
+        return found
     if isinstance(rows, range):
         return positions + rows.start if rows.start else positions
     return np.asarray(rows[positions])

@@ -9,7 +9,7 @@ import numpy as np
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache, through
 from dosna_like._indexing.read import Gathering
-from dosna_like._table.ragged import Columns, Ragged, Values, as_array, spanned, unchecked
+from dosna_like._table.ragged import Columns, Ragged, Values, as_array, masked, spanned, unchecked
 from dosna_like.base.grid import Array, whole
 from dosna_like.formats.watched import FileSource
 from dosna_like.storage import Source
@@ -75,6 +75,7 @@ class _Buffer:
         self._expected, self._count = expected, 0
         self._array: Any = None
         self._inner: _Buffer | None = None
+        self._missing: _Buffer | None = None
 
     def append(self, values: Values) -> None:
         if isinstance(values, Ragged):
@@ -82,6 +83,11 @@ class _Buffer:
             offsets = values.offsets + inner._count
             inner.append(values.values)
             values = np.stack([offsets[:-1], offsets[1:]], axis=1)
+        elif self._missing or np.ma.is_masked(values):
+            missing = self._missing or _Buffer(self._expected)
+            missing.append(np.zeros((self._count - missing._count, *values.shape[1:]), bool))
+            missing.append(np.ma.getmaskarray(values))
+            self._missing = missing
         old, stop = self._array, self._count + len(values)
         dtype = values.dtype if old is None or old.dtype == values.dtype else np.result_type(old, values)
         if old is None or stop > len(old) or dtype != old.dtype:  # A later part may have longer strings.
@@ -94,6 +100,6 @@ class _Buffer:
     def take(self, places: Array) -> Values:
         found: Array = self._array.take(places, 0)
         if self._inner is None:
-            return found
+            return masked(found, np.asarray(self._missing.take(places))) if self._missing else found
         inner, offsets = spanned(found[:, 0], found[:, 1])
         return unchecked(self._inner.take(as_array(inner)), offsets)

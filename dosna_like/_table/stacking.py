@@ -1,5 +1,6 @@
 """Contents whose rows lie in several parts: the tables of many files, or tables that were concatenated."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ import numpy as np
 
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table import ragged
-from dosna_like._table.contents import Contents, Piece, ReadCost, Split, split, together, unsorted
+from dosna_like._table.contents import Attrs, Contents, Piece, ReadCost, Split, split, together, unsorted
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
-from dosna_like.base.errors import NoColumnError
+from dosna_like.base.errors import DatasetNotFoundError, NoColumnError
 from dosna_like.base.grid import KIB, Array, grouped
 from dosna_like.base.threads import for_each
 from dosna_like.formats.hdf5 import metadata
@@ -29,7 +30,7 @@ class _ColumnType(NamedTuple):
 
 
 class Stacked(Contents):
-    """Parts joined by rows. Each column must have one type in all, which is checked as they are read."""
+    """Parts joined by rows. A column must have one unit in all, and one type, which reading them checks."""
 
     def __init__(self, parts: Sequence[Contents], names: list[str]) -> None:
         self.parts, self.names = parts, names
@@ -37,6 +38,7 @@ class Stacked(Contents):
         self.length = int(self.starts[-1])
         self._types: dict[str, _ColumnType] = {}
         self._costs: dict[str, ReadCost] = {}
+        self._units: dict[str, str] = {}
 
     def dependencies(self) -> Iterator[tuple[str, object]]:
         """The parts of one file all depend on that file."""
@@ -50,7 +52,42 @@ class Stacked(Contents):
         return f" of {self.parts[0].name}{super().hint(name, names)}"
 
     def units(self, name: str) -> str:
-        return self._holder(name).units(name)
+        if name not in self._units:
+            stated: dict[str, Contents] = {}
+            filled = [part for part in self.parts if part.length and name in part.names]
+            for file, run in itertools.groupby(filled or [self._holder(name)], lambda part: part.file):
+                with metadata.kept_open(file):
+                    for part in run:
+                        with contextlib.suppress(DatasetNotFoundError, FileNotFoundError):  # A read names it.
+                            stated.setdefault(part.units(name), part)
+            stated.pop("", None)
+            if len(stated) > 1:
+                raise ValueError(f"column {name!r} is in {self._unlike_units(*list(stated.items())[:2])}")
+            self._units[name] = "".join(stated)
+        return self._units[name]
+
+    def _unlike_units(self, one: tuple[str, Contents], other: tuple[str, Contents]) -> str:
+        return (
+            f"{one[0]!r} in {one[1].name}, but in {other[0]!r} in {other[1].name}; open them apart, "
+            "convert one with with_columns, and use Table.concat"
+        )
+
+    def attrs(self, path: str) -> Attrs:
+        """A column has those of its first part. A table has those on which all parts agree."""
+        if path in self.names:
+            return self._holder(path).attrs(path)
+        filled = [part for part in self.parts if part.length] or self.parts[:1]
+        found = filled[0].attrs(path) if filled else {}
+        for part in filled[1:]:
+            own = found and part.attrs(path)
+            found = {key: x for key, x in found.items() if key in own and str(own[key]) == str(x)}
+        return found
+
+    def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
+        pieces = split(rows, self.starts)[1] or [Piece(range(0), slice(0), 0)]
+        part, own = self.parts[pieces[0].number], pieces[0].own_rows
+        assert isinstance(own, range)
+        return part.arrow([name for name in names if name in part.names], own) if len(pieces) == 1 else {}
 
     def _holder(self, name: str) -> Contents:
         """The first part that has rows sets the type. An empty file may have been written with another."""
@@ -60,6 +97,8 @@ class Stacked(Contents):
 
     def _type(self, name: str) -> _ColumnType:
         if name not in self._types:
+            if len(self.parts) > 1:
+                self.units(name)
             self._types[name] = self._find_type(name)
         return self._types[name]
 
@@ -126,6 +165,7 @@ class Stacked(Contents):
             if isinstance(empty, np.ndarray) and empty.dtype.kind not in "SUTO"
         }
         others: dict[str, dict[int, Values]] = {name: {} for name in names if name not in results}
+        masks: list[tuple[str, slice | Array, Array]] = []
         threads = self.useful_threads(names, threads) if count > 1000 else 1
 
         def read_piece(piece: Piece) -> None:
@@ -140,17 +180,22 @@ class Stacked(Contents):
                         f"but {wanted.kind} in {wanted.part.name}"
                     )
                 if name in results:
-                    results[name][place if order is None else order[place]] = values
+                    results[name][target := place if order is None else order[place]] = values
+                    masks.extend([(name, target, values.mask)] if np.ma.is_masked(values) else [])
                 else:
                     others[name][piece.number] = values
 
         self._visit(pieces, read_piece, threads)
+        for name, target, mask in masks:
+            if not np.ma.isMaskedArray(results[name]):
+                results[name] = np.ma.MaskedArray(results[name], np.zeros(results[name].shape, bool))
+            results[name].mask[target] = mask
         for name, by_part in others.items():
             found = [by_part[piece.number] for piece in pieces]
             is_final = len(found) == 1 and innermost(found[0]).dtype == innermost(empties[name]).dtype
             joined = found[0] if is_final else ragged.concatenate([*found, empties[name]])
             results[name] = unsorted(joined, order)
-        return {name: results[name] for name in names}
+        return {name: ragged.map_innermost(_settled, results[name]) for name in names}
 
     def _visit(self, pieces: list[Piece], task: Callable[[Piece], None], threads: int) -> None:
         """Threads take whole files or parts if there are enough, or else share each."""
@@ -236,14 +281,8 @@ class Concatenated(Stacked):
         edges = [part.block_edges(names) + start for part, start in parts if part.length]
         return np.unique(np.concatenate([[0], *edges]))
 
-    def units(self, name: str) -> str:
-        found = list(dict.fromkeys(filter(None, (part.units(name) for part in self.parts))))
-        if len(found) > 1:
-            raise ValueError(
-                f"column {name!r} is in {found[0]!r} in one table and in {found[1]!r} in another; "
-                "convert one with with_columns before concat"
-            )
-        return "".join(found)
+    def _unlike_units(self, one: tuple[str, Contents], other: tuple[str, Contents]) -> str:
+        return f"{one[0]!r} in one table and in {other[0]!r} in another; convert one with with_columns first"
 
 
 def _by_owner(owners: Array, rows: Array) -> Split:
@@ -253,6 +292,11 @@ def _by_owner(owners: Array, rows: Array) -> Split:
     numbers = (owners.item(start if order is None else order[start]) for start, _ in spans)
     places = itertools.starmap(slice, spans)
     return order, [Piece(rows[place], place, number) for place, number in zip(places, numbers, strict=True)]
+
+
+def _settled(values: Any) -> Any:
+    """Masked integers that have been joined to floats become NaN."""
+    return ragged.masked(values.data, values.mask) if np.ma.isMaskedArray(values) else values
 
 
 def _having(part: Contents, names: Sequence[str]) -> Contents:

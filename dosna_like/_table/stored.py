@@ -16,10 +16,10 @@ from dosna_like._graph.derived import demands, graph
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing.read import read_region, take_rows
 from dosna_like._table import contents, ragged
-from dosna_like._table.contents import Contents, ReadCost, common_length, distinctly, together
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, offsets_of, spanned, unchecked
+from dosna_like._table.contents import Attrs, Contents, ReadCost, common_length, distinctly, together
+from dosna_like._table.ragged import Columns, Ragged, Rows, Values, masked, offsets_of, spanned, unchecked
 from dosna_like._table.row_cache import kept_whole
-from dosna_like._table.text import without_padding
+from dosna_like._table.text import text_kind, without_padding
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
 from dosna_like.base.grid import KIB, MIB, Array, Region, whole
 from dosna_like.base.spans import CHEAP_GAP, read_box
@@ -44,6 +44,10 @@ class Column(NamedTuple):
     """What the rows of a ragged column consist of. The array `key` then holds where each row ends."""
     extents: bool = False
     """True if it holds the `first` value of each row and their number `N` instead, as in larcv3."""
+    mask: str = ""
+    """The array that tells which values are missing, if any may be."""
+    encoded: str = ""
+    """The group that tells how to decode the bytes of each row, if they are encoded."""
     refusal: str = ""
     """Why the column, though it is listed, cannot be read."""
 
@@ -64,9 +68,13 @@ class StoredColumns(Contents):
     def source(self, key: str) -> Source:
         """One of the arrays."""
 
-    def holds_flags(self, key: str) -> bool:
-        """Whether an array's integers stand for Booleans."""
+    def holds_flags(self, column: Column) -> bool:
+        """Whether its integers stand for Booleans."""
         return False
+
+    def decoded(self, column: Column, encoded: Ragged, read: Callable[[str], Array]) -> Values:
+        """What the bytes of some rows stand for. `read` gives the same rows of another array."""
+        raise NotImplementedError
 
     def length_of(self, column: Column) -> int:
         if column.refusal:
@@ -94,7 +102,7 @@ class StoredColumns(Contents):
 
     def read_into(self, name: str, rows: Rows, out: Array, threads: int, cache: ChunkCache) -> bool:
         column = self._column(name)
-        if column.values or column.field or self.holds_flags(column.key):
+        if column.values or column.field or column.mask or self.holds_flags(column):
             return False
         layout = self.source(column.key).layout
         if layout.dtype != out.dtype or layout.shape[1:] != out.shape[1:]:
@@ -103,16 +111,16 @@ class StoredColumns(Contents):
         return True
 
     def cost(self, names: Sequence[str]) -> ReadCost:
-        return together([self._column_cost(self._column(name)) for name in names])
+        return together([self.column_cost(self._column(name)) for name in names])
 
-    def _column_cost(self, column: Column) -> ReadCost:
+    def column_cost(self, column: Column) -> ReadCost:
         source = self.source(column.key)
         layout, decodes = source.layout, source.decodes
         row_bytes: float = math.prod(layout.shape[1:]) * layout.dtype.itemsize
         rows = layout.chunks[0]
         if column.values:
             mean = self.length_of(column.values) / max(1, self.length_of(column))
-            inner = self._column_cost(column.values)
+            inner = self.column_cost(column.values)
             decodes, row_bytes = decodes or inner.decodes, row_bytes + mean * inner.row_bytes
             # Rows straddle the chunks of their values. Over four chunks, that wastes at most a quarter.
             rows = math.ceil(4 * inner.rows / mean) if mean else rows
@@ -131,11 +139,16 @@ class _Reading:
         if values := column.values:
             count = self._part.length_of(values)
             inner, offsets = self._once((column.key, count), rows, lambda: self._spans(column, values, rows))
-            return unchecked(self.take(values, inner), offsets.copy())
-        if column.field:
-            return self._field(column, rows)
-        found = self.rows_of(column.key, rows)
-        return found.astype(bool) if self._part.holds_flags(column.key) else _unpacked(found)
+            own = unchecked(self.take(values, inner), offsets.copy())
+            return (
+                self._part.decoded(column, own, lambda key: self.rows_of(key, rows))
+                if column.encoded
+                else own
+            )
+        found = self._field(column, rows) if column.field else _unpacked(self.rows_of(column.key, rows))
+        if self._part.holds_flags(column):
+            found = ragged.map_innermost(lambda flags: flags.astype(bool), found)
+        return masked(np.asarray(found), self.rows_of(column.mask, rows)) if column.mask else found
 
     def rows_of(self, key: str, rows: Rows, out: Array | None = None) -> Array:
         source, cache = self._part.source(key), self._cache
@@ -215,7 +228,8 @@ class GivenColumn(NamedTuple):
 
     name: str
     values: Any
-    units: str = ""
+    attrs: Mapping[str, Any] = {}
+    """With its units."""
 
 
 class GivenColumns(StoredColumns):
@@ -223,7 +237,7 @@ class GivenColumns(StoredColumns):
 
     def __init__(self, given: Sequence[GivenColumn]) -> None:
         self._slots: dict[str, Slot] = {}
-        self._units = distinctly((column.name, column.units) for column in given)
+        self._attrs = distinctly((column.name, column.attrs) for column in given)
         self.columns = {column.name: self._hold(column.name, column.values) for column in given}
         lengths = {name: self.length_of(column) for name, column in self.columns.items()}
         self.length, self.names = common_length(lengths, self.name), list(lengths)
@@ -233,6 +247,9 @@ class GivenColumns(StoredColumns):
         if isinstance(data, Ragged):
             self._slots[key] = slot_of(data.offsets[1:])
             return Column(key, values=self._hold(name, data.values, depth + 1))
+        if np.ma.isMaskedArray(data):
+            self._slots[mask := f"the mask of {key}"] = slot_of(np.ma.getmaskarray(data))
+            return self._hold(name, _under_mask(data), depth)._replace(mask=mask)
         self._slots[key] = column_slot(without_padding(data) if isinstance(data, list) and data else data)
         if not self.source(key).layout.shape:
             raise ValueError(f"column {name!r} has no rows: it is a single value")
@@ -242,10 +259,21 @@ class GivenColumns(StoredColumns):
         return self._slots[key].get()
 
     def units(self, name: str) -> str:
-        return self._units[name] or units_of(self.source(self.columns[name].values_key or ""))
+        return self._attrs[name].get("units") or units_of(self.source(self.columns[name].values_key or ""))
+
+    def attrs(self, path: str) -> Attrs:
+        return {name: value for name, value in self._attrs.get(path, {}).items() if name != "units"}
 
     def dependencies(self) -> Iterator[tuple[str, object]]:
         return ((key, self.source(key)) for key in sorted(self._slots))
+
+
+def _under_mask(values: Any) -> Array:
+    """Masked objects become empty text, since a column's kind is told from all of them."""
+    if values.dtype != object:
+        return np.asarray(values)
+    present = values.compressed()
+    return np.asarray(values.filled(b"" if len(present) and text_kind(present) == "bytes" else ""))
 
 
 def units_of(source: Source) -> str:

@@ -1,11 +1,11 @@
 """Tables: lazy selections of rows and columns."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, arguments
@@ -21,8 +21,11 @@ from dosna_like._table.contents import Contents, Selected, common_length, distin
 from dosna_like._table.cuts.formula import Formula, comparable_form, is_constant
 from dosna_like._table.formats import conversions
 from dosna_like._table.formats.files import file_writer, open_files
-from dosna_like._table.joining import HitFinder, Hits, by_file
-from dosna_like._table.ragged import Rows
+from dosna_like._table.formats.scanning import Scan
+from dosna_like._table.joining import HitFinder, Hits, HitsByEvent, by_file
+from dosna_like._table.ragged import Numbers, Rows
+from dosna_like._table.relational import calls
+from dosna_like._table.relational.grouping import Call
 from dosna_like._table.stacking import Concatenated
 from dosna_like._table.stored import GivenColumns
 from dosna_like.base.errors import NoColumnError, listing
@@ -49,7 +52,9 @@ class Table:
     to datasets, arrays or `Ragged`. A table among the values nests: its columns are named like
     `hit.energy`. `comm` is as for a Cluster, and defaults to the ranks of the first dataset or table.
 
-    `where`, `histogram` and `export` are collective; all else is independent.
+    A column of integers, Booleans or text that has missing values reads as a masked array.
+
+    `where`, `histogram`, `sort`, `merge`, `agg` and `export` are collective; all else is independent.
 
         events = dn.Table({"hit": dn.Table.open("hit*.lh5", "ch1/hit"), "weight": weights})
         chosen = events.where("hit.energy > 25")
@@ -69,7 +74,7 @@ class Table:
         self._hint = contents.hint
         self._rows: Rows = range(contents.length)
         """Those of the contents that the table shows."""
-        self._numbers = self._rows
+        self._numbers: Numbers = self._rows
         """The entry number of each row of the contents."""
 
     @classmethod
@@ -82,15 +87,15 @@ class Table:
     def open(cls, files: paths.Paths, group: str = "/", *, comm: Any = None) -> "Table":
         """The rows of HDF5 or Parquet files, one file after the other. Independent.
 
-        `files` is a path, a glob or a list. In HDF5, the columns are the datasets under `group`, or the
+        `files` is a path, a glob or a list. It may name a folder of Parquet files, and their folders like
+        `run=1` become columns. In HDF5, the columns are the datasets under `group`, or the
         fields of a compound dataset; nested ones are named like `geds.energy`. LH5 and larcv3 layouts are
         understood. A pattern as `group` gives the rows of every matching group, by file and then in
         natural order, and adds the text column `group`. `comm` is as for a Cluster.
 
             hits = dn.Table.open("run*.lh5", "ch*/hit")
         """
-        found = paths.expand(files)
-        contents, starts = open_files(found, group)
+        contents, found, starts = open_files(files, group)
         return cls._of(contents, Context(comm), _Files(found, starts))
 
     @classmethod
@@ -134,7 +139,7 @@ class Table:
 
     @property
     def units(self) -> dict[str, str]:
-        """The units of each column that has any: its `units` attribute, in the first file that has rows."""
+        """The units of each column that has any: its `units` attribute, on which its files must agree."""
         return {name: unit for name in self._names if (unit := self._contents.units(name))}
 
     @property
@@ -206,35 +211,43 @@ class Table:
         group = self._context.group_for_sharing("shard()")
         return altered(self, _rows=ragged.compose(self._rows, portion(len(self), group.rank, group.size)))
 
-    def with_columns(self, mapping: Mapping[str, Any] | None = None, /, **columns: Any) -> "Table":
+    def with_columns(
+        self,
+        mapping: Mapping[str, Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        /,
+        **columns: Any,
+    ) -> "Table":
         """A lazy table with more columns, or with others under the same names. Independent.
 
         Each is a string of the cut language; a function that takes a lazy mapping of a block's columns, and
         returns a row for each of its rows; a number; an array, dataset or `Ragged` of `len(self)`; or a table
         of that length, which nests. Each may use the columns before it. `mapping` takes names with dots.
+        The strings may use `variables`, as those of `where` do.
 
             table.with_columns(ratio="amplitude / energy", first="geds.t0[0]", dsp=other_tier)
         """
-        table, rows = self, range(len(self))
+        table = self
+        _check_variables(variables)
         for name, given in (_named({} if mapping is None else mapping) | _named(columns)).items():
             if isinstance(given, str) or is_constant(given) or callable(given):
-                new = {name: table._defined(name, given)}
+                new = {name: table._defined(name, given, variables)}
             else:
                 added = _contents_of({name: given})
                 if (length := added.length) != len(self):
                     raise ValueError(f"column {name!r} has {length} rows, but the table has {len(self)}")
                 new = scope_of(added, added.names)
-                table = altered(table, _contents=table._renumbered(), _rows=rows, _numbers=self._entries)
+                table = table._numbered()
             table = table._showing(table._scope() | new)
         return table
 
-    def _defined(self, name: str, rule: Any) -> Definition:
+    def _defined(self, name: str, rule: Any, variables: Mapping[str, Any] | None = None) -> Definition:
         """The column that a name, an expression, a constant or a function stands for."""
         scope = self._scope()
         if isinstance(rule, str):
-            if rule in scope:
+            if rule in scope and rule not in (variables or ()):
                 return scope[rule]
-            rule = Formula(rule, self._names, "expression", self._hint)
+            rule = Formula(rule, self._names, "expression", self._hint, variables)
         elif not callable(rule):
             rule = Formula("value", [], "constant", variables={"value": rule})
         return Computed(name, rule, scope, range(0) if isinstance(rule, Formula) else trial_rows(self._rows))
@@ -251,21 +264,23 @@ class Table:
         self._check_columns(mapping)
         return self._showing(distinctly((mapping.get(old, old), own) for old, own in self._scope().items()))
 
+    def drop(self, *names: str) -> "Table":
+        """A lazy table without these columns. Independent."""
+        self._check_columns(names)
+        return altered(self, _names=[name for name in self._names if name not in names])
+
     def where(self, cut: _Rule, variables: Mapping[str, Any] | None = None) -> "Table":
         """A lazy table of the rows that pass a cut. Collective; every rank gets all of them.
 
         `cut` is a string of the cut language, or a function that takes a lazy mapping of a block's columns
         and returns a mask. A string may use the names in `variables`: numbers and text as they are, and
-        sequences, sets and mappings after `in` or with brackets.
+        sequences, sets and mappings after `in` or with brackets. A row whose answer is null does not pass.
 
             table.where("energy > least and key in good and any(geds.t0 < 5)", {"least": 25, "good": [3, 5]})
         """
         with self._context.collective("where()", self, cut, comparable_form(variables)) as job:
             self._check_same(job)
-            if not isinstance(variables, Mapping | None):
-                raise TypeError(
-                    f"variables must map names to values, and cannot be {type(variables).__name__}"
-                )
+            _check_variables(variables)
             if isinstance(cut, str):
                 cut = Formula(cut, self._names, "cut", self._hint, variables)
             elif not callable(cut):
@@ -278,27 +293,32 @@ class Table:
 
     def histogram(
         self,
-        column: _Rule,
-        bins: ArrayLike = 10,
-        range: tuple[float, float] | None = None,
+        column: _Rule | Sequence[_Rule],
+        bins: Any = 10,
+        range: Any = None,
         *,
         weights: _Rule | None = None,
         by: _Rule | None = None,
-    ) -> tuple[Array, ...]:
+    ) -> tuple[Any, ...]:
         """`(counts, edges)`, as `np.histogram` gives them for `bins` and `range`. Collective.
 
         `column`, `weights` and `by` are each a name, a string of the cut language, or a function as in
         `with_columns`. Every value of a ragged column counts, with the weight and key of its row or with
         its own. Weights are added in 64 bits. With `by`, the result is `(counts, edges, keys)`, where `keys`
         are its distinct values, ascending, and `counts` has a row for each. Without edges or a `range`, a
-        first pass finds the extremes.
+        first pass finds the extremes. For a tuple of columns, the arguments and the result are those of
+        `np.histogramdd`. An entry whose value, weight or key is null does not count.
 
             counts, edges, groups = hits.histogram("energy", 100, (0, 3000), weights="1 / live", by="group")
         """
-        given = {histograms.VALUES: column, histograms.WEIGHTS: weights, histograms.KEYS: by}
+        several = column if isinstance(column, tuple | list) and column else None
+        axes = {f"{histograms.VALUES} {n}": x for n, x in enumerate(several or ())} or {
+            histograms.VALUES: column
+        }
+        given = axes | {histograms.WEIGHTS: weights, histograms.KEYS: by}
         with self._context.collective("histogram()", self, given, bins, range) as job:
             self._check_same(job)
-            rules = {name: x for name, x in given.items() if x is not None or name == histograms.VALUES}
+            rules = {name: x for name, x in given.items() if x is not None or name in axes}
             for name, rule in rules.items():
                 if not isinstance(rule, str) and not callable(rule):
                     raise TypeError(
@@ -308,21 +328,86 @@ class Table:
             columns = {name: self._defined(name, rule) for name, rule in rules.items()}
             return histograms.histogram(job, Combined(self._contents, columns), self._rows, bins, range)
 
-    def join(self, files: paths.Paths, group: str, *, key: str, row: str, keys: Any = None) -> "Table":
+    def sort(self, by: _Rule | Sequence[_Rule], descending: bool | Sequence[bool] = False) -> "Table":
+        """A table of the same rows, in a stable order. Collective, and it needs pyarrow.
+
+        `by` is a name, an expression or a function as in `with_columns`, or a list of those. `descending` is
+        for all of them, or a list too. Missing keys come last. `index` keeps the entry number of each row.
+
+        The result lies in the ranks' memory if it fits, and else in scratch, until no rank refers to it.
+
+            events.sort(["run", "sum(geds.energy)"], descending=[False, True])
+        """
+        with self._context.collective("sort()", self, self._names, by, descending) as job:
+            rules = _listed(by, "by")
+            self._check_same(job)
+            table = self._numbered()
+            keys = [(rule, table._defined("by", rule)) for rule in rules]
+            contents, numbers = calls.sort(
+                job, table._contents, table._scope(), keys, descending, table._numbers
+            )
+        return altered(Table._of(contents, self._context, self._files), _names=self._names, _numbers=numbers)
+
+    def group_by(self, keys: str | Sequence[str]) -> "GroupBy":
+        """The rows by their keys, for `agg`. Independent.
+
+        `keys` is a name or an expression, or a list of those. Each becomes a column under its own text.
+        """
+        return GroupBy(self, list({key: self._defined(key, key) for key in _listed(keys, "keys")}))
+
+    def merge(
+        self, other: "Table", on: str | Sequence[str], how: Literal["inner", "left"] = "inner"
+    ) -> "Table":
+        """A table of the pairs of rows whose keys are equal, as in pandas. Collective, and it needs pyarrow.
+
+        `other` is a table, or anything that `Table` takes. `on` names columns that both have, and a missing key
+        matches a missing one. With `how="left"`, a row without a partner stays, and its other columns are
+        missing. Rows are in the order of this table and then of `other`, and are numbered anew. Other columns
+        that both have get the endings `_x` and `_y`. The result is kept as that of `sort` is.
+
+            hits.merge(calibrations, on=["run", "key"], how="left")
+        """
+        with self._context.collective("merge()", self, self._names, on, how) as job:
+            other = other if isinstance(other, Table) else Table(other, comm=job.group)
+            with job.group.collective("merge()", other, other._names):
+                keys, keeps_all = _listed(on, "on"), arguments.one_of(how, ("inner", "left"), "how") == "left"
+                for table in (self, other):
+                    table._check_columns(keys)
+                    table._check_same(job)
+                sides = [(table._contents, table._scope()) for table in (self._numbered(), other._numbered())]
+                return Table._of(calls.merge(job, sides[0], sides[1], keys, keeps_all), self._context)
+
+    def join(
+        self,
+        files: paths.Paths,
+        group: str,
+        *,
+        key: str,
+        row: str,
+        keys: Any = None,
+        nest: str | None = None,
+        missing: Literal["raise", "skip"] = "raise",
+    ) -> "Table":
         """A lazy table of the hits of these events, one row each. Independent.
 
         The columns `key` and `row` hold the pairs: that row of `group.format(key=...)`, in the file that
-        has the same position in `files` as the event's. `keys` keeps only those tables. The result has
-        the columns that the tables share, `event` (the row of this table) and `key`.
+        has the same position in `files` as the event's. `keys` keeps only those tables, and `missing="skip"`
+        omits the keys that have none. The result has the columns that the tables share, `event` (the row of
+        this table) and `key`.
+
+        With `nest`, the result is this table, and the hits are its ragged columns under that name.
 
             hits = events.join("hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table")
         """
+        skips_absent = arguments.one_of(missing, ("raise", "skip"), "missing") == "skip"
+        if nest is not None and (not isinstance(nest, str) or not nest):
+            raise TypeError(f"nest must be a name for the hits, such as 'geds', not {nest!r:.60}")
         found, starts = paths.expand(files), self._files.starts
         if len(found) != len(starts) - 1:
             raise ValueError(
                 f"join needs one file for each of this table's {len(starts) - 1}, but got {len(found)}"
             )
-        events, finder = self[[key, row]], HitFinder(found, group, keys)
+        events, finder = self[[key, row]], HitFinder(found, group, keys, skips_absent)
 
         def follow(block: tuple[slice, Array]) -> Any:
             place, owners = block
@@ -330,7 +415,11 @@ class Table:
             return finder.follow(place.start, pairs[key], pairs[row], owners)
 
         blocks = list(in_order(follow, by_file(self._entries, starts), self._context.threads))
-        return Table._of(Hits(blocks, finder), self._context)
+        hits = Hits(blocks, finder)
+        if nest is None:
+            return Table._of(hits, self._context)
+        nested = self.with_columns({nest: Table._of(HitsByEvent(hits, len(self)), self._context)})
+        return altered(nested, _hint=functools.partial(hits.nested_hint, nest))
 
     def to_pandas(self) -> Any:
         """Every column, read into a DataFrame whose `attrs["units"]` has the units. Independent.
@@ -340,8 +429,8 @@ class Table:
         return conversions.to_pandas(self.read(), self.units, len(self))
 
     def to_arrow(self) -> Any:
-        """Every column, read into a `pyarrow.Table` whose fields have the units as metadata. Independent."""
-        return conversions.to_arrow(self.read(), self.units)
+        """Every column, read into a `pyarrow.Table` with the units and attributes as metadata. Independent."""
+        return conversions.to_arrow(self.read(), self._contents.described(self._names))
 
     def to_awkward(self) -> Any:
         """Every column, read into an Awkward record array, with the units as parameters. Independent.
@@ -358,7 +447,7 @@ class Table:
         compression: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write the rows and their units as one file, whole or not at all. Collective.
+        """Write the rows, units and attributes as one file, whole or not at all. Collective; all ranks write.
 
         A `path` that ends in `.parquet` gives Parquet, which needs pyarrow. Others give HDF5 in the LH5
         layout, with the table under `group`. `compression` is None, "gzip", "zstd" or "lz4". An existing
@@ -369,13 +458,14 @@ class Table:
             self._check_same(job, 'a table with comm="self" and a file for each rank')
             write = file_writer(os.fspath(path), group, compression)
             with new_file(job.group, os.fspath(path), overwrite) as draft:
-                no_units = dict.fromkeys(self._names, "")
-                job.group.first(lambda: write(draft, self._blocks(), no_units | self.units))
+                described = job.group.first(lambda: self._contents.described(self._names))
+                write(Scan(job, self._renumbered(), self._names), draft, described)
 
-    def _blocks(self) -> Iterator[dict[str, Any]]:
-        """At least one."""
-        step = self._contents.block_rows(self._names, 32)
-        return self._batches(step, step) if len(self) else iter([self.read()])
+    def _numbered(self) -> "Table":
+        """The same table, over contents that have only its rows."""
+        if (contents := self._renumbered()) is self._contents:
+            return self
+        return altered(self, _contents=contents, _rows=range(len(self)), _numbers=self._entries)
 
     def _renumbered(self) -> Contents:
         """Contents whose rows are exactly this table's."""
@@ -410,6 +500,34 @@ class Table:
         return html_table("Table", facts | ({"files": listing(self.files, 3)} if self.files else {}))
 
 
+class GroupBy:
+    """The rows of a table by their keys. `Table.group_by` makes it."""
+
+    def __init__(self, table: Table, keys: list[str]) -> None:
+        self._table, self._keys = table, keys
+
+    def agg(self, mapping: Mapping[str, str] | None = None, /, **columns: str) -> Table:
+        """A table with a row for each key, ascending. Collective, and it needs pyarrow.
+
+        Each column is `"count()"`, or `count`, `sum`, `mean`, `std`, `min`, `max`, `first` or `list` of an
+        expression. As in pandas, all but `list` skip missing values, and `std` divides by one less than their
+        number. Every value of a ragged column counts, but `first` and `list` take whole rows. Rows whose key
+        is missing form the last group. `mapping` takes names with dots. The result is kept as that of `sort` is.
+
+            hits.group_by("key").agg(hits="count()", energy="mean(energy / 1000)")
+        """
+        table, given = self._table, _named({} if mapping is None else mapping) | columns
+        with table._context.collective("agg()", table, self._keys, list(given.items())) as job:
+            table._check_same(job)
+            wanted, table = {name: Call.of(name, text) for name, text in given.items()}, table._numbered()
+            texts = [*self._keys, *(call.argument for call in wanted.values() if call.argument)]
+            scope = {text: table._defined(text, text) for text in texts}
+            return Table._of(calls.aggregate(job, table._contents, scope, self._keys, wanted), table._context)
+
+    def __repr__(self) -> str:
+        return f"<GroupBy: {len(self._table):,} rows by {listing(self._keys)}>"
+
+
 def _readable(contents: Contents) -> Contents:
     if contents.depth > _DEEPEST:
         raise ValueError(
@@ -417,6 +535,19 @@ def _readable(contents: Contents) -> Contents:
             "concatenate all parts in one call, or go on from dn.Table(table.read()) or from an export"
         )
     return contents
+
+
+def _check_variables(variables: object) -> None:
+    if not isinstance(variables, Mapping | None):
+        raise TypeError(f"variables must map names to values, and cannot be {type(variables).__name__}")
+
+
+def _listed(keys: Any, what: str) -> list[Any]:
+    """One key, or a list of them."""
+    found = list(keys) if isinstance(keys, list | tuple) else [keys]
+    if not found or not all(isinstance(key, str) or (what == "by" and callable(key)) for key in found):
+        raise TypeError(f"{what} must be the name of a column, or a list of one or more, not {keys!r:.60}")
+    return found
 
 
 def _named(columns: Any) -> dict[str, Any]:
@@ -469,4 +600,6 @@ def context_of(columns: Mapping[str, Any], comm: Any) -> Context:
     first = next((data._context for data in columns.values() if isinstance(data, Expression | Table)), None)
     if first is None:
         return Context(comm)
-    return first if comm is None else Context(comm, first.threads, first.progress)
+    if comm is None:
+        return first
+    return altered(Context(comm, first.threads, first.progress), memory=first.memory)

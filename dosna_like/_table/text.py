@@ -29,6 +29,8 @@ def encoded(value: Any) -> Any:
         return value
     if isinstance(value, str):
         return value.encode()
+    if np.ma.isMaskedArray(value):
+        return np.ma.MaskedArray(encoded(value.data), value.mask)
     if value.dtype.kind == "U":
         return np.strings.encode(value)
     encode = np.frompyfunc(lambda each: each.encode() if isinstance(each, str) else each, 1, 1)

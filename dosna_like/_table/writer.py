@@ -1,7 +1,6 @@
 """Tables that all ranks write, in batches."""
 
 import contextlib
-import copy
 import errno
 import os
 import threading
@@ -14,20 +13,21 @@ from numpy.typing import ArrayLike
 from dosna_like._comm import ALONE
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
-from dosna_like._table.formats import lh5
-from dosna_like._table.formats.files import file_writer
-from dosna_like._table.ragged import Columns, Values, kind_of
+from dosna_like._table.contents import Contents
+from dosna_like._table.formats import arrow, lh5, parts
+from dosna_like._table.formats.files import file_writer, is_parquet_name
+from dosna_like._table.formats.scanning import Scan
+from dosna_like._table.ragged import Columns, Rows, Values, copied, innermost, kind_of, map_innermost
 from dosna_like._table.table import Table
+from dosna_like._table.text import text_kind
 from dosna_like.io import coherence
-
-_INDEX = "index"
 
 
 class _Form(NamedTuple):
     """What a batch shows of the table."""
 
     empty: Columns
-    """Its columns, without their rows."""
+    """Its columns, without their rows. All text is str."""
     has_rows: bool = False
     has_index: bool = False
 
@@ -56,10 +56,12 @@ class TableWriter:
     ) -> None:
         self._write = file_writer(os.fspath(path), group, compression)
         self._how, self._context = (os.fspath(path), group, compression, overwrite), Context(comm)
-        self._part: lh5.TableFile | None = None
+        self._part: parts.Part | None = None
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._failure: BaseException | None = None
-        self._form = _Form({})
+        self._form, self._is_parquet = _Form({}), is_parquet_name(os.fspath(path))
+        self._binary: set[str] = set()
+        """The columns in which some text was bytes."""
 
     def __enter__(self) -> Self:
         self._block = self._writing()
@@ -81,21 +83,24 @@ class TableWriter:
                 "entered the TableWriter's with block, and append them there"
             )
         batch = Table(columns, comm=ALONE)
-        values = {name: lh5.stored_form(column) for name, column in batch.read().items()}
-        own = {f"column{number}": values[name] for number, name in enumerate(sorted(values))}
+        values = batch.read()
+        empty = {name: _as_text(copied(column[:0]), str) for name, column in values.items()}
+        for name, column in values.items():
+            (arrow.check_values if self._is_parquet else lh5.check_values)(name, column)
+        own = parts.packed(values, with_masks=self._is_parquet)
         if index is not None:
-            own[_INDEX] = _as_index(index, len(batch))
-        empty = {name: copy.deepcopy(column[:0]) for name, column in values.items()}
+            own[parts.INDEX] = _as_index(index, len(batch))
         form = _Form(empty, len(batch) > 0, index is not None)
         with self._lock:
             if self._part is None:
                 raise ValueError("a TableWriter takes rows only within its with block")
             self._check_whole()
             if not self._form.has_rows:  # An empty list has no type of its own.
-                lh5.check_names(values)
+                lh5.check_names([] if self._is_parquet else values)
                 self._form = form
             if form.has_rows:
                 _check_alike(self._form, form, "an earlier batch", "this one")
+                self._binary |= {name for name, column in values.items() if _has_bytes(column)}
                 try:
                     self._part.append(own)
                 except BaseException as error:
@@ -113,15 +118,15 @@ class TableWriter:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Each rank fills a file of its own, and rank 0 then joins those."""
+        """Each rank fills a file of its own, and all then export the rows of those."""
         path, _, _, overwrite = self._how
-        self._form, self._pid, self._failure = _Form({}), os.getpid(), None
+        self._form, self._pid, self._failure, self._binary = _Form({}), os.getpid(), None, set()
         with (
             self._context.collective("TableWriter()", *self._how) as job,
             new_file(job.group, path, overwrite) as draft,
         ):
             own = f"{draft}.part{job.group.rank}"
-            with job.group.around_users_code(), lh5.table_file(own, "table", None) as self._part:
+            with job.group.around_users_code(), parts.new_part(own) as self._part:
                 try:
                     yield
                 finally:
@@ -134,18 +139,30 @@ class TableWriter:
             for rank in filled:
                 _check_alike(forms[filled[0]], forms[rank], f"rank {filled[0]}", f"rank {rank}")
             empty = forms[filled[0]].empty if filled else max((form.empty for form in forms), key=len)
-            blocks = _joined([f"{draft}.part{rank}" for rank in filled], list(empty)) if filled else [empty]
-            job.group.first(lambda: self._write(draft, blocks, dict.fromkeys(empty, "")))
+            binary = set(empty) if not self._is_parquet else job.group.fold(self._binary, set.union)
+            empty = {name: _as_text(x, bytes) if name in binary else x for name, x in empty.items()}
+            rows = _joined([f"{draft}.part{rank}" for rank in filled], empty)
+            self._write(Scan(job, rows, list(empty)), draft, {})
 
 
-def _joined(paths: list[str], names: list[str]) -> Iterator[Columns]:
-    """The rows of the ranks' files, in blocks."""
+def _joined(paths: list[str], empty: Columns) -> Contents:
+    """The rows of the ranks' files, in their final order."""
+    if not paths:
+        return Table(empty, comm=ALONE)._contents
     coherence.renew_names(os.path.dirname(paths[0]))
-    table = Table.open(paths, "table", comm=ALONE)
-    table = table[table[_INDEX].argsort(kind="stable")] if _INDEX in table else table
-    stored = {name: f"column{number}" for number, name in enumerate(sorted(names))}
-    for block in table._blocks():
-        yield {name: block[stored[name]] for name in names}
+    table = Table.open(paths, comm=ALONE)
+    rows: Rows = table[parts.INDEX].argsort(kind="stable") if parts.INDEX in table else range(len(table))
+    return parts.Unpacked(table._contents, rows, empty)
+
+
+def _as_text(empty: Values, kind: type) -> Values:
+    """A column without rows. If it is one of text, it gets this kind."""
+    found: Values = map_innermost(lambda x: np.empty(x.shape, kind) if text_kind(x) else np.asarray(x), empty)
+    return found
+
+
+def _has_bytes(values: Values) -> bool:
+    return bool(innermost(values).size) and text_kind(innermost(values)) in ("bytes", "text")
 
 
 def _as_index(index: ArrayLike, count: int) -> Values:

@@ -64,6 +64,12 @@ TABLE = dn.Table(
         ("deep[0][1] == 6", [2]),
         ("sum(deep)[0] == 11", [2]),
         ("n >> 1 & 1 == 1 and 1 << n > 4", [3]),
+        ("mean(geds.t0) > 4 or mean(wave) == 0.5", [0, 1, 2]),
+        ("wave[argmin(geds.t0)] == 2 or argmax(deep) == 2", [1, 2]),
+        ("where(ok, e, -n) < 20 and where(n > 0, name, 'b') != 'a'", [0, 1]),
+        ("sum(where(geds.t0 > 2, geds.t0, 100)) == 107", [3]),
+        ("is_null(e) or is_null(geds.t0[0])", [0, 2]),
+        ("fill_null(e, 0) < 20 and fill_null(geds.t0[1], -1) < 0", [0, 2]),
         ("True", [0, 1, 2, 3]),
     ],
 )
@@ -95,6 +101,8 @@ def test_cuts(cut, rows):
         ("geds.t0[0.5] > 1", "brackets take an integer"),
         ("any(geds.t0[deep > 1] > 1)", "masks of this depth"),
         ("max(name) > 1", "need a ragged column"),
+        ("where(n, 1, 2) > 1", "needs true or false as its first argument"),
+        ("where(ok, name, 2) > 1", "compares text with a number"),
         ("ok) or (ok", "not one expression"),
         ("e < 9 ** 9 ** 9 ** 9", "cannot use the cut"),
         ("e < 1 << 99999999999", "beyond 128 bits"),
@@ -146,6 +154,15 @@ def test_variables_that_do_not_fit(cut, variables, words):
         TABLE.where(cut, variables)
 
 
+def test_names_that_python_would_normalise():
+    micro, mu = "\u00b5", "\u03bc"
+    table = dn.Table(
+        {f"drift_{micro}s": [1, 2], f"{micro}.t_{mu}": [1, 2], f"a{micro}": [1, 2], f"a{mu}": [2, 1]}
+    )
+    for name in (f"drift_{micro}s", f"drift_{mu}s", f"{micro} . t_{micro}", f"a{micro}", f"3 - a{mu}"):
+        assert table.where(f"'é' != 'e' and\n {name} > v{micro}", {f"v{micro}": 1}).index.tolist() == [1]
+
+
 def test_large_integers_stay_exact():
     table = dn.Table(
         {"t": ragged([[2**62 + 1], [], [2**62]]), "id": np.array([2**63 - 1, 2**63 - 2, 0], "u8")}
@@ -163,6 +180,9 @@ def _nan_if_empty(function):
 BY_PYTHON = {
     "min(x)": _nan_if_empty(min),
     "max(x) * 2 + 1": _nan_if_empty(lambda row: max(row) * 2 + 1),
+    "mean(x)": _nan_if_empty(lambda row: sum(row) / len(row)),
+    "argmin(x)": _nan_if_empty(np.argmin),
+    "argmax(sqrt(x))": _nan_if_empty(lambda row: np.argmax([np.nan if each < 0 else each for each in row])),
     "x[-1] / 2": _nan_if_empty(lambda row: row[-1] / 2),
     "x[1] > 0": lambda row: len(row) > 1 and row[1] > 0,
     "x[x > 0]": lambda row: [each for each in row if each > 0],

@@ -44,6 +44,27 @@ def test_histograms_are_numpys(monkeypatch, case):
 
 
 @collective
+@given_on_all_ranks(
+    st.tuples(seeds, st.sampled_from(["f4", "f8", "i8"]), st.lists(BINS, min_size=1, max_size=3))
+)
+def test_histograms_of_several_columns_are_numpys(monkeypatch, case):
+    monkeypatch.setattr(contents, "BLOCK_BYTES", 400)
+    seed, dtype, axes = case
+    random, (bins, limits) = np.random.default_rng(seed), zip(*axes, strict=True)
+    columns = (random.integers(0, 35, (len(axes), random.choice([0, 200]))) / 10).astype(dtype)
+    names, weights = list("xyz"[: len(axes)]), random.random(columns.shape[1])
+    table = dn.Table(dict(zip(names, columns, strict=True)) | {"w": dn.asdataset(weights, chunks=9)})
+    for given in ((bins, limits), (3, None)):
+        counts, edges = table.histogram(names, *given)
+        expected = np.histogramdd(columns.T, *given)
+        assert_same(counts, expected[0])
+        np.testing.assert_equal(edges, expected[1])
+    counts, _, keys = table.histogram(names, edges, weights="w", by="w > 0.5")
+    for own, rows in zip(counts, (weights > 0.5) == keys[:, None], strict=True):
+        np.testing.assert_allclose(own, np.histogramdd(columns.T[rows], edges, weights=weights[rows])[0])
+
+
+@collective
 def test_values_that_are_not_finite_are_in_no_bin():
     table = dn.Table({"x": [np.nan, np.inf, -np.inf, 1e308, 0, 1], "w": [np.nan, np.inf, 1, 1, 2, 3]})
     assert table.histogram("x", 2, (0, 1), weights="w")[0].tolist() == [2, 3]

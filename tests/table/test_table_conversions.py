@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import dosna_like as dn
-from dosna_like._table.formats import parquet
+from dosna_like._table.formats import parquet_writer
 from tests.support import counting_decodes, given_on_all_ranks, on_root, run
 from tests.table.test_tables import as_lists, legend, ragged  # noqa: F401 (a fixture)
 
@@ -94,11 +94,6 @@ def test_single_columns_of_other_libraries():
 
 
 def test_what_has_no_column():
-    for frame in (pd.DataFrame({"n": pd.array([1, None], "Int64")}), pd.DataFrame({"n": ["a", None]})):
-        with pytest.raises(ValueError, match="column 'n' has 1 missing values"):
-            dn.Table(frame)
-    with pytest.raises(ValueError, match="column 'n' has 1 missing values"):
-        dn.Table(ak.Array([{"n": [1, None]}]))
     with pytest.raises(TypeError, match="column 'n' holds Python objects of no one type"):
         dn.Table(pd.DataFrame({"n": [1, "a"]}))
     with pytest.raises(TypeError, match="name must be text, not 0"):
@@ -112,7 +107,7 @@ def test_what_has_no_column():
 @collective
 @given_on_all_ranks(st.lists(st.integers(0, 31)) | st.slices(32), 0.5)
 def test_any_rows_of_parquet_files(legend, folder, monkeypatch, rows):  # noqa: F811
-    monkeypatch.setattr(parquet, "_GROUP_ROWS", 3)
+    monkeypatch.setattr(parquet_writer, "_GROUP_ROWS", 3)
     legend[0].export(folder / "x.parquet", overwrite=True)
     table = dn.Table.open([folder / "x.parquet"] * 2)[rows]
     entries = (table.index % 16).tolist()
@@ -130,8 +125,7 @@ def test_parquet_is_read_by_row_groups_and_columns(folder):
     with counting_decodes() as decodes:
         assert as_lists(table[[95, 3, 96]][["a", "s.y"]]) == {"a": [95, 3, 96], "s.y": [2] * 3}
     assert decodes == [4 * dn.mpi_size()]
-    with pytest.raises(ValueError, match=r"column 'n' of .*x\.parquet has 1 missing values"):
-        table["n"]
+    assert table.where("n < 2").index.tolist() == [1, 2]
 
 
 def test_files_that_are_refused(tmp_path):

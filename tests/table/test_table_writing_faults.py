@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
+from dosna_like._table.formats import lh5_writer
+from dosna_like.io.descriptor import Descriptor
 from tests.support import ROOT, run
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -76,16 +78,17 @@ def test_a_disk_that_is_full_for_one_batch_whose_error_is_caught(folder, name, c
 
 @pytest.mark.collective
 @pytest.mark.parametrize(("name", "compression"), FORMATS)
-def test_a_disk_that_is_full_for_one_block_of_an_export(folder, monkeypatch, name, compression):
-    def blocks():
-        yield BATCH
-        with full_disk(1000):
-            yield BATCH
-        yield BATCH
+def test_a_disk_that_is_full_for_one_write_of_an_export(folder, monkeypatch, memory, name, compression):
+    def write(file, offset, *buffers):
+        with full_disk(0, [SIZE - 1] * (offset > 20_000 and not failed)):
+            failed.extend([offset] * (offset > 20_000))
+            original(file, offset, *buffers)
 
-    # The error keeps the generator, and with it the limit, unless that is closed.
-    with refused(folder / name), monkeypatch.context() as patch, contextlib.closing(blocks()) as batches:
-        patch.setattr(dn.Table, "_blocks", lambda table: batches)
+    failed, original = [], Descriptor.write
+    memory(1 << 20, 8000)
+    monkeypatch.setattr(lh5_writer, "_LARGEST_CHUNK", 4096)
+    with refused(folder / name), monkeypatch.context() as patch:
+        patch.setattr(Descriptor, "write", write)
         dn.Table(BATCH).export(folder / name, compression=compression, overwrite=True)
 
 

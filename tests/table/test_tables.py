@@ -117,22 +117,6 @@ def test_the_legend_packages_read_an_export(legend, folder, compression, rows):
         table.export(folder / "out.lh5")
 
 
-def test_an_export_of_many_blocks(legend, folder, monkeypatch):
-    monkeypatch.setattr(dn.Table, "_blocks", lambda self: (self[n : n + 3].read() for n in range(0, 16, 3)))
-    legend[0].export(folder / "out.lh5")
-    assert as_lists(dn.Table.open(folder / "out.lh5", "table")) == legend[1]
-
-
-def test_an_encoded_column_raises_only_when_read(tmp_path):
-    encoded = lgdo.VectorOfVectors([[1], [2, 3], [4]], dtype="u1")
-    samples = lgdo.ArrayOfEncodedEqualSizedArrays(encoded, 50, attrs={"codec": "radware_sigcompress"})
-    lh5.write(lgdo.Table({"wave": samples, "id": lgdo.Array(np.arange(3))}), "raw", tmp_path / "a.lh5")
-    table = dn.Table.open(tmp_path / "a.lh5", "raw")
-    assert table.where("id > 0")["id"].tolist() == [1, 2] and table.units == {}
-    with pytest.raises(ValueError, match=r"cannot read 'wave' of .*a\.lh5.*encoded"):
-        table["wave"]
-
-
 @pytest.mark.parametrize("lengths", [(0, 3, 2), (3, 0, 2), (3, 2, 0)], ids=str)
 def test_empty_files(tmp_path, lengths):
     for number, length in enumerate(lengths):
@@ -233,8 +217,8 @@ def test_variable_length_columns_are_ragged(tmp_path):
 
 @pytest.mark.parametrize("place", [0, 1500])
 @pytest.mark.parametrize("kind", [list, np.array, lambda x: np.array(x, object), lambda x: np.array(x, "T")])
-def test_one_long_string_pads_no_others(tmp_path, monkeypatch, kind, place):
-    monkeypatch.setattr(dn.Table, "_blocks", lambda self: self.batches(1000))
+def test_one_long_string_pads_no_others(tmp_path, memory, kind, place):
+    memory(1 << 23, 8000)
     names = ["é"] * place + ["x" * 2000] + ["é"] * (2000 - place)
     dn.Table({"name": kind(names)}).export(tmp_path / "long.lh5", compression="gzip")
     dn.Table({"name": kind(["short"])}).export(tmp_path / "short.lh5")
@@ -339,6 +323,31 @@ def test_join(event_map, folder):
         events.join(folder / "hit*.lh5", "ch{key.__class__}/hit", **names)
     with pytest.raises(dn.DatasetNotFoundError, match=r"hit0\.lh5 has no 'det1'"):
         events.join(folder / "hit*.lh5", "det{key}", **names)
+
+
+@collective
+@pytest.mark.parametrize("rows", [slice(None), [7, 1, 0, 0], [1], []], ids=str)
+def test_a_nested_join_gives_the_events_of_awkward(event_map, folder, rows):
+    events, names = event_map
+    on_root(lambda: write(folder / "other1.lh5", {"ch3/hit/energy": [0.5, 1.5]}))
+    files = [folder / "hit0.lh5", folder / "other1.lh5"]
+    with pytest.raises(dn.DatasetNotFoundError, match=r"the key 1, but .*other1.*missing='skip'"):
+        events.join(files, "ch{key}/hit", **names)
+    nested = events[rows].join(files, "ch{key}/hit", nest="geds", missing="skip", **names)
+    keys, places = (events[names[name]].to_awkward() for name in ("key", "row"))
+    is_second = np.arange(8) >= 4
+    kept = (keys == 3) | ~is_second
+    energies = awkward.where(is_second, places + 0.5, 10.0 * keys + places)[kept]
+    assert nested["geds.energy"].tolist() == energies[rows].tolist() and "geds.event" not in nested
+    assert nested[::-1].to_awkward().geds.key.tolist() == keys[kept][rows][::-1].tolist()
+    passes = ((awkward.num(energies) == 2) & (awkward.sum(energies, axis=1) > 35)).to_list()
+    expected = [entry for entry in nested.index if passes[entry]]
+    assert nested.where("count(geds.energy) == 2 and sum(geds.energy) > 35").index.tolist() == expected
+    assert [
+        row for batch in dn.Loader(nested, 3, shuffle="chunks", comm="self") for row in batch.index
+    ].count(1) == (1 in nested.index)
+    with pytest.raises(KeyError, match=r"geds\.only1"):
+        nested["geds.only1"]
 
 
 @pytest.mark.parametrize("order", [1, -1])

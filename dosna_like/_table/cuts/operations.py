@@ -5,7 +5,7 @@ Integers take 64 bits, and are signed unless an operand is uint64.
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -81,14 +81,16 @@ def shift_left(value: Any, count: Any) -> Any:
     return value << count
 
 
-def chain(comparisons: Sequence[_Function], *operands: Any) -> Any:
-    links = (compare(*comparable(*operands[n : n + 2])) for n, compare in enumerate(comparisons))
-    return functools.reduce(np.logical_and, links)
+def comparison(function: _Function) -> _Function:
+    return lambda a, b: function(*comparable(a, b))
 
 
-def is_in(value: Any, *members: Any) -> Any:
-    matches = (chain([operator.eq], value, member) for member in members)
-    return functools.reduce(np.logical_or, matches, np.zeros(np.shape(value), bool))
+def picked(condition: Any, a: Any, b: Any) -> Any:
+    """As `np.where`, for two numbers or two texts."""
+    a, b = comparable(a, b)
+    if np.asarray(a).dtype == np.asarray(b).dtype == bool:
+        return np.where(condition, a, b)
+    return in_64_bits(functools.partial(np.where, condition))(a, b)
 
 
 class Collection:
@@ -109,6 +111,8 @@ class Collection:
             self._values = self._values.astype(np.int64)  # Only a column makes arithmetic unsigned.
 
     def _array(self, values: Any) -> Array:
+        if np.ma.is_masked(values):
+            raise ValueError(f"the variable {self._name!r} has missing values; pass its .compressed() ones")
         array = np.asarray(values)
         if array.dtype.kind in "OT" and all(isinstance(each, str) for each in array.flat):
             array = array.astype(object).astype(str)

@@ -1,28 +1,23 @@
-"""Applying an operation to constants, flat columns and ragged columns alike, and reducing or indexing rows.
+"""Applying an operation to constants, flat columns and ragged columns alike, and reducing or indexing rows."""
 
-A value that a row lacks, such as the first of none, is NaN. Among integers it is masked instead, so that the
-others stay exact, and it becomes NaN where a float is made of it.
-"""
-
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dosna_like._table.cuts.missing import Nullable, is_true, nulls_of, scattered, to_column, values_of
 from dosna_like._table.ragged import Ragged, Regular, as_index, innermost, offsets_of, spanned, unchecked
-from dosna_like._table.text import text_kind
 from dosna_like.base.grid import Array
 
-REDUCTIONS = ("any", "all", "sum", "count", "min", "max")
+REDUCTIONS = ("any", "all", "sum", "count", "min", "max", "mean", "argmin", "argmax")
 
 
 def apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """A value per row is repeated for each element of a ragged row."""
     ragged = [each for each in operands if isinstance(each, Ragged)]
     if not ragged:
-        return _apply_flat(function, operands)
+        return function(*operands)
     first = ragged[0]
     for other in ragged[1:]:
         _check_same_rows(first, other)
@@ -44,31 +39,6 @@ def _check_same_rows(a: Ragged, b: Ragged) -> None:
 
 def _repeated(values: Any, rows: Ragged) -> Any:
     return values.repeat(rows.lengths) if np.ndim(values) else values
-
-
-def _apply_flat(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    masks = [np.ma.getmaskarray(each) for each in operands if np.ma.isMaskedArray(each)]
-    if not masks:
-        return function(*operands)
-    lacking = functools.reduce(np.logical_or, masks)
-    found = function(*(np.asarray(each)[~lacking] if np.ndim(each) else each for each in operands))
-    result = _scattered(found, ~lacking)
-    if result.dtype.kind in "bf" and lacking.any():
-        result[lacking] = function(*(_with_nan(x[lacking]) if np.ndim(x) else x for x in operands))
-    return result
-
-
-def _with_nan(values: Any) -> Any:
-    return np.ma.filled(values.astype(float), np.nan) if np.ma.isMaskedArray(values) else values
-
-
-def unmasked(values: Any) -> Any:
-    """Integers that a row may lack become floats, with NaN."""
-    if isinstance(values, Ragged):
-        return _with_values(values, unmasked(values.values))
-    if np.ma.isMaskedArray(values) and np.abs(values.filled(0).astype(float)).max(initial=0) >= 1 << 53:
-        raise ValueError("its integers are too large for floats, which it needs to give NaN for an empty row")
-    return _with_nan(values)
 
 
 def as_regular(values: Any) -> Any:
@@ -96,65 +66,68 @@ def reduce(name: str, values: Any, *, wholly: bool) -> Any:
         if isinstance(values, Regular) and isinstance(inner, Regular):
             return reduce(name, Regular(inner.values, len(values), values.size * inner.size), wholly=True)
         return reduce(name, unchecked(inner.values, inner.offsets[offsets]), wholly=True)
+    if isinstance(inner, Nullable):
+        present = ~inner.nulls
+        found = reduce(name, unchecked(inner.values[present], offsets_of(present)[offsets]), wholly=True)
+        could_lack = not isinstance(values, Regular) or not values.size
+        return found if could_lack or not np.ma.isMaskedArray(found) else Nullable(found.data, found.mask)
     if name == "count" and inner.dtype != bool:
         return values.lengths
-    if name in ("min", "max") or (name == "sum" and inner.dtype != bool):
-        return _total(name, values, unmasked(inner))
-    trues = np.diff(offsets_of(_with_nan(inner).astype(bool, copy=False))[offsets])
-    return trues > 0 if name == "any" else trues == values.lengths if name == "all" else trues
-
-
-def _total(name: str, rows: Ragged, inner: Array) -> Any:
+    if name in ("any", "all", "count") or (name == "sum" and inner.dtype == bool):
+        trues = np.diff(offsets_of(is_true(inner))[offsets])
+        return trues > 0 if name == "any" else trues == values.lengths if name == "all" else trues
     if inner.dtype.kind not in "biufc":
         raise ValueError(f"it takes the {name} of {inner.dtype}")
-    filled = rows.lengths > 0
-    starts = rows.offsets[:-1][filled]
-    if name != "sum":
-        found = (np.minimum if name == "min" else np.maximum).reduceat(inner, starts)
-        return found if isinstance(rows, Regular) and rows.size else _scattered(found, filled)
-    wide = np.result_type(inner, np.int64 if inner.dtype.kind in "iu" else np.float64)
-    wide = np.dtype(np.uint64) if inner.dtype.kind == "u" and inner.itemsize == 8 else wide
-    sums = np.zeros(len(rows), wide)
-    sums[filled] = np.add.reduceat(inner, starts, dtype=sums.dtype)
+    inner = to_column(inner)
+    if name == "mean":
+        return _sums(values, inner, np.result_type(inner, np.float64)) / values.lengths
+    return _sums(values, inner, sum_type(inner.dtype)) if name == "sum" else _extremes(name, values, inner)
+
+
+def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind in "biu":
+        return np.dtype(np.uint64 if dtype.kind == "u" and dtype.itemsize == 8 else np.int64)
+    return np.result_type(dtype, np.float64)
+
+
+def _sums(rows: Ragged, inner: Array, dtype: np.dtype[Any]) -> Array:
+    filled, sums = rows.lengths > 0, np.zeros(len(rows), dtype)
+    sums[filled] = np.add.reduceat(inner, rows.offsets[:-1][filled], dtype=dtype)
     return sums
 
 
-def _scattered(found: Any, present: Array) -> Any:
-    """The rows that are not present get NaN, False, or an empty string or list."""
-    if isinstance(found, Ragged):
-        lengths = np.zeros(len(present), np.int64)
-        lengths[present] = found.lengths
-        return unchecked(found.values, offsets_of(lengths))
-    kind = found.dtype.kind
-    if kind in "iu":
-        values: Any = np.ma.MaskedArray(np.zeros(len(present), found.dtype), ~present)
-    elif kind in "fcmM":
-        values = np.full(len(present), np.nan if kind in "fc" else "NaT", found.dtype)
-    else:
-        empty = b"" if text_kind(found) == "bytes" else ""
-        values = np.full(len(present), False if kind == "b" else empty, found.dtype)
-    values[present] = found
-    return values
+def _extremes(name: str, rows: Ragged, inner: Array) -> Any:
+    """As in NumPy, NaN wins, and of equal values the first."""
+    filled = rows.lengths > 0
+    starts = rows.offsets[:-1][filled]
+    found = (np.minimum if name.endswith("min") else np.maximum).reduceat(inner, starts)
+    if name.startswith("arg"):
+        places = np.flatnonzero((inner == found.repeat(rows.lengths[filled])) | (inner != inner))
+        found = places[places.searchsorted(starts)] - starts
+    return found if isinstance(rows, Regular) and rows.size else scattered(found, filled)
 
 
 def subscript(values: Any, index: Any) -> Any:
     """`row[index]` of each row, for a mask, an integer, or a column of integers."""
     rows = _need_rows(values, "brackets")
-    kind = np.asarray(innermost(index)).dtype.kind
+    kind = np.asarray(values_of(innermost(index))).dtype.kind
     if kind == "b" and isinstance(index, Ragged):
         return _filtered(rows, index)
     if kind not in "iu" or isinstance(index, Ragged):
         raise ValueError(
             "brackets take an integer, a slice, or a mask with an answer for each value of a row"
         )
-    lengths, places = rows.lengths, np.ma.filled(index, 0).astype(np.int64)
+    lengths, places = rows.lengths, np.ma.filled(values_of(index), 0).astype(np.int64)
     places = np.where(places < 0, places + lengths, places)
-    present = (places >= 0) & (places < lengths) & ~np.ma.getmaskarray(index)
+    present = (places >= 0) & (places < lengths) & ~np.ma.getmaskarray(values_of(index)) & ~nulls_of(index)
     if isinstance(rows, Regular) and not np.ndim(index):
         if not -rows.size <= index < rows.size:
             raise ValueError(f"index {index} is out of bounds for rows of {rows.size} values")
         return rows.values[rows.offsets[:-1] + places]
-    return _scattered(rows.values[(rows.offsets[:-1] + places)[present]], present)
+    found = scattered(rows.values[(rows.offsets[:-1] + places)[present]], present)
+    if isinstance(index, Nullable) and not isinstance(found, Ragged):
+        return Nullable(values_of(found), nulls_of(found) | index.nulls)
+    return found
 
 
 def sliced(values: Any, lower: Any, upper: Any) -> Ragged:
@@ -176,4 +149,5 @@ def _filtered(rows: Ragged, mask: Ragged) -> Ragged:
     _check_same_rows(rows, mask)
     if isinstance(mask.values, Ragged):
         return _with_values(rows, _filtered(_need_rows(rows.values, "masks of this depth"), mask.values))
-    return unchecked(rows.values[mask.values], offsets_of(mask.values)[rows.offsets])
+    kept = is_true(mask.values)
+    return unchecked(rows.values[kept], offsets_of(kept)[rows.offsets])

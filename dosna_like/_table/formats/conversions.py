@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._table.ragged import Ragged, Values, awkward_layout, offsets_of, unchecked
+from dosna_like._table.contents import Attrs
+from dosna_like._table.formats import arrow
+from dosna_like._table.formats.arrow import as_arrow, from_arrow, pyarrow
+from dosna_like._table.ragged import Columns, Ragged, Values, awkward_layout, unchecked
 from dosna_like._table.stored import GivenColumn
 from dosna_like._table.text import text_kind
 from dosna_like.base.errors import require
-
-
-def pyarrow(purpose: str) -> Any:
-    return require("pyarrow", purpose, extra=None)
 
 
 def _is_instance(value: Any, module: str, *classes: str) -> bool:
@@ -52,7 +51,8 @@ def _from_frame(frame: Any, prefix: tuple[str, ...]) -> Iterator[GivenColumn]:
         if not isinstance(name, str):
             raise TypeError(f"a column's name must be text, not {name!r}")
         for column in _from_series(series, (*prefix, name)):
-            yield column._replace(units=str(units.get(name, ""))) if isinstance(units, Mapping) else column
+            own = {"units": str(units[name])} if isinstance(units, Mapping) and name in units else {}
+            yield column._replace(attrs={**column.attrs, **own})
 
 
 def _from_series(series: Any, path: tuple[str, ...]) -> Iterable[GivenColumn]:
@@ -70,56 +70,9 @@ def _from_series(series: Any, path: tuple[str, ...]) -> Iterable[GivenColumn]:
 
 
 def _from_field(field: Any, array: Any, prefix: tuple[str, ...]) -> Iterator[GivenColumn]:
-    pa = sys.modules["pyarrow"]
-    for path, units in arrow_leaves(pa, [field]):
+    for path, attrs in arrow.leaves([field]):
         name = ".".join((*prefix, *path))
-        yield GivenColumn(name, from_arrow(pa, f"column {name!r}", array, path[1:]), units)
-
-
-def _is_list(pa: Any, kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
-
-
-def arrow_leaves(pa: Any, fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """The path through structs, and the units, of each column among some fields."""
-    for field in fields:
-        kind = field.type
-        while _is_list(pa, kind):
-            kind = kind.value_type
-        if isinstance(kind, pa.StructType) and not isinstance(field.type, pa.MapType):
-            yield from arrow_leaves(pa, kind, (*path, field.name))
-        else:
-            yield (*path, field.name), (field.metadata or {}).get(b"units", b"").decode(errors="replace")
-
-
-def from_arrow(pa: Any, what: str, array: Any, path: tuple[str, ...] = ()) -> Values:
-    """The column at `path` in the structs of an array. It may share the array's memory."""
-    if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    kind = array.type
-    if isinstance(kind, pa.DictionaryType):
-        return from_arrow(pa, what, array.dictionary_decode(), path)
-    if isinstance(kind, pa.BaseExtensionType):
-        return from_arrow(pa, what, array.storage, path)
-    if isinstance(kind, pa.StructType) and path:
-        return from_arrow(pa, what, array.flatten()[kind.get_field_index(path[0])], path[1:])
-    has_nan = pa.types.is_floating(kind) or isinstance(kind, pa.TimestampType | pa.DurationType)
-    if array.null_count and not has_nan:
-        raise ValueError(
-            f"{what} has {array.null_count} missing values, which a column of {kind} cannot hold; "
-            "fill or drop them first"
-        )
-    if isinstance(kind, pa.MapType | pa.UnionType | pa.StructType) or pa.types.is_decimal(kind):
-        raise TypeError(f"{what} has the type {kind}, which NumPy lacks")
-    if not _is_list(pa, kind):
-        values: Values = np.empty(0) if pa.types.is_null(kind) else array.to_numpy(zero_copy_only=False)
-        return values
-    inner = from_arrow(pa, what, array.flatten(), path)
-    if not isinstance(kind, pa.FixedSizeListType):
-        return unchecked(inner, offsets_of(array.value_lengths().to_numpy()))
-    if isinstance(inner, Ragged):
-        return unchecked(inner, np.arange(len(array) + 1) * kind.list_size)
-    return inner.reshape(len(array), kind.list_size, *inner.shape[1:])
+        yield GivenColumn(name, from_arrow(f"column {name!r}", array, path[1:]), attrs)
 
 
 def _from_awkward(array: Any, path: tuple[str, ...]) -> Iterator[GivenColumn]:
@@ -127,7 +80,8 @@ def _from_awkward(array: Any, path: tuple[str, ...]) -> Iterator[GivenColumn]:
         yield from _from_awkward(array[field], (*path, field))
     if not array.fields:
         name, units = ".".join(path), array.layout.purelist_parameter("units")
-        yield GivenColumn(name, _from_layout(sys.modules["awkward"], name, array.layout), str(units or ""))
+        values = _from_layout(sys.modules["awkward"], name, array.layout)
+        yield GivenColumn(name, values, {"units": str(units or "")})
 
 
 def _from_layout(ak: Any, name: str, layout: Any) -> Values:
@@ -135,8 +89,8 @@ def _from_layout(ak: Any, name: str, layout: Any) -> Values:
     if isinstance(kind, ak.types.NumpyType | ak.types.UnknownType):
         return np.asarray(ak.to_numpy(layout))
     if not isinstance(kind, ak.types.ListType | ak.types.RegularType) or kind.parameter("__array__"):
-        pa = pyarrow(f"column {name!r}, of {kind},")  # Text, or values that may be missing.
-        return from_arrow(pa, f"column {name!r}", ak.to_arrow(layout, extensionarray=False))
+        pyarrow(f"column {name!r}, of {kind},")  # Text, or values that may be missing.
+        return from_arrow(f"column {name!r}", ak.to_arrow(layout, extensionarray=False))
     lists = ak.to_packed(layout, highlevel=False)
     lists = (lists.to_RegularArray() if lists.is_numpy else lists).to_ListOffsetArray64(True)
     offsets = np.asarray(lists.offsets)
@@ -146,32 +100,14 @@ def _from_layout(ak: Any, name: str, layout: Any) -> Values:
     return unchecked(inner, offsets)
 
 
-def _arrow_array(pa: Any, name: str, values: Values) -> Any:
-    """Ragged rows become large lists, and further axes become lists of a fixed size."""
-    if isinstance(values, Ragged):
-        return pa.LargeListArray.from_arrays(values.offsets, _arrow_array(pa, name, values.values))
-    if values.ndim > 1:
-        inner = _arrow_array(pa, name, values.reshape(len(values) * values.shape[1], *values.shape[2:]))
-        lists = pa.list_(inner.type, values.shape[1])
-        return pa.Array.from_buffers(lists, len(values), [None], children=[inner])
-    kind = text_kind(values)
-    if values.dtype.kind in "cV" or values.dtype.char == "g" or (values.dtype == object and not kind):
-        raise TypeError(f"Arrow has no type for column {name!r}, which holds {values.dtype}")
-    if not kind:
-        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
-    is_str = kind == "str" or (values.dtype == object and not values.size)
-    # Given strings of a fixed width, Arrow would end each at its first zero byte.
-    return pa.array(values.astype(object, copy=False), pa.large_string() if is_str else pa.large_binary())
-
-
-def to_arrow(columns: Mapping[str, Values], units: Mapping[str, str]) -> Any:
+def to_arrow(columns: Columns, described: Mapping[str, Attrs]) -> Any:
     pa = pyarrow("to_arrow")
-    arrays = {name: _arrow_array(pa, name, values) for name, values in columns.items()}
-    fields = [
-        pa.field(name, array.type, metadata={b"units": units[name]} if units.get(name) else None)
-        for name, array in arrays.items()
-    ]
-    return pa.Table.from_arrays(list(arrays.values()), schema=pa.schema(fields))
+    arrays = {name: as_arrow(name, values) for name, values in columns.items()}
+    schema = arrow.schema_of(columns, described)
+    for number, (field, array) in enumerate(zip(schema, arrays.values(), strict=True)):
+        if not pa.types.is_timestamp(field.type):  # Only rows show whether objects are bytes.
+            schema = schema.set(number, field.with_type(array.type))
+    return arrow.table_of(arrays, schema)
 
 
 def to_pandas(columns: Mapping[str, Values], units: Mapping[str, str], length: int) -> Any:
@@ -179,9 +115,21 @@ def to_pandas(columns: Mapping[str, Values], units: Mapping[str, str], length: i
 
     def series(name: str, values: Values) -> Any:
         if isinstance(values, Ragged) or values.ndim > 1:
-            pa = pyarrow(f"to_pandas with column {name!r}, which has several values per row,")
-            return pandas.arrays.ArrowExtensionArray(_arrow_array(pa, name, values))
-        return values.astype(object if text_kind(values) else values.dtype.newbyteorder("="), copy=False)
+            pyarrow(f"to_pandas with column {name!r}, which has several values per row,")
+            return pandas.arrays.ArrowExtensionArray(as_arrow(name, values))
+        dtype, missing = (
+            object if text_kind(values) else values.dtype.newbyteorder("="),
+            np.ma.getmask(values),
+        )
+        data = np.asarray(values).astype(dtype, copy=False)
+        if not missing.any():
+            return data
+        nullable = {"b": pandas.arrays.BooleanArray} | dict.fromkeys("iu", pandas.arrays.IntegerArray)
+        return (
+            nullable[data.dtype.kind](data, missing)
+            if data.dtype.kind in nullable
+            else np.where(missing, None, data)
+        )
 
     data = {name: series(name, values) for name, values in columns.items()}
     frame = pandas.DataFrame(data, pandas.RangeIndex(length), copy=False)

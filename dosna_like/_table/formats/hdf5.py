@@ -3,17 +3,21 @@
 import contextlib
 import fnmatch
 import glob
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from posixpath import join
 from typing import Any
 
 import numpy as np
 
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._table.contents import common_length
-from dosna_like._table.ragged import Rows
+from dosna_like._table.contents import Attrs, ReadCost, common_length
+from dosna_like._table.formats import pytables, waveforms
+from dosna_like._table.formats.lh5 import ENDS, VALUES
+from dosna_like._table.ragged import Ragged, Rows, Values
 from dosna_like._table.stored import Column, FileBytes, StoredColumns
-from dosna_like.base.errors import DatasetNotFoundError
+from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
+from dosna_like.base.geometry import GEOMETRY_ATTR
 from dosna_like.base.grid import Array
 from dosna_like.formats import paths
 from dosna_like.formats.hdf5 import metadata
@@ -21,12 +25,12 @@ from dosna_like.formats.hdf5.hierarchy import Hierarchy
 from dosna_like.io.files import File
 from dosna_like.storage import Source
 
-ENDS, VALUES = "cumulative_length", "flattened_data"
-
 _GROUP = Column("/")
 """The path of the group, in every row. No array in a file has this key."""
 _Named = tuple[str, Column]
 _DEEPEST = 32
+_OF_LAYOUT = {"units", "datatype", "codec", "codec_shift", "NAME", "DIMENSION_LABELS", GEOMETRY_ATTR}
+"""Attributes that would be wrong for an export, or that it makes anew."""
 _BROKEN_LINK = FileNotFoundError, DatasetNotFoundError
 _LARCV = (
     ("extents", "voxel_extents", "voxels"),
@@ -46,7 +50,8 @@ class FilePart(StoredColumns):
         self.file, self.name = hierarchy.file, _place(hierarchy, group)
         self.columns, self.names, self.length = schema.columns, schema.names, length
         self._sources: dict[str, Source] = {}
-        self._flags: dict[str, bool] = {}
+        self._flags: dict[Column, bool] = {}
+        self._encodings: dict[str, waveforms.Encoding] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FilePart, (self._hierarchy, self._group, self._schema, self.length)
@@ -56,30 +61,92 @@ class FilePart(StoredColumns):
             if key == _GROUP.key:
                 self._sources[key] = ArraySource(np.broadcast_to(self._group, self.length), (1 << 16,))
             else:
-                self._sources.setdefault(key, self._hierarchy.source(_under(self._path, key)))
+                self._sources.setdefault(key, self._opened(_under(self._path, key)))
         return self._sources[key]
 
-    def holds_flags(self, key: str) -> bool:
-        if key not in self._flags:
-            is_whole = self.source(key).layout.dtype.kind in "iu" and not key.endswith(ENDS)
-            self._flags[key] = is_whole and any("{bool}" in text for text in self._attrs(key, "datatype"))
-        return self._flags[key]
+    def _opened(self, path: str) -> Source:
+        source: Source = self._hierarchy.source(path)
+        if source.layout.dtype.kind in "uV" and self._is_of_pytables(path):
+            return pytables.source_with_flags(self.file, path, source.layout) or source
+        return source
+
+    def _is_of_pytables(self, path: str) -> bool:
+        return self._hierarchy.text_attr(path, "CLASS") in pytables.KINDS
+
+    def holds_flags(self, column: Column) -> bool:
+        if column not in self._flags:
+            key, path = column.key, _under(self._path, column.key)
+            kind = "" if key.endswith(ENDS) else self.source(key).layout.dtype.kind
+            in_lh5 = kind in ("i", "u") and any("{bool}" in text for text in self._texts(key, "datatype"))
+            in_pytables = kind in ("u", "V") and self._is_of_pytables(path)
+            self._flags[column] = in_lh5 or (
+                in_pytables and pytables.holds_flags(self.file, path, column.field)
+            )
+        return self._flags[column]
+
+    def decoded(self, column: Column, encoded: Ragged, read: Callable[[str], Array]) -> Values:
+        """The tables of one layout may each have another encoding."""
+        key, count = join(column.encoded, waveforms.SIZES), len(encoded)
+        if (size := self._common_size(column)) is None:
+            return self._encoding(column.encoded).decoded(encoded, read(key).astype(np.int64))
+        samples: Array = self._encoding(column.encoded).decoded(encoded, np.full(count, size)).values
+        return samples.reshape(count, size)
+
+    def _common_size(self, column: Column) -> int | None:
+        """The samples in each row of an encoded column, unless its rows differ."""
+        sizes = self.source(join(column.encoded, waveforms.SIZES))
+        if sizes.layout.shape not in ((), (self.length,)):
+            raise CorruptDataError(f"in {self.name}, {column.encoded} has not one size for each row")
+        return None if sizes.layout.shape else int(sizes.peek(()))
+
+    def _encoding(self, key: str) -> waveforms.Encoding:
+        if key not in self._encodings:
+            codec, shift = (
+                self._hierarchy.text_attr(_under(self._path, key), x) for x in ("codec", "codec_shift")
+            )
+            self._encodings[key] = waveforms.Encoding(
+                f"{key!r} of {self.name}", codec, int(float(shift or 0))
+            )
+        return self._encodings[key]
+
+    def column_cost(self, column: Column) -> ReadCost:
+        cost = super().column_cost(column)
+        if not column.encoded:
+            return cost
+        samples = self._common_size(column) or 2 * cost.row_bytes  # Most take about half a byte, or more.
+        return cost._replace(row_bytes=cost.row_bytes + samples * waveforms.SAMPLE.itemsize)
 
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         return (np.array([self._group]), np.array([len(rows)])) if self.columns.get(name) == _GROUP else None
 
     def units(self, name: str) -> str:
         key = self.columns[name].values_key
-        found = [] if key is None or key == _GROUP.key else list(self._attrs(key, "units"))
+        found = [] if key is None or key == _GROUP.key else list(self._texts(key, "units"))
         return next(filter(None, reversed(found)), "")
 
-    def _attrs(self, key: str, name: str) -> Iterator[str]:
-        """An attribute of an array, and then of each ragged column of which it holds the values."""
-        path = _under(self._path, key)
-        yield self._hierarchy.text_attr(path, name)
-        while path.endswith(f"/{VALUES}"):
-            path = path.removesuffix(f"/{VALUES}")
-            yield self._hierarchy.text_attr(path, name)
+    def attrs(self, path: str) -> Attrs:
+        column, found = self.columns.get(path), {}
+        key = column.values_key if column else path.replace(".", "/")
+        with contextlib.suppress(*_BROKEN_LINK):  # A name may have a dot of its own.
+            for each in [] if key is None or key == _GROUP.key else self._levels(key):
+                with metadata.located(self.file, each) as (_, node, _):
+                    found |= metadata.read_attrs(node)
+        element = re.search(r"\{(detectorid|enum\{.*?\})\}", metadata.as_text(found.get("datatype", "")))
+        kept = {
+            key: x
+            for key, x in found.items()
+            if key not in _OF_LAYOUT and not pytables.OWN_ATTRS.fullmatch(key)
+        }
+        return kept | ({"datatype": element[1]} if element and column else {})
+
+    def _texts(self, key: str, name: str) -> Iterator[str]:
+        return (self._hierarchy.text_attr(path, name) for path in self._levels(key))
+
+    def _levels(self, key: str) -> Iterator[str]:
+        """The path of an array, and then that of each ragged or encoded column of which it holds the values."""
+        yield (path := _under(self._path, key))
+        while path.endswith((f"/{VALUES}", f"/{waveforms.DATA}")):
+            yield (path := path.rpartition("/")[0])
 
     def dependencies(self) -> Iterator[tuple[str, object]]:
         yield self.name, FileBytes(self.file)
@@ -91,7 +158,7 @@ def absolute(group: str) -> str:
 
 
 def _under(path: str, key: str) -> str:
-    return f"{path}/{key}" if key else path
+    return f"{path}/{key.removeprefix('./')}" if key not in ("", ".") else path
 
 
 def _place(hierarchy: Hierarchy, group: str) -> str:
@@ -198,11 +265,27 @@ class _Schema:
             yield name, Column(key)
             return
         if members is None:
-            if hierarchy.length(path) is not None:
+            if hierarchy.length(path) is None:
+                return
+            if hierarchy.text_attr(path, "PSEUDOATOM"):
+                yield (
+                    name,
+                    Column(key, refusal="PyTables has packed Python's objects into it; read it with that"),
+                )
+            else:
                 for field in hierarchy.fields(path) or [()]:
                     yield _dotted(name, *field), Column(key, field)
-        elif "_encoded_" in (datatype := hierarchy.text_attr(path, "datatype")) or "{encoded_" in datatype:
-            yield name, Column(key, refusal=f"it is encoded ({datatype}); the LEGEND packages can decode it")
+        elif (datatype := hierarchy.text_attr(path, "datatype")).startswith("view{"):
+            raise ValueError(
+                f"{_place(hierarchy, path[1:])} is an LH5 view; open its 'data', and select its 'entries' of that"
+            )
+        elif hierarchy.text_attr(path, "pandas_type"):
+            raise ValueError(
+                f"pandas wrote {_place(hierarchy, path[1:])}, in a layout that needs unpickling; "
+                "use dn.Table(pandas.read_hdf(...)) if you trust the file"
+            )
+        elif waveforms.DATA in members and waveforms.SIZES in members:
+            yield name, self._ragged(join(key, waveforms.DATA), depth)._replace(encoded=key or ".")
         elif ENDS in members and VALUES in members:
             yield name, self._ragged(key, depth)
         elif chain := next((chain for chain in _LARCV if set(chain) <= set(members)), None):
@@ -213,7 +296,9 @@ class _Schema:
                     yield _dotted(name, member), Column(join(key, ENDS), values=Column(join(key, member)))
         else:
             self._nested |= {key: frozenset(members)} if key else {}
-            for member in _in_order(members, datatype):
+            for member in _in_order(
+                [x for x in members if not x.startswith("_i_") or x[3:] not in members], datatype
+            ):
                 yield from self._columns(join(key, member), _dotted(name, member), depth + 1)
 
     def _ragged(self, key: str, depth: int) -> Column:
