@@ -14,7 +14,7 @@ _DIFFERENCES = 32  # Added to the width of a section that holds differences.
 
 @kernel
 def uleb128_zigzag_diff(data: Array, bounds: Array, out: Array, starts: Array, shift: int) -> int:
-    """Each difference from the sample before has its sign in the lowest bit, and comes in groups of 7 bits."""
+    """Differences between samples, each with its sign in the lowest bit, and in groups of 7 bits."""
     for row in range(len(bounds) - 1):
         place, sample = bounds[row], 0
         for target in range(starts[row], starts[row + 1]):

@@ -146,7 +146,7 @@ class _Worker:
 
 
 def _shared_memory() -> IO[bytes]:
-    """Unlike /dev/shm, which is small in containers, it has no limit of its own. An old system has only that."""
+    """Unlike /dev/shm, which is small in containers, it has no limit. An old system has only that."""
     create = getattr(libc, "memfd_create", None)  # Some builds of Python lack it, though the system has it.
     if create is None or (descriptor := create(b"dosna_like-batch", _CLOSE_ON_EXEC)) < 0:
         return tempfile.TemporaryFile(buffering=0, dir=SHARED_FOLDER)

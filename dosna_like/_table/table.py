@@ -360,8 +360,8 @@ class Table:
     ) -> "Table":
         """A table of the pairs of rows whose keys are equal, as in pandas. Collective, and it needs pyarrow.
 
-        `other` is a table, or anything that `Table` takes. `on` names columns that both have, and a missing key
-        matches a missing one. With `how="left"`, a row without a partner stays, and its other columns are
+        `other` is a table, or anything that `Table` takes. `on` names columns that both have, and a missing
+        key matches a missing one. With `how="left"`, a row without a partner stays, and its other columns are
         missing. Rows are in the order of this table and then of `other`, and are numbered anew. Other columns
         that both have get the endings `_x` and `_y`. The result is kept as that of `sort` is.
 
@@ -429,7 +429,7 @@ class Table:
         return conversions.to_pandas(self.read(), self.units, len(self))
 
     def to_arrow(self) -> Any:
-        """Every column, read into a `pyarrow.Table` with the units and attributes as metadata. Independent."""
+        """Every column, read into a `pyarrow.Table`, with units and attributes as metadata. Independent."""
         return conversions.to_arrow(self.read(), self._contents.described(self._names))
 
     def to_awkward(self) -> Any:
@@ -512,7 +512,7 @@ class GroupBy:
         Each column is `"count()"`, or `count`, `sum`, `mean`, `std`, `min`, `max`, `first` or `list` of an
         expression. As in pandas, all but `list` skip missing values, and `std` divides by one less than their
         number. Every value of a ragged column counts, but `first` and `list` take whole rows. Rows whose key
-        is missing form the last group. `mapping` takes names with dots. The result is kept as that of `sort` is.
+        is missing form the last group. `mapping` takes names with dots. The result is kept as in `sort`.
 
             hits.group_by("key").agg(hits="count()", energy="mean(energy / 1000)")
         """

@@ -1,4 +1,4 @@
-"""Cuts, joins and histograms on tables."""
+"""Cuts, joins, histograms, groups and sorting on tables."""
 
 import functools
 import glob
@@ -9,7 +9,7 @@ import numpy as np
 from examples import select_events
 
 import dosna_like as dn
-from benchmarks.harness import OURS, Contender, Job
+from benchmarks.harness import OURS, OUT, Contender, Job, cores, with_fsync
 
 BY_HAND = "h5py and NumPy"
 PACKED = {"compression": "gzip", "shuffle": True}
@@ -118,7 +118,121 @@ def table(name, chunk):
     )
 
 
+ROWS, GIVEN, RESULT = 20_000_000, "hits.parquet", str(OUT / "result.parquet")
+AGGREGATES = {"total": ("energy", "sum"), "mean": ("t0", "mean"), "highest": ("energy", "max")}
+
+
+def prepare_parquet():
+    """With pyarrow's defaults: Snappy, and row groups of about a million rows."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    random, names = np.random.default_rng(0), pa.array([f"V{number:05}A" for number in range(1000)])
+    columns = {
+        "key": random.integers(100_000, size=ROWS),
+        "energy": random.exponential(20, ROWS),
+        "t0": random.random(ROWS, "f4"),
+        "detector": names.take(random.integers(1000, size=ROWS)),
+    }
+    pq.write_table(pa.table(columns), GIVEN)
+
+
+def by_us(groups):
+    table = dn.Table.open(GIVEN)
+    calls = {name: f"{function}({column})" for name, (column, function) in AGGREGATES.items()}
+    (table.group_by("key").agg(hits="count()", **calls) if groups else table.sort("energy")).export(RESULT)
+
+
+def by_pandas(groups):
+    import pandas as pd
+
+    if groups:
+        frame = pd.read_parquet(GIVEN, columns=["key", "energy", "t0"])
+        frame = frame.groupby("key", as_index=False).agg(hits=("key", "size"), **AGGREGATES)
+    else:
+        frame = pd.read_parquet(GIVEN).sort_values("energy", kind="stable")
+    frame.to_parquet(RESULT, index=False, compression=None, use_dictionary=["detector"])
+
+
+def by_polars(groups):
+    import polars as pl
+
+    frame = pl.scan_parquet(GIVEN)
+    calls = {name: getattr(pl.col(column), function)() for name, (column, function) in AGGREGATES.items()}
+    frame = (
+        frame.group_by("key").agg(hits=pl.len(), **calls).sort("key")
+        if groups
+        else frame.sort("energy", maintain_order=True)
+    )
+    frame.sink_parquet(RESULT, compression="uncompressed")
+
+
+def by_duckdb(groups):
+    """Its sort is not stable."""
+    import duckdb
+
+    calls = ", ".join(f"{function}({column}) as {name}" for name, (column, function) in AGGREGATES.items())
+    query = f"select * from '{GIVEN}' order by energy"
+    query = (
+        f"select key, count(*) as hits, {calls} from '{GIVEN}' group by key order by key" if groups else query
+    )
+    with duckdb.connect(config={"threads": cores()}) as database:
+        database.execute(
+            f"set enable_progress_bar = false; copy ({query}) to '{RESULT}' (compression uncompressed)"
+        )
+
+
+def check_parquet(groups, _):
+    import pyarrow.parquet as pq
+
+    found, given = pq.read_table(RESULT), pq.read_table(GIVEN)
+    key, energy, t0 = (given[name].to_numpy() for name in ("key", "energy", "t0"))
+    if groups:
+        counts, highest = np.bincount(key), np.zeros(len(found))
+        np.maximum.at(highest, key, energy)
+        expected = (
+            np.arange(len(found)),
+            counts,
+            np.bincount(key, energy),
+            np.bincount(key, t0) / counts,
+            highest,
+        )
+        np.testing.assert_allclose([column.to_numpy() for column in found.columns], expected, 1e-5)
+        return
+    ordered, some = found["energy"].to_numpy(), slice(0, ROWS // 200)
+    np.testing.assert_array_equal(ordered, np.sort(energy))
+    rows = found.take(ordered.searchsorted(energy[some]))
+    assert rows.cast(given.schema).equals(given[some])
+
+
+def relational(name, work, groups):
+    """Two jobs, since the ratio to pandas has a target of its own. Our exports are synced, so all are."""
+
+    def contender(function, ranks=1):
+        own = Contender(lambda: functools.partial(function, groups), ranks)
+        return own if function is by_us else with_fsync(own)
+
+    work, check = (
+        f"20 million rows of 4 columns, Parquet to Parquet, {work}",
+        functools.partial(check_parquet, groups),
+    )
+    peers = {"Polars": contender(by_polars), "DuckDB": contender(by_duckdb)}
+    return [
+        Job(name, work, 0.5, prepare_parquet, check, {OURS: contender(by_us, 2), **peers}),
+        Job(
+            f"{name}-pandas",
+            work,
+            2,
+            prepare_parquet,
+            check,
+            {OURS: contender(by_us, 2), "pandas": contender(by_pandas)},
+        ),
+    ]
+
+
 JOBS = [
+    *relational("table-group-by", "a count, a sum, a mean and a maximum for 100,000 keys", groups=True),
+    *relational("table-sort", "sorted by a float", groups=False),
     table("table-4096", 4096),
     table("table-16384", 16384),
     table("table", 65536),

@@ -1,4 +1,4 @@
-"""Applying an operation to constants, flat columns and ragged columns alike, and reducing or indexing rows."""
+"""Applying an operation to constants, flat and ragged columns alike, and reducing or indexing rows."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -67,10 +67,7 @@ def reduce(name: str, values: Any, *, wholly: bool) -> Any:
             return reduce(name, Regular(inner.values, len(values), values.size * inner.size), wholly=True)
         return reduce(name, unchecked(inner.values, inner.offsets[offsets]), wholly=True)
     if isinstance(inner, Nullable):
-        present = ~inner.nulls
-        found = reduce(name, unchecked(inner.values[present], offsets_of(present)[offsets]), wholly=True)
-        could_lack = not isinstance(values, Regular) or not values.size
-        return found if could_lack or not np.ma.isMaskedArray(found) else Nullable(found.data, found.mask)
+        return _without_nulls(name, values, inner)
     if name == "count" and inner.dtype != bool:
         return values.lengths
     if name in ("any", "all", "count") or (name == "sum" and inner.dtype == bool):
@@ -82,6 +79,17 @@ def reduce(name: str, values: Any, *, wholly: bool) -> Any:
     if name == "mean":
         return _sums(values, inner, np.result_type(inner, np.float64)) / values.lengths
     return _sums(values, inner, sum_type(inner.dtype)) if name == "sum" else _extremes(name, values, inner)
+
+
+def _without_nulls(name: str, rows: Ragged, inner: Nullable) -> Any:
+    """The result has the type that it would have without them, so rows of one size lack nothing."""
+    kept = np.flatnonzero(~inner.nulls)
+    starts = kept.searchsorted(rows.offsets)
+    found = reduce(name, unchecked(inner.values[kept], starts), wholly=True)
+    if name.startswith("arg") and len(kept):
+        found.data[:] = kept.take(starts[:-1] + found.data, mode="clip") - rows.offsets[:-1]
+    is_regular = isinstance(rows, Regular) and rows.size
+    return Nullable(found.data, found.mask) if is_regular and np.ma.isMaskedArray(found) else found
 
 
 def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

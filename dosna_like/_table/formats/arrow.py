@@ -36,13 +36,20 @@ def leaves(fields: Iterable[Any], path: tuple[str, ...] = ()) -> Iterator[Leaf]:
     pa = pyarrow()
     for field in fields:
         kind = field.type
-        while inner := getattr(kind, "value_type", None) or getattr(kind, "storage_type", None):
+        while (inner := _within(pa, kind)) is not None:
             kind = inner
         if isinstance(kind, pa.StructType):
             yield from leaves(kind, (*path, field.name))
         else:
             zone = {_ZONE: kind.tz} if getattr(kind, "tz", None) else {}
             yield Leaf((*path, field.name), attrs_in(field.metadata) | zone)
+
+
+def _within(pa: Any, kind: Any) -> Any:
+    """The type that a list, a map, a dictionary or an extension is made of."""
+    if pa.types.is_map(kind):
+        return pa.struct([kind.key_field, kind.item_field])
+    return getattr(kind, "storage_type", getattr(kind, "value_type", None))
 
 
 def attrs_in(metadata: Mapping[bytes, bytes] | None) -> Attrs:
@@ -101,7 +108,7 @@ def _plainer(pa: Any, array: Any) -> Any:
     if types.is_run_end_encoded(kind):
         return require("pyarrow.compute", "Arrow's arrays", extra=None).run_end_decode(array)
     if types.is_map(kind):
-        return array.cast(pa.list_(kind.value_type))
+        return array.cast(pa.list_(_within(pa, kind)))
     if types.is_null(kind):
         return array.cast(pa.float64())
     if types.is_decimal(kind):

@@ -143,7 +143,7 @@ class FilePart(StoredColumns):
         return (self._hierarchy.text_attr(path, name) for path in self._levels(key))
 
     def _levels(self, key: str) -> Iterator[str]:
-        """The path of an array, and then that of each ragged or encoded column of which it holds the values."""
+        """The path of an array, and then of each ragged or encoded column whose values it holds."""
         yield (path := _under(self._path, key))
         while path.endswith((f"/{VALUES}", f"/{waveforms.DATA}")):
             yield (path := path.rpartition("/")[0])
@@ -264,6 +264,12 @@ class _Schema:
         except _BROKEN_LINK:  # Using the column will name what is missing.
             yield name, Column(key)
             return
+        holder = path.rpartition("/")[0] if members is None and not key else path
+        if (members is not None or not key) and hierarchy.text_attr(holder, "pandas_type"):
+            raise ValueError(
+                f"pandas wrote {_place(hierarchy, holder[1:])}, in a layout that needs unpickling; "
+                "use dn.Table(pandas.read_hdf(...)) if you trust the file"
+            )
         if members is None:
             if hierarchy.length(path) is None:
                 return
@@ -277,12 +283,7 @@ class _Schema:
                     yield _dotted(name, *field), Column(key, field)
         elif (datatype := hierarchy.text_attr(path, "datatype")).startswith("view{"):
             raise ValueError(
-                f"{_place(hierarchy, path[1:])} is an LH5 view; open its 'data', and select its 'entries' of that"
-            )
-        elif hierarchy.text_attr(path, "pandas_type"):
-            raise ValueError(
-                f"pandas wrote {_place(hierarchy, path[1:])}, in a layout that needs unpickling; "
-                "use dn.Table(pandas.read_hdf(...)) if you trust the file"
+                f"{_place(hierarchy, path[1:])} is an LH5 view; open its 'data', and select its 'entries'"
             )
         elif waveforms.DATA in members and waveforms.SIZES in members:
             yield name, self._ragged(join(key, waveforms.DATA), depth)._replace(encoded=key or ".")

@@ -105,7 +105,7 @@ def _text_types(scan: Scan, blocks: Sequence[range]) -> dict[str, np.dtype[Any]]
 
 
 class _Writer:
-    """One rank's part. The ranks know the same of each array: its length so far, and who has its last chunk."""
+    """One rank's part. All ranks know each array's length so far, and who has its last chunk."""
 
     def __init__(
         self, scan: Scan, blocks: Sequence[range], compression: str | None, file: JointFile, skeleton: Any
@@ -236,7 +236,7 @@ def _with_heap(strings: list[bytes], count: int) -> _Chunk:
 
 
 class _Metadata(Overlay):
-    """A file in memory that keeps all but the chunks. Those begin with `mark`, and only their place counts."""
+    """A file in memory that keeps all but the chunks. Those begin with `mark`, and leave their `address`."""
 
     def __init__(self) -> None:
         super().__init__()

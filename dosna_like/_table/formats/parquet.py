@@ -88,14 +88,17 @@ def unify(parts: Sequence["ParquetPart"]) -> None:
         for field in part.schema:
             is_coded = pa.types.is_dictionary(field.type)
             kinds.setdefault(field.name, {})[field.type.value_type if is_coded else field.type] = None
-    common = {}
-    for name, own in kinds.items():
-        with contextlib.suppress(pa.ArrowException):  # Reading the column will name the files.
-            if len(own) > 1:
-                schemas = [pa.schema({name: kind}) for kind in own]
-                common[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    common, unlike = {}, set()
+    for name, own in ((name, own) for name, own in kinds.items() if len(own) > 1):
+        try:
+            schemas = [pa.schema({name: kind}) for kind in own]
+            common[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException:  # Reading the column will name two files that have types.
+            common[name] = next(kind for kind in own if kind != pa.null())
+            unlike.add(name)
     for part in parts if common else ():
-        part.convert_to(common)
+        typed = {field.name for field in part.schema if field.type != pa.null()}
+        part.convert_to({name: kind for name, kind in common.items() if name not in unlike & typed})
 
 
 class _View(Overlay):
@@ -247,9 +250,10 @@ def _of_pandas(schema: Any, length: int) -> tuple[dict[str, tuple[int, int]], se
             if isinstance(index, str):
                 names = {column["field_name"]: column["name"] for column in schema.pandas_metadata["columns"]}
                 unnamed |= {index} if names[index] is None else set()
-            elif index["name"] is not None and str(index["name"]) not in schema.names:
-                if len(range(index["start"], index["stop"], index["step"])) == length:
-                    ranges[str(index["name"])] = index["start"], index["step"]
+                continue
+            name, span = index["name"], range(index["start"], index["stop"], index["step"])
+            if name is not None and str(name) not in schema.names and len(span) == length:
+                ranges[str(name)] = span.start, span.step
     with contextlib.suppress(LookupError, TypeError, ValueError):
         units = dict(json.loads(schema.metadata[b"PANDAS_ATTRS"])["units"])
     return ranges, unnamed, units

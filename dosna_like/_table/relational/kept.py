@@ -151,7 +151,7 @@ class Kept(Contents):
 def keep(
     scan: Scan, schema: Any, task: Callable[[int], Iterator[Result]], count: int, nbytes: int = 0
 ) -> Kept:
-    """Collective. The results of some tasks, in their order. `nbytes` is about their size, if that is known."""
+    """Collective. The results of some tasks, in their order. `nbytes` is about their size, if known."""
     job, group = scan.job, scan.job.group
     stores, records, sizes = list[Source](), [np.empty(0, _BATCH)], np.zeros(len(schema), np.int64)
     scratch.free_unused(group)

@@ -1,7 +1,7 @@
 """The pairs of rows of two tables that have equal keys.
 
-Every rank holds a small right table, and the left one passes by it in its own order. Otherwise both are sorted
-by key, blocks whose keys overlap are paired, and the result is sorted back into the order of the left one.
+Every rank holds a small right table, and the left one passes by it in its own order. Otherwise both are
+sorted by key, blocks whose keys overlap are paired, and the result is sorted back into the left one's order.
 """
 
 from collections.abc import Iterator, Sequence
