@@ -10,7 +10,7 @@ import tempfile
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _Fill = Callable[[Store, str, str], Volume]
 """Stores a result in a pool, under a name."""
 held_in_memory: Counter[Group] = Counter()
 """The bytes of scratch, and of persisted results, in the memory of all the ranks of a group."""
-_kept: dict[Group, list[tuple[weakref.ref[Volume], Callable[[], None]]]] = {}
+_kept: dict[Group, list[tuple[weakref.ref[Source], Callable[[], None]]]] = {}
 """Each persisted result, and the collective call that frees it."""
 
 
@@ -177,6 +177,22 @@ def kept(
         group.barrier()
         _kept.setdefault(group, []).append((weakref.ref(volume), stack.pop_all().close))
     return volume
+
+
+def outlasting(group: Group, scratch: Scratch, sources: Sequence[Source]) -> list[Source]:
+    """Collective. Finished drafts, whose scratch is closed only once no rank refers to the first of them."""
+    name, copies = group.first(lambda: uuid.uuid4().hex), [altered(source) for source in sources]
+    for number, source in enumerate(copies):
+        if isinstance(source, Volume):
+            register(source, f"persisted/{name}/{number}")
+    atexit.register(scratch.abandon)
+
+    def free() -> None:
+        atexit.unregister(scratch.abandon)
+        scratch.close()
+
+    _kept.setdefault(group, []).append((weakref.ref(copies[0]), free))
+    return copies
 
 
 def free_unused(group: Group) -> None:

@@ -12,6 +12,7 @@ import dosna_like as dn
 from benchmarks.harness import OURS, OUT, Contender, Job, cores, with_fsync
 
 BY_HAND = "h5py and NumPy"
+DETECTORS = select_events.CHANNELS[:20:2]
 PACKED = {"compression": "gzip", "shuffle": True}
 
 
@@ -52,6 +53,11 @@ def prepare_events():
         select_events.generate(Path(), run, 500_000, select_events.CHANNELS[:20], select_events.COLUMNS[:3])
 
 
+def hits_of_events():
+    events = dn.Table.open("tcm*.lh5", "tcm")
+    return events.join("hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table", keys=DETECTORS)
+
+
 def query_by_hand():
     """It gives the hits in the order of the events, as ours does."""
     found = []
@@ -59,7 +65,7 @@ def query_by_hand():
         with h5py.File(f"tcm{run}.lh5") as events, h5py.File(f"hit{run}.lh5") as hits:
             keys, rows = (events[f"tcm/{name}/flattened_data"][:] for name in ("table_key", "row_in_table"))
             passed, values = np.zeros(len(keys), bool), np.empty(len(keys), "f4")
-            for channel in select_events.DETECTORS:
+            for channel in DETECTORS:
                 places = np.flatnonzero(keys == channel)
                 places = places[hits[f"ch{channel}/hit/energy"][:][rows[places]] > 25]
                 passed[places], values[places] = True, hits[f"ch{channel}/hit/classifier"][:][rows[places]]
@@ -87,7 +93,7 @@ def spectra_by_hand():
 
 def epoch_of_hits(shuffle):
     def begin():
-        hits = select_events.hits_of_events(Path())[["energy", "classifier", "t0"]]
+        hits = hits_of_events()[["energy", "classifier", "t0"]]
         loader = dn.Loader(hits, 256, shuffle=shuffle)
         return lambda: [(batch.index, batch["energy"]) for batch in loader]
 
@@ -96,7 +102,7 @@ def epoch_of_hits(shuffle):
 
 def check_epoch_of_hits(seen):
     entries, energies = map(np.concatenate, zip(*seen, strict=True))
-    np.testing.assert_array_equal(energies[entries.argsort()], select_events.hits_of_events(Path())["energy"])
+    np.testing.assert_array_equal(energies[entries.argsort()], hits_of_events()["energy"])
 
 
 def query(name, work, least, prepare, by_us, by_hand, tolerance=0):
@@ -246,10 +252,10 @@ JOBS = [
     ),
     query(
         "events",
-        "the join and cut of select_events.py, on 8 runs of 500,000 events",
+        "follow the event map of 8 runs of 500,000 events to ten detectors, cut, and read a column",
         1,
         prepare_events,
-        lambda: select_events.select(Path())["classifier"],
+        lambda: hits_of_events().where("energy > 25")["classifier"],
         query_by_hand,
     ),
     query(

@@ -1,4 +1,4 @@
-"""Make a weighted spectrum for each detector, and follow an event map to the hits of ten of them.
+"""Make a weighted spectrum for each detector, build events from an event map, and write a sorted skim.
 
 mpiexec -n 4 python select_events.py [FOLDER]
 """
@@ -12,7 +12,8 @@ import numpy as np
 import dosna_like as dn
 
 CHANNELS = range(1000, 1040)
-DETECTORS = CHANNELS[:20:2]
+PULSER = 999
+"""It is in the event map, but has no table of hits."""
 COLUMNS = ("energy", "classifier", "t0", "efficiency", *(f"parameter{number}" for number in range(24)))
 BINS, RANGE = 200, (0, 100)
 
@@ -21,7 +22,7 @@ def generate(folder, run, events=20_000, channels=CHANNELS, columns=COLUMNS):
     """One run in the LH5 layout: a map from events to hits, and a table of hits for each channel."""
     random, packed = np.random.default_rng(run), {"compression": "gzip", "shuffle": True}
     ends = random.integers(0, 5, events).cumsum()
-    keys, rows = random.choice(channels, ends[-1]).astype("i4"), np.empty(ends[-1], "i4")
+    keys, rows = random.choice([PULSER, *channels], ends[-1]).astype("i4"), np.zeros(ends[-1], "i4")
     with h5py.File(folder / f"hit{run}.lh5", "w") as file:
         for channel in channels:
             count = np.count_nonzero(keys == channel)
@@ -52,15 +53,21 @@ def spectra(folder):
     )
 
 
-def hits_of_events(folder):
-    events = dn.Table.open(folder / "tcm*.lh5", "tcm")
-    return events.join(
-        folder / "hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table", keys=DETECTORS
+def events_of(folder):
+    """A row for each event, with its hits as ragged columns such as `geds.energy`."""
+    events = dn.Table.open(folder / "tcm*.lh5", "tcm").join(
+        folder / "hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table", nest="geds", missing="skip"
+    )
+    return events.with_columns(
+        multiplicity="count(geds.energy > 5)",
+        energy="sum(geds.energy)",
+        leader="fill_null(geds.key[argmax(geds.energy)], 0)",
     )
 
 
-def select(folder):
-    return hits_of_events(folder).where("energy > 25")
+def skim(events):
+    chosen = events.where("multiplicity == 2 and energy > 60")
+    return chosen[["energy", "leader", "geds.key", "geds.energy", "geds.t0"]].sort("energy", descending=True)
 
 
 def main():
@@ -76,11 +83,12 @@ def main():
     dn.Table({"group": groups, "counts": counts}).export(folder / "spectra.lh5", overwrite=True)
 
     with dn.MpiTimer() as timer:
-        selected = select(folder)
-        classifier = selected["classifier"]
-    dn.pprint(f"{len(selected)} hits pass, with mean classifier {classifier.mean():.4f}", rank=0)
-    dn.pprint(f"the query took {timer.time:.2f} s", rank=0)
-    selected[["event", "key", "classifier"]].export(folder / "selected.lh5", overwrite=True)
+        chosen = skim(events := events_of(folder))
+        chosen.export(folder / "skim.lh5", compression="gzip", overwrite=True)
+    dn.pprint(f"a skim of {len(chosen)} of {len(events)} events took {timer.time:.2f} s", rank=0)
+
+    leaders = chosen.group_by("leader").agg(events="count()", energy="mean(energy)")
+    dn.pprint(leaders.sort("events", descending=True)[:3].read(), rank=0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""Data-parallel training in PyTorch, with validation, a checkpoint, and predictions stored in row order.
+"""Data-parallel training in PyTorch on patches around the foreground of a large image.
+
+It has validation, a checkpoint, and predictions that are stored in row order.
 
     mpiexec -n 2 python train.py
     torchrun --nproc-per-node=2 train.py
@@ -19,8 +21,8 @@ from torch import nn
 
 import dosna_like as dn
 
-ROWS, TRAINING_ROWS, SIDE, CLASSES = 2000, 1601, 12, 4
-BATCH, EPOCHS = 74, 3
+SHAPE, TRAINING_ROWS, SIDE, CLASSES = (600, 500), 480, 13, 4
+BATCH, SAMPLES, EPOCHS = 74, 1601, 3
 
 
 def join_ranks():
@@ -45,15 +47,26 @@ def join_ranks():
     return device
 
 
+def generate(pool):
+    """A noisy image with few objects, each as bright as its class is. Elsewhere the label is 0."""
+    random, labels = np.random.default_rng(0), np.zeros(SHAPE, "i8")
+    for row, column in random.integers(0, SHAPE, (150, 2)):
+        labels[row : row + 4, column : column + 4] = random.integers(1, CLASSES)
+    image = random.normal(np.array([0, -3, 1.5, 4])[labels], 0.5)[None].astype("f4")
+    pool.store({"image": dn.asdataset(image), "label": dn.asdataset(labels)})
+
+
 def examples(pool):
-    """Noisy copies of one pattern per class, generated on the first run."""
-    random = np.random.default_rng(0)
-    labels, patterns = random.integers(CLASSES, size=ROWS), random.normal(0, 0.3, (CLASSES, 1, SIDE, SIDE))
-    images = (patterns[labels] + random.normal(size=(ROWS, 1, SIDE, SIDE))).astype("f4")
-    for name, data in (("image", images), ("label", labels)):
-        if name not in pool:
-            pool.create_dataset(name, data=data)
-    return dn.Table({name: pool[name] for name in ("image", "label")})
+    """A patch around each cell of the foreground, with its label; and which of them are for training."""
+    cells = np.argwhere(pool["label"] > 0)
+    patches = dn.patches(
+        {name: pool[name] for name in ("image", "label")},
+        {"image": (SIDE, SIDE), "label": (1, 1)},
+        axes={"image": (1, 2)},
+        origins=cells - SIDE // 2,
+        boundary="reflect",
+    )
+    return patches.with_columns(label="label[0][0]"), cells[:, 0] < TRAINING_ROWS
 
 
 def augment(batch):
@@ -81,7 +94,7 @@ def train_step(parallel, optimizer, batch):
 
 
 @torch.no_grad()
-def validate(network, loader):
+def validate(network, loader, count):
     """The mean loss and the accuracy. Every row counts exactly once, however the ranks divide them."""
     totals = 0
     for batch in loader:
@@ -89,7 +102,7 @@ def validate(network, loader):
         correct = (scores.argmax(1) == batch["label"]).sum()
         totals += torch.stack([summed_loss(scores, batch).double(), correct])
     dist.all_reduce(totals)
-    return (totals / (ROWS - TRAINING_ROWS)).tolist()
+    return (totals / count).tolist()
 
 
 @torch.no_grad()
@@ -117,11 +130,13 @@ def main():
 
     with dn.Cluster(given.output) as cluster:
         pool = cluster.create_pool("train", exist_ok=True)
-        table, common = examples(pool), {"batch_size": BATCH, "to": device}
-        training = dn.Loader(
-            table[:TRAINING_ROWS], shuffle=True, transform=augment, workers=given.workers, **common
-        )
-        validation = dn.Loader(table[TRAINING_ROWS:], **common)
+        if "label" not in pool:
+            generate(pool)
+        (table, trains), common = examples(pool), {"batch_size": BATCH, "to": device}
+        labels = table[trains]["label"]
+        balanced = {"weights": 1 / np.bincount(labels)[labels], "samples": SAMPLES}  # All classes as often.
+        training = dn.Loader(table[trains], transform=augment, workers=given.workers, **balanced, **common)
+        validation = dn.Loader(table[~trains], **common)
 
         network = new_network().to(device)
         optimizer = torch.optim.SGD(network.parameters(), lr=0.02, momentum=0.9)
@@ -138,10 +153,10 @@ def main():
                 if (steps := steps + 1) == given.steps:
                     break
             save(checkpoint, parts)
-            loss, accuracy = validate(network.eval(), validation)
+            loss, accuracy = validate(network.eval(), validation, np.count_nonzero(~trains))
             dn.pprint(f"epoch {epoch}: validation loss {loss:.4f}, accuracy {accuracy:.4f}", rank=0)
 
-        predictions = pool.create_dataset("prediction", (ROWS, CLASSES), "f4", overwrite=True)
+        predictions = pool.create_dataset("prediction", (len(table), CLASSES), "f4", overwrite=True)
         predict(network.eval(), dn.Loader(table, **common), predictions)
         dn.pprint(f"the predictions are in {given.output / 'train/prediction.h5'}", rank=0)
     dist.destroy_process_group()

@@ -456,3 +456,19 @@ def test_a_state_of_the_release_continues_in_its_order(digests):
     state = {"length": 10, "batch_size": 4, "seed": 5, "order": "shuffled", "epoch": 2, "step": 1}
     loader.load_state_dict(state | digests)
     assert global_batches([loader]) == [[5, 4, 0, 2], [7, 8]]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("weights", [None, [0, 1, 3]])
+def test_samples_is_the_number_of_draws(weights):
+    def loader(samples, **options):
+        return dn.Loader({"x": np.arange(3)}, 100, weights=weights, samples=samples, **options)
+
+    alone = np.concatenate([batch["x"] for batch in loader(850, comm="self")])
+    shares = np.bincount(alone) / 850
+    np.testing.assert_allclose(shares, [0, 0.25, 0.75] if weights else [1 / 3] * 3, atol=0.06)
+    assert len(loader(850)) == 9 and sum(batch.global_count for batch in loader(850)) == len(alone) == 850
+    with pytest.raises(ValueError, match="saved with order '850 draws"):
+        loader(None).load_state_dict(loader(850).state_dict())
+    with pytest.raises(ValueError, match="give only one of them"):
+        loader(5, sampler=[1])

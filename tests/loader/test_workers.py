@@ -5,6 +5,8 @@ import random
 import signal
 import threading
 import time
+import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +16,13 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like._loader import workers
+from dosna_like.io.descriptor import libc
 from dosna_like.testing._examples import assert_same, values
 from tests.loader.test_loader import ORDERS, attributes, numbers, our_threads
 from tests.support import finish, run, script, start
 from tests.table.test_tables import ragged
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+pytestmark = pytest.mark.filterwarnings("error:.*use of fork")
 COLUMNS = {
     "x": dn.asdataset(values((23, 2, 3), ">f4"), chunks=3),
     "name": np.array([b"a" * n for n in range(23)]),
@@ -206,3 +209,17 @@ def test_a_worker_that_dies_ends_an_mpi_job():
             dn.mpi_barrier()
     """
     assert "exited with status 7" in run(code, 2, ok=False).stderr
+
+
+def test_workers_without_memfd_create_or_a_warning_on_fork(monkeypatch):
+    def fork(original=os.fork):
+        """As Python's own since 3.12, in a process with threads."""
+        if pid := original():
+            text = "This process is multi-threaded, use of fork() may lead to deadlocks in the child."
+            warnings.warn(text, DeprecationWarning, stacklevel=2)
+        return pid
+
+    monkeypatch.setattr(os, "fork", fork)
+    monkeypatch.setattr("dosna_like._loader.workers.libc", types.SimpleNamespace(prctl=libc.prctl))
+    column = np.ma.masked_equal(np.arange(5), 3)
+    assert [batch["x"].tolist() for batch in dn.Loader({"x": column}, 3, workers=2)] == [[0, 1, 2], [None, 4]]

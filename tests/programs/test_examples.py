@@ -24,14 +24,32 @@ def test_tomography_on_generated_data(tmp_path):
 
 
 def test_select_events(tmp_path):
+    pytest.importorskip("pyarrow")
     run([EXAMPLES / "select_events.py", tmp_path], 2)
-    expected = []
+    ak, events = pytest.importorskip("awkward"), []
+    for number in range(2):
+        with (
+            h5py.File(tmp_path / f"tcm{number}.lh5") as tcm,
+            h5py.File(tmp_path / f"hit{number}.lh5") as hits,
+        ):
+            keys, rows = (tcm[f"tcm/{name}/flattened_data"][:] for name in ("table_key", "row_in_table"))
+            energies = np.full(len(keys), np.nan, "f4")
+            for channel in range(1000, 1040):
+                energies[keys == channel] = hits[f"ch{channel}/hit/energy"][:][rows[keys == channel]]
+            counts = np.diff(tcm["tcm/table_key/cumulative_length"], prepend=0)
+            events.append(ak.unflatten(energies, counts)[ak.unflatten(keys, counts) != 999])
+    energies = ak.values_astype(ak.concatenate(events), float)
+    energies = energies[(ak.sum(energies > 5, axis=1) == 2) & (ak.sum(energies, axis=1) > 60)]
+    skim = dn.Table.open(tmp_path / "skim.lh5", "table")
+    assert skim["geds.energy"].tolist() == energies[ak.argsort(-ak.sum(energies, axis=1))].tolist()
+    assert len(skim) > 1000 and skim.units == {"geds.energy": "keV"}
+    spectra, expected = dn.Table.open(tmp_path / "spectra.lh5", "table"), np.zeros((40, 200))
     for path in tmp_path.glob("hit*.lh5"):
         with h5py.File(path) as file:
-            tables = [file[f"ch{channel}/hit"] for channel in range(1000, 1020, 2)]
-            expected += [table["classifier"][:][table["energy"][:] > 25] for table in tables]
-    with h5py.File(tmp_path / "selected.lh5") as file:
-        np.testing.assert_array_equal(np.sort(file["table/classifier"]), np.sort(np.concatenate(expected)))
+            for row, group in zip(expected, spectra["group"], strict=True):
+                weights = (1 / file[group]["efficiency"][:]).astype(float)
+                row += np.histogram(file[group]["energy"], 200, (0, 100), weights=weights)[0]
+    np.testing.assert_allclose(spectra["counts"], expected)
 
 
 def test_training_predicts_the_same_under_mpiexec_and_torchrun_and_across_a_resume(tmp_path):
@@ -48,8 +66,9 @@ def test_training_predicts_the_same_under_mpiexec_and_torchrun_and_across_a_resu
     assert run(in_two_parts, 2, env, cwd=tmp_path).stdout.count("epoch 1:") == 2
     whole, resumed = (dn.open(tmp_path / name / "train/prediction.h5")[:] for name in ("torch", "mpi"))
     np.testing.assert_array_equal(resumed, whole)
-    labels, shares = dn.open(tmp_path / "torch/train/label.h5")[1601:], whole[1601:]
-    loss, accuracy = -np.log(shares[range(399), labels]).mean(), (shares.argmax(1) == labels).mean()
+    image = dn.open(tmp_path / "torch/train/label.h5")[:]
+    shares = whole[-len(labels := image[480:][image[480:] > 0]) :]
+    loss, accuracy = -np.log(shares[range(len(labels)), labels]).mean(), (shares.argmax(1) == labels).mean()
     assert f"epoch 2: validation loss {loss:.4f}, accuracy {accuracy:.4f}" in report and accuracy > 0.9
 
 

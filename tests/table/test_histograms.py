@@ -1,6 +1,5 @@
 """Histograms of tables, against NumPy's."""
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 import dosna_like as dn
 from dosna_like._table import contents
 from dosna_like.testing._examples import assert_same, seeds
-from tests.support import ROOT, counting_decodes, given_on_all_ranks, on_root, run
+from tests.support import counting_decodes, given_on_all_ranks, on_root
 from tests.table.test_tables import ragged, write
 
 collective = pytest.mark.collective
@@ -109,15 +108,8 @@ def test_one_pass_gives_the_same_bits_on_any_ranks(folder, monkeypatch):
     assert_same(counts, dn.Table.open(path, comm="self").histogram(**arguments)[0])
 
 
-def test_the_spectra_of_select_events(tmp_path):
-    run([ROOT / "scripts/examples/select_events.py", tmp_path], 2)
-    spectra, expected = dn.Table.open(tmp_path / "spectra.lh5", "table"), np.zeros((40, 200))
-    for path in tmp_path.glob("hit*.lh5"):
-        with h5py.File(path) as file:
-            for row, group in zip(expected, spectra["group"], strict=True):
-                weights = (1 / file[group]["efficiency"][:]).astype(float)
-                row += np.histogram(file[group]["energy"], 200, (0, 100), weights=weights)[0]
-    np.testing.assert_allclose(spectra["counts"], expected)
+def test_keys_that_are_known_without_reading_them(tmp_path):
+    write(tmp_path / "hit.lh5", {f"ch{n}/hit/energy": np.arange(20.0) * n for n in (1000, 1001)})
     hits = dn.Table.open(tmp_path / "hit*.lh5", "ch100[01]/hit")[["energy", "group"]]
     table = dn.Table.concat([hits[::3], dn.Table(hits[1::3].read()), hits[2::3]])
     assert_same(table.histogram("energy", by="group")[0], hits.histogram("energy", by="group")[0])

@@ -93,6 +93,11 @@ def contiguous(array: Any) -> Any:
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
+def taken(table: Any, rows: Array) -> Any:
+    """Rows that are known to exist."""
+    return require("pyarrow.compute", "sorting", extra=None).take(table, rows, boundscheck=False)
+
+
 def is_text(kind: Any) -> bool:
     pa = pyarrow()
     return kind in (pa.large_string(), pa.large_binary(), pa.string(), pa.binary())

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -18,6 +19,7 @@ from dosna_like._table.contents import Contents
 from dosna_like._table.formats import arrow
 from dosna_like._table.ragged import Columns, Values, innermost
 from dosna_like._table.text import string_lengths, text_kind
+from dosna_like.base import host
 from dosna_like.base.grid import MIB
 from dosna_like.base.threads import for_each, worker_context
 
@@ -45,9 +47,9 @@ class Scan:
         self.job, self.contents, self.names, self.resources = job, contents, list(names), job.resources()
         memory = self.resources.memory
         self.threads = max(1, min(self.resources.threads, memory // _LEAST_PER_THREAD))
-        self.largest = memory // 16 // self.threads
+        self.largest = memory // 32 // self.threads
         """The bytes of a block, whose work takes a few times as much."""
-        self.held = min(memory // 8, max(_MOST_HELD, 2 * BLOCK_BYTES * self.threads))
+        self.held = min(memory // 12, max(_MOST_HELD, 2 * BLOCK_BYTES * self.threads))
         """The bytes of results that a rank may collect in a round."""
         self.empty: Columns
         """The columns without rows. Text has a fixed width, which tells str from bytes."""
@@ -145,6 +147,8 @@ class Scan:
                 flush(sorted(current.results, key=operator.itemgetter(0)))
                 current = _Round(self.held, current.waiting)
                 progress.report()
+                if host.memory_setting() and (pyarrow := sys.modules.get("pyarrow")):
+                    pyarrow.default_memory_pool().release_unused()  # It would keep several times as much.
             group.barrier()
 
 

@@ -102,8 +102,11 @@ def _extreme(function: np.ufunc, groups: Groups, column: Values) -> Array:
     if text_kind(values):
         distinct, places = np.unique(values, return_inverse=True)
         return groups.at(distinct, np.asarray(_extreme(function, groups, places)))
-    found = np.zeros(groups.count, values.dtype.newbyteorder("="))
-    found[groups.numbers] = values
+    values = np.asarray(values, values.dtype.name).view(
+        values.dtype.name
+    )  # `at` is slow on a copy of a type.
+    opposite = np.max if function is np.minimum else np.min
+    found = np.full(groups.count, opposite(values) if len(values) else 0, values.dtype)
     function.at(found, groups.numbers, values)
     return masked(found, groups.sizes == 0)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dosna_like._execute.job import Job
+from dosna_like._execute.scratch import free_unused
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table.computed import Combined, Definition, Scope, Taken
 from dosna_like._table.contents import Attrs, Contents, ReadCost, distinctly
@@ -86,6 +87,7 @@ def sort(
         check_key(rule if isinstance(rule, str) else "by", scan.empty[name])
     found = sorted_rows(scan, list(map(Key, names, falling)), scan.schema, list(shown))
     found.attributes = _described(job, contents, scope)
+    free_unused(job.group)
     return found, _KeptNumbers(found)
 
 
@@ -103,6 +105,7 @@ def aggregate(
         name: {key: own[key] for key in ("units", "timezone") if key in own} for name, own in values.items()
     }
     found.attributes = {key: given[key] for key in keys} | lasting
+    free_unused(job.group)
     return found
 
 
@@ -128,4 +131,5 @@ def merge(job: Job, left: Side, right: Side, on: Sequence[str], keeps_all: bool)
             )
     found = merging.merged(scans[0], scans[1], on, keeps_all)
     found.attributes = _described(job, right[0], theirs) | _described(job, left[0], ours)
+    free_unused(job.group)
     return found

@@ -1,9 +1,10 @@
 """Rows that a collective call has made, as Arrow's batches in the scratch of arrays.
 
-Their size is not known beforehand. So the results of each round are a dataset of bytes, which lies where a
-persisted array would: in the ranks' memory while that has room, and else in a file.
+Their size is not known beforehand. So they go into one dataset of bytes after another: in the ranks' memory
+while that has room, and then in a file.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._execute import scratch
+from dosna_like._execute.scratch import Scratch, free_unused, outlasting
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table import contents
@@ -20,9 +21,10 @@ from dosna_like._table.contents import Attrs, Contents, Piece, ReadCost, read_pi
 from dosna_like._table.formats import arrow
 from dosna_like._table.formats.scanning import Scan
 from dosna_like._table.ragged import Columns, Rows, offsets_of
+from dosna_like.base import host
 from dosna_like.base.grid import MIB, Array
 from dosna_like.base.threads import for_each
-from dosna_like.storage import Layout, Source, Store, Volume
+from dosna_like.storage import Draft, Layout, Source
 
 _BATCH = np.dtype([(name, np.int64) for name in ("task", "label", "rows", "nbytes", "store", "offset")])
 
@@ -76,11 +78,10 @@ class Kept(Contents):
         self._token = object()
 
     def only(self, chosen: Array) -> "Kept":
-        """Some of the batches. It keeps only the stores that hold those."""
+        """Some of the batches."""
         records = self.records[chosen]
-        used, records["store"] = np.unique(records["store"], return_inverse=True)
-        sizes = self._sizes * (records["nbytes"].sum() / max(1, self.records["nbytes"].sum()))
-        return Kept(self.schema, [self._stores[number] for number in used], records, sizes)
+        share = records["nbytes"].sum() / max(1, self.records["nbytes"].sum())
+        return Kept(self.schema, self._stores, records, self._sizes * share)
 
     @classmethod
     def joined(cls, parts: Sequence["Kept"], order: Callable[[Array], Array]) -> "Kept":
@@ -152,55 +153,80 @@ def keep(
     scan: Scan, schema: Any, task: Callable[[int], Iterator[Result]], count: int, nbytes: int = 0
 ) -> Kept:
     """Collective. The results of some tasks, in their order. `nbytes` is about their size, if known."""
-    job, group = scan.job, scan.job.group
-    stores, records, sizes = list[Source](), [np.empty(0, _BATCH)], np.zeros(len(schema), np.int64)
-    scratch.free_unused(group)
-    spills = 2 * nbytes > job.resources().pooled
+    group = scan.job.group
+    free_unused(group)
+    with contextlib.ExitStack() as stack, group.together():
+        keeper = _Keeper(scan, stack.enter_context(contextlib.closing(Scratch())), len(schema), nbytes)
+        scan.in_rounds(task, count, keeper.add)
+        stores = keeper.finish()
+        stack.pop_all()
+    records = np.concatenate(keeper.records)
+    return Kept(schema, stores, records[records["task"].argsort(kind="stable")], keeper.sizes)
 
-    def flush(done: list[tuple[int, Result]]) -> None:
+
+class _Keeper:
+    """Its calls are collective."""
+
+    def __init__(self, scan: Scan, scratch: Scratch, columns: int, nbytes: int) -> None:
+        self._scan, self._group, self._scratch, self._expected = scan, scan.job.group, scratch, nbytes
+        self.records, self.sizes = [np.empty(0, _BATCH)], np.zeros(columns, np.int64)
+        self._held: list[Result] = []
+        self._drafts: list[Draft] = []
+        self._used = self._total = 0
+        """The bytes in the last draft, and in all."""
+        resources = scan.job.resources()
+        # Under a limit, the rounds need some of the memory that persisted arrays may have.
+        self._room = resources.pooled - bool(host.memory_setting()) * resources.ranks * resources.memory // 4
+
+    def add(self, done: list[tuple[int, Result]]) -> None:
+        """Small results wait for more, since each dataset in memory takes a mapping or a window."""
         for number, result in done:
             result.records["task"] = number
-        own = np.concatenate([records[0], *(result.records for _, result in done)])
-        everyone = group.share((own, sum(result.sizes for _, result in done)))
-        sizes[:] += sum(found for _, found in everyone)
-        if not len(new := np.concatenate([found for found, _ in everyone])):
-            return
-        edges, first = offsets_of(new["nbytes"]), sum(len(found) for found, _ in everyone[: group.rank])
-        new["store"], new["offset"] = len(stores), edges[:-1]
-        records.append(new)
-        batches = [batch for _, result in done for batch in result.batches]
-        if sum(store.layout.nbytes for store in stores) + edges[-1] <= scan.resources.small // 8:
-            data = group.fold(b"".join(batch.serialize() for batch in batches), operator.add)
-            stores.append(ArraySource(np.frombuffer(data, np.uint8)))
-        else:
-            stores.append(_stored(scan, batches, edges[first:].tolist(), spills))
+            self._held.append(result)
+        if self._group.fold(sum(result.nbytes for result in self._held), max) >= self._scan.held // 3:
+            self._write(*self._placed())
 
-    scan.in_rounds(task, count, flush)
-    found = np.concatenate(records)
-    return Kept(schema, stores, found[found["task"].argsort(kind="stable")], sizes)
+    def finish(self) -> list[Source]:
+        """Every rank gets its own copy of a small result, which then needs no scratch."""
+        batches, edges = self._placed()
+        if not self._drafts and edges[-1] <= self._scan.resources.small // 8:
+            data = self._group.fold(b"".join(batch.serialize() for batch in batches), operator.add)
+            return [ArraySource(np.frombuffer(data, np.uint8))]
+        self._write(batches, edges)
+        self._group.barrier()
+        return outlasting(self._group, self._scratch, list(map(self._scratch.finished, self._drafts)))
 
+    def _placed(self) -> tuple[list[Any], list[int]]:
+        """The batches that this rank holds, and their edges among all. The last edge is the end of all."""
+        held, self._held, group = self._held, [], self._group
+        own = np.concatenate([self.records[0], *(result.records for result in held)])
+        everyone = group.share((own, sum(result.sizes for result in held)))
+        self.sizes += sum(sizes for _, sizes in everyone)
+        self.records.append(new := np.concatenate([records for records, _ in everyone]))
+        edges, first = offsets_of(new["nbytes"]), sum(len(records) for records, _ in everyone[: group.rank])
+        new["offset"] = edges[:-1]
+        return [batch for result in held for batch in result.batches], edges[first:].tolist()
 
-def _stored(scan: Scan, batches: Sequence[Any], edges: Sequence[int], spills: bool) -> Volume:
-    """Collective. This rank's batches go between the first `edges`. The last is the end of all."""
-    job, nbytes = scan.job, edges[-1]
-
-    def fill(store: Store, pool: str, name: str) -> Volume:
+    def _write(self, batches: Sequence[Any], edges: Sequence[int]) -> None:
         def write(number: int) -> None:
-            data = np.frombuffer(batches[number].serialize(), np.uint8)
-            draft.write((slice(edges[number], edges[number + 1]),), data)
+            start, stop = (self._used + edge for edge in edges[number : number + 2])
+            self._drafts[-1].write(
+                (slice(start, stop),), np.frombuffer(batches[number].serialize(), np.uint8)
+            )
 
+        if nbytes := edges[-1]:
+            if not self._drafts or self._used + nbytes > self._drafts[-1].layout.nbytes:
+                self._begin_draft(nbytes)
+            self.records[-1]["store"] = len(self._drafts) - 1
+            self.records[-1]["offset"] += self._used
+            for_each(write, range(len(batches)), self._scan.threads)
+            self._used, self._total = self._used + nbytes, self._total + nbytes
+
+    def _begin_draft(self, nbytes: int) -> None:
+        """A file takes no room until it is written, so it is made for many rounds."""
+        fits = max(2 * self._expected, self._total + 2 * nbytes) <= self._room
+        if not (in_memory := fits and self._scratch.has_memory(self._group)):
+            self._room, nbytes = 0, max(4 * nbytes, self._expected * 5 // 4 - self._total, self._total)
         layout = Layout((nbytes,), np.dtype(np.uint8), (min(nbytes, MIB),), np.uint8(0))
-        draft = store.stage(pool, name, layout, {}, None)
-        try:
-            with job.group.together():
-                scratch.settle(job.group, draft)
-                for_each(write, range(len(batches)), scan.threads)
-            draft.finish()
-            return draft.publish(False)
-        except BaseException:
-            draft.discard()
-            raise
-
-    resources = job.resources()
-    resources = resources._replace(pooled=0) if spills else resources
-    return scratch.kept(job.group, lambda: resources, nbytes, None, fill)
+        self._drafts.append(self._scratch.draft(self._group, layout, in_memory))
+        self._used = 0

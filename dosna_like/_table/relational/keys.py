@@ -43,14 +43,14 @@ def order_of(table: Any, keys: Sequence[Key]) -> Array:
 
 def stable_order(numbers: Array, count: int) -> Array:
     """As `argsort`, for integers from 0 to below `count`."""
-    return _ordered([_Digit(numbers.astype(np.uint64), max(0, count - 1).bit_length())], len(numbers))
+    return _ordered([_Digit(numbers.astype(np.uint64), count.bit_length())], len(numbers))
 
 
 def numbered(table: Any, keys: Sequence[Key]) -> tuple[Array, Array]:
     """For each row the place of its key among the distinct ones, and for each of those its first row."""
     digits, length = _digits(table, keys), len(table)
     if 1 << sum(digit.width for digit in digits) <= 4 * length:  # No need to sort.
-        codes = _packed(np.zeros(length, np.uint64), digits, 64, slice(None))[0].view(np.int64)
+        codes = _packed(None if digits else np.zeros(length, np.uint64), digits, 64, None)[0].view(np.int64)
         firsts = np.full(codes.max() + 1, length)
         np.minimum.at(firsts, codes, np.arange(length))
         return (np.cumsum(used := firsts < length) - 1).take(codes), firsts[used]
@@ -98,15 +98,20 @@ def _codes(array: Any) -> tuple[Array, Array | None]:
     return codes, array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
 
 
-def _packed(
-    packed: Array, digits: list[_Digit], room: int, rows: Array | slice
-) -> tuple[Array, list[_Digit]]:
-    """Append as many leading bits of some rows as there is room for. Also gives the digits that are left."""
+def _packed(packed: Any, digits: list[_Digit], room: int, rows: Array | None) -> tuple[Array, list[_Digit]]:
+    """Append as many leading bits of some rows as there is room for. Also gives the digits that are left.
+
+    The first bits, which are those of all rows, begin a new array.
+    """
     left = []
     for codes, width in digits:
         if taken := min(width, room):
-            packed <<= np.uint64(taken)
-            packed |= codes[rows] >> np.uint64(width - taken) & np.uint64((1 << taken) - 1)
+            bits = (codes if rows is None else codes[rows]) >> np.uint64(width - taken)
+            if packed is None:
+                packed = bits
+            else:
+                packed <<= np.uint64(taken)
+                packed |= bits & np.uint64((1 << taken) - 1)
         room -= taken
         left += [_Digit(codes, width - taken)] if taken < width else []
     return packed, left
@@ -117,12 +122,12 @@ def _ordered(digits: list[_Digit], length: int) -> Array:
 
     Rows that tie in those bits are then sorted by the next.
     """
-    order, tied, ties = np.arange(length), None, np.zeros(length, np.uint64)
-    while digits and len(ties):
-        rows, low = slice(None) if tied is None else order[tied], (len(ties) - 1).bit_length()
-        packed, digits = _packed(ties, digits, 64 - low - int(ties[-1]).bit_length(), rows)
+    order, tied, ties = np.arange(length), None, None
+    while digits and (count := length if tied is None else len(tied)):
+        low, high = (count - 1).bit_length(), 0 if ties is None else int(ties[-1]).bit_length()
+        packed, digits = _packed(ties, digits, 64 - low - high, None if tied is None else order[tied])
         packed <<= np.uint64(low)
-        packed |= np.arange(len(packed), dtype=np.uint64)
+        packed |= (order if tied is None else np.arange(count)).view(np.uint64)
         if not (packed[1:] > packed[:-1]).all():
             packed.sort()
             places = (packed & np.uint64((1 << low) - 1)).view(np.int64)

@@ -1,19 +1,20 @@
 """A sample sort: rows are shuffled into ranges of keys, each of which fits into a block."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dosna_like._table.formats import arrow
-from dosna_like._table.formats.scanning import Scan
+from dosna_like._table.formats.scanning import BLOCK_BYTES, Scan
 from dosna_like._table.ragged import offsets_of
 from dosna_like._table.relational.kept import Kept, Result, keep
 from dosna_like._table.relational.keys import Key, order_of
-from dosna_like.base.grid import MIB, Array
+from dosna_like.base.grid import KIB, MIB, Array
 
-_RANGE_BYTES = 8 * MIB  # If memory allows. It stays in the processor's cache while it is sorted.
-_MOST_RANGES = 256  # Beyond that the batches get too small, and a range is divided again instead.
+_RANGE_BYTES = 8 * MIB  # If memory allows. So much stays in the processor's cache while it is sorted.
+_MOST_RANGES, _LEAST_BATCH = 256, 4 * KIB  # Beyond these, it is quicker to divide each range again.
 _SAMPLES_PER_RANGE = 32
 
 
@@ -33,14 +34,14 @@ def sorted_rows(scan: Scan, keys: Sequence[Key], given: Any, names: Sequence[str
     """Collective. Some of the columns in a stable order. All are read in the types of the schema `given`."""
 
     def finish(table: Any) -> Any:
-        return table.select(names).take(order_of(table, keys))
+        return arrow.taken(table.select(names), order_of(table, keys))
 
     return by_ranges(scan, given, Shuffle(keys, finish, given.empty_table().select(names).schema, True))
 
 
 def by_ranges(scan: Scan, given: Any, shuffle: Shuffle) -> Kept:
     """Collective. The results of all ranges, in the order of the keys."""
-    job, blocks = scan.job, scan.blocks()
+    job, blocks = scan.job, scan.blocks(max(BLOCK_BYTES, scan.nbytes // _MOST_RANGES))
 
     def finished(table: Any) -> Iterator[Result]:
         if table.nbytes > 2 * scan.largest:
@@ -50,7 +51,8 @@ def by_ranges(scan: Scan, given: Any, shuffle: Shuffle) -> Kept:
 
     if len(blocks) == 1:
         return keep(scan, shuffle.schema, lambda _: finished(scan.arrow(blocks[0], given)), 1)
-    count = min(_MOST_RANGES, max(len(blocks), scan.nbytes // min(_RANGE_BYTES, scan.largest)))
+    most = min(_MOST_RANGES, max(16, scan.largest // _LEAST_BATCH))
+    count = min(most, max(len(blocks), scan.nbytes // min(_RANGE_BYTES, scan.largest)))
     runs = _shuffled(scan, given, shuffle, blocks, count)
     labels, by_label = runs.records["label"], runs.records["label"].argsort(kind="stable")
     starts = offsets_of(np.bincount(labels, minlength=count))
@@ -74,14 +76,19 @@ def _shuffled(scan: Scan, given: Any, shuffle: Shuffle, blocks: Sequence[range],
     pa, keys = arrow.pyarrow(), shuffle.keys
     bounds, origins = _bounds(scan, given, keys, blocks, count)
 
+    most = max(1, int(max(_RANGE_BYTES, scan.nbytes / _MOST_RANGES) / scan.row_bytes))
+
     def divide(number: int) -> Iterator[Result]:
         """Rows that tie with a bound come after it, unless it is from a later block."""
-        table, is_before = scan.arrow(blocks[number], given), (origins <= number) | (not shuffle.splits_ties)
-        around = [bounds.filter(is_before), table.select(bounds.column_names), bounds.filter(~is_before)]
-        order = order_of(pa.concat_tables(around), keys) - np.count_nonzero(is_before)
-        is_bound = (order < 0) | (order >= len(table))
-        edges = np.flatnonzero(is_bound) - np.arange(len(bounds))
-        yield Result.of(table.take(order[~is_bound]), np.concatenate([[0], edges, [len(table)]]))
+        block, is_before = scan.arrow(blocks[number], given), (origins <= number) | (not shuffle.splits_ties)
+        before, after = bounds.filter(is_before), bounds.filter(~is_before)
+        length = math.ceil(len(block) / math.ceil(len(block) / most))
+        for table in (block.slice(start, length) for start in range(0, len(block), length)):
+            order = order_of(pa.concat_tables([before, table.select(bounds.column_names), after]), keys)
+            is_bound = (order < len(before)) | (order >= len(before) + len(table))
+            edges = np.flatnonzero(is_bound) - np.arange(len(bounds))
+            rows = order[~is_bound] - len(before)
+            yield Result.of(arrow.taken(table, rows), np.concatenate([[0], edges, [len(table)]]))
 
     return keep(scan, given, divide, len(blocks), scan.nbytes)
 
