@@ -316,5 +316,5 @@ def _checksums(table: Table, count: int) -> dict[str, int]:
 def _checksum(values: Values) -> int:
     if isinstance(values, Ragged):
         return values_crc(values.lengths.astype("<i8"), _checksum(values.values))
-    missing = values_crc(values.mask) if np.ma.is_masked(values) else 0
+    missing = values_crc(np.ma.getmaskarray(values)) if np.ma.is_masked(values) else 0
     return values_crc(np.asarray(values), missing)

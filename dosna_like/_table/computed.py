@@ -306,8 +306,7 @@ class Combined(Contents):
         return edges if len(self._stored(names)) < 2 else subdivided(edges, self.block_rows(names, 8))
 
     def bytes_before(self, rows: Array) -> Array | None:
-        is_plain = all(isinstance(x, Taken) and x.contents is self._base for x in self.columns.values())
-        return self._base.bytes_before(rows) if is_plain else None
+        return self._base.bytes_before(rows)
 
     def units(self, name: str) -> str:
         column = self.columns[name]

@@ -197,7 +197,7 @@ def _counted(job: Job, contents: Contents, axes: dict[str, _Bins], rows: Rows) -
         places = own if places is None else np.add(own, places * np.intp(size), out=own)
     assert places is not None
     counts = _added(places, flat.get(WEIGHTS), len(keys) * math.prod(sizes)).reshape(len(keys), *sizes)
-    inside = counts[(..., *[slice(1, -1)] * len(sizes))]
+    inside = counts[(slice(None), *(slice(1, -1) for _ in sizes))]
     return _Counts(keys, inside.reshape(len(keys), math.prod(inside.shape[1:])).copy())
 
 
@@ -216,9 +216,9 @@ def _distinct(keys: Values) -> tuple[Array, Values]:
         distinct, places = _distinct(keys.values)
         return distinct, unchecked(places, keys.offsets)
     if np.ma.isMaskedArray(keys):
-        numbers = np.ma.MaskedArray(np.zeros(len(keys), np.intp), np.ma.getmaskarray(keys))
-        distinct, numbers.data[~numbers.mask] = _distinct(np.ma.compressed(keys))
-        return distinct, numbers
+        found, nulls = np.zeros(len(keys), np.intp), np.ma.getmaskarray(keys)
+        distinct, found[~nulls] = _distinct(np.ma.compressed(keys))
+        return distinct, np.ma.MaskedArray(found, nulls)
     if keys.dtype.kind in "iu":
         return ranked(keys)
     if not text_kind(keys):

@@ -274,7 +274,7 @@ def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:
                 f"the key and row columns must both hold integers, in one shape; one holds {kind_of(column)}"
             )
     if np.ma.is_masked(keys) or np.ma.is_masked(rows):  # Such a pair points to nothing.
-        present = ~(np.ma.getmaskarray(keys) | np.ma.getmaskarray(rows))
+        present = ~(ragged.is_missing(np.asanyarray(keys)) | ragged.is_missing(np.asanyarray(rows)))
         counts, keys, rows = (
             np.diff(ragged.offsets_of(present)[ragged.offsets_of(counts)]),
             keys[present],

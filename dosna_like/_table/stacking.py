@@ -165,7 +165,7 @@ class Stacked(Contents):
             if isinstance(empty, np.ndarray) and empty.dtype.kind not in "SUTO"
         }
         others: dict[str, dict[int, Values]] = {name: {} for name in names if name not in results}
-        masks: list[tuple[str, slice | Array, Array]] = []
+        masks: list[tuple[str, slice | Array, Any]] = []
         threads = self.useful_threads(names, threads) if count > 1000 else 1
 
         def read_piece(piece: Piece) -> None:
@@ -181,7 +181,9 @@ class Stacked(Contents):
                     )
                 if name in results:
                     results[name][target := place if order is None else order[place]] = values
-                    masks.extend([(name, target, values.mask)] if np.ma.is_masked(values) else [])
+                    masks.extend(
+                        [(name, target, values.mask)] if isinstance(values, np.ma.MaskedArray) else []
+                    )
                 else:
                     others[name][piece.number] = values
 
@@ -296,7 +298,7 @@ def _by_owner(owners: Array, rows: Array) -> Split:
 
 def _settled(values: Any) -> Any:
     """Masked integers that have been joined to floats become NaN."""
-    return ragged.masked(values.data, values.mask) if np.ma.isMaskedArray(values) else values
+    return ragged.masked(values.data, np.ma.getmaskarray(values)) if np.ma.isMaskedArray(values) else values
 
 
 def _having(part: Contents, names: Sequence[str]) -> Contents:

@@ -202,7 +202,8 @@ class Formula:
             elif isinstance(right, ast.Name) and (collection := self._collection(right.id)):
                 found = _applied(collection.contains, sides(node.left))
             else:
-                found = functools.partial(_is_in_row, *sides(node.left, right))
+                value, row = sides(node.left, right)
+                found = functools.partial(_is_in_row, value, row)
             return found if isinstance(first, ast.In) else _applied(np.logical_not, [found])
         if any(type(op) not in _COMPARISONS for op in node.ops):
             raise self._refusal("comparisons are ==, !=, <, <=, > and >=, which may be chained, and 'in'")

@@ -89,7 +89,11 @@ def _without_nulls(name: str, rows: Ragged, inner: Nullable) -> Any:
     if name.startswith("arg") and len(kept):
         found.data[:] = kept.take(starts[:-1] + found.data, mode="clip") - rows.offsets[:-1]
     is_regular = isinstance(rows, Regular) and rows.size
-    return Nullable(found.data, found.mask) if is_regular and np.ma.isMaskedArray(found) else found
+    return (
+        Nullable(found.data, np.ma.getmaskarray(found))
+        if is_regular and np.ma.isMaskedArray(found)
+        else found
+    )
 
 
 def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

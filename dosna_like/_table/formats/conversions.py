@@ -124,12 +124,10 @@ def to_pandas(columns: Mapping[str, Values], units: Mapping[str, str], length: i
         data = np.asarray(values).astype(dtype, copy=False)
         if not missing.any():
             return data
-        nullable = {"b": pandas.arrays.BooleanArray} | dict.fromkeys("iu", pandas.arrays.IntegerArray)
-        return (
-            nullable[data.dtype.kind](data, missing)
-            if data.dtype.kind in nullable
-            else np.where(missing, None, data)
-        )
+        if data.dtype.kind in "biu":
+            nullable = pandas.arrays.BooleanArray if data.dtype == bool else pandas.arrays.IntegerArray
+            return nullable(data, missing)
+        return np.where(missing, np.array(None), data)
 
     data = {name: series(name, values) for name, values in columns.items()}
     frame = pandas.DataFrame(data, pandas.RangeIndex(length), copy=False)

@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import glob
-import re
 from collections.abc import Callable, Iterator, Sequence
 from posixpath import join
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._table.contents import Attrs, ReadCost, common_length
-from dosna_like._table.formats import pytables, waveforms
+from dosna_like._table.formats import lh5, pytables, waveforms
 from dosna_like._table.formats.lh5 import ENDS, VALUES
 from dosna_like._table.ragged import Ragged, Rows, Values
 from dosna_like._table.stored import Column, FileBytes, StoredColumns
@@ -125,19 +124,19 @@ class FilePart(StoredColumns):
         return next(filter(None, reversed(found)), "")
 
     def attrs(self, path: str) -> Attrs:
-        column, found = self.columns.get(path), {}
+        column, found = self.columns.get(path), Attrs()
         key = column.values_key if column else path.replace(".", "/")
         with contextlib.suppress(*_BROKEN_LINK):  # A name may have a dot of its own.
             for each in [] if key is None or key == _GROUP.key else self._levels(key):
                 with metadata.located(self.file, each) as (_, node, _):
                     found |= metadata.read_attrs(node)
-        element = re.search(r"\{(detectorid|enum\{.*?\})\}", metadata.as_text(found.get("datatype", "")))
+        element = lh5.element_of(found)
         kept = {
             key: x
             for key, x in found.items()
             if key not in _OF_LAYOUT and not pytables.OWN_ATTRS.fullmatch(key)
         }
-        return kept | ({"datatype": element[1]} if element and column else {})
+        return kept | ({"datatype": found["datatype"]} if element and column else {})
 
     def _texts(self, key: str, name: str) -> Iterator[str]:
         return (self._hierarchy.text_attr(path, name) for path in self._levels(key))

@@ -1,6 +1,7 @@
 """The LH5 layout of a table, which the LEGEND packages read: its arrays, and their attributes."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dosna_like._table.ragged import Columns, Ragged, Values, as_nested, innermo
 from dosna_like._table.text import text_kind
 from dosna_like.base.grid import Array
 from dosna_like.formats.hdf5.create import set_attrs
+from dosna_like.formats.hdf5.metadata import as_text
 
 ENDS, VALUES = "cumulative_length", "flattened_data"
 _ELEMENTS = dict.fromkeys("iuf", "real") | dict.fromkeys("SUTO", "string") | {"b": "bool", "c": "complex"}
@@ -74,10 +76,8 @@ def label(table: Any, columns: Columns, described: Mapping[str, Attrs]) -> None:
         parts = name.split(".")
         for depth, part in enumerate(parts):
             members.setdefault(".".join(parts[:depth]), {})[part] = None
-        attrs = dict(described.get(name, {}))
-        element = attrs.pop("datatype", None)
-        set_attrs(node := table["/".join(parts)], attrs)
-        _label_column(node, _levels(values), element)
+        set_attrs(node := table["/".join(parts)], attrs := described.get(name, {}))
+        _label_column(node, _levels(values), element_of(attrs))
     for path, own in members.items():
         datatype = f"table{{{','.join(own)}}}"
         set_attrs(table[path.replace(".", "/") or "."], {**described.get(path, {}), "datatype": datatype})
@@ -86,8 +86,13 @@ def label(table: Any, columns: Columns, described: Mapping[str, Attrs]) -> None:
         table.attrs["datatype"] = f"struct{{{member}}}"
 
 
+def element_of(attrs: Attrs) -> str | None:
+    """What a column's integers stand for, if its datatype says so."""
+    found = re.search(r"\{(detectorid|enum\{[^{}]*\})\}", as_text(attrs.get("datatype", "")))
+    return found[1] if found else None
+
+
 def _label_column(node: Any, values: Values, element: str | None) -> str:
-    """`element` says what integers stand for, such as the members of an enumeration."""
     if isinstance(values, Ragged):
         node[ENDS].attrs["datatype"] = "array<1>{real}"
         datatype = f"array<1>{{{_label_column(node[VALUES], values.values, element)}}}"

@@ -316,6 +316,7 @@ class _Skeleton:
         view = self._view
         with deferred_interrupt():
             lh5.label(self._table, scan.empty, described)
+            self._root.flush()  # All metadata gets its place while the room of the heaps is still taken.
         self.close()
         block = Superblock.read(view.get)
         end = max(block.end, view.size)

@@ -216,9 +216,9 @@ class ParquetPart(Contents):
         return found
 
     def cost(self, names: Sequence[str]) -> ReadCost:
-        group = max(self._groups[:2], key=lambda group: group.num_rows, default=None)
-        if not group or not group.num_rows:
+        if not self.length:
             return ReadCost()
+        group = self._groups[np.diff(self._starts).argmax()]
         fields = tuple(f"{self._columns[name].path[0]}." for name in names)
         chunks = (group.column(n) for n in range(group.num_columns))
         used = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(fields))

@@ -93,8 +93,7 @@ class Scan:
         nbytes = min(nbytes or BLOCK_BYTES, self.largest, max(share, BLOCK_BYTES // 16))
         rows = self.contents.block_edges(self.names) if length else np.zeros(1, np.int64)
         known = self.contents.bytes_before(rows)
-        sizes = np.diff(rows) * (self.row_bytes if known is None else self.LEAST_ROW_BYTES)
-        sizes = sizes if known is None else np.maximum(sizes, np.diff(known))
+        sizes = np.maximum(np.diff(rows) * self.row_bytes, 0 if known is None else np.diff(known))
         edges, filled = [0], 0.0
         for (start, stop), size in zip(itertools.pairwise(rows.tolist()), sizes.tolist(), strict=True):
             if filled and filled + size > nbytes:
@@ -142,7 +141,7 @@ class Scan:
                     numbers = range(dealt, dealt := min(count, dealt + each * group.size))
                     quiet.deal(advance, numbers, self.threads)
                 own = max(current.sizes.values(), default=0), bool(current.waiting)
-                seen, unfinished = group.fold(own, lambda a, b: tuple(map(max, a, b)))
+                seen, unfinished = group.fold(own, lambda a, b: (max(a[0], b[0]), a[1] or b[1]))
                 largest = max(largest, seen)
                 flush(sorted(current.results, key=operator.itemgetter(0)))
                 current = _Round(self.held, current.waiting)

@@ -101,7 +101,7 @@ def aggregate(
         check_key(key, scan.empty[key])
     found, given = aggregated(scan, keys, calls), _described(job, contents, scope)
     values = {name: given[call.argument] for name, call in calls.items() if call.function != "count"}
-    lasting = {
+    lasting: dict[str, Attrs] = {
         name: {key: own[key] for key in ("units", "timezone") if key in own} for name, own in values.items()
     }
     found.attributes = {key: given[key] for key in keys} | lasting

@@ -226,7 +226,7 @@ class _Keeper:
         """A file takes no room until it is written, so it is made for many rounds."""
         fits = max(2 * self._expected, self._total + 2 * nbytes) <= self._room
         if not (in_memory := fits and self._scratch.has_memory(self._group)):
-            self._room, nbytes = 0, max(4 * nbytes, self._expected * 5 // 4 - self._total, self._total)
+            self._room, nbytes = 0, max(8 * nbytes, self._total)
         layout = Layout((nbytes,), np.dtype(np.uint8), (min(nbytes, MIB),), np.uint8(0))
         self._drafts.append(self._scratch.draft(self._group, layout, in_memory))
         self._used = 0
