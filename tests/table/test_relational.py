@@ -184,7 +184,7 @@ def test_a_small_result_pickles():
 def test_the_room_of_a_result_is_freed(folder, monkeypatch, memory):
     monkeypatch.setenv("DOSNA_LIKE_SCRATCH", str(folder))
     table = dn.Table({"x": np.arange(500.0)})
-    for nbytes in (30_000, 300_000):
+    for nbytes in (30_000 // dn.mpi_size(), 300_000):
         memory(nbytes)
         found = table.sort("x", descending=True)
         assert found["x"][0] == 499 and bool(list(folder.iterdir())) == (nbytes < 100_000)
