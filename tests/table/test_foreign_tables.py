@@ -113,7 +113,9 @@ def test_pandas_chooses_a_type_for_each_file(tmp_path, order):
 
 def test_the_types_of_arrow(tmp_path):
     tensors = np.arange(48, dtype="f4").reshape(2, 2, 3, 4)
-    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors.transpose(0, 2, 3, 1))
+    swapped = tensors.transpose(0, 1, 3, 2)
+    kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=(2, 0, 1))
+    turned = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(tensors.ravel(), 24))
     cases = {
         "price": (pa.array([decimal.Decimal("1.10"), None], pa.decimal128(25, 2)), [1.1, np.nan]),
         "id": (pa.array([decimal.Decimal(10**17 + 1), None], pa.decimal128(18)), [10**17 + 1, None]),
@@ -127,7 +129,8 @@ def test_the_types_of_arrow(tmp_path):
         "half": (pa.array(np.array([1.5, 2], "f2")), [1.5, 2]),
         "none": (pa.nulls(2), [np.nan, np.nan]),
         "tensor": (pa.FixedShapeTensorArray.from_numpy_ndarray(tensors[:, 0].copy()), tensors[:, 0].tolist()),
-        "turned": (turned, turned.to_numpy_ndarray().tolist()),
+        "swapped": (pa.FixedShapeTensorArray.from_numpy_ndarray(swapped), swapped.tolist()),
+        "turned": (turned, tensors.transpose(0, 3, 1, 2).tolist()),
     }
     columns = {name: array for name, (array, _) in cases.items()}
     columns["map"] = pa.array([[("a", 1), ("b", None)], None], pa.map_(pa.string(), pa.int32()))

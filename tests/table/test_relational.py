@@ -176,6 +176,17 @@ def test_a_result_is_a_table_like_any_other(legend, folder, memory):  # noqa: F8
     assert groups.units == {"e": "keV"}
 
 
+@collective
+@pytest.mark.parametrize("name", ["t.lh5", "t.parquet"])
+def test_a_table_without_columns(folder, name):
+    table = dn.Table({"a": [2, 1]})
+    table.drop("a").export(folder / name)
+    assert dn.Table.open(folder / name, "table").columns == [] and table.group_by("a").agg()[
+        "a"
+    ].tolist() == [1, 2]
+    assert table.drop("a").sort("1").index.tolist() == [0, 1]
+
+
 def test_a_small_result_pickles():
     assert pickle.loads(pickle.dumps(dn.Table({"a": [2, 1]}).sort("a"))).index.tolist() == [1, 0]
 
