@@ -300,3 +300,29 @@ def test_a_footer_is_written_as_it_was_read(tmp_path):
     data = (tmp_path / "t.parquet").read_bytes()
     footer = data[-8 - int.from_bytes(data[-8:-4], "little") : -8]
     assert thrift.encode(thrift.decode(footer)) == footer
+
+
+def test_enumerations_and_views_of_lh5(tmp_path):
+    with h5py.File(path := tmp_path / "t.lh5", "w") as file:
+        file.create_dataset("t/kind", data=[1, 2]).attrs["datatype"] = kind = (
+            "array<1>{enum{real=1,pulser=2}}"
+        )
+        file.create_group("view").attrs["datatype"] = "view{entries}"
+    dn.Table.open(path, "t").export(tmp_path / "out.lh5")
+    with h5py.File(tmp_path / "out.lh5") as file:
+        assert file["table/kind"].attrs["datatype"] == kind
+    with pytest.raises(ValueError, match="is an LH5 view"):
+        dn.Table.open(path, "view")
+
+
+def test_a_writer_gives_parquet_its_times_and_text(tmp_path):
+    columns = {
+        "t": np.array(["2020-01-01", "NaT"], "M8[ms]"),
+        "s": np.array([["é", ""], ["a", "b"]]),
+        "b": [b"x", b""],
+    }
+    with dn.TableWriter(tmp_path / "t.parquet") as writer:
+        writer.append(columns)
+    assert pq.read_table(tmp_path / "t.parquet").to_pydict() == {
+        x: np.array(columns[x]).tolist() for x in columns
+    }
