@@ -12,16 +12,18 @@ from dosna_like._dataset import Expression
 from dosna_like._dataset.readable import slot_of
 from dosna_like._dataset.slots import Slot
 from dosna_like._graph.chunked import ChunkCache, through
-from dosna_like._graph.derived import demands, graph
+from dosna_like._graph.derived import Demand, demands, graph
+from dosna_like._graph.lines import Lines
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._indexing.read import read_region, take_rows
+from dosna_like._plan.ordering import needed_whole
 from dosna_like._table import contents, ragged
 from dosna_like._table.contents import Attrs, Contents, ReadCost, common_length, distinctly, together
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, masked, offsets_of, spanned, unchecked
 from dosna_like._table.row_cache import kept_whole
 from dosna_like._table.text import text_kind, without_padding
 from dosna_like.base.errors import CorruptDataError, DatasetNotFoundError
-from dosna_like.base.grid import KIB, MIB, Array, Region, whole
+from dosna_like.base.grid import KIB, MIB, Array, Region, enclosing, whole
 from dosna_like.base.spans import CHEAP_GAP, read_box
 from dosna_like.formats.hdf5.metadata import as_text
 from dosna_like.io.files import File
@@ -289,21 +291,34 @@ def column_slot(data: Any) -> Slot:
         return slot_of(data)
     if _reduces_over_rows(data._slot.get()):
         raise ValueError(
-            f"every row of {data.name!r} needs the same lazy reduction, which each read would repeat; "
+            f"every row of {data.name!r} needs the same lazy reduction, scan, sort or transform, "
+            "which each read would repeat; "
             "compute that first, as in x - x.mean(), or persist the expression"
         )
     return Slot(data.name, data._reading.get()) if data._slot.grows else data._reading
 
 
 def _reduces_over_rows(source: Source) -> bool:
-    """Whether its first and last row need the same part of a reduction."""
+    """Whether its first and last row need the same part of a reduction, the same lines, or a shuffle."""
     shape = source.layout.shape
     has_rows = bool(shape) and shape[0] > 1 and all(shape)
-    if not has_rows or not any(isinstance(node, AlongAxes) for node in graph(source)):
+    if has_rows and needed_whole(source, outermost=True):
+        return True
+    if not has_rows or not any(isinstance(node, AlongAxes | Lines) for node in graph(source)):
         return False
     first, last = (demands(source, (slice(row, row + 1), *whole(shape[1:]))) for row in (0, shape[0] - 1))
-    pairs = zip(first, last, strict=True)
-    return any(isinstance(a.node, AlongAxes) and a.boxes and a.boxes == b.boxes for a, b in pairs)
+    pairs = ((a, b) for a, b in zip(first, last, strict=True) if a.boxes and b.boxes)
+    return any(
+        isinstance(a.node, AlongAxes | Lines) and _computed_for(a) == _computed_for(b) for a, b in pairs
+    )
+
+
+def _computed_for(demand: Demand) -> list[Region]:
+    node = demand.node
+    return [
+        enclosing(box, node.tile, node.layout.shape) if isinstance(node, Lines) else box
+        for box in demand.boxes
+    ]
 
 
 class FileBytes(Source):

@@ -359,6 +359,13 @@ def test_factors_outlast_their_matrix(disk, small_blocks, shape):
     assert_close(u * s @ vh, array)
 
 
+def test_a_table_refuses_a_column_whose_every_row_needs_all_others():
+    x = dn.asdataset(array := np.arange(12.0).reshape(6, 2))
+    with pytest.raises(ValueError, match="persist the expression"):
+        dn.Table({"x": np.cumsum(x, 0)})
+    assert_same(dn.Table({"x": np.cumsum(x, 1)})["x"], np.cumsum(array, 1))
+
+
 def test_q_is_orthonormal_for_a_matrix_of_low_rank(small_blocks):
     array = np.outer(np.arange(101.0), [1, 0, 2, 2])
     q, r = map(np.asarray, np.linalg.qr(dn.asdataset(array)))

@@ -60,14 +60,8 @@ class FilePart(StoredColumns):
             if key == _GROUP.key:
                 self._sources[key] = ArraySource(np.broadcast_to(self._group, self.length), (1 << 16,))
             else:
-                self._sources.setdefault(key, self._opened(_under(self._path, key)))
+                self._sources.setdefault(key, self._hierarchy.source(_under(self._path, key)))
         return self._sources[key]
-
-    def _opened(self, path: str) -> Source:
-        source: Source = self._hierarchy.source(path)
-        if source.layout.dtype.kind in "uV" and self._is_of_pytables(path):
-            return pytables.source_with_flags(self.file, path, source.layout) or source
-        return source
 
     def _is_of_pytables(self, path: str) -> bool:
         return self._hierarchy.text_attr(path, "CLASS") in pytables.KINDS

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
+import numpy as np
 
 from dosna_like.base.errors import CorruptDataError, require, warn
-from dosna_like.base.grid import Array, Region
+from dosna_like.base.grid import Array, Region, extent
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.structure import WRITING
 from dosna_like.io.descriptor import Descriptor
@@ -44,7 +45,7 @@ class LibrarySource(Source):
         if absent := self._absent_filter():
             require("hdf5plugin", f"reading {self.name}, which uses {absent},")
         try:
-            out[...] = dataset[(*region[: dataset.ndim], ...)][(..., *region[dataset.ndim :])]
+            out[...] = _values(dataset, region[: dataset.ndim])[(..., *region[dataset.ndim :])]
         except OSError as error:
             raise self._explained(error) from None
 
@@ -64,6 +65,17 @@ class LibrarySource(Source):
                 "HDF5 looks for them in the working folder, or under HDF5_EXTFILE_PREFIX"
             )
         return metadata.unreadable(self.file, f"cannot read {self.key!r}: {error}")
+
+
+def _values(dataset: Any, region: Region) -> Any:
+    """HDF5 cannot convert bit fields, such as PyTables' Booleans, to integers, so those come as they lie."""
+    stored = dataset.id.get_type()
+    if dataset.dtype.hasobject or not region or not stored.detect_class(h5py.h5t.BITFIELD):
+        return dataset[(*region, ...)]
+    found, space = np.empty(shape := extent(region), dataset.dtype), dataset.id.get_space()
+    space.select_hyperslab(tuple(part.start for part in region), shape)
+    dataset.id.read(h5py.h5s.create_simple(shape), space, found, stored)
+    return found
 
 
 class HeldSource(LibrarySource):
