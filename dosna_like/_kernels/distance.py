@@ -141,3 +141,41 @@ def add_axis(block: Array, step: float) -> None:
                 _envelope(strip[first:stop:width], step, costs[-1], found[first:stop:width], apexes, bounds)
             for row in range(rows):
                 _move(cells[left + row * inner :], found[start + row * width :], run)
+
+
+@kernel
+def nearest_along(nearest: Array, places: Array, axis: int, spacing: Array) -> None:
+    """From each cell's nearest zero within the earlier axes, find that which may also lie along `axis`.
+
+    `nearest` is (ndim, outer, length, inner), and has -1 for none. `places` is like it, and has the indices of
+    each line's first cell. Of zeros that are equally near, the first along the axis counts, as in SciPy.
+    """
+    ndim, outer, length, inner = nearest.shape
+    line, costs = np.empty((ndim, length), nearest.dtype), np.empty(length)
+    apexes, step = np.empty(length, np.int64), spacing[axis] ** 2
+    for number in range(outer * inner):
+        (before, after), count = divmod(number, inner), 0
+        for index in range(length):
+            if nearest[0, before, index, after] < 0:
+                continue
+            cost = 0.0
+            for other in range(ndim):
+                line[other, index] = found = nearest[other, before, index, after]
+                cost += ((found - places[other, before, 0, after]) * spacing[other]) ** 2 * (other != axis)
+            while count > 1:  # Is the last parabola nowhere below both of its neighbours?
+                left, right = apexes[count - 1] - apexes[count - 2], index - apexes[count - 1]
+                rise = (left + right) * costs[count - 1] - right * costs[count - 2] - left * cost
+                if rise <= step * left * right * (left + right):
+                    break
+                count -= 1
+            apexes[count], costs[count] = index, cost
+            count += 1
+        best = 0
+        for index in range(length if count else 0):
+            while best + 1 < count and (
+                costs[best + 1] + step * (apexes[best + 1] - index) ** 2
+                < costs[best] + step * (apexes[best] - index) ** 2
+            ):
+                best += 1
+            for other in range(ndim):
+                nearest[other, before, index, after] = line[other, apexes[best]]

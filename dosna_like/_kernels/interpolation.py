@@ -1,4 +1,4 @@
-"""Interpolation at the coordinates of an affine transform.
+"""Interpolation by splines of the orders 0 to 5.
 
 A strip of results goes through a few simple loops, which stay in cache. Coordinates and linear sums are
 rounded step by step as SciPy's are, since the last bit decides ties between cells and between integers.
@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like._kernels.compiling import inlined, kernel
+from dosna_like._kernels.compiling import helper, inlined, kernel
 from dosna_like.base.grid import Array
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "wrap", "grid-wrap"]
 _CONSTANT, _, _, _MIRROR, _REFLECT, _WRAP, _GRID_WRAP = range(len(MODES))
 _STRIP = 256  # Cells.
+TAPS = 6
+"""The most along one axis."""
 
 AXIS = np.dtype(
     [
@@ -59,7 +61,7 @@ def _fold(coordinates: Array, count: int, length: float, mode: int) -> None:
 def _locate(coordinates: Array, count: int, axis: Any, mode: int, places: Array, weights: Array) -> None:
     """Find the offset of each first tap, or minus infinity where the result is `cval`, and the weights."""
     first, second, gap, last_place, stride = axis.first, axis.second, axis.gap, axis.last_place, axis.stride
-    half, back, end = 0.5 if axis.order == 0 else 0.0, axis.order // 2, axis.length - 1
+    half, back, end = 0.0 if axis.order % 2 else 0.5, axis.order // 2, axis.length - 1
     ends, slack = (coordinates[0], coordinates[count - 1]), axis.slack
     if min(ends) < 0 or max(ends) > end:
         for x in range(count):
@@ -84,6 +86,23 @@ def _locate(coordinates: Array, count: int, axis: Any, mode: int, places: Array,
             weights[1, x] = 2 / 3 + near * near * (near / 2 - 1)
             weights[2, x] = 2 / 3 + far * far * (far / 2 - 1)
             weights[3, x] = near * near * near * (1 / 6)
+    elif axis.order:
+        _spline_weights(coordinates, count, axis.order, weights)
+
+
+@helper
+def _spline_weights(coordinates: Array, count: int, order: int, weights: Array) -> None:
+    """Those of any order, by the recursion of Cox and de Boor."""
+    half = 0.0 if order % 2 else 0.5
+    for x in range(count):
+        near, weights[0, x] = coordinates[x] + half - np.floor(coordinates[x] + half), 1.0
+        for degree in range(1, order + 1):
+            rising = 0.0
+            for tap in range(degree):
+                share = weights[tap, x] / degree
+                weights[tap, x] = rising + (tap + 1 - near) * share
+                rising = (near + degree - 1 - tap) * share
+            weights[degree, x] = rising
 
 
 @inlined
@@ -96,11 +115,15 @@ def _gather(taps: Array, count: int, data: Array, offsets: Array, start: Any, st
         for x in range(count):
             at = offsets[x] + start
             taps[0, x], taps[1, x] = data[at], data[at + step]
-    else:
+    elif order == 3:
         for x in range(count):
             at = offsets[x] + start
             taps[0, x], taps[1, x] = data[at], data[at + step]
             taps[2, x], taps[3, x] = data[at + step + step], data[at + step + step + step]
+    else:
+        for tap in range(order + 1):
+            for x in range(count):
+                taps[tap, x] = data[offsets[x] + start + np.uint64(tap) * step]
 
 
 @inlined
@@ -118,11 +141,15 @@ def _add(sums: Array, count: int, taps: Array, weights: Array, line: Array, orde
         for x in range(count):
             u, v = weights[a, x], weights[b, x]
             sums[x] = sums[x] + taps[0, x] * u * v * weights[c, x] + taps[1, x] * u * v * weights[c + 1, x]
-    else:
+    elif order == 3:
         for x in range(count):
             low = taps[0, x] * weights[c, x] + taps[1, x] * weights[c + 1, x]
             high = taps[2, x] * weights[c + 2, x] + taps[3, x] * weights[c + 3, x]
             sums[x] += (low + high) * weights[a, x] * weights[b, x]
+    else:
+        for tap in range(order + 1):
+            for x in range(count):
+                sums[x] += taps[tap, x] * weights[a, x] * weights[b, x] * weights[c + tap, x]
 
 
 @inlined
@@ -152,15 +179,15 @@ def interpolate(
     """result[k, i, j] is the flat block `data` at the coordinates outer[:, i] + along[:, j] + inner[:, k].
 
     Taps lie in lines, `step` cells apart. `lines` has a row for each: its offset from the first tap, and
-    then the row of `weights` for each of at least three axes. Axis n has four rows from 4 * n on, and a row
+    then the row of `weights` for each of at least three axes. Each axis has `TAPS` rows in turn, and a row
     of ones follows. `rounding` is empty, or has what to add before truncating, and the limits of the result.
     """
     ndim = len(axes)
     coordinates, totals, sums = np.empty(_STRIP), np.empty(_STRIP), np.empty(_STRIP)
-    places, weights = np.empty((ndim, _STRIP)), np.empty((4 * ndim + 2, _STRIP))
-    offsets, taps, located = np.empty(_STRIP, np.uint64), np.empty((4, _STRIP), data.dtype), np.empty(ndim)
+    places, weights = np.empty((ndim, _STRIP)), np.empty((TAPS * ndim + 2, _STRIP))
+    offsets, taps, located = np.empty(_STRIP, np.uint64), np.empty((TAPS, _STRIP), data.dtype), np.empty(ndim)
     for x in range(_STRIP):
-        weights[4 * ndim, x] = 1.0
+        weights[TAPS * ndim, x] = 1.0
     for left in range(0, result.shape[2], _STRIP):
         count, start = min(_STRIP, result.shape[2] - left), np.uint64(left)
         for row in range(result.shape[0] * result.shape[1]):
@@ -173,7 +200,7 @@ def interpolate(
                     located[n] = before
                     for x in range(count):
                         coordinates[x] = before + along[n, start + np.uint64(x)] + after + padding
-                    _locate(coordinates, count, axes[n], mode, places[n], weights[4 * n :])
+                    _locate(coordinates, count, axes[n], mode, places[n], weights[TAPS * n :])
                 for x in range(count):
                     totals[x] += places[n, x]
             for x in range(count):
@@ -205,13 +232,13 @@ def blend_rows(
     Row i of `result` starts at the coordinates outer[:, i]. Its taps are rows too, each with one weight.
     """
     (ndim, rows), width = outer.shape, result.shape[1]
-    places, weights, sums = np.empty((ndim, 1)), np.empty((4 * ndim + 1, 1)), np.empty(width)
-    weights[4 * ndim, 0], coordinate = 1.0, np.empty(1)
+    places, weights, sums = np.empty((ndim, 1)), np.empty((TAPS * ndim + 1, 1)), np.empty(width)
+    weights[TAPS * ndim, 0], coordinate = 1.0, np.empty(1)
     for i in range(rows):
         place = 0.0
         for n in range(ndim):
             coordinate[0] = outer[n, i] + axes[n].padding
-            _locate(coordinate, 1, axes[n], mode, places[n], weights[4 * n :])
+            _locate(coordinate, 1, axes[n], mode, places[n], weights[TAPS * n :])
             place += places[n, 0]
         for x in range(width):
             sums[x] = cval if place < 0 else 0.0
@@ -232,3 +259,10 @@ def nearest_offsets(coordinates: Array, axes: Array, mode: int) -> Array:
     places = np.empty(len(coordinates))
     _locate(coordinates, len(coordinates), axes[0], mode, places, np.empty((0, 0)))
     return places
+
+
+@kernel
+def fold(coordinates: Array, length: int, mode: int) -> None:
+    """Bring coordinates back to their axis, if the mode repeats it."""
+    if mode >= _MIRROR:
+        _fold(coordinates, len(coordinates), float(length), mode)

@@ -36,10 +36,14 @@ def group_runs(keys: Array) -> tuple[Array, Array, Array]:
 
 
 @kernel
-def add_runs(edges: Array, runs: Array, rows: Array, shape: Array, boxes: Array) -> Array:
-    """Each row's size. For each row and axis, `boxes` gets the sum of indices, the start and the stop."""
+def add_runs(edges: Array, runs: Array, rows: Array, shape: Array, boxes: Array, scatter: Array) -> Array:
+    """Each row's size. For each row and axis, `boxes` gets the sum of indices, the start and the stop.
+
+    `scatter` gets, for each two axes, the sum of the products of the cells' deviations from their mean.
+    """
     size, index = np.zeros(len(boxes), np.int64), np.zeros(len(shape), np.int64)
     last, width, line = len(shape) - 1, shape[-1], 0
+    anchors, away = np.empty((len(boxes), len(shape))), np.empty(len(shape))
     for number in range(len(runs)):
         run, row = np.uint64(runs[number]), np.uint64(rows[number])
         first, length = edges[run], edges[run + np.uint64(1)] - edges[run]
@@ -49,11 +53,25 @@ def add_runs(edges: Array, runs: Array, rows: Array, shape: Array, boxes: Array)
             while index[axis] == shape[axis]:
                 index[axis], axis = 0, axis - 1
                 index[axis] += 1
+        for axis in range(len(shape)):  # Counting from a cell of its own keeps the squares small.
+            middle = first - line + (length - 1) / 2 if axis == last else index[axis]
+            if not size[row]:
+                anchors[row, axis] = middle
+            away[axis] = middle - anchors[row, axis]
+            for other in range(axis + 1):
+                scatter[row, axis, other] += length * away[axis] * away[other]
+        scatter[row, last, last] += length * (length * length - 1.0) * (1 / 12)
         size[row] += length
         for axis in range(last):
             _add_span(boxes, row, np.uint64(axis), index[axis] * length, index[axis], index[axis] + 1)
         first -= line
         _add_span(boxes, row, np.uint64(last), (2 * first + length - 1) * length >> 1, first, first + length)
+    for row in range(len(boxes)):
+        for axis in range(len(shape)):
+            away[axis] = boxes[row, axis, 0] - size[row] * anchors[row, axis]
+            for other in range(axis + 1):
+                scatter[row, axis, other] -= away[axis] * away[other] / size[row]
+                scatter[row, other, axis] = scatter[row, axis, other]
     return size
 
 

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from dosna_like._dataset.arguments import integer, one_of, per_axis
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
+from dosna_like._execute.job import Job
 from dosna_like._graph.derived import derived_layout
 from dosna_like.base.errors import warn
 from dosna_like.base.grid import Halo, Shape
@@ -23,6 +24,7 @@ Modes: TypeAlias = str | Sequence[str]
 _MODES = {mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")}
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
 _R = TypeVar("_R")
+_Test: TypeAlias = Callable[[Options], bool]
 _OPTIONS = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD, annotation=Unpack[ResultOptions])
 
 
@@ -32,10 +34,13 @@ class Input(NamedTuple):
     source: Source
     verb: str
     arguments: Options
-    """The body's own, by name, without `output` and `mask`."""
+    """The body's own, by name, without `output` and the `operand`."""
     options: Options
     """Of the result. `output` is there as `dtype`."""
-    mask: Source | None = None
+    operand: Source | None = None
+    """The second array of the call: its `mask`, or its `coordinates`."""
+    job: Job | None = None
+    """Only if the filter `is_collective`."""
 
     @property
     def shape(self) -> Shape:
@@ -81,17 +86,20 @@ class Input(NamedTuple):
             )
         return derived_layout(like, like.shape, dtype, chosen_chunks(self.options, like.shape, like.chunks))
 
-    def through(self, other: Callable[..., Expression], dtype: np.dtype[Any], **arguments: Any) -> Source:
+    def through(self, other: Callable[..., Expression], dtype: Any, **arguments: Any) -> Source:
         """The source that another filter makes of it."""
         own = Input(self.source, other.__name__, arguments, {**self.options, "dtype": dtype})
         return inspect.unwrap(other)(own, **arguments)  # type: ignore[no-any-return]
 
 
-def image_filter(body: Callable[..., Source], any_type: bool = False) -> Callable[..., Expression]:
+def image_filter(
+    body: Callable[..., Source], any_type: bool = False, is_collective: _Test = lambda _: False
+) -> Callable[..., Expression]:
     """For a function with SciPy's parameters that makes a source from an `Input`.
 
     The public function takes an array in its place, and the options of a result too. It refuses arrays of
-    anything but numbers, unless it takes `any_type`.
+    anything but numbers, unless it takes `any_type`. With arguments for which it `is_collective`, the body
+    gets the job, and the result is a dataset even without a name.
     """
     verb, (first, *parameters) = body.__name__, inspect.signature(body).parameters.values()
 
@@ -99,28 +107,42 @@ def image_filter(body: Callable[..., Source], any_type: bool = False) -> Callabl
     def call(input: Expression, **options: Any) -> Expression:
         check_array(verb, input)
         given = {each.name: options.pop(each.name) for each in parameters if each.name in options}
-        masks = [] if (mask := given.pop("mask", None)) is None else [mask]
-        given = copy.deepcopy(given)  # An expression uses them again when its input is replaced.
+        arrays = dict.fromkeys(given.keys() & {"mask", "coordinates"})
+        operands = [_one_array(array) for key in arrays if (array := given.pop(key)) is not None]
+        # An expression uses them again when its input is replaced.
+        given = {key: value if key == "function" else copy.deepcopy(value) for key, value in given.items()}
+        collective = is_collective(given)
 
-        def make(source: Source, mask: Source | None = None) -> Source:
-            own = Input(source, verb, given, options, mask)
+        def make(source: Source, operand: Source | None = None, job: Job | None = None) -> Source:
+            own = Input(source, verb, given, options, operand, job if collective else None)
             if not any_type:
                 _check_types(own)
-            return body(own, **given)
+            return body(own, **given, **arrays)
+
+        def make_in(job: Job) -> Source:
+            return make(*input._sources(job, operands), job=job)  # type: ignore[misc]
 
         rest = {key: value for key, value in options.items() if key not in ("name", "dtype")}
-        if (name := options.get("name")) is None:
+        if (name := options.get("name")) is None and not collective:
             check_unnamed(verb, rest)
-            return derived(verb + "({})", make, [input, *masks])
-        compared = [given, options.get("dtype"), *(each for each in masks if isinstance(each, Expression))]
-        return input._stored(verb, name, rest, compared, lambda job: make(*input._sources(job, masks)))
+            return derived(verb + "({})", make, [input, *operands])
+        compared = [given, options.get("dtype"), *(each for each in operands if isinstance(each, Expression))]
+        return input._stored(verb, name, rest, compared, make_in, like=input._slot if collective else None)
 
     public = [first.replace(annotation=Expression), *parameters, _OPTIONS]
     call.__signature__ = inspect.Signature(public, return_annotation=Expression)  # type: ignore[attr-defined]
     return in_scipys_order(call)
 
 
-def image_filter_like(other: Callable[..., Expression]) -> Callable[..., Callable[..., Expression]]:
+def _one_array(given: Any) -> Any:
+    """A list that holds an expression is stacked, since NumPy would load it."""
+    is_lazy = isinstance(given, list | tuple) and any(isinstance(each, Expression) for each in given)
+    return np.stack(given) if is_lazy else given
+
+
+def image_filter_like(
+    other: Callable[..., Expression], is_collective: _Test = lambda _: False
+) -> Callable[..., Callable[..., Expression]]:
     """As `image_filter`, for a body whose `**_` stands for the optional parameters of another filter.
 
     They follow the body's own positional ones. Their values are in `input.arguments`.
@@ -133,7 +155,7 @@ def image_filter_like(other: Callable[..., Expression]) -> Callable[..., Callabl
         shared = [each for each in theirs if each.default is not each.empty and each.name not in own]
         keywords = [each for each in own.values() if each.kind is each.KEYWORD_ONLY]
         body.__signature__ = inspect.Signature([*positional, *shared, *keywords])
-        return image_filter(body)
+        return image_filter(body, is_collective=is_collective)
 
     return decorate
 

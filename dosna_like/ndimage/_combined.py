@@ -62,3 +62,11 @@ class Difference(Total):
 
     def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
         return bool(((terms[0] < terms[1]) != (result < 0)).any())
+
+
+class Curvature(Total):
+    """The first two inputs, less twice the third."""
+
+    def joined(self, terms: Sequence[Array]) -> Array:
+        first, second, middle = terms
+        return np.asarray(first + second - middle - middle)

@@ -3,7 +3,7 @@
 The input is read once, into a mask of bits. The rest works from that:
 
 1. Each rank finds the pieces of its tiles, and which of them touch.
-2. It unites its own. Only those that touch another rank's go up a tree, until they meet.
+2. The ranks unite them.
 3. `Painted` finds each tile's pieces again, and gives each its value.
 
 A rank holds a few numbers for each group of its own pieces, and for each contact on its subtree's border.
@@ -18,13 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._comm.routing import Split, all_to_all, running_total, up_and_down
 from dosna_like._execute.job import Job
 from dosna_like._execute.lookup import Lookup
 from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.derived import Need, Parts, derived_layout
 from dosna_like._graph.piecewise import TileByTile
-from dosna_like._kernels import bits
 from dosna_like._plan.blocks import label_blocks, multiple_of
 from dosna_like._plan.resources import Resources
 from dosna_like.base.grid import (
@@ -42,6 +40,7 @@ from dosna_like.base.grid import (
 )
 from dosna_like.ndimage._contacts import OUTSIDE, find_groups
 from dosna_like.ndimage._pieces import CELL_BYTES, Connectivity, Runs, in_bytes, packed_mask
+from dosna_like.ndimage._uniting import United
 from dosna_like.storage import Layout, Source
 
 _THICK = 32  # Cells. Tiles of this depth cut few components.
@@ -81,39 +80,6 @@ def _cuts(layout: Layout, resources: Resources) -> _Cuts:
     return _Cuts(tile, blocks, math.prod(counts) if layer != blocks else 0)
 
 
-class _Border(NamedTuple):
-    """Some sets of united pieces, each with a value; and their contacts, as in `Groups.touching`."""
-
-    values: Array
-    touching: Array
-
-
-def _renumbered(contacts: list[Array], starts: Array) -> Array:
-    """Several tables of contacts as one, in which the sets of each count from its start."""
-    moved = (np.add(rows, (start, 0, 0)) for rows, start in zip(contacts, starts, strict=False))
-    return np.concatenate([np.empty((0, 3), np.int64), *moved])
-
-
-def _united(borders: list[_Border]) -> tuple[_Border, Split[Array]]:
-    """Unite the sets that touch, and give each the lowest of their values. Those with contacts left go on."""
-    starts = np.cumsum([0, *(len(border.values) for border in borders)])
-    touching = _renumbered([border.touching for border in borders], starts)
-    sets, ours, theirs = touching[touching[:, 1].argsort(kind="stable")].T.copy()
-    places = ours.searchsorted(theirs).clip(max=len(ours) - 1)
-    met, forest = ours[places] == theirs, np.arange(starts[-1])  # Both sides list a contact.
-    bits.unite(forest, sets[met], sets[places[met]])
-    values = np.concatenate([border.values for border in borders])
-    lowest = values[bits.number_trees(forest)]
-    np.minimum.at(lowest, forest, values)
-    left, numbers = np.unique(forest[sets[~met]], return_inverse=True)
-
-    def split(answer: Array) -> list[Array]:
-        lowest[left] = answer
-        return np.split(lowest[forest], starts[1:-1])
-
-    return _Border(lowest[left], np.stack([numbers, ours[~met], theirs[~met]], 1)), split
-
-
 class Components:
     """Those of the nonzero cells; or with `holes`, those of the zeros. Its methods are collective."""
 
@@ -124,48 +90,19 @@ class Components:
         self.threads = job.threads_for(self.cuts.tile, CELL_BYTES * math.prod(self.cuts.tile))
         self.mask = packed_mask(job, source, holes)
         found = find_groups(job, self.connectivity, self.mask, holes, self.threads)
-        self._starts, none = np.cumsum([0, *(len(each.sizes) for each in found)]), np.empty(0, np.int64)
-        self._sizes = np.concatenate([none, *(each.sizes for each in found)])
-        self._firsts = np.concatenate([none, *(each.firsts for each in found)])
-        self._touching = _renumbered([each.touching for each in found], self._starts)
-
-    def _lowest(self, values: Array) -> Array:
-        """For each group, the lowest value of any group in its component."""
-        border, split = _united([_Border(values, self._touching)])
-        return split(up_and_down(self._job.group, border, _united, lambda whole: whole.values))[0]
+        self._united = United(job, len(self.connectivity.tiles), found)
 
     def labels(self) -> tuple[Lookup, int]:
-        """SciPy's numbers, and their count: the components count in the order of their first cells."""
-        heads = np.flatnonzero(self._lowest(self._firsts) == self._firsts)
-        heads = heads[self._firsts[heads].argsort(kind="stable")]
-        numbers = np.full(len(self._firsts), np.iinfo(np.int64).max)
-        numbers[heads], count = self._numbered(self._firsts[heads], self._sizes[heads])
-        return self._by_tile(self._lowest(numbers)), count
-
-    def _numbered(self, firsts: Array, sizes: Array) -> tuple[Array, int]:
-        """The first label of each of these groups, which ascend. A rank counts those in a range of cells."""
-        group, tiles = self._job.group, self.connectivity.tiles
-        starts = [
-            _cells_before(tiles, portion(len(tiles), rank, group.size).start) for rank in range(group.size)
-        ]
-        parts = np.split(np.stack([firsts, sizes], 1), firsts.searchsorted(starts[1:]))
-        arrived = all_to_all(group, {rank: part for rank, part in enumerate(parts) if len(part)})
-        cells, counts = np.concatenate([parts[0][:0], *arrived.values()]).T
-        before, total = running_total(group, int(counts.sum()))
-        order, labels = cells.argsort(kind="stable"), np.empty_like(cells)
-        labels[order] = 1 + before + counts[order].cumsum() - counts[order]
-        ends = np.cumsum([len(part) for part in arrived.values()], dtype=np.int64)
-        answers = all_to_all(group, dict(zip(arrived, np.split(labels, ends), strict=False)))
-        return np.concatenate([firsts[:0], *answers.values()]), total
+        """SciPy's numbers, and their count."""
+        united, tiles, ranks = self._united, self.connectivity.tiles, self._job.group.size
+        ranges = [_cells_before(tiles, portion(len(tiles), rank, ranks).start) for rank in range(ranks)]
+        numbers, count = united.labels(ranges)
+        return united.by_tile(united.sizes, numbers), count
 
     def enclosed(self) -> Lookup:
         """Whether each group belongs to a hole."""
-        return self._by_tile(self._lowest(self._firsts) != OUTSIDE)
-
-    def _by_tile(self, values: Array) -> Lookup:
-        rows = np.stack([self._sizes, values], 1)
-        tables = [rows[start:stop] for start, stop in itertools.pairwise(self._starts)]
-        return Lookup(self._job, len(self.connectivity.tiles), tables, 2, self._job.resources().pooled)
+        united = self._united
+        return united.by_tile(united.sizes, united.lowest(united.firsts) != OUTSIDE)
 
 
 def _cells_before(tiles: Tiling, number: int) -> int:

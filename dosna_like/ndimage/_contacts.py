@@ -9,7 +9,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import imagecodecs
 import numpy as np
@@ -21,22 +21,13 @@ from dosna_like._kernels import bits
 from dosna_like.base.grid import Array, Region, Shape, cells, extent, portion, relative, whole, with_axis
 from dosna_like.base.threads import for_each
 from dosna_like.ndimage._pieces import Connectivity, Runs
+from dosna_like.ndimage._uniting import Groups
 from dosna_like.storage import Source
 
 OUTSIDE = -1
 """In place of the first cell of a piece that touches the outside."""
 _Side: TypeAlias = tuple[int, bool]
 """An axis, and whether it is the high end of that."""
-
-
-class Groups(NamedTuple):
-    """Those of one tile. A piece is named by its tile, in the high 32 bits, and by its number there."""
-
-    sizes: Array
-    firsts: Array
-    """The first cell of each, as a place in the flat array."""
-    touching: Array
-    """A row for each contact: the group, the name of its piece, and that of the other tile's."""
 
 
 def find_groups(

@@ -11,7 +11,7 @@ from dosna_like.ndimage._block_filter import BlockFilter
 from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
 from dosna_like.ndimage._combined import Magnitude, Total
 from dosna_like.ndimage._linear import correlate1d, correlation, gaussian_filter, linear_layout, separable
-from dosna_like.ndimage._windows import Correlation, Window, border_of, cross
+from dosna_like.ndimage._windows import Correlation, Window, border_of, generate_binary_structure
 from dosna_like.storage import Layout, Source
 
 Sigmas: TypeAlias = float | Sequence[float]
@@ -26,8 +26,21 @@ def sobel(
 
     Integer input gives float32.
     """
-    along = as_axis(axis, input.ndim)
-    across = [correlation([1, 2, 1], other) for other in range(input.ndim) if other != along]
+    return _edges(input, [1, 2, 1])
+
+
+@image_filter_like(sobel)
+def prewitt(input: Input, **_: Any) -> Source:
+    """The difference along one `axis`, summed over three cells along each of the others.
+
+    Integer input gives float32.
+    """
+    return _edges(input, [1, 1, 1])
+
+
+def _edges(input: Input, smoothing: Sequence[int]) -> Source:
+    along = as_axis(input.arguments["axis"], input.ndim)
+    across = [correlation(smoothing, other) for other in range(input.ndim) if other != along]
     return separable(input, [correlation([-1, 0, 1], along), *across])
 
 
@@ -50,7 +63,7 @@ def laplace(
         return _joined(input, layout, Total, correlate1d, lambda axis: dict(difference, axis=axis))
     # One correlation with a cross is faster, and in float32 its order of summing cannot be seen.
     box = Window(tuple((1, 1) if axis in chosen else (0, 0) for axis in range(input.ndim)))
-    window = box._replace(footprint=cross(len(chosen)).reshape(box.shape))
+    window = box._replace(footprint=generate_binary_structure(len(chosen), 1).reshape(box.shape))
     weights = np.insert(np.ones(2 * len(chosen)), len(chosen), -2 * len(chosen))
     return Correlation(input, layout, window, border_of(input, window), weights)
 

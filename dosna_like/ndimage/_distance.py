@@ -153,3 +153,39 @@ class _AlongOthers(TileByTile):
                 kernels.add_axis(_lines(slab, axis), step)
             if self._root:
                 np.sqrt(slab, out=slab)
+
+
+def nearest_zeros(source: Source, layout: Layout, spacing: Sequence[float]) -> Source:
+    """The indices of each cell's nearest zero, along a leading axis. A step along each axis takes whole lines."""
+    dtype = np.dtype(np.int32 if max(layout.shape) <= np.iinfo(np.int32).max else np.int64)
+    own = derived_layout(layout, layout.shape, dtype, layout.chunks)
+    for axis in range(len(spacing)):
+        source = _NearestAlong(source, own, axis, spacing)
+    return converted(source, layout.dtype)
+
+
+class _NearestAlong(TileByTile):
+    """The step along the first axis reads the cells themselves."""
+
+    tolerated = 1.5
+
+    def __init__(self, source: Source, layout: Layout, axis: int, spacing: Sequence[float]) -> None:
+        tile = line_blocks(layout, layout.chunks, [0, 1 + axis])
+        super().__init__([source], layout, tile, (axis, spacing))
+        self._axis, self._spacing, self.cell_bytes = axis, np.array(spacing), layout.dtype.itemsize
+
+    def reads(self, tiles: Region) -> list[Need]:
+        return [(0, tiles if self._axis else tiles[1:])]
+
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        axis, cells = self._axis, tile[1:]
+        if axis:
+            inputs[0].read_into(tile, out)
+        else:
+            is_zero = inputs[0].peek(cells) == 0
+            out[...] = -1
+            for own, indices in zip(out, np.ogrid[cells], strict=True):
+                np.copyto(own, indices, where=is_zero)
+        lines = out.reshape(len(out), *_lines(out[0], axis).shape)
+        places = np.mgrid[with_axis(cells, axis, slice(0, 1))].reshape(with_axis(lines.shape, 2, 1))
+        kernels.nearest_along(lines, places, axis, self._spacing)

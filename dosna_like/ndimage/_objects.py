@@ -1,24 +1,25 @@
 """Operations on the objects of a volume, in which a cell may depend on any other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dosna_like._dataset.arguments import per_axis
+from dosna_like._dataset.arguments import integer, per_axis
 from dosna_like._dataset.array import Expression
-from dosna_like._dataset.reducing import described
-from dosna_like._dataset.writing import Options, ResultOptions
+from dosna_like._dataset.writing import ResultOptions
 from dosna_like._execute.job import Job
-from dosna_like._execute.target import check_size
+from dosna_like._graph.derived import derived_layout
+from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._graph.shaping import Filled
-from dosna_like._table import Table
 from dosna_like.base.grid import Array, Shape
+from dosna_like.ndimage._binary import is_symmetric, propagated, structure_window
+from dosna_like.ndimage._boxes import for_two_passes
 from dosna_like.ndimage._calls import Input, check_array, in_scipys_order
+from dosna_like.ndimage._collective import label_type, neighbour_offsets, stored
+from dosna_like.ndimage._windows import generate_binary_structure
 from dosna_like.storage import Layout, Source
-
-_NARROW_LABELS = np.int32
 
 
 @in_scipys_order
@@ -26,12 +27,15 @@ def label(
     input: Expression,
     structure: ArrayLike | None = None,
     output: DTypeLike | None = None,
+    *,
+    by_value: bool = False,
     **options: Unpack[ResultOptions],
 ) -> tuple[Expression, int]:
     """Number the connected components of the nonzero cells, with SciPy's numbers. Collective.
 
     `structure` says which neighbours connect. It is symmetric, has length 3 on every axis, and defaults
-    to the neighbours that share a face. Returns the labels and their count.
+    to the neighbours that share a face. With `by_value`, neighbours connect only if their values are equal, as
+    in `skimage.measure.label`; all NaN count as one value. Returns the labels and their count.
     They are int32, or int64 if the count needs that, unless `dtype=` gives another integer type.
 
         labels, count = ndimage.label(smooth > 0.5, "labels")
@@ -40,23 +44,92 @@ def label(
 
     def make(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._components import Components, Painted
+        from dosna_like.ndimage._matching import labels_by_value
 
         nonlocal count
-        dtype = layout.dtype
-        if dtype.kind not in "iu":
-            raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
-        offsets = _offsets(input.verb, structure, input.ndim, (3,))
+        label_type(options)
+        offsets = neighbour_offsets(input.verb, structure, input.ndim)
         if not layout.nbytes:
             return Filled(layout)
+        if by_value:
+            painted, count = labels_by_value(job, input.source, offsets)
+            return painted(_as_type(layout, label_type(options, count)))
         found = Components(job, input.source, layout, offsets, holes=False)
         labels, count = found.labels()
-        if count > np.iinfo(dtype).max:
-            if options.get("dtype") is not None:
-                raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
-            dtype = np.dtype(np.int64)
-        return Painted(found, layout, labels, dtype)
+        return Painted(found, layout, labels, label_type(options, count))
 
-    return _stored("label", input, options, dict(structure=structure), _NARROW_LABELS, make), count
+    return stored("label", input, options, dict(structure=structure, by_value=by_value), "i4", make), count
+
+
+def _as_type(layout: Layout, dtype: np.dtype[Any]) -> Layout:
+    return derived_layout(layout, layout.shape, dtype, layout.chunks)
+
+
+@in_scipys_order
+def watershed(
+    x: Expression,
+    markers: Expression | ArrayLike,
+    connectivity: int | ArrayLike = 1,
+    mask: Expression | ArrayLike | None = None,
+    **options: Unpack[ResultOptions],
+) -> Expression:
+    """Flood the heights `x` from the markers, and give each cell the label that reaches it first. Collective.
+
+    Where no heights tie, these are the labels of `skimage.segmentation.watershed`. Cells of equal height flood
+    in the order of their distance from the nearest marker, so a flat is split midway between its markers.
+    The result is the same for any chunks, memory and ranks.
+
+    Args:
+        x: A dataset or an expression. It has no NaN within the mask.
+        markers: Integer labels in the shape of `x`, with 0 for no marker; or an array with a row of indices
+            for each point, as from `peak_local_max`. Points are numbered from 1.
+        connectivity: Along how many axes at once a step to a neighbour may go; or a structure, as for `label`.
+        mask: A dataset or an array in the shape of `x`. Cells where it is zero are not flooded.
+        options: `name=`, which stores the result, and the options that `Expression` describes.
+
+    Returns:
+        A dataset of the markers' type, or of int32 for points. It is 0 where no marker reaches.
+
+    Example:
+        depth = ndimage.distance_transform_edt(mask)
+        cells = ndimage.watershed(-depth, "cells", ndimage.peak_local_max(depth, 5), mask=mask)
+    """
+    check_array("watershed", x)
+    points = None if np.shape(markers) == x.shape else _points(markers, x.shape)
+    others = [markers] * (points is None) + [mask] * (mask is not None)
+
+    def make(job: Job, input: Input, layout: Layout, *marked: Source) -> Source:
+        from dosna_like.ndimage._watershed import Points, flooded
+
+        if points is not None:
+            marked = Points(_as_type(layout, label_type({}, len(points))), points), *marked
+        if (dtype := marked[0].layout.dtype).kind not in "iu":
+            raise TypeError(f"markers must be integers, not {dtype}; number them with label")
+        if (shape := marked[-1].layout.shape) != input.shape:
+            raise ValueError(f"mask has shape {shape}, but the input has shape {input.shape}")
+        structure: Any = connectivity
+        if not np.ndim(connectivity):
+            structure = generate_binary_structure(input.ndim, integer(connectivity, "connectivity", 1))
+        offsets = neighbour_offsets(input.verb, structure, input.ndim)
+        label_type(options)
+        if not (layout := _as_type(layout, dtype.newbyteorder("="))).nbytes:
+            return Filled(layout)
+        return flooded(job, for_two_passes(job, [input.source, *marked]), offsets, layout)
+
+    return stored("watershed", x, options, dict(points=points, connectivity=connectivity), "i4", make, others)
+
+
+def _points(markers: Any, shape: Shape) -> Array:
+    if (own := np.shape(markers)) != (0,) and own[1:] != (len(shape),):
+        raise ValueError(
+            f"markers has shape {own}; pass labels of shape {shape}, or points of shape (n, {len(shape)})"
+        )
+    points = np.asarray(markers).reshape(-1, len(shape))
+    if points.size and points.dtype.kind not in "iu":
+        raise TypeError(f"points must be integers, not {points.dtype}; round them, and use astype(int)")
+    for point in points[((points < 0) | (points >= shape)).any(1)][:1]:
+        raise ValueError(f"the point {tuple(point.tolist())} lies outside the shape {shape}")
+    return points.astype(np.int64)
 
 
 @in_scipys_order
@@ -71,122 +144,85 @@ def binary_fill_holes(
 ) -> Expression:
     """The nonzero cells, and the zeros that no path of zeros connects to the outside. Collective.
 
-    `structure` says which neighbours connect. It is symmetric, includes its centre, and has length 1 or 3
-    on each of `axes`; `origin` must be 0. With `axes=(1, 2)`, each plane is filled on its own.
-    Returns a dataset of bool.
+    `structure` says which neighbours connect, and `origin` shifts it. It is quickest if it is symmetric and
+    reaches only the next cell; others take as long as in `binary_propagation`. With `axes=(1, 2)`, each plane
+    is filled on its own. Returns a dataset of bool.
     """
 
     def make(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._components import Components, Painted
 
-        chosen = sorted(input.axes)  # SciPy does not reorder the structure.
-        if not chosen:
+        if not input.axes:
             raise ValueError("binary_fill_holes needs at least one axis in axes=")
-        if any(input.each("origin")):
-            raise ValueError(f"{input.verb} needs a centred structure, so origin must be 0, not {origin}")
-        along = _offsets(input.verb, structure, len(chosen), (1, 3))
-        if structure is not None and not np.asarray(structure, bool).flat[np.size(structure) // 2]:
-            raise ValueError("the structure of binary_fill_holes must include its centre")
-        offsets = np.zeros((len(along), input.ndim), np.int64)
-        offsets[:, chosen] = along
+        offsets = structure_window(input, dilates=True).offsets
         if not layout.nbytes:
             return Filled(layout)
-        found = Components(job, input.source, layout, offsets, holes=True)
-        return Painted(found, layout, found.enclosed(), np.dtype(bool))
+        if is_symmetric(offsets) and abs(offsets).max() <= 1:
+            found = Components(job, input.source, layout, offsets[offsets.any(1)], holes=True)
+            return Painted(found, layout, found.enclosed(), np.dtype(bool))
+        opposite = Operation(np.logical_not, "not", True)
+        zeros = Elementwise(opposite, [input.source])
+        nothing = Filled(Layout(layout.shape, np.dtype(bool), layout.chunks, np.False_))
+        spreading = Input(nothing, input.verb, {**given, "border_value": 1}, {}, zeros)
+        return Elementwise(opposite, [propagated(job, spreading, dilates=True)])
 
     given = dict(structure=structure, origin=origin, axes=axes)
-    return _stored("binary_fill_holes", input, options, given, bool, make)
+    return stored("binary_fill_holes", input, options, given, bool, make)
 
 
 @in_scipys_order
 def distance_transform_edt(
-    input: Expression, sampling: float | Sequence[float] | None = None, **options: Unpack[ResultOptions]
-) -> Expression:
+    input: Expression,
+    sampling: float | Sequence[float] | None = None,
+    return_distances: bool = True,
+    return_indices: bool = False,
+    **options: Unpack[ResultOptions],
+) -> Any:
     """The exact Euclidean distance from each cell to the nearest zero. Collective.
 
     `sampling` is the spacing of the cells: one positive number, or one for each axis. Returns a dataset
     of float32 unless `dtype=` is given. If there is no zero, all of it is infinite.
-    """
 
-    def make(job: Job, input: Input, layout: Layout) -> Source:
+    With `return_indices`, it also returns a dataset of int32, whose leading axis has the indices of each
+    cell's nearest zero, or -1 if there is none. A name stores one result, so it then needs
+    `return_distances=False`, with which only the indices are returned.
+    """
+    verb = "distance_transform_edt"
+    check_array(verb, input)
+    if not return_distances and not return_indices:
+        raise ValueError(f"{verb} needs return_distances or return_indices")
+    if return_distances and return_indices and options.get("name") is not None:
+        raise ValueError(
+            f"{verb} stores one result under a name; make a second call, with return_distances=False"
+        )
+
+    def lengths(job: Job, input: Input, layout: Layout) -> Source:
         from dosna_like.ndimage._distance import distances
 
-        spacing = np.asarray(per_axis(1 if sampling is None else sampling, input.ndim, "sampling"))
-        if spacing.ndim > 1 or spacing.dtype.kind not in "iuf":
-            raise TypeError(f"sampling must be a number, or one for each axis, not {sampling!r}")
-        if not all(1e-100 <= step <= 1e100 for step in spacing.tolist()):
-            raise ValueError(f"sampling must lie between 1e-100 and 1e100, not {sampling!r}")
-        steps = spacing.astype(float).tolist()
+        steps = _spacing(sampling, input.ndim)
         return distances(job, input.source, layout, steps) if layout.nbytes else Filled(layout)
 
-    return _stored("distance_transform_edt", input, options, dict(sampling=sampling), np.float32, make)
+    def places(job: Job, stacked: Input, layout: Layout, source: Source) -> Source:
+        from dosna_like.ndimage._distance import nearest_zeros
+
+        steps = _spacing(sampling, stacked.ndim - 1)
+        return nearest_zeros(source, layout, steps) if layout.nbytes else Filled(layout)
+
+    given, results = dict(sampling=sampling, indices=return_indices), []
+    if return_distances:
+        results.append(stored(verb, input, options, given, "f4", lengths))
+    if return_indices:
+        stacked: Any = np.broadcast_to(input, (input.ndim, *input.shape))
+        own = {"chunks": (1, *input.chunks), **({} if return_distances else options)}
+        dtype = label_type({}, max(input.shape, default=0))
+        results.append(stored(verb, stacked, own, given, dtype, places, [input]))
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-def measure(labels: Expression, intensity: Any = None) -> Table:
-    """A table with a row for each nonzero label that occurs, in ascending order. Collective.
-
-    The columns are `label` and `size`, and `centroid`, `start` and `stop` with an entry for each axis; all
-    are in cells. `intensity` is a dataset or an array of the same shape, and adds its `sum`, `mean`, `std`,
-    `min` and `max` over each label. Labels may be any integers. Every rank gets the whole table.
-
-        table = ndimage.measure(labels, raw)
-        large = table.where("size > 100")
-    """
-    from dosna_like.ndimage._measuring import measured
-
-    check_array("measure", labels)
-    others = [] if intensity is None else [intensity]
-    with labels._reducing("measure", described(others)) as job:
-        sources = labels._inputs(job, others)
-        shape, dtype = sources[0].layout.shape, sources[0].layout.dtype
-        if dtype.kind == "f":
-            raise TypeError(f"labels must be integers, not {dtype}; convert them with astype(int)")
-        for each in sources:
-            if each.layout.shape != shape:
-                raise ValueError(f"intensity has shape {each.layout.shape}, but the labels have {shape}")
-            _check_input("measure", each)
-        return Table(measured(job, sources), comm=job.group)
-
-
-def _stored(
-    verb: str, ds: Expression, options: Options, given: Options, natural: Any, make: Callable[..., Source]
-) -> Expression:
-    """`make` gets the job, the input and the layout that is asked for, to which its result is converted."""
-    check_array(verb, ds)
-    rest = {key: value for key, value in options.items() if key != "name"}
-
-    def checked(job: Job) -> Source:
-        input = Input(ds._inputs(job)[0], verb, given, options)
-        _check_input(verb, input.source)
-        if not _is_real(dtype := input.result_type(np.dtype(natural))):
-            raise TypeError(f"{verb} cannot give the type {dtype}")
-        return make(job, input, check_size(input.result_layout(dtype)))
-
-    return ds._stored(verb, options.get("name"), rest, list(given.values()), checked, like=ds._slot)
-
-
-def _is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" and dtype.char != "g"
-
-
-def _check_input(verb: str, source: Source) -> None:
-    if not _is_real(source.layout.dtype):
-        raise TypeError(f"{verb} is not defined for the type {source.layout.dtype}")
-    if not source.layout.shape:
-        raise ValueError(f"{verb} needs at least one axis, but the dataset has none")
-
-
-def _offsets(verb: str, structure: ArrayLike | None, ndim: int, lengths: Shape) -> Array:
-    """A row for each neighbour of a cell."""
-    if structure is None:
-        return np.concatenate([np.eye(ndim, dtype=np.int64), -np.eye(ndim, dtype=np.int64)])
-    flags = np.asarray(structure, bool)
-    if flags.ndim != ndim or not set(flags.shape) <= set(lengths):
-        allowed = " or ".join(map(str, lengths))
-        raise ValueError(
-            f"the structure of {verb} must have {ndim} axes of length {allowed}, but has shape {flags.shape}"
-        )
-    if (flags != np.flip(flags)).any():
-        raise ValueError(f"the structure of {verb} must be symmetric about its centre")
-    offsets = np.argwhere(flags) - np.array(flags.shape) // 2
-    return np.asarray(offsets[offsets.any(1)])
+def _spacing(sampling: Any, ndim: int) -> list[float]:
+    spacing = np.asarray(per_axis(1 if sampling is None else sampling, ndim, "sampling"))
+    if spacing.ndim > 1 or spacing.dtype.kind not in "iuf":
+        raise TypeError(f"sampling must be a number, or one for each axis, not {sampling!r}")
+    if not all(1e-100 <= step <= 1e100 for step in spacing.tolist()):
+        raise ValueError(f"sampling must lie between 1e-100 and 1e100, not {sampling!r}")
+    return [float(step) for step in spacing]

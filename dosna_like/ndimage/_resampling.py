@@ -9,16 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dosna_like._dataset.arguments import as_shape, integer, is_sequence, one_of, per_axis
+from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import chosen_chunks
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.downsampling import METHODS, Downsampled
-from dosna_like._graph.views import converted, rechunked
+from dosna_like._graph.views import Cast, converted, rechunked
 from dosna_like.base.errors import warn
-from dosna_like.base.grid import Array, clip, default_chunks, grid_shape
-from dosna_like.ndimage._affine import CELL_MODES, Affine, Transform
+from dosna_like.base.grid import Array, Shape, clip, default_chunks, grid_shape
+from dosna_like.ndimage._affine import Affine, Transform
 from dosna_like.ndimage._calls import Input, as_axis, image_filter, image_filter_like
-from dosna_like.storage import Source
+from dosna_like.ndimage._coordinates import Sampled
+from dosna_like.ndimage._splines import coefficients, order_and_mode
+from dosna_like.storage import Layout, Source
 
 
 @image_filter
@@ -53,7 +56,7 @@ def affine_transform(
     `matrix` has a row for each axis of the input and a column for each axis of the result. It may also be
     just the diagonal, or be homogeneous and hold the offset. `output_shape` defaults to the input's shape.
 
-    `order` is 0 (the nearest cell), 1 (linear) or 3 (a cubic spline, which passes through the input's values
+    `order` is 0 (the nearest cell), 1 (linear) or up to 5 (a spline, which passes through the input's values
     unless `prefilter` is false). `mode` says what lies beyond the edges: "constant" or "grid-constant" for
     `cval`, or "nearest", "mirror", "reflect", "grid-mirror", "wrap" or "grid-wrap".
 
@@ -130,6 +133,56 @@ def rotate(
     return _resampled(input, Transform(tuple(result.tolist()), matrix, offset, np.zeros(ndim), plane))
 
 
+@image_filter_like(shift)
+def map_coordinates(input: Input, coordinates: Expression | ArrayLike, **_: Any) -> Source:
+    """Take each cell from the input at its own coordinates.
+
+    `coordinates` is a dataset, an expression or an array, or a list of them. Its first axis has an entry for
+    each axis of the input, and its others are those of the result. A coordinate that is NaN gives `cval`.
+    The other arguments and the result's type are those of `affine_transform`.
+
+    Example:
+        registered = ndimage.map_coordinates(moving, [z + dz, y + dy, x + dx], order=1)
+    """
+    if input.operand is None or (own := input.operand.layout).dtype.kind not in "biuf":
+        raise TypeError("coordinates must consist of real numbers")
+    if len(own.shape) < 2 or own.shape[0] != input.ndim:
+        raise ValueError(
+            f"coordinates has the shape {own.shape}, but needs an entry for each of the input's {input.ndim} "
+            "axes, and then the axes of the result"
+        )
+    return Sampled(input, input.operand, _layout(input, own.shape[1:], own.chunks[1:]))
+
+
+@image_filter
+def spline_filter(
+    input: Input, order: int = 3, output: DTypeLike | None = np.float64, mode: str = "mirror"
+) -> Source:
+    """The coefficients of the spline of this `order`, from 2 to 5, through the input's values.
+
+    Interpolating them with `prefilter=False` and the same `mode` spares each call the work. The result is
+    float64 or complex128, unless `dtype=` gives another such type.
+    """
+    if integer(order, "order") < 2:
+        raise ValueError(f"{input.verb} needs an order from 2 to 5, not {order}")
+    return _coefficients(input, range(input.ndim))
+
+
+@image_filter_like(spline_filter)
+def spline_filter1d(input: Input, order: int = 3, axis: int = -1, **_: Any) -> Source:
+    """As `spline_filter`, along one `axis`. The orders 0 and 1 leave the values as they are."""
+    return _coefficients(input, [as_axis(axis, input.ndim)])
+
+
+def _coefficients(input: Input, axes: Sequence[int]) -> Source:
+    (order, mode), given = order_and_mode(input), input.source.layout.dtype
+    if (dtype := input.result_type(np.dtype(float))).kind not in "fc":
+        raise TypeError(f"{input.verb} gives fractions, which {dtype} cannot hold; pass a float dtype=")
+    dtype = np.promote_types(dtype, np.complex64) if given.kind == "c" else dtype
+    found = coefficients(input.source, axes, order, mode, None) if order > 1 else input.source
+    return Cast(found, input._replace(options={**input.options, "dtype": dtype}).result_layout(dtype))
+
+
 @functools.partial(image_filter, any_type=True)
 def downsample(input: Input, factors: int | Sequence[int], method: str = "mean") -> Source:
     """Make one cell of each window of `factors` cells.
@@ -153,11 +206,18 @@ def downsample(input: Input, factors: int | Sequence[int], method: str = "mean")
 
 
 def _resampled(input: Input, transform: Transform, copies: bool = False) -> Source:
-    verb, own, like, shape = input.verb, input.arguments, input.source.layout, transform.shape
-    dtype, cval = input.result_type(like.dtype.newbyteorder("=")), np.asarray(own["cval"]).item()
-    if (order := integer(own["order"], "order")) not in (0, 1, 3):
-        raise ValueError(f"{verb} interpolates with order 0, 1 or 3, not {order}")
-    mode = one_of(own["mode"], [*CELL_MODES, "grid-mirror"], "mode").replace("grid-mirror", "reflect")
+    like, shape = input.source.layout, transform.shape
+    layout = _layout(input, shape, clip(like.chunks, shape) if len(shape) == input.ndim else ())
+    if copies:
+        return rechunked(converted(input.source, layout.dtype), layout.chunks)
+    return Affine(input, layout, transform)
+
+
+def _layout(input: Input, shape: Shape, chunks: Shape) -> Layout:
+    """Of an interpolation, whose arguments it checks."""
+    verb, like, cval = input.verb, input.source.layout, np.asarray(input.arguments["cval"]).item()
+    dtype = input.result_type(like.dtype.newbyteorder("="))
+    order_and_mode(input)
     if like.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{verb} of complex values needs a complex dtype=, not {dtype}")
     if like.dtype.kind != "c" and isinstance(cval, complex):
@@ -168,11 +228,8 @@ def _resampled(input: Input, transform: Transform, copies: bool = False) -> Sour
         raise ValueError(f"{verb} cannot fill a shape of {shape} from an empty input of shape {like.shape}")
     if math.prod(shape) >= 1 << 63:
         raise ValueError(f"{verb} would give a result of more than 2**63 cells, which is the limit")
-    chunks = clip(like.chunks, shape) if len(shape) == input.ndim else default_chunks(shape, dtype.itemsize)
-    layout = derived_layout(like, shape, dtype, chosen_chunks(input.options, shape, chunks))
-    if copies:
-        return rechunked(converted(input.source, dtype), layout.chunks)
-    return Affine(input, layout, transform, order, mode)
+    chunks = chosen_chunks(input.options, shape, chunks or default_chunks(shape, dtype.itemsize))
+    return derived_layout(like, shape, dtype, chunks)
 
 
 def _for_each_axis(value: Any, ndim: int, what: str) -> Array:

@@ -46,6 +46,12 @@ class Window(NamedTuple):
         """SciPy's."""
         return [before - (before + 1 + after) // 2 for before, after in self.halo]
 
+    @property
+    def offsets(self) -> Array:
+        """A row for each of its cells, in C order."""
+        cells = np.argwhere(np.ones(self.shape, bool) if self.footprint is None else self.footprint)
+        return np.asarray(cells - np.array([before for before, _ in self.halo], np.int64))
+
     def mirrored(self) -> "Window":
         footprint = None if self.footprint is None else np.flip(self.footprint)
         return Window(tuple((after, before) for before, after in self.halo), footprint)
@@ -90,9 +96,13 @@ def as_footprint(cells: Any, what: str) -> Array:
     return footprint
 
 
-def cross(ndim: int) -> Array:
-    """The footprint of a cell and the neighbours that share a face with it."""
-    return np.asarray(abs(np.indices((3,) * ndim) - 1).sum(axis=0) <= 1)
+def generate_binary_structure(rank: int, connectivity: int) -> Array:
+    """Return a cell and its neighbours in `rank` dimensions, as bool with length 3 on each axis. Independent.
+
+    A step to a neighbour goes along up to `connectivity` axes at once.
+    """
+    steps = abs(np.indices((3,) * max(0, integer(rank, "rank"))) - 1).sum(axis=0)
+    return np.asarray(steps <= max(1, connectivity))
 
 
 def window_of(

@@ -73,6 +73,8 @@ def separable_calls(draw):
         "convolve1d": taps,
         "correlate1d": taps,
         "sobel": {"axis": axis, "mode": each(modes)},
+        "prewitt": {"axis": axis, "mode": each(modes)},
+        "uniform_filter1d": {"size": len(kernel), "origin": taps["origin"], **line},
     }
     name = draw(st.sampled_from(list(calls)))
     if name == "gaussian_filter" and draw(st.booleans()):
@@ -413,12 +415,13 @@ def test_empty_and_0d_datasets(pool):
 
 @pytest.mark.parametrize("name", sorted(set(ndimage.__all__) & set(scipy.ndimage.__all__)))
 def test_the_arguments_are_scipys_in_scipys_order(name):
-    ours = list(inspect.signature(getattr(ndimage, name)).parameters.values())[:-1]
+    ours = inspect.signature(getattr(ndimage, name)).parameters.values()
+    ours = [p for p in ours if p.name not in ("options", "by_value")]
     theirs = list(inspect.signature(getattr(scipy.ndimage, name)).parameters.values())
     if theirs[-1].kind == theirs[-1].VAR_KEYWORD:  # SciPy passes these on to gaussian_filter.
         assert [(p.name, p.default) for p in ours[-2:]] == [("truncate", 4.0), ("radius", None)]
         ours, theirs = ours[:-2], theirs[:-1]
-    theirs = theirs[:2] if name == "distance_transform_edt" else theirs  # The rest is about its outputs.
+    theirs = theirs[:4] if name == "distance_transform_edt" else theirs  # The rest are arrays to fill.
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
 
 

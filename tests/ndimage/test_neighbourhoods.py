@@ -394,7 +394,7 @@ def test_empty_and_0d_arrays(name):
         ("grey_erosion", {"footprint": np.eye(2), "structure": np.eye(3)}, ValueError, "footprint has shape"),
         ("grey_erosion", {"structure": [[np.nan]]}, ValueError, "structure must be finite"),
         ("white_tophat", {"size": 3, "dtype": "u1"}, TypeError, "cannot give uint8 for float64"),
-        ("binary_erosion", {"iterations": 0}, ValueError, "a count of at least 1"),
+        ("binary_erosion", {"iterations": 0.5}, TypeError, "iterations must be an integer"),
         ("binary_erosion", {"structure": [1, 1]}, ValueError, "1 entries, but there are 2 axes"),
         ("binary_erosion", {"mask": np.ones(4)}, ValueError, r"mask has shape \(4,\)"),
         ("binary_erosion", {"mask": np.ones((4, 4), "c8")}, TypeError, "not defined for the type complex64"),

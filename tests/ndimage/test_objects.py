@@ -18,7 +18,16 @@ from dosna_like._execute.job import Job
 from dosna_like._graph import blocks as planning
 from dosna_like._plan import resources
 from dosna_like._plan.stages import Stage
-from dosna_like.ndimage import _components, _distance, _measuring, _pieces
+from dosna_like.ndimage import (
+    _boxes,
+    _collective,
+    _components,
+    _distance,
+    _measuring,
+    _peaks,
+    _pieces,
+    _statistics,
+)
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._lockstep import from_all_ranks
 from tests.support import given_on_all_ranks
@@ -32,7 +41,10 @@ def small_blocks(tile, largest=4096, longest=100):
     """Left alone, the operations would take a small array in one block."""
     with (
         mock.patch.object(_components, "_cuts", lambda *_: _components._Cuts(tile, tile)),
-        mock.patch.object(_measuring, "scan_blocks", lambda *_: tile),
+        mock.patch.object(_boxes, "compact_tile", lambda *_: tile),
+        mock.patch.multiple(_measuring, scan_blocks=lambda *_: tile, compact_tile=lambda *_: tile),
+        mock.patch.multiple(_statistics, scan_blocks=lambda *_: tile),
+        mock.patch.multiple(_peaks, scan_blocks=lambda *_: tile),
         mock.patch.multiple(planning, SMALLEST=largest // 4, LARGEST=largest),
         mock.patch.multiple(_distance, THINNEST=2, LONGEST=longest),
     ):
@@ -96,6 +108,25 @@ def test_label(pool, example):
         assert_labels(stored(pool, array, chunks), array, structure)
 
 
+@pytest.mark.collective
+@given_on_all_ranks(masks().flatmap(lambda m: st.tuples(st.just(m), structures(m[0].ndim))), 0.3)
+def test_label_by_value(pool, example):
+    (array, chunks, blocks), structure = example
+    with small_blocks(blocks):
+        labels, count = ndimage.label(stored(pool, array, chunks), fresh(), structure, by_value=True)
+    apart = np.zeros(array.shape, int)
+    for value in np.unique(array[array != 0]):
+        apart += (own := scipy.ndimage.label(array == value, structure)[0]) + apart.max() * (own > 0)
+    assert_same(labels[...], in_order(apart))
+    assert count == apart.max()
+
+
+def in_order(labels):
+    """Numbered as by `label`."""
+    _, firsts, places = np.unique(np.append(0, labels), return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[places[1:]].reshape(labels.shape).astype("i4")
+
+
 @st.composite
 def fillings(draw):
     array, chunks, blocks = draw(masks())
@@ -131,6 +162,36 @@ def test_distance_transform_edt(pool, example):
         assert_same(found, expected.astype("f4"))
 
 
+@pytest.mark.collective
+@given_on_all_ranks(st.tuples(masks(), seeds), 0.4)
+def test_morphology_until_nothing_changes(disk, example):
+    (array, chunks, blocks), random = example[0], np.random.default_rng(example[1])
+    structure = random.random(random.choice([3, 3, 1, 5], array.ndim) if array.ndim < 4 else (3,) * 4) < 0.3
+    structure.flat[structure.size // 2] = True
+    given = {"structure": structure | np.flip(structure) if random.random() < 0.6 else structure}
+    name = random.choice(["propagation", "propagation", "erosion", "opening", "closing", "fill_holes"])
+    if name != "fill_holes":
+        given |= {"mask": random.random(array.shape) < 0.6, "border_value": int(random.random() < 0.3)}
+        array = (array != 0) & (random.random(array.shape) < (0.1 if name == "propagation" else 1))
+    given |= {"iterations": 0, "brute_force": True} if name in ("erosion", "opening", "closing") else {}
+    with small_blocks(blocks, 1 << 14):
+        found = getattr(ndimage, f"binary_{name}")(stored(disk, array, chunks), **given)
+    assert isinstance(found, dn.Dataset)
+    assert_same(found[...], getattr(scipy.ndimage, f"binary_{name}")(array, **given))
+
+
+@pytest.mark.collective
+@given_on_all_ranks(st.tuples(masks(), seeds), 0.3)
+def test_the_nearest_zeros_are_scipys_also_where_they_tie(disk, example):
+    (array, chunks, blocks), random = example[0], np.random.default_rng(example[1])
+    sampling = random.choice([0.5, 1, 1, 3], array.ndim)
+    with small_blocks(blocks, max(4096, array.size)):
+        far, nearest = ndimage.distance_transform_edt(stored(disk, array, chunks), sampling, True, True)
+    expected = scipy.ndimage.distance_transform_edt(array, sampling, False, True)
+    assert_same(nearest[...], np.full_like(expected, -1) if array.all() else expected)
+    np.testing.assert_allclose(far[...], exact_distances(array, sampling), 1e-6)
+
+
 def test_the_order_of_axes_does_not_turn_the_structure(disk):
     array, given = np.eye(3) == 0, {"structure": [[0, 0, 1], [1, 1, 1], [1, 0, 0]], "axes": (1, 0)}
     array[0, 1] = False
@@ -151,6 +212,9 @@ def assert_measured(table, labels, intensity=None):
         expected[column] = np.array(rows, dtype).reshape(len(names), labels.ndim)
     for column, values in expected.items():
         assert_same(found.pop(column), values)
+    covariances = [np.cov(each.T, bias=True) for each in places]
+    expected = np.reshape(covariances, (len(names), labels.ndim, labels.ndim))
+    np.testing.assert_allclose(found.pop("covariance"), expected, 1e-12, 1e-12, strict=True)
     if intensity is not None:
         wide = intensity.astype(float) if intensity.dtype.kind == "f" else intensity
         for column in ("sum", "mean", "std", "min", "max"):
@@ -187,6 +251,68 @@ def test_measure(pool, example):
     with small_blocks(blocks):
         table = ndimage.measure(stored(pool, labels, chunks), intensity)
     assert_measured(table, labels, intensity)
+
+
+def blobs(shape, seed=0):
+    return scipy.ndimage.gaussian_filter(np.random.default_rng(seed).random(shape), 1.5)
+
+
+@pytest.mark.collective
+def test_channels_and_extra_columns_are_scikit_images(disk):
+    regionprops = pytest.importorskip("skimage.measure").regionprops
+    labels, count = scipy.ndimage.label(blobs((14, 30, 33)) > 0.52)
+    colours, seen = np.random.default_rng(1).integers(0, 999, (*labels.shape, 3), "u2"), []
+    lazy = stored(disk, colours, (5, 7, 9, 2)).map(lambda x: seen.append(x.size) or x, dtype="u2")
+    extra = {"median": lambda mask, box: np.median(box[mask], axis=0), "box": lambda _, box: box.sum()}
+    with small_blocks((5, 8, 9)):
+        table = ndimage.measure(stored(disk, labels, 6), lazy, extra=extra).read()
+    assert len(table["label"]) == count > 10 and sum(from_all_ranks(sum(seen))) == colours.size
+    for row, region in enumerate(regionprops(labels, colours)):
+        covariance = table["covariance"][row]
+        np.testing.assert_allclose(
+            np.trace(covariance) * np.eye(3) - covariance, region.inertia_tensor, atol=1e-9
+        )
+        for name in ("mean", "std", "min", "max"):
+            np.testing.assert_allclose(table[name][row], region[f"intensity_{name}"], atol=1e-9, strict=False)
+        assert_same(table["median"][row], np.median(region.image_intensity[region.image], axis=0))
+        assert table["box"][row] == colours[region.slice].sum()
+
+
+def test_the_covariance_of_a_small_object_far_from_the_origin_is_exact():
+    labels = np.zeros(1 << 22, "u1")
+    labels[[-9, -8, -6, -1]] = 1
+    table = ndimage.measure(dn.asdataset(labels), extra={"none": lambda mask, box: box is None})
+    assert table["covariance"].tolist() == [[[np.var([9, 8, 6, 1])]]] and table["none"].tolist() == [True]
+
+
+@pytest.mark.parametrize("index", [None, 2, [3, 0, 99, 3, 1]])
+@pytest.mark.collective
+def test_sums_centres_and_boxes(disk, index):
+    labels = scipy.ndimage.label((values := blobs((20, 31))) > 0.5)[0]
+    x, own = stored(disk, values, 7), stored(disk, labels, 9)
+    with small_blocks((6, 7)), np.errstate(invalid="ignore"):
+        assert ndimage.find_objects(own, 20) == scipy.ndimage.find_objects(labels, 20)
+        for name in ("sum_labels", "center_of_mass"):
+            found = getattr(ndimage, name)(x, own, index)
+            assert type(found) is type(expected := getattr(scipy.ndimage, name)(values, labels, index))
+            np.testing.assert_allclose(found, expected, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i2"])
+@pytest.mark.collective
+def test_thresholds_and_peaks_are_scikit_images(disk, dtype):
+    filters, feature = (pytest.importorskip(f"skimage.{name}") for name in ("filters", "feature"))
+    for array in (
+        blobs((13, 40, 22)) * 100,
+        blobs((60, 70), 1) * 40 - 20 * (dtype != "u1"),
+        np.full((9, 9), 3),
+    ):
+        x = stored(disk, array := array.astype(dtype), 11)
+        assert ndimage.threshold_otsu(x, 99) == filters.threshold_otsu(array, 99)
+        for distance, least, border in [(1, None, True), (3, 1, False), (2, None, (1, 0, 4)[: x.ndim])]:
+            with small_blocks((6, 13, 9)[: x.ndim], 1 << 20):
+                found = ndimage.peak_local_max(x, distance, least, border)
+            assert_same(found, feature.peak_local_max(array, distance, least, exclude_border=border))
 
 
 @pytest.mark.collective
@@ -307,7 +433,7 @@ def test_labels_are_wider_only_if_their_count_needs_it(disk):
     ds = stored(disk, np.arange(256) % 2)
     with pytest.raises(ValueError, match="128 components, too many for int8"):
         ndimage.label(ds, "y", dtype="i1")
-    with mock.patch.object(ndimage._objects, "_NARROW_LABELS", np.int8):
+    with mock.patch.object(_collective, "_NARROW_LABELS", np.int8):
         assert ndimage.label(ds.lazy[:254], "narrow")[0].dtype == np.int8
         assert_same(ndimage.label(ds, "wide")[0][1::2], np.arange(1, 129))
 
@@ -419,7 +545,7 @@ def test_progress_is_shown(folder, capsys, call):
     assert "4/4" in capsys.readouterr().err
 
 
-LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
+LOPSIDED = np.tri(3)
 
 
 @pytest.mark.parametrize(
@@ -433,20 +559,28 @@ LOPSIDED, RING = np.tri(3), [[1, 1, 1], [1, 0, 1], [1, 1, 1]]
         (lambda ds: ndimage.label(ds.expr * 1j, "y"), TypeError, "complex"),
         (lambda ds: ndimage.label(ds.lazy[0, 0], "y"), ValueError, "at least one axis"),
         (lambda ds: ndimage.label(ds, ds.name), dn.AlreadyExistsError, "overwrite"),
-        (lambda ds: ndimage.binary_fill_holes(ds, "y", np.ones((5, 5))), ValueError, "length 1 or 3"),
-        (lambda ds: ndimage.binary_fill_holes(ds, "y", RING), ValueError, "centre"),
-        (lambda ds: ndimage.binary_fill_holes(ds, "y", origin=(0, 1)), ValueError, "origin must be 0"),
+        (lambda ds: ndimage.binary_fill_holes(ds, "y", origin=(0, 2)), ValueError, "outside the window"),
         (lambda ds: ndimage.distance_transform_edt(ds, "y", (1, 2, 3)), ValueError, "2 axes"),
         (lambda ds: ndimage.distance_transform_edt(ds, "y", (1, 0)), ValueError, "sampling must lie"),
         (lambda ds: ndimage.distance_transform_edt(ds, "y", "1"), TypeError, "a number"),
         (
             lambda ds: ndimage.distance_transform_edt(ds, "y", return_indices=True),
-            TypeError,
-            "return_indices",
+            ValueError,
+            "make a second call",
         ),
         (lambda ds: ndimage.measure(ds.expr / 2), TypeError, "must be integers"),
         (lambda ds: ndimage.measure(ds, np.ones(4)), ValueError, r"intensity has shape \(4,\)"),
         (lambda ds: ndimage.measure(ds, ds.expr * 1j), TypeError, "complex"),
+        (lambda ds: ndimage.measure(ds, extra={"size": len}), ValueError, "column 'size' already"),
+        (lambda ds: ndimage.measure(ds, extra={"a": lambda *_: None}), TypeError, "must return a number"),
+        (lambda ds: ndimage.measure(ds, extra={"a": lambda *_: 1 / 0}), dn.CollectiveError, "ZeroDivision"),
+        (lambda ds: ndimage.threshold_otsu(ds + np.nan), ValueError, "is not finite$"),
+        (lambda ds: ndimage.peak_local_max(ds, 0), ValueError, "min_distance must be at least 1"),
+        (
+            lambda ds: ndimage.binary_propagation(ds.lazy[0], "y", [1, 0, 1]),
+            ValueError,
+            "never comes to rest",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(disk, call, error, words):

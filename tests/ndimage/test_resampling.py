@@ -22,6 +22,7 @@ from tests.support import counting_decodes, given_on_all_ranks, warned
 
 MODES = ["constant", "grid-constant", "nearest", "mirror", "reflect", "grid-mirror", "wrap", "grid-wrap"]
 SAME_ROUNDING = platform.machine() == "x86_64"  # Elsewhere, SciPy's compiler may fuse products and sums.
+POLES = [0, 0, 0.18, 0.27, 0.4, 0.5]
 TYPES = ["f4", "f8", "u1", "u2", ">i2", "i4", "i8", "c8", "?"]
 
 
@@ -77,7 +78,7 @@ def some_call(seed):
             "reshape": pick(True, False),
         }
     given |= {
-        "order": pick(0, 1, 3),
+        "order": pick(0, 1, 3, 0, 1, 3, 2, 4, 5),
         "mode": pick(*MODES),
         "cval": pick(0, 7, 2.6),
         "prefilter": pick(True, True, False),
@@ -118,7 +119,8 @@ def assert_like_scipy(found, array, name, given, dtype):
         expected = np.where(rounded_across_an_edge(array.shape, name, given), found, expected)
     # In these modes, SciPy's spline misses the data on a short axis.
     shortest = min([length for length in array.shape if length > 1], default=99)
-    error = 1e-9 + 2000 * 0.27 ** (2 * shortest) * (order == 3 and given["mode"] in MODES[4:6])
+    error = 1e-9 + 2000 * POLES[order] ** (2 * shortest) * (given["mode"] in MODES[4:6])
+    error += 1e-6 * (order > 3 and given["mode"] == "nearest")  # Its padding is such an axis.
     if order == 0 or (order == 1 and array.ndim < 4 and SAME_ROUNDING):
         np.testing.assert_array_equal(found, expected)
     elif found.dtype.kind in "fc":
@@ -146,7 +148,7 @@ def test_every_transform(pool, seed):
 @pytest.mark.parametrize("mode", MODES)
 def test_small_pieces_of_a_long_line_far_beyond_its_ends(mode):
     line = noise((301,), "f8")
-    for order, step in [(0, 0.5), (0, -2.5), (1, -0.7), (3, 1.3)]:
+    for order, step in [(0, 0.5), (0, -2.5), (1, -0.7), (3, 1.3), (4, -1.1), (5, 0.9)]:
         given = {"matrix": [[step]], "offset": -700 * np.sign(step), "output_shape": (1500,)}
         given |= {"order": order, "mode": mode, "cval": -3}
         with mock.patch.object(blocks, "SMALLEST", 256):
@@ -161,6 +163,47 @@ def test_coordinates_within_rounding_of_an_edge(mode):
         given = {"matrix": [[1]], "offset": edge + nudge, "output_shape": (1,), "order": order, "mode": mode}
         found = ndimage.affine_transform(dn.asdataset(line), **given)[...]
         assert_like_scipy(found, line, "affine_transform", given, None)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.collective
+def test_any_coordinates_in_any_order(disk, mode):
+    random = np.random.default_rng(MODES.index(mode))
+    for order, shape, dtype in zip(
+        range(6), random.permutation([(300, 1), (40, 50)] * 3), TYPES, strict=False
+    ):
+        array = noise(shape, "c16" if order == 3 else "f8" if order > 1 else dtype)
+        places = np.round(random.uniform(-1.5, 2.5, (2, 9, 20)) * shape[:, None, None], order % 2 * 3)
+        places[:, :5] = random.uniform(-1, shape[:, None, None], (2, 5, 20))
+        x, given = (
+            disk.create_dataset(f"x{order}", data=array, chunks=16),
+            dict(order=order, mode=mode, cval=7),
+        )
+        rows = [dn.asdataset(each, chunks=(4, 20)) for each in places]
+        with mock.patch.multiple(blocks, SMALLEST=1024, LARGEST=8192):
+            found = ndimage.map_coordinates(x, f"y{order}", rows, **given)[...]
+        expected = scipy.ndimage.map_coordinates(array, places, **given)
+        np.testing.assert_allclose(found, expected, atol=1e-6 * (order > 1), rtol=0, strict=True)
+        np.testing.assert_array_equal(ndimage.map_coordinates(x, places, **given)[...], found)
+
+
+def test_coordinates_that_are_not_finite():
+    line, places = dn.asdataset(np.arange(5.0)), [[np.nan, np.inf, -np.inf, 1e300]]
+    for mode, expected in dict(constant=[9] * 4, nearest=[9, 4, 0, 4], mirror=[9] * 3).items():
+        found = ndimage.map_coordinates(line, places, order=1, mode=mode, cval=9)
+        assert found[...].tolist()[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("order", [2, 3, 4, 5])
+def test_the_coefficients_of_a_spline(order):
+    x = dn.asdataset(array := noise((120, 40), "c8" if order == 2 else "i2"))
+    for mode in MODES:
+        expected = scipy.ndimage.spline_filter(
+            array.astype(complex if order == 2 else float), order, None, mode
+        )
+        np.testing.assert_allclose(
+            ndimage.spline_filter(x, order, mode=mode)[50:70], expected[50:70], atol=1e-9
+        )
 
 
 class Watched:
@@ -184,6 +227,7 @@ class Watched:
         ("zoom", {"zoom": 0.02, "order": 3}),
         ("affine_transform", {"matrix": [[35, 35, 0], [-35, 35, 0], [0, 0, 50]], "order": 0, "mode": "wrap"}),
         ("downsample", {"factors": 50}),
+        ("map_coordinates", {"coordinates": np.indices((6, 6, 6)) * 900.5, "order": 1}),
     ],
 )
 def test_shrinking_reads_a_little_at_a_time(name, given):
@@ -277,7 +321,10 @@ def test_results_at_the_limits_of_their_types(disk):
         ("rotate", {}, TypeError, "missing a required argument: 'angle'"),
         ("rotate", {"angle": 5, "axes": (0, -2)}, ValueError, "two different axes"),
         ("rotate", {"angle": [5, 6]}, TypeError, "one number"),
-        ("zoom", {"zoom": 2, "order": 2}, ValueError, "order 0, 1 or 3, not 2"),
+        ("zoom", {"zoom": 2, "order": 6}, ValueError, "an order from 0 to 5, not 6"),
+        ("spline_filter", {"dtype": "u1"}, TypeError, "pass a float dtype="),
+        ("map_coordinates", {"coordinates": [1, 2]}, ValueError, "then the axes of the result"),
+        ("map_coordinates", {"coordinates": [[1j], [2]]}, TypeError, "real numbers"),
         ("zoom", {"zoom": 1e300}, ValueError, "more than 2"),
         ("zoom", {"zoom": -1}, ValueError, "must not be negative"),
         ("zoom", {"zoom": 2, "output": np.empty(3)}, TypeError, "writes to no array"),

@@ -1,0 +1,83 @@
+"""The frame of the calls in which a cell may depend on any other, so that they are always collective."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dosna_like._dataset.array import Expression
+from dosna_like._dataset.reducing import described
+from dosna_like._dataset.writing import Options
+from dosna_like._execute.job import Job
+from dosna_like._execute.target import check_size
+from dosna_like.base.grid import Array, Shape
+from dosna_like.ndimage._calls import Input, check_array
+from dosna_like.storage import Source
+
+
+def stored(
+    verb: str,
+    ds: Expression,
+    options: Options,
+    given: Options,
+    natural: Any,
+    make: Callable[..., Source],
+    others: Sequence[Any] = (),
+) -> Expression:
+    """`make` gets the job, the input, the layout that its result is converted to, and the other arrays."""
+    check_array(verb, ds)
+    rest = {key: value for key, value in options.items() if key != "name"}
+
+    def checked(job: Job) -> Source:
+        first, *more = sources = ds._inputs(job, others)
+        for source in sources:
+            check_input(verb, source)
+        input = Input(first, verb, given, options)
+        if not _is_real(dtype := input.result_type(np.dtype(natural))):
+            raise TypeError(f"{verb} cannot give the type {dtype}")
+        return make(job, input, check_size(input.result_layout(dtype)), *more)
+
+    compared = [*given.values(), described(others)]
+    return ds._stored(verb, options.get("name"), rest, compared, checked, like=ds._slot)
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.char != "g"
+
+
+def check_input(verb: str, source: Source) -> None:
+    if not _is_real(source.layout.dtype):
+        raise TypeError(f"{verb} is not defined for the type {source.layout.dtype}")
+    if not source.layout.shape:
+        raise ValueError(f"{verb} needs at least one axis, but the dataset has none")
+
+
+def neighbour_offsets(verb: str, structure: ArrayLike | None, ndim: int, lengths: Shape = (3,)) -> Array:
+    """A row for each neighbour of a cell. By default, those are the ones that share a face with it."""
+    if structure is None:
+        return np.concatenate([np.eye(ndim, dtype=np.int64), -np.eye(ndim, dtype=np.int64)])
+    flags = np.asarray(structure, bool)
+    if flags.ndim != ndim or not set(flags.shape) <= set(lengths):
+        allowed = " or ".join(map(str, lengths))
+        raise ValueError(
+            f"the structure of {verb} must have {ndim} axes of length {allowed}, but has shape {flags.shape}"
+        )
+    if (flags != np.flip(flags)).any():
+        raise ValueError(f"the structure of {verb} must be symmetric about its centre")
+    offsets = np.argwhere(flags) - np.array(flags.shape) // 2
+    return np.asarray(offsets[offsets.any(1)])
+
+
+_NARROW_LABELS = np.int32
+
+
+def label_type(options: Options, count: int = 0) -> np.dtype[Any]:
+    """For so many labels: the type that is asked for, or else int32, or int64 if the count needs that."""
+    if options.get("dtype") is None:
+        return np.dtype(_NARROW_LABELS if count <= np.iinfo(_NARROW_LABELS).max else np.int64)
+    if (dtype := np.dtype(options["dtype"])).kind not in "iu":
+        raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
+    if count > np.iinfo(dtype).max:
+        raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
+    return dtype

@@ -1,0 +1,93 @@
+"""The source behind `map_coordinates`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dosna_like._graph import blocks as planning
+from dosna_like._graph.derived import Derived, Need, placed
+from dosna_like._plan.blocks import halo_blocks
+from dosna_like.base.geometry import Dimension
+from dosna_like.base.grid import Array, Region, Tiling, cells, extent, grouped
+from dosna_like.ndimage._calls import Input
+from dosna_like.ndimage._splines import Spline, runs_around
+from dosna_like.storage import Layout, Source
+
+_BEYOND = 5  # Cells. Further from the ends of an axis, nothing changes.
+
+
+class Sampled(Derived):
+    """A block reads its coordinates, and then the input around them, a tile at a time."""
+
+    def __init__(self, input: Input, coordinates: Source, layout: Layout) -> None:
+        self._spline = spline = Spline(input, layout.dtype, range(input.ndim))
+        super().__init__([source := spline.coefficients(input.source), coordinates], layout)
+        like, halo = (
+            source.layout,
+            tuple((order, halo) for order, halo in zip(spline.orders, spline.halos, strict=True)),
+        )
+        unit = like.chunks if input.source.decodes else (1,) * input.ndim
+        tile = halo_blocks(like.shape, unit, spline.cell.itemsize, halo, planning.SMALLEST // 2)
+        self._tiles, self.decodes, self.cell_bytes = Tiling(like.shape, tile), True, 24 * input.ndim + 48
+
+    def needs(self, region: Region) -> list[Need]:
+        """Only the coordinates can tell which tiles of the input, so one stands for them."""
+        return [(0, self._tiles.middle()), (1, self._coordinates(region))]
+
+    def share_of(self, position: int) -> float:
+        """A block may need every tile. So a costly input is kept first, if there are several blocks."""
+        return 1.0 if position else len(self._tiles)
+
+    def work_bytes(self, region: Region) -> int:
+        return super().work_bytes(region) + 2 * math.prod(self._tiles.tile) * self._spline.cell.itemsize
+
+    def _coordinates(self, region: Region) -> Region:
+        return (slice(0, len(self._tiles.shape)), *region)
+
+    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
+        spline, dtype = self._spline, self.layout.dtype
+        points = inputs[1].peek(self._coordinates(region)).astype(float, "C").reshape(-1, cells(region))
+        outside, values = self._bring_back(points), np.empty(cells(region), dtype)
+        mode = "constant" if spline.mode == "constant" else "nearest"  # The kernel must not fold them again.
+        zeros = np.zeros((len(points), 1))
+        for chosen in self._by_tile(points):
+            near = np.ascontiguousarray(points[:, chosen])
+            sides = zip(
+                near.min(1) + spline.paddings, near.max(1) + spline.paddings, spline.lengths, strict=True
+            )
+            runs = [runs_around(*side, spline.order, "nearest") for side in sides]
+            block = spline.block(inputs[0], runs, spline.cell)
+            values[chosen] = spline.values(block, runs, (zeros, near, zeros), mode, zeros[:, 0]).ravel()
+        if outside.any():
+            values[outside] = spline.outside()
+        return placed(values.reshape(extent(region)), out)
+
+    def _bring_back(self, points: Array) -> Array:
+        """Move each to its axis, or near that. Returns those that have no place, and so give `cval`."""
+        from dosna_like._kernels.interpolation import MODES, fold
+
+        spline, outside = self._spline, np.zeros(points.shape[1], bool)
+        for line, length, padding in zip(points, spline.lengths, spline.paddings, strict=True):
+            fold(line, length, MODES.index(spline.mode))
+            outside |= (missing := np.isnan(line))
+            line[missing] = 0
+            line.clip(-padding - _BEYOND, length - padding + _BEYOND, line)
+        return outside
+
+    def _by_tile(self, points: Array) -> Iterator[Array | slice]:
+        """The points that are read together."""
+        tiles = self._tiles
+        if np.prod(np.ptp(points, axis=1) + 1) <= math.prod(tiles.tile):
+            yield slice(None)
+            return
+        positions = (line.astype(np.intp) // step for line, step in zip(points, tiles.tile, strict=True))
+        order, runs = grouped(np.ravel_multi_index(tuple(positions), tiles.grid, "clip"))
+        for start, stop in runs:
+            yield slice(start, stop) if order is None else order[start:stop]
+
+    def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
+        return list(inputs[1][1:])
+
+    def settings(self) -> object:
+        return self._spline.settings()
