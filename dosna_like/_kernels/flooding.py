@@ -15,7 +15,7 @@ from dosna_like.base.grid import Array
 
 SEA = 1
 """The one basin of all cells that run down to a marker."""
-_STRIP = 512  # Cells.
+_STRIP, _SHORT_STRIP = 512, 64  # Cells.
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 
 
@@ -24,6 +24,11 @@ def _is_lower(heights: Array, distances: Array, one: int, other: int) -> Any:
     a, b = np.uint64(one), np.uint64(other)
     nearer = (distances[a] < distances[b]) | ((distances[a] == distances[b]) & (one < other))
     return (heights[a] < heights[b]) | ((heights[a] == heights[b]) & nearer)
+
+
+@helper
+def _differ(one: int, other: int) -> bool:
+    return (one != other) & (one != 0) & (other != 0)
 
 
 @kernel
@@ -40,11 +45,13 @@ def descend(heights: Array, distances: Array, steps: Array, down: Array) -> None
             for x in range(count):
                 height, distance, least, near, best = high[x], far[x], lowest[x], nearest[x], ways[x]
                 is_lower = (height < least) | ((height == least) & (distance < near))
-                lowest[x] = height if is_lower else least
+                # Without the zero, LLVM makes this a masked store, which halves the speed.
+                lowest[x] = (height if is_lower else least) + np.float32(0)
                 nearest[x] = distance if is_lower else near
                 ways[x] = way if is_lower else best
+        found = down[left:]
         for x in range(count):
-            down[np.uint64(left + x)] = left + x + ways[x]
+            found[x] = left + x + ways[x]
 
 
 @kernel
@@ -55,7 +62,7 @@ def follow(down: Array, wanted: Array, numbers: Array, count: int) -> int:
     """
     for start in range(len(down)):
         if wanted[start] and not numbers[start]:
-            cell = np.uint64(start)
+            cell = np.uint64(down[start])
             while not numbers[cell] and np.uint64(down[cell]) != cell:
                 cell = np.uint64(down[cell])
             if not numbers[cell]:
@@ -76,9 +83,19 @@ def mark_passes(basins: Array, heights: Array, distances: Array, steps: Array, b
     pairs, passes = np.zeros(1 << bits, np.uint64), np.zeros(1 << bits, np.int64)
     for step in steps:
         beyond = basins[step:]
-        for cell in range(len(beyond) if step > 0 else 0):
-            one, other = basins[cell], beyond[cell]
-            if (one != other) & (one != 0) & (other != 0):
+        for left in range(0, len(beyond) if step > 0 else 0, _SHORT_STRIP):
+            count, ones, others, found = (
+                min(_SHORT_STRIP, len(beyond) - left),
+                basins[left:],
+                beyond[left:],
+                0,
+            )
+            for x in range(count):
+                found |= _differ(ones[x], others[x])
+            for x in range(count if found else 0):
+                one, other, cell = ones[x], others[x], left + x
+                if not _differ(one, other):
+                    continue
                 top = cell + step if _is_lower(heights, distances, cell, cell + step) else cell
                 pair = np.uint64(np.int64(min(one, other)) << 32 | max(one, other))
                 slot = pair * _SCATTER >> np.uint64(64 - bits)

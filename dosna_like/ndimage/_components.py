@@ -90,19 +90,23 @@ class Components:
         self.threads = job.threads_for(self.cuts.tile, CELL_BYTES * math.prod(self.cuts.tile))
         self.mask = packed_mask(job, source, holes)
         found = find_groups(job, self.connectivity, self.mask, holes, self.threads)
-        self._united = United(job, len(self.connectivity.tiles), found)
+        self._united = United(job, found)
 
     def labels(self) -> tuple[Lookup, int]:
         """SciPy's numbers, and their count."""
         united, tiles, ranks = self._united, self.connectivity.tiles, self._job.group.size
         ranges = [_cells_before(tiles, portion(len(tiles), rank, ranks).start) for rank in range(ranks)]
         numbers, count = united.labels(ranges)
-        return united.by_tile(united.sizes, numbers), count
+        return self._by_tile(numbers), count
 
     def enclosed(self) -> Lookup:
         """Whether each group belongs to a hole."""
         united = self._united
-        return united.by_tile(united.sizes, united.lowest(united.firsts) != OUTSIDE)
+        return self._by_tile(united.lowest(united.firsts) != OUTSIDE)
+
+    def _by_tile(self, values: Array) -> Lookup:
+        tables = self._united.of_each_tile(np.stack([self._united.sizes, values], 1))
+        return Lookup(self._job, len(self.connectivity.tiles), tables, 2, self._job.resources().pooled)
 
 
 def _cells_before(tiles: Tiling, number: int) -> int:

@@ -7,7 +7,7 @@ can hold all of those axes whole, one step takes them; otherwise the plan shuffl
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,10 @@ LONGEST = 1 << 15
 """Beyond this length, the longest axis is taken first."""
 
 
-def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]) -> Source:
-    """Collective. Squares are summed in float32 only where that is exact."""
+def distances(
+    job: Job, source: Source, layout: Layout, spacing: Sequence[float], most: float = math.inf
+) -> Source:
+    """Collective. Squares are summed in float32 only where that is exact. A tile takes up to `most` bytes."""
     shape, chunks, wanted = layout.shape, layout.chunks, layout.dtype
     exact = set(spacing) == {1} and sum(length**2 for length in shape) <= 1 << 24
     dtype = np.dtype(np.float32 if exact and wanted == np.float32 else np.float64)
@@ -40,17 +42,27 @@ def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]
     others = {axis: step for axis, step in enumerate(spacing) if axis != first}
     thick = with_axis(chunks, first, -(-THINNEST // chunks[first]) * chunks[first])
     slab = with_axis(shape, first, min(thick[first], shape[first]))
-    together = math.prod(slab) * dtype.itemsize <= planning.LARGEST
+    together = math.prod(slab) * dtype.itemsize <= min(most, planning.LARGEST)
     groups = [others] if together or not others else [{axis: step} for axis, step in others.items()]
     if computes(source):  # It is read twice.
         nonzero = Elementwise(Operation(np.not_equal, "!=", True), [source, False])
         source = computed_once(job, nonzero, blocks_for(source, source.layout.chunks))
-    tile = line_blocks(layout, thick, groups[0])
+    tile = _tile(layout, thick, groups[0], most)
     squares: Source = _AlongFirst(source, layout, tile, first, spacing[first])
     for steps in groups:
-        own = tile if steps is groups[0] else line_blocks(layout, chunks, steps)
+        own = tile if steps is groups[0] else _tile(layout, chunks, steps, most)
         squares = _AlongOthers(squares, own, steps, root=steps is groups[-1])
     return converted(squares, wanted)
+
+
+def _tile(layout: Layout, unit: Shape, axes: Collection[int], most: float) -> Shape:
+    tile = line_blocks(layout, unit, axes)
+    while math.prod(tile) * layout.dtype.itemsize > most:
+        length, axis = max((1 if axis in axes else n, axis) for axis, n in enumerate(tile))
+        if length == 1:
+            break
+        tile = with_axis(tile, axis, -(-length // 2))
+    return tile
 
 
 def _lines(block: Array, axis: int) -> Array:

@@ -18,6 +18,7 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.lookup import Lookup
 from dosna_like._execute.stealing import owner_of
 from dosna_like._graph.halo import core
+from dosna_like._kernels import bits
 from dosna_like._kernels import pieces as kernels
 from dosna_like.base.grid import Array, Region, Shape, extent, padded, portion, relative, whole
 from dosna_like.base.spans import c_strides
@@ -89,6 +90,16 @@ def sharing_a_cell(seam: Seam, ones: Array, others: Array) -> Array:
     return common(ones, others)[0]
 
 
+def _with_leaders(pairs: Array) -> Array:
+    """The pairs as two rows, and a third with the place of the first pair that each is joined to by others."""
+    ones, others = pairs.T.copy()
+    others += (last := ones.max(initial=0))
+    bits.unite(forest := np.arange(others.max(initial=0) + 1), ones, others)
+    bits.number_trees(forest)
+    _, firsts, places = np.unique(forest[ones], return_index=True, return_inverse=True)
+    return np.array([ones, others - last, firsts[places]], np.int32)
+
+
 def to_owners(job: Job, count: int, items: Iterable[tuple[int, Any]]) -> defaultdict[int, list[Any]]:
     """Collective. Each item goes to the rank whose `portion` has its tile. Returns this rank's, by tile."""
     outgoing, arrived = defaultdict(list), defaultdict(list)
@@ -139,8 +150,14 @@ class Pieces:
 
     def __init__(self, job: Job, tiles: Tiles, match: Compare = sharing_a_cell) -> None:
         """Collective."""
-        self._job, self._tiles, self._overlaps = job, tiles, Overlaps(tiles, match)
+        self._job, self._tiles, self._overlaps = (
+            job,
+            tiles,
+            Overlaps(tiles, lambda *given: _with_leaders(match(*given))),
+        )
         self._values: dict[int, Array] = {}
+        self._groups: list[Array] = []
+        """For each tile of this rank's portion, the group of each piece."""
         layout = Layout(tiles.cores.side_by_side, np.dtype(np.int32), tiles.cores.largest, np.int32(0))
         in_memory = 2 * layout.nbytes <= job.resources().pooled and job.scratch.has_memory(job.group)
         self._draft = job.scratch.draft(job.group, layout, in_memory)
@@ -175,15 +192,12 @@ class Pieces:
     def _united(self) -> United:
         job, count = self._job, len(self._tiles.boxes)
         self._kept, matches = job.scratch.finished(self._draft), self._overlaps.finish(job)
-        values, groups = to_owners(job, count, self._values.items()), []
-        self._values = {}
+        values, self._values, found = to_owners(job, count, self._values.items()), {}, []
         for number in portion(count, job.group.rank, job.group.size):
-            [own], touching = values.pop(number), [np.empty((0, 3), np.int64)]
-            for other, pairs in matches.pop(number, ()):
-                ours, theirs = pairs.T if number < other else pairs.T[::-1]
-                touching.append(np.stack([ours, number << 32 | ours, other << 32 | theirs], 1))
-            groups.append(Groups(np.ones_like(own), own, np.concatenate(touching)))
-        return United(job, count, groups)
+            groups, of_piece = _grouped(number, *values.pop(number), matches.pop(number, []))
+            found.append(groups)
+            self._groups.append(of_piece)
+        return United(job, found)
 
     def spread(self) -> Painter:
         """Collective. United pieces get the label that any of them has."""
@@ -197,8 +211,24 @@ class Pieces:
         return self._painter(united, np.where(numbers == NONE, 0, numbers)), count
 
     def _painter(self, united: United, values: Array) -> Painter:
-        tables = united.by_tile(values)
+        job, own = self._job, united.of_each_tile(values)
+        own = [by_group.take(groups) for by_group, groups in zip(own, self._groups, strict=True)]
+        tables = Lookup(job, len(self._tiles.boxes), [x[:, None] for x in own], 1, job.resources().pooled)
         return lambda layout: Stitched(layout, self._tiles.cores, self._kept, tables)
+
+
+def _grouped(number: int, values: Array, matches: list[tuple[int, Array]]) -> tuple[Groups, Array]:
+    """A tile's pieces, united as far as its own overlaps show; and the group of each. Few contacts are left."""
+    forest, contacts = np.arange(len(values)), [np.empty((0, 3), np.int64)]
+    for other, rows in matches:
+        ours, theirs, leaders = rows.astype(np.int64)[[0, 1, 2] if number < other else [1, 0, 2]]
+        bits.unite(forest, ours, ours[leaders])
+        ours, theirs = (each[leaders == np.arange(len(leaders))] for each in (ours, theirs))
+        contacts.append(np.stack([ours, number << 32 | ours, other << 32 | theirs], 1))
+    lowest, touching = values[bits.number_trees(forest)], np.concatenate(contacts)
+    np.minimum.at(lowest, forest, values)
+    touching[:, 0] = forest[touching[:, 0]]
+    return Groups(np.ones_like(lowest), lowest, touching), forest.astype(np.int32)
 
 
 class Stitched(Source):

@@ -11,7 +11,6 @@ import numpy as np
 
 from dosna_like._comm.routing import Split, all_to_all, running_total, up_and_down
 from dosna_like._execute.job import Job
-from dosna_like._execute.lookup import Lookup
 from dosna_like._kernels import bits
 from dosna_like.base.grid import Array
 
@@ -63,23 +62,23 @@ def _united(borders: list[_Border]) -> tuple[_Border, Split[Array]]:
 
 
 class United:
-    """The components that the groups of `count` tiles form. Its methods are collective."""
+    """The components that the groups of all tiles form."""
 
-    def __init__(self, job: Job, count: int, found: Sequence[Groups]) -> None:
+    def __init__(self, job: Job, found: Sequence[Groups]) -> None:
         """Each rank gives those of its `portion` of the tiles."""
-        self._job, self._count = job, count
+        self._job = job
         self._starts, none = np.cumsum([0, *(len(each.sizes) for each in found)]), np.empty(0, np.int64)
         self.sizes = np.concatenate([none, *(each.sizes for each in found)])
         self.firsts = np.concatenate([none, *(each.firsts for each in found)])
         self._touching = _renumbered([each.touching for each in found], self._starts)
 
     def lowest(self, values: Array) -> Array:
-        """For each group, the lowest value of any group in its component."""
+        """Collective. For each group, the lowest value of any group in its component."""
         border, split = _united([_Border(values, self._touching)])
         return split(up_and_down(self._job.group, border, _united, lambda whole: whole.values))[0]
 
     def labels(self, ranges: Sequence[int]) -> tuple[Array, int]:
-        """Each group's first label, and the count: components count in the order of their first cells.
+        """Collective. Each group's first label, and the count. They follow the order of the first cells.
 
         A rank counts those that begin in a range of cells, and `ranges` has the start of each.
         """
@@ -102,8 +101,6 @@ class United:
         answers = all_to_all(group, dict(zip(arrived, np.split(labels, ends), strict=False)))
         return np.concatenate([firsts[:0], *answers.values()]), total
 
-    def by_tile(self, *columns: Array) -> Lookup:
-        """Tables with a row for each group, which any rank can read."""
-        rows = np.stack(columns, 1)
-        tables = [rows[start:stop] for start, stop in itertools.pairwise(self._starts)]
-        return Lookup(self._job, self._count, tables, len(columns), self._job.resources().pooled)
+    def of_each_tile(self, rows: Array) -> list[Array]:
+        """From a row for each group."""
+        return [rows[start:stop] for start, stop in itertools.pairwise(self._starts)]

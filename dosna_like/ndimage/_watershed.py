@@ -10,6 +10,7 @@ floods first. It takes two passes over tiles with a halo of one cell, and needs 
    from a lake to its outlet. The cells whose ways end alike are a piece, and the pieces are stitched.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,7 +24,7 @@ from dosna_like._graph.derived import Derived
 from dosna_like._graph.elementwise import Elementwise, Operation
 from dosna_like._kernels import flooding
 from dosna_like._plan.blocks import own_blocks
-from dosna_like.base.grid import Array, Region, Shape, default_chunks, extent, portion, region_text, relative
+from dosna_like.base.grid import Array, Region, Shape, default_chunks, portion, region_text, relative
 from dosna_like.base.spans import c_strides
 from dosna_like.ndimage import _spilling as spilling
 from dosna_like.ndimage._boxes import BoxReader, Tiles, tiles_with_halo
@@ -66,7 +67,7 @@ def _distances_from(job: Job, marked: Sequence[Source]) -> Source:
     unmarked = Elementwise(Operation(_is_unmarked, "unmarked"), marked)
     shape = unmarked.layout.shape
     layout = Layout(shape, np.dtype(np.float32), default_chunks(shape, 4), np.float32(0))
-    found = distances(job, unmarked, layout, [1] * len(shape))
+    found = distances(job, unmarked, layout, [1] * len(shape), job.resources().memory // 16)
     return computed_once(job, found, own_blocks(found))
 
 
@@ -133,14 +134,18 @@ class _Terrain:
         mask: Array | None = None,
     ) -> None:
         self._tiles, self._number, self._box, self._markers = tiles, number, tiles.boxes[number], markers
-        self.flat = flat = Flat(heights.shape, offsets)
+        self.flat, self._has_diagonals = (
+            (flat := Flat(heights.shape, offsets)),
+            abs(offsets).sum() > len(offsets),
+        )
+        self.heights = flat.line(heights, np.nan, np.result_type(heights.dtype, np.float32))
         self._inside = flat.line(True if mask is None else mask, False, bool)
-        self.heights = flat.line(heights, 0, np.result_type(heights.dtype, np.float32))
         if (np.isnan(self.heights) & self._inside).any():
             raise ValueError(
                 f"watershed found NaN in {region_text(self._box)}; replace it, or leave it out with mask="
             )
-        np.copyto(self.heights, np.nan, where=~self._inside)
+        if mask is not None:
+            np.putmask(self.heights, ~self._inside, np.nan)
         self.distances, self._down = (
             flat.line(distances, 0, np.float32),
             np.empty(len(self._inside), np.int32),
@@ -207,13 +212,15 @@ class _Terrain:
     def _cut_off_halo(self) -> Array:
         """End the ways at the halo, whose cells do not see all their neighbours. Returns which need a piece.
 
-        Those are the core, and the edges of the box: a tile meets its diagonal neighbours only through others.
+        Those are the core, and with diagonal steps the edges of the box, since only tiles that share a face meet.
         """
         flat, core = self.flat, relative(self._tiles.cores[self._number], self._box)
-        seen = np.zeros(extent(self._box), np.uint8)
-        for part in self._overlaps():
-            seen[part] += 1
-        wanted, halo = flat.line(seen > 1, False, bool), flat.line(True, False, bool)
+        wanted, halo = np.zeros_like(self._inside), flat.line(True, False, bool)
+        for both in itertools.combinations(self._overlaps() if self._has_diagonals else (), 2):
+            sides = zip(*both, strict=True)
+            flat.box(wanted)[tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)] = (
+                True
+            )
         flat.box(wanted)[core], flat.box(halo)[core] = True, False
         places = np.flatnonzero(halo)
         self._down[places] = places

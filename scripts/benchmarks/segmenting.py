@@ -1,4 +1,4 @@
-"""Labelling, measuring and distances, against peers that hold the whole array in memory."""
+"""Labelling, measuring, distances and the watershed, against peers that hold the whole array in memory."""
 
 import h5py
 import numpy as np
@@ -85,6 +85,45 @@ def _check_distances(result):
     np.testing.assert_allclose(result[184:200], expected, 1e-6)
 
 
+def prepare_balls():
+    """Balls that overlap their neighbours, the depth within them, and a marker at each of its peaks."""
+    random, mask = np.random.default_rng(0), np.zeros((256, 256, 256), bool)
+    for corner in np.ndindex(10, 10, 10):
+        centre, radius = 20 + 24 * np.array(corner) + random.integers(-3, 4, 3), random.uniform(11, 15)
+        box = tuple(slice(index - 15, index + 16) for index in centre)
+        mask[box] |= np.linalg.norm(np.indices((31, 31, 31)) - 15, axis=0) < radius
+    depth = ndimage.distance_transform_edt(pool().create_dataset("mask", data=mask, chunks=64))
+    points, markers = ndimage.peak_local_max(depth, 6), np.zeros(mask.shape, "i4")
+    markers[tuple(points.T)] = np.arange(1, len(points) + 1)
+    with h5py.File("contiguous.h5", "w") as file:
+        file["mask"] = mask.view("u1")
+        for name, array in {"heights": -depth[...], "markers": markers}.items():
+            pool().create_dataset(name, data=array, chunks=64)
+            file[name] = array
+
+
+def _watershed(heights, out):
+    markers, mask = (pool()[name] for name in ("markers", "mask"))
+    return ndimage.watershed(heights, "y", markers, mask=mask, pool=out())
+
+
+def _watershed_by_skimage():
+    from skimage.segmentation import watershed
+
+    return lambda: written(watershed(whole("heights"), whole("markers"), mask=whole("mask")))
+
+
+def _check_basins(result):
+    """Depths tie, so the cells at the necks may go either way."""
+    from skimage.segmentation import watershed
+
+    part = np.s_[90:170]
+    found, mask = result[...], whole("mask")
+    expected = watershed(whole("heights")[part], whole("markers")[part], mask=mask[part])[25:-25]
+    np.testing.assert_array_equal(found > 0, mask > 0)
+    assert (found[part][25:-25] == expected)[expected > 0].mean() > 0.98
+
+
 JOBS = [
     Job(
         "label",
@@ -112,5 +151,13 @@ JOBS = [
         _check_distances,
         ours("rest", lambda rest, out: ndimage.distance_transform_edt(rest, "y", pool=out()))
         | {"edt, 2 threads": Contender(_distance_by_edt)},
+    ),
+    Job(
+        "watershed",
+        "1,000 touching balls in 256³, by their depth and within their mask",
+        3,
+        prepare_balls,
+        _check_basins,
+        ours("heights", _watershed) | {"scikit-image": Contender(_watershed_by_skimage)},
     ),
 ]
