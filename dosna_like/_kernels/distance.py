@@ -147,8 +147,8 @@ def add_axis(block: Array, step: float) -> None:
 def nearest_along(nearest: Array, places: Array, axis: int, spacing: Array) -> None:
     """From each cell's nearest zero within the earlier axes, find that which may also lie along `axis`.
 
-    `nearest` is (ndim, outer, length, inner), and has -1 for none. `places` is like it, and has the indices of
-    each line's first cell. Of zeros that are equally near, the first along the axis counts, as in SciPy.
+    `nearest` is (ndim, outer, length, inner), and has -1 for none. `places` has the indices of each line's
+    first cell. Of zeros that are equally near, the first along the axis counts, as in SciPy.
     """
     ndim, outer, length, inner = nearest.shape
     line, costs = np.empty((ndim, length), nearest.dtype), np.empty(length)

@@ -7,8 +7,8 @@ With `name=`, the call is collective and stores a dataset, with the options that
 Text in second place is that name too, as in `gaussian_filter(x, "smooth", 2)`; the arguments then follow
 without `output`.
 
-Where a cell may depend on any other, as in `label`, `watershed` and `distance_transform_edt`, the call is always
-collective. Without a name it gives what `persist` would.
+Where a cell may depend on any other, as in `label`, `watershed` and `distance_transform_edt`, the call is
+always collective. Without a name it gives what `persist` would.
 """
 
 from dosna_like.ndimage._binary import (

@@ -168,7 +168,7 @@ class _AlongOthers(TileByTile):
 
 
 def nearest_zeros(source: Source, layout: Layout, spacing: Sequence[float]) -> Source:
-    """The indices of each cell's nearest zero, along a leading axis. A step along each axis takes whole lines."""
+    """The indices of each cell's nearest zero, along a leading axis. Each step takes whole lines."""
     dtype = np.dtype(np.int32 if max(layout.shape) <= np.iinfo(np.int32).max else np.int64)
     own = derived_layout(layout, layout.shape, dtype, layout.chunks)
     for axis in range(len(spacing)):

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from dosna_like._dataset.array import Expression
 from dosna_like._dataset.mapping import MapCall
+from dosna_like._dataset.writing import Options
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import supported
 from dosna_like.ndimage._calls import Input, as_axis, image_filter
@@ -62,20 +63,24 @@ def generic_filter1d(
 ) -> Source:
     """Call `function(line, result, *extra_arguments, **extra_keywords)` for each whole line along `axis`.
 
-    The line has `filter_size - 1` more cells from beyond its ends, and the function fills `result`. Lines come
-    in any order, perhaps on several threads at once. The result has the input's type.
+    The line has `filter_size - 1` more cells from beyond its ends, and the function fills `result`. Lines
+    come in any order, perhaps on several threads at once. The result has the input's type.
     """
     along, dtype = _checked_axis(input, filter_size), input.result_type(input.source.layout.dtype)
     if input.source.layout.dtype.kind == "c" or dtype.kind == "c":
         raise TypeError(f"{input.verb} is not defined for complex values")
-    lines = functools.partial(_each_line, supported(dtype), dict(input.arguments))
-    call = MapCall(lines, 0, "none", 0, None, False, None, along, {**input.options, "dtype": dtype})
-    return call.source(input.verb, [input.source])
+    return by_scipys_lines(
+        input.verb, input.source, along, {**input.options, "dtype": dtype}, input.arguments
+    )
 
 
-def _each_line(dtype: np.dtype[Any], arguments: Mapping[str, Any], block: Array) -> Array:
+def by_scipys_lines(verb: str, source: Source, axis: int, options: Options, arguments: Options) -> Source:
+    """SciPy's function of this name, on blocks of whole lines. `options` has the type."""
+    lines = functools.partial(_each_line, verb, supported(options["dtype"]), dict(arguments))
+    return MapCall(lines, 0, "none", 0, None, False, None, axis, options).source(verb, [source])
+
+
+def _each_line(verb: str, dtype: np.dtype[Any], arguments: Options, block: Array) -> Array:
     from scipy import ndimage
 
-    return np.asarray(
-        ndimage.generic_filter1d(block.astype(supported(block.dtype)), output=dtype, **arguments)
-    )
+    return np.asarray(getattr(ndimage, verb)(block.astype(supported(block.dtype)), output=dtype, **arguments))

@@ -1,4 +1,4 @@
-"""Objects that are found in each tile on its own, and matched across the overlaps. Importing it loads Numba."""
+"""Objects that are found in each tile, and matched across the overlaps. Importing it loads Numba."""
 
 import functools
 from collections.abc import Callable

@@ -34,8 +34,8 @@ def label(
     """Number the connected components of the nonzero cells, with SciPy's numbers. Collective.
 
     `structure` says which neighbours connect. It is symmetric, has length 3 on every axis, and defaults
-    to the neighbours that share a face. With `by_value`, neighbours connect only if their values are equal, as
-    in `skimage.measure.label`; all NaN count as one value. Returns the labels and their count.
+    to the neighbours that share a face. With `by_value`, neighbours connect only if their values are equal,
+    as in `skimage.measure.label`; all NaN count as one value. Returns the labels and their count.
     They are int32, or int64 if the count needs that, unless `dtype=` gives another integer type.
 
         labels, count = ndimage.label(smooth > 0.5, "labels")
@@ -75,15 +75,15 @@ def watershed(
 ) -> Expression:
     """Flood the heights `x` from the markers, and give each cell the label that reaches it first. Collective.
 
-    Where no heights tie, these are the labels of `skimage.segmentation.watershed`. Cells of equal height flood
-    in the order of their distance from the nearest marker, so a flat is split midway between its markers.
-    The result is the same for any chunks, memory and ranks.
+    Where no heights tie, these are the labels of `skimage.segmentation.watershed`. Cells of equal height
+    flood in the order of their distance from the nearest marker, so a flat is split midway between its
+    markers. The result is the same for any chunks, memory and ranks.
 
     Args:
         x: A dataset or an expression. It has no NaN within the mask.
         markers: Integer labels in the shape of `x`, with 0 for no marker; or an array with a row of indices
             for each point, as from `peak_local_max`. Points are numbered from 1.
-        connectivity: Along how many axes at once a step to a neighbour may go; or a structure, as for `label`.
+        connectivity: Along how many axes at once a step to a neighbour may go, or a structure as for `label`.
         mask: A dataset or an array in the shape of `x`. Cells where it is zero are not flooded.
         options: `name=`, which stores the result, and the options that `Expression` describes.
 

@@ -20,6 +20,7 @@ from dosna_like.base.grid import Array, Shape, clip, default_chunks, grid_shape
 from dosna_like.ndimage._affine import Affine, Transform
 from dosna_like.ndimage._calls import Input, as_axis, image_filter, image_filter_like
 from dosna_like.ndimage._coordinates import Sampled
+from dosna_like.ndimage._lines import by_scipys_lines
 from dosna_like.ndimage._splines import coefficients, order_and_mode
 from dosna_like.storage import Layout, Source
 
@@ -161,7 +162,7 @@ def spline_filter(
     """The coefficients of the spline of this `order`, from 2 to 5, through the input's values.
 
     Interpolating them with `prefilter=False` and the same `mode` spares each call the work. The result is
-    float64 or complex128, unless `dtype=` gives another such type.
+    float64 or complex128, unless `dtype=` is given.
     """
     if integer(order, "order") < 2:
         raise ValueError(f"{input.verb} needs an order from 2 to 5, not {order}")
@@ -175,11 +176,16 @@ def spline_filter1d(input: Input, order: int = 3, axis: int = -1, **_: Any) -> S
 
 
 def _coefficients(input: Input, axes: Sequence[int]) -> Source:
-    (order, mode), given = order_and_mode(input), input.source.layout.dtype
-    if (dtype := input.result_type(np.dtype(float))).kind not in "fc":
-        raise TypeError(f"{input.verb} gives fractions, which {dtype} cannot hold; pass a float dtype=")
-    dtype = np.promote_types(dtype, np.complex64) if given.kind == "c" else dtype
-    found = coefficients(input.source, axes, order, mode, None) if order > 1 else input.source
+    (order, mode), found = order_and_mode(input), input.source
+    dtype = input.result_type(np.dtype(float))
+    dtype = np.promote_types(dtype, np.complex64) if found.layout.dtype.kind == "c" else dtype
+    if dtype.kind not in "fc":  # SciPy truncates after each axis, so the last bit of its recursion decides.
+        for axis in axes:
+            found = by_scipys_lines(
+                "spline_filter1d", found, axis, {"dtype": dtype}, dict(order=order, axis=axis, mode=mode)
+            )
+    elif order > 1:
+        found = coefficients(found, axes, order, mode, None)
     return Cast(found, input._replace(options={**input.options, "dtype": dtype}).result_layout(dtype))
 
 

@@ -29,8 +29,8 @@ def measure(
 
     Args:
         labels: A dataset or an expression of any integers.
-        intensity: A dataset or an array of the same shape, which adds its `sum`, `mean`, `std`, `min` and `max`
-            over each label. If it has a last axis of channels besides, these columns have that axis too.
+        intensity: A dataset or an array of the same shape, which adds its `sum`, `mean`, `std`, `min` and
+            `max` over each label. If it has a last axis of channels besides, these columns have it too.
         extra: More columns, each from `func(mask, intensity)`. That gets an object's bounding box, however
             many chunks it crosses: `mask` is true on the object, and `intensity` has the values of the whole
             box, or is None. It returns a number or an array of one shape, and may run on several threads.

@@ -27,7 +27,7 @@ from dosna_like.ndimage._uniting import NONE, Groups, United
 from dosna_like.storage import Layout, Source
 
 Compare: TypeAlias = Callable[..., Array]
-"""It gets a `Seam`, the pieces of both tiles in their overlap, and whatever else was added for those cells."""
+"""It gets a `Seam`, the pieces of both tiles in their overlap, and whatever else was added there."""
 Painter: TypeAlias = Callable[[Layout], Source]
 """It gives the values of the whole array, in that layout."""
 Seam: TypeAlias = tuple[int, int, int, Region]
@@ -91,7 +91,7 @@ def sharing_a_cell(seam: Seam, ones: Array, others: Array) -> Array:
 
 
 def _with_leaders(pairs: Array) -> Array:
-    """The pairs as two rows, and a third with the place of the first pair that each is joined to by others."""
+    """The pairs as two rows, and a third with the place of the first pair that each is connected to."""
     ones, others = pairs.T.copy()
     others += (last := ones.max(initial=0))
     bits.unite(forest := np.arange(others.max(initial=0) + 1), ones, others)
@@ -218,7 +218,7 @@ class Pieces:
 
 
 def _grouped(number: int, values: Array, matches: list[tuple[int, Array]]) -> tuple[Groups, Array]:
-    """A tile's pieces, united as far as its own overlaps show; and the group of each. Few contacts are left."""
+    """A tile's pieces, united as far as its overlaps show, which leaves few contacts; and their groups."""
     forest, contacts = np.arange(len(values)), [np.empty((0, 3), np.int64)]
     for other, rows in matches:
         ours, theirs, leaders = rows.astype(np.int64)[[0, 1, 2] if number < other else [1, 0, 2]]

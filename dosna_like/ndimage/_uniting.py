@@ -19,7 +19,7 @@ NONE = np.iinfo(np.int64).max
 
 
 class Groups(NamedTuple):
-    """The pieces of one tile, in groups. A piece is named by its tile, in the high 32 bits, and its number."""
+    """The pieces of one tile, in groups. A piece is named by its tile, in the high 32 bits, and a number."""
 
     sizes: Array
     firsts: Array

@@ -212,7 +212,7 @@ class _Terrain:
     def _cut_off_halo(self) -> Array:
         """End the ways at the halo, whose cells do not see all their neighbours. Returns which need a piece.
 
-        Those are the core, and with diagonal steps the edges of the box, since only tiles that share a face meet.
+        Those are the core, and with diagonal steps the edges of the box, as tiles meet only by faces.
         """
         flat, core = self.flat, relative(self._tiles.cores[self._number], self._box)
         wanted, halo = np.zeros_like(self._inside), flat.line(True, False, bool)

@@ -3,7 +3,7 @@
 Each function that both have is replaced by one that gives ours a dataset of small chunks, computes the result
 in several blocks, and hands it back as SciPy would. A test that calls none of them is not counted.
 
-If we raise, SciPy is asked too. If it also raises, its own error goes to the test, which may look for its words.
+If we raise, SciPy is asked too. If it also raises, the test gets that error, as it may look for its words.
 Otherwise the test counts as refused. The run fails if any other test fails, or if 1 % are refused.
 """
 
@@ -15,8 +15,9 @@ import math
 import os
 import random
 import re
+import threading
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from unittest import mock
 
 import numpy as np
@@ -29,8 +30,13 @@ from dosna_like._graph import blocks
 from dosna_like.base.grid import cut, whole
 from dosna_like.ndimage import _boxes, _components, _distance, _measuring, _statistics
 
-DIFFERENCES = {}
-"""Patterns for the tests that must fail, each with the reason."""
+DIFFERENCES = {"test_gaussian_filter_float16": "we filter float16, which SciPy refuses"}
+"""The tests that fail on purpose."""
+WARNINGS = {
+    "has a complex result": "promoting specified output dtype to complex",
+    "suits it better": "It is recommended to use mode",
+}
+"""Words of our warnings, and those of SciPy's for the same cause."""
 
 SHARED = {name: getattr(scipy.ndimage, name) for name in ndimage.__all__ if name in scipy.ndimage.__all__}
 FLOAT_FOR_INTEGERS = re.compile(r"gaussian_|uniform_|(convolve|correlate)1d|sobel|prewitt|laplace")
@@ -38,6 +44,7 @@ within_ours = contextvars.ContextVar("within_ours", default=False)
 """Our own filters leave some blocks to SciPy."""
 calls = Counter()
 outcomes = {}
+one_at_a_time = threading.Lock()  # Patches and the filters of warnings hold for all threads.
 
 
 class Refused(BaseException):
@@ -90,6 +97,8 @@ def by_us(name, given):
         given |= {"dtype": float} if wanted["distances"] else {}
     elif isinstance(output := given.get("output"), np.ndarray):
         targets, given["output"] = [output], output.dtype
+        if name == "affine_transform":
+            given.setdefault("output_shape", output.shape)
     elif output is None and FLOAT_FOR_INTEGERS.match(name) and not is_complex(x, *given.values()):
         given["output"] = x.dtype
     with contextlib.ExitStack() as stack:
@@ -119,12 +128,16 @@ def replacement(name, theirs):
         calls[name] += 1
         token = within_ours.set(True)
         try:
-            return by_us(name, inspect.signature(theirs).bind(*args, **kwargs).arguments)
+            with one_at_a_time, warnings.catch_warnings(record=True, action="always") as caught:
+                result = by_us(name, inspect.signature(theirs).bind(*args, **kwargs).arguments)
         except (TypeError, ValueError, MemoryError) as error:
             theirs(*args, **kwargs)
             raise Refused(f"{name}: {error}") from error
         finally:
             within_ours.reset(token)
+        for words in (words for words in WARNINGS if any(words in str(each.message) for each in caught)):
+            warnings.warn(WARNINGS[words], stacklevel=2)
+        return result
 
     return call
 
@@ -137,28 +150,34 @@ def pytest_collection_modifyitems(items):
     for parameters in (item.callspec.params for item in items if hasattr(item, "callspec")):
         parameters |= {key: ours.get(x, x) for key, x in parameters.items() if inspect.isfunction(x)}
     part, count = map(int, os.environ.get("TEST_SHARE", "1/1").split("/"))
-    chosen = set(random.Random(0).sample(range(len(items)), len(items))[part - 1 :: count])
-    items[:] = [item for number, item in enumerate(items) if number in chosen]
+    cases, chosen = defaultdict(list), set()
+    for item in items:
+        cases[item.function].append(item)
+    for own in cases.values():  # Each test runs, with a share of its parameters.
+        random.Random(own[0].name).shuffle(own)
+        chosen.update(own[(part - 1) % len(own) :: count])
+    items[:] = [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     before = calls.total()
-    reason = next((why for pattern, why in DIFFERENCES.items() if re.search(pattern, item.nodeid)), None)
-    warnings.simplefilter("ignore", dn.DataWarning)
+    reason = DIFFERENCES.get(item.originalname)
     try:
         return (yield)
     except Refused as refusal:
-        outcomes[item.nodeid] = "refused", str(refusal)
+        outcomes[item] = "refused", str(refusal)
         pytest.xfail(str(refusal))
+    except (pytest.xfail.Exception, pytest.skip.Exception):
+        raise
     except (Exception, pytest.fail.Exception):
-        outcomes[item.nodeid] = ("differ on purpose", reason) if reason else ("failed", None)
+        outcomes[item] = ("differ on purpose", reason) if reason else ("failed", None)
         if reason:
             pytest.xfail(reason)
         raise
     finally:
         if calls.total() > before:
-            outcomes.setdefault(item.nodeid, ("passed", None))
+            outcomes.setdefault(item, ("passed", None))
 
 
 def is_acceptable():

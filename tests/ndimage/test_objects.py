@@ -173,11 +173,19 @@ def test_morphology_until_nothing_changes(disk, example):
     if name != "fill_holes":
         given |= {"mask": random.random(array.shape) < 0.6, "border_value": int(random.random() < 0.3)}
         array = (array != 0) & (random.random(array.shape) < (0.1 if name == "propagation" else 1))
-    given |= {"iterations": 0, "brute_force": True} if name in ("erosion", "opening", "closing") else {}
+    given |= {"iterations": 0} if name in ("erosion", "opening", "closing") else {}
     with small_blocks(blocks, 1 << 14):
         found = getattr(ndimage, f"binary_{name}")(stored(disk, array, chunks), **given)
     assert isinstance(found, dn.Dataset)
-    assert_same(found[...], getattr(scipy.ndimage, f"binary_{name}")(array, **given))
+    # SciPy's quicker way crashes on an axis that is shorter than the structure.
+    slowly = {**given, "iterations": 0, "brute_force": True}
+    if name == "fill_holes":
+        expected = ~scipy.ndimage.binary_dilation(array != array, mask=array == 0, border_value=1, **slowly)
+    else:
+        expected = getattr(scipy.ndimage, f"binary_{name.replace('propagation', 'dilation')}")(
+            array, **slowly
+        )
+    assert_same(found[...], expected)
 
 
 @pytest.mark.collective
@@ -266,7 +274,7 @@ def test_channels_and_extra_columns_are_scikit_images(disk):
     extra = {"median": lambda mask, box: np.median(box[mask], axis=0), "box": lambda _, box: box.sum()}
     with small_blocks((5, 8, 9)):
         table = ndimage.measure(stored(disk, labels, 6), lazy, extra=extra).read()
-    assert len(table["label"]) == count > 10 and sum(from_all_ranks(sum(seen))) == colours.size
+    assert len(table["label"]) == count == 10 and sum(from_all_ranks(sum(seen))) == colours.size
     for row, region in enumerate(regionprops(labels, colours)):
         covariance = table["covariance"][row]
         np.testing.assert_allclose(
@@ -294,7 +302,8 @@ def test_sums_centres_and_boxes(disk, index):
         assert ndimage.find_objects(own, 20) == scipy.ndimage.find_objects(labels, 20)
         for name in ("sum_labels", "center_of_mass"):
             found = getattr(ndimage, name)(x, own, index)
-            assert type(found) is type(expected := getattr(scipy.ndimage, name)(values, labels, index))
+            expected = getattr(scipy.ndimage, name)(values, labels, index)
+            assert type(found) is type(expected)
             np.testing.assert_allclose(found, expected, 1e-12)
 
 

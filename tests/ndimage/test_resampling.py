@@ -204,6 +204,11 @@ def test_the_coefficients_of_a_spline(order):
         np.testing.assert_allclose(
             ndimage.spline_filter(x, order, mode=mode)[50:70], expected[50:70], atol=1e-9
         )
+    if order > 2:
+        found = ndimage.spline_filter(x, order, "i4")[50:70]
+        np.testing.assert_array_equal(
+            found, scipy.ndimage.spline_filter(array, order, "i4")[50:70], strict=True
+        )
 
 
 class Watched:
@@ -322,7 +327,7 @@ def test_results_at_the_limits_of_their_types(disk):
         ("rotate", {"angle": 5, "axes": (0, -2)}, ValueError, "two different axes"),
         ("rotate", {"angle": [5, 6]}, TypeError, "one number"),
         ("zoom", {"zoom": 2, "order": 6}, ValueError, "an order from 0 to 5, not 6"),
-        ("spline_filter", {"dtype": "u1"}, TypeError, "pass a float dtype="),
+        ("spline_filter", {"order": 1}, ValueError, "an order from 2 to 5"),
         ("map_coordinates", {"coordinates": [1, 2]}, ValueError, "then the axes of the result"),
         ("map_coordinates", {"coordinates": [[1j], [2]]}, TypeError, "real numbers"),
         ("zoom", {"zoom": 1e300}, ValueError, "more than 2"),

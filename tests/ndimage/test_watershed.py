@@ -91,8 +91,7 @@ def test_touching_balls_split_at_their_neck_and_a_flat_in_its_middle(disk):
     away = np.linalg.norm(cells - centres[:, :, None, None, None], axis=1)
     mask, (first, second, _) = stored(disk, away.min(0) < 10, 8), np.sort(away, axis=0)
     depth = ndimage.distance_transform_edt(mask)
-    assert sorted((points := ndimage.peak_local_max(depth, 4)).tolist()) == centres.tolist()
-    assert len(points) == 3
+    assert sorted(ndimage.peak_local_max(depth, 4).tolist()) == centres.tolist()
     for heights in (-depth, -depth.astype("i1"), depth * 0):
         with small_blocks((9, 14, 15), 1 << 20):
             found = ndimage.watershed(heights, centres, mask=mask)[...]

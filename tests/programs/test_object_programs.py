@@ -1,6 +1,7 @@
-"""The command `label`, and the example that finds pores."""
+"""The command `label`, and the examples that find pores, split cells and blend tiles."""
 
 import os
+import runpy
 import shlex
 
 import numpy as np
@@ -93,3 +94,22 @@ def test_pores_of_generated_data(tmp_path):
 
 def test_pores_of_a_scan(tmp_path, samples):
     check_pores(tmp_path, None, samples / "k11-18014.nxs", "entry/imaging/data")
+
+
+def test_touching_cells_are_split_and_exported(tmp_path):
+    example = ROOT / "scripts/examples/cells.py"
+    printed = run([example, "--output", tmp_path], 2).stdout
+    centres = runpy.run_path(example)["cell_centres"]()
+    labels, table = dn.open(tmp_path / "cells.ome.zarr", "0"), dn.Table.open(tmp_path / "cells.h5", "table")
+    assert sorted(labels[...][tuple(centres.round().astype(int).T)]) == list(range(1, len(centres) + 1))
+    assert_same(table["size"], np.bincount(labels[...].ravel())[1:])
+    assert f"into {len(centres)} cells" in printed and labels.geometry.scale == (0.5, 0.5, 0.5)
+    assert (tmp_path / "cells.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_blended_tiles_have_no_seams(tmp_path):
+    pytest.importorskip("torch")
+    run([path := ROOT / "scripts/examples/tiled_inference.py", "--side", "400", "--output", tmp_path], 2)
+    example, image = runpy.run_path(path), dn.open(tmp_path / "slide/image.h5")[:]
+    expected = example["predict"](example["new_network"](), image)
+    np.testing.assert_allclose(dn.open(tmp_path / "slide/scores.h5")[:], expected, atol=1e-3)
