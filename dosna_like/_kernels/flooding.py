@@ -114,18 +114,21 @@ def span(basins: Array, heights: Array, distances: Array, steps: Array, passes: 
 
     `out` has a row for each basin and for 0. An edge gets one: its two basins, and the cell between them.
     """
-    forest, count = np.arange(len(out)), 0
+    forest, count = np.empty(len(out), np.int32), 0
+    for basin in range(len(out)):
+        forest[basin] = basin
     for cell in passes:
+        own, one = basins[cell], root(forest, basins[cell])
         for step in steps:
             other = cell + step
-            if other < 0 or other >= len(basins) or not basins[other]:
+            if other < 0 or other >= len(basins) or not _differ(own, basins[other]):
                 continue
-            if basins[other] != basins[cell] and _is_lower(heights, distances, other, cell):
-                one, two = root(forest, basins[cell]), root(forest, basins[other])
-                if one != two:
-                    forest[max(one, two)] = min(one, two)
-                    out[count, 0], out[count, 1], out[count, 2] = basins[cell], basins[other], cell
-                    count += 1
+            two = root(forest, basins[other])
+            if one != two and _is_lower(heights, distances, other, cell):
+                forest[max(one, two)] = min(one, two)
+                one = min(one, two)
+                out[count, 0], out[count, 1], out[count, 2] = own, basins[other], cell
+                count += 1
     return count
 
 

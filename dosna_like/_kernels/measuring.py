@@ -66,12 +66,12 @@ def add_runs(edges: Array, runs: Array, rows: Array, shape: Array, boxes: Array,
             _add_span(boxes, row, np.uint64(axis), index[axis] * length, index[axis], index[axis] + 1)
         first -= line
         _add_span(boxes, row, np.uint64(last), (2 * first + length - 1) * length >> 1, first, first + length)
-    for row in range(len(boxes)):
+    for label in range(len(boxes)):
         for axis in range(len(shape)):
-            away[axis] = boxes[row, axis, 0] - size[row] * anchors[row, axis]
+            away[axis] = boxes[label, axis, 0] - size[label] * anchors[label, axis]
             for other in range(axis + 1):
-                scatter[row, axis, other] -= away[axis] * away[other] / size[row]
-                scatter[row, other, axis] = scatter[row, axis, other]
+                scatter[label, axis, other] -= away[axis] * away[other] / size[label]
+                scatter[label, other, axis] = scatter[label, axis, other]
     return size
 
 

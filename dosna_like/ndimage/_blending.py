@@ -46,7 +46,7 @@ class Model(NamedTuple):
                 f"{self.verb} got {found} from func for the tile {region_text(box)}; "
                 f"expected an array of shape {(*self.leading, *self.tile)}"
             )
-        return np.asarray(result[(..., *whole(extent(box)))])
+        return np.asarray(result[whole((*self.leading, *extent(box)))])
 
 
 class Predictions(TileByTile):
@@ -106,7 +106,7 @@ class Blended(Derived):
         super().__init__([predictions], layout)
         self._cut, self._leading, self._blend = predictions.cut, len(predictions.model.leading), blend
         self._cell = np.promote_types(predictions.layout.dtype, np.float32)
-        self.decodes, self.cell_bytes = True, 5 * self._cell.itemsize
+        self.decodes, self._tile_cells = True, math.prod(predictions.tile)
 
     def _pieces(self, region: Region) -> list[tuple[Region, Region]]:
         """For each tile that counts: the cells that it gives, and where it keeps them."""
@@ -118,10 +118,8 @@ class Blended(Derived):
 
     def needs(self, region: Region) -> list[Need]:
         """The box around those of `_pieces`, which would take long to list."""
-        first, last = (
-            tuple(slice(index := end(part), index + 1) for part in region)
-            for end in (lambda part: part.start, lambda part: part.stop - 1)
-        )
+        first = tuple(slice(part.start, part.start + 1) for part in region)
+        last = tuple(slice(part.stop - 1, part.stop) for part in region)
         ends = zip(self._pieces(first)[0][1], self._pieces(last)[-1][1], strict=True)
         return [(0, (*region[: self._leading], *(slice(a.start, b.stop) for a, b in ends)))]
 
@@ -131,7 +129,7 @@ class Blended(Derived):
         totals = np.zeros(extent(cells), np.finfo(self._cell).dtype)
         for part, kept in self._pieces(region):
             values, place = inputs[0].peek((*channels, *kept)), relative(part, cells)
-            mean = means[(..., *place)]
+            mean = means[(*whole(extent(channels)), *place)]
             if self._blend == "crop":
                 mean[...] = values
                 continue
@@ -142,6 +140,11 @@ class Blended(Derived):
         if self._blend == "crop":
             return means
         return placed(as_type(means if dtype.kind in "fc" else np.rint(means), dtype), out)
+
+    def work_bytes(self, region: Region) -> int:
+        """The means and their total weights, and a few arrays for one tile."""
+        count = math.prod(extent(region))
+        return self._cell.itemsize * (2 * count + 5 * min(count, self._tile_cells))
 
     def _weights(self, kept: Region, dtype: np.dtype[Any]) -> Any:
         if self._blend == "mean":

@@ -120,7 +120,8 @@ def image_filter(
             return body(own, **given, **arrays)
 
         def make_in(job: Job) -> Source:
-            return make(*input._sources(job, operands), job=job)  # type: ignore[misc]
+            source, *more = input._sources(job, operands)
+            return make(source, more[0] if more else None, job)
 
         rest = {key: value for key, value in options.items() if key not in ("name", "dtype")}
         if (name := options.get("name")) is None and not collective:

@@ -76,7 +76,8 @@ def label_type(options: Options, count: int = 0) -> np.dtype[Any]:
     """For so many labels: the type that is asked for, or else int32, or int64 if the count needs that."""
     if options.get("dtype") is None:
         return np.dtype(_NARROW_LABELS if count <= np.iinfo(_NARROW_LABELS).max else np.int64)
-    if (dtype := np.dtype(options["dtype"])).kind not in "iu":
+    dtype: np.dtype[Any] = np.dtype(options["dtype"])
+    if dtype.kind not in "iu":
         raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
     if count > np.iinfo(dtype).max:
         raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")

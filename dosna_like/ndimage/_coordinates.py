@@ -14,7 +14,7 @@ from dosna_like.ndimage._calls import Input
 from dosna_like.ndimage._splines import Spline, runs_around
 from dosna_like.storage import Layout, Source
 
-_BEYOND = 5  # Cells. Further from the ends of an axis, nothing changes.
+_FARTHEST = 1e15  # It stands for infinity, and still fits an integer.
 
 
 class Sampled(Derived):
@@ -64,15 +64,15 @@ class Sampled(Derived):
         return placed(values.reshape(extent(region)), out)
 
     def _bring_back(self, points: Array) -> Array:
-        """Move each to its axis, or near that. Returns those that have no place, and so give `cval`."""
+        """Fold them, if the mode repeats the input. Returns those that have no place, and so give `cval`."""
         from dosna_like._kernels.interpolation import MODES, fold
 
         spline, outside = self._spline, np.zeros(points.shape[1], bool)
-        for line, length, padding in zip(points, spline.lengths, spline.paddings, strict=True):
+        for line, length in zip(points, spline.lengths, strict=True):
             fold(line, length, MODES.index(spline.mode))
             outside |= (missing := np.isnan(line))
             line[missing] = 0
-            line.clip(-padding - _BEYOND, length - padding + _BEYOND, line)
+            line.clip(-_FARTHEST, _FARTHEST, line)
         return outside
 
     def _by_tile(self, points: Array) -> Iterator[Array | slice]:

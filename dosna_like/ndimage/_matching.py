@@ -63,12 +63,11 @@ def _matches(tiles: Tiles, iou: float, seam: Seam, ones: Array, others: Array) -
     """
     _, high, axis, shared = seam
     faces = neighbour_offsets("label_tiles", None, ones.ndim)
-    parts = [connected(each, faces)[0] for each in (ones, others)]
+    ours, theirs = (connected(each, faces)[0] for each in (ones, others))
     meeting = tiles.cores[high][axis].start - shared[axis].start
     near = with_axis((slice(None),) * ones.ndim, axis, slice(max(0, meeting - 1), meeting + 1))
-    alike = np.isin(
-        parts[0][near].astype(np.int64) << 32 | parts[1][near], _alike(*parts, iou=iou) @ [1 << 32, 1]
-    )
+    parts = _alike(ours, theirs, iou)
+    alike = np.isin(ours[near].astype(np.int64) << 32 | theirs[near], parts[:, 0] << 32 | parts[:, 1])
     crossing = common(ones[near][alike], others[near][alike])[0]
     return np.unique(np.concatenate([_alike(ones, others, iou), crossing]), axis=0)
 

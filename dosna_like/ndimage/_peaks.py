@@ -71,7 +71,7 @@ def peak_local_max(
     border = np.array(
         [integer(each, "exclude_border", 0) for each in per_axis(depth, x.ndim, "exclude_border")]
     )
-    if np.ndim(threshold_abs):
+    if threshold_abs is not None and np.ndim(threshold_abs):
         raise TypeError(f"threshold_abs must be a number, not {threshold_abs!r}")
     check_input("peak_local_max", x._slot.get())
     if not x.size:

@@ -24,9 +24,19 @@ def joined(edges: Sequence[Array]) -> Array:
     return np.concatenate([np.empty(0, EDGE), *edges])
 
 
+def in_order(heights: Array, distances: Array, cells: Array) -> Array:
+    """The indices that sort cells. Only those of equal height need NumPy's slow sort by several keys."""
+    order, tied = heights.argsort(), np.zeros(len(heights) + 1, bool)
+    ascending = heights[order]
+    tied[1:-1] = ascending[1:] == ascending[:-1]
+    own = order[places := np.flatnonzero(tied[1:] | tied[:-1])]
+    order[places] = own[np.lexsort((cells[own], distances[own], heights[own]))]
+    return order
+
+
 def _linked(edges: Array, kept: Array) -> tuple[Array, Array, Array, Array]:
     """The edges in order, between the roots that they joined; which matter to `kept`; all names; `spills`."""
-    edges = edges.take(np.lexsort((edges["cell"], edges["distance"], edges["height"])))
+    edges = edges.take(in_order(edges["height"], edges["distance"], edges["cell"]))
     names, nodes = np.unique(np.concatenate([edges["one"], edges["other"], kept, [SEA]]), return_inverse=True)
     ones, others, chosen = np.split(nodes, [len(edges), 2 * len(edges)])
     is_kept, spills = np.zeros(len(names), bool), np.full(len(names), -1)

@@ -128,16 +128,16 @@ class Spline:
         from dosna_like._kernels.interpolation import MODES, blend_rows, interpolate
 
         (outer, along, inner), strides = terms, c_strides(block.shape, 1)
-        described = self.table(runs, strides, slacks), *_lines(self.axes, strides, self.order)
+        axes, (lines, step) = self.table(runs, strides, slacks), _lines(self.axes, strides, self.order)
 
         def of_part(part: Any) -> Array:
             data = part(block).ravel()
             found = np.empty((inner.shape[1], outer.shape[1], along.shape[1]), data.dtype)
             settings = MODES.index(mode), float(part(self.cval)), _rounding(self.dtype)
             if by_rows:
-                blend_rows(data, found[0], outer + along[:, :1], *described, *settings)
+                blend_rows(data, found[0], outer + along[:, :1], axes, lines, step, *settings)
             else:
-                interpolate(data, found, *terms, *described, self.order, *settings)
+                interpolate(data, found, outer, along, inner, axes, lines, step, self.order, *settings)
             return found
 
         values = of_part(np.real)

@@ -194,7 +194,7 @@ class Pieces:
         self._kept, matches = job.scratch.finished(self._draft), self._overlaps.finish(job)
         values, self._values, found = to_owners(job, count, self._values.items()), {}, []
         for number in portion(count, job.group.rank, job.group.size):
-            groups, of_piece = _grouped(number, *values.pop(number), matches.pop(number, []))
+            groups, of_piece = _grouped(number, values.pop(number)[0], matches.pop(number, []))
             found.append(groups)
             self._groups.append(of_piece)
         return United(job, found)

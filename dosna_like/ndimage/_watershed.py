@@ -35,6 +35,7 @@ from dosna_like.ndimage._uniting import NONE
 from dosna_like.storage import Layout, Source
 
 _CELL_BYTES = 96  # For noise, in which every few cells are a basin.
+_COLUMNS = EDGE.itemsize // 8  # Of an edge in a `Lookup`.
 
 
 def flooded(job: Job, sources: Sequence[Source], offsets: Array, layout: Layout) -> Source:
@@ -85,8 +86,8 @@ def _levels(job: Job, count: int, inner: dict[int, Array], overlaps: Overlaps) -
     graph, edges = spilling.Graph(mine, spilling.joined(edges)), []
     levels = spilling.levels_over_ranks(job.group, graph)
     bounds = levels["one"].searchsorted(np.arange(mine.start, mine.stop + 1) << 32)
-    tables = np.split(levels.view(np.int64).reshape(-1, len(EDGE)), bounds)[1:-1]
-    return Lookup(job, count, tables, len(EDGE), job.resources().pooled)
+    tables = np.split(levels.view(np.int64).reshape(-1, _COLUMNS), bounds)[1:-1]
+    return Lookup(job, count, tables, _COLUMNS, job.resources().pooled)
 
 
 def _names(number: int | Array, basins: Array) -> Array:
@@ -98,7 +99,7 @@ def _spanning(basins: Array, heights: Array, distances: Array, steps: Array) -> 
     count, marks = int(basins.max()) + 1, np.zeros(len(basins), bool)
     flooding.mark_passes(basins, heights, distances, steps, min(16, count.bit_length() + 4), marks)
     passes, rows = np.flatnonzero(marks), np.empty((count, 3), np.int64)
-    passes = passes[np.lexsort((distances[passes], heights[passes]))]
+    passes = passes[spilling.in_order(heights[passes], distances[passes], passes)]
     ones, others, cells = rows[: flooding.span(basins, heights, distances, steps, passes, rows)].T
     edges = np.empty(len(cells), EDGE)
     edges["one"], edges["other"] = ones, others
@@ -111,8 +112,8 @@ def _across(shape: Shape, seam: Seam, ones: Array, others: Array, heights: Array
     low, high, _, shared = seam
     last, size = int(ones.max(initial=flooding.SEA)), ones.size
     basins = np.append(ones, np.where(others > flooding.SEA, others + last, others))
-    twice = (np.tile(each.ravel(), 2) for each in (heights, distances))
-    edges, cells = _spanning(basins, *twice, np.array([-size, 0, size]))
+    heights, distances = (np.tile(each.ravel(), 2) for each in (heights, distances))
+    edges, cells = _spanning(basins, heights, distances, np.array([-size, 0, size]))
     for end in (edges["one"], edges["other"]):
         end[...] = _names(np.where(end > last, high, low), np.where(end > last, end - last, end))
     places = zip(np.unravel_index(cells % size, ones.shape), shared, strict=True)
