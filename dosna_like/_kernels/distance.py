@@ -110,22 +110,34 @@ def _move(target: Array, origin: Array, count: int) -> None:
         target[cell] = origin[cell]
 
 
-@kernel
 def add_axis(block: Array, step: float) -> None:
     """Turn squared distances within each plane across the axis into those that may also run along it.
 
     Which of two methods gives a cell depends on its own line alone, so rounding does not depend on blocks.
     """
     length, inner = block.shape[1:]
-    reach, columns = min(_REACH, length - 1), min(_LANES, inner)
-    costs = np.empty(reach + 2, block.dtype)
-    for k in range(reach + 2):
-        costs[k] = (k * step) * (k * step) if k < length else np.inf
-    strip = np.empty((length + 2 * reach) * columns + _LANES, block.dtype)
-    found, apexes, bounds = np.empty_like(strip), np.empty(length, np.int64), np.empty(length, np.float64)
+    places = np.arange((reach := min(_REACH, length - 1)) + 2)
+    costs = np.where(places < length, np.square(places * step), np.inf).astype(block.dtype)
+    strip, found = np.empty((2, (length + 2 * reach) * min(_LANES, inner) + _LANES), block.dtype)
+    envelope = np.empty(length, np.int64), np.empty(length)
+    _add_axis(block.reshape(len(block), -1), inner, float(step), costs, strip, found, *envelope)
+
+
+@kernel
+def _add_axis(
+    block: Array,
+    inner: int,
+    step: float,
+    costs: Array,
+    strip: Array,
+    found: Array,
+    apexes: Array,
+    bounds: Array,
+) -> None:
+    length, reach, columns = len(apexes), len(costs) - 2, min(_LANES, inner)
     width = 0
     for outer in range(len(block)):
-        cells = block[outer].reshape(-1)
+        cells = block[outer]
         for left in range(0, inner, columns):
             if width != min(columns, inner - left):
                 width = min(columns, inner - left)

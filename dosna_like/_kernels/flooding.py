@@ -2,7 +2,7 @@
 
 A block is flat, and a cell's neighbours lie at `steps` from it, which ascend and include 0. Cells are ordered
 by their height, then by their distance, and then by their place. Those of the border and outside the mask
-have the height NaN and the basin 0.
+have the height NaN and the basin 0. Callers allocate most arrays, which would take Numba long to compile.
 """
 
 from typing import Any
@@ -16,6 +16,7 @@ from dosna_like.base.grid import Array
 SEA = 1
 """The one basin of all cells that run down to a marker."""
 _STRIP, _SHORT_STRIP = 512, 64  # Cells.
+_LAST = np.iinfo(np.int64).max
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 
 
@@ -75,48 +76,39 @@ def follow(down: Array, wanted: Array, numbers: Array, count: int) -> int:
 
 
 @kernel
-def mark_passes(basins: Array, heights: Array, distances: Array, steps: Array, bits: int, out: Array) -> None:
-    """Mark the lowest cell over which each two basins connect, and some others.
+def mark_passes(basins: Array, heights: Array, distances: Array, step: int, table: Array, out: Array) -> None:
+    """Look for the lowest cell over which each two basins connect, by one positive step.
 
-    The lowest so far are kept in a table of 2**bits places. One that must make room is marked too.
+    `table` starts as zeros, and has a row with two basins and their lowest cell so far. Its length is a power
+    of two. A cell that must make room is marked in `out`.
     """
-    pairs, passes = np.zeros(1 << bits, np.uint64), np.zeros(1 << bits, np.int64)
-    for step in steps:
-        beyond = basins[step:]
-        for left in range(0, len(beyond) if step > 0 else 0, _SHORT_STRIP):
-            count, ones, others, found = (
-                min(_SHORT_STRIP, len(beyond) - left),
-                basins[left:],
-                beyond[left:],
-                0,
-            )
-            for x in range(count):
-                found |= _differ(ones[x], others[x])
-            for x in range(count if found else 0):
-                one, other, cell = ones[x], others[x], left + x
-                if not _differ(one, other):
-                    continue
-                top = cell + step if _is_lower(heights, distances, cell, cell + step) else cell
-                pair = np.uint64(np.int64(min(one, other)) << 32 | max(one, other))
-                slot = pair * _SCATTER >> np.uint64(64 - bits)
-                if pairs[slot] != pair:
-                    out[passes[slot]] |= pairs[slot] != 0
-                    pairs[slot], passes[slot] = pair, top
-                elif _is_lower(heights, distances, top, passes[slot]):
-                    passes[slot] = top
-    for place in range(len(pairs)):
-        out[passes[place]] |= pairs[place] != 0
+    end, last = len(basins) - step, np.uint64(len(table) - 1)
+    for left in range(0, end, _SHORT_STRIP):
+        count, found = _SHORT_STRIP if left + _SHORT_STRIP < end else end - left, False
+        for x in range(count):
+            found |= _differ(basins[np.uint64(left + x)], basins[np.uint64(left + step + x)])
+        for cell in range(left, left + count * found):
+            one, other = np.int64(basins[np.uint64(cell)]), np.int64(basins[np.uint64(cell + step)])
+            if _differ(one, other):
+                top = cell + step * _is_lower(heights, distances, cell, cell + step)
+                pair = one << 32 | other if one < other else other << 32 | one
+                slot = np.uint64(pair) * _SCATTER >> np.uint64(40) & last
+                if table[slot, 0] != pair:
+                    out[table[slot, 1]] |= table[slot, 0] != 0
+                    table[slot, 0], table[slot, 1] = pair, top
+                elif _is_lower(heights, distances, top, table[slot, 1]):
+                    table[slot, 1] = top
 
 
 @kernel
-def span(basins: Array, heights: Array, distances: Array, steps: Array, passes: Array, out: Array) -> int:
+def span(
+    basins: Array, heights: Array, distances: Array, steps: Array, passes: Array, forest: Array, out: Array
+) -> int:
     """The basins' minimum spanning forest, from the ascending `passes`. Returns the number of its edges.
 
-    `out` has a row for each basin and for 0. An edge gets one: its two basins, and the cell between them.
+    In `forest` each basin starts as a root. An edge gets a row of `out`: its two basins, and their pass.
     """
-    forest, count = np.empty(len(out), np.int32), 0
-    for basin in range(len(out)):
-        forest[basin] = basin
+    count = 0
     for cell in passes:
         own, one = basins[cell], root(forest, basins[cell])
         for step in steps:
@@ -125,25 +117,23 @@ def span(basins: Array, heights: Array, distances: Array, steps: Array, passes: 
                 continue
             two = root(forest, basins[other])
             if one != two and _is_lower(heights, distances, other, cell):
-                forest[max(one, two)] = min(one, two)
-                one = min(one, two)
+                one, two = (one, two) if one < two else (two, one)
+                forest[two] = one
                 out[count, 0], out[count, 1], out[count, 2] = own, basins[other], cell
                 count += 1
     return count
 
 
 @kernel
-def link(ones: Array, others: Array, kept: Array, spills: Array) -> None:
-    """Join nodes by edges that ascend, as in Kruskal's algorithm. Node 0 is the sea.
+def link(ones: Array, others: Array, kept: Array, forest: Array, spills: Array) -> None:
+    """Join the roots of `forest` by edges that ascend, as in Kruskal's algorithm. Node 0 is the sea.
 
     Each edge is replaced by the roots that it joined, or by zeros. A root is `kept` if any node under it is.
     `spills` starts as -1, and gets for each node the edge by which the sea reaches it.
     """
-    forest = np.arange(len(kept))
     for edge in range(len(ones)):
-        one, other = root(forest, ones[edge]), root(forest, others[edge])
-        child, parent = max(one, other), min(one, other)
-        if kept[child] and not kept[parent]:
+        child, parent = root(forest, ones[edge]), root(forest, others[edge])
+        if kept[child] if kept[child] != kept[parent] else child < parent:
             child, parent = parent, child
         forest[child] = parent
         ones[edge], others[edge] = (child, parent) if child != parent else (0, 0)
@@ -187,9 +177,9 @@ def drain(
     for cell in range(len(basins)):
         if wet[cell]:
             outlet = outlets[basins[cell]]
-            down[cell], numbers[cell] = outlet, max(0, -outlet)
+            down[cell], numbers[cell] = outlet, -outlet * (outlet < 0)
         elif basins[cell] > SEA and wet[down[cell]]:
-            lowest = np.inf, np.inf, np.iinfo(np.int64).max
+            lowest = np.inf, np.inf, _LAST
             for step in steps:
                 other = cell + step
                 if wet[other]:

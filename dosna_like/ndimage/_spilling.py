@@ -41,7 +41,7 @@ def _linked(edges: Array, kept: Array) -> tuple[Array, Array, Array, Array]:
     ones, others, chosen = np.split(nodes, [len(edges), 2 * len(edges)])
     is_kept, spills = np.zeros(len(names), bool), np.full(len(names), -1)
     is_kept[chosen] = True
-    flooding.link(ones, others, is_kept, spills)
+    flooding.link(ones, others, is_kept, np.arange(len(names)), spills)
     edges["one"], edges["other"] = names[ones], names[others]
     return edges, is_kept[ones] & (ones != 0), names, spills
 

@@ -97,10 +97,14 @@ def _names(number: int | Array, basins: Array) -> Array:
 def _spanning(basins: Array, heights: Array, distances: Array, steps: Array) -> tuple[Array, Array]:
     """The edges of the basins' minimum spanning forest, with numbers for names; and the cell of each."""
     count, marks = int(basins.max()) + 1, np.zeros(len(basins), bool)
-    flooding.mark_passes(basins, heights, distances, steps, min(16, count.bit_length() + 4), marks)
+    table = np.zeros((1 << min(16, count.bit_length() + 4), 2), np.int64)
+    for step in steps[steps > 0].tolist():
+        flooding.mark_passes(basins, heights, distances, step, table, marks)
+    marks[table[table[:, 0] != 0, 1]] = True
     passes, rows = np.flatnonzero(marks), np.empty((count, 3), np.int64)
     passes = passes[spilling.in_order(heights[passes], distances[passes], passes)]
-    ones, others, cells = rows[: flooding.span(basins, heights, distances, steps, passes, rows)].T
+    found = flooding.span(basins, heights, distances, steps, passes, np.arange(count, dtype=np.int32), rows)
+    ones, others, cells = rows[:found].T
     edges = np.empty(len(cells), EDGE)
     edges["one"], edges["other"] = ones, others
     edges["height"], edges["distance"] = heights[cells], distances[cells]
