@@ -102,7 +102,7 @@ def watershed(
         from dosna_like.ndimage._watershed import Points, flooded
 
         if points is not None:
-            marked = Points(_as_type(layout, label_type({}, len(points))), points), *marked
+            marked = Points(_as_type(layout, label_type(options, len(points))), points), *marked
         if (dtype := marked[0].layout.dtype).kind not in "iu":
             raise TypeError(f"markers must be integers, not {dtype}; number them with label")
         if (shape := marked[-1].layout.shape) != input.shape:

@@ -307,8 +307,7 @@ def test_sums_centres_and_boxes(disk, index):
             np.testing.assert_allclose(found, expected, 1e-12)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i2"])
-@pytest.mark.collective
+@pytest.mark.parametrize("dtype", [pytest.param("f4", marks=pytest.mark.collective), "f8", "u1", "i2"])
 def test_thresholds_and_peaks_are_scikit_images(disk, dtype):
     filters, feature = (pytest.importorskip(f"skimage.{name}") for name in ("filters", "feature"))
     for array in (

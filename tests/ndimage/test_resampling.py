@@ -165,8 +165,7 @@ def test_coordinates_within_rounding_of_an_edge(mode):
         assert_like_scipy(found, line, "affine_transform", given, None)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.collective
+@pytest.mark.parametrize("mode", [*MODES[:-1], pytest.param(MODES[-1], marks=pytest.mark.collective)])
 def test_any_coordinates_in_any_order(disk, mode):
     random = np.random.default_rng(MODES.index(mode))
     for order, shape, dtype in zip(

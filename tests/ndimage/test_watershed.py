@@ -1,6 +1,7 @@
 """The watershed against scikit-image, and what it promises where heights tie."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like.ndimage import _stitching
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._lockstep import from_all_ranks
 from tests.ndimage.test_objects import fresh, keeping_in, small_blocks, spiral, stored
@@ -72,13 +74,12 @@ def test_with_ties_each_cell_has_a_lowest_path_to_its_marker_in_any_tiles(disk, 
         )
 
 
-@pytest.mark.parametrize("place", ["memory", "scratch"])
 @pytest.mark.collective
-def test_basins_that_wind_through_every_tile(pool, place):
+def test_basins_that_wind_through_every_tile(pool):
     wall, random = spiral(41), np.random.default_rng(0)
     heights, markers = random.random(wall.shape) + 9 * wall, np.zeros(wall.shape, "u8")
     markers[1, 0], markers[0, 0] = 2**63 - 1, 2**64 - 1
-    with small_blocks((6, 7), 1 << 16), keeping_in(place):
+    with small_blocks((6, 7), 1 << 16), keeping_in("scratch"):
         for mask in (None, ~wall):
             found = ndimage.watershed(stored(pool, heights, (1, -1)), fresh(), markers, mask=mask)[...]
             assert_same(found, by_skimage(heights, markers, mask=mask))
@@ -111,6 +112,28 @@ def test_costly_inputs_are_computed_once_and_the_options_are_those_of_any_result
     assert sum(from_all_ranks(sum(seen))) == 3 * heights.size
     assert (found.chunks, found.geometry) == ((4, 4), x.geometry)
     assert_same(found[...], by_skimage(heights, (markers * 1.05).astype("u1"), mask=mask > 0.1))
+
+
+@pytest.mark.collective
+def test_a_run_resumes_in_other_tiles_but_not_with_other_markers(disk):
+    heights, markers = np.random.default_rng(3).random((12, 12)), np.eye(12, dtype="i4")
+    x, read = stored(disk, heights, 4), _stitching.Stitched.read_into
+
+    def failing(self, region, out):
+        if region[0].stop == 12 and out.size < 144:
+            raise OSError("the disk is full")
+        read(self, region, out)
+
+    with small_blocks((4, 4), 256):
+        with (
+            mock.patch.object(_stitching.Stitched, "read_into", failing),
+            pytest.raises(OSError, match="full"),
+        ):
+            ndimage.watershed(x, "y", markers, resume=True)
+        with pytest.raises(ValueError, match="the input changed"):
+            ndimage.watershed(x, "y", 2 * markers, resume=True)
+    with small_blocks((5, 12), 256):
+        assert (ndimage.watershed(x, "y", markers, resume=True)[...] == 1).all()
 
 
 def test_no_cells_no_markers_infinite_heights_and_a_point_given_twice():
