@@ -54,9 +54,8 @@ class Affine(Piecewise):
         self._slacks = np.minimum(_ROUNDING * farthest, _MOST_SLACK) * (spline.mode in ("constant", "wrap"))
         # Where no cell needs arithmetic, whole rows and planes are picked.
         diagonal = np.array_equal(self.matrix, np.diag(self.matrix.diagonal()))
-        self._picks = (
-            spline.order == 0 and diagonal and layout.dtype == given and is_exact(spline.cval, given)
-        )
+        keeps_bits = layout.dtype == given and is_exact(spline.cval, given)
+        self._picks = spline.order == 0 and diagonal and keeps_bits
         self._cell, self._lengths = given if self._picks else spline.cell, spline.lengths
         self._row_axis = len(shape) - 1 - (len(shape) > 1 and shape[-1] < min(_SHORT_ROW, shape[-2]))
         self._blends_rows = spline.order == 1 and self._keeps_rows(shape) and len(transform.axes) <= 3

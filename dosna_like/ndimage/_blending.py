@@ -41,7 +41,13 @@ class Model(NamedTuple):
         result = called(self.func, box, np.ascontiguousarray(np.pad(values, widths, "symmetric")))
         is_plain = not isinstance(result, tuple | np.ma.MaskedArray | None)
         if not is_plain or (result := np.asarray(result)).shape != (*self.leading, *self.tile):
-            found = f"shape {result.shape}" if is_plain else f"a {type(result).__name__}"
+            found = (
+                f"shape {result.shape}"
+                if is_plain
+                else "None"
+                if result is None
+                else f"a {type(result).__name__}"
+            )
             raise ValueError(
                 f"{self.verb} got {found} from func for the tile {region_text(box)}; "
                 f"expected an array of shape {(*self.leading, *self.tile)}"
@@ -53,15 +59,13 @@ class Predictions(TileByTile):
     """The model's results for all tiles, side by side."""
 
     local, rereads = True, True
-    tolerated = (
-        0.5  # A model is costly, so only a small part of its tiles may be computed where it is needed.
-    )
+    tolerated = 0.5
+    """A model is costly, so it is a stage of its own unless only a small part of its tiles is needed."""
 
     def __init__(self, source: Source, model: Model, dtype: np.dtype[Any]) -> None:
         self.model, self.cut = model, model.tiles(source.layout.shape)
-        shape, tile = (
-            (*model.leading, *own) for own in (self.cut.boxes.side_by_side, self.cut.boxes.largest)
-        )
+        shape = (*model.leading, *self.cut.boxes.side_by_side)
+        tile = (*model.leading, *self.cut.boxes.largest)
         super().__init__([source], Layout(shape, dtype, tile, dtype.type(0)), tile, model[2:])
         self.decodes = self.overlaps = True
 

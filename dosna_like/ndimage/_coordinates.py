@@ -23,10 +23,7 @@ class Sampled(Derived):
     def __init__(self, input: Input, coordinates: Source, layout: Layout) -> None:
         self._spline = spline = Spline(input, layout.dtype, range(input.ndim))
         super().__init__([source := spline.coefficients(input.source), coordinates], layout)
-        like, halo = (
-            source.layout,
-            tuple((order, halo) for order, halo in zip(spline.orders, spline.halos, strict=True)),
-        )
+        like, halo = source.layout, tuple(zip(spline.orders, spline.halos, strict=True))
         unit = like.chunks if input.source.decodes else (1,) * input.ndim
         tile = halo_blocks(like.shape, unit, spline.cell.itemsize, halo, planning.SMALLEST // 2)
         self._tiles, self.decodes, self.cell_bytes = Tiling(like.shape, tile), True, 24 * input.ndim + 48
@@ -53,9 +50,8 @@ class Sampled(Derived):
         zeros = np.zeros((len(points), 1))
         for chosen in self._by_tile(points):
             near = np.ascontiguousarray(points[:, chosen])
-            sides = zip(
-                near.min(1) + spline.paddings, near.max(1) + spline.paddings, spline.lengths, strict=True
-            )
+            low, high = near.min(1) + spline.paddings, near.max(1) + spline.paddings
+            sides = zip(low, high, spline.lengths, strict=True)
             runs = [runs_around(*side, spline.order, "nearest") for side in sides]
             block = spline.block(inputs[0], runs, spline.cell)
             values[chosen] = spline.values(block, runs, (zeros, near, zeros), mode, zeros[:, 0]).ravel()

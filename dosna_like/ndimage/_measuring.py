@@ -47,10 +47,8 @@ def measured(job: Job, sources: Sequence[Source]) -> Tally:
     else:
         tally = _tally([np.empty(each.layout.shape, each.layout.dtype) for each in sources], whole(shape))
     size = tally["size"][:, None]
-    tally["centroid"], tally["covariance"] = (
-        tally.pop("moment") / size,
-        tally.pop("scatter") / size[..., None],
-    )
+    tally["centroid"] = tally.pop("moment") / size
+    tally["covariance"] = tally.pop("scatter") / size[..., None]
     if "squares" in tally:
         with np.errstate(all="ignore"):
             tally["std"] = np.sqrt(tally.pop("squares") / size)
@@ -152,10 +150,8 @@ def _merged(a: Tally, b: Tally) -> Tally:
     ours, theirs, new = places[shared], np.flatnonzero(shared), np.flatnonzero(~shared)
     both = {name: merge(a[name][ours], b[name][theirs]) for name, merge in _MERGED_BY.items() if name in a}
     sizes = a["size"][ours, None], b["size"][theirs, None]
-    share, step = (
-        sizes[1] / both["size"][:, None],
-        b["moment"][theirs] / sizes[1] - a["moment"][ours] / sizes[0],
-    )
+    share = sizes[1] / both["size"][:, None]
+    step = b["moment"][theirs] / sizes[1] - a["moment"][ours] / sizes[0]
     both["scatter"] += step[:, None] * step[..., None] * (share * sizes[0])[..., None]
     if "mean" in a:
         means = a["mean"][ours], b["mean"][theirs]

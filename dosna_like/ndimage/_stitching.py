@@ -150,11 +150,8 @@ class Pieces:
 
     def __init__(self, job: Job, tiles: Tiles, match: Compare = sharing_a_cell) -> None:
         """Collective."""
-        self._job, self._tiles, self._overlaps = (
-            job,
-            tiles,
-            Overlaps(tiles, lambda *given: _with_leaders(match(*given))),
-        )
+        self._job, self._tiles = job, tiles
+        self._overlaps = Overlaps(tiles, lambda *given: _with_leaders(match(*given)))
         self._values: dict[int, Array] = {}
         self._groups: list[Array] = []
         """For each tile of this rank's portion, the group of each piece."""

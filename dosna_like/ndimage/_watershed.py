@@ -139,10 +139,8 @@ class _Terrain:
         mask: Array | None = None,
     ) -> None:
         self._tiles, self._number, self._box, self._markers = tiles, number, tiles.boxes[number], markers
-        self.flat, self._has_diagonals = (
-            (flat := Flat(heights.shape, offsets)),
-            abs(offsets).sum() > len(offsets),
-        )
+        self.flat = flat = Flat(heights.shape, offsets)
+        self._has_diagonals = abs(offsets).sum() > len(offsets)
         self.heights = flat.line(heights, np.nan, np.result_type(heights.dtype, np.float32))
         self._inside = flat.line(True if mask is None else mask, False, bool)
         if (np.isnan(self.heights) & self._inside).any():
@@ -151,10 +149,8 @@ class _Terrain:
             )
         if mask is not None:
             np.putmask(self.heights, ~self._inside, np.nan)
-        self.distances, self._down = (
-            flat.line(distances, 0, np.float32),
-            np.empty(len(self._inside), np.int32),
-        )
+        self.distances = flat.line(distances, 0, np.float32)
+        self._down = np.empty(len(self._inside), np.int32)
         flooding.descend(self.heights, self.distances, flat.steps, self._down)
         self._marked = flat.line(markers, False, bool) & self._inside
         self.basins = self._marked.astype(np.int32)
@@ -167,13 +163,9 @@ class _Terrain:
 
     def _row_places(self) -> Array:
         """Where each row of the flat box starts in the whole array, as if that had a border too."""
-        *corner, first = (
-            part.start - inner.start for part, inner in zip(self._box, self.flat.inner, strict=True)
-        )
-        rows = np.array([first])
-        for start, length, stride in zip(
-            corner, self.flat.shape, c_strides(self._tiles.shape, 1), strict=False
-        ):
+        corner = [part.start - inner.start for part, inner in zip(self._box, self.flat.inner, strict=True)]
+        rows, strides = np.array(corner[-1:]), c_strides(self._tiles.shape, 1)
+        for start, length, stride in zip(corner[:-1], self.flat.shape, strides, strict=False):
             rows = np.add.outer(rows, np.arange(start, start + length) * stride).ravel()
         return rows
 
@@ -221,11 +213,9 @@ class _Terrain:
         """
         flat, core = self.flat, relative(self._tiles.cores[self._number], self._box)
         wanted, halo = np.zeros_like(self._inside), flat.line(True, False, bool)
-        for both in itertools.combinations(self._overlaps() if self._has_diagonals else (), 2):
-            sides = zip(*both, strict=True)
-            flat.box(wanted)[tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)] = (
-                True
-            )
+        for two in itertools.combinations(self._overlaps() if self._has_diagonals else (), 2):
+            edge = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(*two, strict=True))
+            flat.box(wanted)[edge] = True
         flat.box(wanted)[core], flat.box(halo)[core] = True, False
         places = np.flatnonzero(halo)
         self._down[places] = places

@@ -149,7 +149,7 @@ def pytest_collection_modifyitems(items):
         setattr(scipy.ndimage, name, ours[theirs])
     for parameters in (item.callspec.params for item in items if hasattr(item, "callspec")):
         parameters |= {key: ours.get(x, x) for key, x in parameters.items() if inspect.isfunction(x)}
-    part, count = map(int, os.environ.get("TEST_SHARE", "1/1").split("/"))
+    part, count = map(int, os.environ.get("TEST_SCIPY_SHARE", "1/1").split("/"))
     cases, chosen = defaultdict(list), set()
     for item in items:
         cases[item.function].append(item)
