@@ -28,7 +28,7 @@ def _is_lower(heights: Array, distances: Array, one: int, other: int) -> Any:
 
 
 @helper
-def _differ(one: int, other: int) -> bool:
+def _differ(one: Any, other: Any) -> Any:
     return (one != other) & (one != 0) & (other != 0)
 
 
