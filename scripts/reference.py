@@ -6,6 +6,7 @@ import textwrap
 
 import dosna_like as dn
 from dosna_like import ndimage
+from dosna_like._table.table import GroupBy
 
 CLASSES = [
     "Cluster",
@@ -68,6 +69,8 @@ def page():
         yield from entry(2, name, kind := getattr(dn, name), name not in MADE_BY_US)
         for member, value in members(kind):
             yield from entry(3, f"{name}.{member}", value)
+            if member == "group_by":
+                yield from entry(3, "Table.group_by(keys).agg", GroupBy.agg)
     others = {name: getattr(dn, name) for name in dn.__all__ if name not in CLASSES}
     errors = [
         name for name, value in others.items() if inspect.isclass(value) and issubclass(value, Exception)

@@ -110,22 +110,34 @@ def _move(target: Array, origin: Array, count: int) -> None:
         target[cell] = origin[cell]
 
 
-@kernel
 def add_axis(block: Array, step: float) -> None:
     """Turn squared distances within each plane across the axis into those that may also run along it.
 
     Which of two methods gives a cell depends on its own line alone, so rounding does not depend on blocks.
     """
     length, inner = block.shape[1:]
-    reach, columns = min(_REACH, length - 1), min(_LANES, inner)
-    costs = np.empty(reach + 2, block.dtype)
-    for k in range(reach + 2):
-        costs[k] = (k * step) * (k * step) if k < length else np.inf
-    strip = np.empty((length + 2 * reach) * columns + _LANES, block.dtype)
-    found, apexes, bounds = np.empty_like(strip), np.empty(length, np.int64), np.empty(length, np.float64)
+    places = np.arange((reach := min(_REACH, length - 1)) + 2)
+    costs = np.where(places < length, np.square(places * step), np.inf).astype(block.dtype)
+    strip, found = np.empty((2, (length + 2 * reach) * min(_LANES, inner) + _LANES), block.dtype)
+    envelope = np.empty(length, np.int64), np.empty(length)
+    _add_axis(block.reshape(len(block), -1), inner, float(step), costs, strip, found, *envelope)
+
+
+@kernel
+def _add_axis(
+    block: Array,
+    inner: int,
+    step: float,
+    costs: Array,
+    strip: Array,
+    found: Array,
+    apexes: Array,
+    bounds: Array,
+) -> None:
+    length, reach, columns = len(apexes), len(costs) - 2, min(_LANES, inner)
     width = 0
     for outer in range(len(block)):
-        cells = block[outer].reshape(-1)
+        cells = block[outer]
         for left in range(0, inner, columns):
             if width != min(columns, inner - left):
                 width = min(columns, inner - left)
@@ -141,3 +153,41 @@ def add_axis(block: Array, step: float) -> None:
                 _envelope(strip[first:stop:width], step, costs[-1], found[first:stop:width], apexes, bounds)
             for row in range(rows):
                 _move(cells[left + row * inner :], found[start + row * width :], run)
+
+
+@kernel
+def nearest_along(nearest: Array, places: Array, axis: int, spacing: Array) -> None:
+    """From each cell's nearest zero within the earlier axes, find that which may also lie along `axis`.
+
+    `nearest` is (ndim, outer, length, inner), and has -1 for none. `places` has the indices of each line's
+    first cell. Of zeros that are equally near, the first along the axis counts, as in SciPy.
+    """
+    ndim, outer, length, inner = nearest.shape
+    line, costs = np.empty((ndim, length), nearest.dtype), np.empty(length)
+    apexes, step = np.empty(length, np.int64), spacing[axis] ** 2
+    for number in range(outer * inner):
+        (before, after), count = divmod(number, inner), 0
+        for index in range(length):
+            if nearest[0, before, index, after] < 0:
+                continue
+            cost = 0.0
+            for other in range(ndim):
+                line[other, index] = found = nearest[other, before, index, after]
+                cost += ((found - places[other, before, 0, after]) * spacing[other]) ** 2 * (other != axis)
+            while count > 1:  # Is the last parabola nowhere below both of its neighbours?
+                left, right = apexes[count - 1] - apexes[count - 2], index - apexes[count - 1]
+                rise = (left + right) * costs[count - 1] - right * costs[count - 2] - left * cost
+                if rise <= step * left * right * (left + right):
+                    break
+                count -= 1
+            apexes[count], costs[count] = index, cost
+            count += 1
+        best = 0
+        for index in range(length if count else 0):
+            while best + 1 < count and (
+                costs[best + 1] + step * (apexes[best + 1] - index) ** 2
+                < costs[best] + step * (apexes[best] - index) ** 2
+            ):
+                best += 1
+            for other in range(ndim):
+                nearest[other, before, index, after] = line[other, apexes[best]]

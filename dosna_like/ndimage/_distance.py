@@ -7,7 +7,7 @@ can hold all of those axes whole, one step takes them; otherwise the plan shuffl
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,10 @@ LONGEST = 1 << 15
 """Beyond this length, the longest axis is taken first."""
 
 
-def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]) -> Source:
-    """Collective. Squares are summed in float32 only where that is exact."""
+def distances(
+    job: Job, source: Source, layout: Layout, spacing: Sequence[float], most: float = math.inf
+) -> Source:
+    """Collective. Squares are summed in float32 only where that is exact. A tile takes up to `most` bytes."""
     shape, chunks, wanted = layout.shape, layout.chunks, layout.dtype
     exact = set(spacing) == {1} and sum(length**2 for length in shape) <= 1 << 24
     dtype = np.dtype(np.float32 if exact and wanted == np.float32 else np.float64)
@@ -40,17 +42,27 @@ def distances(job: Job, source: Source, layout: Layout, spacing: Sequence[float]
     others = {axis: step for axis, step in enumerate(spacing) if axis != first}
     thick = with_axis(chunks, first, -(-THINNEST // chunks[first]) * chunks[first])
     slab = with_axis(shape, first, min(thick[first], shape[first]))
-    together = math.prod(slab) * dtype.itemsize <= planning.LARGEST
+    together = math.prod(slab) * dtype.itemsize <= min(most, planning.LARGEST)
     groups = [others] if together or not others else [{axis: step} for axis, step in others.items()]
     if computes(source):  # It is read twice.
         nonzero = Elementwise(Operation(np.not_equal, "!=", True), [source, False])
         source = computed_once(job, nonzero, blocks_for(source, source.layout.chunks))
-    tile = line_blocks(layout, thick, groups[0])
+    tile = _tile(layout, thick, groups[0], most)
     squares: Source = _AlongFirst(source, layout, tile, first, spacing[first])
     for steps in groups:
-        own = tile if steps is groups[0] else line_blocks(layout, chunks, steps)
+        own = tile if steps is groups[0] else _tile(layout, chunks, steps, most)
         squares = _AlongOthers(squares, own, steps, root=steps is groups[-1])
     return converted(squares, wanted)
+
+
+def _tile(layout: Layout, unit: Shape, axes: Collection[int], most: float) -> Shape:
+    tile = line_blocks(layout, unit, axes)
+    while math.prod(tile) * layout.dtype.itemsize > most:
+        length, axis = max((1 if axis in axes else n, axis) for axis, n in enumerate(tile))
+        if length == 1:
+            break
+        tile = with_axis(tile, axis, -(-length // 2))
+    return tile
 
 
 def _lines(block: Array, axis: int) -> Array:
@@ -153,3 +165,39 @@ class _AlongOthers(TileByTile):
                 kernels.add_axis(_lines(slab, axis), step)
             if self._root:
                 np.sqrt(slab, out=slab)
+
+
+def nearest_zeros(source: Source, layout: Layout, spacing: Sequence[float]) -> Source:
+    """The indices of each cell's nearest zero, along a leading axis. Each step takes whole lines."""
+    dtype = np.dtype(np.int32 if max(layout.shape) <= np.iinfo(np.int32).max else np.int64)
+    own = derived_layout(layout, layout.shape, dtype, layout.chunks)
+    for axis in range(len(spacing)):
+        source = _NearestAlong(source, own, axis, spacing)
+    return converted(source, layout.dtype)
+
+
+class _NearestAlong(TileByTile):
+    """The step along the first axis reads the cells themselves."""
+
+    tolerated = 1.5
+
+    def __init__(self, source: Source, layout: Layout, axis: int, spacing: Sequence[float]) -> None:
+        tile = line_blocks(layout, layout.chunks, [0, 1 + axis])
+        super().__init__([source], layout, tile, (axis, spacing))
+        self._axis, self._spacing, self.cell_bytes = axis, np.array(spacing), layout.dtype.itemsize
+
+    def reads(self, tiles: Region) -> list[Need]:
+        return [(0, tiles if self._axis else tiles[1:])]
+
+    def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
+        axis, cells = self._axis, tile[1:]
+        if axis:
+            inputs[0].read_into(tile, out)
+        else:
+            is_zero = inputs[0].peek(cells) == 0
+            out[...] = -1
+            for own, indices in zip(out, np.ogrid[cells], strict=True):
+                np.copyto(own, indices, where=is_zero)
+        lines = out.reshape(len(out), *_lines(out[0], axis).shape)
+        places = np.mgrid[with_axis(cells, axis, slice(0, 1))].reshape(with_axis(lines.shape, 2, 1))
+        kernels.nearest_along(lines, places, axis, self._spacing)

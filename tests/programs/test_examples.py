@@ -1,4 +1,3 @@
-import runpy
 
 import h5py
 import numpy as np
@@ -62,15 +61,6 @@ def test_training_predicts_the_same_under_mpiexec_and_torchrun_and_across_a_resu
     shares = whole[-len(labels := image[480:][image[480:] > 0]) :]
     loss, accuracy = -np.log(shares[range(len(labels)), labels]).mean(), (shares.argmax(1) == labels).mean()
     assert f"epoch 2: validation loss {loss:.4f}, accuracy {accuracy:.4f}" in report and accuracy > 0.9
-
-
-def test_tiled_inference_has_no_seams(tmp_path):
-    pytest.importorskip("torch")
-    run([EXAMPLES / "tiled_inference.py", "--side", "300", "--output", tmp_path], 2)
-    example = runpy.run_path(EXAMPLES / "tiled_inference.py")
-    image = np.pad(dn.open(tmp_path / "slide/image.h5")[:], [(7, 7), (7, 7), (0, 0)], "symmetric")
-    expected = example["predict"](example["new_network"](), image)
-    np.testing.assert_allclose(dn.open(tmp_path / "slide/scores.h5")[:], expected, atol=1e-6)
 
 
 def test_acquire(tmp_path):

@@ -202,6 +202,7 @@ def test_pytables_and_to_hdf(tmp_path):
     table = dn.Table.open(path, "g/t")
     for name in records.dtype.names:
         assert_same(table[::-1][name], records[name][::-1])
+    assert dn.open(path, "g/flags")[...].tolist() == [1, 0]
     assert dn.Table.open(path, "g").where("flags and t.ok").index.tolist() == [0]
     table.export(tmp_path / "out.lh5")
     with h5py.File(tmp_path / "out.lh5") as file:
