@@ -8,7 +8,7 @@ A method marked *collective* is called on every rank; any other may be called fr
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from dosna_like.base.grid import Array, Region, Shape, at, extent, runs
 
-__all__ = ["Draft", "Layout", "Ranks", "Source", "Store", "Volume"]
+__all__ = ["Draft", "Layout", "Ranks", "Replacement", "Revision", "Source", "Store", "Transaction", "Volume"]
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -88,6 +88,9 @@ class Ranks(Protocol):
 
     def gather(self, value: _T) -> list[_T]:
         """Collective. Every rank's value on rank 0, and an empty list on the others."""
+
+    def scatter(self, value: _T, action: Callable[[list[_T]], Sequence[_R]]) -> _R:
+        """Collective. As `collect`, for an action that has a result of its own for each rank."""
 
     def together(self, wait: bool = True) -> AbstractContextManager[None]:
         """Collective. A block that all ranks leave in the same way: normally, or with one exception.
@@ -182,6 +185,8 @@ class Volume(Source):
 
     url: str | None = None
     """Where Zarr's own readers find it, if it is Zarr."""
+    version: str | None = None
+    """What tells it from the other datasets that have had its name, in a store that several jobs share."""
 
     @abstractmethod
     def write(self, region: Region, data: Array) -> None:
@@ -235,6 +240,9 @@ class Volume(Source):
 
     def check_current(self) -> None:
         """Raise if another job has replaced or deleted this dataset."""
+
+    def await_commit(self) -> None:
+        """Before a handle is refreshed, wait for a commit that shows in some datasets and not yet in this."""
 
     def check_stored(self, region: Region) -> int | None:
         """Raise `CorruptDataError` for damage to these chunks that reading them does not show.
@@ -291,6 +299,92 @@ class Draft(ABC):
         raise NotImplementedError
 
 
+class Revision(ABC):
+    """New values for some chunks of a dataset, which no reader sees until their transaction commits."""
+
+    @abstractmethod
+    def read_into(self, region: Region, out: Array) -> None:
+        """The old values of a region within one chunk, with all that other jobs have written."""
+
+    @abstractmethod
+    def write(self, region: Region, data: Array) -> None:
+        """Take one whole chunk, and keep `data` if that is of use. No chunk comes twice."""
+
+    def flush(self) -> None:  # noqa: B027 (optional)
+        """Collective, after every few megabytes and after the last chunk."""
+
+
+class Replacement(NamedTuple):
+    """A finished draft, with the arguments of `Draft.publish` or, if there is a `check`, of `publish_if`."""
+
+    draft: Draft
+    overwrite: bool
+    check: Callable[[], None] | None
+
+
+class Transaction:
+    """Changes to several datasets of a pool, and to its attributes, that show all at once.
+
+    This one serves a store that has none of its own. It revises nothing, so that changed datasets are written
+    anew, and it publishes them one after another.
+    """
+
+    def __init__(self, store: "Store", pool: str) -> None:
+        self.store, self.pool = store, pool
+        self.published: set[Draft] = set()
+        """The drafts that `commit` has used up, even if it then raised. The core discards the others."""
+
+    def hold(self, volumes: Mapping[str, Volume]) -> dict[str, int]:
+        """Collective. From now on, other jobs' writes to these datasets wait, or make `commit` raise.
+
+        It gives the names that `revise` takes. With each comes a number of rows, up to which growth could
+        show old values, so that the core writes those chunks.
+        """
+        self.store.ranks.first(lambda: self.check_current(volumes))
+        return {}
+
+    @staticmethod
+    def check_current(volumes: Mapping[str, Volume]) -> None:
+        for volume in volumes.values():
+            volume.check_current()
+
+    def revise(self, name: str, volume: Any, rows: int | None, attrs: Mapping[str, Any]) -> Revision:
+        """Collective. If the dataset grows, `volume` shows its present length, and `rows` is the new one.
+
+        `attrs` is as in `Volume.update_attrs`.
+        """
+        raise NotImplementedError
+
+    def commit(self, drafts: Mapping[str, Replacement], attrs: Mapping[str, Any]) -> dict[str, Volume]:
+        """Collective. Show the revisions, the drafts and the changes to the pool's attributes, or none.
+
+        It gives the drafts' volumes.
+        """
+        store, volumes = self.store, {}
+        if attrs:
+            raise NotImplementedError(f"{type(store).__name__} keeps no attributes of a pool")
+
+        def look() -> set[str]:
+            for check in filter(None, (each.check for each in drafts.values())):
+                check()
+            return {name for name in drafts if store.contains(self.pool, name)}
+
+        taken = store.ranks.first(look)
+        with ExitStack() as undoing, store.ranks.together():
+            # New names come first, since another job may take one, and they can be given up again.
+            for name in sorted(drafts, key=lambda name: name in taken and drafts[name].overwrite):
+                draft, overwrite, check = drafts[name]
+                volumes[name] = draft.publish_if(check) if check else draft.publish(overwrite)
+                if name not in taken:
+                    undoing.callback(store.delete, self.pool, name)
+                self.published.add(draft)
+            undoing.pop_all()
+        return volumes
+
+    def close(self) -> None:
+        """Collective. Let go of the datasets, and drop the revisions unless they are committed."""
+
+
 class Store(ABC):
     """Pools of named datasets. Creating it is collective; `Cluster`'s extra options arrive as keywords."""
 
@@ -301,6 +395,8 @@ class Store(ABC):
     grows: bool = False
     """True if it takes a `growing` layout, for which its volumes implement `current_length`, `at_length`,
     `append_rows` and `resize_rows`."""
+    appends: bool = True
+    """False if its datasets grow only in a transaction, so that volumes need neither of the last two."""
     keeps_scratch: bool = True
     """False if its place is too slow or costly for scratch, which then goes to a folder."""
 
@@ -340,6 +436,14 @@ class Store(ABC):
 
     def contains(self, pool: str, name: str) -> bool:
         return name in self.names(pool)
+
+    def transaction(self, pool: str) -> Transaction:
+        """It is made on every rank, and sends nothing yet."""
+        return Transaction(self, pool)
+
+    def attrs(self, pool: str) -> dict[str, Any]:
+        """The current attributes of a pool, as the caller's own dict. A transaction changes them."""
+        return {}
 
     def scratch(self, pool: str, layout: Layout) -> Draft:
         """Collective. A draft that is read back and discarded within one call, and never published."""

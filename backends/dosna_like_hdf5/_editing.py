@@ -14,15 +14,16 @@ import numpy as np
 from dosna_like import CorruptDataError, ReadOnlyError
 from dosna_like.base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
 from dosna_like.base.spans import as_bytes, write_box
-from dosna_like.formats.hdf5 import codecs, create, redo
+from dosna_like.formats.hdf5 import codecs, committed, create, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import is_locked
 from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
+from dosna_like.formats.hdf5.patches import MARK
 from dosna_like.formats.hdf5.reader import IndexedChunks
-from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, UNDEFINED, Superblock
+from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE, UNDEFINED, Read, Superblock
 from dosna_like.formats.hdf5.writer import as_chunks, write_plain
 from dosna_like.formats.raw import RawSource
-from dosna_like.io import coherence, locks
+from dosna_like.io import coherence, commits, locks
 from dosna_like.io.descriptor import Descriptor
 from dosna_like_hdf5._space import Space
 
@@ -73,7 +74,7 @@ class Edit:
         self.begin()
         file, space, patches = self.file, Space.load(self.file, self.side), []
         with deferred_interrupt():
-            view = _with_attrs(file, changes)
+            view = with_attrs(file.read, file.size(), changes)
             for offset, data in view.changes():
                 # What lies past the old end is not referred to yet, so it can be written directly.
                 start, stop = max(0, SUPERBLOCK_SIZE - offset), min(len(data), max(0, self.end - offset))
@@ -85,9 +86,9 @@ class Edit:
         space.save(file, self.side)
 
 
-def _with_attrs(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
+def with_attrs(read: Read, size: int, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
     """HDF5 fails to flush some changes among many large attributes. Storing them all afresh avoids that."""
-    view = Overlay(file.read, file.size())
+    view = Overlay(read, size)
     try:
         with h5py.File(view, "r+", libver=create.LIBVER) as root:
             attrs = root["data"].attrs
@@ -100,7 +101,7 @@ def _with_attrs(file: Descriptor, changes: Mapping[str, Any], *, afresh: bool = 
     except RuntimeError as error:
         if afresh or "Pinned entry count" not in str(error):
             raise
-        return _with_attrs(file, changes, afresh=True)
+        return with_attrs(read, size, changes, afresh=True)
     return view
 
 
@@ -132,12 +133,47 @@ def kept_from_hdf5(file: Descriptor) -> Iterator[bool]:
     try:
         busy, block = is_locked(file), Superblock.read(file.read)
         flags = block.flags if block.flags and block.recognised else 0
-        if busy or flags not in (0, redo.MARK):
+        if busy or flags not in (0, MARK):
             raise _left_open(file)
-        yield flags == redo.MARK
+        yield flags == MARK
     finally:
         with contextlib.suppress(OSError):
             fcntl.flock(file.fd, fcntl.LOCK_UN)
+
+
+def replay_killed_change(path: str, side: Descriptor | None, sync: bool) -> None:
+    if side and redo.is_recorded(side):
+        with (
+            contextlib.suppress(FileNotFoundError, PermissionError),
+            coherence.open_current(path, os.O_RDWR, through=True) as file,
+            kept_from_hdf5(file),
+        ):
+            redo.replay(side, file, sync)
+
+
+def apply_part(sync: bool, part: commits.Part, side: Descriptor | None) -> list[str]:
+    """A `commits.Apply`."""
+    if part.kind == commits.NEW:
+        replay_killed_change(part.target, side, sync)
+        if sync and side and side.size():  # A power cut must not bring back a record for another file.
+            side.sync()
+        return commits.moved(part, side)
+    changes = committed.Changes(part)
+    try:
+        file = coherence.open_current(part.target, os.O_RDWR, through=True)
+    except FileNotFoundError:
+        raise commits.Outdated(part) from None
+    with file, kept_from_hdf5(file):
+        if not changes.fit(file):
+            raise commits.Outdated(part)
+        if side:
+            side.status()
+            coherence.count_change(side)  # Before the change too, in case of a kill.
+        file.write_behind = sync
+        changes.apply(file)
+        if side:
+            coherence.count_change(side)
+    return [part.target]
 
 
 def write_region(edit: Edit, reader: Chunks, region: Region, data: Array, mask: Mask) -> None:
@@ -235,6 +271,19 @@ class IndexUpdate:
         file.write(start, *appended)
         self._edit.end = end
 
+    def place(self, numbers: Array, sizes: Array, unfinished: Container[int]) -> Array:
+        """As `store`, for chunks that the caller writes to the addresses that this gives."""
+        edit, addresses = self._edit, []
+        for number, size in zip(numbers.tolist(), sizes.tolist(), strict=True):
+            address, end, old = edit.end, edit.end + size, self.old_entry(number)
+            if self._chunks.decodes:
+                reuse = bool(len(self._space.places))
+                address, end = self._space.take(size, old, number not in unfinished, edit.end, reuse)
+            self._replaced += [old] if old else []
+            self._entries[number], edit.end = Entry(address, size), end
+            addresses.append(address)
+        return np.array(addresses, np.int64)
+
     def reserve(self, numbers: Sequence[int]) -> None:
         """Give uncompressed chunks places at the end, with nothing written to them."""
         edit, size = self._edit, self._chunks.layout.chunk_nbytes
@@ -251,10 +300,17 @@ class IndexUpdate:
         self._replaced += filter(None, map(self.old_entry, numbers))
         self._entries |= dict.fromkeys(numbers, Entry(UNDEFINED, 0))
 
+    def changes(self) -> Iterable[tuple[int, bytes]]:
+        return self.index.changes(self._edit.file.read, self._entries)
+
     def commit(self, then: Iterable[tuple[int, bytes]] = ()) -> None:
         """One redo record has the new end, the entries, and `then` further changes."""
-        edit, changes = self._edit, self.index.changes(self._edit.file.read, self._entries)
-        edit.commit([(0, edit.superblock.ending_at(edit.end)), *changes, *then])
+        edit = self._edit
+        edit.commit([(0, edit.superblock.ending_at(edit.end)), *self.changes(), *then])
+        self.release()
+
+    def release(self) -> None:
+        """Once the `changes` are on the disk, the room of the old chunks is free."""
         if self._chunks.decodes:
             self._space.free(self._replaced)
-            self._space.save(edit.file, edit.side)
+            self._space.save(self._edit.file, self._edit.side)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dosna_like import CorruptDataError
 from dosna_like.base.grid import MIB, Array, Shape, Tiling, whole
-from dosna_like.formats.hdf5 import codecs, metadata, redo
+from dosna_like.formats.hdf5 import codecs, committed, metadata, redo
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.formats.hdf5.reader import IndexedChunks, filters_of, header_address
@@ -36,7 +36,8 @@ def open_volume(path: str, access: Access, version: str | None = None, rows: int
             header, tile = DatasetHeader.read(view.get, header_address(dataset)), dataset.chunks
             if header and dataset.maxshape[1:] == dataset.shape[1:]:
                 layout = dataclasses.replace(volume.layout, shape=dataset.shape, chunks=tile, growing=True)
-                chunks = _GrowingChunks(volume.file, layout, tile, filters_of(dataset), header.extent.address)
+                file = committed.as_viewed(volume.file, view)
+                chunks = _GrowingChunks(file, layout, tile, filters_of(dataset), header.extent.address)
                 volume = GrowingVolume(volume, chunks.under(header))
     return volume if rows is None else volume.at_length(rows)
 
@@ -55,7 +56,7 @@ class _GrowingChunks(IndexedChunks):
     def _entry_in(self, settled: Overlay, number: int) -> Entry | None:
         """The index may have moved during the read, and the dataset may have shrunk."""
         header = DatasetHeader.read(settled.get, self.header.address)
-        if header and number >= _count(self.layout, header.extent.rows):
+        if header and number >= chunks_in(self.layout, header.extent.rows):
             raise _shrunk(self.file.path, self.layout, header.extent.rows)
         return IndexedChunks._entry_in(self.under(header) if header else self, settled, number)
 
@@ -70,11 +71,12 @@ class GrowingVolume(HDF5Volume):
         """The list is shared with this volume at other lengths."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_volume, (self.file.path, self._access, self._version, self.layout.shape[0])
+        return open_volume, (self.file.path, self._access, self.version, self.layout.shape[0])
 
     def _current(self, file: Descriptor | None = None) -> _GrowingChunks:
         """`file` is a writer's own descriptor."""
-        chunks, file = self._latest[0], file or self.file.open()
+        chunks = self._latest[0]
+        file = file or chunks.file.open()
         if not chunks.header.is_current(file.read):
             header = DatasetHeader.read(file.read, chunks.header.address)
             if header is None:
@@ -127,11 +129,11 @@ class GrowingVolume(HDF5Volume):
                 old = chunks.layout.shape[0]
                 if length > old:
                     self._clear_checksums_of(edit, old, length)
-                    _blank(edit, chunks, _count(layout, old), _count(layout, length))
+                    blank(edit, chunks, chunks_in(layout, old), chunks_in(layout, length))
                 shape = (max(0, min(-old % layout.chunks[0], length - old)), *layout.shape[1:])
                 _extend(edit, self._begin(edit), _filled(layout, shape), length)
                 if length < old:
-                    _blank(edit, self._begin(edit), _count(layout, length), 0)
+                    blank(edit, self._begin(edit), chunks_in(layout, length))
 
         self._access.ranks.first(resize)
 
@@ -140,9 +142,9 @@ class GrowingVolume(HDF5Volume):
         return self._as_writer(self._current(edit.file), edit.file)
 
     def _clear_checksums_of(self, edit: Edit, start: int, stop: int) -> None:
-        first = _count(self.layout, start - start % self.layout.chunks[0]) if self._checksums.chunks else 0
+        first = chunks_in(self.layout, start - start % self.layout.chunks[0]) if self._checksums.chunks else 0
         if first < self._checksums.chunks:
-            numbers = np.arange(first, min(_count(self.layout, stop), self._checksums.chunks))
+            numbers = np.arange(first, min(chunks_in(self.layout, stop), self._checksums.chunks))
             self._checksums.clear(edit.file, numbers, edit.sync)
 
     def _appended_in_place(self, edit: Edit, chunks: _GrowingChunks, rows: Array) -> bool:
@@ -163,19 +165,29 @@ class GrowingVolume(HDF5Volume):
         return True
 
 
+def index_for(edit: Edit, chunks: _GrowingChunks, length: int) -> tuple[FixedArray | None, int, int]:
+    """A larger copy of the index, if this length needs one; and the capacity and address that it then has."""
+    file, step = edit.file, chunks.layout.chunks[0]
+    _, capacity, address = chunks.header.extent
+    if length <= capacity:
+        return None, capacity, address
+    capacity, address = 2 * -(-length // step) * step, edit.end
+    file.write(
+        address,
+        copy := chunks.index(file.read).copied(file.read, address, chunks_in(chunks.layout, capacity)),
+    )
+    edit.end = address + len(copy)
+    return FixedArray(file.read, address, 0), capacity, address
+
+
 def _extend(edit: Edit, chunks: _GrowingChunks, rows: Array, length: int, reserve: bool = False) -> None:
     """Store rows after the last, and give the dataset this length."""
-    file, layout, step, moved = edit.file, chunks.layout, chunks.layout.chunks[0], None
-    _, capacity, address = chunks.header.extent
-    if length > capacity:
-        capacity, address = 2 * -(-length // step) * step, edit.end
-        copy = chunks.index(file.read).copied(file.read, address, _count(layout, capacity))
-        file.write(address, copy)
-        moved, edit.end = FixedArray(file.read, address, 0), address + len(copy)
-    update, count = IndexUpdate(edit, chunks, moved), _count(layout, length)
-    ahead = range(count, _count(layout, min(capacity, length + max(length // 4, 16 * step))))
+    file, layout, step = edit.file, chunks.layout, chunks.layout.chunks[0]
+    moved, capacity, address = index_for(edit, chunks, length)
+    update, count = IndexUpdate(edit, chunks, moved), chunks_in(layout, length)
+    ahead = range(count, chunks_in(layout, min(capacity, length + max(length // 4, 16 * step))))
     reserved = [number for number in ahead if not update.old_entry(number)] if reserve else []
-    unfinished = range(_count(layout, length - length % step), count)
+    unfinished = range(chunks_in(layout, length - length % step), count)
     for numbers, data in _new_chunks(chunks, file, rows):
         update.store(numbers, codecs.encode(layout, numbers, as_chunks(layout, data)), unfinished)
     if reserved:
@@ -197,10 +209,11 @@ def _new_chunks(chunks: IndexedChunks, file: Descriptor, rows: Array) -> Iterabl
         yield chunks.tiling.numbers((slice(first + start, first + start + len(part)), *rest)), part
 
 
-def _blank(edit: Edit, chunks: IndexedChunks, first: int, stop: int) -> None:
-    """From `first` on, compressed chunks give up their places, and others up to `stop` are filled."""
+def blank(edit: Edit, chunks: IndexedChunks, first: int, stop: int | None = None) -> None:
+    """From `first` on, compressed chunks give up their places. Others are filled, if there is a `stop`."""
     update = IndexUpdate(edit, chunks)
-    numbers = [n for n in update.index.stored_from(edit.file.read, first) if chunks.decodes or n < stop]
+    stop = update.index.count * chunks.decodes if stop is None else stop
+    numbers = list(update.index.stored_from(edit.file.read, first, stop))
     if numbers and chunks.decodes:
         update.remove(numbers)
         update.commit()
@@ -222,5 +235,5 @@ def _with_rows(layout: Layout, rows: int) -> Layout:
     return altered(layout, shape=(rows, *layout.shape[1:]))
 
 
-def _count(layout: Layout, rows: int) -> int:
+def chunks_in(layout: Layout, rows: int) -> int:
     return len(Tiling((rows, *layout.shape[1:]), layout.chunks))

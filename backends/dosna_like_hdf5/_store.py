@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -14,16 +15,15 @@ from dosna_like.formats.hdf5.checksums import Checksums
 from dosna_like.formats.hdf5.create import VERSION_ATTR, Skeleton, create_skeleton
 from dosna_like.formats.hdf5.writer import ChunkWriter
 from dosna_like.formats.shared_store import Access
-from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io import coherence, commits, locks, sidecar
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_path
 from dosna_like.io.workspace import Workspace, move_into_place, name_taken
-from dosna_like.storage import Layout, Volume
-from dosna_like_hdf5._editing import kept_from_hdf5
+from dosna_like.storage import Layout, Transaction, Volume
+from dosna_like_hdf5._editing import apply_part, replay_killed_change
 from dosna_like_hdf5._growing import open_volume
-
-_CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+from dosna_like_hdf5._revising import HDF5Transaction
 
 
 class HDF5Draft(ChunkWriter, FolderDraft):
@@ -103,11 +103,11 @@ class HDF5Store(FolderStore):
                 raise
             return False
 
-    def names(self, pool: str) -> list[str]:
+    def _names(self, pool: str) -> list[str]:
         names = (x.removesuffix(self.suffix) for x in self._entries(pool) if x.endswith(self.suffix))
-        return [name for name in names if self.contains(pool, name)]
+        return [name for name in names if self._contains(pool, name)]
 
-    def contains(self, pool: str, name: str) -> bool:
+    def _contains(self, pool: str, name: str) -> bool:
         coherence.renew_names_if_due(self._folder(pool))
         # A file too damaged to tell still counts, so that opening it says what is wrong.
         return self._is_dataset(self._path(pool, name)) is not False
@@ -115,10 +115,28 @@ class HDF5Store(FolderStore):
     def open(self, pool: str, name: str) -> Volume:
         self._use(pool)
         coherence.renew_names_if_due(self._folder(pool))
+        if committed := self._committed(pool, name):
+            with contextlib.suppress(FileNotFoundError):  # Another job has just put it in place.
+                return open_volume(*committed)
         if not self.readonly:
             _finish_killed_change(self._path(pool, name), self.access.durable)
         with deletion_named(pool, name):
             return open_volume(self._path(pool, name), self.access)
+
+    def transaction(self, pool: str) -> Transaction:
+        return HDF5Transaction(self, pool)
+
+    def _apply(self, part: commits.Part, side: Descriptor | None) -> list[str]:
+        return apply_part(self.access.durable, part, side)
+
+    def check_replaceable(self, path: str) -> None:
+        if os.path.isdir(path) and not os.path.islink(path):
+            raise IsADirectoryError(f"{path} is a folder, so no dataset replaces it")
+
+    def tidy_name(self, path: str) -> None:
+        with _at_rest(path, self.access.durable) as side:
+            if side and not (coherence.exists(path) if side.remote else side.size()):
+                os.unlink(side.path)
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def remove() -> None:
@@ -157,20 +175,13 @@ def _at_rest(path: str, sync: bool) -> Iterator[Descriptor | None]:
 
     Gives its sidecar; or None, where that cannot be made or locked, and so nobody writes in place.
     """
-    with contextlib.ExitStack() as stack:
-        side = None
-        try:
-            side = stack.enter_context(sidecar.locked(os.path.realpath(path)))
-        except OSError as error:
-            if not isinstance(error, locks.NoLocksError) and error.errno not in _CANNOT_CREATE:
-                raise
-        if side and redo.is_recorded(side):
-            with (
-                contextlib.suppress(FileNotFoundError, PermissionError),
-                coherence.open_current(path, os.O_RDWR, through=True) as file,
-                kept_from_hdf5(file),
-            ):
-                redo.replay(side, file, sync)
+    folder, name = os.path.split(path)
+    apply, real_path = functools.partial(apply_part, sync), os.path.realpath(path)
+    if os.path.islink(path) and commits.part_for(link := os.path.join(os.path.realpath(folder), name)):
+        with commits.locked_if_possible(link, apply, sync):  # A commit replaces the link itself.
+            real_path = os.path.realpath(path)
+    with commits.locked_if_possible(real_path, apply, sync) as side:
+        replay_killed_change(path, side, sync)
         yield side
 
 

@@ -23,12 +23,20 @@ from dosna_like.formats.hdf5.structure import SUPERBLOCK_SIZE
 from dosna_like.formats.hdf5.writer import batches
 from dosna_like.formats.raw import RawSource
 from dosna_like.formats.shared_store import Access, SharedVolume, replaced
-from dosna_like.io import coherence, sidecar
+from dosna_like.io import coherence, commits
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_if_present
 from dosna_like.storage import LEVELS, Layout, Source, altered
-from dosna_like_hdf5._editing import Chunks, Edit, check_length, kept_from_hdf5, restructured, write_region
+from dosna_like_hdf5._editing import (
+    Chunks,
+    Edit,
+    apply_part,
+    check_length,
+    kept_from_hdf5,
+    restructured,
+    write_region,
+)
 
 _C = TypeVar("_C", bound=Chunks)
 
@@ -39,14 +47,14 @@ class HDF5Volume(HDF5Source, SharedVolume):
     has_scales = False
 
     def __init__(self, path: str, access: Access, version: str | None = None) -> None:
-        self._access, self._version, self._head = access, version, b""
+        self._access, self.version, self._head = access, version, b""
         self._writable: Source | None = None
         """The last result of `parse` whose structure was found to be ours."""
         super().__init__(File(path, "stored" if access.readonly else "written"), "data")
         self._state = (not isinstance(self._reader, HeldSource) and self._head) or self._state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HDF5Volume, (self.file.path, self._access, self._version)
+        return HDF5Volume, (self.file.path, self._access, self.version)
 
     def observe(self) -> object:
         """Other ranks change the data and the index all the time; only new metadata needs parsing."""
@@ -80,9 +88,9 @@ class HDF5Volume(HDF5Source, SharedVolume):
                 f"{self.file.path} has format version {number}, but this release reads up to version "
                 f"{create.CHECKED_VERSION}; upgrade dosna_like"
             )
-        if self._version not in (None, version):
+        if self.version not in (None, version):
             raise OSError(f"{self.file.path} has been replaced since this handle was made; open it again")
-        self._version = version
+        self.version = version
         self.grows = bool(number == create.GROWING_VERSION or root.attrs.get(create.GROWING_ATTR))
         return version
 
@@ -91,10 +99,10 @@ class HDF5Volume(HDF5Source, SharedVolume):
         return super()._located()
 
     def origin(self) -> str:
-        return f"{self._version} {'' if self.file.remote else self.file.marks.inode}"
+        return f"{self.version} {'' if self.file.remote else self.file.marks.inode}"
 
     def stamp(self) -> str:
-        return f"{self._version}:{self.file.signature()}"
+        return f"{self.version}:{self.file.signature()}"
 
     def check_current(self) -> None:
         self._check_named()
@@ -194,20 +202,31 @@ class HDF5Volume(HDF5Source, SharedVolume):
         """With these chunks locked, or else all. The name stays meanwhile."""
         if not chunks:
             coherence.notice_clients(self._store)
+        sync = self._access.durable
+        apply = functools.partial(apply_part, sync)
+        with self._errors_named(), commits.locked(self.file.real_path, apply, sync, chunks) as side:
+            if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
+                self._check_named()
+            with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
+                edit = Edit(file, side, sync, all_locked=not chunks)
+                if marked and chunks:
+                    with edit.metadata_locked():
+                        edit.begin()
+                yield edit
+
+    @contextlib.contextmanager
+    def _errors_named(self) -> Iterator[None]:
         try:
-            with sidecar.locked(self.file.real_path, chunks) as side:
-                if side.remote and not side.size():  # It is new, so the old one may have gone with the name.
-                    self._check_named()
-                with self._opened(os.O_RDWR) as file, kept_from_hdf5(file) as marked:
-                    edit = Edit(file, side, self._access.durable, all_locked=not chunks)
-                    if marked and chunks:
-                        with edit.metadata_locked():
-                            edit.begin()
-                    yield edit
+            yield
         except IndexDamage as error:
             raise CorruptDataError(f"cannot write to {self.file.path}: {error}") from None
         except OSError as error:
             self._raise_explained(error, self.file.path)
+
+    def await_commit(self) -> None:
+        if commits.left_for(self.file.real_path) and not self._access.readonly:
+            with contextlib.suppress(OSError, DatasetNotFoundError), self._editing(None):
+                pass
 
     def _opened(self, flags: int) -> Descriptor:
         """The file that has the name now, if it is this version."""

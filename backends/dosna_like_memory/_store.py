@@ -1,5 +1,7 @@
 """Pools and names, as dicts that every rank keeps in step."""
 
+import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError
 from dosna_like.base.grid import Array, Region, Tiling
-from dosna_like.storage import Draft, Layout, Ranks, Store, Volume
+from dosna_like.storage import Draft, Layout, Ranks, Replacement, Revision, Store, Transaction, Volume
 from dosna_like_memory._volumes import ArrayVolume, GrowingVolume, MemoryVolume, TiledVolume, zeros
 from dosna_like_memory._windows import WindowVolume, free_windows, ranks_on_host
 
@@ -18,6 +20,7 @@ class MemoryStore(Store):
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
         self._pools: dict[str, dict[str, MemoryVolume]] = {}
+        self.pool_attrs: dict[str, dict[str, Any]] = {}
         self.suspended: dict[tuple[str, str], MemoryDraft] = {}
         self._local_ranks = ranks_on_host(ranks)
         self.grows = self._local_ranks == ranks.size
@@ -31,7 +34,7 @@ class MemoryStore(Store):
         return list(self._pools)
 
     def create_pool(self, pool: str) -> None:
-        self._pools[pool] = {}
+        self._pools[pool], self.pool_attrs[pool] = {}, {}
 
     def delete_pool(self, pool: str) -> None:
         self.cleanup(pool)
@@ -74,6 +77,13 @@ class MemoryStore(Store):
             volume = ArrayVolume(layout, zeros(layout.shape, layout.dtype, self.ranks))
         volume.update_attrs(attrs)
         return MemoryDraft(self, pool, name, volume, plan)
+
+    def transaction(self, pool: str) -> Transaction:
+        return MemoryTransaction(self, pool)
+
+    def attrs(self, pool: str) -> dict[str, Any]:
+        self.volumes(pool)
+        return copy.deepcopy(self.pool_attrs[pool])
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         draft = self.suspended.pop((pool, name), None)
@@ -126,3 +136,67 @@ class MemoryDraft(Draft):
 
     def suspend(self) -> None:
         self._store.suspended[self._pool, self._name] = self
+
+
+class MemoryRevision(Revision):
+    """Chunks beyond the last row are written at once, and the others wait for the commit."""
+
+    def __init__(self, volume: MemoryVolume, rows: int | None, attrs: Mapping[str, Any]) -> None:
+        self._old, self.rows, self.attrs = volume, rows, attrs
+        self.volume = volume if rows is None else volume.at_length(rows)
+        self.chunks: list[tuple[Region, Array]] = []
+
+    def read_into(self, region: Region, out: Array) -> None:
+        self._old.read_into(region, out)
+
+    def write(self, region: Region, data: Array) -> None:
+        if self.rows is not None and region[0].start >= self._old.layout.shape[0]:
+            self.volume.write(region, data)
+        else:
+            self.chunks.append((region, data))
+
+
+class MemoryTransaction(Transaction):
+    """No other job has the store, and nothing can fail once the room has been found."""
+
+    store: MemoryStore
+
+    def __init__(self, store: MemoryStore, pool: str) -> None:
+        super().__init__(store, pool)
+        self._held = contextlib.ExitStack()
+        self._revisions: list[MemoryRevision] = []
+
+    def hold(self, volumes: Mapping[str, Volume]) -> dict[str, int]:
+        def hold() -> None:
+            for volume in (each for each in volumes.values() if isinstance(each, GrowingVolume)):
+                self._held.enter_context(volume.alone())
+
+        self.store.ranks.first(hold)
+        return dict.fromkeys(volumes, 0)
+
+    def revise(self, name: str, volume: Any, rows: int | None, attrs: Mapping[str, Any]) -> Revision:
+        if rows is not None:
+            self.store.ranks.first(lambda: volume.fill_up_to(rows))
+        self._revisions.append(MemoryRevision(volume, rows, attrs))
+        return self._revisions[-1]
+
+    def commit(self, drafts: Mapping[str, Replacement], attrs: Mapping[str, Any]) -> dict[str, Volume]:
+        def show_lengths() -> None:
+            for revision in self._revisions:
+                if isinstance(revision.volume, GrowingVolume):
+                    revision.volume.show_rows()
+
+        self.store.volumes(self.pool)  # It raises if the pool has gone.
+        volumes = super().commit(drafts, {})
+        for revision in self._revisions:
+            revision.volume.update_attrs(revision.attrs)
+            for region, data in revision.chunks:
+                revision.volume.write(region, data)
+        merged = self.store.pool_attrs[self.pool] | dict(attrs)
+        self.store.pool_attrs[self.pool] = {name: x for name, x in merged.items() if x is not None}
+        if self._revisions:
+            self.store.ranks.first(show_lengths)
+        return volumes
+
+    def close(self) -> None:
+        self._held.close()

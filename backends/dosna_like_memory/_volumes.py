@@ -147,7 +147,8 @@ class GrowingVolume(ArrayVolume):
         return self._rows(count)
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def alone(self) -> Iterator[None]:
+        """Keep appenders out."""
         if os.getpid() != self._pid:
             raise RuntimeError("a forked worker cannot append to a dataset of the memory backend")
         with self._lock, locks.locked(self._file, 0):
@@ -161,7 +162,7 @@ class GrowingVolume(ArrayVolume):
         return altered(self, layout=dataclasses.replace(self.layout, shape=rows.shape), _array=rows)
 
     def append_rows(self, rows: Array) -> int:
-        with self._alone():
+        with self.alone():
             first = self.current_length()
             self._make_room(first + len(rows))[first:] = rows
             self._length[0] = first + len(rows)
@@ -169,12 +170,20 @@ class GrowingVolume(ArrayVolume):
 
     def resize_rows(self, length: int) -> None:
         def resize() -> None:
-            with self._alone():
+            with self.alone():
                 self.check_resize(length)
-                self._make_room(length)[self.current_length() :] = self.layout.fillvalue
+                self.fill_up_to(length)
                 self._length[0] = length
 
         self._ranks.first(resize)
+
+    def fill_up_to(self, length: int) -> None:
+        """Make rows beyond the last, which do not show yet."""
+        self._make_room(length)[self.current_length() :] = self.layout.fillvalue
+
+    def show_rows(self) -> None:
+        """Give the dataset the length of this volume."""
+        self._length[0] = self.layout.shape[0]
 
     def stamp(self) -> None:
         """Other ranks append at any time, so a resumed call compares the values."""

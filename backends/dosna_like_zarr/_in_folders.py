@@ -6,6 +6,8 @@ dataset: readers open it there, and the next writer moves it back.
 """
 
 import contextlib
+import functools
+import json
 import os
 import shutil
 import threading
@@ -15,21 +17,25 @@ from typing import Any
 import numpy as np
 
 from dosna_like.base.errors import AlreadyExistsError, CorruptDataError, DatasetNotFoundError
-from dosna_like.base.grid import Array, Tiling, whole
+from dosna_like.base.grid import Array, Region, Tiling, at, whole
 from dosna_like.base.threads import overlapped
 from dosna_like.formats.folder_store import ZARR_MARK, FolderDraft, FolderStore, deletion_named
+from dosna_like.formats.folder_transaction import FolderRevision, FolderTransaction
 from dosna_like.formats.shared_store import Access, deleted, replaced
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata, is_stored
-from dosna_like.io import coherence, locks, sidecar, workspace
+from dosna_like.io import coherence, commits, locks, workspace
 from dosna_like.io.blobs import PART, FolderBlobs
+from dosna_like.io.commits import Part
+from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import IN_FLIGHT, sync_if_present, sync_tree
 from dosna_like.io.workspace import Workspace
-from dosna_like.storage import Layout, Source, Volume
+from dosna_like.storage import Layout, Source, Transaction, Volume
 from dosna_like_hdf5 import HDF5Scratch
-from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrVolume
+from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrRevision, ZarrVolume
 
 _LOCK, _ASIDE = ".lock", ".old"
+_FEW = 1000  # For more names, a listing is quicker than a look at each.
 
 
 class _FolderVolume(ZarrVolume):
@@ -61,8 +67,9 @@ class _FolderVolume(ZarrVolume):
     @contextlib.contextmanager
     def _changing(self, chunks: range | None = None) -> Iterator[None]:
         self._access.check_in_place(self._path)
+        sync = self._access.durable
         try:
-            with sidecar.locked(self._real_path, chunks):
+            with commits.locked(self._real_path, functools.partial(_apply_part, sync), sync, chunks):
                 self.check_current()
                 if chunks:
                     self.check()
@@ -71,6 +78,13 @@ class _FolderVolume(ZarrVolume):
             self._raise_explained(error, self._path)
         finally:
             coherence.new_write()
+
+    def await_commit(self) -> None:
+        if staged := self._left_in_folder():
+            if not self._access.readonly:
+                with contextlib.suppress(OSError, DatasetNotFoundError), self._changing():
+                    pass
+            self.show_staged(staged)
 
     def _replace(self, key: str, data: bytes) -> None:
         """The description may speak only of chunks whose names are on the disk."""
@@ -141,14 +155,63 @@ class _FolderVolume(ZarrVolume):
 
     def _clear_from(self, row: int) -> None:
         """What a killed append or an earlier length has left must not show."""
-        layout, step, top = self.layout, self.layout.chunks[0], os.path.join(self._path, "c")
+        layout, step = self.layout, self.layout.chunks[0]
         if row % step:
             fill = np.asarray(layout.fillvalue, layout.dtype)
             self._store_rows(row, np.broadcast_to(fill, (-row % step, *layout.shape[1:])))
-        for name in coherence.listdir(top) if coherence.exists(top) else ():
-            if name.isdecimal() and int(name) * step >= row:
-                (shutil.rmtree if len(layout.shape) > 1 else os.unlink)(os.path.join(top, name))
-                self._unsynced.update([top] if self._access.durable else [])
+        self.remove_chunks(row)
+
+    def remove_chunks(self, start: int, stop: int = 1 << 62) -> None:
+        """Those that begin within these rows."""
+        step, top = self.layout.chunks[0], os.path.join(self._path, "c")
+        wanted = range(-(-start // step), -(-stop // step))
+        if len(wanted) < _FEW and not self.blobs.remote:
+            names = [name for name in map(str, wanted) if os.path.lexists(os.path.join(top, name))]
+        else:
+            names = coherence.listdir(top) if wanted and coherence.exists(top) else []
+        for name in (name for name in names if name.isdecimal() and int(name) in wanted):
+            (shutil.rmtree if len(self.layout.shape) > 1 else os.unlink)(os.path.join(top, name))
+            self._unsynced.update([top] if self._access.durable else [])
+
+
+class _Revision(ZarrRevision, FolderRevision):
+    volume: _FolderVolume
+
+    def __init__(self, volume: _FolderVolume, part: Part, rows: int | None, attrs: Mapping[str, Any]) -> None:
+        super().__init__(volume, FolderBlobs(part.path, write_behind=volume._access.durable), rows, attrs)
+        self.part = part
+
+    def begin(self) -> None:
+        """What a killed append or an earlier length has left must not show."""
+        super().begin()
+        os.mkdir(self.part.path)
+        if self.rows is not None:
+            self.volume.remove_chunks(self.volume.layout.shape[0], self.rows)
+            self.volume._sync_names()
+
+    def read_into(self, region: Region, out: Array) -> None:
+        volume, found = self.volume, self.volume.tiling.locate(region)
+        assert found
+        if not (blob := volume.blobs.get_listed(volume.key(found[0]))):
+            volume.check_never_written(found[0])
+        out[...] = at(volume.decoded(found[0], blob.data if blob else None), found[1])
+
+    def tidy(self) -> None:
+        if self.rows is not None:
+            self.volume.remove_chunks(self.rows, self.volume.layout.shape[0])
+
+    def abandon(self) -> None:
+        """All is in the workspace."""
+
+
+class _Transaction(FolderTransaction):
+    def _can_revise(self, volume: Any, side: Descriptor) -> bool:
+        return os.access(volume.url, os.W_OK)
+
+    def _revision(
+        self, volume: Any, part: Part, rows: int | None, attrs: Mapping[str, Any]
+    ) -> FolderRevision:
+        return _Revision(volume, part, rows, attrs)
 
 
 class _Draft(ZarrDraft, FolderDraft):
@@ -185,7 +248,7 @@ class _Draft(ZarrDraft, FolderDraft):
     def _move(self, overwrite: bool, check: Callable[[], None]) -> None:
         if self._access.durable and not self._blobs.remote:  # A client has synced each file.
             sync_tree(self._data)
-        with _renaming(self._path):
+        with _renaming(self._access.durable, self._path):
             check()
             self._space.check_held()
             _move_folder(self._data, self._path, overwrite)
@@ -219,29 +282,48 @@ class ZarrFolderStore(FolderStore):
         listed = {entry for entry in entries if entry[0] != "."}
         return {name: name in listed for name in listed | locked if name and name[0] != "."}
 
-    def names(self, pool: str) -> list[str]:
+    def _names(self, pool: str) -> list[str]:
         found = self._candidates(pool).items()
         return [name for name, listed in found if _located(self._path(pool, name), listed)]
 
-    def contains(self, pool: str, name: str) -> bool:
+    def _contains(self, pool: str, name: str) -> bool:
         coherence.renew_names_if_due(self._folder(pool))
         return len(os.fsencode(name)) <= self.longest_name and bool(_located(self._path(pool, name)))
 
     def open(self, pool: str, name: str) -> Volume:
         self._use(pool)
         coherence.renew_names_if_due(self._folder(pool))
+        if committed := self._committed(pool, name):
+            with contextlib.suppress(FileNotFoundError):  # Another job has just put it in place.
+                return _FolderVolume(*committed)
         path = self._path(pool, name)
         while found := _located(path):
             if found != path and not self.readonly:
-                with _renaming(path):  # It completes what a killed job has left.
+                with _renaming(self.access.durable, path):  # It completes what a killed job has left.
                     continue
             with contextlib.suppress(FileNotFoundError):  # Another job is replacing it this instant.
                 return _FolderVolume(found, self.access)
         raise deleted(pool, name)
 
+    def transaction(self, pool: str) -> Transaction:
+        return _Transaction(self, pool)
+
+    def _apply(self, part: Part, side: Descriptor | None) -> list[str]:
+        return _apply_part(self.access.durable, part, side)
+
+    def check_replaceable(self, path: str) -> None:
+        _check_replaceable(path)
+
+    def tidy_name(self, path: str) -> None:
+        with _renaming(self.access.durable, path):
+            pass
+
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def remove() -> None:
-            with deletion_named(pool, name), _renaming(self._path(pool, name)) as take_away:
+            with (
+                deletion_named(pool, name),
+                _renaming(self.access.durable, self._path(pool, name)) as take_away,
+            ):
                 check()
                 take_away(self._path(pool, name))
                 self.access.sync_names(self._folder(pool))
@@ -250,19 +332,54 @@ class ZarrFolderStore(FolderStore):
         coherence.renew_names(self._folder(pool))
 
     def _rename(self, source: str, target: str, overwrite: bool) -> None:
-        with _renaming(source, target):
+        with _renaming(self.access.durable, source, target):
             _move_folder(source, target, overwrite)
             self.access.sync_names(os.path.dirname(target))
 
     def _tidy(self, pool: str) -> list[str]:
         found = ((self._path(pool, name), listed) for name, listed in sorted(self._candidates(pool).items()))
-        return [gone for path, listed in found if not listed or _located(path) for gone in _tidied(path)]
+        paths = (path for path, listed in found if not listed or _located(path))
+        return [gone for path in paths for gone in _tidied(path, self.access.durable)]
 
 
-def _tidied(path: str) -> list[str]:
+def _apply_part(sync: bool, part: Part, side: Descriptor | None) -> list[str]:
+    """A `commits.Apply`. The next job that renames the dataset removes the folder that this sets aside."""
+    staged, path = part.path, part.target
+    if part.kind == commits.NEW:
+        if coherence.exists(path) and coherence.exists(staged):
+            _remove_array(_aside_path(path))
+            os.rename(path, _aside_path(path))
+        return commits.moved(part, side)
+    if not (new := FolderBlobs(staged).get_listed(DOCUMENT)):
+        return [path]
+    old = FolderBlobs(path).get_listed(DOCUMENT)
+    if not (
+        old and is_stored(old) and Metadata(json.loads(new.data)).follows(Metadata(json.loads(old.data)))
+    ):
+        raise commits.Outdated(part)
+    changed = _merge(staged, path, ["c"]) if coherence.exists(os.path.join(staged, "c")) else []
+    overlapped(sync_if_present, changed if sync else [], IN_FLIGHT)
+    os.replace(os.path.join(staged, DOCUMENT), os.path.join(path, DOCUMENT))
+    return [path]
+
+
+def _merge(source: str, target: str, names: list[str]) -> list[str]:
+    """Move some entries of a folder into another, and give the folders whose names have changed."""
+    changed, present = [], coherence.names_beside(os.path.join(target, "c"))
+    for name in names:
+        inner, place = os.path.join(source, name), os.path.join(target, name)
+        if os.path.isdir(inner) and coherence.is_among(place, present):
+            changed += _merge(inner, place, coherence.listdir(inner))
+        else:
+            os.replace(inner, place)
+            changed.append(target)
+    return list(dict.fromkeys(changed))
+
+
+def _tidied(path: str, sync: bool) -> list[str]:
     """Remove what killed writers left of one dataset, and name it. Taking its locks does most of that."""
     hidden = list(filter(coherence.exists, (_aside_path(path), coherence.sidecar_path(path))))
-    with _renaming(path):
+    with _renaming(sync, path):
         entries = coherence.listdir(path) if coherence.exists(path) else []
         parts = [os.path.join(path, entry) for entry in entries if entry.startswith(PART)]
         for part in parts:
@@ -294,7 +411,7 @@ def _located(path: str, listed: bool = True) -> str | None:
 
 
 @contextlib.contextmanager
-def _renaming(*paths: str) -> Iterator[Callable[[str], None]]:
+def _renaming(sync: bool, *paths: str) -> Iterator[Callable[[str], None]]:
     """Keep other jobs from some names. Gives a function that takes a folder away.
 
     The folders are emptied after the locks are released.
@@ -315,8 +432,8 @@ def _renaming(*paths: str) -> Iterator[Callable[[str], None]]:
     try:
         with contextlib.ExitStack() as stack:
             for path in sorted(paths):  # Two renames cannot block each other.
-                with contextlib.suppress(locks.NoLocksError):  # Then nobody writes in place.
-                    stack.enter_context(sidecar.locked(path))
+                apply = functools.partial(_apply_part, sync)
+                if stack.enter_context(commits.locked_if_possible(path, apply, sync)):
                     stack.callback(_remove_unused_sidecar, path)
                 stack.callback(settle, path)
                 settle(path)
@@ -333,11 +450,15 @@ def _remove_unused_sidecar(path: str) -> None:
             os.unlink(coherence.sidecar_path(path))
 
 
+def _check_replaceable(path: str) -> None:
+    if not _is_array(path):
+        raise AlreadyExistsError(f"{path} is not a dataset of this store, so it is not replaced")
+
+
 def _move_folder(source: str, path: str, overwrite: bool) -> None:
     """Within `_renaming`."""
     if coherence.exists(path):
-        if not _is_array(path):
-            raise AlreadyExistsError(f"{path} is not a dataset of this store, so it is not replaced")
+        _check_replaceable(path)
         if not overwrite:
             raise workspace.name_taken(path)
         os.rename(path, _aside_path(path))

@@ -5,29 +5,25 @@ import errno
 import itertools
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from dosna_like.base.errors import AlreadyExistsError, DatasetNotFoundError, PoolNotFoundError
+from dosna_like.base.errors import AlreadyExistsError
 from dosna_like.base.threads import in_order
-from dosna_like.formats.shared_store import Access, SharedStore, deleted, replaced
+from dosna_like.formats.json_attrs import exact_values
+from dosna_like.formats.shared_store import Access, SharedStore, deleted
 from dosna_like.formats.zarr.catalog import Catalog, Listing
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata
-from dosna_like.io import coherence
-from dosna_like.io.s3.client import pause
-from dosna_like.io.s3.leases import LEASE, Lease
 from dosna_like.io.s3.objects import S3Blobs, Server
 from dosna_like.io.syncing import Unflushed
-from dosna_like.storage import Draft, Layout, Ranks, Volume
-from dosna_like_zarr._zarr_volume import Edit, ZarrDraft, ZarrVolume
-
-_Enter: TypeAlias = Callable[[Listing, str], None]
-"""Lists a draft under an owner."""
+from dosna_like.storage import Draft, Layout, Ranks, Transaction, Volume
+from dosna_like_zarr._s3_drafts import S3Draft, S3Transaction, resumable, still_building
+from dosna_like_zarr._s3_volume import S3Volume, complete_commits
 
 
 class S3Store(SharedStore):
-    keeps_scratch = False
+    grows, appends, keeps_scratch = True, False, False
 
     def __init__(self, name: str, ranks: Ranks, *, readonly: bool, sync: bool | None, server: Server) -> None:
         super().__init__(name, ranks, readonly=readonly, sync=sync)
@@ -70,13 +66,27 @@ class S3Store(SharedStore):
 
     def open(self, pool: str, name: str) -> Volume:
         catalog = self._catalog(pool)
-        while prefix := catalog.read().datasets.get(name):
+        while prefix := (listing := self._settled(catalog)).datasets.get(name):
             try:
-                return _S3Volume(self.access, catalog, name, prefix)
+                return S3Volume(self.access, catalog, name, prefix, listing)
             except FileNotFoundError:  # Another job may have replaced it since.
                 if catalog.read().datasets.get(name) == prefix:
                     raise
         raise deleted(pool, name)
+
+    def _settled(self, catalog: Catalog) -> Listing:
+        """Where a killed job's commit cannot be completed, readers still see it."""
+        listing = catalog.read()
+        if listing.unfinished and not self.readonly:
+            with contextlib.suppress(OSError):
+                return complete_commits(catalog)
+        return listing
+
+    def transaction(self, pool: str) -> Transaction:
+        return S3Transaction(self, pool, self._catalog(pool))
+
+    def attrs(self, pool: str) -> dict[str, Any]:
+        return exact_values(self._settled(self._catalog(pool)).attrs)
 
     def delete_if(self, pool: str, name: str, check: Callable[[], None]) -> None:
         def delete(listing: Listing) -> None:
@@ -100,22 +110,22 @@ class S3Store(SharedStore):
         def new_prefix() -> str:
             """It hints at the dataset's first name. No other text of a user's becomes part of a key."""
             if plan is not None:
-                catalog.abandon_dead(_resumable(catalog.read(), name))
+                catalog.abandon_dead(resumable(catalog.read(), name))
             return f"{re.sub(r'[^A-Za-z0-9-]', '_', name)[:40]}.{uuid.uuid4().hex}"
 
         def add(listing: Listing, owner: str) -> None:
-            if plan is not None and _resumable(listing, name):
-                raise _still_building(catalog, name)
+            if plan is not None and resumable(listing, name):
+                raise still_building(catalog, name)
             listing.drafts[prefix] = {"name": name, "owner": owner, "plan": plan}
 
         catalog, text = self._catalog(pool), Metadata.new(layout, attrs)
         prefix = self.ranks.first(new_prefix)
-        return _S3Draft(self.access, catalog, name, prefix, add, text)
+        return S3Draft(self.access, catalog, name, prefix, add, text)
 
     def resume(self, pool: str, name: str) -> tuple[Draft, str] | None:
         def find() -> list[tuple[str, str]]:
             listing = catalog.read()
-            described = (each for each in _resumable(listing, name) if catalog.blobs.at(each).get(DOCUMENT))
+            described = (each for each in resumable(listing, name) if catalog.blobs.at(each).get(DOCUMENT))
             return [(each, str(listing.drafts[each]["plan"])) for each in described]
 
         def take_over(listing: Listing, owner: str) -> None:
@@ -127,158 +137,11 @@ class S3Store(SharedStore):
         if not (found := self.ranks.first(find)):
             return None
         prefix, plan = found[0]
-        return _S3Draft(self.access, catalog, name, prefix, take_over, b""), plan
+        return S3Draft(self.access, catalog, name, prefix, take_over, b""), plan
 
     def cleanup(self, pool: str) -> list[str]:
-        return self.ranks.first(self._catalog(pool).cleanup)
+        def clean() -> list[str]:
+            complete_commits(self._catalog(pool))
+            return self._catalog(pool).cleanup()
 
-
-def _still_building(catalog: Catalog, name: str) -> AlreadyExistsError:
-    url = f"{catalog.blobs.url}/{name}"
-    return AlreadyExistsError(f"another job is still building {url}, so it cannot be resumed")
-
-
-def _resumable(listing: Listing, name: str) -> list[str]:
-    return [prefix for prefix, draft in listing.drafts.items() if draft["name"] == name and draft["plan"]]
-
-
-class _S3Volume(ZarrVolume):
-    """A part of a chunk is written by compare-and-swap, again and again until it holds."""
-
-    blobs: S3Blobs
-
-    def __init__(self, access: Access, catalog: Catalog, name: str, prefix: str) -> None:
-        super().__init__(catalog.blobs.at(prefix), access, catalog.blobs.in_flight)
-        self._catalog, self._name, self._prefix = catalog, name, prefix
-
-    def check_current(self) -> None:
-        if not (prefix := self._catalog.load()[1].datasets.get(self._name)):
-            url = f"{self._catalog.blobs.url}/{self._name}"
-            raise DatasetNotFoundError(f"{url} has been deleted, so it cannot be written") from None
-        if prefix != self._prefix:
-            raise replaced(self.blobs.url) from None
-
-    @contextlib.contextmanager
-    def _changing(self, chunks: range | None = None) -> Iterator[None]:
-        """A write counts only if the version is still current afterwards, and is not about to be replaced.
-
-        A job that replaces a version by a result of its own marks it, and then checks that nothing was
-        written. Removing the mark makes that job check again.
-        """
-
-        def confirm(listing: Listing) -> None:
-            if self._prefix not in listing.datasets.values():  # A rename loses no write.
-                raise FileNotFoundError(self.url)
-            listing.seals.pop(self._prefix, None)
-
-        self._catalog.blobs.check_conditions()  # `cleanup` finds a killed trial only there.
-        try:
-            yield
-            self._catalog.change(confirm)
-        except (FileNotFoundError, PoolNotFoundError):
-            # MinIO lets a swap bring back the description of a version that has just been removed.
-            if not chunks and self._prefix not in self._catalog.load()[1].prefixes():
-                self.blobs.delete(DOCUMENT)
-            self.check_current()
-            raise
-        finally:
-            coherence.new_write()
-
-    def _replace(self, key: str, data: bytes) -> None:
-        self.blobs.put(key, data)
-
-    def _edit(self, key: str, edit: Edit) -> None:
-        for attempt in itertools.count(-3):
-            old = self.blobs.get(key)
-            if (new := edit(old)) == (old and old.data) or self.blobs.swap(key, old, new):
-                return
-            pause(min(attempt, 4))
-
-
-class _S3Draft(ZarrDraft):
-    def __init__(
-        self, access: Access, catalog: Catalog, name: str, prefix: str, enter: _Enter, text: bytes
-    ) -> None:
-        """Collective. Rank 0 takes the lease, enters the draft as its own, and describes a new one."""
-        self._catalog, self._name, self._prefix = catalog, name, prefix
-        self._lease: Lease | None = None
-        blobs = catalog.blobs.at(prefix)
-
-        def claim() -> None:
-            self._lease = lease = Lease.take(blobs)
-            if not lease:
-                raise _still_building(catalog, name)
-            catalog.change(lambda listing: enter(listing, lease.owner))
-            if text:
-                blobs.put(DOCUMENT, text)
-
-        try:
-            with access.ranks.together():
-                access.ranks.first(claim)
-                super().__init__(blobs, access)
-        except BaseException:
-            self._let_go(Lease.release)
-            raise
-
-    def _take_out(self, listing: Listing) -> bool:
-        """Remove the draft from the listing. False if it is no longer this job's."""
-        is_ours = self._lease and listing.drafts.get(self._prefix, {}).get("owner") == self._lease.owner
-        return bool(is_ours and listing.drafts.pop(self._prefix))
-
-    def publish_if(self, check: Callable[[], None]) -> Volume:
-        return self.publish(True, check)
-
-    def publish(self, overwrite: bool, check: Callable[[], None] | None = None) -> Volume:
-        def tidy(lease: Lease) -> None:
-            lease.stop()
-            volume.blobs.delete(LEASE)
-            self._catalog.abandon_dead(outdated)
-
-        volume = _S3Volume(self._access, self._catalog, self._name, self._prefix)
-        self._ranks.share(None)
-        outdated = self._ranks.first(lambda: self._swap(overwrite, check))
-        self._let_go(tidy)
-        return volume
-
-    def _swap(self, overwrite: bool, check: Callable[[], None] | None) -> list[str]:
-        """Gives the other resumable drafts that the name had then."""
-
-        def marked(listing: Listing) -> str:
-            """Jobs that replace one version share its mark, and the first to publish wins."""
-            prefix = listing.datasets.get(self._name)
-            return listing.seals.setdefault(prefix, uuid.uuid4().hex) if prefix else ""
-
-        def publish(listing: Listing) -> list[str] | None:
-            if check and listing.seals.get(listing.datasets.get(self._name, "")) != mark:
-                return None  # A write in place, or another job's result, has come since the check.
-            if not self._take_out(listing):
-                raise FileNotFoundError(f"another job has removed the unfinished work in {self._blobs.url}")
-            self._catalog.give_name(listing, self._name, self._prefix, overwrite)
-            return _resumable(listing, self._name)
-
-        while True:
-            if check:
-                mark = self._catalog.change(marked)
-                check()
-            if (outdated := self._catalog.change(publish)) is not None:
-                return outdated
-
-    def discard(self) -> None:
-        self._end(lambda lease: self._catalog.change(self._take_out))
-
-    def suspend(self) -> None:
-        self._end(Lease.release)
-
-    def _end(self, last: Callable[[Lease], object]) -> None:
-        self._writer.close()
-        if self._lease:
-            self._lease.stop()
-        self._ranks.share(None)
-        self._let_go(last)
-        self._ranks.share(None)
-
-    def _let_go(self, last: Callable[[Lease], object]) -> None:
-        """If the server cannot be reached, the lease runs out, and an earlier error is the one to show."""
-        with contextlib.suppress(OSError, PoolNotFoundError):
-            if self._lease:
-                last(self._lease)
+        return self.ranks.first(clean)

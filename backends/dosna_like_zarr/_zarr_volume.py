@@ -17,7 +17,7 @@ from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.formats.zarr.stored import Metadata, Ranges, StoredArray
 from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
 from dosna_like.io.s3.objects import S3Blobs
-from dosna_like.storage import Draft, Source
+from dosna_like.storage import Draft, Revision, Source, altered
 
 Edit: TypeAlias = Callable[[Blob | None], bytes]
 """Gives a blob's new content from its present one. It may be called again if another job comes between."""
@@ -26,9 +26,9 @@ Edit: TypeAlias = Callable[[Blob | None], bytes]
 class ZarrVolume(StoredArray, SharedVolume):
     """Subclasses keep writers from losing each other's changes."""
 
-    def __init__(self, blobs: Blobs, access: Access, writers: int) -> None:
+    def __init__(self, blobs: Blobs, access: Access, writers: int, staged: Blobs | None = None) -> None:
         """`writers` is how many chunks to store at once."""
-        super().__init__(blobs)
+        super().__init__(blobs, staged=staged)
         self._access, self._writers, self.eager, self.url = access, writers, not access.readonly, blobs.url
         self._unrecorded: dict[int, int] = {}
         """The new chunks that the description lacks, each with its count of shrinks at the time."""
@@ -106,6 +106,45 @@ class ZarrVolume(StoredArray, SharedVolume):
 
     def update_attrs(self, changes: Mapping[str, Any]) -> None:
         self._access.ranks.first(lambda: self._describe(lambda old: old.with_attrs(changes)))
+
+
+class ZarrRevision(Revision):
+    """The new chunks and the new description are staged under the keys that they will have."""
+
+    def __init__(self, volume: ZarrVolume, staged: Blobs, rows: int | None, attrs: Mapping[str, Any]) -> None:
+        self.volume, self.staged, self.rows, self._attrs = volume, staged, rows, attrs
+        self._array = altered(volume if rows is None else volume.at_length(rows), blobs=staged)
+        self._writer = ChunkWriter(self._array)
+        self._numbers: list[int] = []
+
+    def read_into(self, region: Region, out: Array) -> None:
+        self.volume.read_into(region, out)
+
+    def write(self, region: Region, data: Array) -> None:
+        self._writer.write(region, data)
+        self._numbers.append(self._array.tiling.numbers(region).item())
+
+    def keys(self) -> list[str]:
+        """Of the chunks that this rank has written."""
+        return list(map(self._array.key, self._numbers))
+
+    def finish(self) -> None:
+        """Collective."""
+
+        def describe(everyone: list[list[range]]) -> None:
+            runs, count = itertools.chain.from_iterable(everyone), len(self._array.tiling)
+            self.staged.put(DOCUMENT, self._described.revised(runs, self.rows, count, self._attrs))
+
+        self._writer.finish()
+        own = Ranges().joined(range(number, number + 1) for number in self._numbers)
+        self.volume._access.ranks.collect(own.runs(), describe)
+
+    def begin(self) -> None:
+        """On rank 0, which has read the description since it began to hold the dataset."""
+        self._described = self.volume.metadata(fresh=False)
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 class ZarrDraft(Draft):

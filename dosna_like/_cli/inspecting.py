@@ -12,7 +12,7 @@ import numpy as np
 
 from dosna_like._cli import places, report
 from dosna_like._comm.helpers import mpi_is_root
-from dosna_like._dataset import Pool, arguments
+from dosna_like._dataset import Pool, arguments, history
 from dosna_like._execute.verifying import Damage, damaged_chunks
 from dosna_like._graph.arrays import found_layout
 from dosna_like._graph.locating import visible
@@ -36,7 +36,12 @@ def info(given: Namespace) -> None:
     geometry, attrs = dataset.geometry, dict(sorted(visible(dataset._slot.get().attrs()).items()))
     names = "shape", "dtype", "nbytes", "chunks", "chunk_grid", "fillvalue", "compression", "compression_opts"
     facts = {name: getattr(dataset, name) for name in names}
-    facts |= {"geometry": geometry and dataclasses.asdict(geometry), "attrs": attrs}
+    facts |= {
+        "geometry": geometry and dataclasses.asdict(geometry),
+        "attrs": attrs,
+        "history": dataset.history,
+    }
+    told = history.lines(facts["history"])
     level = "" if dataset.compression_opts is None else f", level {dataset.compression_opts}"
     rows = [
         ("shape", report.shape_text(dataset.shape)),
@@ -47,6 +52,7 @@ def info(given: Namespace) -> None:
         ("compression", (dataset.compression or "none") + level),
         *((f"axis {number}", _axis_text(axis)) for number, axis in enumerate(dimensions(geometry, 0))),
         *((f"@{name}", _brief(value)) for name, value in attrs.items()),
+        *(("" if n else "history", f"{time:19}  {text}") for n, (time, text) in enumerate(told)),
     ]
     report.say(*report.as_asked(given, facts, report.columns(rows)))
 

@@ -285,6 +285,21 @@ class Group:
         self.collect(value, values.extend)
         return values
 
+    def scatter(self, value: _T, action: Callable[[list[_T]], Sequence[_R]]) -> _R:
+        """As `collect`, for an action that has a result of its own for each rank."""
+        if self.size == 1:
+            return action([value])[0]
+        payloads: list[bytes] = []
+        self.collect(value, lambda values: payloads.extend(map(pickle.dumps, action(values))))
+        self._interrupted = True
+        if self.parent is not None:
+            payloads = pickle.loads(complete(self._link.receive(self.parent)))
+        for child in reversed(self.children):
+            poll(self._link.send(pickle.dumps(payloads[child - self.rank :]), child))
+            del payloads[child - self.rank :]
+        self._interrupted = False
+        return cast(_R, pickle.loads(payloads[0]))
+
     @contextlib.contextmanager
     def direct(self) -> Iterator[MpiTransport | TorchTransport]:
         """Collective. The transport, for a block in which every message that is sent is also received."""

@@ -5,21 +5,21 @@ import functools
 import html
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like._comm.wire import describe
-from dosna_like._dataset import arguments, attributes
+from dosna_like._dataset import arguments, attributes, history
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, no_lazy_form
 from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
 from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.readable import slot_of, source_of
 from dosna_like._dataset.reducing import ReducibleArray, Reduction, Statistics, described, listed
-from dosna_like._dataset.slots import DerivedSlot, Slot
+from dosna_like._dataset.slots import DerivedSlot, Slot, Step
 from dosna_like._dataset.writable import WritableArray
 from dosna_like._dataset.writing import Make, Options, OutputOptions, Result, check_unnamed, plan_of
 from dosna_like._execute import exporting
@@ -236,15 +236,23 @@ class Expression(ReducibleArray, Statistics):
         call = MapCall(func, halo, boundary, cval, blocks, with_region, shape, axes, output)
         if name is not None:
             given = described(inputs), *call[1:-1]
-            return self._stored(
-                "map", name, output, given, lambda job: call.source(job.call, self._sources(job, inputs))
-            )
+
+            def make(job: Job) -> Source:
+                return call.source(job.call, self._sources(job, inputs))
+
+            return self._stored("map", name, output, given, make, step=call.step("map", self, inputs=inputs))
         check_unnamed("map", output)
         if output.get("dtype") is None:
             raise TypeError("map() needs a name, or else dtype=, since an expression computes nothing yet")
         call = MapCall(func, *copy.deepcopy(call[1:]))
         form = "map(" + ", ".join(["{}"] * (1 + len(listed(inputs)))) + ")"
-        return derived(form, lambda *sources: call.source("map()", sources), [self, *inputs])
+        return derived(
+            form,
+            lambda *sources: call.source("map()", sources),
+            [self, *inputs],
+            (),
+            call.step("map").arguments,
+        )
 
     def persist(self) -> "Dataset":
         """Compute it once, and return a read-only dataset that has no name in any pool. Collective.
@@ -311,7 +319,10 @@ class Expression(ReducibleArray, Statistics):
             source = self._source(job)
             check_size(source.layout)
             target = blobs_at(os.fspath(path), Server(endpoint_url, anonymous))
-            attrs = attributes.carried(job, source, attrs_keeper(target.url) or attributes.portable)
+            keep = attrs_keeper(target.url)
+            made = job.group.first(lambda: history.attrs_for_export(self._slot, target.url))
+            attrs = attributes.carried(job, source, keep or attributes.portable)
+            attrs = (keep(made).attrs if keep else made) | attrs
             geometry = attributes.carried_geometry(job, source)
             how: Options = dict(levels=levels, method=method, slices=slices, sync=sync is None or bool(sync))
             exporting.export(job, resolved(job, [source])[0], target, key, attrs, geometry, overwrite, **how)
@@ -338,9 +349,10 @@ class Expression(ReducibleArray, Statistics):
     def _repr_html_(self) -> str:
         try:
             facts = self._facts() | {"size": f"{size_text(self.nbytes)} in {self.total_chunks:,} chunks"}
-        except (KeyError, ValueError):
+            told = "\n".join(escaped(f"{time} {text}".strip()) for time, text in history.lines(self.history))
+        except (KeyError, ValueError, OSError):
             return f"<pre>{html.escape(repr(self))}</pre>"
-        return html_table(self._title(), facts)
+        return html_table(self._title(), facts | ({"history": told} if told else {}))
 
     def _title(self) -> str:
         return f"Expression {bare(_text_of(self))}"
@@ -350,7 +362,11 @@ class Expression(ReducibleArray, Statistics):
         options = {key: x for key, x in output.items() if x is not None or key not in ("dtype", "out")}
         verb, name = reduction.name, options.pop("name", None)
         if name is not None:
-            return self._stored(verb, name, options, reduction, lambda job: reduction.of(self._source(job)))
+            named = history.changed(reduction._asdict(), Reduction(verb)._asdict())
+            step = history.call(verb, [self], named)
+            return self._stored(
+                verb, name, options, reduction, lambda job: reduction.of(self._source(job)), step=step
+            )
         with self._reducing(verb, *reduction) as job:
             if options.keys() & {"dtype", "out"}:
                 raise TypeError(f"a dataset's {verb}() cannot honour dtype= or out=; convert its result")
@@ -366,9 +382,10 @@ class Expression(ReducibleArray, Statistics):
         make: Make,
         like: Slot | None = None,
         keeps_attrs: bool = False,
+        step: Step | None = None,
     ) -> "Dataset":
-        """Collective. Without a name, the result is kept as by `persist`."""
-        result = Result(verb, output, make, like, keeps_attrs)
+        """Collective. Without a name, the result is kept as by `persist`. `step` defaults to `given`."""
+        result = Result(verb, output, make, step or history.call(verb, [self, *given]), like, keeps_attrs)
         if name is not None:
             return Dataset(*result.write(self._pool, name, [self, *given]))
         check_unnamed(verb, output)
@@ -442,11 +459,20 @@ def _named(name: str) -> str:
 
 
 def derived(
-    form: str, derive: Callable[..., Source], arrays: Sequence[Any], shown: Sequence[Any] = ()
+    form: str,
+    derive: Callable[..., Source],
+    arrays: Sequence[Any],
+    shown: Sequence[Any] = (),
+    named: Mapping[str, Any] = {},
 ) -> Expression:
-    """An expression for `derive(*sources)`. `form` shows it, with {} for each array, or each of `shown`."""
+    """An expression for `derive(*sources)`. `form` shows it, with {} for each array, or each of `shown`.
+
+    Its history also has the `named` arguments, before the bracket with which the form ends.
+    """
     owner = _owner(arrays)
     slot = DerivedSlot([slot_of(_as_it_is(each)) for each in arrays], derive, owner._slot)
+    operands = [x._slot if isinstance(x, Expression) else _text_of(x) for x in shown or arrays]
+    slot.step = Step(form, operands, named)
     return Expression(slot, owner._context, owner._pool, filled(form, map(_text_of, shown or arrays)))
 
 

@@ -1,33 +1,45 @@
-"""A dataset's attributes, limited to the values that every backend gives back alike."""
+"""The attributes of datasets and pools, limited to the values that every backend gives back alike."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_dtype
-from dosna_like._graph.locating import geometries, visible
+from dosna_like._graph.locating import HISTORY_ATTR, SHRINKS_ATTR, geometries, visible
 from dosna_like._graph.views import attrs_left_out
 from dosna_like.base.errors import listing, suggestion, warn
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, is_skewed
 from dosna_like.formats.export import Kept
 from dosna_like.storage import Source
 
+_HIDDEN = GEOMETRY_ATTR, SHRINKS_ATTR, HISTORY_ATTR
+
+
+class Reader(NamedTuple):
+    """Stands in for a source, for attributes that are read all at once."""
+
+    attrs: Callable[[], dict[str, Any]]
+
+    def attr(self, name: str) -> Any:
+        return self.attrs()[name]
+
 
 class Attributes(MutableMapping[str, Any]):
     """Reading is independent. Each change is collective, and happens wholly or not at all."""
 
     def __init__(
-        self, source: Callable[[], Source], change: Callable[[dict[Any, Any], list[Any]], None]
+        self, source: Callable[[], Source | Reader], change: Callable[[dict[Any, Any], list[Any]], None]
     ) -> None:
         self._source, self._change = source, change
 
     def __getitem__(self, name: str) -> Any:
         source = self._source()
         # Only a plain name can be looked up as it is. HDF5 would end it at a NUL, for example.
-        if isinstance(name, str) and name.isprintable() and name not in ("", GEOMETRY_ATTR):
+        if isinstance(name, str) and name.isprintable() and name not in ("", *_HIDDEN):
             with contextlib.suppress(KeyError):
                 return source.attr(name)
         attrs = visible(source.attrs())
@@ -57,6 +69,35 @@ class Attributes(MutableMapping[str, Any]):
         return repr(dict(sorted(visible(self._source().attrs()).items())))
 
 
+class Changes:
+    """Those that wait for a writer's commit. A value of None removes an attribute."""
+
+    def __init__(self, stored: Callable[[], dict[str, Any]], check_open: Callable[[], None]) -> None:
+        self._stored, self._check_open = stored, check_open
+        self.changes: dict[str, Any] = {}
+
+    def mapping(self) -> Attributes:
+        return Attributes(lambda: Reader(self._attrs), self._change)
+
+    def _attrs(self) -> dict[str, Any]:
+        merged = self._stored() | copy.deepcopy(self.changes)
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def _change(self, changes: dict[Any, Any], removed: list[Any]) -> None:
+        self._check_open()
+        self.changes |= checked(changes, removed, lambda: set(visible(self._attrs())))
+
+
+def checked(changes: Mapping[Any, Any], removed: list[Any], names: Callable[[], set[str]]) -> dict[str, Any]:
+    """What to pass to a store. `names` gives those that there are, and is called only for a removal."""
+    values = {name: storable(name, value) for name, value in changes.items()}
+    present = names() if removed else set()
+    for name in removed:
+        if name not in present:
+            raise missing(name, present)
+    return values | dict.fromkeys(removed)
+
+
 def missing(name: str, attrs: Iterable[str]) -> KeyError:
     return KeyError(f"there is no attribute {name!r}{suggestion(name, sorted(attrs))}")
 
@@ -67,6 +108,8 @@ def storable(name: object, value: Any) -> Any:
         raise TypeError(f"an attribute's name must be text, not {type(name).__name__}")
     if name == GEOMETRY_ATTR:
         raise ValueError(f"the attribute {name!r} is reserved; assign to ds.geometry instead")
+    if name in _HIDDEN:
+        raise ValueError(f"the attribute {name!r} is reserved; choose another name")
     if not 0 < len(_text(name, name).encode()) < 1 << 15:
         raise ValueError("an attribute's name must have between 1 and 32,767 bytes")
     if isinstance(value, str):

@@ -39,7 +39,9 @@ def bare(text: str) -> str:
 
 def html_table(title: str, rows: Mapping[str, str]) -> str:
     row = "<tr><th>{}</th><td>{}</td></tr>"
-    cells = (row.format(html.escape(name), html.escape(text)) for name, text in rows.items())
+    cells = (
+        row.format(html.escape(name), html.escape(text).replace("\n", "<br>")) for name, text in rows.items()
+    )
     return f"<table><caption>{html.escape(title)}</caption>{''.join(cells)}</table>"
 
 

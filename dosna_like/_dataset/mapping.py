@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dosna_like._dataset import arguments
+from dosna_like._dataset import arguments, history
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
+from dosna_like._dataset.slots import Step
 from dosna_like._dataset.writing import Options, chosen_chunks
 from dosna_like._execute.target import check_dtype
 from dosna_like._graph.blocks import LARGEST
@@ -31,6 +32,12 @@ class MapCall(NamedTuple):
     shape: ShapeLike | None
     axes: ShapeLike | None
     output: Options
+
+    def step(self, verb: str, *arrays: object, inputs: object = ()) -> Step:
+        """For a history. It shows the arguments that do not have their default."""
+        defaults = dict(halo=0, boundary="reflect", cval=0, with_region=False, output=self.output)
+        others = inputs if isinstance(inputs, tuple | list) else ()
+        return history.call(verb, [*arrays, *others], history.changed(self._asdict(), defaults))
 
     def source(self, call: str, sources: Sequence[Source], in_place: bool = False) -> Blockwise:
         like, asked = sources[0].layout, self.output.get("dtype")

@@ -1,14 +1,16 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._dataset import arguments
+from dosna_like._dataset import arguments, attributes, history, transaction
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
@@ -117,7 +119,8 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype, maxshape))
 
         given = shape, _type_name(dtype), root
-        return Dataset(*Result("create_dataset", options, make).write(self, name, given, root))
+        step = history.call("create_dataset", [data], {"shape": shape, "dtype": dtype})
+        return Dataset(*Result("create_dataset", options, make, step).write(self, name, given, root))
 
     def generate(
         self,
@@ -151,13 +154,14 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
 
         given = shape, _type_name(dtype), blocks
-        return Dataset(*Result("generate", output, make).write(self, name, given))
+        step = history.call("generate", [], dict(shape=shape, dtype=dtype, func=func, blocks=blocks))
+        return Dataset(*Result("generate", output, make, step).write(self, name, given))
 
     def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
         """Store several arrays, and return their datasets by name. Collective.
 
-        Filters and maps that they share are computed once, and results of one shape take one pass. None gets
-        its name before all have been written.
+        Filters and maps that they share are computed once, and results of one shape take one pass.
+        All appear, or none, even after a kill or a power cut.
 
         Args:
             results: For each name an expression, or a pair of one and its own options.
@@ -171,10 +175,44 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             for name, (array, options) in entries.items():
                 for option in (key for key in ("pool", "resume") if options.get(key)):
                     raise TypeError(f"store() takes no {option}=; copy() does, for one result")
-                result = Result("store", options, array._source, keeps_attrs=True)
+                result = Result(
+                    "store", options, array._source, history.call("store", [array]), keeps_attrs=True
+                )
                 ready.append(result.prepared(job, self, name))
-            volumes = zip(entries, store_together(job, ready), strict=True)
-            return {name: self._dataset(name, volume) for name, volume in volumes}
+            volumes = store_together(job, ready)
+            return {name: self._dataset(name, volumes[name]) for name in entries}
+
+    def writer(self) -> AbstractContextManager[transaction.PoolWriter]:
+        """Take changes to datasets and attributes, and show all at once when the block ends. Collective.
+
+        `w[name]` is that dataset's writer, as from `Dataset.writer`, and `w.attrs` are the pool's attributes.
+        An error on any rank, a kill or a power cut leaves all of the changes or none. The cost follows the
+        chunks that are touched, whatever the ranks' boxes are, and each chunk is encoded once.
+
+        Example:
+            with pool.writer() as w:
+                w["rho"].resize(step + 1)
+                w["rho"][step, *box] = rho
+                w["x"].append(x)
+                w.attrs["step"] = step
+        """
+        return transaction.writing(self, lambda name: self[name]._slot, "writer()", self)
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The pool's own attributes, which are like a dataset's. Changing them is collective."""
+        reader = attributes.Reader(lambda: self._session.store.attrs(self.name))
+        return attributes.Attributes(lambda: reader, self._change_attrs)
+
+    def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
+        with self._session.collective(
+            f"a change to the attrs of pool {self.name!r}", changes, removed
+        ) as job:
+            store = self._session.writable_store()
+            names = functools.partial(job.group.first, lambda: set(store.attrs(self.name)))
+            values = attributes.checked(changes, removed, names)
+            with contextlib.closing(store.transaction(self.name)) as change, job.group.together():
+                change.commit({}, values)
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""

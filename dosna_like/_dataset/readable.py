@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like import _indexing
-from dosna_like._dataset import arguments, attributes, slots
+from dosna_like._dataset import arguments, attributes, history, slots
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
@@ -184,7 +184,20 @@ class ReadableArray:
     @property
     def attrs(self) -> MutableMapping[str, Any]:
         """The attributes. Changing those of a dataset is collective."""
-        return attributes.Attributes(self._slot.get, self._change_attrs)
+        if not self._slot.step:
+            return attributes.Attributes(self._slot.get, self._change_attrs)
+        reader = attributes.Reader(lambda: history.units_of(self._slot) | self._slot.get().attrs())
+        return attributes.Attributes(lambda: reader, self._change_attrs)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """How it was made, as plain records, oldest first. An expression has those of its datasets.
+
+        Each call that stored it or an input left a record: the `time` in UTC, the library's `version`, the
+        result's `name`, the `steps` with their arguments as text, and the names of the `inputs`. Beyond
+        16 kB, the oldest records but the first give way, and the next one counts them as `omitted`.
+        """
+        return history.of([self._slot])
 
     @property
     def geometry(self) -> Geometry | None:

@@ -4,18 +4,29 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from dosna_like._comm import Group
 from dosna_like._graph.locating import SHRINKS_ATTR
 from dosna_like._graph.origins import name_of, register
+from dosna_like.base.grid import Array
 from dosna_like.formats.watched import FileSource
 from dosna_like.io import coherence
 from dosna_like.io.coherence import new_read
 from dosna_like.storage import Source, Volume
+
+
+class Step(NamedTuple):
+    """How an array follows from others, as its history tells it."""
+
+    form: str
+    """It has {} for each operand."""
+    operands: Sequence["Slot | str"]
+    arguments: Mapping[str, Any]
+    """Further ones, if the form ends in a bracket."""
 
 
 class Slot:
@@ -27,6 +38,7 @@ class Slot:
     """Of any slot. While it stays the same, no derived slot needs a second look."""
     _parents: Sequence["Slot"] = ()
     _base: "Slot | None" = None
+    step: Step | None = None
 
     def __init__(self, name: str, source: Source) -> None:
         self.name = name
@@ -78,7 +90,9 @@ class Slot:
         """Show the present length of each dataset and file under it."""
         new_read()
         for root in self.roots():
-            if root.get().layout.shape:
+            if isinstance(source := root.get(), Volume):
+                source.await_commit()
+            if source.layout.shape:
                 root.show_length(root.get().current_length())
 
 
@@ -111,7 +125,12 @@ class DerivedSlot(Slot):
 
 def note_shrink(group: Group, volume: Volume, length: int) -> None:
     """Collective. A follower may not look again before the dataset has grown past its old length."""
-    volume.update_attrs({SHRINKS_ATTR: np.array([group.first(lambda: _shrinks(volume)[0]) + 1, length])})
+    volume.update_attrs({SHRINKS_ATTR: group.first(lambda: next_shrink(volume, length))})
+
+
+def next_shrink(volume: Volume, length: int) -> Array:
+    """The value of the attribute that tells followers of it."""
+    return np.array([_shrinks(volume)[0] + 1, length])
 
 
 def _shrinks(source: Source) -> list[int]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from dosna_like import _indexing
-from dosna_like._dataset import arguments, attributes, slots
+from dosna_like._dataset import arguments, attributes, history, slots, transaction
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.reducing import ReducibleArray, described
@@ -18,7 +18,6 @@ from dosna_like._dataset.writing import Make, Options, OutputOptions, Result, da
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
 from dosna_like._graph import locating, views
-from dosna_like._graph.conversions import converted_with_warning
 from dosna_like._graph.shaping import Filled
 from dosna_like.base.errors import ReadOnlyError
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, check_fits, to_text
@@ -71,11 +70,13 @@ class WritableArray(ReducibleArray):
 
         Any rank, thread or job may append at any time. The rows stay together, and show only once written.
         """
-        volume, rest = self._growing(), self.shape[1:]
-        data = converted_with_warning(rows, self.dtype, f"append({self.name!r})")
-        data = data[None] if data.shape == rest else data
-        if data.shape[1:] != rest or not data.ndim:
-            raise ValueError(f"cannot append shape {np.shape(rows)} to {self.name!r}, whose rows are {rest}")
+        volume = self._volume()
+        data = transaction.as_rows(self.name, volume.layout, rows)
+        assert self._pool
+        if not self._pool._session.store.appends:
+            raise NotImplementedError(
+                f"in this store, {self.name!r} grows only in a writer: with ds.writer() as w: w.append(rows)"
+            )
         first = volume.append_rows(data)
         self._slot.show_length(first + len(data), only_longer=True)
         return first
@@ -91,10 +92,13 @@ class WritableArray(ReducibleArray):
             check_size(dataclasses.replace(volume.layout, shape=(length, *self.shape[1:])))
             shown = volume.at_length(*max(job.group.share(seen)))
             job.group.first(lambda: shown.check_resize(length))
+            assert self._pool
+            if not self._pool._session.store.appends:
+                with self.writer() as writer:
+                    return writer.resize(length)
             shown.resize_rows(length)
             if length < volume.layout.shape[0]:
                 slots.note_shrink(job.group, volume, length)
-            assert self._pool
             self._pool._session.track(self._pool._name, self.name, volume.at_length(length))
 
     def load(self, data: Any, *, root: int | None = None) -> None:
@@ -111,7 +115,7 @@ class WritableArray(ReducibleArray):
                 raise ValueError(f"data has shape {shape}, but {self.name!r} has shape {self.shape}")
             return views.Cast(source, self._slot.get().layout)
 
-        self._replace("load", {}, [root], make, root)
+        self._replace("load", {}, [root], make, history.call("load", [data]), root)
 
     def apply(
         self,
@@ -136,7 +140,9 @@ class WritableArray(ReducibleArray):
         def make(job: Job) -> Source:
             return call.source(job.call, self._sources(job, inputs), in_place=True)
 
-        self._replace("apply", output, [described(inputs), *call[1:-1]], make)
+        self._replace(
+            "apply", output, [described(inputs), *call[1:-1]], make, call.step("apply", self, inputs=inputs)
+        )
         return self
 
     @contextlib.contextmanager
@@ -144,23 +150,22 @@ class WritableArray(ReducibleArray):
         """Take writes from any rank, in any order, and show them all at once when the block ends. Collective.
 
         After an error on any rank, nothing is written. Collective calls may be made inside. Where writes
-        meet in a cell, they count in the order of the ranks and then of their calls.
+        meet in a cell, they count in the order of the ranks and then of their calls. The cost follows the
+        chunks that are touched. `Pool.writer` does the same for several datasets.
 
         Example:
             with ds.writer() as w:
                 w[rows] = predictions
                 w.add(window, tile)
         """
-        with self._context.collective(f"writer({self.name!r})", self) as job:
-            writer = DatasetWriter(self._volume().layout)
-            with writer._spool:
-                with job.group.around_users_code():
-                    yield writer
-                self._replace("writer", {}, (), lambda job: writer._applied_to(job, self._slot.get()))
+        self._volume()  # It raises unless this is a dataset that may be written.
+        assert self._pool
+        with transaction.writing(self._pool, lambda _: self._slot, f"writer({self.name!r})", self) as writer:
+            yield writer[self.name]
 
     def clear(self) -> None:
         """Set every element back to the fill value. Collective."""
-        self._replace("clear", {}, (), lambda job: Filled(self._slot.get().layout))
+        self._replace("clear", {}, (), lambda job: Filled(self._slot.get().layout), history.call("clear", []))
 
     def delete(self) -> None:
         """Remove the dataset from its pool. Collective."""
@@ -180,29 +185,27 @@ class WritableArray(ReducibleArray):
         return source
 
     def _growing(self) -> Volume:
-        if not (volume := self._volume()).layout.growing:
-            raise ValueError(
-                f"{self.name!r} has a fixed shape; make one that grows with "
-                f"copy(name, maxshape={(None, *self.shape[1:])})"
-            )
+        transaction.check_grows(self.name, (volume := self._volume()).layout)
         return volume
 
     def _replace(
-        self, verb: str, output: Options, given: Sequence[object], make: Make, root: int | None = None
+        self,
+        verb: str,
+        output: Options,
+        given: Sequence[object],
+        make: Make,
+        step: slots.Step,
+        root: int | None = None,
     ) -> None:
         self._volume()  # It raises unless this is a dataset that may be written.
         options = {**output, "overwrite": True}
         if "pool" in output:
             raise TypeError(f"{verb}() works in place, so it takes no pool=; map() does")
-        result = Result(verb, options, make, self._slot, keeps_attrs=True, replaces=self._slot)
+        result = Result(verb, options, make, step, self._slot, keeps_attrs=True, replaces=self._slot)
         result.write(self._pool, self.name, [self, *given], root)
 
     def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
         with self._context.collective(f"a change to the attrs of {self.name!r}", changes, removed) as job:
             volume = self._volume()
-            values = {name: attributes.storable(name, value) for name, value in changes.items()}
-            present = job.group.first(lambda: set(locating.visible(volume.attrs()))) if removed else set()
-            for name in removed:
-                if name not in present:
-                    raise attributes.missing(name, present)
-            volume.update_attrs(values | dict.fromkeys(removed))
+            names = functools.partial(job.group.first, lambda: set(locating.visible(volume.attrs())))
+            volume.update_attrs(attributes.checked(changes, removed, names))

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like._comm.wire import describe
-from dosna_like._dataset import arguments, attributes
+from dosna_like._dataset import arguments, attributes, history
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import Context, PoolBase, Session
-from dosna_like._dataset.slots import Slot
+from dosna_like._dataset.slots import Slot, Step
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import kept
@@ -64,6 +64,8 @@ class Result(NamedTuple):
     verb: str
     options: Options
     make: Make
+    step: Step
+    """The call, for the result's history."""
     like: Slot | None = None
     """If given, it has the geometry, and with `keeps_attrs` the attributes."""
     keeps_attrs: bool = False
@@ -103,7 +105,7 @@ class Result(NamedTuple):
 
         exists = job.group.later(None, finish=lambda _: look())  # It travels before any block is computed.
         own = self.replaces.get() if self.replaces else None
-        check = _unchanged(job, own) if self.replaces else None
+        check = unchanged(job, own) if self.replaces else None
         source = self.make(job)
         if options.get("overwrite") and not check:  # A result that replaces an input needs the same care.
             key = session.name_for(pool._name, name)
@@ -118,15 +120,15 @@ class Result(NamedTuple):
         if growing and not place.grows:
             kind = type(place).__name__
             raise NotImplementedError(f"{kind} cannot grow a dataset here; leave out maxshape=")
-        source, attrs = self._described(job, source, growing)
+        source, attrs = self._described(job, source, growing, name)
         if exists() and not check and reads_itself():
-            check = _unchanged(job, own)
+            check = unchanged(job, own)
         target = _target(place, pool._name, name, options, source.layout, growing)
         return source, target._replace(attrs=attrs, check=check)
 
     def persist(self, job: Job, pool: PoolBase | None) -> Volume:
         """Collective. Keep it, uncompressed and under no name."""
-        source, attrs = self._described(job, self.make(job), False)
+        source, attrs = self._described(job, self.make(job), False, self.verb)
 
         def fill(place: Store, pool: str, name: str) -> Volume:
             target = _target(place, pool, name, {**self.options, "compression": None}, source.layout, False)
@@ -134,10 +136,11 @@ class Result(NamedTuple):
 
         return kept(job.group, job.resources, source.layout.nbytes, pool._folder() if pool else None, fill)
 
-    def _described(self, job: Job, source: Source, growing: bool) -> tuple[Source, Options]:
+    def _described(self, job: Job, source: Source, growing: bool, name: str) -> tuple[Source, Options]:
         """Collective. The source in the type that is asked for, and the attributes to store with it."""
         if self.options.get("dtype") is not None:
             source = converted(source, check_dtype(np.dtype(self.options["dtype"])))
+        made = job.group.later(None, finish=lambda _: history.attrs_for(name, self.step, self.options))
         described, shape = self.like.get() if self.like else source, source.layout.shape
         if "geometry" in self.options:
             geometry = check_fits(self.options["geometry"], shape)
@@ -145,6 +148,7 @@ class Result(NamedTuple):
         else:
             geometry = attributes.carried_geometry(job, described)
         attrs = attributes.carried(job, described) if self.keeps_attrs else {}
+        attrs = made() | attrs
         return source, attrs | ({GEOMETRY_ATTR: to_text(geometry, shape, growing)} if geometry else {})
 
 
@@ -206,7 +210,7 @@ def _target(place: Store, pool: str, name: str, options: Options, like: Layout, 
     return Target(place, pool, name, chunks, fill, compression, level, growing, overwrite, resume or False)
 
 
-def _unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
+def unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
     """Collective. A check, for rank 0, that no other job has replaced, deleted or written to a dataset."""
 
     def stamp() -> str | None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,12 @@ from dosna_like._execute.scratch import settle
 from dosna_like._execute.target import Target
 from dosna_like._graph.blockwise import Blockwise, check_one_type
 from dosna_like._graph.derived import Together, operands, outline
+from dosna_like._graph.locating import HISTORY_ATTR
 from dosna_like._graph.shaping import Filled
 from dosna_like._plan.blocks import blocks_for
 from dosna_like._plan.stages import Stage, scratch_layout, stages_to_store, stages_together
 from dosna_like.base.grid import Array, Region, Shape, Tiling, clip
-from dosna_like.storage import Draft, Layout, Source, Volume
+from dosna_like.storage import Draft, Layout, Replacement, Source, Volume
 
 _LARGEST_UNIT = 1 << 20  # Cells.
 
@@ -63,8 +64,10 @@ def store(job: Job, source: Source, target: Target) -> Volume:
         return drafts.publish()
 
 
-def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[Volume]:
-    """Collective. Results of one shape take one pass, if their chunks allow."""
+def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> dict[str, Volume]:
+    """Collective. They are of one pool. Results of one shape take one pass, if their chunks allow."""
+    if not results:
+        return {}
     layouts = [target.layout(source.layout, source.layout.dtype) for source, target in results]
     passes = _passes(layouts)
     keys = {number: key for key, numbers in passes.items() for number in numbers}
@@ -77,7 +80,15 @@ def store_together(job: Job, results: Sequence[tuple[Source, Target]]) -> list[V
         job.report_losses()
         for draft in drafts:
             draft.finish()
-        return _publish_all(job, owners)
+        first = results[0][1]
+        transaction = stack.enter_context(contextlib.closing(first.store.transaction(first.pool)))
+        for owner in owners:
+            stack.callback(owner.forget, transaction.published)
+        pairs = zip(drafts, (target for _, target in results), strict=True)
+        job.group.barrier()
+        return transaction.commit(
+            {x.name: Replacement(draft, x.overwrite, x.check) for draft, x in pairs}, {}
+        )
 
 
 def _passes(layouts: Sequence[Layout]) -> dict[tuple[Shape, Shape], list[int]]:
@@ -105,23 +116,6 @@ def _write_all(job: Job, outputs: Sequence[tuple[Source, Sink]], unit: Shape) ->
         with job.with_scratch(job.scratch.nested()) as inner:
             how = functools.partial(stages_to_store, source, unit, True, False)
             runner.run(inner, runner.up_to_last(inner, runner.planned(inner, [source], how)), sink)
-
-
-def _publish_all(job: Job, owners: Sequence["_Drafts"]) -> list[Volume]:
-    """Collective. New names come first, since another job may take one, and they can be given up again."""
-    for target in (targets := [owner.target for owner in owners]):
-        job.group.first(target.check or (lambda: None))
-    taken = job.group.first(lambda: [each.store.contains(each.pool, each.name) for each in targets])
-    order = sorted(range(len(targets)), key=lambda number: taken[number] and targets[number].overwrite)
-    volumes = {}
-    with contextlib.ExitStack() as undoing, job.group.together():
-        for number in order:
-            target = targets[number]
-            volumes[number] = owners[number].publish()
-            if not taken[number]:
-                undoing.callback(target.store.delete, target.pool, target.name)
-        undoing.pop_all()
-    return [volumes[number] for number in range(len(targets))]
 
 
 class _Drafts:
@@ -171,6 +165,9 @@ class _Drafts:
             group.barrier()
         self._resumable = None
         return volume
+
+    def forget(self, published: Set[Draft]) -> None:
+        self._drafts = [draft for draft in self._drafts if draft not in published]
 
     def close(self) -> None:
         for draft in self._drafts:
@@ -254,6 +251,7 @@ def _unfinished(draft: Draft, blocks: Tiling) -> Sequence[int]:
 def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
     """Collective. What must stay the same for finished blocks to remain valid, on any number of ranks."""
     layout, functions = source.layout, functions_of(source)
+    attrs = {name: value for name, value in target.attrs.items() if name != HISTORY_ATTR}
     facts = {
         "operation": job.call,
         "input": [state_of(job, each) for each in operands(source)],
@@ -265,7 +263,7 @@ def _plan(job: Job, source: Source, blocks: Shape, target: Target) -> str:
         "compression": (target.compression, target.compression_opts),
         "arguments": outline(source),
         "function": job.group.first(lambda: fingerprint(functions)) if functions else None,
-        "attributes": job.group.first(lambda: fingerprint(target.attrs)) if target.attrs else None,
+        "attributes": job.group.first(lambda: fingerprint(attrs)) if attrs else None,
         "maxshape": target.growing or None,
     }
     return json.dumps(facts)

@@ -7,17 +7,19 @@ import json
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from dosna_like.base.errors import AlreadyExistsError, PoolNotFoundError, listing
+from dosna_like.base.errors import AlreadyExistsError, CorruptDataError, PoolNotFoundError, listing
+from dosna_like.formats import json_attrs
 from dosna_like.formats.hdf5.create import VERSION_ATTR
 from dosna_like.formats.shared_store import Access, SharedStore, deleted
-from dosna_like.formats.zarr.documents import DOCUMENT
-from dosna_like.formats.zarr.stored import NOTE
-from dosna_like.io import coherence, probing, workspace
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.stored import NOTE, check_format
+from dosna_like.io import coherence, commits, probing, workspace
 from dosna_like.io.blobs import FolderBlobs, check_local
+from dosna_like.io.commits import Part
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import Unflushed, make_folders, sync_tree
 from dosna_like.io.workspace import Workspace
@@ -25,6 +27,8 @@ from dosna_like.storage import Draft, Layout, Ranks, Volume
 
 _PLAN = "plan.json"
 ZARR_MARK = ".zarr-backend"
+ATTRS, _ATTRS_FORMAT = ".attrs.json", 1
+"""The file with a pool's attributes, and its version."""
 _FORMS = {"hdf5": (".h5", []), "zarr": ("", ["zarr.json"])}
 """For each backend, the suffix of a dataset's entry, and the file within that shows what it is."""
 
@@ -67,6 +71,93 @@ class FolderStore(SharedStore):
     @abstractmethod
     def _tidy(self, pool: str) -> list[str]:
         """On rank 0, mend or remove what killed jobs have left beside datasets, and name what went."""
+
+    @abstractmethod
+    def _apply(self, part: Part, side: Descriptor | None) -> Iterable[str]:
+        """A `commits.Apply` for a dataset."""
+
+    @abstractmethod
+    def check_replaceable(self, path: str) -> None:
+        """Raise if no draft could take the place of what is there."""
+
+    @abstractmethod
+    def tidy_name(self, path: str) -> None:
+        """Remove what is no longer needed after a transaction has locked a name, and perhaps replaced it."""
+
+    def apply(self, part: Part, side: Descriptor | None) -> Iterable[str]:
+        return (commits.moved if os.path.basename(part.target) == ATTRS else self._apply)(part, side)
+
+    def _pending(self, pool: str) -> list[Part]:
+        folder = self._folder(pool)
+        is_there = coherence.existed_lately(os.path.join(folder, commits.FOLDER))
+        return commits.pending(os.path.realpath(folder)) if is_there else []
+
+    def _complete_commits(self, pool: str, errors: tuple[type[Exception], ...] = (OSError,)) -> bool:
+        """Wait for a live job's commit, or complete a killed job's. Gives whether there was any.
+
+        Where that fails with one of the `errors`, readers still see the commit.
+        """
+        parts = self._pending(pool)
+        for part in () if self.readonly else parts:
+            with contextlib.suppress(*errors):
+                with commits.locked_if_possible(part.target, self.apply, self.access.durable):
+                    pass
+                if part.kind == commits.NEW and os.path.basename(part.target) != ATTRS:
+                    self.tidy_name(part.target)
+        return bool(parts)
+
+    def _committed(self, pool: str, name: str) -> tuple[str, Access] | None:
+        """Before a dataset is opened. It gives one that a commit has not put in place, to be only read."""
+        path = os.path.join(os.path.realpath(self._folder(pool)), name + self.suffix)
+        part = self._complete_commits(pool) and commits.left_for(path)
+        if part and part.kind == commits.NEW:
+            return part.path, self.access._replace(unsafe="a killed job's commit could not be completed")
+        return None
+
+    def _coming(self, pool: str) -> set[str]:
+        """The names that a commit is about to give."""
+        entries = (os.path.basename(part.target) for part in self._pending(pool) if part.kind == commits.NEW)
+        return {entry.removesuffix(self.suffix) for entry in entries if entry != ATTRS}
+
+    @abstractmethod
+    def _names(self, pool: str) -> list[str]:
+        """Those of the datasets that are in place."""
+
+    @abstractmethod
+    def _contains(self, pool: str, name: str) -> bool:
+        """Whether such a dataset is in place."""
+
+    def names(self, pool: str) -> list[str]:
+        """A commit may move its datasets meanwhile, so they are sought where they lie first, and last."""
+        before, names = self._coming(pool), self._names(pool)
+        return list({*before, *names, *(after := self._coming(pool)), *(self._names(pool) if after else ())})
+
+    def contains(self, pool: str, name: str) -> bool:
+        return name in self._coming(pool) or self._contains(pool, name)
+
+    def attrs(self, pool: str) -> dict[str, Any]:
+        self._complete_commits(pool)
+        return json_attrs.exact_values(self.stored_attrs(pool))
+
+    def stored_attrs(self, pool: str) -> dict[str, Any]:
+        folder = os.path.realpath(self._folder(pool))
+        path = os.path.join(folder, ATTRS)
+        part = coherence.exists(os.path.join(folder, commits.FOLDER)) and commits.part_for(path)
+        places = [os.path.dirname(part.path), folder] if part else [folder]
+        if not (blob := next(filter(None, (FolderBlobs(x).get_listed(ATTRS) for x in places)), None)):
+            self._entries(pool)  # It raises if the pool has gone.
+            return {}
+        try:
+            fields: dict[str, Any] = json.loads(blob.data)
+            check_format(path, fields["format"], _ATTRS_FORMAT)
+            json_attrs.exact_values(fields)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise CorruptDataError(f"{path}, with the pool's attributes, is damaged: {error}") from None
+        return fields
+
+    @staticmethod
+    def attrs_text(fields: Mapping[str, Any]) -> bytes:
+        return as_text({"format": _ATTRS_FORMAT, **fields})
 
     def _is_sidecar(self, entry: str) -> bool:
         return entry.startswith(".") and entry.endswith(f"{self.suffix}.lock")
@@ -140,7 +231,13 @@ class FolderStore(SharedStore):
         coherence.renew_names(self._folder(pool))
 
     def cleanup(self, pool: str) -> list[str]:
-        return self.ranks.first(lambda: workspace.sweep(self._folder(pool)) + self._tidy(pool))
+        def clean() -> list[str]:
+            coherence.new_call()
+            self._complete_commits(pool, errors=())
+            commits.sweep(self._folder(pool))
+            return workspace.sweep(self._folder(pool)) + self._tidy(pool)
+
+        return self.ranks.first(clean)
 
     def pools(self) -> list[str]:
         names = (name for name in coherence.listdir(self._root) if name[0] != ".")
@@ -190,6 +287,7 @@ class FolderStore(SharedStore):
     def _check_deletable(self, pool: str, folder: str) -> None:
         with deletion_named(pool):
             files = [x for x in coherence.listdir(folder) if not workspace.workspace_of(x)]
+        files = [x for x in files if x not in (commits.FOLDER, ATTRS, coherence.sidecar_path(ATTRS))]
         paths = (f"{folder}/{x}" for x in files if not coherence.is_unlinked(x) and not self._is_sidecar(x))
         if foreign := [os.path.basename(x) for x in paths if not self._is_dataset(x) and coherence.exists(x)]:
             reason = f"pool {pool!r} was not deleted, as it holds files that are not its datasets"
@@ -227,7 +325,7 @@ class FolderDraft(Draft):
         cls, path: str, access: Access, layout: Layout, attrs: Mapping[str, Any], plan: str | None
     ) -> Self:
         def claim() -> Workspace:
-            with _pool_named(path):
+            with pool_named(path):
                 if plan is None:
                     return Workspace.create(os.path.dirname(path))
                 space = Workspace.resumable(path)
@@ -285,15 +383,24 @@ class FolderDraft(Draft):
 
     def publish(self, overwrite: bool, check: Callable[[], None] = lambda: None) -> Volume:
         def move() -> None:
-            with _pool_named(self._path):
+            with pool_named(self._path):
                 self._move(overwrite, check)
-            superseded = workspace.resume_path(self._path)  # An ended job's work on that name is of no use.
-            if superseded != self._space.path and os.path.exists(superseded):
-                with contextlib.suppress(OSError):
-                    workspace.remove_if_dead(superseded)
 
         self._access.ranks.first(move)
         coherence.renew_names(os.path.dirname(self._path))
+        return self.published()
+
+    def hand_over(self, path: str) -> None:
+        """On rank 0, in place of `publish`: make the dataset a part of a commit, which syncs it."""
+        self._space.check_held()
+        os.rename(self._data, path)
+
+    def published(self) -> Volume:
+        """Collective, once the dataset has its name."""
+        superseded = workspace.resume_path(self._path)  # An ended job's work on that name is of no use.
+        if self._access.ranks.rank == 0 and superseded != self._space.path and os.path.exists(superseded):
+            with contextlib.suppress(OSError):
+                workspace.remove_if_dead(superseded)
         volume = self._published()
         self.discard()
         return volume
@@ -342,7 +449,7 @@ def deletion_named(pool: str, name: str | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _pool_named(path: str) -> Iterator[None]:
+def pool_named(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -95,3 +95,18 @@ def exact_value(plain: Any, form: Mapping[str, Any] | None) -> Any:
         if form and as_json(value := _rebuilt(plain, form)[()]) == plain:
             return value
     return plain
+
+
+def changed(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` has the plain "attributes" and their exact "forms", unless it is empty. None removes one."""
+    attrs = {name: plain for name, plain in fields.get("attributes", {}).items() if name not in changes}
+    attrs |= {name: as_json(value) for name, value in changes.items() if value is not None}
+    forms = {name: form for name, form in fields.get("forms", {}).items() if name not in changes}
+    forms |= {name: exact_form(x) for name, x in changes.items() if not isinstance(x, str | None)}
+    return {"attributes": attrs, "forms": forms}
+
+
+def exact_values(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes in what `changed` gives."""
+    plain = fields.get("attributes", {})
+    return {name: exact_value(value, fields["forms"].get(name)) for name, value in plain.items()}

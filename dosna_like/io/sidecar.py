@@ -22,12 +22,12 @@ def create(path: str) -> Descriptor:
 
 
 @contextlib.contextmanager
-def locked(path: str, chunks: range | None = None) -> Iterator[Descriptor]:
-    """Lock these chunks of the file at a path without links; or else all, and its metadata.
+def locked(path: str, chunks: range | None = None, metadata: bool = True) -> Iterator[Descriptor]:
+    """Lock these chunks of the file at a path without links; or else all, and by default its metadata.
 
     Gives its sidecar, which is opened anew so that the locks exclude threads too.
     """
-    start, count = (1 + chunks.start, len(chunks)) if chunks else (0, _GATE)
+    start, count = (1 + chunks.start, len(chunks)) if chunks else (0, _GATE) if metadata else (1, _GATE - 1)
     while True:
         with create(path) as sidecar:
             locks.acquire(sidecar, _GATE, shared=bool(chunks))
@@ -36,12 +36,22 @@ def locked(path: str, chunks: range | None = None) -> Iterator[Descriptor]:
                     locks.release(sidecar, _GATE)
                 locks.acquire(sidecar, start, count)
                 if sidecar.is_at(sidecar.path):  # Otherwise it went with its dataset while we waited.
-                    _held.path = None if chunks else path
+                    _held.path = None if start else path
                     yield sidecar
                     return
             finally:
                 _held.path = None
                 locks.release(sidecar, 0, _GATE + 1)
+
+
+def await_change(path: str) -> None:
+    """Wait until no job changes the metadata or the name of the file at a path without links."""
+    with (
+        contextlib.suppress(FileNotFoundError, PermissionError, locks.NoLocksError),
+        coherence.open_current(coherence.sidecar_path(path)) as sidecar,
+        locks.locked(sidecar, 0, shared=True),
+    ):
+        pass
 
 
 @contextlib.contextmanager

@@ -253,7 +253,12 @@ class BackendSuite:
                 pool.create_dataset("x", (0, 2), "i4", **options)
             return
         dataset = pool.create_dataset("x", (0, 2), "i4", **options)
-        firsts = [dataset.append([[rank, number]] * 3) for number in range(5)]
+        if pool._session.store.appends:
+            firsts = [dataset.append([[rank, number]] * 3) for number in range(5)]
+        else:
+            with dataset.writer() as writer:
+                writer.append([[rank, number] for number in range(5) for _ in range(3)])
+            firsts = list(range(15 * rank, 15 * rank + 15, 3))
         assert dataset.max() == max(4, size - 1) and dataset.shape == (15 * size, 2)
         for number, first in enumerate(firsts):
             assert dataset[first : first + 3].tolist() == [[rank, number]] * 3

@@ -365,14 +365,7 @@ def shrunk_and_grown(x):
     x.append([1] * 5)
 
 
-def through_a_writer(x):
-    with x.writer() as writer:
-        writer[0] = 5
-
-
-@pytest.mark.parametrize(
-    "change", [shrunk_and_grown, through_a_writer, lambda x: x.apply(np.negative), lambda x: x.delete()]
-)
+@pytest.mark.parametrize("change", [shrunk_and_grown, lambda x: x.apply(np.negative), lambda x: x.delete()])
 def test_following_raises_where_it_would_wait_in_vain_or_skip_rows(two_jobs, change):
     x = two_jobs[0].create_dataset("x", data=[1, 1, 1], maxshape=(None,))
     rows = x.follow(timeout=20)

@@ -29,8 +29,7 @@ def writes(draw):
 @given_on_all_ranks(writes(), 0.6)
 def test_writes_and_sums_equal_numpys(pool, monkeypatch, example):
     shape, chunks, steps, held = example
-    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", 1)
-    monkeypatch.setattr(transaction, "_HELD", held)
+    monkeypatch.setattr(transaction, "_MOST_HELD", held)
     before = np.asarray(values(shape, ">i4"))
     x, expected = (
         pool.create_dataset("x", data=before, chunks=chunks, compression="lz4", overwrite=True),
@@ -102,8 +101,7 @@ def test_an_error_beside_the_programs_own_barrier_ends_the_job(tmp_path):
 
 
 def test_writes_wait_outside_memory(disk, monkeypatch):
-    monkeypatch.setattr(transaction, "_HELD", MIB)
-    monkeypatch.setattr("dosna_like._graph.blocks.SMALLEST", MIB // 2)
+    monkeypatch.setenv("DOSNA_LIKE_MEMORY", "16MiB")
     x, rows = disk.create_dataset("x", (8192, 1024), "f8"), np.random.default_rng(0).permutation(8192)
     tracemalloc.start()
     with x.writer() as writer:

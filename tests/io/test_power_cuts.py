@@ -20,6 +20,7 @@ import zarr
 
 import dosna_like as dn
 from tests.io import power_cut_job as job
+from tests.programs import stepping
 from tests.support import run, start
 
 pytestmark = pytest.mark.skipif(not shutil.which("power"), reason="needs scripts/testbeds/on-power-cut")
@@ -80,9 +81,8 @@ def send(pids, how):
             os.kill(pid, how)
 
 
-def cut_while_running(place, log, settings, ranks, random):
+def cut_while_running(place, log, arguments, ranks, random):
     """Returns the last step that had returned before the cut, and the last that may have begun."""
-    arguments = [job.__file__, json.dumps([str(place), str(log), *settings])]
     running = start(arguments, ranks)
     while not log.exists():
         assert running.poll() is None, running.communicate()
@@ -131,7 +131,11 @@ def check(found, states, cell_by_cell):
 def test_a_cut_at_any_moment(place, tmp_path, seed):
     random, kind, backend = Random(seed), list(job.KINDS)[seed % 4], ["hdf5", "zarr"][seed // 4 % 2]
     sync, ranks = random.choice([None, None, None, True]), random.choice([None, None, 2])
-    returned, begun = cut_while_running(place, tmp_path / "log", (backend, seed, kind, sync), ranks, random)
+    arguments = [
+        job.__file__,
+        json.dumps([str(place), str(log := tmp_path / "log"), backend, seed, kind, sync]),
+    ]
+    returned, begun = cut_while_running(place, log, arguments, ranks, random)
 
     steps = list(itertools.islice(job.steps(seed, kind), begun + 1))
     promised = max(number for number, verb, *_ in steps[: returned + 1] if sync or verb not in job.DEFERRED)
@@ -155,6 +159,18 @@ def test_a_cut_at_any_moment(place, tmp_path, seed):
             assert np.array_equal(pool[name][40:], found[name][40:]) and (pool[name][3:40] == -1).all()
             assert np.array_equal(pool[f"{name}-rows"][:first], found[f"{name}-rows"])
         assert pool.verify() == []
+
+
+@pytest.mark.parametrize("seed", range(CUTS // 4))
+def test_a_cut_during_the_steps_of_a_simulation(place, tmp_path, seed):
+    random, backend, kind = Random(seed), ["hdf5", "zarr"][seed % 2], "store" if seed % 8 > 5 else "writer"
+    stepping.create(store := str(place / "store"), backend, kind)
+    arguments = [stepping.__file__, json.dumps([store, kind, str(log := tmp_path / "log")])]
+    returned, begun = cut_while_running(place, log, arguments, random.choice([None, None, 2]), random)
+    step = stepping.checked_step(store, kind, "r")
+    assert returned <= step <= begun and stepping.checked_step(store, kind, "a") == step
+    stepping.simulate(store, kind, log, steps=1)
+    assert stepping.checked_step(store, kind, "a") == step + 1
 
 
 ENDING_WELL = """

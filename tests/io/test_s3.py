@@ -392,8 +392,8 @@ def test_work_on_s3_keeps_its_scratch_elsewhere(bucket, monkeypatch, folder):
         data[3:12] += dn.mpi_size()
         assert_same(x.map(np.negative, "y", blocks=7)[...], -data)
         assert not [url for url in puts if "scratch" in url]
-        with pytest.raises(NotImplementedError, match="cannot grow"):
-            x.copy("z", maxshape=(None, 18, 16))
+        with pytest.raises(NotImplementedError, match="grows only in a writer"):
+            x.copy("z", maxshape=(None, 18, 16)).append(data)
 
 
 @collective

@@ -108,12 +108,12 @@ class FixedArray:
             table[numbers[start:stop] % self.per_page] = entries[start:stop, : self.width]
             yield self._page_span(page)[0], self._page(table)
 
-    def stored_from(self, read: Read, first: int) -> Iterator[int]:
-        """The numbers of the chunks that have a place, from this one on."""
-        for page in range(first // self.per_page, self.pages):
+    def stored_from(self, read: Read, first: int, stop: int) -> Iterator[int]:
+        """The numbers of the chunks that have a place, from the first up to the stop."""
+        for page in range(first // self.per_page, min(self.pages, -(-stop // self.per_page))):
             addresses = self._table(page, self._read_page(read, page))[:, :8]
             numbers = page * self.per_page + np.flatnonzero((addresses != 0xFF).any(axis=1))
-            yield from numbers[numbers >= first].tolist()
+            yield from numbers[(numbers >= first) & (numbers < stop)].tolist()
 
     def copied(self, read: Read, address: int, count: int) -> bytes:
         """A whole index, to be written at `address`, that has these entries and room for `count`."""

@@ -10,26 +10,19 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from dosna_like.formats.hdf5 import committed
 from dosna_like.formats.hdf5.overlay import Overlay
-from dosna_like.formats.hdf5.structure import SIGNATURE, SUPERBLOCK_SIZE, Read, Superblock
+from dosna_like.formats.hdf5.patches import MARK, Patch, decoded, encoded
+from dosna_like.formats.hdf5.structure import SIGNATURE, Read, Superblock
 from dosna_like.io import coherence, locks
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.sidecar import read_locked
 from dosna_like.io.syncing import sync_path
 
 _HEAD = struct.Struct("<8sQI")  # Magic, length of the patches, their CRC-32.
-_PATCH = struct.Struct("<QQ")  # Offset, length; then that many old bytes, and as many new.
 _MAGIC = b"DNREDO01"
-MARK = 3  # As the superblock's flags: open for writing, and a flag that HDF5 itself never sets.
 _HEADERS = b"OHDR", b"OCHK"  # How the blocks of a dataset's header start.
-
-
-class Patch(NamedTuple):
-    offset: int
-    old: bytes
-    new: bytes
 
 
 def _pending(sidecar: Descriptor, read: Read) -> list[Patch]:
@@ -38,46 +31,36 @@ def _pending(sidecar: Descriptor, read: Read) -> list[Patch]:
     body = sidecar.read(_HEAD.size, min(length, sidecar.size()))
     if zlib.crc32(body) != checksum:  # The kill came while recording, so nothing was applied.
         return []
-    patches, position = [], 0
-    while position + _PATCH.size <= len(body):
-        offset, size = _PATCH.unpack_from(body, position)
-        old, new = position + _PATCH.size, position + _PATCH.size + size
-        position = new + size
-        if position > len(body) or offset >= 1 << 62:
-            return []
-        patches.append(Patch(offset, body[old:new], body[new:position]))
-    return _applicable(patches, read)
+    return _applicable(decoded(body), read)
 
 
 def _applicable(patches: list[Patch], read: Read) -> list[Patch]:
     """All patches, unless another program has changed the file since. Then a torn page is still mended."""
 
-    def found(patch: Patch) -> bytes:
-        data = read(patch.offset, len(patch.old))
-        block = Superblock(data[:SUPERBLOCK_SIZE])
-        return block.with_flags(0) + data[SUPERBLOCK_SIZE:] if not patch.offset and block.recognised else data
-
     def is_under_way(patch: Patch) -> bool:
-        places = zip(data := found(patch), patch.old, patch.new, strict=False)
-        return len(data) == len(patch.old) and all(byte in (old, new) for byte, old, new in places)
+        return patch.is_under_way(read)
 
     if all(map(is_under_way, patches)):
         return patches
     pages = list(zip(patches[1::2], patches[2::2], strict=False))
     if any(len(checksum.new) != 4 for _, checksum in pages):
         return []
-    begun = (page for page in pages if all(map(is_under_way, page)) and found(page[0]) != page[0].old)
+    begun = (page for page in pages if all(map(is_under_way, page)) and page[0].found(read) != page[0].old)
     return [patch for page in begun for patch in page]
 
 
 @contextlib.contextmanager
 def settled(file: Descriptor) -> Iterator[Overlay]:
     """The file with no change under way, and a killed writer's change completed in memory."""
+    file = file.file if isinstance(file, committed.Applied) else file
     with read_locked(file) as sidecar:
         if sidecar:
             file.renew(sidecar)
         view = Overlay(file.read, file.size())
-        if sidecar and is_recorded(sidecar) and file.is_at(file.path):
+        magic = sidecar and sidecar.read(0, len(_MAGIC))
+        if magic == committed.MAGIC and file.is_at(file.path):
+            view = committed.view_of(file) or view
+        elif sidecar and magic == _MAGIC and file.is_at(file.path):
             patches = _pending(sidecar, file.read)
             for offset, old, _ in patches[-1:]:
                 # Chunks are looked up in the file itself, so an append shows only once its length is there.
@@ -101,7 +84,7 @@ def replay(sidecar: Descriptor, file: Descriptor, sync: bool) -> None:
 def commit(sidecar: Descriptor, file: Descriptor, changes: Iterable[tuple[int, bytes]], sync: bool) -> None:
     """Make all of the (offset, bytes) changes, in order. The caller holds the metadata lock."""
     patches = [Patch(offset, file.read(offset, len(new)), new) for offset, new in changes]
-    body = b"".join(_PATCH.pack(patch.offset, len(patch.new)) + patch.old + patch.new for patch in patches)
+    body = encoded(patches)
     if not file.remote and not sidecar.size():
         with locks.locked(file, 0):  # Wait for the readers that came when there was no sidecar.
             pass

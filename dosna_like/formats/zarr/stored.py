@@ -5,6 +5,7 @@ import bisect
 import dataclasses
 import itertools
 import json
+import os
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -15,11 +16,12 @@ from dosna_like._graph.arrays import check_chunk_size, found_layout
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.geometry import GEOMETRY_ATTR, from_text
 from dosna_like.base.grid import Tiling
-from dosna_like.formats.json_attrs import as_json, exact_form, exact_value, type_as_json, type_from_json
+from dosna_like.formats.json_attrs import changed, exact_value, type_as_json, type_from_json
 from dosna_like.formats.zarr import documents
 from dosna_like.formats.zarr.chunks import ZarrChunks
 from dosna_like.formats.zarr.documents import DOCUMENT, Document, encoding_of
-from dosna_like.io.blobs import Blob, Blobs
+from dosna_like.io import commits
+from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
 from dosna_like.storage import Layout, altered
 
 FORMAT = 2
@@ -99,10 +101,7 @@ class Metadata:
         """None removes an attribute."""
         if NOTE in changes:
             raise ValueError(f"the attribute {NOTE!r} is reserved by the zarr backend; choose another name")
-        attrs = {name: plain for name, plain in self._attrs.items() if name not in changes}
-        attrs |= {name: as_json(value) for name, value in changes.items() if value is not None}
-        forms = {name: form for name, form in self.note["forms"].items() if name not in changes}
-        forms |= {name: exact_form(x) for name, x in changes.items() if not isinstance(x, str | None)}
+        attrs, forms = changed({"attributes": self._attrs, "forms": self.note["forms"]}, changes).values()
         document: Document = self.document | {"attributes": {NOTE: self.note | {"forms": forms}, **attrs}}
         if GEOMETRY_ATTR in changes:
             document.pop("dimension_names", None)
@@ -118,6 +117,25 @@ class Metadata:
         if self.shrinks is not None:
             note = note | {"written": str(written), "shrinks": self.shrinks + (shape < old)}
         return documents.as_text(self.document | {"shape": shape, "attributes": {NOTE: note, **self._attrs}})
+
+    def revised(
+        self, runs: Iterable[range], length: int | None, count: int, attrs: Mapping[str, Any]
+    ) -> bytes:
+        """For a commit that writes these chunks, and leaves `count` of them in all."""
+        new = Metadata(json.loads(self.with_chunks(self.written.below(count).joined(runs), length)))
+        if length is not None:
+            rows = self.document["shape"][0]
+            new.note |= {"previous_rows": rows, "most_rows": max(rows, self.note.get("most_rows", 0))}
+        return new.with_attrs(attrs)
+
+    def follows(self, other: "Metadata") -> bool:
+        """Whether the commit that has this description was made for the array that has the other."""
+        rows = other.document["shape"][:1]
+        is_as_long = not self.note["growing"] or rows in (
+            self.document["shape"][:1],
+            [self.note["previous_rows"]],
+        )
+        return is_as_long and self.note["id"] == other.note["id"]
 
 
 def is_stored(blob: Blob | None) -> bool:
@@ -155,11 +173,16 @@ def _layout(url: str, document: Document) -> Layout:
 class StoredArray(ZarrChunks):
     """One version of a dataset. Once another has replaced it, its chunks are gone, and reads raise."""
 
-    def __init__(self, blobs: Blobs, blob: Blob | None = None, version: str | None = None) -> None:
-        """`blob` is its `zarr.json`, if the caller has read that."""
+    def __init__(
+        self, blobs: Blobs, blob: Blob | None = None, version: str | None = None, staged: Blobs | None = None
+    ) -> None:
+        """`blob` is its `zarr.json`, if the caller has read that. `staged` is as in `show_staged`."""
         self.blobs, self.version = blobs, version
         self._latest: tuple[Blob, Metadata] | None = None
-        document = self.metadata_in(blob or blobs.get(DOCUMENT)).document
+        self._staged: Blobs | None = None
+        if staged := staged or self._left_in_folder():
+            self.show_staged(staged)
+        document = (self.metadata_in(blob) if blob and not staged else self.metadata()).document
         try:
             layout = _layout(blobs.url, document)
             encoding = encoding_of(document, layout.dtype)
@@ -170,7 +193,20 @@ class StoredArray(ZarrChunks):
         super().__init__(blobs, layout, encoding)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.blobs, self.version, self.layout.shape)
+        return _unpickled, (self.blobs, self.version, self.layout.shape, self._staged)
+
+    def _left_in_folder(self) -> Blobs | None:
+        part = isinstance(self.blobs, FolderBlobs) and commits.left_for(os.path.realpath(self.blobs.url))
+        return FolderBlobs(part.path, eager=True) if part and part.kind == commits.CHANGES else None
+
+    def show_staged(self, staged: Blobs | None) -> None:
+        """Read the blobs of a commit in place of the array's own, for as long as they are there.
+
+        Their description is the last to be put in place.
+        """
+        new = staged and staged.get(DOCUMENT)
+        old = new and self.metadata_in(self.blobs.get(DOCUMENT))
+        self._staged = staged if new and old and Metadata(json.loads(new.data)).follows(old) else None
 
     def _unreadable(self, reason: object) -> CorruptDataError:
         return CorruptDataError(f"{self.blobs.url} has damaged Zarr metadata: {reason}")
@@ -194,7 +230,11 @@ class StoredArray(ZarrChunks):
 
     def metadata(self, fresh: bool = True) -> Metadata:
         """Unless `fresh`, that which was last read."""
-        return self.metadata_in(self.blobs.get(DOCUMENT)) if fresh or not self._latest else self._latest[1]
+        if self._latest and not fresh:
+            return self._latest[1]
+        if not (blob := (staged := self._staged) and staged.get(DOCUMENT)):
+            self._staged = None
+        return self.metadata_in(blob or self.blobs.get(DOCUMENT))
 
     def check(self) -> None:
         shape, own = tuple(self.metadata().document["shape"]), self.layout.shape
@@ -205,6 +245,8 @@ class StoredArray(ZarrChunks):
 
     def _fetch(self, number: int) -> bytes | None:
         """Another job may have written the chunk, and recorded that, since it was found absent."""
+        if (staged := self._staged) and (blob := staged.get(self.key(number))):
+            return blob.data
         stored = super()._fetch(number)
         if stored is None and self.was_written(number) and (stored := super()._fetch(number)) is None:
             self.check_never_written(number)
@@ -243,6 +285,6 @@ class StoredArray(ZarrChunks):
             self.metadata()
 
 
-def _unpickled(blobs: Blobs, version: str, shape: tuple[int, ...]) -> StoredArray:
-    array = StoredArray(blobs, version=version)
+def _unpickled(blobs: Blobs, version: str, shape: tuple[int, ...], staged: Blobs | None) -> StoredArray:
+    array = StoredArray(blobs, version=version, staged=staged)
     return array.at_length(shape[0]) if shape else array

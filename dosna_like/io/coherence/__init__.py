@@ -22,6 +22,7 @@ from dosna_like.io.coherence.descriptors import (
     open_current,
     open_watched,
     sidecar_path,
+    was_beside,
 )
 from dosna_like.io.coherence.extents import Extents
 from dosna_like.io.coherence.folders import FolderReader
@@ -38,12 +39,15 @@ from dosna_like.io.coherence.mounts import (
 )
 from dosna_like.io.coherence.names import (
     GONE,
+    existed_lately,
     exists,
+    is_among,
     is_folder,
     is_unlinked,
     listdir,
     make_folder,
     make_folders,
+    names_beside,
     renew_names,
     renew_names_if_due,
 )

@@ -16,7 +16,7 @@ import numpy as np
 from dosna_like.base.grid import Array
 from dosna_like.io.coherence.moments import PATIENCE, Moment
 from dosna_like.io.coherence.mounts import PAGE, Client, client_of, is_remote
-from dosna_like.io.coherence.names import GONE, exists, forget_absence, renew_names
+from dosna_like.io.coherence.names import GONE, exists, forget_absence, is_among, names_beside, renew_names
 from dosna_like.io.descriptor import Descriptor, Signature, statx
 
 _TRIES = 30
@@ -27,6 +27,8 @@ class Remote(Descriptor):
     """Reads pass by the page cache. Dropping it is not enough: the kernel keeps pages that are in use."""
 
     remote = True
+    beside: list[str] | None = None
+    """The names in its folder at the last `is_at`."""
 
     @classmethod
     def current(cls, path: str, flags: int) -> Self:
@@ -125,7 +127,8 @@ class Remote(Descriptor):
     def is_at(self, path: str) -> bool:
         """Also renews this file, so that whoever holds a lock needs only this one call."""
         try:
-            named = exists(path)
+            self.beside = names_beside(path)
+            named = is_among(path, self.beside)
             status = self.status()
             self.drop_cache()
             return named and status.st_nlink > 0 and os.path.samestat(status, os.stat(path))
@@ -343,6 +346,13 @@ def open_current(path: str, flags: int = os.O_RDONLY, *, through: bool = False) 
     if flags & os.O_RDWR:  # A client may write back all of a cached page, and not just the new bytes.
         file.drop_cache()
     return file
+
+
+def was_beside(file: Descriptor, name: str) -> bool:
+    """Whether a file's folder had this name at the file's last `is_at`, which spares a second listing."""
+    if isinstance(file, Remote) and file.beside is not None:
+        return name in file.beside
+    return os.access(f"{file.path.rpartition('/')[0]}/{name}", os.F_OK)
 
 
 def flush_path(path: str) -> None:

@@ -65,15 +65,24 @@ def is_unlinked(name: str) -> bool:
 
 def exists(path: str) -> bool:
     """Whether there is such a name; a broken link counts."""
-    folder, name = os.path.split(os.path.abspath(path))
-    if is_remote(folder):
+    return is_among(path, names_beside(path))
+
+
+def names_beside(path: str) -> list[str] | None:
+    """Those in the folder of a remote path. None if it is local, or may be entered but not listed."""
+    if is_remote(folder := os.path.dirname(os.path.abspath(path))):
         try:
-            return name in listdir(folder)
+            return listdir(folder)
         except (FileNotFoundError, NotADirectoryError):
-            return False
-        except PermissionError:  # A folder may be entered by those who cannot list it.
+            return []
+        except PermissionError:
             pass
-    return os.path.lexists(path)
+    return None
+
+
+def is_among(path: str, names: list[str] | None) -> bool:
+    """As `exists`, by an answer of `names_beside`."""
+    return os.path.lexists(path) if names is None else os.path.basename(os.path.abspath(path)) in names
 
 
 def renew_names(folder: str) -> None:
@@ -114,6 +123,15 @@ def renew_names_if_due(folder: str) -> None:
     if is_remote(folder):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             _listings.names(folder)
+
+
+def existed_lately(path: str) -> bool:
+    """As `exists`, by the listing of `renew_names_if_due`."""
+    folder, name = os.path.split(path)
+    if is_remote(folder):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return name in _listings.names(folder)
+    return os.access(path, os.F_OK)
 
 
 def renew_times(folder: str) -> bool:

@@ -18,10 +18,13 @@ def _term() -> float:
     return float(os.environ.get("DOSNA_LIKE_S3_LEASE", 30))
 
 
-def is_alive(blobs: S3Blobs, key: str = LEASE) -> bool:
-    """Whether a job may still be working under this prefix. The server's times are in whole seconds."""
+def is_alive(blobs: S3Blobs, key: str = LEASE, share: float = 1) -> bool:
+    """Whether a job has been at work under this prefix within a share of the term.
+
+    The server's times are in whole seconds.
+    """
     found = blobs.get_with_age(key)
-    return bool(found and found[0].data and found[1] <= _term())
+    return bool(found and found[0].data and found[1] <= share * _term())
 
 
 class Lease:

@@ -1,0 +1,191 @@
+"""Changing several files of a folder at once, so that a kill or a power cut leaves all changed or none.
+
+A job takes the locks of the files, and prepares a part for each in a workspace: what is to replace the file,
+or changes to it. Renaming the workspace into `.commits` commits them all. Each part is then applied and
+removed. Whoever takes a file's lock first applies the part that a killed job has left for it, so no write
+comes between a commit and its parts, and no job waits for any lock but that of the file that it wants.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from dosna_like.base.errors import warn
+from dosna_like.base.threads import overlapped
+from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.descriptor import Descriptor
+from dosna_like.io.syncing import IN_FLIGHT, sync_if_present
+
+FOLDER, NEW, CHANGES = ".commits", "new", "changes"
+_CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+
+
+class Part(NamedTuple):
+    """What one commit has for one file or folder."""
+
+    commit: str
+    """The workspace, under its present name."""
+    kind: str
+    target: str
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.commit, self.kind, os.path.basename(self.target))
+
+
+Apply: TypeAlias = Callable[[Part, Descriptor | None], Iterable[str]]
+"""Applies a part, which may be half applied already, and names what must then be synced. It gets the target's
+sidecar with all locks held, or None where there are no locks."""
+
+
+class Outdated(OSError):
+    """An `Apply` has found that another program changed the target, so that the part would damage it."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(f"{part.target} lacks the last commit, since another program has changed it")
+
+
+def pending(folder: str) -> list[Part]:
+    """The parts that are committed and not yet removed. A target has at most one."""
+    top = os.path.join(folder, FOLDER)
+    return [part for name in _listed(top) for part in _parts(os.path.join(top, name), folder)]
+
+
+def _parts(commit: str, folder: str) -> list[Part]:
+    kinds = (kind for kind in _listed(commit) if kind in (NEW, CHANGES))
+    found = ((kind, name) for kind in kinds for name in _listed(os.path.join(commit, kind)))
+    return [Part(commit, kind, os.path.join(folder, name)) for kind, name in found]
+
+
+def _listed(folder: str) -> list[str]:
+    try:
+        return sorted(name for name in coherence.listdir(folder) if not coherence.is_unlinked(name))
+    except OSError as error:
+        if error.errno not in (*coherence.GONE, errno.ENOTDIR):
+            raise
+        return []
+
+
+def part_for(path: str) -> Part | None:
+    return next((part for part in pending(os.path.dirname(path)) if part.target == path), None)
+
+
+def left_for(path: str) -> Part | None:
+    """For a reader: the part of a killed job, after waiting for a live one. A client's cache may answer."""
+    if not (os.path.isdir(os.path.join(os.path.dirname(path), FOLDER)) and part_for(path)):
+        return None
+    sidecar.await_change(path)
+    return part_for(path)
+
+
+def commit(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | None], sync: bool) -> None:
+    """For the parts of one workspace, which are on the disk. `sides` has the sidecar of each target."""
+    space, folder = parts[0].commit, os.path.dirname(parts[0].target)
+    if len(parts) == 1 and parts[0].kind == NEW:  # One rename needs no other.
+        return _sync(apply(parts[0], sides[parts[0].target]), sync)
+    top = os.path.join(folder, FOLDER)
+    committed = os.path.join(top, os.path.basename(space).rpartition("-")[2])
+    while True:  # Another job removes the folder with its last commit.
+        coherence.make_folder(top)
+        try:
+            os.rename(space, committed)
+            break
+        except OSError as error:
+            if error.errno not in coherence.GONE or not coherence.exists(space):
+                raise
+    try:
+        _sync([top, folder], sync)
+        _complete([part._replace(commit=committed) for part in parts], apply, sides, sync)
+    except OSError as error:
+        raise unfinished(error) from None
+
+
+def unfinished(error: OSError) -> OSError:
+    """For a failure after the moment of the commit."""
+    text = "the changes are committed, and the next job that opens the pool for writing puts them in place"
+    return OSError(*([error.errno] if error.errno else []), f"{text}; this one could not: {error}")
+
+
+def _complete(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | None], sync: bool) -> None:
+    """A part that came back in a power cut would undo later writes, so its removal is synced too."""
+    _sync([path for part in parts for path in apply(part, sides[part.target])], sync)
+    for part in (part for part in parts if part.kind == CHANGES):
+        shutil.rmtree(part.path) if os.path.isdir(part.path) else os.unlink(part.path)
+    _sync([os.path.dirname(part.path) for part in parts], sync)
+    remove_if_done(parts[0].commit)
+
+
+def _take_over(part: Part, apply: Apply, side: Descriptor | None, sync: bool) -> None:
+    try:
+        _complete([part], apply, {part.target: side}, sync)
+    except Outdated as error:
+        _complete([part], lambda *_: (), {part.target: side}, sync)
+        warn(f"after a job was killed, {error}")
+
+
+def _sync(paths: Iterable[str], sync: bool) -> None:
+    overlapped(sync_if_present, sorted(set(paths)) if sync else [], IN_FLIGHT)
+
+
+def remove_if_done(commit: str) -> None:
+    top = os.path.dirname(commit)
+    if not _parts(commit, os.path.dirname(top)):
+        shutil.rmtree(commit, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(top)
+
+
+def sweep(folder: str) -> None:
+    """Remove the commits whose parts have all been applied."""
+    top = os.path.join(folder, FOLDER)
+    for name in _listed(top):
+        remove_if_done(os.path.join(top, name))
+    with contextlib.suppress(OSError):
+        os.rmdir(top)
+
+
+def moved(part: Part, side: Descriptor | None) -> list[str]:
+    """An `Apply` for a file that replaces another."""
+    try:
+        os.replace(part.path, part.target)
+    except FileNotFoundError:
+        if side or coherence.exists(part.path):  # Without locks, another job may have been quicker.
+            raise
+    return [os.path.dirname(part.target)]
+
+
+@contextlib.contextmanager
+def locked(
+    path: str, apply: Apply, sync: bool, chunks: range | None = None, metadata: bool = True
+) -> Iterator[Descriptor]:
+    """As `sidecar.locked`, with no part of a killed job left for the file."""
+    while True:
+        with sidecar.locked(path, chunks, metadata) as side:
+            if not (coherence.was_beside(side, FOLDER) and part_for(path)):
+                yield side
+                return
+        with sidecar.locked(path) as side:
+            if part := part_for(path):
+                _take_over(part, apply, side, sync)
+
+
+@contextlib.contextmanager
+def locked_if_possible(
+    path: str, apply: Apply, sync: bool, metadata: bool = True
+) -> Iterator[Descriptor | None]:
+    """Gives None where the sidecar cannot be made or locked, and so nobody writes in place."""
+    with contextlib.ExitStack() as stack:
+        side = None
+        try:
+            side = stack.enter_context(locked(path, apply, sync, metadata=metadata))
+        except OSError as error:
+            if not isinstance(error, locks.NoLocksError) and error.errno not in _CANNOT_CREATE:
+                raise
+            if part := part_for(path):
+                if not isinstance(error, locks.NoLocksError):
+                    raise
+                _take_over(part, apply, None, sync)
+        yield side

@@ -1,0 +1,191 @@
+"""Kills during `pool.writer()` and `pool.store`. TEST_KILLS sets how many for each, at random moments."""
+
+import functools
+import itertools
+import os
+import random
+import shutil
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import dosna_like as dn
+from dosna_like.io import commits
+from dosna_like.io.s3.client import Client
+from tests.programs import stepping
+from tests.support import ROOT, finish, run, start
+
+KILLS = int(os.environ.get("TEST_KILLS", 3))
+every_kind = pytest.mark.parametrize("kind", ["writer", "store"])
+
+
+@pytest.fixture(params=["hdf5", "zarr", "s3"])
+def places(request, tmp_path, monkeypatch):
+    """Gives a new store for each call, with a log on a local disk."""
+    top = request.getfixturevalue("bucket") if request.param == "s3" else tmp_path
+    monkeypatch.setenv("DOSNA_LIKE_S3_LEASE", "1")
+    numbers = itertools.count()
+
+    def new(kind):
+        stepping.create(place := f"{top}/{next(numbers)}", request.param.replace("s3", "zarr"), kind)
+        return place, Path(logs, os.path.basename(place))
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as logs:
+        yield new
+
+
+def files_in(place):
+    paths = [] if place.startswith("s3:") or "SHARED" in os.environ else Path(place).rglob("*")
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+
+
+def check(place, kind, log, then_writer):
+    """No step that has returned is lost, and a reader changes nothing."""
+    returned, before = int(log.read_text().split()[-1]), files_in(place)
+    step = stepping.checked_step(place, kind, "r")
+    assert step in (returned, returned + 1) and files_in(place) == before
+    if then_writer:
+        assert stepping.checked_step(place, kind, "a") == step
+    return step
+
+
+@every_kind
+def test_kills_at_random_moments(places, kind):
+    """Each job goes on from what the last has left, on another number of ranks."""
+    chance, step, pending, (place, log) = random.Random(kind), 0, 0, places(kind)
+    for _ in range(KILLS):
+        place, log = places(kind) if step > 12 else (place, log)
+        log.write_text("")
+        pids = stepping.fork_ranks(
+            chance.choice([1, 2, 3]), functools.partial(stepping.simulate, place, kind, log)
+        )
+        try:
+            moments, deadline = [], time.monotonic() + 60
+            while len(moments) < 2:  # The time of its first step says how long the next may take.
+                assert time.monotonic() < deadline and not os.waitpid(pids[0], os.WNOHANG)[0]
+                moments += [time.monotonic()] * (len(log.read_text().split()) - len(moments))
+                time.sleep(0.001)
+            time.sleep(chance.uniform(0, moments[1] - moments[0]) * chance.choice([0.6, 1]))
+        finally:
+            for pid in chance.sample(pids, len(pids)):  # Some ranks outlive others for a moment.
+                stepping.kill(pid)
+                time.sleep(chance.choice([0, 0, 0.01]))
+        pending += not place.startswith("s3:") and bool(commits.pending(f"{place}/p"))
+        step = check(place, kind, log, chance.random() < 0.3)
+    print(f"{KILLS} kills, {pending} between a commit and its last part")
+
+
+def die_before(count, once_committed):
+    """Before so many more calls that change a file or send a request."""
+    left = itertools.count(count - 1, -1)
+
+    def watched(call):
+        def counted(*given, **options):
+            nonlocal once_committed
+            if not once_committed and next(left) == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            once_committed = once_committed and f"/{commits.FOLDER}/" not in str(given[1:])
+            return call(*given, **options)
+
+        return counted
+
+    for name in ("unlink", "replace", "rename", "mkdir", "rmdir", "pwritev", "ftruncate"):
+        setattr(os, name, watched(getattr(os, name)))
+    Client.request = watched(Client.request)
+
+
+def was_killed(place, kind, log, count, once_committed=False):
+    def program(comm):
+        stepping.simulate(place, kind, log, comm, 1, lambda: die_before(count, once_committed))
+
+    status = os.waitstatus_to_exitcode(os.waitpid(stepping.fork_ranks(1, program)[0], 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return bool(status)
+
+
+@every_kind
+def test_a_kill_before_each_change_of_a_file(places, kind):
+    stride, (place, log) = int(os.environ.get("TEST_STRIDE", 23 if kind == "writer" else 11)), places(kind)
+    for count in itertools.count(1, stride):
+        if not was_killed(place, kind, log, count):
+            break
+        if check(place, kind, log, then_writer=True) > 5:
+            place, log = places(kind)
+    assert count > 10
+
+
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+def test_an_old_handle_and_dn_open_meet_a_commit_that_is_not_in_place(tmp_path, backend):
+    stepping.create(place := str(tmp_path / "store"), backend, "writer")
+    stepping.simulate(place, "writer", log := tmp_path / "log", steps=1)
+    pool = dn.Cluster(place)["p"]
+    ids, ring, last, rho = (pool[name] for name in ("id", "ring", "last", "rho"))
+    assert was_killed(place, "writer", log, 1, once_committed=True)
+    state, suffix = stepping.state_after("writer", 2), ".h5" * (backend == "hdf5")
+    readers = {"ring": dn.open(f"{place}/p/ring{suffix}"), "id": dn.Cluster(place, mode="r")["p"]["id"]}
+    for name, reader in readers.items():
+        assert (reader[...] == state[name][0]).all() and reader.attrs["step"] == 2
+
+    ids.append(-1)
+    ring[2, 0] = -1
+    with pytest.raises(dn.ReadOnlyError, match="replaced"):
+        last[0] = -1
+    rho.refresh()
+    assert len(rho) == 2 and ids[:].tolist() == [*state["id"][0], -1]
+    for reader in readers.values():
+        reader.refresh()
+    assert readers["id"][-1] == -1 and readers["ring"][2, :2].tolist() == [
+        [-1] * 400,
+        list(stepping.field(2)[1]),
+    ]
+    pool.cleanup()
+    assert not [path for path in Path(place, "p").glob(".*") if path.is_dir()] and pool.attrs["step"] == 2
+
+
+def test_a_part_is_not_applied_to_a_file_that_h5py_has_changed(tmp_path):
+    stepping.create(place := str(tmp_path / "store"), "hdf5", "writer")
+    stepping.simulate(place, "writer", log := tmp_path / "log", steps=1)
+    assert was_killed(place, "writer", log, 1, once_committed=True)
+    with h5py.File(f"{place}/p/rho.h5", "r+") as file:
+        file["data"].attrs["note"] = np.arange(1000)
+    with pytest.warns(dn.DataWarning, match=r"rho\.h5 lacks the last commit"):
+        rho = dn.Cluster(place)["p"]["rho"]
+    assert (rho[...] == [stepping.field(1)]).all() and rho.attrs["note"][-1] == 999
+
+
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+def test_a_stored_commit_that_is_not_in_place(tmp_path, backend):
+    place = str(shutil.copytree(ROOT / f"tests/data/commit-1/{backend}", tmp_path / "store"))
+    for mode in "ra":
+        pool = dn.Cluster(place, mode=mode)["p"]
+        found = {name: dataset[...].tolist() for name, dataset in pool.items()}
+        assert found == {"grows": [0, 1, 2, 3, 4], "plain": [0, 9, 2, 3], "whole": [9, 9]}
+        assert dict(pool.attrs) == dict(pool["grows"].attrs) == {"step": 1}
+        assert os.path.exists(f"{place}/p/.commits") == (mode == "r")
+
+
+def test_the_heat_example_ends_alike_after_a_kill_and_on_other_ranks(tmp_path):
+    heat = [ROOT / "scripts/examples/heat.py", "--cells", 20, "--snapshots", 8, "--output"]
+    run([*heat, "unbroken"], cwd=tmp_path)
+    job = start([*heat, "broken", "--snapshots", 99], 3, {"PYTHONUNBUFFERED": "1"}, cwd=tmp_path)
+    assert [job.stdout.readline() for _ in range(2)][-1] == "snapshot 2 of 99\n"
+    pids = [job.pid]
+    for pid in pids:
+        pids += (
+            int(x) for path in Path(f"/proc/{pid}/task").glob("*/children") for x in path.read_text().split()
+        )
+    os.kill(pids[-1], signal.SIGKILL)
+    assert finish(job).returncode
+    assert "going on from snapshot" in run([*heat, "broken"], 2, cwd=tmp_path).stdout
+    states = []
+    for pool in (dn.Cluster(tmp_path / name)["run"] for name in ("unbroken", "broken")):
+        order = pool["id"][:4000].reshape(8, -1).argsort()
+        positions = np.take_along_axis(pool["position"][:4000].reshape(8, -1, 3), order[..., None], 1)
+        states.append((pool["temperature"][:8], positions))
+    for unbroken, broken in zip(*states, strict=True):
+        assert unbroken.tobytes() == broken.tobytes() and (unbroken[0] != unbroken[-1]).any()
