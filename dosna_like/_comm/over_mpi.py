@@ -44,7 +44,7 @@ class MpiTransport:
                 yield
             pieces.append(bytearray(status.Get_count()))
             yield from until(self._kept(message.Irecv(pieces[-1])).Test)
-        return b"".join(pieces)
+        return cast(bytes, pieces[0]) if len(pieces) == 1 else b"".join(pieces)
 
     def post(self, rank: int, tag: int, note: object) -> None:
         """Send a small note, without waiting for the rank to take it."""

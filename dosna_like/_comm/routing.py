@@ -5,6 +5,7 @@ empty, and all raise at the end.
 """
 
 import contextlib
+import functools
 import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from dosna_like._comm.over_torch import TorchTransport
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_LARGE = 128 << 10
 
 Split: TypeAlias = Callable[[_R], list[_R]]
 """From the answer for a merged value, the answers for its parts."""
@@ -36,13 +38,23 @@ class _Messages:
             return None
 
     def send(self, rank: int, value: object) -> None:
-        payload = self.attempt(pickle.dumps, value, pickle.HIGHEST_PROTOCOL)
-        self.sending.append(self._link.send(payload or b"", rank))
+        """Large arrays follow their pickle as they are, which spares a copy on each side."""
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            large.extend([raw] if len(raw := buffer.raw()) >= _LARGE else [])
+            return len(raw) < _LARGE
+
+        large: list[Any] = []
+        payload = self.attempt(functools.partial(pickle.dumps, protocol=5, buffer_callback=is_small), value)
+        for each in [payload + len(large).to_bytes(4), *large] if payload else [b""]:
+            self.sending.append(self._link.send(each, rank))
 
     def receive(self, rank: int) -> Any:
         payload = complete(self._link.receive(rank))
         self._failed |= not payload
-        return self.attempt(pickle.loads, payload)
+        large = [complete(self._link.receive(rank)) for _ in range(int.from_bytes(payload[-4:]))]
+        writable = (each if isinstance(each, bytearray) else bytearray(each) for each in large)
+        return self.attempt(functools.partial(pickle.loads, buffers=writable), payload)
 
     def flush(self) -> None:
         while self.sending:

@@ -7,7 +7,7 @@ import importlib
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +26,8 @@ _LARGEST = 16_000  # Characters of JSON.
 _MOST_STEPS, _MOST_INPUTS, _LONGEST_STEP, _LONGEST_INLINE = 20, 16, 240, 60
 _FIELDS = {"time": str, "version": str, "name": str, "steps": list, "inputs": list}
 _WRITER = ["writer()"]
+_ending_in_a_writer = deque[str](maxlen=1024)
+"""Versions of datasets whose last record is that. Any other call that adds one makes a new version."""
 _SHOWN_OPTIONS = "dtype", "chunks", "fillvalue", "compression", "compression_opts", "maxshape"
 
 _UNITS = "units", "unit"
@@ -105,8 +107,11 @@ def attrs_for_export(slot: Slot, path: str) -> dict[str, Any]:
 
 def after_a_writer(name: str, volume: Volume) -> dict[str, Any]:
     """The attributes to change. Writers in a row share one record, so that a step costs none."""
+    if volume.version in _ending_in_a_writer:
+        return {}
     records = stored_in(volume)
     if records and records[-1]["steps"] == _WRITER:
+        _ending_in_a_writer.extend(filter(None, [volume.version]))
         return {}
     return {HISTORY_ATTR: json.dumps(_bounded([*records, _record(name, _WRITER, [])]))}
 

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +15,7 @@ from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.slots import Slot
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of, taken
 from dosna_like._execute.job import Job
@@ -196,7 +197,16 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
                 w["x"].append(x)
                 w.attrs["step"] = step
         """
-        return transaction.writing(self, lambda name: self[name]._slot, "writer()", self)
+        return transaction.writing(self, self._slot_to_write, "writer()", self.name)
+
+    def _slot_to_write(self, name: str) -> Slot:
+        """Opening a dataset may cost more than a step does, so those of the last writer are used again."""
+        for slot in (slot for slot in self._last_written if slot.name == name):
+            with contextlib.suppress(KeyError, OSError):  # It has been deleted or replaced.
+                slot.refresh()
+                cast(Volume, slot.get()).check_current()
+                return slot
+        return self[name]._slot
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -216,7 +226,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""
-        with self._session.collective(f"rename({old!r})", self, new, overwrite) as job:
+        with self._session.collective(f"rename({old!r})", self.name, new, overwrite) as job:
             store = self._session.writable_store()
             self._check_dataset(arguments.check_name(old, "dataset"))
             if old == arguments.check_name(new, "dataset"):
@@ -228,7 +238,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
 
     def del_dataset(self, name: str) -> None:
         """Remove a dataset. Collective."""
-        with self._session.collective(f"del_dataset({name!r})", self):
+        with self._session.collective(f"del_dataset({name!r})", self.name):
             self._delete(arguments.check_name(name, "dataset"))
 
     def verify(self) -> list[Damage]:

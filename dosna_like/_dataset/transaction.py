@@ -91,12 +91,10 @@ class DatasetWriter:
     def _hold(self, adds: bool, index: Any, values: Any) -> None:
         converted = converted_with_warning(values, self._layout.dtype, "a writer")
         selection, data = arranged(self._layout, index, converted if hasattr(values, "shape") else values)
-        points = {axis: np.array(found) for axis, found in selection.points.items()}
-        write = Write(adds, len(self._resizes), selection._replace(points=points), _copied(data))
         with self._room.lock:
             self._room.check_open()
             if data.size:
-                self._writes.add(write)
+                self._writes.add(Write(adds, len(self._resizes), selection, data))
 
     def _volume(self) -> Volume:
         """A collective call inside the block may have replaced it."""
@@ -119,12 +117,6 @@ class DatasetWriter:
         """Text that is the same on ranks whose calls of `resize` and changes of `attrs` are."""
         resizes = ", ".join(f"resize({length})" for length in self._resizes)
         return " and ".join(filter(None, [resizes, _changes_text(self._attrs)]))
-
-
-def _copied(data: Array) -> Array:
-    """A value that was broadcast is kept once."""
-    distinct = data[(*(slice(None) if step else slice(1) for step in data.strides), ...)]
-    return np.broadcast_to(distinct.copy(), data.shape)
 
 
 def check_grows(name: str, layout: Layout) -> None:
@@ -191,7 +183,7 @@ class PoolWriter:
         self._writers += [] if found else [DatasetWriter(self._slot_of(name), self._room)]
         return found[0] if found else self._writers[-1]
 
-    def _commit(self, job: Job) -> None:
+    def _commit(self, job: Job, memory: int) -> None:
         """Collective."""
 
         def answer(everyone: list[list[_Summary]]) -> list[list[_Outcome]]:
@@ -209,8 +201,11 @@ class PoolWriter:
             new_call()  # Other jobs may have written until now.
             outcomes = group.scatter([writer._summary() for writer in writers.values()], answer)
             changes = [_change(job, *each) for each in zip(writers.values(), outcomes, strict=True)]
-            replaced = revising.commit(job, transaction, stale_rows, changes, self._room, self._attrs.changes)
+            replaced = revising.commit(
+                job, transaction, stale_rows, changes, self._room, self._attrs.changes, memory
+            )
         new_call()
+        self._pool._last_written = [writer._slot for writer in writers.values()]
         for change in changes:
             if change.name in replaced or change.lengths:
                 volume = replaced.get(change.name) or change.volume.at_length(change.lengths[-1])
@@ -223,14 +218,14 @@ def writing(pool: PoolBase, slot_of: Callable[[str], Slot], call: str, given: ob
     session = pool._session
     with session.collective(call, given) as job:
         session.writable_store()
-        with contextlib.closing(Room(min(_MOST_HELD, host.planning_memory() // 4))) as room:
+        with contextlib.closing(Room(min(_MOST_HELD, (memory := host.planning_memory()) // 4))) as room:
             writer = PoolWriter(pool, slot_of, room)
             with job.group.around_users_code():
                 yield writer
             with room.lock:
                 room.is_open = False
             with session.collective(call) as job:
-                writer._commit(job)
+                writer._commit(job, memory)
 
 
 def _changes_text(attrs: attributes.Changes) -> str:

@@ -1,5 +1,7 @@
 """A writer's writes, split by chunk, while they wait for its commit in memory or in a temporary file."""
 
+import itertools
+import math
 import os
 import pickle
 import tempfile
@@ -49,7 +51,7 @@ class Write(NamedTuple):
         return writes[0]._replace(selection=first._replace(points=points), values=values)
 
     def patches(self, chunks: Tiling) -> Iterator[tuple[int, "Patch"]]:
-        """The part in each chunk that it touches, with the chunk's number."""
+        """A copy of the part in each chunk that it touches, with the chunk's number."""
         ranges, points = self.selection.ranges, self.selection.points
         steps = [abs(ranges[axis].step) if axis in ranges else 1 for axis in range(len(chunks.tile))]
         for region, key, target in pieces(self.selection, chunks.tile):
@@ -58,8 +60,15 @@ class Write(NamedTuple):
             box = tuple(
                 slice(side.start, side.stop, step) for side, step in zip(found[1], steps, strict=True)
             )
-            values = self.values[target] if points else self.values[target][0, ...]
+            values = copied(self.values[target] if points else self.values[target][0, ...])
             yield found[0], Patch(self.adds, self.resizes, box, dict(zip(points, key, strict=False)), values)
+
+
+def copied(values: Array) -> Array:
+    """In one piece, but a value that was broadcast is kept once."""
+    distinct = values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
+    copy_rows(kept := np.empty(distinct.shape, values.dtype), distinct)
+    return kept if kept.shape == values.shape else np.broadcast_to(kept, values.shape)
 
 
 class Patch(NamedTuple):
@@ -98,12 +107,18 @@ class Patch(NamedTuple):
 def covers(patches: Sequence[Patch], region: Region) -> bool:
     """Whether boxes are assigned to all of a chunk, so that its old values do not matter."""
     boxes = [patch for patch in patches if not patch.adds and not patch.points]
-    if sum(patch.values.size for patch in boxes) < np.prod(extent(region)):
+    if sum(patch.values.size for patch in boxes) < math.prod(extent(region)):
         return False
+    if len(boxes) <= 4 and not any(_meet(a.box, b.box) for a, b in itertools.combinations(boxes, 2)):
+        return True
     is_set = np.zeros(extent(region), bool)
     for patch in boxes:
         at(is_set, patch.box)[...] = True
     return bool(is_set.all())
+
+
+def _meet(one: Region, other: Region) -> bool:
+    return all(a.start < b.stop and b.start < a.stop for a, b in zip(one, other, strict=True))
 
 
 class Spilled(NamedTuple):
@@ -126,7 +141,7 @@ class Room:
             raise ValueError("a writer takes writes only within its with block, and in its own process")
 
     def take(self, nbytes: int) -> None:
-        self._used += nbytes + _OVERHEAD
+        self._used += nbytes
         if self._used > self._limit:
             for user in self.users:
                 user.spill()
@@ -176,18 +191,42 @@ class HeldWrites:
         room.users.append(self)
 
     def clear(self) -> None:
-        self._writes: list[list[Write]] = []
-        self._runs: list[Run] = []
+        self._points: list[Write] = []
+        """The latest writes, if they can be joined. Splitting many small ones by chunk would take long."""
+        self._open: dict[int, list[Run]] = defaultdict(list)
+        """By chunk, the runs that are in memory."""
+        self._spilled: list[Run] = []
         self._rows: list[tuple[int, list[Array] | Spilled]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._writes or self._runs or self._rows)
+        return bool(self._points or self._open or self._spilled or self._rows)
 
     def add(self, write: Write) -> None:
-        if not (self._writes and write.continues(self._writes[-1][0])):
-            self._writes.append([])
-        self._writes[-1].append(write)
-        self._room.take(write.values.nbytes + sum(each.nbytes for each in write.selection.points.values()))
+        """It keeps nothing of the caller's arrays."""
+        if not (self._points and write.continues(self._points[0])):
+            self._split_points()
+        if not write.selection.points:
+            for number, patch in write.patches(self._chunks):
+                self._keep(number, patch)
+                self._room.take(patch.nbytes)
+            return
+        points = {axis: np.array(each) for axis, each in write.selection.points.items()}
+        self._points.append(
+            write._replace(selection=write.selection._replace(points=points), values=copied(write.values))
+        )
+        self._room.take(write.values.nbytes + sum(each.nbytes for each in points.values()) + _OVERHEAD)
+
+    def _split_points(self) -> None:
+        writes, self._points = self._points, []
+        for number, patch in Write.joined(writes).patches(self._chunks) if writes else ():
+            self._keep(number, patch)
+
+    def _keep(self, number: int, patch: Patch) -> None:
+        runs = self._open[number]
+        last = runs.pop() if runs and runs[-1].nbytes < _LONGEST_RUN else Run(number, 0, [])
+        assert isinstance(last.patches, list)
+        last.patches.append(patch)
+        runs.append(Run(number, last.nbytes + patch.nbytes, last.patches))
 
     def append(self, rows: Array, resizes: int) -> None:
         """Their place is not yet known."""
@@ -197,24 +236,16 @@ class HeldWrites:
         else:
             self._rows.append((resizes, [rows]))
         self.appended[resizes] += len(rows)
-        self._room.take(rows.nbytes)
+        self._room.take(rows.nbytes + _OVERHEAD)
 
     def spill(self) -> None:
+        self._split_points()
         put = self._room.put
-        self._runs += [run._replace(patches=put(run.patches)) for run in self._split()]
-        self._writes = []
+        self._spilled += [
+            run._replace(patches=put(run.patches)) for runs in self._open.values() for run in runs
+        ]
+        self._open.clear()
         self._rows = [(n, rows if isinstance(rows, Spilled) else put(rows)) for n, rows in self._rows]
-
-    def _split(self) -> list[Run]:
-        by_chunk: dict[int, list[Run]] = defaultdict(list)
-        for writes in self._writes:
-            for number, patch in Write.joined(writes).patches(self._chunks):
-                runs = by_chunk[number]
-                last = runs.pop() if runs and runs[-1].nbytes < _LONGEST_RUN else Run(number, 0, [])
-                assert isinstance(last.patches, list)
-                last.patches.append(patch)
-                runs.append(Run(number, last.nbytes + patch.nbytes, last.patches))
-        return [run for runs in by_chunk.values() for run in runs]
 
     def runs(self, firsts: dict[int, int]) -> list[Run]:
         """All of them. `firsts` has the first row of this rank's appends, for each key of `appended`."""
@@ -223,10 +254,10 @@ class HeldWrites:
             resizes, held = appends.pop()
             parts = self._room.get(held)
             rows = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=parts[0].dtype)
-            self._writes.append([Write.of_rows(firsts[resizes], rows, resizes)])
+            self._room.take(0 if isinstance(held, Spilled) else -rows.nbytes)
+            self.add(Write.of_rows(firsts[resizes], rows, resizes))
             firsts[resizes] += len(rows)
-            if isinstance(held, Spilled):
-                self._room.take(rows.nbytes)
-        runs = self._runs + self._split()
+        self._split_points()
+        runs = [*self._spilled, *(run for runs in self._open.values() for run in runs)]
         self.clear()
         return runs

@@ -12,6 +12,8 @@ class Share(NamedTuple):
     """What one rank does."""
 
     rounds: int
+    load: int
+    """About the most bytes that any rank handles in one."""
     moves: bool
     """Whether any rank sends anything."""
     sends: Array
@@ -51,7 +53,8 @@ def shares(
     sends = np.full((len(numbers), 2), -1)
     sends[used] = np.stack([takers, rounds], 1)[: len(places)]
     by_owner = np.stack([chunks, rounds[len(places) :]], 1)[owners.argsort(kind="stable")]
-    common = int(rounds.max(initial=-1)) + 1, bool((owners[places] != own_senders).any())
+    total = int(rounds.max(initial=-1)) + 1
+    common = total, int(most) // max(1, total), bool((owners[places] != own_senders).any())
     parts = (
         np.split(rows, np.cumsum(np.bincount(ranks, minlength=size))[:-1])
         for rows, ranks in ((sends, senders), (by_owner, owners))

@@ -84,9 +84,10 @@ def _write_back_by_h5py():
 
 
 def _fields():
-    """Smooth ones, so that only the high bytes of their values compress."""
+    """Waves under faint noise, so that only the high bytes of their values compress."""
     z, y, x = np.ogrid[tuple(slice(0, 6, 1j * length) for length in CUBE)]
-    return {name: np.sin(n * x + y) * np.cos(z - y / n) + n for n, name in enumerate(FIELDS, 1)}
+    noise = np.random.default_rng(0).normal(0, 1e-4, CUBE)
+    return {name: np.sin(n * x + y) * np.cos(z - y / n) + n + noise for n, name in enumerate(FIELDS, 1)}
 
 
 def _own_box():

@@ -147,7 +147,7 @@ class Pipes:
     meet = connect
 
     def send(self, payload, rank):
-        self._pipes[self.rank][rank].put(payload)
+        self._pipes[self.rank][rank].put(bytes(payload))
         return lambda: True
 
     def receive(self, rank):

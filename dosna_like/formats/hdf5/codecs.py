@@ -42,13 +42,14 @@ class Codec(NamedTuple):
     """A compression that we write."""
 
     filter: int
-    encode: Callable[[Array, int], bytes]
+    encode: Callable[[Array, int, Array], Any]
+    """It gives the start of its last argument, which it has filled."""
 
 
 CODECS = {
-    "gzip": Codec(GZIP, lambda data, level: imagecodecs.deflate_encode(data, level)),
-    "zstd": Codec(ZSTD, lambda data, level: imagecodecs.zstd_encode(data, level)),
-    "lz4": Codec(LZ4, lambda data, level: imagecodecs.lz4h5_encode(data, level)),
+    "gzip": Codec(GZIP, lambda data, level, out: imagecodecs.deflate_encode(data, level, out=out)),
+    "zstd": Codec(ZSTD, lambda data, level, out: imagecodecs.zstd_encode(data, level, out=out)),
+    "lz4": Codec(LZ4, lambda data, level, out: imagecodecs.lz4h5_encode(data, level, out=out)),
 }
 
 
@@ -72,9 +73,12 @@ def encode(layout: Layout, numbers: Array, chunks: Array) -> list[Any]:
         return list(chunks)
     compress, stored = CODECS[layout.compression].encode, []
     for number, chunk in zip(numbers.tolist(), chunks, strict=True):
-        data = compress(_shuffle(chunk, layout.dtype.itemsize), layout.compression_opts)
-        data += _TAG.pack(_TAG_MAGIC, number)
-        stored.append(data + struct.pack("<I", imagecodecs.h5checksum_fletcher32(data)))
+        room = np.empty(len(chunk) + len(chunk) // 64 + 1024, np.uint8)  # No codec needs as much.
+        end = len(compress(_shuffle(chunk, layout.dtype.itemsize), layout.compression_opts, room[:-32]))
+        _TAG.pack_into(data := room.data, end, _TAG_MAGIC, number)
+        end += _TAG.size
+        struct.pack_into("<I", data, end, imagecodecs.h5checksum_fletcher32(room[:end]))
+        stored.append(data[: end + 4] if 4 * end > len(room) else bytes(data[: end + 4]))
     return stored
 
 
@@ -153,6 +157,12 @@ def _shuffle(data: Array, itemsize: int) -> Array:
             part = words[start : start + _CACHED_ITEMS]
             for place, plane in enumerate(planes[:, start : start + _CACHED_ITEMS]):
                 plane[...] = part >> 8 * place if place else part
+    elif itemsize == 8 and len(data) >= 32 * KIB:  # Their shifts are slow, so words are read at each byte.
+        for start in range(0, last := planes.shape[1] - 1, _CACHED_ITEMS // 4):
+            stop = min(last, start + _CACHED_ITEMS // 4)
+            for place, plane in enumerate(planes):
+                plane[start:stop] = data[8 * start + place : 8 * stop + place].view("<u8")
+        planes[:, -1] = data[-8:]
     else:
         planes[...] = data.reshape(-1, itemsize).T
     return planes.reshape(-1)
