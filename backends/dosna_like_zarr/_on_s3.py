@@ -53,7 +53,7 @@ class S3Store(SharedStore):
         def delete(listing: Listing) -> None:
             if listing.drafts:
                 raise OSError(errno.EBUSY, f"pool {pool!r} was not deleted, as another job is writing to it")
-            listing.exists, listing.datasets = False, {}
+            listing.exists, listing.datasets, listing.attrs = False, {}, {}
 
         self.cleanup(pool)
         self.ranks.first(lambda: self._catalog(pool).change(delete))

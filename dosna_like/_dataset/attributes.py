@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,10 +19,22 @@ from dosna_like.storage import Source
 _HIDDEN = GEOMETRY_ATTR, SHRINKS_ATTR, HISTORY_ATTR
 
 
-class Reader(NamedTuple):
-    """Stands in for a source, for attributes that are read all at once."""
+class Attributed(Protocol):
+    """A source, or what stands in for one."""
 
-    attrs: Callable[[], dict[str, Any]]
+    def attrs(self) -> dict[str, Any]: ...
+
+    def attr(self, name: str) -> Any: ...
+
+
+class Reader:
+    """For attributes that are read all at once."""
+
+    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+        self._read = read
+
+    def attrs(self) -> dict[str, Any]:
+        return self._read()
 
     def attr(self, name: str) -> Any:
         return self.attrs()[name]
@@ -32,7 +44,7 @@ class Attributes(MutableMapping[str, Any]):
     """Reading is independent. Each change is collective, and happens wholly or not at all."""
 
     def __init__(
-        self, source: Callable[[], Source | Reader], change: Callable[[dict[Any, Any], list[Any]], None]
+        self, source: Callable[[], Attributed], change: Callable[[dict[Any, Any], list[Any]], None]
     ) -> None:
         self._source, self._change = source, change
 

@@ -9,7 +9,7 @@ import os
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -31,9 +31,10 @@ _ending_in_a_writer = deque[str](maxlen=1024)
 _SHOWN_OPTIONS = "dtype", "chunks", "fillvalue", "compression", "compression_opts", "maxshape"
 
 _UNITS = "units", "unit"
+_COPYING = frozenset({"copy", "store", "persist", "export"})
 _KEEPING_UNITS = frozenset({
-    "copy", "store", "persist", "export", "index", "T", "transpose", "reshape", "astype", "moveaxis",
-    "swapaxes", "squeeze", "expand_dims", "flip", "roll", "pad", "sort",
+    "index", "T", "transpose", "reshape", "astype", "moveaxis", "swapaxes", "squeeze", "expand_dims", "flip",
+    "roll", "pad", "sort",
     "sum", "mean", "std", "min", "max", "median", "percentile",
     "uniform_filter", "uniform_filter1d", "median_filter", "rank_filter", "percentile_filter",
     "minimum_filter", "minimum_filter1d", "maximum_filter", "maximum_filter1d",
@@ -47,8 +48,9 @@ _WEIGHTED = frozenset({"convolve", "convolve1d", "correlate", "correlate1d"})
 def stored_in(source: Source) -> list[Record]:
     """Another program may have left anything there, so what is no record is passed over."""
     with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-        if isinstance(found := json.loads(source.attr(HISTORY_ATTR)), list):
-            return _bounded([record for record in found if _is_record(record)])
+        if isinstance(found := json.loads(text := source.attr(HISTORY_ATTR)), list):
+            records = list(filter(_is_record, found))
+            return _bounded(records) if len(text) > _LARGEST else records
     return []
 
 
@@ -56,13 +58,15 @@ def _is_record(record: object) -> bool:
     if not (isinstance(record, dict) and all(isinstance(record.get(x), kind) for x, kind in _FIELDS.items())):
         return False
     is_text = all(isinstance(text, str) for text in record["steps"] + record["inputs"])
-    return is_text and isinstance(record.get("omitted", 0), int)
+    return is_text and isinstance(record.get("omitted", 0), int) and len(str(record)) < _LARGEST // 2
 
 
 def of(slots: Sequence[Slot]) -> list[Record]:
     """The records of the arrays under some slots, each once and oldest first."""
+    if len(roots := _roots(slots)) == 1:
+        return stored_in(roots[0].get())
     found: dict[str, Record] = {}
-    for root in _roots(slots)[:_MOST_INPUTS]:
+    for root in roots[:_MOST_INPUTS]:
         repeats = Counter[str]()  # An iteration may leave equal records within one tick.
         for record in stored_in(root.get()):
             repeats[text := json.dumps(record | {"omitted": 0})] += 1
@@ -94,7 +98,10 @@ def attrs_for(name: str, step: Step, options: Mapping[str, Any] = {}) -> dict[st
     names = list(dict.fromkeys(map(_input_name, _roots(operands))))
     record = _record(name, steps, _shortened(names, _MOST_INPUTS))
     is_number = options.get("dtype") is None or np.dtype(options["dtype"]).kind in "iufc"
-    units = units_of(operands[0]) if operands and is_number and _keeps_units(step) else {}
+    first = step.operands[0] if step.operands and is_number else None
+    is_copy = step.form.partition("(")[0] in _COPYING  # That of a stored array has all of its attributes.
+    holds = isinstance(first, Slot) and (bool(first.step) if is_copy else _keeps_units(step))
+    units = units_of(cast(Slot, first)) if holds else {}
     return units | {HISTORY_ATTR: json.dumps(_bounded([*of(operands), record]))}
 
 
@@ -208,7 +215,8 @@ def _shown(value: Any) -> str:
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return str(np.dtype(value))
     if isinstance(value, np.ndarray | np.generic):
-        return _shown(value.tolist()) if value.size <= 9 else f"array{value.shape}"
+        is_plain = value.size <= 9 and value.dtype.kind in "biufc" and value.dtype.char not in "gG"
+        return _shown(value.tolist()) if is_plain else f"array{value.shape}"
     if isinstance(value, tuple | list):
         items = ", ".join(map(_shown, value[:9])) + ", ..." * (len(value) > 9)
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
@@ -221,17 +229,30 @@ def _shown(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))[:40]
 
 
+class WithUnits:
+    """The attributes of an expression. A view has all of its dataset's, and any other only the units."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self._source = slot, slot.get()
+
+    def attrs(self) -> dict[str, Any]:
+        return self._source.attrs() or units_of(self._slot)
+
+    def attr(self, name: str) -> Any:
+        return self.attrs()[name] if name in _UNITS else self._source.attr(name)
+
+
 def units_of(slot: Slot) -> dict[str, Any]:
     """The attributes that name the units of an array, if they hold after all of its steps."""
     while slot.step:
-        if not _keeps_units(slot.step) or slot.get().layout.dtype.kind not in "iufc":
+        first, is_number = slot.step.operands[0], slot.get().layout.dtype.kind in "iufc"
+        if not (isinstance(first, Slot) and is_number and _keeps_units(slot.step)):
             return {}
-        slot = next(each for each in slot.step.operands if isinstance(each, Slot))
+        slot = first
     attrs = slot.get().attrs()
-    is_packed = (
-        "scale_factor" in attrs or "add_offset" in attrs
-    )  # The units are those of the unpacked values.
-    return portable({name: attrs[name] for name in _UNITS if name in attrs and not is_packed}).attrs
+    if "scale_factor" in attrs or "add_offset" in attrs:  # The units are those of the unpacked values.
+        return {}
+    return portable({name: attrs[name] for name in _UNITS if name in attrs}).attrs
 
 
 def _keeps_units(step: Step) -> bool:

@@ -37,6 +37,8 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
     """A read-only mapping of datasets, sorted by name. Leaving a `with` block keeps the data."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+    _written: Sequence[Slot] = ()
+    """The datasets of its last writer."""
 
     @property
     def name(self) -> str:
@@ -197,16 +199,14 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
                 w["x"].append(x)
                 w.attrs["step"] = step
         """
-        return transaction.writing(self, self._slot_to_write, "writer()", self.name)
+        before, self._written = self._written, []
+        return transaction.writing(self, functools.partial(self._to_write, before), "writer()", self.name)
 
-    def _slot_to_write(self, name: str) -> Slot:
-        """Opening a dataset may cost more than a step does, so those of the last writer are used again."""
-        for slot in (slot for slot in self._last_written if slot.name == name):
-            with contextlib.suppress(KeyError, OSError):  # It has been deleted or replaced.
-                slot.refresh()
-                cast(Volume, slot.get()).check_current()
-                return slot
-        return self[name]._slot
+    def _to_write(self, before: Sequence[Slot], name: str) -> Slot:
+        """Opening a dataset may cost more than a step does, so those of the writer before are used again."""
+        found = next((slot for slot in before if slot.name == name and _is_current(slot)), None)
+        self._written = [*self._written, slot := found or self[name]._slot]
+        return slot
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -276,6 +276,15 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
         except (KeyError, ValueError, OSError):
             return None
         return html_table(f"Pool {self.name!r}", rows)
+
+
+def _is_current(slot: Slot) -> bool:
+    """False if its dataset has been deleted or replaced. Otherwise it then shows the present length."""
+    with contextlib.suppress(KeyError, OSError):
+        slot.refresh()
+        cast(Volume, slot.get()).check_current()
+        return True
+    return False
 
 
 def _entries(results: Mapping[str, Any], output: OutputOptions) -> dict[str, tuple[Expression, Any]]:

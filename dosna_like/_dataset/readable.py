@@ -186,8 +186,7 @@ class ReadableArray:
         """The attributes. Changing those of a dataset is collective."""
         if not self._slot.step:
             return attributes.Attributes(self._slot.get, self._change_attrs)
-        reader = attributes.Reader(lambda: history.units_of(self._slot) | self._slot.get().attrs())
-        return attributes.Attributes(lambda: reader, self._change_attrs)
+        return attributes.Attributes(lambda: history.WithUnits(self._slot), self._change_attrs)
 
     @property
     def history(self) -> list[dict[str, Any]]:

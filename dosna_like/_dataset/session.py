@@ -7,7 +7,7 @@ import threading
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dosna_like._comm import ALONE, Group, group_of, launch
@@ -221,8 +221,6 @@ class PoolBase:
 
     def __init__(self, session: Session, name: str) -> None:
         self._session, self._name = session, name
-        self._last_written: Sequence[Slot] = ()
-        """The datasets of its last writer."""
 
     def _scratch(self) -> Scratch:
         """Collective."""

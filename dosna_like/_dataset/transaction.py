@@ -205,7 +205,6 @@ class PoolWriter:
                 job, transaction, stale_rows, changes, self._room, self._attrs.changes, memory
             )
         new_call()
-        self._pool._last_written = [writer._slot for writer in writers.values()]
         for change in changes:
             if change.name in replaced or change.lengths:
                 volume = replaced.get(change.name) or change.volume.at_length(change.lengths[-1])
@@ -259,10 +258,10 @@ def _outcomes(writer: DatasetWriter, everyone: Sequence[_Summary]) -> list[_Outc
     if not volume.layout.growing:
         return [_Outcome(None, [], {}, attrs)] * len(everyone)
     present, seen = volume.current_length(), [each.seen[0] for each in everyone]
-    if present < max(seen) or (resizes and present > max(seen)):
+    if present < max(seen) or (resizes and present > min(seen)):
         raise ValueError(
-            f"{name!r} had {max(seen)} rows when its writer began, and has {present} now, so the writer "
-            "would miss rows or drop some; nothing has changed"
+            f"{name!r} had {max(seen) if present < max(seen) else min(seen)} rows when its writer began, and "
+            f"has {present} now, so the writer would miss rows or drop some; nothing has changed"
         )
     ends, firsts = [present, *resizes], [dict[int, int]() for _ in everyone]
     for own, each in zip(firsts, everyone, strict=True):

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dosna_like._comm import ALONE
 from dosna_like._comm.routing import all_to_all
 from dosna_like._execute.held_writes import Patch, Room, Run, covers
 from dosna_like._execute.job import Job
+from dosna_like._execute.progress import Progress, display_for
 from dosna_like._execute.scratch import settle
 from dosna_like._plan.owners import Share, shares
 from dosna_like.base import host
@@ -95,8 +97,7 @@ def commit(
         pairs = zip(changes, job.group.scatter(own, plan), strict=True)
         shuffles = [_Shuffle(x, share, room, begun(x, is_anew)) for x, (is_anew, share) in pairs]
         host.recycle_buffers()
-        for rounds in _joint_rounds(shuffles, round_bytes):
-            _run(job, rounds)
+        _run_all(job, list(_joint_rounds(shuffles, round_bytes)))
         for draft in (each.draft for each in drafts.values()):
             job.group.barrier()
             draft.finish()
@@ -191,6 +192,19 @@ def _joint_rounds(shuffles: Sequence[_Shuffle], nbytes: int) -> Iterator[list[tu
         load += shuffle.share.load
     if rounds:
         yield rounds
+
+
+def _run_all(job: Job, all_rounds: Sequence[Sequence[tuple[_Shuffle, int]]]) -> None:
+    """Collective. The ranks keep in step, so rank 0 knows the progress of all."""
+    display = (
+        None if job.group.rank else display_for(job.progress, job.terminal, len(all_rounds), job.group.size)
+    )
+    with contextlib.closing(Progress(ALONE, job.call, len(all_rounds), display)) as progress:
+        for rounds in all_rounds:
+            _run(job, rounds)
+            progress.advance()
+            progress.report()
+        progress.complete()
 
 
 def _run(job: Job, rounds: Sequence[tuple[_Shuffle, int]]) -> None:

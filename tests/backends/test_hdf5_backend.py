@@ -14,6 +14,7 @@ import pytest
 import dosna_like as dn
 from dosna_like._cli import main
 from dosna_like._graph.chunked import shared_cache
+from dosna_like._graph.locating import visible
 from dosna_like.formats.hdf5 import redo
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.testing._examples import COMPRESSIONS, TYPES, assert_same, values
@@ -240,7 +241,7 @@ def test_a_change_that_stops_midway_is_completed(disk, folder, path, monkeypatch
     assert path.read_bytes() == torn
     disk["x"]
     with h5py.File(path) as file:
-        assert (file["data"][:2].tolist(), list(file["data"].attrs)) == expected
+        assert (file["data"][:2].tolist(), list(visible(file["data"].attrs))) == expected
 
 
 def test_sync_reaches_the_disk_before_the_index_turns(folder, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
+from dosna_like._graph.locating import visible
 from dosna_like.formats.hdf5 import overlay, redo
 from tests.support import finish, script, start
 
@@ -303,4 +304,4 @@ def test_attributes_that_keep_changing_size(disk, folder):
         dataset.attrs.update(changes)
         expected |= changes
     with h5py.File(folder / "store/pool/x.h5") as file:
-        np.testing.assert_equal(dict(file["data"].attrs), expected)
+        np.testing.assert_equal(visible(file["data"].attrs), expected)

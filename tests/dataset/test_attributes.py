@@ -122,4 +122,4 @@ def test_zarr_metadata_is_valid_json(disk, folder):
     with warned("attributes 'missing', 'range'. JSON"):
         dataset.export(folder / "out.zarr")
     expected = {"missing": "NaN", "range": ["-Infinity", 1, "Infinity"], "gain": 1.5}
-    assert strict_json(folder / "out.zarr/zarr.json")["attributes"] == expected
+    assert strict_json(folder / "out.zarr/zarr.json")["attributes"].items() >= expected.items()

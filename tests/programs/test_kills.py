@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
+from dosna_like._graph.locating import visible
 from tests.support import finish, run, script, start
 
 KILLS = int(os.environ.get("TEST_KILLS", 2))
@@ -133,7 +134,7 @@ def assert_holds(folder, names, data, attrs, earlier=()):
                 pool.cleanup()
     with h5py.File(folder / "store/p/x.h5") as file:
         np.testing.assert_array_equal(file["data"][...], data, strict=True)
-        assert dict(file["data"].attrs) == attrs
+        assert visible(file["data"].attrs) == attrs
     assert not [entry for entry in os.listdir(folder / "store/p") if entry.startswith(".draft")]
 
 
