@@ -57,7 +57,7 @@ def check(place, kind, log, then_writer):
 @every_kind
 def test_kills_at_random_moments(places, kind):
     """Each job goes on from what the last has left, on another number of ranks."""
-    chance, step, pending, (place, log) = random.Random(kind), 0, 0, places(kind)
+    chance, step, pending, (place, log) = random.Random(f"{kind}{KILLS}"), 0, 0, places(kind)
     for _ in range(KILLS):
         place, log = places(kind) if step > 12 else (place, log)
         log.write_text("")
