@@ -256,6 +256,9 @@ class _Changes:
                     view.put(offset, data[:inside])
             file.resize(edited.size)
         committed.save(part, self._in_order(view), self._copies)
+        if self._copies:  # A limit on the size of files must show before the commit.
+            last = max(copy.address + copy.size for copy in self._copies) - 1
+            file.write(last, file.read(last, 1))
         if edit.sync:
             file.sync()
             edit.side.sync()

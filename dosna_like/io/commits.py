@@ -8,6 +8,7 @@ comes between a commit and its parts, and no job waits for any lock but that of 
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import IN_FLIGHT, sync_if_present
 
 FOLDER, NEW, CHANGES = ".commits", "new", "changes"
+_TRIES = 100
 _CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -88,13 +90,13 @@ def commit(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | No
         return _sync(apply(parts[0], sides[parts[0].target]), sync)
     top = os.path.join(folder, FOLDER)
     committed = os.path.join(top, os.path.basename(space).rpartition("-")[2])
-    while True:  # Another job removes the folder with its last commit.
+    for attempt in itertools.count():  # Another job removes the folder with its last commit.
         coherence.make_folder(top)
         try:
             os.rename(space, committed)
             break
         except OSError as error:
-            if error.errno not in coherence.GONE or not coherence.exists(space):
+            if error.errno not in coherence.GONE or attempt == _TRIES or not coherence.exists(space):
                 raise
     try:
         _sync([top, folder], sync)

@@ -244,6 +244,16 @@ class BackendSuite:
                     dataset[0] = 1
                 assert_same(dataset[...], data)
 
+    def test_a_writer_changes_several_datasets(self, pool: dn.Pool) -> None:
+        some, every = (pool.create_dataset(name, data=np.arange(6), chunks=2) for name in ("some", "every"))
+        with pool.writer() as writer:
+            writer["some"].add(1, 1)
+            writer["every"][dn.mpi_rank() :: dn.mpi_size()] = -1
+            writer["some"].attrs["unit"] = "mm"
+            assert some[1] == every[1] == 1
+        assert some[:].tolist() == [0, 1 + dn.mpi_size(), 2, 3, 4, 5] and every[:].tolist() == [-1] * 6
+        assert dict(pool["some"].attrs) == {"unit": "mm"}
+
     def test_growing(self, pool: dn.Pool) -> None:
         """For a store that sets `grows`. Any other must refuse."""
         rank, size = dn.mpi_rank(), dn.mpi_size()

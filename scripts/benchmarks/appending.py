@@ -8,7 +8,7 @@ from benchmarks.harness import OURS, OUT, Contender, Job, pool
 
 FRAME, COUNT = (512, 640), 256
 ROWS = 200_000, 10
-STEPS, CUBE, FIELDS, STEP_CHUNKS = 40, (128,) * 3, ("rho", "u", "p"), (1, 32, 64, 48)
+STEPS, CUBE, FIELDS, STEP_CHUNKS = 40, (128,) * 3, ("rho", "u", "p"), (1, 8, 128, 128)
 
 
 def _frames():
@@ -91,7 +91,7 @@ def _fields():
 
 
 def _own_box():
-    """The ranks share the last axis, and so cut a third of the chunks."""
+    """The ranks share the last axis, and so cut every chunk. Those are the default ones."""
     edges = np.linspace(0, CUBE[-1], dn.mpi_size() + 1).astype(int)
     box = np.s_[:, :, edges[dn.mpi_rank()] : edges[dn.mpi_rank() + 1]]
     return box, {name: field[box].copy() for name, field in _fields().items()}
