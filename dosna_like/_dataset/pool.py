@@ -1,19 +1,22 @@
 """Pools: named datasets, and the ways to make one from nothing."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dosna_like._dataset import arguments
+from dosna_like._dataset import arguments, attributes, history, transaction
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.labelled import dataset_of
 from dosna_like._dataset.session import PoolBase
+from dosna_like._dataset.slots import Slot
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._dataset.writing import GenerateOptions, OutputOptions, Result, chosen_chunks, data_of, taken
 from dosna_like._execute.job import Job
@@ -35,6 +38,8 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
     """A read-only mapping of datasets, sorted by name. Leaving a `with` block keeps the data."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+    _written: Sequence[Slot] = ()
+    """The datasets of its last writer."""
 
     @property
     def name(self) -> str:
@@ -118,7 +123,8 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             return Cast(source, _fresh(layout.shape, layout.dtype if dtype is None else dtype, maxshape))
 
         given = shape, _type_name(dtype), root
-        return Dataset(*Result("create_dataset", options, make).write(self, name, given, root))
+        step = history.call("create_dataset", [data], {"shape": shape, "dtype": dtype})
+        return Dataset(*Result("create_dataset", options, make, step).write(self, name, given, root))
 
     def generate(
         self,
@@ -152,13 +158,14 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             return Blockwise(job.call, arguments.function(func, "func"), [], blocking, layout)
 
         given = shape, _type_name(dtype), blocks
-        return Dataset(*Result("generate", output, make).write(self, name, given))
+        step = history.call("generate", [], dict(shape=shape, dtype=dtype, func=func, blocks=blocks))
+        return Dataset(*Result("generate", output, make, step).write(self, name, given))
 
     def store(self, results: Mapping[str, Any], **output: Unpack[OutputOptions]) -> dict[str, Dataset]:
         """Store several arrays, and return their datasets by name. Collective.
 
-        Filters and maps that they share are computed once, and results of one shape take one pass. None gets
-        its name before all have been written.
+        Filters and maps that they share are computed once, and results of one shape take one pass.
+        All appear, or none, even after a kill or a power cut.
 
         Args:
             results: For each name an expression, or a pair of one and its own options.
@@ -172,14 +179,55 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             for name, (array, options) in entries.items():
                 for option in (key for key in ("pool", "resume") if options.get(key)):
                     raise TypeError(f"store() takes no {option}=; copy() does, for one result")
-                result = Result("store", options, array._source, keeps_attrs=True)
+                result = Result(
+                    "store", options, array._source, history.call("store", [array]), keeps_attrs=True
+                )
                 ready.append(result.prepared(job, self, name))
-            volumes = zip(entries, store_together(job, ready), strict=True)
-            return {name: self._dataset(name, volume) for name, volume in volumes}
+            volumes = store_together(job, ready)
+            return {name: self._dataset(name, volumes[name]) for name in entries}
+
+    def writer(self) -> AbstractContextManager[transaction.PoolWriter]:
+        """Take changes to datasets and attributes, and show all at once when the block ends. Collective.
+
+        `w[name]` is that dataset's writer, as from `Dataset.writer`, and `w.attrs` are the pool's attributes.
+        An error on any rank, a kill or a power cut leaves all of the changes or none. The cost follows the
+        chunks that are touched, whatever the ranks' boxes are, and each chunk is encoded once.
+
+        Example:
+            with pool.writer() as w:
+                w["rho"].resize(step + 1)
+                w["rho"][step, *box] = rho
+                w["x"].append(x)
+                w.attrs["step"] = step
+        """
+        before, self._written = self._written, []
+        return transaction.writing(self, functools.partial(self._to_write, before), "writer()", self.name)
+
+    def _to_write(self, before: Sequence[Slot], name: str) -> Slot:
+        """Opening a dataset may cost more than a step does, so those of the writer before are used again."""
+        found = next((slot for slot in before if slot.name == name and _is_current(slot)), None)
+        self._written = [*self._written, slot := found or self[name]._slot]
+        return slot
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The pool's own attributes, which are like a dataset's. Changing them is collective."""
+        reader = attributes.Reader(lambda: self._session.store.attrs(self.name))
+        return attributes.Attributes(lambda: reader, self._change_attrs)
+
+    def _change_attrs(self, changes: dict[Any, Any], removed: list[Any]) -> None:
+        with self._session.collective(
+            f"a change to the attrs of pool {self.name!r}", changes, removed
+        ) as job:
+            store = self._session.writable_store()
+            names = functools.partial(job.group.first, lambda: set(store.attrs(self.name)))
+            values = attributes.checked(changes, removed, names)
+            with contextlib.closing(store.transaction(self.name)) as change, job.group.together():
+                change.commit({}, values)
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""
-        with self._session.collective(f"rename({old!r})", self, new, overwrite) as job:
+        with self._session.collective(f"rename({old!r})", self.name, new, overwrite) as job:
             store = self._session.writable_store()
             self._check_dataset(arguments.check_name(old, "dataset"))
             if old == arguments.check_name(new, "dataset"):
@@ -191,7 +239,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
 
     def del_dataset(self, name: str) -> None:
         """Remove a dataset. Collective."""
-        with self._session.collective(f"del_dataset({name!r})", self):
+        with self._session.collective(f"del_dataset({name!r})", self.name):
             self._delete(arguments.check_name(name, "dataset"))
 
     def verify(self) -> list[Damage]:
@@ -236,6 +284,15 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
         except (KeyError, ValueError, OSError):
             return None
         return html_table(f"Pool {self.name!r}", rows)
+
+
+def _is_current(slot: Slot) -> bool:
+    """False if its dataset has been deleted or replaced. Otherwise it then shows the present length."""
+    with contextlib.suppress(KeyError, OSError):
+        slot.refresh()
+        cast(Volume, slot.get()).check_current()
+        return True
+    return False
 
 
 def _entries(results: Mapping[str, Any], output: OutputOptions) -> dict[str, tuple[Expression, Any]]:
