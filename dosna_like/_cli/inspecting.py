@@ -21,7 +21,7 @@ from dosna_like.base.geometry import Dimension, dimensions
 from dosna_like.base.grid import size_text
 from dosna_like.formats.hdf5 import metadata
 from dosna_like.formats.hdf5.reader import dataset_layout, filters_of
-from dosna_like.formats.zarr import nodes
+from dosna_like.formats.zarr import groups
 from dosna_like.formats.zarr.catalog import is_catalog
 from dosna_like.formats.zarr.documents import DOCUMENT
 from dosna_like.io.files import File
@@ -61,7 +61,8 @@ def _axis_text(axis: Dimension) -> str:
     unit = f" {axis.unit}" if axis.unit else ""
     step = f"steps of {axis.scale:.7g}{unit}" if axis.scale else unit and f"in{unit}"
     start = "" if axis.offset is None else f"from {axis.offset:.7g}"
-    return ", ".join(filter(None, [axis.name, step, start])) or "unknown"
+    listed = axis.coordinates and f"at {_brief(axis.coordinates)}"
+    return ", ".join(filter(None, [axis.name, axis.type, step, start, listed, axis.calendar])) or "unknown"
 
 
 def _brief(value: Any) -> str:
@@ -122,8 +123,8 @@ def ls(given: Namespace) -> None:
     elif places.is_hdf5(path):
         with metadata.located(File(path), key or "/") as (file, node, _):
             tree = _hdf5(given.path, node, file, {})
-    elif nodes.is_node(blobs := places.blobs_of(path, given)) and not is_catalog(blobs.get(DOCUMENT)):
-        tree = _zarr(given.path, nodes.open_node(blobs, key))
+    elif groups.is_node(blobs := places.blobs_of(path, given)) and not is_catalog(blobs.get(DOCUMENT)):
+        tree = _zarr(given.path, groups.open_node(blobs, key))
     else:
         tree = _array(given.path, places.open_dataset(given.path, given)._slot.get().layout)
     if tree:
@@ -143,7 +144,7 @@ def _zarr(name: str, node: Any) -> Node:
     if hasattr(node, "members"):
         members = sorted(node.members(), key=lambda member: member[0])
         return {"name": name, "children": [_zarr(*member) for member in members]}
-    return _array(name, found_layout(name, node.shape, node.dtype, [max(1, n) for n in node.chunks]))
+    return _array(name, found_layout(name, node.shape, node.dtype, groups.chunks_of(node)))
 
 
 def _array(name: str, layout: Layout, **more: Any) -> Node:

@@ -13,7 +13,8 @@ from dosna_like.formats import dosna
 from dosna_like.formats.folder_store import backend_at
 from dosna_like.formats.hdf5.structure import find_superblock
 from dosna_like.formats.zarr.catalog import Catalog
-from dosna_like.formats.zarr.nodes import is_node, is_zarr
+from dosna_like.formats.zarr.groups import is_node
+from dosna_like.formats.zarr.nodes import is_zarr
 from dosna_like.io.blobs import Blobs, is_s3
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.s3.objects import S3Blobs, Server, blobs_at

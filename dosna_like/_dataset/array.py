@@ -330,9 +330,9 @@ class Expression(ReducibleArray, Statistics):
         """Write the data, attributes and geometry for other programs, whole or not at all. Collective.
 
         Args:
-            path: Its ending chooses the format: `.h5`, `.nxs`, `.npy`, `.tif`, `.ome.tif`, `.mrc`, `.zarr`,
-                or `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
-            key: The array's name inside an HDF5, NeXus or Zarr file.
+            path: Its ending chooses the format: `.h5`, `.nxs`, `.nc`, `.npy`, `.tif`, `.ome.tif`, `.mrc`,
+                `.zarr`, or `.ome.zarr` for a pyramid. Zarr may go to an `s3://` URL.
+            key: The array's name inside an HDF5, NeXus, netCDF or Zarr file. xarray opens Zarr only with one.
             overwrite: Replace all that the file holds.
             levels: The number of a pyramid's levels. By default it halves until one chunk is left.
             method: How a level is made from the one before, as in `ndimage.downsample`.

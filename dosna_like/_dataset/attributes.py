@@ -166,6 +166,11 @@ def carried(job: Job, source: Source, keep: Callable[[Mapping[str, Any]], Kept] 
     kept, stale = job.group.first(lambda: (keep(visible(source.attrs())), attrs_left_out(source)))
     if stale:
         warn(f"{job.call} leaves out {listing(stale)} from the attributes, since its geometry has changed")
+    return reported(job, kept)
+
+
+def reported(job: Job, kept: Kept) -> dict[str, Any]:
+    """The attributes that are kept, after a warning that names the others."""
     if kept.lost:
         names = f"attribute{'s' * (len(kept.lost) > 1)} {listing(kept.lost, len(kept.lost))}"
         warn(f"{job.call} cannot keep the {names}. {kept.why}.")

@@ -35,7 +35,7 @@ _COPYING = frozenset({"copy", "store", "persist", "export"})
 _KEEPING_UNITS = frozenset({
     "index", "T", "transpose", "reshape", "astype", "moveaxis", "swapaxes", "squeeze", "expand_dims", "flip",
     "roll", "pad", "sort",
-    "sum", "mean", "std", "min", "max", "median", "percentile",
+    "sum", "mean", "std", "min", "max", "median", "percentile", "quantile",
     "uniform_filter", "uniform_filter1d", "median_filter", "rank_filter", "percentile_filter",
     "minimum_filter", "minimum_filter1d", "maximum_filter", "maximum_filter1d",
     "grey_erosion", "grey_dilation", "grey_opening", "grey_closing", "white_tophat", "black_tophat",

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Unpack, cast
 
@@ -15,6 +16,7 @@ from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.array import Dataset, Expression
 from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.labelled import dataset_of
+from dosna_like._dataset.pool_export import export_pool
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.slots import Slot
 from dosna_like._dataset.wrapping import asdataset
@@ -225,6 +227,26 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             with contextlib.closing(store.transaction(self.name)) as change, job.group.together():
                 change.commit({}, values)
 
+    def export(
+        self, path: str | os.PathLike[str], names: Iterable[str] | None = None, *, overwrite: bool = False
+    ) -> None:
+        """Write the datasets to one file that xarray opens, whole or not at all. Collective.
+
+        Their geometries give its dimensions and coordinates, and the pool's attributes its global ones. An
+        axis that differs from another of its name, or is named like a dataset, gets a name such as `x_2`.
+        The datasets are read one after the other, so let other jobs that change them finish first.
+
+        Args:
+            path: It ends in `.nc`, `.h5` or `.zarr`. Zarr may go to an `s3://` URL, on the pool's own server
+                if it has one.
+            names: Those of the datasets to write. The default is all.
+            overwrite: Replace all that the file holds.
+
+        Example:
+            pool.export("run.nc", ["rho", "speed"])
+        """
+        export_pool(self, path, names, overwrite)
+
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
         """Give a dataset another name, in one step. Its handles follow it. Collective."""
         with self._session.collective(f"rename({old!r})", self.name, new, overwrite) as job:
@@ -270,7 +292,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
 
         Axes of one name must agree. A dataset that is named like its only axis gives that axis's coordinates.
         """
-        return dataset_of({name: self[name] for name in self}, {})
+        return dataset_of({name: self[name] for name in self}, dict(self.attrs))
 
     def __repr__(self) -> str:
         try:

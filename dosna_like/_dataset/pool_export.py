@@ -1,12 +1,13 @@
 """The datasets of a pool as one file."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from dosna_like._dataset import attributes
+from dosna_like._dataset import attributes, history
 from dosna_like._dataset.arguments import check_name
 from dosna_like._dataset.array import Dataset
 from dosna_like._dataset.session import PoolBase
@@ -33,9 +34,11 @@ def export_pool(
         keep = attrs_keeper(target.url) or _flat_attrs
         for name, dataset in _datasets(job, pool, listed).items():
             source = dataset._source(job)
-            attrs = attributes.carried(job, source, keep)
+            made = job.group.first(functools.partial(history.attrs_for_export, dataset._slot, target.url))
+            attrs = made | attributes.carried(job, source, keep)
             variables[name] = Variable(source, attrs, attributes.carried_geometry(job, source))
-        export_group(job, variables, {}, target, overwrite)
+        kept = job.group.first(lambda: keep(pool._session.store.attrs(pool._name)))
+        export_group(job, variables, attributes.reported(job, kept), target, overwrite)
 
 
 def _target(pool: PoolBase, path: str) -> Blobs:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes, history
 from dosna_like._dataset.arguments import ShapeLike
+from dosna_like._dataset.labelled import from_xarray
 from dosna_like._dataset.readable import source_of
 from dosna_like._dataset.session import Context, PoolBase, Session
 from dosna_like._dataset.slots import Slot, Step
@@ -234,6 +235,7 @@ def unchanged(job: Job, volume: Source | None) -> Callable[[], None]:
 
 def data_of(job: Job, data: Any, dtype: DTypeLike | None) -> Source:
     """Collective. The data to load, which is the same on all ranks unless the job names one that holds it."""
+    data = from_xarray(data)
     if job.only_rank is None:
         source = source_of(data, dtype)
         remedy = "pass the same data on all, or name the one that holds it with root="

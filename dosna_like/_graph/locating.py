@@ -28,6 +28,8 @@ COUNTS = frozenset({"images", "channels", "slices", "frames"})
 EVERY_PART = SPACING | POSITION | ORDER | COUNTS
 SHRINKS_ATTR = "dosna_like_shrinks"
 """Like the geometry, it is kept among a dataset's attributes, and users do not see it there."""
+HISTORY_ATTR = "dosna_like_history"
+"""So is this, which has the records of `history` as JSON."""
 _UNREADABLE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, SyntaxError, RuntimeError)
 
 
@@ -79,7 +81,8 @@ def stored_geometry(source: Source) -> Geometry | None:
 
 
 def visible(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attrs.items() if name not in (GEOMETRY_ATTR, SHRINKS_ATTR)}
+    hidden = GEOMETRY_ATTR, SHRINKS_ATTR, HISTORY_ATTR
+    return {name: value for name, value in attrs.items() if name not in hidden}
 
 
 def stale_among(attrs: Mapping[str, Any], names: Collection[str]) -> list[str]:

@@ -126,7 +126,7 @@ def image_filter(
         rest = {key: value for key, value in options.items() if key not in ("name", "dtype")}
         if (name := options.get("name")) is None and not collective:
             check_unnamed(verb, rest)
-            return derived(verb + "({})", make, [input, *operands])
+            return derived(verb + "({})", make, [input, *operands], named=given)
         compared = [given, options.get("dtype"), *(each for each in operands if isinstance(each, Expression))]
         return input._stored(verb, name, rest, compared, make_in, like=input._slot if collective else None)
 

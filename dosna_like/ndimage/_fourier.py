@@ -53,7 +53,12 @@ def fftconvolve(
     own = tuple(range(x.ndim)) if axes is None else normalize_axis_tuple(axes, x.ndim, "axes")
     if axes is not None and not own:
         raise ValueError("axes= must name at least one axis")
-    result = derived("fftconvolve({}, {})", functools.partial(_convolved, mode, own), [x, kernel])
+    result = derived(
+        "fftconvolve({}, {})",
+        functools.partial(_convolved, mode, own),
+        [x, kernel],
+        named=dict(mode=mode, axes=own),
+    )
     rest: Any = dict(options)
     if (name := rest.pop("name", None)) is not None:
         return result.copy(name, **rest)

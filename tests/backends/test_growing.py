@@ -286,7 +286,7 @@ def test_the_first_release_refuses_only_what_grows(tmp_path):
 def repack(path, filters):
     if not shutil.which("h5repack"):
         pytest.skip("h5repack is not installed")
-    command = ["h5repack", "--latest", "-m", "1", "-f", filters, path, f"{path}.new"]
+    command = ["h5repack", "--low=2", "--high=2", "-m", "1", "-f", filters, path, f"{path}.new"]
     subprocess.run(command, check=True, timeout=60)
     os.replace(f"{path}.new", path)
 

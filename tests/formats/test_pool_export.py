@@ -4,17 +4,12 @@ import numpy as np
 import pytest
 
 import dosna_like as dn
-from dosna_like._dataset.pool_export import export_pool
 from dosna_like.testing._examples import assert_same, values
 from tests.support import on_root, warned
 
 pytestmark = [pytest.mark.collective, pytest.mark.filterwarnings("error::dosna_like.DataWarning")]
 endings = pytest.mark.parametrize("ending", ["nc", "h5", "zarr"])
 GRID = dn.Geometry("tyx", (0.5, 2, 0.1), (0, -4, 1), ("s", "m", "m"))
-
-
-def export(pool, path, names=None, *, overwrite=False):
-    export_pool(pool, path, names, overwrite)
 
 
 def seen_by_xarray(path):
@@ -27,7 +22,9 @@ def seen_by_xarray(path):
         except ImportError:
             return None
         whole = xarray.load_dataset(path, engine="zarr" if path.suffix == ".zarr" else "netcdf4")
-        return {name: (each.dims, each.values, each.attrs) for name, each in whole.variables.items()}
+        return {"": ((), None, whole.attrs)} | {
+            name: (each.dims, each.values, each.attrs) for name, each in whole.variables.items()
+        }
 
     return on_root(load) or pytest.skip("needs xarray and netCDF4")
 
@@ -49,12 +46,12 @@ def test_fields_share_their_dimensions(pool, folder, ending):
     }
     for name, (array, options) in arrays.items():
         pool.create_dataset(name, data=array, **options).attrs["units"] = f"of {name}"
-    export(pool, path := folder / f"run.{ending}")
+    pool.export(path := folder / f"run.{ending}")
     for name, (array, _) in arrays.items():
         assert_same(dn.open(path, name)[...], np.asarray(array))
     assert dn.open(path, "rho").geometry == GRID and dn.open(path, "stress").geometry is None
     found = seen_by_xarray(path)
-    assert found.keys() == {*arrays, *"tyx"}
+    assert found.keys() == {"", *arrays, *"tyx"}
     for name, (array, _) in arrays.items():
         assert np.array_equal(found[name][1], array) and found[name][2]["units"] == f"of {name}"
     assert found["rho"][0] == found["speed"][0] == ("t", *found["solid"][0]) == ("t", "y", "x")
@@ -70,7 +67,7 @@ def test_names_that_collide_and_datasets_that_are_coordinates(disk, folder, endi
     disk.create_dataset("time", data=[0.0, 0.1, 0.5], compression="gzip")
     disk.create_dataset("x", data=np.arange(8.0) ** 2)
     with warned("'x' of 'fine' as 'x_2', 'x' of 'thin' as 'x_3'"):
-        export(disk, path := folder / f"run.{ending}")
+        disk.export(path := folder / f"run.{ending}")
     found = seen_by_xarray(path)
     assert (found["fine"][0], found["thin"][0], found["time"][0]) == (
         ("time", "x_2"),
@@ -88,12 +85,12 @@ def test_names_that_collide_and_datasets_that_are_coordinates(disk, folder, endi
 @endings
 def test_it_appears_whole_or_not_at_all(disk, folder, ending, monkeypatch):
     path = folder / f"out/run.{ending}"
-    export(disk, path)
+    disk.export(path)
     for name in "ab":
         disk.create_dataset(name, data=values((50, 50), "u2"), chunks=10, compression="zstd")
     with pytest.raises(dn.AlreadyExistsError):
-        export(disk, path)
-    export(disk, path, iter(["a", "a"]), overwrite=True)
+        disk.export(path)
+    disk.export(path, iter(["a", "a"]), overwrite=True)
 
     def spoil():
         raw = (stored := folder / "store/pool/b.h5").read_bytes()
@@ -101,7 +98,7 @@ def test_it_appears_whole_or_not_at_all(disk, folder, ending, monkeypatch):
 
     on_root(spoil)
     with pytest.raises(dn.CorruptDataError):
-        export(disk, path, overwrite=True)
+        disk.export(path, overwrite=True)
     assert_same(dn.open(path)[...], disk["a"][...])
     assert [each.name for each in path.parent.iterdir()] == [path.name]
 
@@ -111,9 +108,18 @@ def test_attributes_that_would_keep_xarray_out(disk, folder, ending):
     x = disk.create_dataset("x", (2, 2), geometry=dn.Geometry(["a/b", "_c"], 2, 0))
     x.attrs.update(matrix=np.eye(2), CLASS="IMAGE")
     with warned("cannot keep the attribute 'matrix'"):
-        export(disk, path := folder / f"run.{ending}")
+        disk.export(path := folder / f"run.{ending}")
     assert seen_by_xarray(path)["x"][2]["matrix"].tolist() == [1, 0, 0, 1]
     assert dn.open(path).geometry == x.geometry and dn.open(path).attrs["CLASS"] == "IMAGE"
+
+
+@endings
+def test_the_pools_attributes_and_each_history_travel(pool, folder, ending):
+    twice = (pool.create_dataset("x", data=[1, 2]) * 2).copy("twice")
+    pool.attrs.update(step=40, title="é")
+    pool.export(path := folder / f"run.{ending}")
+    assert dn.open(path, "twice").history == twice.history and len(twice.history) == 2
+    assert seen_by_xarray(path)[""][2] == {"step": 40, "title": "é"}
 
 
 def test_mistakes_are_named(disk, folder):
@@ -126,13 +132,13 @@ def test_mistakes_are_named(disk, folder):
         ("a.nc", None, TypeError, "netCDF cannot hold the type .* of 'rho'"),
     ]:
         with pytest.raises(error, match=words):
-            export(disk, folder / name, names)
+            disk.export(folder / name, names)
     assert [each.name for each in folder.iterdir()] == ["store"]
 
 
 def test_an_export_to_s3(disk, bucket):
     disk.create_dataset("rho", data=values((3, 4, 5), "f4"), geometry=GRID)
-    export(disk, f"{bucket}/run.zarr")
+    disk.export(f"{bucket}/run.zarr")
     assert dn.open(f"{bucket}/run.zarr").geometry == GRID and dn.open(f"{bucket}/run.zarr", "t")[2] == 1
     with pytest.raises(ValueError, match=r"only \.zarr"):
-        export(disk, f"{bucket}/run.nc")
+        disk.export(f"{bucket}/run.nc")

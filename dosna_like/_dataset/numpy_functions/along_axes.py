@@ -38,7 +38,12 @@ def _scan(
             source = applied(_without_nan, source, ufunc.identity)
         return scanned(astype(source, wanted), ufunc, own)
 
-    return derived(("cumsum" if ufunc is np.add else "cumprod") + "({})", scan, [a])
+    return derived(
+        "nan" * skipna + ("cumsum" if ufunc is np.add else "cumprod") + "({})",
+        scan,
+        [a],
+        named=dict(axis=own),
+    )
 
 
 def _without_nan(values: Array, other: int) -> Array:
@@ -79,7 +84,9 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = _ABSENT, append: An
     if prepend is not _ABSENT or append is not _ABSENT:
         parts, end = (x for x in (prepend, a, append) if x is not _ABSENT), with_axis(np.shape(a), own, 1)
         a = np.concatenate([x if np.ndim(x) else np.broadcast_to(x, end) for x in parts], own)
-    return derived("diff({})", lambda source: windows.differences(source, own, count), [a])
+    return derived(
+        "diff({})", lambda source: windows.differences(source, own, count), [a], named=dict(n=count, axis=own)
+    )
 
 
 @implements(np.gradient)
@@ -97,7 +104,9 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
     results = []
     for own, spacing in zip(axes, spacings, strict=True):
         step = functools.partial(windows.gradient, axis=own, spacing=spacing, edge_order=edge_order)
-        results.append(derived("gradient({})", step, [f]))
+        results.append(
+            derived("gradient({})", step, [f], named=dict(axis=own, spacing=spacing, edge_order=edge_order))
+        )
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -116,7 +125,9 @@ def _sorting(
     a, own = _along(a.reshape(1) if argsort and not a.ndim else a, axis)
     step = sorting.order_along if argsort else sorting.sorted_along
     form = ("argsort" if argsort else "sort") + "({})"
-    return derived(form, lambda source: step(source, own, "stable" if stable else kind), [a])
+    return derived(
+        form, lambda source: step(source, own, "stable" if stable else kind), [a], named=dict(axis=own)
+    )
 
 
 FUNCTIONS[np.sort], FUNCTIONS[np.argsort] = (functools.partial(_sorting, each) for each in (False, True))
@@ -132,7 +143,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expressio
     if any(len({a, b} - {1}) > 1 for a, b in zip(with_axis(arr.shape, own, 1), indices.shape, strict=True)):
         raise IndexError(f"indices of shape {indices.shape} do not fit an array of shape {arr.shape}")
     return derived(
-        "take_along_axis({}, {})", functools.partial(gathering.taken_along, axis=own), [arr, indices]
+        "take_along_axis({}, {})",
+        functools.partial(gathering.taken_along, axis=own),
+        [arr, indices],
+        named=dict(axis=own),
     )
 
 
@@ -164,4 +178,9 @@ def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Exp
             sorter if hasattr(sorter, "shape") else np.array(sorter),
             0,
         )
-    return derived("searchsorted({}, {})", functools.partial(gathering.searched, side=side), [a, v])
+    return derived(
+        "searchsorted({}, {})",
+        functools.partial(gathering.searched, side=side),
+        [a, v],
+        named=dict(side=side),
+    )

@@ -38,7 +38,9 @@ def _many(
             raise ValueError(f"a Fourier transform needs at least one point along each axis, not {sizes}")
         return astype(transformed(source, kind, own, sizes, norm or "backward"), dtype)
 
-    return derived(kind + "({})", transform, [a])
+    return derived(
+        kind + "({})", transform, [a], named=dict(s=given if any(given) else None, axes=own, norm=norm)
+    )
 
 
 def _two(
@@ -73,7 +75,12 @@ def _ihfft(a: Any, n: int | None = None, axis: int = -1, norm: Any = None, out: 
 
 def _shift(inverse: bool, x: Expression, axes: Any = None) -> Expression:
     own = tuple(range(x.ndim)) if axes is None else normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
-    return derived("i" * inverse + "fftshift({})", lambda source: shifted(source, own, inverse), [x])
+    return derived(
+        "i" * inverse + "fftshift({})",
+        lambda source: shifted(source, own, inverse),
+        [x],
+        named=dict(axes=own),
+    )
 
 
 FUNCTIONS[np.fft.fftshift], FUNCTIONS[np.fft.ifftshift] = (

@@ -171,7 +171,7 @@ def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
             source = shaping.rolled(source, own, step)
         return source
 
-    return derived("roll({})", rolled, [a])
+    return derived("roll({})", rolled, [a], named=dict(shift=shifts))
 
 
 def _repeated(source: Source, axis: int, count: int, in_place: bool) -> Source:
@@ -197,7 +197,7 @@ def _tile(A: Expression, reps: Any) -> Expression:
             source = _repeated(source, axis, count, in_place=False)
         return source
 
-    return derived("tile({})", tiled, [A])
+    return derived("tile({})", tiled, [A], named=dict(reps=given))
 
 
 @implements(np.repeat)
@@ -206,7 +206,12 @@ def _repeat(a: Expression, repeats: Any, axis: int | None = None) -> Expression:
     a = a.reshape(-1) if axis is None or not a.ndim else a
     own, counts = normalize_axis_index(axis or 0, a.ndim), np.asarray(repeats)
     if counts.size == 1 and counts.ndim < 2:
-        return derived("repeat({})", lambda source: _repeated(source, own, int(counts.item()), True), [a])
+        return derived(
+            "repeat({})",
+            lambda source: _repeated(source, own, int(counts.item()), True),
+            [a],
+            named=dict(repeats=counts.item(), axis=own),
+        )
     return a.lazy[(*[slice(None)] * own, np.repeat(np.arange(a.shape[own]), repeats))]
 
 
@@ -221,7 +226,7 @@ def _triangle(upper: bool, m: Expression, k: int = 0) -> Expression:
         inside = applied(np.greater_equal if upper else np.less_equal, diagonals, offset)
         return applied(_kept_where, source, inside)
 
-    return derived(("triu" if upper else "tril") + "({})", triangle, [m])
+    return derived(("triu" if upper else "tril") + "({})", triangle, [m], named=dict(k=offset))
 
 
 def _kept_where(values: Any, inside: Any) -> Any:
@@ -253,7 +258,12 @@ def _sliding_window_view(
         raise ValueError(f"window_shape={window_shape!r} must have a length for each of the axes {axes}")
     if writeable:
         raise TypeError("the windows of an expression cannot be written to")
-    return derived("sliding_window_view({})", lambda source: Windows(source, sizes, axes), [x])
+    return derived(
+        "sliding_window_view({})",
+        lambda source: Windows(source, sizes, axes),
+        [x],
+        named=dict(window_shape=sizes, axis=axes),
+    )
 
 
 @implements(np.full_like)
@@ -281,7 +291,7 @@ def _full_like(
         own: Shape = source.layout.shape if lengths is None else lengths
         return shaping.full(source.layout, own, value, geometry_of(source) if lengths is None else None)
 
-    return derived("full_like({})", filled, [a])
+    return derived("full_like({})", filled, [a], named=dict(fill_value=value))
 
 
 def _converted_like(model: Any, values: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dosna_like._graph.locating import HISTORY_ATTR
 from dosna_like.base.geometry import GEOMETRY_ATTR
 from dosna_like.base.grid import KIB, MIB, grid_shape
 from dosna_like.formats.hdf5 import codecs, structure
@@ -64,8 +65,11 @@ def create_skeleton(
             gap, room = _reserved(root, KIB, h5py.h5d.COMPACT), _reserved(root, HEAD_SIZE + 4 * count)
             checksums = Checksums(room.get_offset() + HEAD_SIZE, count)
             root.attrs.modify(CHECKSUMS_ATTR, checksums.start)
+            spare = _room_for(root, attrs) if layout.nbytes > 4 * KIB and not layout.growing else []
             gap.close()
         dataset = _create_dataset(root, key, layout)
+        for each in spare if checked else ():
+            each.close()
         set_attrs(dataset, attrs)
         annotate(dataset)
         header, offset = _allocate(dataset, layout)
@@ -134,6 +138,13 @@ def _reserved(root: Any, size: int, storage: int = h5py.h5d.CONTIGUOUS) -> Any:
     return h5py.h5d.create(root.id, None, h5py.h5t.NATIVE_UINT8, h5py.h5s.create_simple((size,)), plist)
 
 
+def _room_for(root: Any, attrs: Mapping[str, Any]) -> list[Any]:
+    """For the index of a few attributes, and for their text. A truncation must not take them either."""
+    text = sum(len(value.encode()) + 32 for value in attrs.values() if isinstance(value, str))
+    index = _reserved(root, 2 * KIB + 2 * min(text, 4 * KIB), h5py.h5d.COMPACT)
+    return [index, _reserved(root, 5 * KIB + text)]
+
+
 def _mark_as_ours(root: Any, layout: Layout, version: str, checked: bool) -> None:
     """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
     root["data"] = h5py.SoftLink("/keeps room for the link")
@@ -182,6 +193,8 @@ def set_attrs(node: Any, changes: Mapping[str, Any]) -> None:
     for name, value in changes.items():
         if value is None:
             node.attrs.pop(name, None)
+        elif name == HISTORY_ATTR:  # Text would take a heap of 4 KiB, and push the index off the first page.
+            node.attrs[name] = np.bytes_(value)
         elif isinstance(value, np.ndarray) and value.dtype.hasobject:
             node.attrs.create(name, value, dtype=h5py.string_dtype())
         else:

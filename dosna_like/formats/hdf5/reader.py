@@ -15,7 +15,7 @@ from dosna_like._graph.chunked import ChunkCache, ChunkedSource
 from dosna_like.base.errors import CorruptDataError
 from dosna_like.base.grid import Array, Region, Shape, at
 from dosna_like.base.spans import as_bytes
-from dosna_like.formats.hdf5 import codecs, metadata, redo, structure
+from dosna_like.formats.hdf5 import codecs, committed, metadata, redo, structure
 from dosna_like.formats.hdf5.codecs import Filter
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import HeldSource, LibrarySource, is_held
@@ -31,7 +31,7 @@ LISTED_AT_ONCE = 4096  # Chunks. Listing more takes a noticeable time, so it wai
 
 def dataset_reader(file: File, dataset: Any, view: Overlay) -> Source:
     """A fast reader if the dataset's layout is on the list, and else h5py. It must not be virtual."""
-    filters = filters_of(dataset)
+    file, filters = committed.as_viewed(file, view), filters_of(dataset)
     layout = dataset_layout(f"{file.path}::{dataset.name}", dataset, filters)
     if (filters or file.kind == "foreign") and is_held(file, only_here=not filters):
         return HeldSource(file, dataset, layout)

@@ -12,7 +12,7 @@ import re
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dosna_like.base.errors import CorruptDataError, PoolNotFoundError
 from dosna_like.base.threads import in_order
@@ -25,7 +25,9 @@ from dosna_like.io.s3.objects import TRIAL, S3Blobs
 from dosna_like.io.workspace import name_taken
 
 _T = TypeVar("_T")
-_FORMAT = 1
+_FORMAT = 2
+_SINCE_2 = "attrs", "revisions", "unfinished"
+"""A catalog in which these fields are empty has version 1."""
 _KEPT_CHANGES = 256
 _ATTR = "dosna_like_pool"
 _VERSION = re.compile(r"[\w-]{1,40}\.[0-9a-f]{32}", re.ASCII)
@@ -49,9 +51,24 @@ class Listing:
     """The versions that a job is about to replace, unless a write in place removes the seal first."""
     changes: list[str] = field(default_factory=list)
     """The ids of the latest swaps, by which a job recognises one of its own whose reply was lost."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+    """Those of the pool, as `json_attrs.changed` gives them."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """By version: the prefix under which the last commit that changed it was staged."""
+    unfinished: list[str] = field(default_factory=list)
+    """Those of these prefixes whose objects may not all have been copied into place."""
 
     def prefixes(self) -> set[str]:
-        return {*self.datasets.values(), *self.drafts}
+        return {*self.datasets.values(), *self.drafts, *self.unfinished}
+
+    def staged(self, version: str) -> str | None:
+        """Where an unfinished commit has objects for a version."""
+        prefix = self.revisions.get(version)
+        return f"{prefix}/{version}" if prefix in self.unfinished else None
+
+    def fields(self) -> dict[str, Any]:
+        used = {name: value for name, value in vars(self).items() if value or name not in _SINCE_2}
+        return {"format": _FORMAT if used.keys() & _SINCE_2 else 1, **used}
 
 
 class Catalog:
@@ -101,10 +118,11 @@ class Catalog:
             result = edit(listing := copy.deepcopy(self._of_a_pool(found) if must_exist else found))
             dropped = found.prefixes() - listing.prefixes()
             listing.seals = {prefix: mark for prefix, mark in listing.seals.items() if prefix not in dropped}
+            listing.revisions = {key: value for key, value in listing.revisions.items() if key not in dropped}
             if listing == found:
                 break
             listing.changes = [*listing.changes, token][-_KEPT_CHANGES:]
-            document = group_document({_ATTR: {"format": _FORMAT, **vars(listing)}})
+            document = group_document({_ATTR: listing.fields()})
             if self.blobs.swap(DOCUMENT, blob, as_text(document)):
                 break
             pause(min(attempt, 6))
@@ -133,7 +151,7 @@ class Catalog:
         def abandon(listing: Listing) -> list[str]:
             found = [each for each, draft in dead.items() if listing.drafts.get(each) == draft]
             listing.drafts = {each: draft for each, draft in listing.drafts.items() if each not in found}
-            return [each for each in found if each not in listing.datasets.values()]
+            return [each for each in found if each not in listing.prefixes()]
 
         self._remove(removed := self.change(abandon) if dead else [])
         return removed

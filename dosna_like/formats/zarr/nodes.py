@@ -31,8 +31,6 @@ from dosna_like.io.files import Folder
 from dosna_like.io.s3.objects import Hidden, S3Blobs
 from dosna_like.storage import Source, altered
 
-__all__ = ["is_node", "is_zarr", "open_node", "open_zarr"]
-
 
 def is_zarr(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in DESCRIPTIONS)
@@ -76,7 +74,7 @@ def open_zarr(root: Blobs, key: str | None, decode: bool = False) -> Source:
         with contextlib.suppress(CorruptDataError):  # People copy our attribute to arrays of their own.
             return StoredArray(root, blob)
     if isinstance(root, S3Blobs) and (found := _in_a_pool(root, key, described=blob is not None)):
-        return StoredArray(found)
+        return found
     try:
         return _meant(UsersArray(root, key, decode))
     except FileNotFoundError:
@@ -87,20 +85,21 @@ def open_zarr(root: Blobs, key: str | None, decode: bool = False) -> Source:
     return _meant(UsersArray(root, key, decode))  # The job that was replacing it may have finished.
 
 
-def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> S3Blobs | None:
-    """Where a dataset of a store lies, that is named as store/pool/name or by its pool and a key."""
+def _in_a_pool(root: S3Blobs, key: str | None, described: bool) -> StoredArray | None:
+    """A dataset of a store, which is named as store/pool/name or by its pool and a key."""
     pool, name = (root, key) if described else (root.parent(), posixpath.basename(root.url))
     try:
         if pool is None or not (catalog := Catalog(pool)).exists():
             return None
     except PermissionError:  # The keys may give access to the array alone.
         return None
-    datasets = catalog.read().datasets
+    datasets = (found := catalog.read()).datasets
     if name is None:
         raise ValueError(f"{pool.url} is a pool; add the name of a dataset: {listing(sorted(datasets))}")
     if name not in datasets:
         raise DatasetNotFoundError(f"{pool.url} has no dataset {name!r}{suggestion(name, sorted(datasets))}")
-    return pool.at(datasets[name])
+    staged = found.staged(datasets[name])
+    return StoredArray(pool.at(datasets[name]), staged=pool.at(staged) if staged else None)
 
 
 class UsersArray:
