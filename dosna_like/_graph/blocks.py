@@ -38,7 +38,7 @@ def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest:
         options = [
             (own, x)
             for own, x in options
-            if own.nbytes <= max(largest, 1.25 * now.nbytes * (math.prod(x) <= largest // 4))
+            if own.nbytes <= max(largest, 1.25 * now.nbytes * (math.prod(x) <= LARGEST // 4))
         ]
         best = min(options, key=lambda option: (option[0].repeats, option[1]), default=None)
         if not best or best[0].repeats > 0.97 * now.repeats:

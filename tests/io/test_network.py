@@ -426,7 +426,7 @@ def test_scattered_reads_fetch_about_what_they_need(disk, folder, monkeypatch, k
     else:
         found = [(dataset[rows], rows)]
     assert all((index % 251 == data.T).all() for data, index in found)
-    assert 1 <= sum(fetched) / sum(data.nbytes for data, _ in found) < 1.5
+    assert 1 <= sum(fetched) / sum(data.nbytes for data, _ in found) < 1.6  # With a header for each row.
 
 
 @pytest.mark.parametrize("width", [8, 8 * 40])
