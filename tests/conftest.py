@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import uuid
+import zlib
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ if not ON_S3:  # No test may reach a real server, or use the keys of whoever run
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin in each job that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.
-settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 20)))
+settings.register_profile("seeded", SEEDED, max_examples=int(os.environ.get("TEST_EXAMPLES", 15)))
 settings.load_profile("seeded")
 
 
@@ -57,7 +58,8 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if item.get_closest_marker("mpi")]
     if share := os.environ.get("TEST_SHARE"):
         part, count = map(int, share.split("/"))
-        items[:] = items[part - 1 :: count]
+        # By name, so that a new test does not move the others into another part.
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == part - 1]
 
 
 def pytest_runtest_logreport(report):

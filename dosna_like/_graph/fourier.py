@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived
 from dosna_like._graph.elementwise import Elementwise, applied, astype
-from dosna_like._graph.lines import Kept, Lines, longest_line
+from dosna_like._graph.lines import Kept, Lines, largest_slab, longest_line
 from dosna_like._graph.locating import Located, geometry_of
 from dosna_like._graph.reduced import AlongAxes
 from dosna_like._graph.shaping import concatenated, counting, reshaped, resized, rolled
@@ -72,7 +71,7 @@ def _groups(source: Source, kind: Kind, pairs: list[tuple[int, int]], itemsize: 
     if len(dict(pairs)) < len(pairs):  # With an axis that repeats, NumPy's order matters.
         return [[pair] for pair in (pairs if kind == "irfft" else pairs[::-1])]
     total = math.prod(dict(pairs).get(axis, n) for axis, n in enumerate(layout.shape)) * itemsize
-    most, groups = max(longest_line(), min(total // 32, 6 * planning.LARGEST)), list[list[Any]]()
+    most, groups = largest_slab(total), list[list[Any]]()
     for axis, size in sorted(pairs, reverse=True):
         if not groups or size * math.prod(n for _, n in groups[-1]) * itemsize > most:
             groups.append([])

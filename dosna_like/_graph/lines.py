@@ -36,6 +36,11 @@ def longest_line() -> int:
     return planning.LARGEST // 6
 
 
+def largest_slab(nbytes: int) -> int:
+    """The most that a block may hold to spare an array of this size a shuffle. It leaves many blocks."""
+    return max(longest_line(), min(nbytes // 32, 6 * planning.LARGEST))
+
+
 def exchanged_block(nbytes: int) -> int:
     """The size at which the blocks on both sides of a shuffle share tiles of about 64 KiB."""
     return min(max(math.isqrt(nbytes * planning.SMALLEST // 32), planning.SMALLEST), planning.LARGEST)
@@ -171,7 +176,11 @@ def ready_for(source: Source, blocks: Shape) -> Source:
     layout = source.layout
     if layout.nbytes <= longest_line() or not all(blocks) or isinstance(source, Kept):
         return source
-    if computes(source) and (cost := source.cost(blocks)).nbytes > longest_line() and cost.repeats > 3:
+    if (
+        computes(source)
+        and (cost := source.cost(blocks)).nbytes > largest_slab(layout.nbytes)
+        and cost.repeats > 3
+    ):
         return Kept(source)
     within = clip(blocks, layout.chunks)
     if 4 * math.prod(within) > math.prod(layout.chunks):

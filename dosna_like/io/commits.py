@@ -100,7 +100,12 @@ def commit(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | No
                 raise
     try:
         _sync([top, folder], sync)
-        _complete([part._replace(commit=committed) for part in parts], apply, sides, sync)
+        try:
+            _complete([part._replace(commit=committed) for part in parts], apply, sides, sync)
+        except OSError:  # There is no way back, and a disk may have been full for only a moment.
+            if not (left := _parts(committed, folder)):
+                raise
+            _complete(left, apply, sides, sync)
     except OSError as error:
         raise unfinished(error) from None
 

@@ -58,7 +58,12 @@ def test_a_huge_input(disk, folder):
         ("maximum_filter", {"size": (1, 10**30)}, ValueError, "the limit is 33,554,432"),
         ("maximum_filter", {"size": 10**7}, MemoryError, "for each block"),
         ("median_filter", {"size": 10**6}, MemoryError, "choose a smaller window"),
-        ("convolve", {"weights": np.ones((2000, 2000)), "output": int}, MemoryError, r"for a window of \(2000, 2000\)"),
+        (
+            "convolve",
+            {"weights": np.ones((2000, 2000)), "output": int},
+            MemoryError,
+            r"for a window of \(2000, 2000\)",
+        ),
     ],
 )
 def test_filters(disk, name, arguments, error, words):

@@ -64,7 +64,7 @@ CODE = """
 
 def test_sort_group_by_merge_and_export_keep_within_memory(tmp_path):
     """Allocators keep some tens of MiB that were freed, so the quick form of this test tells them not to."""
-    is_long = "TEST_EXAMPLES" in os.environ
+    is_long = "TEST_LONG" in os.environ
     memory, ranks = (128 << 20, 2) if is_long else (16 << 20, None)
     environment = {"DOSNA_LIKE_MEMORY": str(memory), "DOSNA_LIKE_SCRATCH": str(tmp_path)}
     environment |= (

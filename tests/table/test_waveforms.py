@@ -64,9 +64,7 @@ def test_the_sample_that_legend_wrote():
     check_waveforms(SAMPLE, 12)
 
 
-@pytest.mark.skipif(
-    "TEST_EXAMPLES" not in os.environ, reason="LEGEND's encoders take half a minute to compile"
-)
+@pytest.mark.skipif("TEST_LONG" not in os.environ, reason="LEGEND's encoders take half a minute to compile")
 @given(seeds, st.sampled_from([257, 385, 700]))
 def test_any_waveforms_that_legend_writes(tmp_path_factory, seed, length):
     write_waveforms(path := tmp_path_factory.mktemp("raw") / "raw.lh5", seed, 30, length)
