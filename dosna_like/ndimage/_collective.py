@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dosna_like._dataset import history
 from dosna_like._dataset.array import Expression
 from dosna_like._dataset.reducing import described
+from dosna_like._dataset.slots import Step
 from dosna_like._dataset.writing import Options
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
@@ -24,8 +26,12 @@ def stored(
     natural: Any,
     make: Callable[..., Source],
     others: Sequence[Any] = (),
+    step: Step | None = None,
 ) -> Expression:
-    """`make` gets the job, the input, the layout that its result is converted to, and the other arrays."""
+    """`make` gets the job, the input, the layout that its result is converted to, and the other arrays.
+
+    A call with such arrays needs a `step` that has them, for its history.
+    """
     check_array(verb, ds)
     rest = {key: value for key, value in options.items() if key != "name"}
 
@@ -38,8 +44,8 @@ def stored(
             raise TypeError(f"{verb} cannot give the type {dtype}")
         return make(job, input, check_size(input.result_layout(dtype)), *more)
 
-    compared = [*given.values(), described(others)]
-    return ds._stored(verb, options.get("name"), rest, compared, checked, like=ds._slot)
+    compared, step = [*given.values(), described(others)], step or history.call(verb, [ds], given)
+    return ds._stored(verb, options.get("name"), rest, compared, checked, like=ds._slot, step=step)
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:

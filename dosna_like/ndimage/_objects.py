@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dosna_like._dataset import history
 from dosna_like._dataset.arguments import integer, per_axis
 from dosna_like._dataset.array import Expression
 from dosna_like._dataset.writing import ResultOptions
@@ -116,7 +117,9 @@ def watershed(
             return Filled(layout)
         return flooded(job, for_two_passes(job, [input.source, *marked]), offsets, layout)
 
-    return stored("watershed", x, options, dict(points=points, connectivity=connectivity), "i4", make, others)
+    step = history.call("watershed", [x, markers, connectivity, mask])
+    given = dict(points=points, connectivity=connectivity)
+    return stored("watershed", x, options, given, "i4", make, others, step)
 
 
 def _points(markers: Any, shape: Shape) -> Array:
@@ -208,14 +211,15 @@ def distance_transform_edt(
         steps = _spacing(sampling, stacked.ndim - 1)
         return nearest_zeros(source, layout, steps) if layout.nbytes else Filled(layout)
 
-    given, results = dict(sampling=sampling, indices=return_indices), []
+    given, results = dict(sampling=sampling, return_indices=return_indices), []
     if return_distances:
         results.append(stored(verb, input, options, given, "f4", lengths))
     if return_indices:
         stacked: Any = np.broadcast_to(input, (input.ndim, *input.shape))
         own = {"chunks": (1, *input.chunks), **({} if return_distances else options)}
         dtype = label_type({}, max(input.shape, default=0))
-        results.append(stored(verb, stacked, own, given, dtype, places, [input]))
+        step = history.call(verb, [input], {**given, "return_distances": False})
+        results.append(stored(verb, stacked, own, given, dtype, places, [input], step))
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -36,6 +36,8 @@ def threshold_otsu(x: Expression, nbins: int = 256) -> Any:
         try:
             counts, edges = x.histogram(bins)
         except ValueError as error:  # It names options that this call does not have.
+            if (lowest := x.min()) == x.max():  # One large value leaves no room for bins around it.
+                return lowest
             reason = str(error).partition(";")[0]
             raise ValueError(f"threshold_otsu cannot count the values: {reason}") from None
         centres = (edges[:-1] + edges[1:]) / 2

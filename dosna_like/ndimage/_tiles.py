@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dosna_like._dataset import history
 from dosna_like._dataset.arguments import ShapeLike, as_axes, function, integer, is_sequence, one_of, per_axis
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
@@ -86,7 +87,9 @@ def label_tiles(
 
     tiled = x._view("", functools.partial(rearranged, axes=model.axes)) if len(model.axes) < x.ndim else x
     rest = {key: value for key, value in options.items() if key != "name"}
-    return x._stored("label_tiles", options.get("name"), rest, [model, iou], make, like=tiled._slot), count
+    step = history.call("label_tiles", [x], _arguments(model, iou=iou))
+    labels = x._stored("label_tiles", options.get("name"), rest, [model, iou], make, tiled._slot, step=step)
+    return labels, count
 
 
 @in_scipys_order
@@ -136,10 +139,17 @@ def blend_tiles(
         kept = cell if how == "crop" or cell.kind in "fc" else np.dtype(float)
         return Blended(Predictions(source, model, kept), layout, how) if layout.nbytes else Filled(layout)
 
+    named = _arguments(model, channels=channels, blend=how, dtype=cell)
     if name is not None:
-        return x._stored("blend_tiles", name, options, [model, how, cell], lambda job: make(x._source(job)))
+        given, step = [model, how, cell], history.call("blend_tiles", [x], named)
+        return x._stored("blend_tiles", name, options, given, lambda job: make(x._source(job)), step=step)
     check_unnamed("blend_tiles", options, ["chunks"])
-    return derived("blend_tiles({})", make, [x])
+    return derived("blend_tiles({})", make, [x], named=named)
+
+
+def _arguments(model: Model, **more: Any) -> Options:
+    """Those that a history shows."""
+    return dict(func=model.func, tile=model.tile, overlap=model.overlap, axes=model.axes, **more)
 
 
 def _model(verb: str, ndim: int, func: Any, tile: Any, overlap: Any, axes: Any) -> Model:

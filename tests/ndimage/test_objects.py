@@ -323,6 +323,26 @@ def test_thresholds_and_peaks_are_scikit_images(disk, dtype):
             assert_same(found, feature.peak_local_max(array, distance, least, exclude_border=border))
 
 
+def test_the_threshold_of_one_large_value_is_that_value():
+    assert ndimage.threshold_otsu(dn.asdataset(np.full(5, 1e6, "f4"))) == 1e6
+
+
+def test_a_history_has_the_call_and_the_records_of_all_its_arrays(disk):
+    x, markers, mask = (disk.create_dataset(name, data=np.eye(4, dtype="i4")) for name in "xmk")
+    *earlier, last = ndimage.watershed(x, "w", markers, mask=mask > 0).history
+    assert sorted(record["name"] for record in earlier) == sorted(last["inputs"]) == ["k", "m", "x"]
+    assert last["steps"] == ["watershed(x, m, 1, k > 0)"]
+    tiles, shown = dict(func=abs, tile=3, overlap=1), "x, func=abs, tile=(3, 3), overlap=(1, 1), axes=(0, 1)"
+    for result, text in [
+        (ndimage.label(x, "a", by_value=True)[0], "label(x, by_value=True)"),
+        (ndimage.distance_transform_edt(x, "b", 2, False, True), "distance_transform_edt(x, sampling=2, "),
+        (ndimage.label_tiles(x, "c", **tiles)[0], f"label_tiles({shown}, iou=0.5)"),
+        (ndimage.blend_tiles(x, "d", **tiles), f"blend_tiles({shown}, blend='gaussian'"),
+        (ndimage.blend_tiles(x, **tiles).copy("e"), f"blend_tiles({shown}, blend='gaussian'"),
+    ]:
+        assert text in result.history[-1]["steps"][0]
+
+
 @pytest.mark.collective
 def test_sums_and_extremes_of_large_integers_are_exact(disk):
     labels, intensity = np.array([1, 1, 0, 2, 2, 1]), np.array([1 << 61, 1, 7, (1 << 64) - 2, 1, 3], "u8")
