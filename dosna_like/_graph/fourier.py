@@ -172,7 +172,7 @@ class _Shifted(Cast, Located):
             before, n = _before_transform(self._original, axis), self.layout.shape[axis]
             found[axis] = Dimension(found[axis].name)
             if before and before.scale and axis in self._centred:
-                scale, unit = 1 / (n * before.scale), before.unit
+                scale, unit = 1 / (n * before.scale), before.unit and before.unit.partition(" since ")[0]
                 unit = unit and (f"1/{unit}" if unit.isalpha() else f"1/({unit})")
                 found[axis] = Dimension(before.name, scale, -(n // 2) * scale, unit)
         return from_dimensions(found)

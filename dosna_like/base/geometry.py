@@ -3,6 +3,7 @@
 import json
 import math
 import numbers
+import re
 import reprlib
 import zlib
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ MOST_COORDINATES = 1 << 16
 """Of one axis that is not evenly spaced."""
 _IMPLIED_TYPES = dict.fromkeys("zyx", "space") | dict.fromkeys(("t", "time"), "time")
 _IMPLIED_TYPES |= dict.fromkeys(("c", "s", "channel"), "channel")
+_HAS_ORIGIN = re.compile(r" since |^degrees?_?(north|east|N|E)$")  # CF's dates, latitudes and longitudes.
 
 Coordinates: TypeAlias = tuple[float, ...] | tuple[str, ...]
 
@@ -235,13 +237,16 @@ def xyz_axes(geometry: Geometry) -> list[Dimension]:
 def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
     """The entries on which those that are known agree. If `strict`, all must be known."""
 
-    def one(entries: Sequence[Any], noise: float = 0) -> Any:
+    def one(entries: Sequence[Any], step: float | None = None) -> Any:
+        """Places may differ by the rounding of a float32, but not by much of a `step`."""
         known = [entry for entry in entries if entry is not None]
         if not known or (strict and len(known) < len(entries)):
             return None
         if isinstance(known[0], str | tuple):
             return known[0] if len(set(known)) == 1 else None
-        are_close = all(math.isclose(x, known[0], rel_tol=1e-6, abs_tol=noise) for x in known)
+        noise = 1e-6 * abs(known[0])
+        noise = noise if step is None else min(max(noise, 1e-6 * step), 1e-2 * step)
+        are_close = all(math.isclose(x, known[0], rel_tol=1e-14, abs_tol=noise) for x in known)
         return known[0] if are_close else None
 
     if not axes:
@@ -250,7 +255,9 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
     if any(len(set(entries) - {None}) > 1 for entries in (units, calendars)):
         return Dimension(one(names), type=one(types))
     scale = one(scales)
-    offset = one(offsets, 1e-6 * abs(scale or 0))
+    offset = one(offsets, abs(scale or 0))
+    if offset is None and set(offsets) != {None} and _HAS_ORIGIN.search(one(units) or ""):
+        scale = None  # By itself, it would be exported as places that start at the origin.
     found = Dimension(one(names), scale, offset, one(units), one(types), one(listed), one(calendars))
     return found.unplaced() if any(listed) and {*scales, *offsets} != {None} else found
 
@@ -267,7 +274,9 @@ def joined(
     along = [own[axis] for _, own in parts]
     if along and found[axis].scale is None and len({(each.unit, each.calendar) for each in along}) == 1:
         listed: list[Any] = [each.coordinates for each in along]
-        listed = list(map(Dimension.positions, along, lengths)) if lengths else listed
+        for number, (each, length) in enumerate(zip(along, lengths, strict=False)):
+            if each.offset is not None and length <= MOST_COORDINATES:
+                listed[number] = each.positions(length)
         are_known = all(each is not None for each in listed)
         if are_known and len({isinstance(value, str) for each in listed for value in each[:1]}) == 1:
             found[axis] = spaced(found[axis], np.concatenate(listed))
@@ -284,7 +293,10 @@ def spaced(axis: Dimension, values: Array) -> Dimension:
         if len(places) == 1:
             return axis._replace(offset=places[0])
         scale = (places[-1] - places[0]) / (len(places) - 1)
-        if scale and abs(places - places[0] - scale * np.arange(len(places))).max() <= 1e-3 * abs(scale):
+        error = abs(places - places[0] - scale * np.arange(len(places))).max()
+        # Whole numbers, such as the seconds of dates, have not been rounded, so they must be quite even.
+        are_exact = len(values) <= MOST_COORDINATES and (places == places.round()).all()
+        if scale and error <= 1e-3 * abs(scale) and not (are_exact and np.ptp(np.diff(values))):
             return axis._replace(scale=scale, offset=places[0])
     return axis._replace(coordinates=tuple(values.tolist())) if len(values) <= MOST_COORDINATES else axis
 

@@ -177,6 +177,36 @@ def header_of(dataset, path):
         return file.voxel_size.tolist(), header
 
 
+def test_padding_invents_no_coordinates():
+    levels = located(np.zeros(2), dn.Geometry(["level"], coordinates=[(1000, 850)]))
+    apart = np.concatenate([levels.lazy[:1], np.zeros(2), levels.lazy[1:]])
+    for padded in np.pad(levels, 1), np.diff(levels, prepend=0), apart:
+        assert padded.geometry == dn.Geometry(["level"])
+    beside = np.pad(levels.lazy[None], [(1, 0), (0, 0)])
+    assert beside.geometry.coordinates == (None, (1000, 850))
+
+
+@pytest.mark.parametrize("offset", [100, 1.6e9])
+def test_dates_are_true_or_unknown(tmp_path, offset):
+    unit = "seconds since 1970-01-01"
+    series = located(np.zeros(8), dn.Geometry("t", [60], [offset], unit)).lazy
+    for unknown in series[1:] - series[:-1], np.concatenate([series[:2], series[5:]]):
+        assert unknown.geometry == dn.Geometry("t", units=unit)
+    assert np.concatenate([series[:2], series[2:]]).geometry == series[:].geometry
+    assert np.fft.fftshift(np.fft.fft(series[:])).geometry.units == ("1/seconds",)
+    series[:2].export(tmp_path / "0.nc")
+    series[5:].export(tmp_path / "1.nc")
+    both = dn.open(str(tmp_path / "*.nc"))
+    assert both.geometry.coordinates == (tuple(offset + 60 * n for n in (0, 1, 5, 6, 7)),)
+
+
+def test_whole_numbers_are_not_evened_out(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["t"], file["x"] = [0, 3600, 7202, 10800], np.zeros(4)
+        file["x"].dims[0].attach_scale(file["t"])
+    assert dn.open(tmp_path / "x.h5", "x").geometry.coordinates == ((0, 3600, 7202, 10800),)
+
+
 @collective
 def test_mrc_to_mrc(pool, folder):
     on_root(lambda: write_mrc(folder / "a.mrc", origin=(5, 6, 7)))
