@@ -134,10 +134,11 @@ def _as_variable(export: Export, is_netcdf: bool) -> tuple[Layout, Attrs]:
     layout, attrs = export.layout, netcdf.without_own(export.all_attrs())
     if layout.compression not in (None, "gzip"):
         layout = dataclasses.replace(layout, compression="gzip", compression_opts=1)
-    if is_netcdf:
+    if is_netcdf or layout.dtype.char == "e":  # netCDF4 takes HDF5's float16 for text, and crashes.
         attrs |= {"dtype": "bool"} if layout.dtype.kind == "b" else {}  # This is how xarray marks a mask.
         dtype = netcdf.stored_type(layout.dtype, export.key)
         layout = dataclasses.replace(layout, dtype=dtype, fillvalue=dtype.type(layout.fillvalue))
+    if is_netcdf:
         attrs = {name: netcdf.attr_value(value) for name, value in attrs.items()}
     return layout, cf.for_readers(attrs, layout.dtype)
 

@@ -142,3 +142,9 @@ def test_an_export_to_s3(disk, bucket):
     assert dn.open(f"{bucket}/run.zarr").geometry == GRID and dn.open(f"{bucket}/run.zarr", "t")[2] == 1
     with pytest.raises(ValueError, match=r"only \.zarr"):
         disk.export(f"{bucket}/run.nc")
+
+
+def test_float16_is_widened_for_netcdf4(pool, folder):
+    pool.create_dataset("half", data=np.array([0.5, 255], "f2"))
+    pool.export(folder / "half.h5")
+    assert_same(dn.open(folder / "half.h5", "half")[:], np.array([0.5, 255], "f4"))
