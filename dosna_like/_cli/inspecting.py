@@ -61,7 +61,7 @@ def _axis_text(axis: Dimension) -> str:
     unit = f" {axis.unit}" if axis.unit else ""
     step = f"steps of {axis.scale:.7g}{unit}" if axis.scale else unit and f"in{unit}"
     start = "" if axis.offset is None else f"from {axis.offset:.7g}"
-    listed = axis.coordinates and f"at {_brief(axis.coordinates)}"
+    listed = f"at {_brief(axis.coordinates)}" if axis.coordinates else ""
     return ", ".join(filter(None, [axis.name, axis.type, step, start, listed, axis.calendar])) or "unknown"
 
 
