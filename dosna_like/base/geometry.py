@@ -35,6 +35,8 @@ class Dimension(NamedTuple):
     type: str | None = None
     coordinates: Coordinates | None = None
     calendar: str | None = None
+    exact: tuple[float, ...] | None = None
+    """A file's own numbers for even steps, if they are rounded otherwise. xarray aligns by every digit."""
 
     @property
     def kind(self) -> str | None:
@@ -44,7 +46,7 @@ class Dimension(NamedTuple):
 
     def unplaced(self) -> "Dimension":
         """For cells whose places along it are not known."""
-        return self._replace(scale=None, offset=None, coordinates=None)
+        return self._replace(scale=None, offset=None, coordinates=None, exact=None)
 
     def positions(self, length: int) -> Array | None:
         """The coordinate of each cell, if they are known."""
@@ -52,7 +54,10 @@ class Dimension(NamedTuple):
             return np.array(self.coordinates)
         if self.scale is None and (length != 1 or self.offset is None):
             return None
-        return (self.offset or 0.0) + (self.scale or 0.0) * np.arange(length)
+        even = (self.offset or 0.0) + (self.scale or 0.0) * np.arange(length)
+        exact = np.array(self.exact or ())
+        still_hold = exact.shape == even.shape and (abs(exact - even) <= 2e-3 * abs(self.scale or 0)).all()
+        return exact if still_hold else even
 
     def resampled(self, start: float, step: float) -> "Dimension":
         """For cells that lie at `start`, `start + step` and so on, counted in these."""
@@ -60,7 +65,8 @@ class Dimension(NamedTuple):
             kept = self.coordinates if (start, step) == (0, 1) else None
             return self._replace(offset=None if start else self.offset, coordinates=kept)
         offset = None if self.offset is None else self.offset + start * self.scale
-        return self._replace(scale=self.scale * step, offset=offset)
+        exact = self.exact if (start, step) == (0, 1) else None
+        return self._replace(scale=self.scale * step, offset=offset, exact=exact)
 
     def between(self) -> "Dimension":
         """For the cells whose edges these are."""
@@ -71,6 +77,9 @@ class Dimension(NamedTuple):
     def picked(self, cells: range | Array) -> "Dimension":
         if (known := self.coordinates) is not None:
             return self._replace(coordinates=tuple(known[cell] for cell in cells) or None)  # type: ignore[arg-type]
+        if (exact := self.exact) and len(cells) > 0 and max(cells) < len(exact):
+            found, kept = self._replace(exact=None).picked(cells), tuple(exact[cell] for cell in cells)
+            return found._replace(exact=kept) if found.scale else found._replace(coordinates=kept)
         if isinstance(cells, range):
             return self.resampled(cells.start, cells.step)
         steps = np.unique(np.diff(cells)) if len(cells) > 1 else [1]
@@ -118,6 +127,7 @@ class Geometry:
     coordinates: tuple[Coordinates | None, ...]
     calendars: tuple[str | None, ...]
     _cell: ClassVar[UnitCell | None] = None  # No field, so that it does not count in comparisons.
+    _exact: ClassVar[Sequence[tuple[float, ...] | None]] = ()  # Likewise.
 
     def __init__(
         self,
@@ -193,7 +203,8 @@ def _are_numbers(values: Array) -> bool:
 def dimensions(geometry: Geometry | None, ndim: int) -> list[Dimension]:
     if geometry is None:
         return [Dimension()] * ndim
-    return list(map(Dimension, *(getattr(geometry, field) for field in _FIELDS)))
+    exact = geometry._exact or [None] * len(geometry.names)
+    return list(map(Dimension, *(getattr(geometry, field) for field in _FIELDS), exact))
 
 
 def fitted(axes: Sequence[Dimension], shape: Shape) -> list[Dimension]:
@@ -208,7 +219,10 @@ def from_dimensions(axes: Sequence[Dimension], cell: UnitCell | None = None) -> 
     axes = [axis._replace(name=axis.name if names.count(axis.name) == 1 else None) for axis in axes]
     if all(axis == Dimension() for axis in axes):
         return None
-    geometry = Geometry(*zip(*axes, strict=True))
+    *stated, exact = zip(*axes, strict=True)
+    geometry = Geometry(*stated)
+    if any(exact):
+        object.__setattr__(geometry, "_exact", exact)
     if cell and tuple(cell.order) == geometry.names and not any((axis.scale or 1) < 0 for axis in axes):
         object.__setattr__(geometry, "_cell", cell)
     return geometry
@@ -251,7 +265,7 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
 
     if not axes:
         return Dimension()
-    names, scales, offsets, units, types, listed, calendars = zip(*axes, strict=True)
+    names, scales, offsets, units, types, listed, calendars, exact = zip(*axes, strict=True)
     if any(len(set(entries) - {None}) > 1 for entries in (units, calendars)):
         return Dimension(one(names), type=one(types))
     scale = one(scales)
@@ -259,6 +273,7 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
     if offset is None and set(offsets) != {None} and _HAS_ORIGIN.search(one(units) or ""):
         scale = None  # By itself, it would be exported as places that start at the origin.
     found = Dimension(one(names), scale, offset, one(units), one(types), one(listed), one(calendars))
+    found = found._replace(exact=one(exact) if scale else None)
     return found.unplaced() if any(listed) and {*scales, *offsets} != {None} else found
 
 
@@ -297,7 +312,11 @@ def spaced(axis: Dimension, values: Array) -> Dimension:
         # Whole numbers, such as the seconds of dates, have not been rounded, so they must be quite even.
         are_exact = len(values) <= MOST_COORDINATES and (places == places.round()).all()
         if scale and error <= 1e-3 * abs(scale) and not (are_exact and np.ptp(np.diff(values))):
-            return axis._replace(scale=scale, offset=places[0])
+            even = axis._replace(scale=scale, offset=places[0])
+            is_same = len(values) > MOST_COORDINATES or np.array_equal(
+                np.asarray(even.positions(len(values))), places
+            )
+            return even if is_same else even._replace(exact=tuple(places.tolist()))
     return axis._replace(coordinates=tuple(values.tolist())) if len(values) <= MOST_COORDINATES else axis
 
 
@@ -335,7 +354,8 @@ def to_text(geometry: Geometry, shape: Shape, growing: bool = False) -> str:
     stated = {"shape": (None, *shape[1:]) if growing else shape, **geometry._stated()}
     if growing and geometry.coordinates[0]:  # Other rows may come in place of these.
         stated["coordinates"] = None, *geometry.coordinates[1:]
-    return json.dumps(stated | ({"cell": geometry._cell} if geometry._cell else {}))
+    more = {"cell": geometry._cell, "exact": geometry._exact}
+    return json.dumps(stated | {key: value for key, value in more.items() if value})
 
 
 def from_text(text: str | bytes, shape: Shape) -> Geometry | None:
@@ -345,4 +365,7 @@ def from_text(text: str | bytes, shape: Shape) -> Geometry | None:
         return None
     geometry = check_fits(Geometry(*map(stated.get, _FIELDS)), shape)
     cell = UnitCell(*stated["cell"]) if "cell" in stated else None
-    return from_dimensions(dimensions(geometry, len(shape)), cell) if cell else geometry
+    axes = dimensions(geometry, len(shape))
+    for number, exact in enumerate(stated.get("exact", ())):
+        axes[number] = axes[number]._replace(exact=tuple(map(float, exact)) if exact else None)
+    return from_dimensions(axes, cell) if cell or "exact" in stated else geometry

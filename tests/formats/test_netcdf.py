@@ -340,3 +340,17 @@ def test_netcdf_takes_what_types_and_attributes_it_can(tmp_path, disk):
     assert dn.open(path, "a/more")[:].tolist() == [4] * 3
     with pytest.raises(TypeError, match=r"netCDF cannot hold the type \|S3"):
         dn.asdataset(np.array([b"abc"])).export(tmp_path / "b.nc")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_even_coordinates_keep_every_digit(disk, tmp_path, dtype):
+    xarray, places = pytest.importorskip("xarray"), np.round(np.arange(-179.95, 180, 0.1), 2).astype(dtype)
+    original = xarray.DataArray(np.arange(3600.0), {"lon": places}, name="v")
+    original.to_netcdf(tmp_path / "in.nc")
+    x = dn.open(tmp_path / "in.nc")
+    assert x.geometry.scale == pytest.approx((0.1,))
+    stored = (x + 0).lazy[7::3].copy("v", pool=disk)
+    stored.export(tmp_path / "out.nc", "v")
+    for found in (stored.to_xarray(), xarray.load_dataarray(tmp_path / "out.nc")):
+        assert (found - original).values.tolist() == [0] * len(stored)
+    assert x.lazy[[0, 1, 5]].geometry.coordinates == (tuple(places[[0, 1, 5]].tolist()),)
