@@ -248,8 +248,12 @@ class HeldWrites:
         self._rows = [(n, rows if isinstance(rows, Spilled) else put(rows)) for n, rows in self._rows]
 
     def runs(self, firsts: dict[int, int]) -> list[Run]:
-        """All of them. `firsts` has the first row of this rank's appends, for each key of `appended`."""
+        """All of them. `firsts` has the first row of this rank's appends, for each key of `appended`.
+
+        The appends come first, since a write can reach their rows only after them and a resize.
+        """
         appends, self._rows = self._rows[::-1], []
+        writes = self._taken()
         while appends:
             resizes, held = appends.pop()
             parts = self._room.get(held)
@@ -257,6 +261,9 @@ class HeldWrites:
             self._room.take(0 if isinstance(held, Spilled) else -rows.nbytes)
             self.add(Write.of_rows(firsts[resizes], rows, resizes))
             firsts[resizes] += len(rows)
+        return self._taken() + writes
+
+    def _taken(self) -> list[Run]:
         self._split_points()
         runs = [*self._spilled, *(run for runs in self._open.values() for run in runs)]
         self.clear()

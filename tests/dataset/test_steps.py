@@ -44,7 +44,7 @@ def expected_and_written(writer, expected, block):
     for number, (verb, rank, a, b) in enumerate([*block, ("end", 0, 0, 0)], 10):
         rank %= SIZE
         if verb in ("resize", "end"):
-            rows = [data for _, data in sorted(appended, key=lambda each: each[0])]
+            rows = sorted(appended, key=lambda each: each[0])
             writes, appended = [*writes, (rank, "rows", rows, a if verb == "resize" else None)], []
             if verb == "resize":
                 writer.resize(length := a)
@@ -62,19 +62,22 @@ def expected_and_written(writer, expected, block):
             if rank == RANK:
                 (writer.add if verb == "add" else writer.__setitem__)(index, number)
     # Each cell gets the writes that no resize has dropped, by rank and then by call.
-    kept = []
+    kept, appenders, expected = [], np.zeros(199, int), expected.copy()
     for rank, verb, index, given in writes:
         if verb != "rows":
             kept.append([rank, verb, index, given, 99])
             continue
-        expected = np.concatenate([expected, *index])
+        for appender, data in index:
+            appenders[len(expected) : len(expected) + len(data)] = appender
+            expected = np.concatenate([expected, data])
         if given is not None:
+            appenders[given:] = 0
             expected = np.concatenate([expected, np.full((9, 5), FILL)])[:given]
             kept = [[*each[:-1], min(each[-1], given)] for each in kept]
-    for _, verb, index, number, limit in sorted(kept, key=lambda each: each[0]):
+    for rank, verb, index, number, limit in sorted(kept, key=lambda each: each[0]):
         is_hit = np.zeros((max(99, len(expected)), 5), bool)
         is_hit[index], is_hit[limit:] = True, False
-        hit = is_hit[: len(expected)]
+        hit = is_hit[: len(expected)] & (appenders[: len(expected), None] <= rank)
         expected[hit] = expected[hit] * (verb == "add") + number
     return expected
 
@@ -102,6 +105,17 @@ def test_resizes_appends_and_writes_in_any_order(pool, monkeypatch, example):
         assert_same(x[...], expected)
     assert_same(pool["x"][...], expected)
     assert pool.verify() == []
+
+
+@collective
+def test_an_append_does_not_undo_later_writes_to_its_rows(pool):
+    x = growing(pool, "x", [0, 1], chunks=3)
+    with x.writer() as w:
+        w.append([5, 6] * (RANK == 0))
+        w.resize(4)
+        w[2] = 9
+        w.add(3, 1)
+    assert x[:].tolist() == [0, 1, 9, 6 + SIZE]
 
 
 @collective
