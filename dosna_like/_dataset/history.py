@@ -256,11 +256,14 @@ def units_of(slot: Slot) -> dict[str, Any]:
 
 
 def _keeps_units(step: Step) -> bool:
-    """A filter does if it selects values, or takes a weighted mean. A derivative does not."""
+    """A filter does if it selects values, or takes a weighted mean. A derivative does not.
+
+    An argument may be a dataset, whose reductions are collective, and one rank alone asks this.
+    """
     found = re.match(r"(?:\{\}\.)?(\w+)", step.form)
     name, given = found[1] if found else "index" if step.form.startswith("{}[") else "", step.arguments
     if name.startswith("gaussian_filter"):
-        return "order" in given and not np.any(given["order"])
+        return "order" in given and not np.asarray(given["order"]).any()
     if name in _WEIGHTED:
-        return "weights" in given and bool(np.isclose(np.sum(given["weights"]), 1))
+        return "weights" in given and bool(np.isclose(np.asarray(given["weights"]).sum(), 1))
     return name in _KEEPING_UNITS

@@ -125,6 +125,8 @@ def test_units_stay_where_they_hold(disk, folder):
     stored = [kept[0].copy("a"), ndimage.uniform_filter(x, "b", 3), x.mean(axis=0, name="c")]
     kept[0].export(folder / "a.h5")
     assert [dict(each.attrs) for each in (*stored, dn.open(folder / "a.h5"))] == [{"units": "K"}] * 4
+    weights = disk.create_dataset("weights", data=np.full((2, 2), 0.25))
+    assert dict(ndimage.convolve(x, weights, name="mean").attrs) == {"units": "K"}
     assert not ndimage.laplace(x, "d").attrs and not ndimage.label(x, "e")[0].attrs
     x.attrs["scale_factor"] = 0.1
     assert not ndimage.gaussian_filter(x, 1).attrs
