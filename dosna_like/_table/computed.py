@@ -14,7 +14,17 @@ from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table.contents import Attrs, Contents, ReadCost, read_pieces, split, subdivided, together
 from dosna_like._table.cuts.formula import Formula
 from dosna_like._table.formats.conversions import converted
-from dosna_like._table.ragged import Columns, Ragged, Rows, Values, as_array, as_values, compose, copied
+from dosna_like._table.ragged import (
+    Columns,
+    Ragged,
+    Rows,
+    Values,
+    as_array,
+    as_values,
+    compose,
+    copied,
+    settled,
+)
 from dosna_like.base.errors import NoColumnError, suggestion
 from dosna_like.base.grid import Array
 from dosna_like.base.threads import in_worker, worker_context
@@ -108,7 +118,7 @@ class Computed:
         if getattr(result, "ndim", 1) == 0 or len(result) != count:
             given = f"{len(result)} rows" if getattr(result, "ndim", 1) else "a single value"
             raise ValueError(f"{what} must return a row for each of {count}, not {given}")
-        return result
+        return settled(result)
 
 
 Definition: TypeAlias = Taken | Computed

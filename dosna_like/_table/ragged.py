@@ -214,6 +214,16 @@ def map_innermost(function: Callable[[Any], Any], values: Any) -> Any:
     return function(values)
 
 
+def settled(values: Values) -> Values:
+    """A column as tables give it: masked floats and times become NaN and NaT."""
+
+    def settle(flat: Any) -> Any:
+        return masked(flat.data, np.ma.getmaskarray(flat)) if np.ma.isMaskedArray(flat) else flat
+
+    found: Values = map_innermost(settle, values)
+    return found
+
+
 def copied(values: Values) -> Values:
     if isinstance(values, Ragged):
         return unchecked(copied(values.values), values.offsets.copy())

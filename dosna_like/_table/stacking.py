@@ -197,7 +197,7 @@ class Stacked(Contents):
             is_final = len(found) == 1 and innermost(found[0]).dtype == innermost(empties[name]).dtype
             joined = found[0] if is_final else ragged.concatenate([*found, empties[name]])
             results[name] = unsorted(joined, order)
-        return {name: ragged.map_innermost(_settled, results[name]) for name in names}
+        return {name: ragged.settled(results[name]) for name in names}
 
     def _visit(self, pieces: list[Piece], task: Callable[[Piece], None], threads: int) -> None:
         """Threads take whole files or parts if there are enough, or else share each."""
@@ -294,11 +294,6 @@ def _by_owner(owners: Array, rows: Array) -> Split:
     numbers = (owners.item(start if order is None else order[start]) for start, _ in spans)
     places = itertools.starmap(slice, spans)
     return order, [Piece(rows[place], place, number) for place, number in zip(places, numbers, strict=True)]
-
-
-def _settled(values: Any) -> Any:
-    """Masked integers that have been joined to floats become NaN."""
-    return ragged.masked(values.data, np.ma.getmaskarray(values)) if np.ma.isMaskedArray(values) else values
 
 
 def _having(part: Contents, names: Sequence[str]) -> Contents:

@@ -145,6 +145,18 @@ def test_a_tensor_cannot_hold_a_null():
         list(dn.Loader(TABLE[["n"]], 9, to="cpu"))
 
 
+def test_the_missing_floats_of_a_function_are_nan(tmp_path):
+    table = TABLE[:4].with_columns(half=lambda rows: rows["n"] / 2)[["half"]]
+    table.export(tmp_path / "t.lh5")
+    for found in (
+        table["half"],
+        table.to_pandas()["half"],
+        dn.Table.open(tmp_path / "t.lh5", "table")["half"],
+    ):
+        assert found.dtype == float and not np.ma.isMaskedArray(found)
+        np.testing.assert_equal(np.asarray(found), [0.5, 1.5, np.nan, 1])
+
+
 def test_a_missing_list_is_empty_and_one_of_a_fixed_size_is_masked():
     lists = {"r": [None, [1]], "wf": pa.array([None, [1, 2]], pa.list_(pa.int8(), 2)), "s": [None, {"a": 1}]}
     assert as_lists(dn.Table(pa.table(lists))) == {
