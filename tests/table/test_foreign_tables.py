@@ -152,6 +152,18 @@ def test_the_types_of_arrow(tmp_path):
     }
 
 
+def test_only_the_metadata_of_geoparquet_is_dropped(tmp_path):
+    table = reopened(tmp_path, pa.table({"e": [1]}, metadata={"geo": "{}", "geometry": "coaxial"}))
+    assert table.to_arrow().schema.metadata == {b"geometry": b"coaxial"}
+
+
+def test_the_columns_of_a_row_group_share_a_reader(tmp_path, monkeypatch):
+    columns = {f"c{number}": [number, 1, 2, 3] for number in range(20)}
+    table, opened, reader = reopened(tmp_path, pa.table(columns), row_group_size=2), [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda view, **how: opened.append(view) or reader(view, **how))
+    assert as_lists(table) == columns and len(opened) == 2
+
+
 def test_the_times_of_spark(tmp_path):
     times = np.array(["0001-01-01", "9999-12-31T23:59:59.999999"], "M8[us]")
     pq.write_table(pa.table({"t": times}), path := tmp_path / "t.parquet", flavor="spark", store_schema=False)

@@ -15,8 +15,9 @@ from dosna_like.base.grid import Array
 from dosna_like.formats.json_attrs import as_json
 
 _ZONE = "timezone"
-_OF_LIBRARIES = "ARROW:", "PARQUET:", "pandas", "PANDAS_ATTRS", "org.apache.", "parquet.", "writer.", "geo"
+_OF_LIBRARIES = "ARROW:", "PARQUET:", "pandas", "PANDAS_ATTRS", "org.apache.", "parquet.", "writer."
 """Metadata that describes a file's layout, and would be wrong for another."""
+_GEOPARQUET = "geo"  # Likewise.
 _EXACT_DIGITS = 18  # An int64 holds so many.
 
 
@@ -54,7 +55,7 @@ def _within(pa: Any, kind: Any) -> Any:
 
 def attrs_in(metadata: Mapping[bytes, bytes] | None) -> Attrs:
     found = {key.decode(errors="replace"): x.decode(errors="replace") for key, x in (metadata or {}).items()}
-    return {key: value for key, value in found.items() if not key.startswith(_OF_LIBRARIES)}
+    return {key: x for key, x in found.items() if key != _GEOPARQUET and not key.startswith(_OF_LIBRARIES)}
 
 
 def _metadata(attrs: Mapping[str, Any]) -> dict[str, str] | None:

@@ -1,11 +1,13 @@
 """Parquet files, read by row groups, with what pandas, Spark and Hive mean by their metadata and folders."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from dosna_like.io.files import File
 
 ENDINGS = ".parquet", ".pq"
 _TRANSACTION_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_Readers: TypeAlias = list[tuple["_View", Any]]
+"""Holds the reader that the columns of one read share, since opening it takes time for every column."""
 
 
 def is_parquet(file: File) -> bool:
@@ -118,11 +122,11 @@ class ParquetPart(Contents):
         self.file, self.name, self._signature = file, file.path, file.signature()
         self._options: dict[str, Any] = {"pre_buffer": False, "page_checksum_verification": True}
         self._token = object()  # For the cache, which must not keep the file open.
-        with self._opened() as reader:
+        with self._opened([]) as reader:
             self._options["metadata"] = metadata = reader.metadata
         if (metadata.created_by or "").startswith("parquet-mr"):  # Spark's years overflow nanoseconds.
             self._options["coerce_int96_timestamp_unit"] = "us"
-        with self._opened() as reader:
+        with self._opened([]) as reader:
             self.schema = reader.schema_arrow
         self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         if any(group.num_columns and group.column(0).file_path for group in self._groups):
@@ -149,30 +153,32 @@ class ParquetPart(Contents):
         self.names = list(self._columns)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, readers: _Readers) -> Iterator[Any]:
         purpose = f"reading {self.file.path}"
         pa, parquet = pyarrow(purpose), require("pyarrow.parquet", purpose, extra=None)
         if (signature := self.file.signature())[0] < self._signature[0]:
             raise self.file.open().truncated(self._signature[0])
         if signature != self._signature:
             raise OSError(f"{self.file.path} has changed since it was opened; open it again")
-        view = _View(self.file.open().read, self._signature[0])
+        view = readers[0][0] if readers else _View(self.file.open().read, self._signature[0])
         try:
-            yield parquet.ParquetFile(view, **self._options)
+            if not readers:
+                readers.append((view, parquet.ParquetFile(view, **self._options)))
+            yield readers[0][1]
         except (pa.ArrowInvalid, OSError) as error:
             raise CorruptDataError(f"{self.name} is damaged, or is not a Parquet file: {error}") from None
         if view.short_reads:  # Their zeros can pass for values.
             raise self.file.open().truncated(self._signature[0])
 
-    def _decoded(self, number: int, field: str, cache: ChunkCache) -> Any:
+    def _decoded(self, number: int, field: str, cache: ChunkCache, readers: _Readers) -> Any:
         def decode() -> Any:
-            with self._opened() as reader:
+            with self._opened(readers) as reader:
                 found = reader.read_row_group(number, [field], use_threads=False)
             return arrow.contiguous(arrow.table_of(found, pyarrow().schema([self._fields[field]]))[0])
 
         return cache.load((self._token, number, field), decode)
 
-    def _array(self, field: str, piece: Piece, cache: ChunkCache) -> Any:
+    def _array(self, field: str, piece: Piece, cache: ChunkCache, readers: _Readers) -> Any:
         """A few rows do not keep their whole row group in memory."""
         pa, own = pyarrow(), piece.own_rows
         if field in self._constants:
@@ -181,16 +187,17 @@ class ParquetPart(Contents):
             return pa.array(index[0] + index[1] * as_array(piece.rows))
         if not len(own):
             return pa.nulls(0, self._fields[field].type)
-        whole = self._decoded(piece.number, field, cache)
+        whole = self._decoded(piece.number, field, cache, readers)
         if not isinstance(own, range):
             return whole.take(own)
         return whole if len(own) == len(whole) else pa.concat_arrays([whole[own.start : own.stop]])
 
     def read(self, names: Sequence[str], rows: Rows, threads: int, cache: ChunkCache) -> Columns:
         def read_group(piece: Piece) -> Columns:
-            found = {}
+            found: Columns = {}
+            readers: _Readers = []
             for field, run in itertools.groupby(names, lambda name: self._columns[name].path[0]):
-                array = self._array(field, piece, cache)
+                array = self._array(field, piece, cache, readers)
                 for name in run:
                     what = f"column {name!r} of {self.name}"
                     found[name] = from_arrow(what, array, self._columns[name].path[1:])
@@ -203,11 +210,12 @@ class ParquetPart(Contents):
     def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
         """Only numbers and text."""
         pa, found = pyarrow(), {}
+        readers: _Readers = []
         pieces = split(rows, self._starts)[1] or [Piece(range(0), slice(0), 0)]
         for name in (name for name in names if name in self._fields):
             kind = self._fields[name].type
             if arrow.is_text(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
-                array = pa.chunked_array([self._array(name, piece, shared_cache) for piece in pieces])
+                array = pa.chunked_array([self._array(name, x, shared_cache, readers) for x in pieces])
                 if arrow.is_text(kind):
                     is_str = kind in (pa.string(), pa.large_string())
                     found[name] = array.cast(pa.large_string() if is_str else pa.large_binary())
@@ -218,12 +226,18 @@ class ParquetPart(Contents):
     def cost(self, names: Sequence[str]) -> ReadCost:
         if not self.length:
             return ReadCost()
-        group = self._groups[np.diff(self._starts).argmax()]
-        fields = tuple(f"{self._columns[name].path[0]}." for name in names)
-        chunks = (group.column(n) for n in range(group.num_columns))
-        used = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(fields))
-        nbytes = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in used)
-        return ReadCost(True, nbytes / group.num_rows, group.num_rows)
+        rows, sizes = self._largest_group
+        fields = {self._columns[name].path[0] for name in names}
+        return ReadCost(True, sum(sizes[field] for field in fields) / rows, rows)
+
+    @functools.cached_property
+    def _largest_group(self) -> tuple[int, Counter[str]]:
+        """Its rows, and the bytes under each path."""
+        group, sizes = self._groups[np.diff(self._starts).argmax()], Counter[str]()
+        for chunk in map(group.column, range(group.num_columns)):
+            for path in itertools.accumulate(chunk.path_in_schema.split("."), "{}.{}".format):
+                sizes[path] += max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+        return group.num_rows, sizes
 
     def units(self, name: str) -> str:
         return str(self._columns[name].attrs.get("units") or self._frame_units.get(name, ""))
