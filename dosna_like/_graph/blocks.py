@@ -34,12 +34,7 @@ def widened(shape: Shape, blocks: Shape, cost: Callable[[Shape], Cost], largest:
     while now.repeats > _CHEAP:
         doubled = (clip(with_axis(blocks, a, 2 * blocks[a]), shape) for a in range(len(shape)))
         options = [(cost(each), each) for each in doubled if each != blocks]
-        # Where an input is too large already, blocks may grow as long as it hardly does, but not without end.
-        options = [
-            (own, x)
-            for own, x in options
-            if own.nbytes <= max(largest, 1.25 * now.nbytes * (math.prod(x) <= LARGEST // 4))
-        ]
+        options = [option for option in options if option[0].nbytes <= max(largest, 1.25 * now.nbytes)]
         best = min(options, key=lambda option: (option[0].repeats, option[1]), default=None)
         if not best or best[0].repeats > 0.97 * now.repeats:
             break
