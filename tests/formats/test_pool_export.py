@@ -31,10 +31,11 @@ def seen_by_xarray(path):
 
 @endings
 def test_fields_share_their_dimensions(pool, folder, ending):
+    maxshape = (None, 300, 500) if pool._session.store.grows else None
     arrays = {
         "rho": (
             values((3, 300, 500), "f4"),
-            dict(geometry=GRID, compression="zstd", maxshape=(None, 300, 500)),
+            dict(geometry=GRID, compression="zstd", maxshape=maxshape),
         ),
         "solid": (values((300, 500), "?"), dict(geometry=dn.Geometry("yx"))),
         "speed": (values((3, 300, 500), "f8"), dict(geometry=GRID, compression="lz4", chunks=(1, 64, 200))),
