@@ -1,7 +1,6 @@
 """Convolution with a large kernel, by Fourier transforms of overlapping tiles."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -101,6 +100,9 @@ class OverlapSave(TileByTile):
         sides = enumerate(zip(padded(tile, halo), halo, strict=True))
         self._sizes = {axis: next_fast_len(n, True) for axis, (n, depth) in sides if any(depth)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_spectrum"}
+
     @property
     def rereads(self) -> bool:  # type: ignore[override]
         """It reads a few planes at a time, which only steps that take each cell on its own can bear."""
@@ -123,7 +125,7 @@ class OverlapSave(TileByTile):
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         box = self._box(tile)
         read = functools.partial(_padded, inputs[0], box, self._weights.dtype)
-        if not self._banded and np.isfinite(self._convolved(read, self._weights, out)).all():
+        if not self._banded and np.isfinite(self._convolved(read, self._spectrum, out)).all():
             return
         if (finite := np.isfinite(block := read(whole(extent(box))))).all():
             values = self._in_bands(block)
@@ -131,18 +133,13 @@ class OverlapSave(TileByTile):
             values = self._spoilt(self._in_bands(np.where(finite, block, 0)), block)
         out[...] = as_type(values, out.dtype)
 
-    def _spectrum_of(self, weights: Array) -> Callable[[Region], Array]:
-        """For some lines along the first axis. Tiles and an iteration's steps share it in the cache."""
-        first, *others = self._sizes
-        name = hashlib.sha256(weights.tobytes()).digest(), weights.dtype, weights.shape, *self._sizes.items()
-        planes = functools.cache(lambda: self._forward(weights, others))
+    @functools.cached_property
+    def _spectrum(self) -> Array:
+        return self._spectrum_of(self._weights)
 
-        def spectrum(part: Region) -> Array:
-            own = with_axis(within_broadcast(part, weights.shape), first, slice(None))
-            key = name, *(side.start for side in own), *(side.stop for side in own)
-            return self.cache.load(key, lambda: self._forward(planes()[own], [first]))
-
-        return spectrum
+    def _spectrum_of(self, weights: Array) -> Array:
+        """All but along the first of several axes, where it would take as much memory as a tile."""
+        return self._forward(weights, list(self._sizes)[1:] or self._sizes)
 
     def _forward(self, block: Array, axes: Collection[int]) -> Array:
         """One axis at a time, so that lines of mere padding are not transformed."""
@@ -164,19 +161,17 @@ class OverlapSave(TileByTile):
         out[...] = values
 
     @np.errstate(all="ignore")
-    def _convolved(self, read: Callable[[Region], Array], weights: Array, out: Array) -> Array:
+    def _convolved(self, read: Callable[[Region], Array], spectrum: Array, out: Array) -> Array:
         """Planes, then lines across them, then planes again, each in parts that stay in cache.
 
         `read` gives a part of the block as a new array, with zeros beyond it.
         """
         (first, *others), sizes = self._sizes, tuple(self._sizes.get(a, n) for a, n in enumerate(out.shape))
-        spectrum = self._spectrum_of(weights)
         if not others:
-            self._back(self._forward(read(whole(sizes)), [first]) * spectrum(whole(sizes)), [first], out)
+            self._back(self._forward(read(whole(sizes)), [first]) * spectrum, [first], out)
             return out
-        last = others[-1]
-        shape = sizes if weights.dtype.kind == "c" else with_axis(sizes, last, sizes[last] // 2 + 1)
-        work = host.spare_array(math.prod(shape), np.result_type(weights, np.complex64)).reshape(shape)
+        shape = tuple(spectrum.shape[axis] if axis in others else n for axis, n in enumerate(sizes))
+        work = host.spare_array(math.prod(shape), spectrum.dtype).reshape(shape)
 
         def planes(part: Region) -> Region:
             return tuple(slice(None) if axis in others else side for axis, side in enumerate(part))
@@ -186,21 +181,21 @@ class OverlapSave(TileByTile):
         kept = work[(*[slice(None)] * first, slice(out.shape[first]))]
         for part in _parts(shape, [first], _IN_CACHE // 8):
             lines = self._forward(work[part].copy(), [first])
-            lines *= spectrum(part)
+            lines *= self._forward(spectrum[within_broadcast(part, spectrum.shape)], [first])
             self._back(lines, [first], kept[part])
         for part in _parts(out.shape, others, _IN_CACHE):
             self._back(kept[planes(part)], others, out[part])
         return out
 
-    def _applied(self, block: Array, weights: Array) -> Array:
+    def _applied(self, block: Array, spectrum: Array) -> Array:
         """For a block that is in memory."""
         read = functools.partial(_padded, ArraySource(block), whole(block.shape), block.dtype)
         shape = [n - sum(depth) for n, depth in zip(block.shape, self._halo, strict=True)]
-        return self._convolved(read, weights, np.empty(shape, block.dtype))
+        return self._convolved(read, spectrum, np.empty(shape, block.dtype))
 
     def _reached(self, cells: Array, taps: Array) -> Array:
         """Which windows have one of these cells under one of these taps."""
-        return np.asarray(self._applied(cells.astype(float), taps.astype(float)) > 0.5)
+        return np.asarray(self._applied(cells.astype(float), self._spectrum_of(taps.astype(float))) > 0.5)
 
     def _in_bands(self, block: Array) -> Array:
         total: Any = 0
@@ -209,11 +204,11 @@ class OverlapSave(TileByTile):
             large = sizes >= _BAND * sizes.max()
             if self._fill_every_window(large):
                 break
-            total += self._applied(np.where(large, block, 0), self._weights) * self._reached(
+            total += self._applied(np.where(large, block, 0), self._spectrum) * self._reached(
                 large, self._weights != 0
             )
             block = np.where(large, 0, block)
-        values = self._applied(block, self._weights)
+        values = self._applied(block, self._spectrum)
         return values + total if np.ndim(total) else values
 
     def _fill_every_window(self, cells: Array) -> bool:
