@@ -554,11 +554,11 @@ def _applied(ufunc: np.ufunc, operands: Sequence[Any], options: dict[str, Any]) 
     form, text = formula(ufunc), f"{ufunc.__name__} {describe(options)}"
     if ufunc.nout == 1:
         return elementwise(form, Operation(func, text, takes_out=True), operands)
-    outputs = (Operation(functools.partial(_nth, func, n), f"{text} {n}") for n in range(ufunc.nout))
+    outputs = (Operation(functools.partial(nth, func, n), f"{text} {n}") for n in range(ufunc.nout))
     return tuple(elementwise(f"{form}[{n}]", each, operands) for n, each in enumerate(outputs))
 
 
-def _nth(func: Callable[..., Sequence[Array]], number: int, *operands: Any) -> Array:
+def nth(func: Callable[..., Sequence[Array]], number: int, *operands: Any) -> Array:
     return func(*operands)[number]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
-from dosna_like._dataset.array import Expression, compute, derived
+from dosna_like._dataset.array import Expression, compute, derived, nth
 from dosna_like._dataset.duck_array import DuckArray, lengths_of, unwrapped, wrapped
 from dosna_like._dataset.wrapping import asdataset
 from dosna_like._graph.lines import Lines
@@ -113,7 +113,7 @@ class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
             output_dtypes = list(map(_type_of, found if len(outputs) > 1 else [found]))
         dtypes, results = output_dtypes if isinstance(output_dtypes, list | tuple) else [output_dtypes], []
         for number, (names, dtype) in enumerate(zip(outputs, dtypes, strict=True)):
-            own = functools.partial(_nth, func, number) if len(outputs) > 1 else func
+            own = functools.partial(nth, func, number) if len(outputs) > 1 else func
             step = functools.partial(
                 _gufunc, own, list(map(len, inputs)), tuple(sizes[x] for x in names), np.dtype(dtype)
             )
@@ -123,10 +123,6 @@ class ChunkManager(ChunkManagerEntrypoint):  # type: ignore[misc]
 
 def _type_of(value: Any) -> Any:
     return value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-
-
-def _nth(func: Callable[..., Sequence[Array]], number: int, *blocks: Array) -> Array:
-    return func(*blocks)[number]
 
 
 def _tile(chunks: Any, shape: Shape, default: Shape) -> Shape:

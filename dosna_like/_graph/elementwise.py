@@ -30,6 +30,10 @@ class Operation(NamedTuple):
     takes_out: bool = False
 
 
+UNCHANGED = Operation(np.asarray, "same")
+"""For a step that only broadcasts."""
+
+
 class _Step:
     """An operation on constants, sources and other steps."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, placed
-from dosna_like._graph.elementwise import Elementwise, Operation, astype
+from dosna_like._graph.elementwise import UNCHANGED, Elementwise, astype
 from dosna_like._graph.lines import Kept, Lines, block_of, longest_line, ready_for
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.shaping import counting, reshaped
@@ -97,7 +97,7 @@ def taken_along(source: Source, indices: Source, axis: int) -> Source:
         )
     table, places = (moved_axis(each, axis, -1) for each in (source, astype(indices, _PLACE)))
     shape = (*np.broadcast_shapes(table.layout.shape[:-1], places.layout.shape[:-1]), places.layout.shape[-1])
-    places = Elementwise(Operation(np.asarray, "same"), [places], shape)
+    places = Elementwise(UNCHANGED, [places], shape)
     return moved_axis(_by_ascending(places, table, _Taken), -1, axis)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need, graph, placed
+from dosna_like._graph.lines import block_of
 from dosna_like._graph.statistics import MergeTree, Partial, Quantiles, Statistic, statistic, working_bytes
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import (
@@ -18,7 +19,6 @@ from dosna_like.base.grid import (
     Shape,
     Tiling,
     at,
-    cells,
     clip,
     collapsed,
     cut,
@@ -108,8 +108,7 @@ class Reduced(AlongAxes):
             tree: MergeTree[Partial] = MergeTree(len(self._steps), method.merge)
             for number, along in enumerate(list(self._steps) or [whole(source.layout.shape)]):
                 part = self._across(piece, along)
-                block = source.peek(part) if cells(part) else np.empty(extent(part), source.layout.dtype)
-                tree.add(0, 0, number, method.of_block(block, part))
+                tree.add(0, 0, number, method.of_block(block_of(source, part), part))
             out[relative(piece, region)] = method.result(tree.nodes.popitem()[1])
         return out
 

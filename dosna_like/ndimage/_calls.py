@@ -69,6 +69,11 @@ class Input(NamedTuple):
     def check_single_mode(self) -> None:
         one_of(self.arguments["mode"], _MODES, "mode")
 
+    def only_axis(self) -> int:
+        """Of a filter that takes one axis, and so only one mode."""
+        self.check_single_mode()
+        return as_axis(self.arguments["axis"], self.ndim)
+
     def meets_cval(self, halo: Halo) -> bool:
         return any(mode == "constant" and any(depth) for mode, depth in zip(self.modes, halo, strict=True))
 

@@ -14,7 +14,7 @@ from dosna_like._graph.halo import no_halo
 from dosna_like._graph.shaping import extended
 from dosna_like.base.grid import Array, with_axis
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
-from dosna_like.ndimage._calls import Input, Integers, Modes, as_axis, image_filter, image_filter_like
+from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter, image_filter_like
 from dosna_like.ndimage._overlap_save import OverlapSave
 from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
@@ -81,7 +81,7 @@ def gaussian_filter1d(
 
     Integer input gives float32.
     """
-    if only := _gaussian(input, sigma, order, radius, _only_axis(input), truncate):
+    if only := _gaussian(input, sigma, order, radius, input.only_axis(), truncate):
         return separable(input, [only])
     raise ValueError(f"sigma must be positive, not {sigma}")
 
@@ -121,7 +121,7 @@ def convolve1d(
 
     Integer input gives float32.
     """
-    return separable(input, [_convolution(weights, _only_axis(input), origin)])
+    return separable(input, [_convolution(weights, input.only_axis(), origin)])
 
 
 @image_filter_like(convolve1d)
@@ -130,13 +130,7 @@ def correlate1d(input: Input, weights: ArrayLike, **_: Any) -> Source:
 
     Integer input gives float32.
     """
-    return separable(input, [correlation(weights, _only_axis(input), input.arguments["origin"])])
-
-
-def _only_axis(input: Input) -> int:
-    """Of a filter that takes one axis, and so only one mode."""
-    input.check_single_mode()
-    return as_axis(input.arguments["axis"], input.ndim)
+    return separable(input, [correlation(weights, input.only_axis(), input.arguments["origin"])])
 
 
 @image_filter

@@ -12,7 +12,7 @@ from dosna_like._dataset.mapping import MapCall
 from dosna_like._dataset.writing import Options
 from dosna_like.base.grid import Array
 from dosna_like.ndimage._block_filter import supported
-from dosna_like.ndimage._calls import Input, as_axis, image_filter
+from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._linear import correlation, uniform_filter
 from dosna_like.ndimage._windows import window_length
 from dosna_like.storage import Source
@@ -42,8 +42,7 @@ def along_axis(input: Input, other: Callable[..., Expression]) -> Source:
 
 
 def _checked_axis(input: Input, size: Any) -> int:
-    input.check_single_mode()
-    axis = as_axis(input.arguments["axis"], input.ndim)
+    axis = input.only_axis()
     correlation(np.ones(window_length(size, 1)), axis, input.arguments["origin"])  # It checks the origin.
     return axis
 

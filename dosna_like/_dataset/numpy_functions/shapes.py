@@ -12,7 +12,7 @@ from dosna_like._dataset import arguments
 from dosna_like._dataset.array import Expression, derived, elementwise
 from dosna_like._dataset.dispatch import implements
 from dosna_like._graph import shaping
-from dosna_like._graph.elementwise import Elementwise, Operation, applied
+from dosna_like._graph.elementwise import UNCHANGED, Elementwise, Operation, applied
 from dosna_like._graph.locating import geometry_of
 from dosna_like._graph.views import indexed, rearranged
 from dosna_like._graph.windows import Windows
@@ -36,7 +36,7 @@ def _reshape(a: Expression, shape: Any, order: str = "C", *, copy: bool | None =
 @implements(np.broadcast_to)
 def _broadcast_to(array: Expression, shape: Any) -> Expression:
     lengths = arguments.as_shape(shape)
-    result = elementwise(f"broadcast_to({{}}, {lengths})", Operation(np.asarray, "same"), [array], lengths)
+    result = elementwise(f"broadcast_to({{}}, {lengths})", UNCHANGED, [array], lengths)
     if result.shape != lengths:
         raise ValueError(f"an expression of shape {array.shape} cannot be broadcast to {lengths}")
     return result
@@ -182,7 +182,7 @@ def _repeated(source: Source, axis: int, count: int, in_place: bool) -> Source:
         return source
     shape, place = source.layout.shape, axis + in_place
     view = rearranged(source, [*range(place), None, *range(place, len(shape))])
-    copies = Elementwise(Operation(np.asarray, "same"), [view], with_axis(view.layout.shape, place, count))
+    copies = Elementwise(UNCHANGED, [view], with_axis(view.layout.shape, place, count))
     return shaping.reshaped(copies, with_axis(shape, axis, count * shape[axis]))
 
 
