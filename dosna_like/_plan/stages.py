@@ -99,9 +99,8 @@ def stages_for(
         made = {x.makes.step: x.makes for x in stages if x.makes and x.makes.step}
         made |= dict.fromkeys(_alike(node, source), temporary)
         (source,) = with_replacements([source], made)
-        resources = functools.reduce(
-            Resources.less, (x for x in made.values() if x in graph(source)), resources
-        )
+        for each in set(made.values()).intersection(graph(source)):
+            resources = resources.less(each)
 
 
 def _alike(node: Source, source: Source) -> list[Source]:
