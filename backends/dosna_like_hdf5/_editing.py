@@ -14,7 +14,7 @@ import numpy as np
 from dosna_like import CorruptDataError, ReadOnlyError
 from dosna_like.base.grid import KIB, MIB, Array, Mask, Region, at, copy_masked, enclosing, extent, relative
 from dosna_like.base.spans import as_bytes, write_box
-from dosna_like.formats.hdf5 import codecs, committed, create, redo
+from dosna_like.formats.hdf5 import codecs, committed, create, redo, versions
 from dosna_like.formats.hdf5.fixed_array import Entry, FixedArray, IndexDamage
 from dosna_like.formats.hdf5.library import is_locked
 from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
@@ -85,6 +85,12 @@ class Edit:
             self.commit([*patches, (0, view.get(0, SUPERBLOCK_SIZE))])
         space.save(file, self.side)
 
+    def raise_version_for_commits(self) -> None:
+        self.begin()
+        space = Space.load(self.file, self.side)
+        self.commit(versions.raised_for_commits(self.file.read))
+        space.save(self.file, self.side)
+
 
 def with_attrs(read: Read, size: int, changes: Mapping[str, Any], *, afresh: bool = False) -> Overlay:
     """HDF5 fails to flush some changes among many large attributes. Storing them all afresh avoids that."""
@@ -151,8 +157,16 @@ def replay_killed_change(path: str, side: Descriptor | None, sync: bool) -> None
             redo.replay(side, file, sync)
 
 
+def id_of(path: str) -> str:
+    if os.path.isfile(path):
+        with contextlib.suppress(FileNotFoundError, PermissionError), coherence.open_current(path) as file:
+            return versions.id_in(file.read)
+    return ""
+
+
 def apply_part(sync: bool, part: commits.Part, side: Descriptor | None) -> list[str]:
     """A `commits.Apply`."""
+    target = commits.present_target(part, id_of)
     if part.kind == commits.NEW:
         replay_killed_change(part.target, side, sync)
         if sync and side and side.size():  # A power cut must not bring back a record for another file.
@@ -160,7 +174,7 @@ def apply_part(sync: bool, part: commits.Part, side: Descriptor | None) -> list[
         return commits.moved(part, side)
     changes = committed.Changes(part)
     try:
-        file = coherence.open_current(part.target, os.O_RDWR, through=True)
+        file = coherence.open_current(target, os.O_RDWR, through=True)
     except FileNotFoundError:
         raise commits.Outdated(part) from None
     with file, kept_from_hdf5(file):
@@ -173,7 +187,7 @@ def apply_part(sync: bool, part: commits.Part, side: Descriptor | None) -> list[
         changes.apply(file)
         if side:
             coherence.count_change(side)
-    return [part.target]
+    return [target]
 
 
 def write_region(edit: Edit, reader: Chunks, region: Region, data: Array, mask: Mask) -> None:

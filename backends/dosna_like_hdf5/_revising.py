@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from dosna_like import ReadOnlyError
+from dosna_like import CorruptDataError, ReadOnlyError
 from dosna_like.base.grid import Array, Region, Tiling, stretches
 from dosna_like.formats.folder_transaction import FolderRevision, FolderTransaction
-from dosna_like.formats.hdf5 import codecs, committed
+from dosna_like.formats.hdf5 import codecs, committed, versions
 from dosna_like.formats.hdf5.committed import Copy
 from dosna_like.formats.hdf5.overlay import Overlay, deferred_interrupt
 from dosna_like.formats.hdf5.patches import Patch
@@ -53,6 +53,17 @@ class HDF5Transaction(FolderTransaction):
                 volume._writer(file)
             self._edits[volume.file] = edit
         return volume.file in self._edits
+
+    def _raise_version(self, path: str, side: Descriptor) -> None:
+        """Nobody writes in place to a file for which that fails."""
+        with contextlib.suppress(ReadOnlyError, CorruptDataError, PermissionError):
+            with coherence.open_current(path) as file:
+                if not versions.raised_for_commits(file.read):
+                    return
+            with coherence.open_current(path, os.O_RDWR, through=True) as file, kept_from_hdf5(file):
+                edit = Edit(file, side, self._access.durable, all_locked=False)
+                with edit.metadata_locked():
+                    edit.raise_version_for_commits()
 
     def _revision(
         self, volume: Any, part: Part, rows: int | None, attrs: Mapping[str, Any]

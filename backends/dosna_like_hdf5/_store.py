@@ -12,7 +12,8 @@ from dosna_like import CorruptDataError
 from dosna_like.formats.folder_store import FolderDraft, FolderStore, deletion_named
 from dosna_like.formats.hdf5 import metadata, redo
 from dosna_like.formats.hdf5.checksums import Checksums
-from dosna_like.formats.hdf5.create import VERSION_ATTR, Skeleton, create_skeleton
+from dosna_like.formats.hdf5.create import Skeleton, create_skeleton
+from dosna_like.formats.hdf5.versions import VERSION_ATTR
 from dosna_like.formats.hdf5.writer import ChunkWriter
 from dosna_like.formats.shared_store import Access
 from dosna_like.io import coherence, commits, locks, sidecar
@@ -21,7 +22,7 @@ from dosna_like.io.files import File
 from dosna_like.io.syncing import sync_path
 from dosna_like.io.workspace import Workspace, move_into_place, name_taken
 from dosna_like.storage import Layout, Transaction, Volume
-from dosna_like_hdf5._editing import apply_part, replay_killed_change
+from dosna_like_hdf5._editing import apply_part, id_of, replay_killed_change
 from dosna_like_hdf5._growing import open_volume
 from dosna_like_hdf5._revising import HDF5Transaction
 
@@ -128,6 +129,9 @@ class HDF5Store(FolderStore):
 
     def _apply(self, part: commits.Part, side: Descriptor | None) -> list[str]:
         return apply_part(self.access.durable, part, side)
+
+    def id_of(self, path: str) -> str:
+        return id_of(path)
 
     def check_replaceable(self, path: str) -> None:
         if os.path.isdir(path) and not os.path.islink(path):

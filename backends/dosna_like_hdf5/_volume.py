@@ -13,7 +13,7 @@ import numpy as np
 
 from dosna_like import CorruptDataError, DatasetNotFoundError
 from dosna_like.base.grid import Array, Mask, Region, Tiling, at, relative
-from dosna_like.formats.hdf5 import codecs, create, metadata
+from dosna_like.formats.hdf5 import codecs, create, metadata, versions
 from dosna_like.formats.hdf5.checksums import Checksums, checksum
 from dosna_like.formats.hdf5.fixed_array import IndexDamage
 from dosna_like.formats.hdf5.library import HeldSource
@@ -80,18 +80,19 @@ class HDF5Volume(HDF5Source, SharedVolume):
         return reader
 
     def _check_version(self, root: Any) -> str:
-        number, version = root.attrs.get(create.VERSION_ATTR), metadata.text_attr(root, create.ID_ATTR)
+        number, version = root.attrs.get(versions.VERSION_ATTR), metadata.text_attr(root, versions.ID_ATTR)
         if not isinstance(number, np.integer) or number < 1:
             raise CorruptDataError(f"{self.file.path} has no valid format version; dn.open may still read it")
-        if number > create.CHECKED_VERSION:
+        if number > versions.LATEST:
             raise OSError(
                 f"{self.file.path} has format version {number}, but this release reads up to version "
-                f"{create.CHECKED_VERSION}; upgrade dosna_like"
+                f"{versions.LATEST}; upgrade dosna_like"
             )
         if self.version not in (None, version):
             raise OSError(f"{self.file.path} has been replaced since this handle was made; open it again")
         self.version = version
-        self.grows = bool(number == create.GROWING_VERSION or root.attrs.get(create.GROWING_ATTR))
+        growing = versions.GROWING, versions.WITH_COMMITS[versions.GROWING]
+        self.grows = bool(number in growing or root.attrs.get(create.GROWING_ATTR))
         return version
 
     def _located(self) -> metadata.Located:

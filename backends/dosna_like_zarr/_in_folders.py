@@ -22,8 +22,8 @@ from dosna_like.base.threads import overlapped
 from dosna_like.formats.folder_store import ZARR_MARK, FolderDraft, FolderStore, deletion_named
 from dosna_like.formats.folder_transaction import FolderRevision, FolderTransaction
 from dosna_like.formats.shared_store import Access, deleted, replaced
-from dosna_like.formats.zarr.documents import DOCUMENT
-from dosna_like.formats.zarr.stored import Metadata, is_stored
+from dosna_like.formats.zarr.documents import DOCUMENT, as_text
+from dosna_like.formats.zarr.stored import FORMAT, NOTE, Metadata, is_stored
 from dosna_like.io import coherence, commits, locks, workspace
 from dosna_like.io.blobs import PART, FolderBlobs
 from dosna_like.io.commits import Part
@@ -183,6 +183,8 @@ class _Revision(ZarrRevision, FolderRevision):
 
     def begin(self) -> None:
         """What a killed append or an earlier length has left must not show."""
+        if self.volume.metadata(fresh=False).note["format"] < FORMAT:  # It has just been raised.
+            self.volume.check_current()
         super().begin()
         os.mkdir(self.part.path)
         if self.rows is not None:
@@ -207,6 +209,14 @@ class _Revision(ZarrRevision, FolderRevision):
 class _Transaction(FolderTransaction):
     def _can_revise(self, volume: Any, side: Descriptor) -> bool:
         return os.access(volume.url, os.W_OK)
+
+    def _raise_version(self, path: str, side: Descriptor) -> None:
+        document = _document(path)
+        if document and document["attributes"][NOTE].get("format") == 1 and os.access(path, os.W_OK):
+            document["attributes"][NOTE]["format"] = FORMAT
+            FolderBlobs(path).replace(DOCUMENT, as_text(document), self._access.durable)
+            self._access.sync_names(path)
+            coherence.new_write()
 
     def _revision(
         self, volume: Any, part: Part, rows: int | None, attrs: Mapping[str, Any]
@@ -311,6 +321,9 @@ class ZarrFolderStore(FolderStore):
     def _apply(self, part: Part, side: Descriptor | None) -> list[str]:
         return _apply_part(self.access.durable, part, side)
 
+    def id_of(self, path: str) -> str:
+        return _id_of(path)
+
     def check_replaceable(self, path: str) -> None:
         _check_replaceable(path)
 
@@ -344,7 +357,7 @@ class ZarrFolderStore(FolderStore):
 
 def _apply_part(sync: bool, part: Part, side: Descriptor | None) -> list[str]:
     """A `commits.Apply`. The next job that renames the dataset removes the folder that this sets aside."""
-    staged, path = part.path, part.target
+    staged, path = part.path, commits.present_target(part, _id_of)
     if part.kind == commits.NEW:
         if coherence.exists(path) and coherence.exists(staged):
             _remove_array(_aside_path(path))
@@ -396,6 +409,22 @@ def _is_array(path: str) -> bool:
         return is_stored(FolderBlobs(path).get_listed(DOCUMENT))
     except (PermissionError, IsADirectoryError):
         return False
+
+
+def _document(path: str) -> Any:
+    """The description of the dataset at a path, or None."""
+    with contextlib.suppress(PermissionError, IsADirectoryError, ValueError):
+        if (blob := FolderBlobs(path).get_listed(DOCUMENT)) and is_stored(blob):
+            return (
+                document
+                if isinstance((document := json.loads(blob.data))["attributes"][NOTE], dict)
+                else None
+            )
+    return None
+
+
+def _id_of(path: str) -> str:
+    return str(document["attributes"][NOTE].get("id", "")) if (document := _document(path)) else ""
 
 
 def _located(path: str, listed: bool = True) -> str | None:

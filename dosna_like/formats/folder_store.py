@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from dosna_like.base.errors import AlreadyExistsError, CorruptDataError, PoolNotFoundError, listing
 from dosna_like.formats import json_attrs
-from dosna_like.formats.hdf5.create import VERSION_ATTR
+from dosna_like.formats.hdf5.versions import VERSION_ATTR
 from dosna_like.formats.shared_store import Access, SharedStore, deleted
 from dosna_like.formats.zarr.documents import DOCUMENT, as_text
 from dosna_like.formats.zarr.stored import NOTE, check_format
@@ -77,6 +77,10 @@ class FolderStore(SharedStore):
         """A `commits.Apply` for a dataset."""
 
     @abstractmethod
+    def id_of(self, path: str) -> str:
+        """That of the dataset at a path. It is empty if there is none."""
+
+    @abstractmethod
     def check_replaceable(self, path: str) -> None:
         """Raise if no draft could take the place of what is there."""
 
@@ -110,7 +114,7 @@ class FolderStore(SharedStore):
         """Before a dataset is opened. It gives one that a commit has not put in place, to be only read."""
         path = os.path.join(os.path.realpath(self._folder(pool)), name + self.suffix)
         part = self._complete_commits(pool) and commits.left_for(path)
-        if part and part.kind == commits.NEW:
+        if part and part.kind == commits.NEW and not commits.is_superseded(part, self.id_of):
             return part.path, self.access._replace(unsafe="a killed job's commit could not be completed")
         return None
 

@@ -56,11 +56,16 @@ class FolderTransaction(Transaction, ABC):
         self._volumes: Mapping[str, Volume] = {}
         self._revisions: list[FolderRevision] = []
         self._replaced: list[str] = []
+        self._targets: dict[str, commits.Identity] = {}
         self._is_committed = False
 
     @abstractmethod
     def _can_revise(self, volume: Any, side: Descriptor) -> bool:
         """On rank 0."""
+
+    @abstractmethod
+    def _raise_version(self, path: str, side: Descriptor) -> None:
+        """On rank 0. Give a dataset a format version that is refused by code that knows no commits."""
 
     @abstractmethod
     def _revision(
@@ -84,6 +89,12 @@ class FolderTransaction(Transaction, ABC):
             os.mkdir(self._space.file(kind))
         return self._space
 
+    def _include(self, path: str) -> None:
+        """On rank 0, for a locked name that gets a part."""
+        self._targets[os.path.basename(path)] = found = commits.Identity.of(path, self.store.id_of)
+        if found.id and (side := self._sides[path]) and not (self._access.unsafe or os.path.islink(path)):
+            self._raise_version(path, side)
+
     def hold(self, volumes: Mapping[str, Volume]) -> dict[str, int]:
         def hold() -> tuple[dict[str, int], str]:
             paths = {name: self._path(name) for name in volumes}
@@ -100,9 +111,13 @@ class FolderTransaction(Transaction, ABC):
         return found
 
     def revise(self, name: str, volume: Any, rows: int | None, attrs: Mapping[str, Any]) -> Revision:
+        def begin() -> None:
+            self._include(part.target)
+            revision.begin()
+
         part = Part(self._space_path, CHANGES, self._path(name))
         self._revisions.append(revision := self._revision(volume, part, rows, attrs))
-        self.store.ranks.first(revision.begin)
+        self.store.ranks.first(begin)
         return revision
 
     def commit(self, drafts: Mapping[str, Replacement], attrs: Mapping[str, Any]) -> dict[str, Volume]:
@@ -134,6 +149,10 @@ class FolderTransaction(Transaction, ABC):
             if not (parts := parts + ([self._attrs_part(attrs)] if attrs else [])):
                 return
             assert self._space
+            if not commits.is_one_rename(parts):
+                for path in paths:
+                    self._include(path)
+                commits.record_targets(self._space.path, self._targets)
             if self._access.durable and not coherence.is_remote(self._folder):  # Clients sync each file.
                 sync_tree(self._space.path)
             self._space.check_held()

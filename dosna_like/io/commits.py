@@ -4,24 +4,28 @@ A job takes the locks of the files, and prepares a part for each in a workspace:
 or changes to it. Renaming the workspace into `.commits` commits them all. Each part is then applied and
 removed. Whoever takes a file's lock first applies the part that a killed job has left for it, so no write
 comes between a commit and its parts, and no job waits for any lock but that of the file that it wants.
+
+Programs that know no commits may replace or rename a file meanwhile. So a commit records its targets.
 """
 
 import contextlib
 import errno
 import itertools
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from dosna_like.base.errors import warn
 from dosna_like.base.threads import overlapped
 from dosna_like.io import coherence, locks, sidecar
+from dosna_like.io.blobs import FolderBlobs
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.io.syncing import IN_FLIGHT, sync_if_present
 
 FOLDER, NEW, CHANGES = ".commits", "new", "changes"
-_TRIES = 100
+_TARGETS, _TRIES = "targets.json", 100
 _CANNOT_CREATE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -32,6 +36,8 @@ class Part(NamedTuple):
     """The workspace, under its present name."""
     kind: str
     target: str
+    is_left: bool = False
+    """Whether it is another job's."""
 
     @property
     def path(self) -> str:
@@ -41,6 +47,8 @@ class Part(NamedTuple):
 Apply: TypeAlias = Callable[[Part, Descriptor | None], Iterable[str]]
 """Applies a part, which may be half applied already, and names what must then be synced. It gets the target's
 sidecar with all locks held, or None where there are no locks."""
+IdOf: TypeAlias = Callable[[str], str]
+"""Gives the id of the dataset at a path."""
 
 
 class Outdated(OSError):
@@ -59,7 +67,7 @@ def pending(folder: str) -> list[Part]:
 def _parts(commit: str, folder: str) -> list[Part]:
     kinds = (kind for kind in _listed(commit) if kind in (NEW, CHANGES))
     found = ((kind, name) for kind in kinds for name in _listed(os.path.join(commit, kind)))
-    return [Part(commit, kind, os.path.join(folder, name)) for kind, name in found]
+    return [Part(commit, kind, os.path.join(folder, name), is_left=True) for kind, name in found]
 
 
 def _listed(folder: str) -> list[str]:
@@ -83,10 +91,55 @@ def left_for(path: str) -> Part | None:
     return part_for(path)
 
 
+class Identity(NamedTuple):
+    """A copy of a file has its id, but not its inode. The id is empty if there is no dataset."""
+
+    id: str
+    inode: int
+
+    @classmethod
+    def of(cls, path: str, id_of: IdOf) -> "Identity":
+        with contextlib.suppress(FileNotFoundError):
+            return cls(found, os.stat(path).st_ino) if (found := id_of(path)) else cls("", 0)
+        return cls("", 0)
+
+
+def record_targets(space: str, targets: Mapping[str, Identity]) -> None:
+    """In a workspace, what has each of the names before the commit."""
+    FolderBlobs(space).put(_TARGETS, json.dumps(targets).encode())
+
+
+def _recorded(part: Part) -> Identity | None:
+    """None for a job's own part, whose target it has kept locked."""
+    blob = part.is_left and FolderBlobs(part.commit).get_listed(_TARGETS)
+    found = blob and json.loads(blob.data).get(os.path.basename(part.target))
+    return Identity(*found) if found else None
+
+
+def is_superseded(part: Part, id_of: IdOf) -> bool:
+    """Whether another program has put a dataset of its own in the target's place since the commit."""
+    return (recorded := _recorded(part)) is not None and id_of(part.target) not in ("", recorded.id)
+
+
+def present_target(part: Part, id_of: IdOf) -> str:
+    """For an `Apply`. Changes follow a file to its new name, and no replacement undoes a later one."""
+    if part.kind == NEW and is_superseded(part, id_of) and coherence.exists(part.path):
+        raise Outdated(part)
+    if part.kind == NEW or not (recorded := _recorded(part)) or id_of(part.target) == recorded.id:
+        return part.target
+    folder = os.path.dirname(part.target)
+    paths = (os.path.join(folder, name) for name in _listed(folder) if name[0] != ".")
+    return next((path for path in paths if Identity.of(path, id_of) == recorded), part.target)
+
+
+def is_one_rename(parts: Sequence[Part]) -> bool:
+    return len(parts) == 1 and parts[0].kind == NEW
+
+
 def commit(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | None], sync: bool) -> None:
     """For the parts of one workspace, which are on the disk. `sides` has the sidecar of each target."""
     space, folder = parts[0].commit, os.path.dirname(parts[0].target)
-    if len(parts) == 1 and parts[0].kind == NEW:  # One rename needs no other.
+    if is_one_rename(parts):
         return _sync(apply(parts[0], sides[parts[0].target]), sync)
     top = os.path.join(folder, FOLDER)
     committed = os.path.join(top, os.path.basename(space).rpartition("-")[2])
@@ -119,7 +172,7 @@ def unfinished(error: OSError) -> OSError:
 def _complete(parts: Sequence[Part], apply: Apply, sides: dict[str, Descriptor | None], sync: bool) -> None:
     """A part that came back in a power cut would undo later writes, so its removal is synced too."""
     _sync([path for part in parts for path in apply(part, sides[part.target])], sync)
-    for part in (part for part in parts if part.kind == CHANGES):
+    for part in (x for x in parts if x.kind == CHANGES or (x.is_left and coherence.exists(x.path))):
         shutil.rmtree(part.path) if os.path.isdir(part.path) else os.unlink(part.path)
     _sync([os.path.dirname(part.path) for part in parts], sync)
     remove_if_done(parts[0].commit)

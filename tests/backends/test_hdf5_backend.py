@@ -274,8 +274,8 @@ def test_two_jobs_on_one_store(disk, folder, compression):
 def test_a_newer_format_is_refused(disk, path):
     disk.create_dataset("x", 3)
     with h5py.File(path, "r+") as file:
-        file.attrs["dosna_like_format"] = 4
-    with pytest.raises(OSError, match=r"format version 4, but this release reads up to version 3; upgrade"):
+        file.attrs["dosna_like_format"] = 6
+    with pytest.raises(OSError, match=r"format version 6, but this release reads up to version 5; upgrade"):
         disk["x"]
 
 

@@ -6,7 +6,9 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -167,6 +169,81 @@ def test_a_stored_commit_that_is_not_in_place(tmp_path, backend):
         assert found == {"grows": [0, 1, 2, 3, 4], "plain": [0, 9, 2, 3], "whole": [9, 9]}
         assert dict(pool.attrs) == dict(pool["grows"].attrs) == {"step": 1}
         assert os.path.exists(f"{place}/p/.commits") == (mode == "r")
+
+
+@pytest.fixture(scope="module")
+def release_1(tmp_path_factory):
+    """Runs code with release 1.0, from the repository's history. The code has `pool`."""
+    top = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(
+        ["git", "-C", ROOT, "archive", "e7595f3", "dosna_like", "backends"], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("the history of the repository is not here")
+    subprocess.run(["tar", "-xC", top], input=archive.stdout, check=True)
+
+    def with_release(place, backend, code):
+        opening = f"pool = dn.Cluster({place!r}, backend={backend!r}).create_pool('p', exist_ok=True)"
+        lines = f"assert dn.__version__ == '1.0.0'\n{opening}\n{textwrap.dedent(code)}"
+        run(lines, env={"PYTHONPATH": f"{top}:{top}/backends"}, cwd=top)
+
+    return with_release
+
+
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+def test_release_1_cannot_damage_a_commit_that_is_not_in_place(tmp_path, release_1, backend):
+    """It refuses the datasets. Their names it can still give to others, and that stands."""
+    place, log = str(tmp_path / "store"), tmp_path / "log"
+    release_1(
+        place,
+        backend,
+        f"""
+        for name, layout in {stepping.LAYOUTS}.items():
+            maxshape = None if layout["shape"][0] else (None, *layout["shape"][1:])
+            pool.create_dataset(name, dtype="i4", maxshape=maxshape, **layout)
+        pool.create_dataset("untouched", data=[1, 2])
+        """,
+    )
+    assert was_killed(place, "writer", log, 1, once_committed=True)
+    shutil.copytree(place, copy := str(tmp_path / "copy"))
+    release_1(
+        copy,
+        backend,
+        f"""
+        for name in {list(stepping.LAYOUTS)}:
+            try:
+                pool[name]
+            except OSError as error:
+                assert "upgrade dosna_like" in str(error)
+            else:
+                sys.exit(name)
+        pool["untouched"][0] = 3
+        pool.del_dataset("untouched")
+        """,
+    )
+    assert [stepping.checked_step(copy, "writer", mode) for mode in "ra"] == [1, 1]
+
+    release_1(
+        place,
+        backend,
+        """
+        try:
+            pool.rename("ring", "moved")
+        except OSError:  # It looks at the version only afterwards.
+            pass
+        pool.del_dataset("now")
+        for name in "ring", "last", "rho":
+            pool.create_dataset(name, data=[7, 8], overwrite=True)[0] = 9
+        """,
+    )
+    state = stepping.state_after("writer", 1)
+    expected = {name: x for name, (x, _) in state.items() if name != "now"} | {"moved": state["ring"][0]}
+    expected |= {"untouched": [1, 2]} | {name: [9, 8] for name in ("ring", "last", "rho")}
+    assert dn.Cluster(place, mode="r")["p"]["last"][:].tolist() == [9, 8]
+    with pytest.warns(dn.DataWarning, match="lacks the last commit"):
+        found = {name: dataset[...] for name, dataset in dn.Cluster(place)["p"].items()}
+    np.testing.assert_equal(found, expected)
+    assert not os.path.exists(f"{place}/p/{commits.FOLDER}")
 
 
 def test_the_heat_example_ends_alike_after_a_kill_and_on_other_ranks(tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from dosna_like._graph.locating import HISTORY_ATTR
 from dosna_like.base.geometry import GEOMETRY_ATTR
 from dosna_like.base.grid import KIB, MIB, grid_shape
-from dosna_like.formats.hdf5 import codecs, structure
+from dosna_like.formats.hdf5 import codecs, structure, versions
 from dosna_like.formats.hdf5.checksums import HEAD_SIZE, Checksums
 from dosna_like.formats.hdf5.fixed_array import FixedArray
 from dosna_like.formats.hdf5.metadata import path_parts
@@ -23,10 +23,7 @@ from dosna_like.io import coherence
 from dosna_like.io.descriptor import Descriptor
 from dosna_like.storage import Layout
 
-FIXED_VERSION, GROWING_VERSION, CHECKED_VERSION = 1, 2, 3
-"""A file has the earliest that holds it. With the second the index moves, and the third has checksums."""
-VERSION_ATTR, ID_ATTR, LAYOUT_ATTR = "dosna_like_format", "dosna_like_id", "dosna_like_layout"
-CHECKSUMS_ATTR, GROWING_ATTR = "dosna_like_checksums", "dosna_like_growing"
+LAYOUT_ATTR, CHECKSUMS_ATTR, GROWING_ATTR = "dosna_like_layout", "dosna_like_checksums", "dosna_like_growing"
 LIBVER = ("v110", "v110")
 _WIDEST_NUMBER = 32  # Bytes. A power cut cannot tear a number that lies within one sector.
 
@@ -148,8 +145,8 @@ def _room_for(root: Any, attrs: Mapping[str, Any]) -> list[Any]:
 def _mark_as_ours(root: Any, layout: Layout, version: str, checked: bool) -> None:
     """The root's header must not grow once the chunks are allocated: a truncation would take that part."""
     root["data"] = h5py.SoftLink("/keeps room for the link")
-    number = CHECKED_VERSION if checked else GROWING_VERSION if layout.growing else FIXED_VERSION
-    root.attrs.update({VERSION_ATTR: number, ID_ATTR: np.bytes_(version)})
+    number = versions.CHECKED if checked else versions.GROWING if layout.growing else versions.FIXED
+    root.attrs.update({versions.VERSION_ATTR: number, versions.ID_ATTR: np.bytes_(version)})
     if checked:
         root.attrs.update({CHECKSUMS_ATTR: 0, GROWING_ATTR: np.uint8(layout.growing)})
     note = json.dumps([layout.chunks, layout.compression, layout.compression_opts])

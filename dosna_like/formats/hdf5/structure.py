@@ -81,6 +81,11 @@ class Superblock(NamedTuple):
     def end(self) -> int:
         return int.from_bytes(self.raw[28:36], "little")
 
+    @property
+    def root(self) -> int:
+        """The address of the root group's header."""
+        return int.from_bytes(self.raw[36:44], "little")
+
     def with_flags(self, flags: int) -> bytes:
         return with_checksum(self.raw[:11] + bytes([flags]) + self.raw[12:44])
 

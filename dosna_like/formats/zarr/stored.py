@@ -25,7 +25,10 @@ from dosna_like.io.blobs import Blob, Blobs, FolderBlobs
 from dosna_like.storage import Layout, altered
 
 FORMAT = 2
-"""From version 2 on, an array says which of its chunks have been written."""
+"""An array that is made with version 2 says which of its chunks have been written.
+
+One of version 1 gets that number before a commit. Code that reads only 1 would not complete a killed one.
+"""
 NOTE = "dosna_like_store"
 """The name of our attribute."""
 
