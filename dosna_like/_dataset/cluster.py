@@ -29,6 +29,7 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
         threads: For each rank. The default shares a host's cores among its ranks.
         memory: What a rank may use in a collective call, in bytes or as text such as "8GiB". The default is
             DOSNA_LIKE_MEMORY, or else half of the rank's share of what is free. No result depends on it.
+            A process keeps 128 MiB of chunks for small reads, or a quarter of this if that is more.
         sync: By default, all that was written before a collective call, `flush` or `close` returns outlasts
             a power cut, and a cut damages nothing. With True, so does every write once it returns. False
             never waits for the disk, which suits scratch work.
@@ -58,7 +59,7 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
         backend = "zarr" if backend in (None, "hdf5") and is_s3(name) else backend
         threads = None if threads is None else arguments.integer(threads, "threads", 1)
         self._session = Session(name, comm, threads, progress)
-        self._session.memory = None if memory is None else host.as_bytes(memory, "memory")
+        self._session.allow(None if memory is None else host.as_bytes(memory, "memory"))
         if mode == "r":
             self._session.allow_reading_alone()
         with self._session.collective(f"Cluster({name!r})", backend, mode, sync, options) as job:

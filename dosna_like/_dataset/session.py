@@ -17,7 +17,7 @@ from dosna_like._dataset.slots import Slot, agree_on_lengths, slots_in
 from dosna_like._execute.identity import identity_of
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch, free_unused
-from dosna_like._graph.chunked import shared_cache
+from dosna_like._graph.chunked import USUAL_CAPACITY, shared_cache
 from dosna_like._graph.conversions import noting_losses
 from dosna_like._graph.origins import register
 from dosna_like.base import host
@@ -62,6 +62,12 @@ class Context:
         """Collective. The ranks, ready for a collective call."""
         return self.group
 
+    def allow(self, memory: int | None) -> None:
+        """Between collective calls, a quarter of the user's limit may keep the chunks of small reads."""
+        self.memory = memory
+        if memory or host.memory_setting():
+            shared_cache.capacity = max(shared_cache.capacity, host.planning_memory(memory) // 4)
+
     def flush(self) -> None:
         """Make this rank's writes in place outlast a power cut."""
 
@@ -72,7 +78,7 @@ class Context:
         token, capacity = host.allowed.set(self.memory), shared_cache.capacity
         try:  # Meanwhile, the user's limit on memory holds.
             if limit := host.memory_setting():
-                shared_cache.capacity = min(capacity, limit // 8)
+                shared_cache.resize(min(capacity, USUAL_CAPACITY, limit // 8))
             sources, identity = _inputs(arguments) if scratch and group.size > 1 else ([], None)
             given = [*arguments, *(["memory="] if limit else [])]
             own = identity, self.progress, os.isatty(2)

@@ -85,11 +85,20 @@ class ChunkCache:
             if key not in self._chunks and chunk.nbytes <= self.capacity:
                 self._chunks[key] = chunk
                 self._nbytes += chunk.nbytes + _ENTRY_COST
-                while self._nbytes > self.capacity and self._chunks:
-                    self._nbytes -= self._chunks.popitem(last=False)[1].nbytes + _ENTRY_COST
+                self._evict()
+
+    def resize(self, capacity: int) -> None:
+        with self._lock:
+            self.capacity = capacity
+            self._evict()
+
+    def _evict(self) -> None:
+        while self._nbytes > self.capacity and self._chunks:
+            self._nbytes -= self._chunks.popitem(last=False)[1].nbytes + _ENTRY_COST
 
 
-shared_cache = ChunkCache(128 * MIB, private=False)
+USUAL_CAPACITY = 128 * MIB
+shared_cache = ChunkCache(USUAL_CAPACITY, private=False)
 os.register_at_fork(after_in_child=shared_cache.reset)  # Another thread may have held its locks.
 
 

@@ -78,15 +78,14 @@ def run(job: Job, rounds: int) -> dict:
         )
     row = {"name": job.name, "seconds": times[OURS], "heap": max(each.heap for each in results[OURS])}
     if not peers:
-        return row | {"copy": None}
+        return row
     fastest = min(close, key=times.get)
     ratio = times[fastest] / times[OURS]
     ratios = [peer.seconds / own.seconds for peer, own in zip(results[fastest], results[OURS], strict=True)]
     spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if rounds > 1 else ""
     verdict = "at or above" if ratio >= job.least else "SHORT of"
     print(f"  ratio {ratio:.2f}{spread}, {verdict} the target of {job.least:.3g}")
-    peer = f"{fastest}: {times[fastest]:.3f}"
-    return row | {"ratio": ratio, "spread": spread, "peer": peer, "copy": times.get("raw copy")}
+    return row | {"ratio": ratio, "peer": fastest}
 
 
 def run_on_gluster(names: list[str], rounds: int) -> list[dict]:
@@ -99,26 +98,13 @@ def run_on_gluster(names: list[str], rounds: int) -> list[dict]:
 
 
 def table(rows: list[dict]) -> str:
-    lines = [
-        [
-            "Job",
-            "Work",
-            "Ours (s)",
-            "Fastest peer (s)",
-            "Ratio (range)",
-            "Target",
-            "Raw copy (s)",
-            "Heap (MiB)",
-        ],
-        ["---"] * 8,
-    ]
+    lines = [["Job", "Work", "Ours (s)", "Fastest peer", "Ratio (target)"], ["---"] * 5]
     for row in rows:
-        job, against = JOBS[row["name"]], ["", "", ""]
+        job, against = JOBS[row["name"]], ["", ""]
         if "ratio" in row:
-            target = f"{job.least:.3g}" + ", missed" * (row["ratio"] < job.least)
-            against = [row["peer"], f"**{row['ratio']:.2f}**{row['spread']}", target]
-        copy = f"{row['copy']:.3f}" if row["copy"] else ""
-        lines.append([job.name, job.work, f"{row['seconds']:.3f}", *against, copy, str(row["heap"] >> 20)])
+            missed = ", missed" * (round(row["ratio"], 2) < job.least)
+            against = [row["peer"], f"**{row['ratio']:.2f}** ({job.least:.3g}{missed})"]
+        lines.append([job.name, job.work, f"{row['seconds']:.3g}", *against])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -92,7 +92,7 @@ JOBS = [
     Job(
         "pipeline",
         "that, a Gaussian of sigma 1.5 and a threshold; only the mask is stored",
-        5,
+        6.5,
         _frames_for_blosc2,
         _check_mask,
         {OURS: ours(_mask), "dask-image on Zarr": on_dask(_mask_by_dask_image, (128, -1, -1), FRAME)},

@@ -143,7 +143,7 @@ def table(rows: list[dict]) -> str:
 
     def peer(row: dict, kind: str) -> str:
         found = next((each for name, each in row["peers"].items() if name.lower().startswith(kind)), "")
-        return found if isinstance(found, str) else f"{found[0] / row['seconds']:.1f}; {found[1]:.2f}"
+        return found if isinstance(found, str) else f"{found[0] / row['seconds']:.1f}"
 
     heads = ["Job", "Work", "Ours (s)", "CPU (s)", "Bytes (target)", "Time (target)", "Dask", "h5py"]
     lines = [heads, ["---"] * len(heads)]

@@ -105,8 +105,8 @@ def sampled(results):
 def reading(name, work, least, indices, compressed=False, with_tensorstore=True):
     """Each run opens the data anew, so that no contender starts with chunks in a cache of its own."""
 
-    def ours():
-        dataset = dn.Cluster("store", mode="r")["pool"]["x"]
+    def ours(memory=None):
+        dataset = dn.Cluster("store", mode="r", memory=memory)["pool"]["x"]
         return sampled(dataset[index] for index in indices)
 
     def by_h5py(cache):

@@ -96,7 +96,7 @@ JOBS = [
         for late, words, delay in [("", "", 0), ("-20ms", ", with 20 ms of delay", 0.02)]
         for suffix, peer, work, least in [
             ("", "zarr-python", by_zarr, 1),
-            ("-tensorstore", "TensorStore", by_tensorstore, 0.6),
+            ("-tensorstore", "TensorStore", by_tensorstore, 0.8),
         ]
     ),
 ]

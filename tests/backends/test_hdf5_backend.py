@@ -99,6 +99,16 @@ def test_small_reads_share_a_bounded_cache(disk, monkeypatch):
     assert decoded == [21]
 
 
+def test_the_cache_grows_with_the_memory_that_is_allowed(folder, monkeypatch):
+    monkeypatch.setattr(shared_cache, "capacity", 1 << 20)
+    pool = dn.Cluster(folder / "roomy", memory="32MiB").create_pool("p")
+    dataset = pool.create_dataset("x", data=values((6, 1 << 18), "f4"), chunks=(1, -1), compression="lz4")
+    with counting_decodes() as decoded:
+        for row in [*range(6)] * 2:
+            dataset[row, 0]
+    assert decoded == [6]
+
+
 def damage(path, chunk, change):
     with h5py.File(path) as file:
         place = file["data"].id.get_chunk_info_by_coord(chunk)

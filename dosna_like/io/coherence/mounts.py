@@ -16,6 +16,7 @@ PAGE = 64 * KIB
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 _ASKED_BY_STATX = {"ceph", "gpfs", "lustre", "nfs", "nfs4", *_LOCAL}
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
+_UNKNOWN = "unknown", ""
 SERVED = ".served"
 """A file that the first client leaves in a store, for jobs on the file server, which see a local disk."""
 _served: tuple[str, ...] = tuple(
@@ -91,9 +92,14 @@ def keeps_locks_local(folder: str) -> bool:
 def _mount(real_path: str) -> tuple[str, str]:
     """Its type and its options."""
     with contextlib.suppress(OSError):
-        mounts = [line.split() for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-        found = {re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), mount[1]): mount for mount in mounts}
-        for folder in (Path(real_path), *Path(real_path).parents):
-            if mount := found.get(str(folder)):
-                return mount[2], mount[3]
-    return "unknown", ""
+        mounts = _parsed(Path("/proc/mounts").read_text(errors="replace"))
+        while real_path not in mounts and real_path != (parent := os.path.dirname(real_path)):
+            real_path = parent
+        return mounts.get(real_path, _UNKNOWN)
+    return _UNKNOWN
+
+
+@functools.lru_cache(1)
+def _parsed(table: str) -> dict[str, tuple[str, str]]:
+    mounts = map(str.split, table.splitlines())
+    return {re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), each[1]): (each[2], each[3]) for each in mounts}
