@@ -1,11 +1,16 @@
 """Prints the reference page, from the signatures and docstrings of the public names."""
 
+import argparse
+import ast
+import importlib
 import inspect
+import itertools
 import re
 import textwrap
 
 import dosna_like as dn
-from dosna_like import ndimage
+from dosna_like import ndimage, storage
+from dosna_like._cli import parser as command
 from dosna_like._table.table import GroupBy
 
 CLASSES = [
@@ -21,6 +26,16 @@ CLASSES = [
     "Batch",
 ]
 MADE_BY_US = ("Pool", "Dataset", "Expression", "Batch")
+TOPICS = {
+    "NumPy's functions": "dosna_like._dataset.numpy_functions",
+    "File formats": "dosna_like.formats",
+    "The cut language": "dosna_like._table.cuts",
+    "Table formats": "dosna_like._table.formats",
+    "The zarr backend": "dosna_like_zarr",
+    "The memory backend": "dosna_like_memory",
+    "Launchers": "dosna_like._comm",
+}
+"""What concerns many calls stands in the docstring of a package, after its summary."""
 
 
 def signature(function):
@@ -29,8 +44,10 @@ def signature(function):
     return str(inspect.Signature([each for each in bare if not each.name.startswith("_")]))
 
 
-def paragraph(text):
-    """Sections such as `Args:` become lists, and examples become code."""
+def paragraph(level, text):
+    """Underlined lines become headings, sections such as `Args:` become lists, and examples become code."""
+    if heading := re.fullmatch(r"(.*)\n-+", text):
+        return f"{'#' * (level + 1)} {heading[1]}"
     title, _, rest = text.partition(":\n")
     if text.startswith("    ") or title == "Example":
         return f"```py\n{textwrap.dedent(rest if title == 'Example' else text)}\n```"
@@ -42,12 +59,16 @@ def paragraph(text):
     return re.sub(r"^([*\w]+(?:, \w+)*):", r"- `\1`:", body, flags=re.MULTILINE).replace("\n    ", "\n  ")
 
 
+def paragraphs(value, level=2):
+    return [paragraph(level, text) for text in inspect.getdoc(value).split("\n\n")]
+
+
 def entry(level, name, value, called=True):
     assert inspect.getdoc(value), f"{name} has no docstring"
     yield f"{'#' * level} {name}"
     if called and callable(value):
         yield f"`{name}{signature(value)}`"
-    yield from map(paragraph, inspect.getdoc(value).split("\n\n"))
+    yield from paragraphs(value, level)
 
 
 def members(kind):
@@ -61,12 +82,75 @@ def members(kind):
             yield name, value
 
 
+def attributes(kind):
+    """The public attributes that a string follows in the class's source, with that string."""
+    for first, second in itertools.pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
+        if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr) and first.target.id[0] != "_":
+            yield first.target.id, inspect.cleandoc(second.value.value)
+
+
+def bullets(pairs):
+    return "\n".join(f"- `{name}`: {' '.join(text.split())}".removesuffix(": ") for name, text in pairs)
+
+
+def arguments(parser):
+    for action in parser._actions:
+        if not isinstance(action, argparse._HelpAction | argparse._SubParsersAction):
+            name = " ".join(filter(None, [", ".join(action.option_strings) or action.dest, action.metavar]))
+            choices = action.choices and f"({', '.join(action.choices)})"
+            yield name, " ".join(filter(None, [action.help, choices]))
+
+
+def commands():
+    yield "## The command"
+    parsers = command._Parser().add_subparsers()
+    for add in (command._add_inspecting, command._add_transforming, command._add_upkeep):
+        add(parsers)
+    for name, parser in parsers.choices.items():
+        yield f"### dosna-like {name}"
+        yield re.sub(r"--[a-z-]+", r"`\g<0>`", parser.description)
+        if name == "filter":
+            yield from filters(next(each for each in parser._actions if each.choices).choices)
+        else:
+            yield bullets(arguments(parser))
+        yield f"```sh\n{textwrap.dedent(parser.epilog.removeprefix('examples:')).strip()}\n```"
+
+
+def filters(parsers):
+    """The kinds of filter with their own options, and then the arguments of all."""
+    yield "The kind of filter comes first:"
+    yield bullets(
+        (" --".join([kind, *settings]), summary) for kind, (_, summary, settings) in command._KINDS.items()
+    )
+    yield "These are their arguments:"
+    yield bullets(dict(itertools.chain.from_iterable(map(arguments, parsers.values()))).items())
+
+
+def backends():
+    """The contract with backends, and the tests of it."""
+    from dosna_like.testing import BackendSuite
+
+    yield from entry(2, "storage", storage)
+    for name in storage.__all__:
+        yield from entry(3, f"storage.{name}", kind := getattr(storage, name), called=False)
+        methods = [
+            (member + signature(value), "*Abstract.* " * hasattr(value, "__isabstractmethod__") + text)
+            for member, value in vars(kind).items()
+            if member[0] != "_" and inspect.isfunction(value) and (text := inspect.getdoc(value))
+        ]
+        yield bullets([*attributes(kind), *methods])
+    yield from entry(2, "BackendSuite", BackendSuite, called=False)
+    yield bullets(attributes(BackendSuite))
+
+
 def page():
     yield "# Reference"
     yield "`scripts/reference` makes this page from the docstrings, which `help()` shows too."
-    yield inspect.getdoc(dn).partition("\n\n")[2]
+    yield from paragraphs(dn)[1:]
     for name in CLASSES:
         yield from entry(2, name, kind := getattr(dn, name), name not in MADE_BY_US)
+        if name == "Batch":
+            yield bullets(attributes(kind))
         for member, value in members(kind):
             yield from entry(3, f"{name}.{member}", value)
             if member == "group_by":
@@ -82,8 +166,13 @@ def page():
     for name in ndimage.__all__:
         yield from entry(3, f"ndimage.{name}", getattr(ndimage, name))
     yield "## Errors"
-    yield "\n".join(f"- `{name}`: {inspect.getdoc(others[name])}" for name in errors)
+    yield bullets((name, inspect.getdoc(others[name])) for name in errors)
+    for title, package in TOPICS.items():
+        yield f"## {title}"
+        yield from paragraphs(importlib.import_module(package))[1:]
+    yield from commands()
+    yield from backends()
 
 
 if __name__ == "__main__":
-    print("\n\n".join(page()))
+    print("\n\n".join(filter(None, page())))

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import filterfalse
 
 import pytest
 
@@ -14,9 +15,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in sorted(PAGES) if blocks(p, "python") and p != "backends.md"])
+def is_a_file(block):
+    """The files of the example backend begin with their names."""
+    return re.match(r"# \w+\.(py|toml)\n", block)
+
+
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])
 def test_the_python_of_a_page(tmp_path, page):
-    run(["-c", "\n".join(blocks(page, "python"))], 2, cwd=tmp_path)
+    run(["-c", "\n".join(filterfalse(is_a_file, blocks(page, "python")))], 2, cwd=tmp_path)
 
 
 def test_the_commands(tmp_path):
@@ -30,7 +36,7 @@ def test_the_commands(tmp_path):
 def test_the_example_backend_installs_and_conforms(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
-    for text in blocks("backends.md", "(?:python|toml)"):
+    for text in filter(is_a_file, blocks("architecture.md", "(?:python|toml)")):
         (source / text.split()[1]).write_text(text)
     assert len((source / "npy_backend.py").read_text().splitlines()) < 100
     run(["-m", "pip", "install", "--no-index", "--no-build-isolation", "--target", site, source])
@@ -41,13 +47,20 @@ def test_the_example_backend_installs_and_conforms(tmp_path):
         assert " passed" in run(command, ranks, {"PYTHONPATH": str(site)}, cwd=tmp_path).stdout
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links(page):
-    for target, anchor in re.findall(r"]\((?!http)([^)#]+)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / target
+    text = PAGES[page].read_text()
+    for target, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = PAGES[page].parent / (target or page)
         assert path.exists(), target
-        if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), anchor
+        assert not anchor or anchor in anchors(path), anchor
+    for example in re.findall(r"`(scripts/examples/\S+?)`", text):  # A site cannot link to these.
+        assert (ROOT / example).exists()
 
 
 def test_the_reference_is_that_of_the_docstrings():
