@@ -1,6 +1,5 @@
 """Prints the reference page, from the signatures and docstrings of the public names."""
 
-import argparse
 import ast
 import importlib
 import inspect
@@ -94,8 +93,8 @@ def bullets(pairs):
 
 
 def arguments(parser):
-    for action in parser._actions:
-        if not isinstance(action, argparse._HelpAction | argparse._SubParsersAction):
+    for action in sorted(parser._actions, key=lambda action: bool(action.option_strings)):
+        if action.dest not in ("help", "traceback", "endpoint_url", "anonymous"):
             name = " ".join(filter(None, [", ".join(action.option_strings) or action.dest, action.metavar]))
             choices = action.choices and f"({', '.join(action.choices)})"
             yield name, " ".join(filter(None, [action.help, choices]))
@@ -103,6 +102,8 @@ def arguments(parser):
 
 def commands():
     yield "## The command"
+    yield "Each command has `--help`, and `--traceback`, which shows where an error arose."
+    yield "All but `doctor` take `s3://` URLs, with `--endpoint-url` and `--anonymous` as in `Cluster`."
     parsers = command._Parser().add_subparsers()
     for add in (command._add_inspecting, command._add_transforming, command._add_upkeep):
         add(parsers)
@@ -143,10 +144,7 @@ def backends():
     yield bullets(attributes(BackendSuite))
 
 
-def page():
-    yield "# Reference"
-    yield "`scripts/reference` makes this page from the docstrings, which `help()` shows too."
-    yield from paragraphs(dn)[1:]
+def sections():
     for name in CLASSES:
         yield from entry(2, name, kind := getattr(dn, name), name not in MADE_BY_US)
         if name == "Batch":
@@ -174,5 +172,16 @@ def page():
     yield from backends()
 
 
+def page():
+    body = list(filter(None, sections()))
+    titles = [text.removeprefix("## ") for text in body if text.startswith("## ")]
+    anchors = [title.lower().replace("'", "").replace(" ", "-") for title in titles]
+    yield "# Reference"
+    yield "`scripts/reference` makes this page from the docstrings, which `help()` shows too."
+    yield from paragraphs(dn)[1:]
+    yield " ·\n".join(f"[{title}](#{anchor})" for title, anchor in zip(titles, anchors, strict=True))
+    yield from body
+
+
 if __name__ == "__main__":
-    print("\n\n".join(filter(None, page())))
+    print("\n\n".join(page()))
