@@ -15,7 +15,7 @@ from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes, history
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, called, no_lazy_form
-from dosna_like._dataset.duck_array import NAMESPACE
+from dosna_like._dataset.duck_array import NAMESPACE, adapt_xarray
 from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
 from dosna_like._dataset.labelled import data_array
 from dosna_like._dataset.mapping import MapCall
@@ -39,7 +39,7 @@ from dosna_like._graph.views import transposed
 from dosna_like._plan.explaining import Plan
 from dosna_like.base.errors import escaped
 from dosna_like.base.grid import Array, Shape, size_text
-from dosna_like.formats.export import attrs_keeper
+from dosna_like.formats.export import Kept, attrs_keeper
 from dosna_like.io.blobs import refuse_keys
 from dosna_like.io.s3.objects import Server, blobs_at
 from dosna_like.storage import Source
@@ -118,9 +118,11 @@ class Expression(ReducibleArray, Statistics):
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return called(func, args, kwargs)
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        """For xarray, which would otherwise load it."""
-        return NAMESPACE
+    @property
+    def __array_namespace__(self) -> Callable[..., Any]:
+        """xarray looks for this when it wraps an array, and would otherwise load it."""
+        adapt_xarray()
+        return lambda *, api_version=None: NAMESPACE
 
     def __float__(self) -> float:
         return float(self._only_cell())
@@ -348,16 +350,18 @@ class Expression(ReducibleArray, Statistics):
         with self._context.collective(f"export({self.name!r})", self, *given, scratch=Scratch()) as job:
             levels = None if levels is None else arguments.integer(levels, "levels", 1)
             arguments.one_of(method, METHODS, "method")
-            source = self._source(job)
-            check_size(source.layout)
             target = blobs_at(os.fspath(path), Server(endpoint_url, anonymous))
-            keep = attrs_keeper(target.url)
-            made = job.group.first(lambda: history.attrs_for_export(self._slot, target.url))
-            attrs = attributes.carried(job, source, keep or attributes.portable)
-            attrs = (keep(made).attrs if keep else made) | attrs
-            geometry = attributes.carried_geometry(job, source)
+            variable = self._exported(job, target.url, attrs_keeper(target.url) or attributes.portable)
             how: Options = dict(levels=levels, method=method, slices=slices, sync=sync is None or bool(sync))
-            exporting.export(job, resolved(job, [source])[0], target, key, attrs, geometry, overwrite, **how)
+            exporting.export(job, variable, target, key, overwrite, **how)
+
+    def _exported(self, job: Job, path: str, keep: Callable[[Mapping[str, Any]], Kept]) -> exporting.Variable:
+        """Collective. With its history and those attributes that the file can `keep`."""
+        source = self._source(job)
+        check_size(source.layout)
+        made = job.group.first(lambda: history.attrs_for_export(self._slot, path))
+        attrs, geometry = attributes.carried(job, source, keep), attributes.carried_geometry(job, source)
+        return exporting.Variable(resolved(job, [source])[0], made | attrs, geometry)
 
     def to_xarray(self) -> Any:
         """Return an `xarray.DataArray`, with names and coordinates from the geometry. Independent.

@@ -1,6 +1,8 @@
 """An expression as xarray wants its data: indexing and reductions are lazy too, with NumPy's types."""
 
+import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,10 +33,11 @@ class DuckArray(NDArrayOperatorsMixin):
     )
     all, any, sum, mean, ravel = map(_as_function, (np.all, np.any, np.sum, np.mean, np.ravel))
     clip, round, argsort, conj = map(_as_function, (np.clip, np.round, np.argsort, np.conj))
-    conjugate = conj
+    conjugate, squeeze = conj, _as_function(np.squeeze)
 
     def __init__(self, expression: Any) -> None:
         self.expression = expression
+        adapt_xarray()
 
     @property
     def chunks(self) -> tuple[Shape, ...]:
@@ -73,6 +76,8 @@ class DuckArray(NDArrayOperatorsMixin):
         return DuckArray(self.expression)
 
     def __array_function__(self, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        if func in _FOR_POLYFIT:
+            return _FOR_POLYFIT[func](*args, **kwargs)
         func = LAZY_REDUCTIONS.get(func, func)
         return wrapped(func(*unwrapped(args), **{name: unwrapped(x) for name, x in kwargs.items()}))
 
@@ -113,6 +118,69 @@ def _along_an_axis(ufunc: Any, operands: Sequence[Any], axis: int, **options: An
     apply = get_chunked_array_type(array).apply_gufunc
     result = apply(ufunc, ufunc.signature, np.moveaxis(array, axis, -1), *numbers, **options)
     return np.moveaxis(result, -1, axis) if result.ndim == array.ndim else result
+
+
+def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """As in Dask, a line of ones shows the shape and the type of each line's result."""
+    from xarray.namedarray.parallelcompat import get_chunked_array_type
+
+    trial, place = np.asarray(func1d(np.ones(arr.shape[axis], arr.dtype), *args, **kwargs)), axis % arr.ndim
+    sizes = {f"m{number}": length for number, length in enumerate(trial.shape)}
+    result = get_chunked_array_type(arr).apply_gufunc(
+        lambda block: np.apply_along_axis(func1d, -1, block, *args, **kwargs),
+        f"(n)->({','.join(sizes)})",
+        np.moveaxis(arr, axis, -1),
+        output_dtypes=trial.dtype,
+        output_sizes=sizes,
+    )
+    return np.moveaxis(result, range(arr.ndim - 1, result.ndim), range(place, place + trial.ndim))
+
+
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, ...]:
+    """For a matrix in memory, and lazy right-hand sides."""
+    _, residuals, rank, singular = np.linalg.lstsq(a := np.asarray(a), np.zeros(len(a)), rcond)
+    x = np.linalg.pinv(a, rtol=rcond) @ b
+    return x, np.sum(abs(a @ x - b) ** 2, 0).reshape(-1) if residuals.size else residuals, rank, singular
+
+
+_FOR_POLYFIT: dict[Any, Callable[..., Any]] = {
+    np.apply_along_axis: _apply_along_axis,
+    np.linalg.lstsq: _lstsq,
+}
+
+
+def adapt_xarray() -> None:
+    if "xarray" in sys.modules:
+        _fill_gaps()
+
+
+@functools.cache
+def _fill_gaps() -> None:
+    """In two places xarray takes every chunked array for Dask's, and has no hook. Other arrays see no change.
+
+    It hands `groupby` to flox, which cannot compute ours, and `idxmax` cannot look up our indices.
+    """
+    from xarray import Variable
+
+    def is_ours(variable: Any) -> bool:
+        return isinstance(variable._data, DuckArray | ReadableArray)
+
+    def indexed(variable: Any, key: Any) -> Any:
+        places = key[0] if isinstance(key, tuple) and len(key) == variable.ndim == 1 else None
+        if isinstance(places, Variable) and is_ours(places) and is_ours(variable) and places.dtype != bool:
+            return Variable(places.dims, np.take(wrapped(variable.data), places.data), variable.attrs)
+        return get_item(variable, key)
+
+    def suits_flox(obj: Any) -> bool:
+        variables = obj.variables.values() if hasattr(type(obj), "variables") else [obj.variable]
+        return suits(obj) and not any(map(is_ours, variables))
+
+    get_item, Variable.__getitem__ = Variable.__getitem__, indexed
+    with contextlib.suppress(ImportError, AttributeError):  # Without these, `reshape` names the remedy.
+        from xarray.core import _aggregations, groupby, utils
+
+        suits = utils.contains_only_chunked_or_numpy
+        _aggregations.contains_only_chunked_or_numpy = groupby.contains_only_chunked_or_numpy = suits_flox
 
 
 def lengths_of(chunks: Shape, shape: Shape) -> tuple[Shape, ...]:

@@ -30,16 +30,19 @@ _ending_in_a_writer = deque[str](maxlen=1024)
 """Versions of datasets whose last record is that. Any other call that adds one makes a new version."""
 _SHOWN_OPTIONS = "dtype", "chunks", "fillvalue", "compression", "compression_opts", "maxshape"
 
-_UNITS = "units", "unit"
+_UNITS = "units", "unit", "calendar"
 _COPYING = frozenset({"copy", "store", "persist", "export"})
+_SUMS_AND_DIFFERENCES = frozenset({
+    "sum", "std", "white_tophat", "black_tophat", "morphological_gradient", "morphological_laplace",
+})  # fmt: skip
+"""They keep any units but those of dates."""
 _KEEPING_UNITS = frozenset({
     "index", "T", "transpose", "reshape", "astype", "moveaxis", "swapaxes", "squeeze", "expand_dims", "flip",
     "roll", "pad", "sort",
-    "sum", "mean", "std", "min", "max", "median", "percentile", "quantile",
+    "mean", "min", "max", "median", "percentile", "quantile",
     "uniform_filter", "uniform_filter1d", "median_filter", "rank_filter", "percentile_filter",
     "minimum_filter", "minimum_filter1d", "maximum_filter", "maximum_filter1d",
-    "grey_erosion", "grey_dilation", "grey_opening", "grey_closing", "white_tophat", "black_tophat",
-    "morphological_gradient", "morphological_laplace",
+    "grey_erosion", "grey_dilation", "grey_opening", "grey_closing",
     "affine_transform", "downsample", "map_coordinates", "rotate", "shift", "zoom",
 })  # fmt: skip
 _WEIGHTED = frozenset({"convolve", "convolve1d", "correlate", "correlate1d"})
@@ -100,8 +103,8 @@ def attrs_for(name: str, step: Step, options: Mapping[str, Any] = {}) -> dict[st
     is_number = options.get("dtype") is None or np.dtype(options["dtype"]).kind in "iufc"
     first = step.operands[0] if step.operands and is_number else None
     is_copy = step.form.partition("(")[0] in _COPYING  # That of a stored array has all of its attributes.
-    holds = isinstance(first, Slot) and (bool(first.step) if is_copy else _keeps_units(step))
-    units = units_of(cast(Slot, first)) if holds else {}
+    holds = isinstance(first, Slot) and (bool(first.step) or not is_copy)
+    units = units_of(cast(Slot, first), *[step] * (not is_copy)) if holds else {}
     return units | {HISTORY_ATTR: json.dumps(_bounded([*of(operands), record]))}
 
 
@@ -242,20 +245,26 @@ class WithUnits:
         return self.attrs()[name] if name in _UNITS else self._source.attr(name)
 
 
-def units_of(slot: Slot) -> dict[str, Any]:
-    """The attributes that name the units of an array, if they hold after all of its steps."""
+def units_of(slot: Slot, *later: Step) -> dict[str, Any]:
+    """The attributes that name the units of an array, if they hold after its steps and any `later` ones."""
+    steps = list(later)
     while slot.step:
         first, is_number = slot.step.operands[0], slot.get().layout.dtype.kind in "iufc"
-        if not (isinstance(first, Slot) and is_number and _keeps_units(slot.step)):
+        if not (isinstance(first, Slot) and is_number):
             return {}
+        steps.append(slot.step)
         slot = first
+    if not all(map(_keeps_units, steps)):
+        return {}
     attrs = slot.get().attrs()
     if "scale_factor" in attrs or "add_offset" in attrs:  # The units are those of the unpacked values.
         return {}
-    return portable({name: attrs[name] for name in _UNITS if name in attrs}).attrs
+    units = portable({name: attrs[name] for name in _UNITS if name in attrs}).attrs
+    are_dates = any(" since " in str(text) for text in units.values())
+    return {} if are_dates and not all(_keeps_units(step, of_dates=True) for step in steps) else units
 
 
-def _keeps_units(step: Step) -> bool:
+def _keeps_units(step: Step, of_dates: bool = False) -> bool:
     """A filter does if it selects values, or takes a weighted mean. A derivative does not.
 
     An argument may be a dataset, whose reductions are collective, and one rank alone asks this.
@@ -266,4 +275,6 @@ def _keeps_units(step: Step) -> bool:
         return "order" in given and not np.asarray(given["order"]).any()
     if name in _WEIGHTED:
         return "weights" in given and bool(np.isclose(np.asarray(given["weights"]).sum(), 1))
+    if name in _SUMS_AND_DIFFERENCES or (name == "downsample" and given.get("method") == "sum"):
+        return not of_dates
     return name in _KEEPING_UNITS

@@ -6,18 +6,19 @@ from typing import Any
 
 from dosna_like._dataset.duck_array import DuckArray, unwrapped
 from dosna_like._dataset.readable import ReadableArray
+from dosna_like._graph.locating import EVERY_PART, adjusted, stale_among
 from dosna_like._graph.views import Relocated
-from dosna_like.base.geometry import Dimension, Geometry, dimensions, from_dimensions
+from dosna_like.base.geometry import Geometry, dimensions, from_dimensions
 from dosna_like.formats import cf
+from dosna_like.formats.dimensions import Dimensions
 from dosna_like.storage import Source
 
 
-def data_array(array: Any, prefix: str = "") -> Any:
-    """An axis that has no name gets one that starts with `prefix`."""
+def data_array(array: Any) -> Any:
     import xarray
 
     axes = dimensions(array.geometry, array.ndim)
-    names = [axis.name or f"{prefix}dim_{number}" for number, axis in enumerate(axes)]
+    names = [axis.name or f"dim_{number}" for number, axis in enumerate(axes)]
     coordinates = {
         name: (name, places, cf.coordinate_attrs(axis))
         for name, axis, length in zip(names, axes, array.shape, strict=True)
@@ -26,19 +27,22 @@ def data_array(array: Any, prefix: str = "") -> Any:
     return xarray.DataArray(DuckArray(array.expr), coordinates, names, array.name, dict(array.attrs))
 
 
-def dataset_of(arrays: Mapping[str, ReadableArray], attrs: Mapping[str, Any]) -> Any:
-    """Axes of one name must agree. An array that is named like its only axis holds the coordinates."""
+def dataset_of(arrays: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
+    """With the dimensions that an export of the arrays would have."""
     import xarray
 
-    labelled = {name: data_array(array, f"{name}_") for name, array in arrays.items()}
-    coordinates = {name: labelled.pop(name).variable for name in arrays if labelled[name].dims == (name,)}
-    own = [each.drop_vars(coordinates, errors="ignore") for each in labelled.values()]
-    try:
-        aligned = xarray.align(*own, join="exact", copy=False)
-        return xarray.Dataset(dict(zip(labelled, aligned, strict=True)), coordinates, dict(attrs))
-    except ValueError as error:
-        remedy = "rename one of the axes, or call to_xarray() on each dataset"
-        raise ValueError(f"axes of one name differ between the datasets ({error}); {remedy}") from None
+    found = Dimensions({name: (array.shape, array.geometry) for name, array in arrays.items()})
+    variables = {
+        name: xarray.Variable(found.names[name], DuckArray(array.expr), dict(array.attrs))
+        for name, array in arrays.items()
+    }
+    for name, each in found.shared.items():
+        own = cf.coordinate_attrs(each.axis)
+        if name in arrays:
+            variables[name].attrs = own | variables[name].attrs
+        elif (places := each.axis.positions(each.length)) is not None:
+            variables[name] = xarray.Variable(name, places, own)
+    return xarray.Dataset(variables, attrs=dict(attrs))
 
 
 def from_xarray(array: Any) -> Any:
@@ -50,13 +54,13 @@ def from_xarray(array: Any) -> Any:
         return array
     encode = xarray.coders.CFDatetimeCoder().encode  # Dates become numbers with a unit.
     known = {name: encode(each.variable) for name, each in array.coords.items() if each.dims == (name,)}
+    named = (cf.named_axis(str(name), place) for place, name in enumerate(array.dims))
     axes = [
-        cf.described(Dimension(str(name)), known[name].values, known[name].attrs)
-        if name in known
-        else Dimension(str(name))
-        for name in array.dims
+        cf.described(axis, known[name].values, known[name].attrs) if name in known else axis
+        for name, axis in zip(array.dims, named, strict=True)
     ]
-    geometry, attrs = from_dimensions(axes), dict(array.attrs)
+    geometry = from_dimensions(axes)
+    attrs = adjusted(array.attrs, stale_among(array.attrs, EVERY_PART), geometry)
     return unwrapped(array.data)._view("", lambda source: _Labelled(source, geometry, attrs))
 
 

@@ -290,7 +290,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
     def to_xarray(self) -> Any:
         """Return an `xarray.Dataset` with each dataset's `to_xarray()`. Independent.
 
-        Axes of one name must agree. A dataset that is named like its only axis gives that axis's coordinates.
+        It has the dimensions and coordinates that `export` would write.
         """
         return dataset_of({name: self[name] for name in self}, dict(self.attrs))
 

@@ -1,18 +1,17 @@
 """The datasets of a pool as one file."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from dosna_like._dataset import attributes, history
+from dosna_like._dataset import attributes
 from dosna_like._dataset.arguments import check_name
 from dosna_like._dataset.array import Dataset
 from dosna_like._dataset.session import PoolBase
 from dosna_like._dataset.slots import agree_on_lengths
-from dosna_like._execute.exporting import Variable, export_group
+from dosna_like._execute.exporting import export_group
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import Scratch
 from dosna_like.formats.export import Kept, attrs_keeper
@@ -30,13 +29,9 @@ def export_pool(
     listed = names if isinstance(names, str | None) else list(names)
     call = f"export({pool._name!r})"
     with pool._session.collective(call, pool, path, listed, overwrite, scratch=Scratch()) as job:
-        target, variables = _target(pool, os.fspath(path)), {}
-        keep = attrs_keeper(target.url) or _flat_attrs
-        for name, dataset in _datasets(job, pool, listed).items():
-            source = dataset._source(job)
-            made = job.group.first(functools.partial(history.attrs_for_export, dataset._slot, target.url))
-            attrs = made | attributes.carried(job, source, keep)
-            variables[name] = Variable(source, attrs, attributes.carried_geometry(job, source))
+        target = _target(pool, os.fspath(path))
+        keep, datasets = attrs_keeper(target.url) or _flat_attrs, _datasets(job, pool, listed)
+        variables = {name: each._exported(job, target.url, keep) for name, each in datasets.items()}
         kept = job.group.first(lambda: keep(pool._session.store.attrs(pool._name)))
         export_group(job, variables, attributes.reported(job, kept), target, overwrite)
 

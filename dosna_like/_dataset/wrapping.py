@@ -43,8 +43,9 @@ def open(
             attributes on which its files agree, and names the others in a `DataWarning`.
         geometry: It replaces the one that the file gives.
         decode: Apply the scale, offset and missing values of a netCDF variable, or of an array that xarray
-            wrote to Zarr, as xarray does. Missing values become NaN, and times stay numbers. With False, the
-            stored values and their attributes are given.
+            wrote to Zarr, as xarray does. Missing values become NaN, and times stay numbers. A field of
+            NeXus's NXdata becomes `(stored + offset) * scaling_factor`. With False, the stored values and
+            their attributes are given.
         endpoint_url, anonymous: For S3, as in `Cluster`.
 
     Example:

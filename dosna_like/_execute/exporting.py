@@ -32,13 +32,19 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TIFF, _OME_TIFF = (".tif", ".tiff"), (".ome.tif", ".ome.tiff")
 
 
+class Variable(NamedTuple):
+    """An array to export."""
+
+    source: Source
+    attrs: Mapping[str, Any]
+    geometry: Geometry | None
+
+
 def export(
     job: Job,
-    source: Source,
+    variable: Variable,
     target: Blobs,
     key: str,
-    attrs: Mapping[str, Any],
-    geometry: Geometry | None,
     overwrite: bool,
     *,
     levels: int | None = None,
@@ -47,6 +53,7 @@ def export(
     sync: bool = True,
 ) -> None:
     """Collective. The ending of the target's name chooses the format."""
+    source, attrs, geometry = variable
     path, write, members = target.url, by_extension(target.url), None
     name = os.path.basename(os.path.normpath(path))
     is_pyramid, is_ome_tiff = name.lower().endswith(".ome.zarr"), name.lower().endswith(_OME_TIFF)
@@ -80,12 +87,6 @@ def export(
             raise ValueError(f"slices need a folder of their own, as in 'slices/{name}'")
     with _drafted(job, path, overwrite, sync, members) as (own, draft):
         write(given(own), draft)
-
-
-class Variable(NamedTuple):
-    source: Source
-    attrs: Mapping[str, Any]
-    geometry: Geometry | None
 
 
 def export_group(

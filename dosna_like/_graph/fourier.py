@@ -58,7 +58,7 @@ def transformed(source: Source, kind: Kind, axes: Sequence[int], sizes: Sequence
         is_real = number == {"rfft": 0, "irfft": len(groups) - 1}.get(kind)
         step: Any = kind if is_real else kind.replace("r", "")
         result = _Step(step, [axis for axis, _ in group], [size for _, size in group], norm).of(result, dtype)
-    periods = dict(zip(axes, sizes, strict=True))
+    periods = {axis: size * (axes.count(axis) == 1) for axis, size in zip(axes, sizes, strict=True)}
     return _Spectrum(result, source, periods | ({axes[-1]: 0} if "r" in kind else {}))
 
 
@@ -143,7 +143,7 @@ def _root_of_unity(a: Array, b: Array, period: int, dtype: np.dtype[Any]) -> Arr
 
 
 class _Spectrum(Cast, Located):
-    """A finished transform. `periods` has the size for each of its axes, or 0 if that is the real one."""
+    """A finished transform. `periods` has the size for each of its axes, or 0 for a real or repeated one."""
 
     def __init__(self, result: Source, original: Source, periods: dict[int, int]) -> None:
         super().__init__(result, result.layout)
@@ -154,9 +154,7 @@ class _Spectrum(Cast, Located):
 
     def geometry(self) -> Geometry | None:
         axes = enumerate(self.before())
-        return from_dimensions(
-            [Dimension(each.name) if axis in self.periods else each for axis, each in axes]
-        )
+        return from_dimensions([each.transformed() if axis in self.periods else each for axis, each in axes])
 
 
 class _Shifted(Cast, Located):
@@ -170,7 +168,7 @@ class _Shifted(Cast, Located):
         found = dimensions(geometry_of(self.inputs[0]), len(self.layout.shape))
         for axis in self._axes:
             before, n = _before_transform(self._original, axis), self.layout.shape[axis]
-            found[axis] = Dimension(found[axis].name)
+            found[axis] = found[axis].transformed()
             if before and before.scale and axis in self._centred:
                 scale, unit = 1 / (n * before.scale), before.unit and before.unit.partition(" since ")[0]
                 unit = unit and (f"1/{unit}" if unit.isalpha() else f"1/({unit})")

@@ -242,13 +242,9 @@ class Concatenation(Derived):
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         """A part without a geometry, such as padding, continues the others' scale, but no coordinates."""
-        axis, starts = self.axis, self._starts
-        known = [number for number, own in enumerate(inputs) if any(map(any, own))]
-        found = joined([(starts[number], inputs[number]) for number in known], axis)
-        is_padded = sum(starts[number + 1] - starts[number] for number in known) < starts[-1]
-        if is_padded and any(inputs[number][axis].coordinates for number in known):
-            found[axis] = found[axis].unplaced()
-        return found
+        spans = itertools.starmap(range, itertools.pairwise(self._starts))
+        known = [(span, own) for span, own in zip(spans, inputs, strict=True) if any(map(any, own))]
+        return joined(known, self.axis, self._starts[-1])
 
     def keeps_whole(self, inputs: Sequence[Set[int]]) -> Set[int]:
         """Those of the longest part. Separate arrays that are joined by rows stay separate."""

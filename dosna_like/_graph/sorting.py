@@ -168,4 +168,4 @@ class _Merged(TileByTile):
         out[...] = _in_order(np.concatenate(parts), self._key)[first : first + extent(tile)[-1]]
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
-        return [*inputs[0][:-1], Dimension(inputs[0][-1].name)]
+        return [*inputs[0][:-1], inputs[0][-1].transformed()]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from dosna_like._graph.arrays import ArraySource
-from dosna_like._graph.chunked import ChunkCache
+from dosna_like._graph.chunked import ChunkCache, shared_cache
 from dosna_like._table import ragged
 from dosna_like._table.ragged import Columns, Rows, Values, as_array, ascends, compose, count_before
 from dosna_like.base.errors import suggestion
@@ -97,6 +97,15 @@ class Contents(ABC):
     def arrow(self, names: Sequence[str], rows: range) -> dict[str, Any]:
         """Those of the columns that are held as Arrow's arrays, which then need no conversion."""
         return {}
+
+    def first_values(self, name: str) -> Values:
+        """Some rows with a value, if there is one. Only that shows whether objects are str or bytes."""
+        found = self.read([name], range(min(self.length, 64)), 1, shared_cache)[name]
+        edges = [] if ragged.innermost(found).size else self.block_edges([name]).tolist()
+        blocks = (
+            self.read([name], range(*ends), 1, shared_cache)[name] for ends in itertools.pairwise(edges)
+        )
+        return next((values for values in blocks if ragged.innermost(values).size), found)
 
     def runs(self, name: str, rows: Rows) -> tuple[Array, Array] | None:
         """A column as values and how often each is repeated, if that is known without reading it."""

@@ -12,6 +12,7 @@ from dosna_like._table import ragged
 from dosna_like._table.contents import Attrs, Contents, Piece, ReadCost, Split, split, together, unsorted
 from dosna_like._table.ragged import Columns, Ragged, Rows, Values, innermost, kind_of
 from dosna_like._table.row_cache import RowCache
+from dosna_like._table.text import text_kind
 from dosna_like.base.errors import DatasetNotFoundError, NoColumnError
 from dosna_like.base.grid import KIB, Array, grouped
 from dosna_like.base.threads import for_each
@@ -27,6 +28,8 @@ class _ColumnType(NamedTuple):
     part: Contents
     empty: Values
     kind: str
+    is_known: bool = True
+    """False for objects without any value, which may be either kind of text."""
 
 
 class Stacked(Contents):
@@ -103,7 +106,9 @@ class Stacked(Contents):
         return self._types[name]
 
     def _find_type(self, name: str) -> _ColumnType:
-        return _type_in(self._holder(name), name)
+        first = _type_in(self._holder(name), name)
+        others = (_type_in(part, name) for part in self.parts if name in part.names)
+        return first if first.is_known else next((each for each in others if each.is_known), first)
 
     def _fits(self, found: Values, wanted: _ColumnType) -> bool:
         own = innermost(found)
@@ -256,9 +261,10 @@ class Concatenated(Stacked):
     def _find_type(self, name: str) -> _ColumnType:
         numbered = [(n, part) for n, part in enumerate(self.parts) if part.length] or [(0, self.parts[0])]
         types = {number: _type_in(part, name) for number, part in numbered}
-        first, (part, empty, kind) = next(iter(types.items()))
+        first, (part, empty, kind, _) = max(types.items(), key=lambda item: item[1].is_known)
         for number, other in types.items():
-            if other.kind != kind and not _are_numbers_alike(other.empty, empty):
+            may_be = not other.is_known and _form(other.empty) == _form(empty) and text_kind(innermost(empty))
+            if other.kind != kind and not may_be and not _are_numbers_alike(other.empty, empty):
                 raise ValueError(
                     f"column {name!r} is {other.kind} in table {number}, but {kind} in table {first}"
                 )
@@ -304,11 +310,11 @@ def _having(part: Contents, names: Sequence[str]) -> Contents:
 
 
 def _type_in(part: Contents, name: str) -> _ColumnType:
-    """Objects show their kind of text only in a row."""
-    empty = sample = part.read([name], range(0), 1, shared_cache)[name]
-    if innermost(empty).dtype == object:
-        sample = part.read([name], range(min(part.length, 64)), 1, shared_cache)[name]
-    return _ColumnType(part, empty, kind_of(sample))
+    empty = part.read([name], range(0), 1, shared_cache)[name]
+    if innermost(empty).dtype != object:
+        return _ColumnType(part, empty, kind_of(empty))
+    sample = part.first_values(name)
+    return _ColumnType(part, empty, kind_of(sample), is_known=bool(innermost(sample).size))
 
 
 def _form(values: Values) -> tuple[int | None, ...]:

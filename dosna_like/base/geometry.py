@@ -20,7 +20,8 @@ MOST_COORDINATES = 1 << 16
 """Of one axis that is not evenly spaced."""
 _IMPLIED_TYPES = dict.fromkeys("zyx", "space") | dict.fromkeys(("t", "time"), "time")
 _IMPLIED_TYPES |= dict.fromkeys(("c", "s", "channel"), "channel")
-_HAS_ORIGIN = re.compile(r" since |^degrees?_?(north|east|N|E)$")  # CF's dates, latitudes and longitudes.
+_HAS_ORIGIN = re.compile(r" since |^degrees?_?(north|east|N|E)$")
+"""CF's dates, latitudes and longitudes, whose scale is of no use without their offset."""
 
 Coordinates: TypeAlias = tuple[float, ...] | tuple[str, ...]
 
@@ -37,6 +38,8 @@ class Dimension(NamedTuple):
     calendar: str | None = None
     exact: tuple[float, ...] | None = None
     """A file's own numbers for even steps, if they are rounded otherwise. xarray aligns by every digit."""
+    start: float | None = 0.0
+    """Without an offset, where coordinates start. None once a step has left the cells without true places."""
 
     @property
     def kind(self) -> str | None:
@@ -48,13 +51,22 @@ class Dimension(NamedTuple):
         """For cells whose places along it are not known."""
         return self._replace(scale=None, offset=None, coordinates=None, exact=None)
 
+    def transformed(self) -> "Dimension":
+        """For values that no longer belong to its places, as in a spectrum."""
+        return Dimension(self.name, start=None)
+
+    @property
+    def first(self) -> float | None:
+        """The coordinate of the first cell, if the steps are even."""
+        return self.start if self.offset is None else self.offset
+
     def positions(self, length: int) -> Array | None:
         """The coordinate of each cell, if they are known."""
         if self.coordinates is not None:
             return np.array(self.coordinates)
-        if self.scale is None and (length != 1 or self.offset is None):
+        if self.first is None or (self.scale is None and (length != 1 or self.offset is None)):
             return None
-        even = (self.offset or 0.0) + (self.scale or 0.0) * np.arange(length)
+        even = self.first + (self.scale or 0.0) * np.arange(length)
         exact = np.array(self.exact or ())
         still_hold = exact.shape == even.shape and (abs(exact - even) <= 2e-3 * abs(self.scale or 0)).all()
         return exact if still_hold else even
@@ -64,9 +76,9 @@ class Dimension(NamedTuple):
         if self.scale is None:
             kept = self.coordinates if (start, step) == (0, 1) else None
             return self._replace(offset=None if start else self.offset, coordinates=kept)
-        offset = None if self.offset is None else self.offset + start * self.scale
+        offset, moved = (None if x is None else x + start * self.scale for x in (self.offset, self.start))
         exact = self.exact if (start, step) == (0, 1) else None
-        return self._replace(scale=self.scale * step, offset=offset, exact=exact)
+        return self._replace(scale=self.scale * step, offset=offset, exact=exact, start=moved)
 
     def between(self) -> "Dimension":
         """For the cells whose edges these are."""
@@ -128,6 +140,7 @@ class Geometry:
     calendars: tuple[str | None, ...]
     _cell: ClassVar[UnitCell | None] = None  # No field, so that it does not count in comparisons.
     _exact: ClassVar[Sequence[tuple[float, ...] | None]] = ()  # Likewise.
+    _starts: ClassVar[Sequence[float | None]] = ()
 
     def __init__(
         self,
@@ -203,8 +216,9 @@ def _are_numbers(values: Array) -> bool:
 def dimensions(geometry: Geometry | None, ndim: int) -> list[Dimension]:
     if geometry is None:
         return [Dimension()] * ndim
-    exact = geometry._exact or [None] * len(geometry.names)
-    return list(map(Dimension, *(getattr(geometry, field) for field in _FIELDS), exact))
+    count = len(geometry.names)
+    hidden = geometry._exact or [None] * count, geometry._starts or [0.0] * count
+    return list(map(Dimension, *(getattr(geometry, field) for field in _FIELDS), *hidden))
 
 
 def fitted(axes: Sequence[Dimension], shape: Shape) -> list[Dimension]:
@@ -217,15 +231,23 @@ def from_dimensions(axes: Sequence[Dimension], cell: UnitCell | None = None) -> 
     """None if nothing is known. A name that several axes have is no name."""
     names = [axis.name for axis in axes]
     axes = [axis._replace(name=axis.name if names.count(axis.name) == 1 else None) for axis in axes]
+    axes = [axis if _needs_start(axis) else axis._replace(start=0.0) for axis in axes]
     if all(axis == Dimension() for axis in axes):
         return None
-    *stated, exact = zip(*axes, strict=True)
+    *stated, exact, starts = zip(*axes, strict=True)
     geometry = Geometry(*stated)
     if any(exact):
         object.__setattr__(geometry, "_exact", exact)
+    if set(starts) != {0}:
+        object.__setattr__(geometry, "_starts", starts)
     if cell and tuple(cell.order) == geometry.names and not any((axis.scale or 1) < 0 for axis in axes):
         object.__setattr__(geometry, "_cell", cell)
     return geometry
+
+
+def _needs_start(axis: Dimension) -> bool:
+    is_placed = axis.offset is not None or axis.coordinates
+    return not is_placed and bool(axis.scale or (axis.name and axis.start is None))
 
 
 def cropped(geometry: Geometry | None, shape: Shape) -> Geometry | None:
@@ -265,33 +287,43 @@ def agreed(axes: Sequence[Dimension], strict: bool = False) -> Dimension:
 
     if not axes:
         return Dimension()
-    names, scales, offsets, units, types, listed, calendars, exact = zip(*axes, strict=True)
+    names, scales, offsets, units, types, listed, calendars, exact, starts = zip(*axes, strict=True)
     if any(len(set(entries) - {None}) > 1 for entries in (units, calendars)):
         return Dimension(one(names), type=one(types))
     scale = one(scales)
     offset = one(offsets, abs(scale or 0))
     if offset is None and set(offsets) != {None} and _HAS_ORIGIN.search(one(units) or ""):
-        scale = None  # By itself, it would be exported as places that start at the origin.
+        scale = None
+    firsts = [each.first for each in axes if each.scale] if scale else [x and 0.0 for x in starts]
     found = Dimension(one(names), scale, offset, one(units), one(types), one(listed), one(calendars))
     found = found._replace(exact=one(exact) if scale else None)
+    found = found._replace(start=None if None in firsts else one(firsts, abs(scale or 0)))
     return found.unplaced() if any(listed) and {*scales, *offsets} != {None} else found
 
 
-def joined(
-    parts: Sequence[tuple[int, Sequence[Dimension]]], axis: int, lengths: Sequence[int] = ()
-) -> list[Dimension]:
-    """Of arrays that start at these places along `axis`. The offset stays only if they follow each other.
+def joined(parts: Sequence[tuple[range, Sequence[Dimension]]], axis: int, length: int) -> list[Dimension]:
+    """Of arrays in these spans of the `length` of `axis`. The offset stays only if they follow each other.
 
-    Coordinates are joined too. With the arrays' `lengths`, so are the positions of those that have none.
+    After a gap or an overlap, each cell keeps its position as a coordinate. Parts that start anew, as
+    stacks of images do, keep only their scale.
     """
-    moved = [[*own[:axis], own[axis].resampled(-start, 1), *own[axis + 1 :]] for start, own in parts]
+    parts = [part for part in parts if part[0]] or parts
+    moved = [[*own[:axis], own[axis].resampled(-span.start, 1), *own[axis + 1 :]] for span, own in parts]
     found = [agreed(axes, strict=True) for axes in zip(*moved, strict=True)]
     along = [own[axis] for _, own in parts]
-    if along and found[axis].scale is None and len({(each.unit, each.calendar) for each in along}) == 1:
+    if not along or len({(each.unit, each.calendar) for each in along}) > 1:
+        return found
+    if (scale := found[axis].scale) and found[axis].first is None:
+        offsets = np.array([each.offset for each in along], float)
+        if len(along) > 1 and (np.diff(offsets) * scale > 0).all():
+            found[axis] = found[axis].unplaced()
+        elif all(each.offset is None and each.start == 0 for each in along):
+            found[axis] = found[axis]._replace(start=-parts[0][0].start * scale)
+    if found[axis].scale is None and sum(len(span) for span, _ in parts) == length:
         listed: list[Any] = [each.coordinates for each in along]
-        for number, (each, length) in enumerate(zip(along, lengths, strict=False)):
-            if each.offset is not None and length <= MOST_COORDINATES:
-                listed[number] = each.positions(length)
+        for number, ((span, _), each) in enumerate(zip(parts, along, strict=True)):
+            if each.offset is not None and len(span) <= MOST_COORDINATES:
+                listed[number] = each.positions(len(span))
         are_known = all(each is not None for each in listed)
         if are_known and len({isinstance(value, str) for each in listed for value in each[:1]}) == 1:
             found[axis] = spaced(found[axis], np.concatenate(listed))
@@ -354,7 +386,7 @@ def to_text(geometry: Geometry, shape: Shape, growing: bool = False) -> str:
     stated = {"shape": (None, *shape[1:]) if growing else shape, **geometry._stated()}
     if growing and geometry.coordinates[0]:  # Other rows may come in place of these.
         stated["coordinates"] = None, *geometry.coordinates[1:]
-    more = {"cell": geometry._cell, "exact": geometry._exact}
+    more = {"cell": geometry._cell, "exact": geometry._exact, "starts": geometry._starts}
     return json.dumps(stated | {key: value for key, value in more.items() if value})
 
 
@@ -368,4 +400,6 @@ def from_text(text: str | bytes, shape: Shape) -> Geometry | None:
     axes = dimensions(geometry, len(shape))
     for number, exact in enumerate(stated.get("exact", ())):
         axes[number] = axes[number]._replace(exact=tuple(map(float, exact)) if exact else None)
-    return from_dimensions(axes, cell) if cell or "exact" in stated else geometry
+    for number, start in enumerate(stated.get("starts", ())):
+        axes[number] = axes[number]._replace(start=start and float(start))
+    return from_dimensions(axes, cell) if stated.keys() & {"cell", "exact", "starts"} else geometry

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dosna_like._graph.blocks import LARGEST
-from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
+from dosna_like._graph.locating import COUNTS, EVERY_PART, ORDER, POSITION, adjusted, stale_among
 from dosna_like._graph.views import converted, rearranged
-from dosna_like.base.errors import listing, require, warn
+from dosna_like.base.errors import listing, require
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
 from dosna_like.base.grid import KIB, Array, Region, Shape, clip, grow
 from dosna_like.base.spans import write_box
@@ -65,18 +65,13 @@ class Export(NamedTuple):
             return self
         axes = dimensions(self.geometry, len(order))
         geometry = from_dimensions([axes[axis] for axis in order])
-        return self._replace(source=rearranged(self.source, order), geometry=geometry)
+        attrs = adjusted(self.attrs, stale_among(self.attrs, EVERY_PART), geometry)
+        return self._replace(source=rearranged(self.source, order), attrs=attrs, geometry=geometry)
 
 
 def shared_dimensions(exports: Sequence[Export]) -> Dimensions:
     """Of arrays that go into one group, each under the last part of its key."""
-    found = Dimensions({x.key.rpartition("/")[2]: (x.layout.shape, x.geometry) for x in exports})
-    if renamed := [f"{old!r} of {key!r} as {new!r}" for key, old, new in found.renamed]:
-        warn(
-            "an axis cannot share its name with a dataset, or with an axis of another length or spacing, so "
-            f"the export has {', '.join(renamed[:5])}{' and so on' * (len(renamed) > 5)}"
-        )
-    return found
+    return Dimensions({x.key.rpartition("/")[2]: (x.layout.shape, x.geometry) for x in exports})
 
 
 def _check_hdf5_key(key: object) -> None:
@@ -96,9 +91,15 @@ def _one_dataset(export: Export, path: str, annotate: Callable[[Any], None]) -> 
     _fill_hdf5(export, path, layout, skeleton)
 
 
+def _without_halves(export: Export) -> Export:
+    """netCDF's library takes HDF5's float16 for text, and crashes."""
+    is_half = export.layout.dtype.char == "e"
+    return export._replace(source=converted(export.source, np.dtype(np.float32))) if is_half else export
+
+
 def _hdf5(export: Export, path: str) -> None:
     _check_hdf5_key(export.key)
-    found = export.geometry and shared_dimensions([export])
+    found, export = export.geometry and shared_dimensions([export]), _without_halves(export)
     _one_dataset(export, path, lambda dataset: write_scales(dataset.parent, found, False) if found else None)
 
 
@@ -118,7 +119,7 @@ def _netcdf(export: Export, path: str) -> None:
 def write_variables(exports: Sequence[Export], attrs: Attrs, ranks: Ranks, path: str) -> None:
     """Collective. The arrays of one group, with their dimensions: as netCDF-4, or in HDF5's own types."""
     is_netcdf, found = path.endswith(".nc"), shared_dimensions(exports)
-    arrays = {each.key: _as_variable(each, is_netcdf) for each in exports}
+    arrays = {each.key: _as_variable(_without_halves(each), is_netcdf) for each in exports}
 
     def annotate(root: Any) -> None:
         set_attrs(root, netcdf.without_own(attrs) | (netcdf.MARK if is_netcdf else {}))
@@ -134,11 +135,10 @@ def _as_variable(export: Export, is_netcdf: bool) -> tuple[Layout, Attrs]:
     layout, attrs = export.layout, netcdf.without_own(export.all_attrs())
     if layout.compression not in (None, "gzip"):
         layout = dataclasses.replace(layout, compression="gzip", compression_opts=1)
-    if is_netcdf or layout.dtype.char == "e":  # netCDF4 takes HDF5's float16 for text, and crashes.
+    if is_netcdf:
         attrs |= {"dtype": "bool"} if layout.dtype.kind == "b" else {}  # This is how xarray marks a mask.
         dtype = netcdf.stored_type(layout.dtype, export.key)
         layout = dataclasses.replace(layout, dtype=dtype, fillvalue=dtype.type(layout.fillvalue))
-    if is_netcdf:
         attrs = {name: netcdf.attr_value(value) for name, value in attrs.items()}
     return layout, cf.for_readers(attrs, layout.dtype)
 

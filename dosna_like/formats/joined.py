@@ -89,10 +89,10 @@ class JoinedSource(Source, Cached, Located):
         ndim, parts = len(self.layout.shape), []
         if geometry_of(self._parts[0]) is None:
             return None
-        for start, part in zip(self._starts, self._parts, strict=False):
+        for (start, stop), part in zip(itertools.pairwise(self._starts), self._parts, strict=True):
             own = dimensions(geometry_of(part), len(part.layout.shape))
-            parts.append((start, [Dimension()] * (ndim - len(own)) + own))
-        return from_dimensions(joined(parts, 0, np.diff(self._starts).tolist()))
+            parts.append((range(start, stop), [Dimension()] * (ndim - len(own)) + own))
+        return from_dimensions(joined(parts, 0, self._starts[-1]))
 
     def origin(self) -> str:
         return self._combined([part.origin() for part in self._parts])

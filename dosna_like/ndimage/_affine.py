@@ -104,9 +104,8 @@ class Affine(Piecewise):
             units = {old[row].unit for row in rows}
             steps = [(old[row].scale or 0) * column[row] for row in rows]
             spaced = all(steps) and len(units) == 1
-            found.append(
-                Dimension(name, math.hypot(*steps), None, units.pop()) if spaced else Dimension(name)
-            )
+            turned = Dimension(name).transformed()
+            found.append(turned._replace(scale=math.hypot(*steps), unit=units.pop()) if spaced else turned)
         return found
 
     def reads(self, piece: Region) -> Iterator[Region]:

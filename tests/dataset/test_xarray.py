@@ -10,7 +10,7 @@ import pytest
 import dosna_like as dn
 from dosna_like._dataset.duck_array import DuckArray
 from dosna_like._graph import blocks
-from tests.support import counting_decodes, from_all_ranks
+from tests.support import counting_decodes, from_all_ranks, warned
 
 xarray = pytest.importorskip("xarray")
 
@@ -40,6 +40,7 @@ CALLS = {
         a.mean("t") + a.std(["t", "x"], ddof=1) * a.max() - a.sum("y", min_count=1).median("t")
     ),
     "counts": lambda a: a.count("t") + a.argmax("t") + (a > 0).any("t") + a.fillna(1).astype("i2").prod("t"),
+    "idxmax": lambda a: a.idxmax("y") + a.isel(t=0).idxmin("y") + a.isel(y=0, x=0).idxmax(),
     "rolling": lambda a: a.rolling(t=5, center=True, min_periods=2).mean(),
     "rolling others": lambda a: a.rolling(t=3, x=2).max() + a.rolling(y=4).std(),
     "coarsen": lambda a: a.coarsen(t=5, x=2, boundary="pad").mean(),
@@ -87,6 +88,38 @@ def test_operations_stay_lazy_and_equal_those_on_numpy(frames):
         xarray.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
+def test_idxmax_gives_labels_of_any_type(frames):
+    for labels in np.arange(6).astype("M8[D]"), list("abcdef"):
+        lazy = frames.to_xarray().assign_coords(y=labels)
+        for dim in {}, {"t": 7}:
+            found, expected = (x.isel(dim).idxmax("y").compute() for x in (lazy, lazy.copy(data=ARRAY)))
+            xarray.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"full": True}, {"cov": True, "w": np.arange(24.0)}], ids=len)
+def test_polyfit(frames, options):
+    doubled = frames.to_xarray().astype("f8") * 2
+    for lazy in doubled, doubled.fillna(0), doubled.isel(y=2, x=1), doubled.isel(y=0, x=0):
+        found, expected = (x.polyfit("t", 2, **options) for x in (lazy, lazy.compute()))
+        xarray.testing.assert_allclose(found.compute(), expected)
+
+
+def test_groupby_passes_flox_by(frames, monkeypatch):
+    """xarray imports flox only once it has chosen it, so it need not be installed."""
+    for module in xarray.core._aggregations, xarray.core.groupby:
+        monkeypatch.setattr(module, "module_available", lambda *_, **__: True, raising=False)
+    monkeypatch.setattr(xarray.core._aggregations, "flox_available", True)
+    monkeypatch.setattr(xarray.core.groupby.GroupBy, "_flox_reduce", lambda *_, **__: "flox")
+    lazy, eager = frames.to_xarray(), frames.to_xarray().compute()
+    assert by_phase(eager).mean() == "flox"
+    for call in "mean", "first":
+        with xarray.set_options(use_flox=False):
+            expected = getattr(by_phase(eager), call)()
+        for each in lazy, lazy.copy(data=frames), lazy.to_dataset():
+            found = xarray.merge([getattr(by_phase(each), call)()]).v
+            xarray.testing.assert_allclose(found.compute(), expected, atol=1e-6)
+
+
 @pytest.mark.collective
 def test_all_ranks_share_the_work_and_only_values_is_independent(frames):
     seen = []
@@ -111,14 +144,23 @@ def test_there_and_back(disk, frames):
         stored.geometry == dn.Geometry("tx", (1, 4), (10, -2), ("s", "mm")) and stored.attrs["units"] == "K"
     )
     np.testing.assert_array_equal(stored[:7], np.nanmax(ARRAY[:7, :, 1::2], 1))
-    with pytest.raises(ValueError, match="axes of one name differ"):
-        disk.to_xarray()
+    with warned("'x' of 'w' as 'x_2'"):
+        assert disk.to_xarray().w.x_2.values.tolist() == [-2, 2, 6, 10]
     stored.delete()
+    frames.geometry = dn.Geometry("tyx", units=GEOMETRY.units)
     disk.create_dataset("t", data=np.arange(24) ** 2, geometry=dn.Geometry("t"))
     disk.create_dataset("plain", data=[1, 2])
     both = disk.to_xarray()
-    assert list(both) == ["plain", "v"] and both.plain.dims == ("plain_dim_0",) and both.t[-1] == 23**2
+    assert list(both) == ["plain", "v"] and both.plain.dims == ("dim_0",)
+    assert both.v.t[-1] == 23**2 and both.t.units == "s"
     xarray.testing.assert_allclose(both.mean().compute(), both.compute().mean(), atol=1e-6)
+
+
+def test_what_comes_back_describes_its_own_cells(frames):
+    frames.attrs.update(axes="TYX", voxel_size=[2, 0.5, 1], origin=[-4, 0, 10])
+    back, same = dn.asdataset(frames.to_xarray()[..., 1::2].T), frames.lazy[..., 1::2].T
+    np.testing.assert_equal(dict(back.attrs), dict(same.attrs))
+    assert back.attrs["axes"] == "XYT" and dn.asdataset(dn.asdataset(ARRAY).to_xarray()).geometry is None
 
 
 def test_dates_and_uneven_levels_come_back():

@@ -227,6 +227,43 @@ def test_the_default_entry_in_another_file(tmp_path):
     assert dn.open(tmp_path / "master.nxs").geometry.scale == (2, 2, 2)
 
 
+@pytest.mark.parametrize("prefix", ["s_", ""])
+@pytest.mark.parametrize(
+    ("offset", "factor", "dtype"),
+    [
+        (-400, 0.1, "f8"),
+        (np.float32([-400]), np.float32(0.5), "f4"),
+        (IMAGE[0], np.array([[2.0], [3.0]]), "f8"),
+        (IMAGE, np.array([2.0, 3.0]), "f8"),
+        (0, 1.0, "u2"),
+    ],
+)
+def test_a_signal_is_scaled(tmp_path, disk, prefix, offset, factor, dtype):
+    with h5py.File(tmp_path / "frames.h5", "w") as far, h5py.File(path := tmp_path / "a.nxs", "w") as file:
+        far.create_dataset("frames", data=IMAGE, chunks=(1, 4, 4), compression="gzip").attrs["units"] = "eV"
+        group = nxdata(file, signal="s", auxiliary_signals=["more"], axes=[".", "y", "x"])
+        group["s"], group["more"] = h5py.ExternalLink("frames.h5", "frames"), IMAGE
+        group[f"{prefix}offset"], group[f"{prefix}scaling_factor"] = offset, factor
+    expected = ((IMAGE.astype("f8") + offset) * np.reshape(factor, (-1, 1, 1))).astype(dtype)
+    x = dn.open(path)
+    for each in x, pickle.loads(pickle.dumps(x)), x.copy("x", pool=disk), dn.open([path]):
+        assert_same(each[...], expected)
+        assert_same(each[1, 2:7, [9, 0]], expected[1, 2:7, [9, 0]])
+        assert each.attrs["units"] == "eV" and each.geometry.scale == (None, 2, 1)
+    assert_same((x - dn.open(path, decode=False))[...], expected - IMAGE)
+    assert_same(dn.open(path, "entry/data/more")[...], IMAGE)
+
+
+def test_fields_that_only_look_like_a_scaling(tmp_path):
+    dn.asdataset(IMAGE, geometry=dn.Geometry(["offset", "y", "x"], 2, 5)).export(path := tmp_path / "a.nxs")
+    assert_same(dn.open(path)[...], IMAGE)
+    with h5py.File(path, "r+") as file:
+        file["entry/data/data_scaling_factor"] = [1, 2, 3]
+    with pytest.raises(ValueError, match=r"holds \(3,\) int64, which cannot correct .* decode=False"):
+        dn.open(path)
+    assert_same(dn.open(path, decode=False)[...], IMAGE)
+
+
 def test_what_nxdata_says_of_axes(tmp_path):
     with h5py.File(path := tmp_path / "a.nxs", "w") as file:
         group = nxdata(file, signal="s", auxiliary_signals=["more"], axes=["channel", "y", "x"])

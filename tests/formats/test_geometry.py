@@ -1,5 +1,6 @@
 """Axes, spacing and units: read from files, carried through operations, and written for viewers."""
 
+import contextlib
 import io
 import json
 import pickle
@@ -190,14 +191,42 @@ def test_padding_invents_no_coordinates():
 def test_dates_are_true_or_unknown(tmp_path, offset):
     unit = "seconds since 1970-01-01"
     series = located(np.zeros(8), dn.Geometry("t", [60], [offset], unit)).lazy
-    for unknown in series[1:] - series[:-1], np.concatenate([series[:2], series[5:]]):
-        assert unknown.geometry == dn.Geometry("t", units=unit)
+    assert (series[1:] - series[:-1]).geometry == dn.Geometry("t", units=unit)
     assert np.concatenate([series[:2], series[2:]]).geometry == series[:].geometry
     assert np.fft.fftshift(np.fft.fft(series[:])).geometry.units == ("1/seconds",)
     series[:2].export(tmp_path / "0.nc")
     series[5:].export(tmp_path / "1.nc")
     both = dn.open(str(tmp_path / "*.nc"))
     assert both.geometry.coordinates == (tuple(offset + 60 * n for n in (0, 1, 5, 6, 7)),)
+
+
+@pytest.mark.parametrize("step", [2, -2])
+@pytest.mark.parametrize("ending", ["nc", "nxs"])
+def test_parts_with_a_gap_or_an_overlap_keep_their_positions(tmp_path, ending, step):
+    positions = 400 + step * np.arange(8.0)
+    series = located(positions, dn.Geometry("w", [step], [400], "nm")).lazy
+    for cuts in np.s_[:2, 2:2, 5:], np.s_[:4, 3:4, 6:]:
+        paths = [tmp_path / f"{number}.{ending}" for number in range(3)]
+        for path, cut in zip(paths, cuts, strict=True):
+            series[cut].export(path, overwrite=True)
+        for both in dn.open(paths), np.concatenate([series[cut] for cut in cuts]):
+            assert both.geometry == dn.Geometry("w", units="nm", coordinates=[both[...]])
+
+
+@pytest.mark.parametrize("ending", ["nc", "nxs"])
+def test_coordinates_do_not_start_anew(tmp_path, disk, ending):
+    def written(x):
+        x.copy("x", pool=disk, overwrite=True).export(path := tmp_path / f"a.{ending}", overwrite=True)
+        assert dn.open(path).geometry == x.geometry
+        with contextlib.suppress(dn.DatasetNotFoundError):
+            return dn.open(path, "w" if ending == "nc" else "entry/data/w")[...].tolist()
+
+    x, loose = (located(np.zeros(3), dn.Geometry("w", [2], [offset], "nm")) for offset in (400, None))
+    for lost in x.lazy[1:] - x.lazy[:-1], np.concatenate([x, x]), np.concatenate([x.lazy[1:], x]).lazy[1:]:
+        assert lost.geometry == loose.geometry and written(lost) is None
+    assert written(np.concatenate([x.lazy[:1], np.zeros(2), x.lazy[1:]])) is None
+    assert written(loose) == [0, 2, 4] and written(loose.lazy[:0:-1]) == [4, 2]
+    assert written(np.concatenate([loose, loose])) == [0, 2, 4, 6, 8, 10]
 
 
 def test_whole_numbers_are_not_evened_out(tmp_path):
@@ -251,6 +280,26 @@ def test_stale_attributes_without_a_geometry_are_left_out(pool):
     assert list(x.lazy[:3].attrs) == list(x.attrs) and list(x.lazy[1].attrs) == ["note", "voxel_size"]
     with warned("leaves out 'axes', 'origin', 'voxel_size'"):
         assert list(x.lazy[::2].copy("y").attrs) == ["note"]
+
+
+@pytest.mark.parametrize("ending", ["ome.tif", "ome.zarr"])
+def test_an_export_that_reorders_the_axes_names_them_anew(disk, folder, ending):
+    x = disk.create_dataset("x", (5, 6, 2), geometry=dn.Geometry("yxc"))
+    x.attrs["axes"] = "YXC"
+    x.export(path := folder / f"a.{ending}")
+    assert dn.open(path).shape == (2, 5, 6) and dn.open(path).attrs["axes"] == "CYX"
+
+
+def test_dates_keep_their_calendar_and_their_spread_is_no_date(disk):
+    days = disk.create_dataset("days", data=np.eye(4))
+    days.attrs.update(dates := {"units": "days since 2000-01-01", "calendar": "360_day"})
+    assert days.lazy.mean(0).attrs == days.max(0, name="last").attrs == dates
+    binned = ndimage.downsample(days, factors=2, method="sum")
+    assert days.lazy.std(0).lazy[1:].attrs == days.sum(0, name="sum").attrs == binned.attrs == {}
+
+
+def test_an_axis_that_is_transformed_twice_has_no_frequencies():
+    assert np.fft.fftshift(np.fft.fftn(located(), axes=(1, 2, 2))).geometry.scale == (None, 0.25, None)
 
 
 def write_czyx(kind, path, array):

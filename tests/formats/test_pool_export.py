@@ -37,7 +37,7 @@ def test_fields_share_their_dimensions(pool, folder, ending):
             values((3, 300, 500), "f4"),
             dict(geometry=GRID, compression="zstd", maxshape=maxshape),
         ),
-        "solid": (values((300, 500), "?"), dict(geometry=dn.Geometry("yx"))),
+        "solid": (values((300, 500), "?"), dict(geometry=dn.Geometry("yx", (2, 0.1), (-4, 1)))),
         "speed": (values((3, 300, 500), "f8"), dict(geometry=GRID, compression="lz4", chunks=(1, 64, 200))),
         "id": (values((1000,), "i8"), dict(compression="gzip")),
         "mass": (values((1000,), "f4"), {}),
@@ -81,6 +81,26 @@ def test_names_that_collide_and_datasets_that_are_coordinates(disk, folder, endi
         and found["time"][2]["units"] == "s"
     )
     assert dn.open(path, "thin").geometry.coordinates == ((0, 0.1, 0.5), None)
+
+
+@endings
+def test_no_axis_gets_the_coordinates_of_another(disk, folder, ending):
+    axes = dn.Geometry("tx", (None, 2), (None, 5))
+    rho = disk.create_dataset("rho", data=values((3, 4), "f4"), geometry=axes)
+    disk.create_dataset("t", data=[0.0, 0.1, 0.5])
+    disk.create_dataset("mask", (4,), geometry=dn.Geometry("x"))
+    abs(np.fft.fft2(rho)).copy("power")
+    renamed = "'x' of 'mask' as 'x_2', 't' of 'power' as 't_2', 'x' of 'power' as 'x_2'$"
+    with warned(renamed):
+        disk.export(path := folder / f"run.{ending}")
+    for name in "mask", "power":
+        assert not any(dn.open(path, name).geometry.scale + dn.open(path, name).geometry.coordinates)
+    found = seen_by_xarray(path)
+    assert (found["rho"][0], found["power"][0]) == (("t", "x"), ("t_2", "x_2"))
+    assert found.keys() == {"", *disk, "x"} and found["x"][1].tolist() == [5, 7, 9, 11]
+    with warned(renamed):
+        lazy = disk.to_xarray()
+    assert {name: x.dims for name, x in lazy.variables.items()} == {x: found[x][0] for x in found if x}
 
 
 @endings
@@ -146,6 +166,9 @@ def test_an_export_to_s3(disk, bucket):
 
 
 def test_float16_is_widened_for_netcdf4(pool, folder):
-    pool.create_dataset("half", data=np.array([0.5, 255], "f2"))
-    pool.export(folder / "half.h5")
-    assert_same(dn.open(folder / "half.h5", "half")[:], np.array([0.5, 255], "f4"))
+    half = pool.create_dataset("half", data=np.array([0.5, 255], "f2"), fillvalue=3)
+    pool.export(folder / "all.h5")
+    half.export(folder / "one.h5", "half")
+    for name in "all.h5", "one.h5":
+        assert_same(dn.open(folder / name)[:], np.array([0.5, 255], "f4"))
+        assert seen_by_xarray(folder / name)["half"][1].tolist() == [0.5, 255]

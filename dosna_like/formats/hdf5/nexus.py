@@ -1,15 +1,19 @@
-"""NeXus: the default signal of a file, and the axes that an NXdata group gives its signals."""
+"""NeXus: the default signal of a file, and the axes and the scaling that an NXdata group gives a field."""
 
 import contextlib
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.chunked import through
+from dosna_like._graph.views import rearranged
 from dosna_like.base.geometry import Dimension, Geometry, dimensions
-from dosna_like.base.grid import Array, Shape, whole
+from dosna_like.base.grid import Array, Region, Shape, whole, within_broadcast
 from dosna_like.formats import cf
 from dosna_like.formats.dimensions import Shared
 from dosna_like.formats.hdf5 import metadata
@@ -18,6 +22,7 @@ from dosna_like.io.files import File
 from dosna_like.storage import Source
 
 Opener = Callable[[File, str], Source]
+_TERMS: dict[str, np.ufunc] = {"offset": np.add, "scaling_factor": np.multiply}
 
 
 def default_signal(group: Any, depth: int = 0) -> str | None:
@@ -49,25 +54,79 @@ def read_axes(file: File, key: str, shape: Shape, open_field: Opener) -> list[Di
     def read(name: str, longest: int) -> tuple[Array | None, dict[str, Any]]:
         """A field's values if it has at most one axis, and its attributes. It may lie in a missing file."""
         with contextlib.suppress(OSError, KeyError):
-            source = open_field(file, f"{parent}/{name}")
-            own = source.layout.shape
+            source = open_field(file, path := f"{parent}/{name}")
+            own, attrs = source.layout.shape, metadata.plain(source.attrs())
             fits = own == () or (len(own) == 1 and 0 < own[0] <= longest)
-            return source.peek(whole(own)).ravel() if fits else None, metadata.plain(source.attrs())
+            return corrected(source, file, path, open_field).peek(whole(own)).ravel() if fits else None, attrs
         return None, {}
 
     def described(place: int, name: str, length: int) -> Dimension:
         values, attrs = read(name, min(length + 1, cf.LONGEST_AXIS))
         if values is None or len(values) < length:
             return cf.described(cf.named_axis(name, place), None, attrs)
-        for ending, operation in (("offset", np.add), ("scaling_factor", np.multiply)):
-            if (number := read(f"{name}_{ending}", 1)[0]) is not None:
-                values = operation(values, number, dtype=float)
         axis = cf.described(cf.named_axis(name, place), values, attrs)
         return axis if len(values) == length else axis.between()
 
     pairs = enumerate(zip(names, shape, strict=False))
     found = [Dimension() if name == "." else described(n, name, length) for n, (name, length) in pairs]
     return found if set(names) - {"."} else []
+
+
+def corrections(file: File, key: str) -> dict[str, str]:
+    """The keys of the "offset" and the "scaling_factor" that NXdata gives the field at `key`."""
+    *parents, name = metadata.path_parts(key)
+    with metadata.located(file, parent := "/".join(parents)) as (_, group, _):
+        offered = {f"{name}_{term}": term for term in _TERMS} | {term: term for term in _TERMS}
+        present = [field for field in offered if group.id.links.exists(field.encode())]
+        if not present or text_attr(group, "NX_class") != "NXdata":
+            return {}
+        plotted = {
+            x for attr in ("signal", "auxiliary_signals", "axes") for x in _texts(group.attrs.get(attr))
+        }
+        is_signal = name == default_signal(group)  # The older names, without a prefix, are for that alone.
+    usable = (field for field in present[::-1] if field not in {name, *plotted})
+    return {offered[field]: f"{parent}/{field}" for field in usable if is_signal or field not in _TERMS}
+
+
+def corrected(stored: Source, file: File, key: str, open_field: Opener) -> Source:
+    """`(stored + offset) * scaling_factor`, for the field at `key`, unless that changes nothing."""
+    found, shape, terms = corrections(file, key), stored.layout.shape, []
+    for term, operation in ((term, operation) for term, operation in _TERMS.items() if term in found):
+        own = (source := open_field(file, found[term])).layout.shape
+        if math.prod(own) == 1:
+            source = ArraySource(number := source.peek(whole(own)).reshape(()))
+            if number == operation.identity:
+                continue
+        elif own in (shape[:1], (*shape[:1], 1)):  # As in NXmx, a number for each frame.
+            source = rearranged(source, [0, *[None] * (len(shape) - 1)])
+        sides = zip(source.layout.shape[::-1], shape[::-1], strict=False)
+        fits = len(source.layout.shape) <= len(shape) and all(n in (1, length) for n, length in sides)
+        if not fits or {stored.layout.dtype.kind, source.layout.dtype.kind} - set("biufc"):
+            raise ValueError(
+                f"{found[term]!r} in {file.path} holds {own} {source.layout.dtype}, which cannot correct the "
+                f"{shape} {stored.layout.dtype} of {key!r}; pass decode=False for the stored values"
+            )
+        terms.append((operation, source))
+    return _Corrected(stored, terms) if terms else stored
+
+
+class _Corrected(cf.Decoded):
+    def __init__(self, stored: Source, terms: Sequence[tuple[np.ufunc, Source]]) -> None:
+        self._terms, packing = terms, cf.Packing(stored.layout.dtype, {})
+        packing.dtype = np.result_type(np.float32, stored.layout.dtype, *(x.layout.dtype for _, x in terms))
+        super().__init__(stored, packing)
+
+    def read_into(self, region: Region, out: Array) -> None:
+        super().read_into(region, out)
+        for operation, term in self._terms:
+            operation(
+                out, through(term, self.cache).peek(within_broadcast(region, term.layout.shape)), out=out
+            )
+
+    def stamp(self) -> str:
+        return ascii(
+            [super().stamp(), *(x.stamp() if x.layout.shape else x.peek(()).item() for _, x in self._terms)]
+        )
 
 
 def _axis_names(group: Any, name: str, field: Any) -> list[str]:

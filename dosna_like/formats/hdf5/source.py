@@ -101,6 +101,28 @@ class NetCDFSource(HDF5Source):
         return f"{super().origin()} {self._decode}"
 
 
+class CorrectedSource(HDF5Source):
+    """A field to which its NXdata group gives an offset or a scaling factor."""
+
+    named: tuple[File, str]
+
+    def __init__(self, file: File, key: str, named: tuple[File, str]) -> None:
+        self.named = named
+        super().__init__(file, key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CorrectedSource, (self.file, self.key, self.named)
+
+    def observe(self) -> object:
+        return super().observe(), self.named[0].signature()
+
+    def parse(self) -> Source:
+        return nexus.corrected(super().parse(), *self.named, open_dataset)
+
+    def origin(self) -> str:
+        return f"{super().origin()} as {self.named[0].origin}::{self.named[1]}"
+
+
 def _reader(file: File, dataset: Any, view: Overlay, depth: int = 0) -> Source:
     if not isinstance(dataset, h5py.Dataset):
         raise DatasetNotFoundError(f"{dataset.name!r} in {file.path} is not a dataset")
@@ -121,8 +143,12 @@ def open_hdf5(file: File, key: str | None, decode: bool = False) -> HDF5Source:
     key = key or "/"
     with metadata.kept_open(file), metadata.located(file, key) as (holder, node, view):
         if not isinstance(node, h5py.Group):
+            named = file, "/" + "/".join(metadata.path_parts(key))
+            for place in dict.fromkeys([named, (holder, node.name)]) if decode else ():
+                if nexus.corrections(*place):
+                    return CorrectedSource(holder, node.name, place)
             source = _source(holder, node, view, decode)
-            source.named = file, "/" + "/".join(metadata.path_parts(key))
+            source.named = named
             return source
         choices = dataset_names(node)
         inner = (
