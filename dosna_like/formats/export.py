@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dosna_like._graph.blocks import LARGEST
-from dosna_like._graph.locating import COUNTS, EVERY_PART, ORDER, POSITION, adjusted, stale_among
+from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._graph.views import converted, rearranged
 from dosna_like.base.errors import listing, require
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
@@ -65,7 +65,7 @@ class Export(NamedTuple):
             return self
         axes = dimensions(self.geometry, len(order))
         geometry = from_dimensions([axes[axis] for axis in order])
-        attrs = adjusted(self.attrs, stale_among(self.attrs, EVERY_PART), geometry)
+        attrs = adjusted(self.attrs, stale_among(self.attrs, ORDER), geometry)
         return self._replace(source=rearranged(self.source, order), attrs=attrs, geometry=geometry)
 
 
