@@ -136,7 +136,7 @@ def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: An
     return np.moveaxis(result, range(arr.ndim - 1, result.ndim), range(place, place + trial.ndim))
 
 
-def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, ...]:
+def _lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, ...]:
     """For a matrix in memory, and lazy right-hand sides."""
     _, residuals, rank, singular = np.linalg.lstsq(a := np.asarray(a), np.zeros(len(a)), rcond)
     x = np.linalg.pinv(a, rtol=rcond) @ b

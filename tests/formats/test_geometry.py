@@ -229,6 +229,18 @@ def test_coordinates_do_not_start_anew(tmp_path, disk, ending):
     assert written(np.concatenate([loose, loose])) == [0, 2, 4, 6, 8, 10]
 
 
+@pytest.mark.parametrize("ending", ["tif", "ome.tif", "zarr", "h5"])
+def test_a_scale_without_an_offset_comes_back(tmp_path, ending):
+    loose = located(geometry=dn.Geometry("zyx", ZYX.scale, units="micrometer"))
+    for x in (
+        loose.lazy[2:, 1:],
+        np.concatenate([located(), located()]),
+        located().lazy[:, 1:] - located().lazy[:, :-1],
+    ):
+        x.export(path := tmp_path / f"a.{ending}", overwrite=True)
+        assert dn.open(path).geometry == x.geometry
+
+
 def test_whole_numbers_are_not_evened_out(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["t"], file["x"] = [0, 3600, 7202, 10800], np.zeros(4)
