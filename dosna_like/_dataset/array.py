@@ -15,7 +15,7 @@ from dosna_like._comm.wire import describe
 from dosna_like._dataset import arguments, attributes, history
 from dosna_like._dataset.arguments import HaloLike, ShapeLike
 from dosna_like._dataset.dispatch import FUNCTIONS, ForNumPyAlone, after_loading, called, no_lazy_form
-from dosna_like._dataset.duck_array import NAMESPACE, adapt_xarray
+from dosna_like._dataset.duck_array import NAMESPACE
 from dosna_like._dataset.formulas import SYMBOLS, bare, entry_text, filled, formula, html_table, literal
 from dosna_like._dataset.labelled import data_array
 from dosna_like._dataset.mapping import MapCall
@@ -118,11 +118,9 @@ class Expression(ReducibleArray, Statistics):
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return called(func, args, kwargs)
 
-    @property
-    def __array_namespace__(self) -> Callable[..., Any]:
-        """xarray looks for this when it wraps an array, and would otherwise load it."""
-        adapt_xarray()
-        return lambda *, api_version=None: NAMESPACE
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """For xarray, which would otherwise load it."""
+        return NAMESPACE
 
     def __float__(self) -> float:
         return float(self._only_cell())

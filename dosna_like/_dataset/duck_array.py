@@ -1,8 +1,6 @@
 """An expression as xarray wants its data: indexing and reductions are lazy too, with NumPy's types."""
 
-import contextlib
 import functools
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +35,6 @@ class DuckArray(NDArrayOperatorsMixin):
 
     def __init__(self, expression: Any) -> None:
         self.expression = expression
-        adapt_xarray()
 
     @property
     def chunks(self) -> tuple[Shape, ...]:
@@ -147,40 +144,6 @@ _FOR_POLYFIT: dict[Any, Callable[..., Any]] = {
     np.apply_along_axis: _apply_along_axis,
     np.linalg.lstsq: _lstsq,
 }
-
-
-def adapt_xarray() -> None:
-    if "xarray" in sys.modules:
-        _fill_gaps()
-
-
-@functools.cache
-def _fill_gaps() -> None:
-    """In two places xarray takes every chunked array for Dask's, and has no hook. Other arrays see no change.
-
-    It hands `groupby` to flox, which cannot compute ours, and `idxmax` cannot look up our indices.
-    """
-    from xarray import Variable
-
-    def is_ours(variable: Any) -> bool:
-        return isinstance(variable._data, DuckArray | ReadableArray)
-
-    def indexed(variable: Any, key: Any) -> Any:
-        places = key[0] if isinstance(key, tuple) and len(key) == variable.ndim == 1 else None
-        if isinstance(places, Variable) and is_ours(places) and is_ours(variable) and places.dtype != bool:
-            return Variable(places.dims, np.take(wrapped(variable.data), places.data), variable.attrs)
-        return get_item(variable, key)
-
-    def suits_flox(obj: Any) -> bool:
-        variables = obj.variables.values() if hasattr(type(obj), "variables") else [obj.variable]
-        return suits(obj) and not any(map(is_ours, variables))
-
-    get_item, Variable.__getitem__ = Variable.__getitem__, indexed
-    with contextlib.suppress(ImportError, AttributeError):  # Without these, `reshape` names the remedy.
-        from xarray.core import _aggregations, groupby, utils
-
-        suits = utils.contains_only_chunked_or_numpy
-        _aggregations.contains_only_chunked_or_numpy = groupby.contains_only_chunked_or_numpy = suits_flox
 
 
 def lengths_of(chunks: Shape, shape: Shape) -> tuple[Shape, ...]:

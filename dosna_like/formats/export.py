@@ -91,15 +91,9 @@ def _one_dataset(export: Export, path: str, annotate: Callable[[Any], None]) -> 
     _fill_hdf5(export, path, layout, skeleton)
 
 
-def _without_halves(export: Export) -> Export:
-    """netCDF's library takes HDF5's float16 for text, and crashes."""
-    is_half = export.layout.dtype.char == "e"
-    return export._replace(source=converted(export.source, np.dtype(np.float32))) if is_half else export
-
-
 def _hdf5(export: Export, path: str) -> None:
     _check_hdf5_key(export.key)
-    found, export = export.geometry and shared_dimensions([export]), _without_halves(export)
+    found = export.geometry and shared_dimensions([export])
     _one_dataset(export, path, lambda dataset: write_scales(dataset.parent, found, False) if found else None)
 
 
@@ -119,7 +113,7 @@ def _netcdf(export: Export, path: str) -> None:
 def write_variables(exports: Sequence[Export], attrs: Attrs, ranks: Ranks, path: str) -> None:
     """Collective. The arrays of one group, with their dimensions: as netCDF-4, or in HDF5's own types."""
     is_netcdf, found = path.endswith(".nc"), shared_dimensions(exports)
-    arrays = {each.key: _as_variable(_without_halves(each), is_netcdf) for each in exports}
+    arrays = {each.key: _as_variable(each, is_netcdf) for each in exports}
 
     def annotate(root: Any) -> None:
         set_attrs(root, netcdf.without_own(attrs) | (netcdf.MARK if is_netcdf else {}))
@@ -135,10 +129,11 @@ def _as_variable(export: Export, is_netcdf: bool) -> tuple[Layout, Attrs]:
     layout, attrs = export.layout, netcdf.without_own(export.all_attrs())
     if layout.compression not in (None, "gzip"):
         layout = dataclasses.replace(layout, compression="gzip", compression_opts=1)
-    if is_netcdf:
+    if is_netcdf or layout.dtype.char == "e":  # netCDF4 takes HDF5's float16 for text, and crashes.
         attrs |= {"dtype": "bool"} if layout.dtype.kind == "b" else {}  # This is how xarray marks a mask.
         dtype = netcdf.stored_type(layout.dtype, export.key)
         layout = dataclasses.replace(layout, dtype=dtype, fillvalue=dtype.type(layout.fillvalue))
+    if is_netcdf:
         attrs = {name: netcdf.attr_value(value) for name, value in attrs.items()}
     return layout, cf.for_readers(attrs, layout.dtype)
 

@@ -40,7 +40,6 @@ CALLS = {
         a.mean("t") + a.std(["t", "x"], ddof=1) * a.max() - a.sum("y", min_count=1).median("t")
     ),
     "counts": lambda a: a.count("t") + a.argmax("t") + (a > 0).any("t") + a.fillna(1).astype("i2").prod("t"),
-    "idxmax": lambda a: a.idxmax("y") + a.isel(t=0).idxmin("y") + a.isel(y=0, x=0).idxmax(),
     "rolling": lambda a: a.rolling(t=5, center=True, min_periods=2).mean(),
     "rolling others": lambda a: a.rolling(t=3, x=2).max() + a.rolling(y=4).std(),
     "coarsen": lambda a: a.coarsen(t=5, x=2, boundary="pad").mean(),
@@ -88,36 +87,12 @@ def test_operations_stay_lazy_and_equal_those_on_numpy(frames):
         xarray.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
-def test_idxmax_gives_labels_of_any_type(frames):
-    for labels in np.arange(6).astype("M8[D]"), list("abcdef"):
-        lazy = frames.to_xarray().assign_coords(y=labels)
-        for dim in {}, {"t": 7}:
-            found, expected = (x.isel(dim).idxmax("y").compute() for x in (lazy, lazy.copy(data=ARRAY)))
-            xarray.testing.assert_equal(found, expected)
-
-
 @pytest.mark.parametrize("options", [{}, {"full": True}, {"cov": True, "w": np.arange(24.0)}], ids=len)
 def test_polyfit(frames, options):
     doubled = frames.to_xarray().astype("f8") * 2
     for lazy in doubled, doubled.fillna(0), doubled.isel(y=2, x=1), doubled.isel(y=0, x=0):
         found, expected = (x.polyfit("t", 2, **options) for x in (lazy, lazy.compute()))
         xarray.testing.assert_allclose(found.compute(), expected)
-
-
-def test_groupby_passes_flox_by(frames, monkeypatch):
-    """xarray imports flox only once it has chosen it, so it need not be installed."""
-    for module in xarray.core._aggregations, xarray.core.groupby:
-        monkeypatch.setattr(module, "module_available", lambda *_, **__: True, raising=False)
-    monkeypatch.setattr(xarray.core._aggregations, "flox_available", True)
-    monkeypatch.setattr(xarray.core.groupby.GroupBy, "_flox_reduce", lambda *_, **__: "flox")
-    lazy, eager = frames.to_xarray(), frames.to_xarray().compute()
-    assert by_phase(eager).mean() == "flox"
-    for call in "mean", "first":
-        with xarray.set_options(use_flox=False):
-            expected = getattr(by_phase(eager), call)()
-        for each in lazy, lazy.copy(data=frames), lazy.to_dataset():
-            found = xarray.merge([getattr(by_phase(each), call)()]).v
-            xarray.testing.assert_allclose(found.compute(), expected, atol=1e-6)
 
 
 @pytest.mark.collective

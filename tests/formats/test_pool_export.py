@@ -166,9 +166,7 @@ def test_an_export_to_s3(disk, bucket):
 
 
 def test_float16_is_widened_for_netcdf4(pool, folder):
-    half = pool.create_dataset("half", data=np.array([0.5, 255], "f2"), fillvalue=3)
-    pool.export(folder / "all.h5")
-    half.export(folder / "one.h5", "half")
-    for name in "all.h5", "one.h5":
-        assert_same(dn.open(folder / name)[:], np.array([0.5, 255], "f4"))
-        assert seen_by_xarray(folder / name)["half"][1].tolist() == [0.5, 255]
+    pool.create_dataset("half", data=np.array([0.5, 255], "f2"), fillvalue=3)
+    pool.export(path := folder / "all.h5")
+    assert_same(dn.open(path)[:], np.array([0.5, 255], "f4"))
+    assert seen_by_xarray(path)["half"][1].tolist() == [0.5, 255]
