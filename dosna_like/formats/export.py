@@ -15,7 +15,7 @@ import numpy as np
 from dosna_like._graph.blocks import LARGEST
 from dosna_like._graph.locating import COUNTS, ORDER, POSITION, adjusted, stale_among
 from dosna_like._graph.views import converted, rearranged
-from dosna_like.base.errors import listing, require, warn
+from dosna_like.base.errors import listing, require
 from dosna_like.base.geometry import GEOMETRY_ATTR, Geometry, dimensions, from_dimensions, to_text
 from dosna_like.base.grid import KIB, Array, Region, Shape, clip, grow
 from dosna_like.base.spans import write_box
@@ -65,18 +65,13 @@ class Export(NamedTuple):
             return self
         axes = dimensions(self.geometry, len(order))
         geometry = from_dimensions([axes[axis] for axis in order])
-        return self._replace(source=rearranged(self.source, order), geometry=geometry)
+        attrs = adjusted(self.attrs, stale_among(self.attrs, ORDER), geometry)
+        return self._replace(source=rearranged(self.source, order), attrs=attrs, geometry=geometry)
 
 
 def shared_dimensions(exports: Sequence[Export]) -> Dimensions:
     """Of arrays that go into one group, each under the last part of its key."""
-    found = Dimensions({x.key.rpartition("/")[2]: (x.layout.shape, x.geometry) for x in exports})
-    if renamed := [f"{old!r} of {key!r} as {new!r}" for key, old, new in found.renamed]:
-        warn(
-            "an axis cannot share its name with a dataset, or with an axis of another length or spacing, so "
-            f"the export has {', '.join(renamed[:5])}{' and so on' * (len(renamed) > 5)}"
-        )
-    return found
+    return Dimensions({x.key.rpartition("/")[2]: (x.layout.shape, x.geometry) for x in exports})
 
 
 def _check_hdf5_key(key: object) -> None:
