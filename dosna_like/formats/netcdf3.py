@@ -1,5 +1,6 @@
 """Classic netCDF, also with 64-bit offsets or data. SciPy's reader lacks the last, and maps the file."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -65,6 +66,20 @@ class _Header:
         self.record_size = sum(each.nbytes + -each.nbytes % 4 * (len(repeated) > 1) for each in repeated)
         if self.records == 256**self._width - 1 and repeated:  # A stream's writer leaves them uncounted.
             self.records = max(0, self._size - repeated[0].start) // self.record_size
+        self._check_places(repeated)
+
+    def _check_places(self, repeated: list[_Variable]) -> None:
+        """No checksum guards the header, but damage to it mostly makes values overlap."""
+        spans = [(x.start, x.nbytes) for x in self.variables.values() if self.records or not x.has_records]
+        if self.records and repeated:  # The other records follow the first.
+            spans.append(
+                (min(x.start for x in repeated) + self.record_size, (self.records - 1) * self.record_size)
+            )
+        for (start, size), (following, _) in itertools.pairwise(sorted([(0, self._position), *spans])):
+            if start + size > following:
+                raise CorruptDataError(
+                    f"{self.file.path} has a damaged netCDF header: its parts overlap at byte {following}"
+                )
 
     def _take(self, count: int) -> bytes:
         start, self._position = self._position, self._position + count + -count % 4

@@ -1,5 +1,6 @@
 """Users' files are read by position: any index, while they shrink, and by the thousand."""
 
+import functools
 import os
 import shutil
 import uuid
@@ -17,7 +18,7 @@ from dosna_like import ndimage
 from dosna_like.formats import unmapped
 from dosna_like.io.files import File
 from dosna_like.testing import _examples
-from dosna_like.testing._examples import assert_same, values
+from dosna_like.testing._examples import assert_same, outcome, values
 from tests.support import run
 
 ARRAY = values((12, 40, 50), "u2")
@@ -93,12 +94,8 @@ def test_any_index_with_any_gaps_and_buffers(opened, gap, buffer, index, seed):
         for name, value in dict(CHEAP_GAP=gap, _BUFFER=buffer, _UNSORTED_BUFFER=4 * buffer).items():
             patch.setattr(unmapped, name, value)
         for each in (index, more[seed % len(more)]):
-            try:
-                expected = array[each]
-            except IndexError:
-                continue
             for dataset in datasets:
-                assert_same(dataset[each], expected)
+                assert_same(*(outcome(functools.partial(x.__getitem__, each)) for x in (dataset, array)))
 
 
 def test_scattered_rows_cost_no_more_than_their_own_bytes(tmp_path, monkeypatch):

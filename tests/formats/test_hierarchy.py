@@ -1,6 +1,5 @@
 """The quick lookups in HDF5 files, against h5py."""
 
-import contextlib
 import random
 
 import h5py
@@ -84,10 +83,16 @@ def test_h5py_opens_only_the_first_dataset_of_a_kind(tmp_path, monkeypatch, vers
     assert table["c2"].tolist() == [0] * 24 and len(opened) <= 1
 
 
+def columns_by_h5py(path):
+    with h5py.File(path) as file:
+        groups = [file[key] for key in file if key.startswith("ch")]
+        return {name: [x for group in groups for x in group[name][:].tolist()] for name in ("c0", "c5")}
+
+
 @pytest.mark.parametrize("version", ["earliest", "latest"])
-def test_damaged_metadata_gives_what_h5py_gives_or_an_error(tmp_path, version):
+def test_damaged_metadata_gives_the_old_values_those_of_h5py_or_an_error(tmp_path, version):
     path, chance, refused = channels(tmp_path / "a.h5", version, 2), random.Random(0), 0
-    original = path.read_bytes()
+    original, sound = path.read_bytes(), columns_by_h5py(path)
     signatures = (b"TREE", b"SNOD", b"HEAP", b"OHDR", b"FADB", b"FHDB", b"BTLF")
     starts = [at for at in range(len(original)) if original[at : at + 4] in signatures]
     for number in range(100):
@@ -95,14 +100,14 @@ def test_damaged_metadata_gives_what_h5py_gives_or_an_error(tmp_path, version):
         raw[chance.choice(starts) + chance.randrange(48)] ^= 1 << chance.randrange(8)
         (path := tmp_path / f"{number}.h5").write_bytes(raw)
         try:
-            found = dn.Table.open(path, "ch*")[["c0", "c5"]].read()
-        except (OSError, ValueError, KeyError):
+            table = dn.Table.open(path, "ch*")[["c0", "c5"]].read()
+        except (OSError, ValueError, KeyError) as error:
+            assert path.name in str(error)
             refused += 1
             continue
-        with contextlib.suppress(OSError, KeyError, RuntimeError), h5py.File(path) as file:
-            for name, values in found.items():
-                assert values.tolist() == [x for key in file if key[:2] == "ch" for x in file[key][name][:]]
-    assert refused
+        found = {name: column.tolist() for name, column in table.items()}
+        assert found == sound or found == columns_by_h5py(path)
+    assert 10 < refused < 90
 
 
 def test_a_file_that_changes_after_it_was_opened(tmp_path):
