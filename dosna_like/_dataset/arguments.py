@@ -100,6 +100,11 @@ def as_axes(axes: Any, ndim: int) -> Shape:
     return tuple(sorted(normalize_axis_tuple(given, ndim, "axes")))
 
 
+def axes_or_all(axes: Any, ndim: int, what: str | None = None, repeats: bool = False) -> Shape:
+    """As NumPy's functions take them, and in their order."""
+    return tuple(range(ndim)) if axes is None else normalize_axis_tuple(axes, ndim, what, repeats)
+
+
 def as_halo(halo: Any, ndim: int, boundary: str) -> Halo:
     depths = []
     for entry in per_axis(halo, ndim, "halo"):

@@ -14,13 +14,12 @@ from dosna_like._dataset import arguments, attributes, history, slots
 from dosna_like._dataset.arguments import ShapeLike
 from dosna_like._dataset.session import Context, PoolBase
 from dosna_like._dataset.slots import DerivedSlot, Slot
-from dosna_like._execute.buffers import ready_to_read, with_whole_steps
+from dosna_like._execute.buffers import ready_for_index
 from dosna_like._graph import locating
 from dosna_like._graph.arrays import wrap_array
 from dosna_like._graph.conversions import from_python
 from dosna_like._graph.derived import computes, outline
 from dosna_like._plan.blocks import for_reading
-from dosna_like._plan.ordering import needed_whole
 from dosna_like.base import host
 from dosna_like.base.errors import ReadOnlyError
 from dosna_like.base.geometry import Geometry
@@ -145,14 +144,7 @@ class ReadableArray:
         source = self._reading.get()
         if self._reading is self._slot or not computes(source):
             return source
-        box = _indexing.simple_box(index, source.layout.shape)
-        is_large = box is not None and math.prod(grid_shape(box[1], source.layout.chunks)) > 1
-        if not is_large and not needed_whole(source, outermost=box is None):
-            return source
-        threads, memory = self._context.threads, host.planning_memory(self._context.memory)
-        source = with_whole_steps(source, threads, memory)
-        source = ready_to_read(source, box[0], threads, memory) if box else source
-        return with_whole_steps(source, threads, memory, outermost=is_large or not box)
+        return ready_for_index(source, index, self._context.threads, self._context.memory)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,7 +18,7 @@ from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
 from dosna_like._execute.scratch import kept
 from dosna_like._execute.storing import store
-from dosna_like._execute.target import Target, check_dtype
+from dosna_like._execute.target import Target, check_dtype, store_type
 from dosna_like._graph.arrays import HeldByOne
 from dosna_like._graph.derived import graph
 from dosna_like._graph.locating import geometry_of
@@ -165,12 +165,10 @@ def plan_of(
     count = context.group.size if ranks is None else arguments.integer(ranks, "ranks", 1)
     each = host.planning_memory(context.memory) if memory is None else host.as_bytes(memory, "memory")
     pooled = host.pooled_memory(each, count) if ranks is None else each * count // 2
-    chunks = clip(chosen_chunks(output, like.shape, like.chunks), like.shape)
-    whole_chunks = not pool or pool._session.store.whole_chunks
-    is_plain = not output.get("compression", like.compression) and "maxshape" not in output
-    strips = is_plain and (not pool or pool._session.store.takes_strips)
-    resources = Resources(count, context.threads, each, pooled)
-    return explained(source, chunks, whole_chunks, bool(output.get("resume")), strips, resources)
+    # A plan asks a store only what its class says of it.
+    place = pool._session.store if pool else cast(Store, store_type("hdf5"))
+    target = _target(place, "", "", output, like, arguments.asks_to_grow(output.get("maxshape"), like.shape))
+    return explained(source, target.stages, Resources(count, context.threads, each, pooled))
 
 
 def taken(pool: str, name: str) -> AlreadyExistsError:

@@ -4,17 +4,21 @@ They only spare work: what a buffer lacks is computed when it is read.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dosna_like._execute.read_ahead import ReadAhead
 from dosna_like._graph.arrays import Windowed
-from dosna_like._graph.derived import computes, demands, evaluate, with_replacements
+from dosna_like._graph.derived import Derived, computes, demands, evaluate, with_replacements
+from dosna_like._indexing import simple_box
 from dosna_like._indexing.read import read_region
 from dosna_like._plan.blocks import for_reading
 from dosna_like._plan.ordering import needed_whole, read_first
 from dosna_like._plan.sweeps import Ring, Sweep
+from dosna_like.base import host
 from dosna_like.base.grid import (
     Array,
     Region,
@@ -24,6 +28,7 @@ from dosna_like.base.grid import (
     cut,
     enclosing,
     extent,
+    grid_shape,
     rounded_up,
     size_text,
     whole,
@@ -112,7 +117,18 @@ def _pieces(box: Region, piece: Sequence[int]) -> list[Region]:
     return list(itertools.product(*axes))
 
 
-def with_whole_steps(source: Source, threads: int, memory: int, outermost: bool = False) -> Source:
+def ready_for_index(source: Derived, index: Any, threads: int, allowed: int | None) -> Source:
+    """A source of the same values, which holds what this read would compute again and again."""
+    box = simple_box(index, source.layout.shape)
+    is_large = box is not None and math.prod(grid_shape(box[1], source.layout.chunks)) > 1
+    if not is_large and not (source.shuffles and needed_whole(source, outermost=box is None)):
+        return source
+    ready = _with_whole_steps(source, threads, memory := host.planning_memory(allowed))
+    ready = _ready_to_read(ready, box[0], threads, memory) if box else ready
+    return _with_whole_steps(ready, threads, memory, outermost=is_large or not box)
+
+
+def _with_whole_steps(source: Source, threads: int, memory: int, outermost: bool = False) -> Source:
     """A source of the same values, over those of the steps that are `needed_whole`."""
     while found := needed_whole(source, outermost):
         if (memory := memory - (node := found[-1]).layout.nbytes) < 0:
@@ -124,7 +140,7 @@ def with_whole_steps(source: Source, threads: int, memory: int, outermost: bool 
     return source
 
 
-def ready_to_read(source: Source, region: Region, threads: int, memory: int) -> Source:
+def _ready_to_read(source: Source, region: Region, threads: int, memory: int) -> Source:
     """A source of the same values, whose chunks in this region repeat little work."""
     while found := read_first(source, region, memory // 4):
         node, box = found
@@ -134,7 +150,7 @@ def ready_to_read(source: Source, region: Region, threads: int, memory: int) -> 
 
 
 def _over_held(source: Source, node: Source, box: Region, threads: int, memory: int) -> Source:
-    held = _Held(ready_to_read(for_reading(node), box, threads, memory), box, threads)
+    held = _Held(_ready_to_read(for_reading(node), box, threads, memory), box, threads)
     return for_reading(with_replacements([source], {node: held})[0])
 
 

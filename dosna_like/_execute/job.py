@@ -15,7 +15,7 @@ from dosna_like._plan.resources import Resources
 from dosna_like._plan.stages import is_small
 from dosna_like.base import host
 from dosna_like.base.errors import BlockError
-from dosna_like.base.grid import MIB, Shape, portion, size_text
+from dosna_like.base.grid import MIB, Shape, portion
 from dosna_like.storage import Source
 
 
@@ -85,11 +85,7 @@ class Job:
         return Resources(group.size, threads, memory, pooled - held, held=held // group.size)
 
     def check_memory(self, nbytes: int, purpose: str, remedy: str, free: int | None = None) -> None:
-        if nbytes > (free := host.rank_memory() if free is None else free):
-            raise MemoryError(
-                f"{self.call} needs about {size_text(nbytes)} for {purpose}, but this rank has "
-                f"{size_text(free)} of memory; {remedy}"
-            )
+        host.check_memory(self.call, nbytes, purpose, remedy, free)
 
     def threads_for(self, blocks: Shape, nbytes: int, shared: int = 0) -> int:
         """How many blocks that need `nbytes` each may be in work at once, beside `shared` bytes for all.

@@ -40,9 +40,7 @@ def store(job: Job, source: Source, target: Target) -> Volume:
         plan = _plan(job, source, blocks_for(source, target.chunks), target) if target.resume else None
         draft = drafts.resumed(plan) if plan else None
         (source,) = resolved(job, [source])
-        how = functools.partial(stages_to_store, source, target.chunks, target.store.whole_chunks, bool(plan))
-        strips = target.store.takes_strips and not target.compression and not target.growing
-        stages = runner.planned(job, [source], functools.partial(how, strips=strips))
+        stages = runner.planned(job, [source], functools.partial(target.stages, source))
         if stages[-1].regroups:  # It is the stage before that computes, and so that one resumes.
             *stages, last = stages
             kept = stages[-1].makes

@@ -9,9 +9,11 @@ import numpy as np
 
 from dosna_like._graph.arrays import LARGEST_CHUNK
 from dosna_like._graph.conversions import exact_scalar, fill_in
+from dosna_like._plan.resources import Resources
+from dosna_like._plan.stages import Stage, stages_to_store
 from dosna_like.base.errors import suggestion
 from dosna_like.base.grid import Shape, grid_shape, size_text
-from dosna_like.storage import Layout, Store
+from dosna_like.storage import Layout, Source, Store
 
 _LARGEST_DATASET = 1 << 59  # Bytes.
 _MOST_CHUNKS = 1 << 31
@@ -45,6 +47,12 @@ class Target(NamedTuple):
         fill = fill_in(like.fillvalue, dtype) if asked is None else exact_scalar(asked, dtype, "fillvalue")
         compression = self.compression, self.compression_opts
         return check_size(Layout(like.shape, dtype, self.chunks, fill, *compression, self.growing))
+
+    def stages(self, source: Source, resources: Resources) -> list[Stage]:
+        """Those that store a source here."""
+        store, resumes = self.store, bool(self.resume)
+        strips = store.takes_strips and not self.compression and not self.growing
+        return stages_to_store(source, self.chunks, store.whole_chunks, resumes, resources, strips)
 
 
 def check_size(layout: Layout) -> Layout:

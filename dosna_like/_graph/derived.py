@@ -37,7 +37,6 @@ from dosna_like.base.grid import (
     grow,
     joined_boxes,
     relative,
-    size_text,
 )
 from dosna_like.storage import Layout, Source
 
@@ -166,7 +165,7 @@ class Derived(Source, Cached):
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("below", "read_chunks")}
+        return {key: x for key, x in vars(self).items() if key not in ("below", "read_chunks", "shuffles")}
 
     @functools.cached_property
     def below(self) -> list[Source]:
@@ -179,20 +178,30 @@ class Derived(Source, Cached):
                     pending.append(found.setdefault(id(each), each))
         return sorted(pending, key=lambda node: -node.depth if isinstance(node, Derived) else 0)
 
+    @functools.cached_property
+    def shuffles(self) -> bool:
+        """Whether it, or a step under it, is always a stage of its own."""
+        return any(computes(node) and not node.tolerated for node in graph(self))
+
     def read_into(self, region: Region, out: Array) -> None:
         """An independent read, which gives its own warnings and lets a user's error through as it is."""
         if not self.computes:
             evaluate(self, region, out)
             return
-        blocks = grow(self.read_chunks, self.layout.shape, planning.SMALLEST // self.layout.dtype.itemsize)
         try:
             with noting_losses():
-                for part in cut(region, blocks) if out.size > math.prod(blocks) else [region]:
-                    evaluate(self, part, at(out, relative(part, region)), check_memory=True)
+                self.read_in_parts(region, out)
                 return warn_of_losses("reading the expression")
         except BlockError as failure:
             error = failure.original()
         raise error
+
+    def read_in_parts(self, region: Region, out: Array, always: bool = False) -> Array:
+        """Block by block. A region with no more cells than a block is cut only if that is `always` wanted."""
+        blocks = grow(self.read_chunks, self.layout.shape, planning.SMALLEST // self.layout.dtype.itemsize)
+        for part in cut(region, blocks) if always or out.size > math.prod(blocks) else [region]:
+            evaluate(self, part, at(out, relative(part, region)), check_memory=True)
+        return out
 
     def origin(self) -> str:
         return "" if self.computes else self._combined([origin_of(each) for each in self.inputs])
@@ -218,7 +227,7 @@ class Together(Derived):
         self._places = list(map(distinct.index, sources))
 
     def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
-        values = [each.peek(region) for each in inputs]
+        values = [inputs[position].peek(part) for position, part in self.needs(region)]
         listed: Any = [values[place] for place in self._places]
         return [(region, listed)]
 
@@ -351,11 +360,9 @@ def stand_ins(source: Derived, region: Region, check_memory: bool = False) -> Se
     if source.depth == 1 and not check_memory:
         return [through(each, source.cache) for each in source.inputs]
     found = list(demands(source, region))
-    if check_memory and (nbytes := working_memory(found)) > 64 * MIB and nbytes > host.rank_memory():
-        raise MemoryError(
-            f"reading {extent(region)} cells of the expression needs about {size_text(nbytes)}, but this "
-            f"rank has {size_text(host.rank_memory())} of memory; store it with .copy(name), and read that"
-        )
+    if check_memory and (nbytes := working_memory(found)) > 64 * MIB:
+        remedy = "store it with .copy(name), and read that"
+        host.check_memory("reading the expression", nbytes, f"{extent(region)} cells", remedy)
     made: dict[int, Source] = {}
     for each in reversed(found[1:]):
         node, key = through(each.node, source.cache), id(each.node)

@@ -11,7 +11,7 @@ from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import derived_layout
 from dosna_like._graph.piecewise import Piecewise
 from dosna_like.base.geometry import Dimension
-from dosna_like.base.grid import Array, Region, Shape, at, cells, clip, grid_shape, grow
+from dosna_like.base.grid import Array, Region, Shape, at, cells, cells_along, clip, grid_shape, grow
 from dosna_like.storage import Source
 
 METHODS = ("mean", "sum", "min", "max", "mode", "first")
@@ -36,8 +36,7 @@ class Downsampled(Piecewise):
         super().__init__(source, layout, smallest)
 
     def reads(self, piece: Region) -> list[Region]:
-        sides = zip(piece, self.factors, self.inputs[0].layout.shape, strict=True)
-        return [tuple(slice(part.start * factor, min(part.stop * factor, n)) for part, factor, n in sides)]
+        return [tuple(map(cells_along, piece, self.factors, self.inputs[0].layout.shape))]
 
     def fill(self, piece: Region, source: Source, out: Array) -> None:
         downsampled(source.peek(self.reads(piece)[0]), self.factors, self.method, out)

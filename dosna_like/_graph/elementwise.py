@@ -62,7 +62,7 @@ class Elementwise(Derived):
 
     def __init__(self, operation: Operation, operands: Sequence[Any], shape: Shape = ()) -> None:
         sources = [each for each in operands if isinstance(each, Source)]
-        shape = _broadcast(shape, *(each.layout.shape for each in sources))
+        shape = broadcast_shape(shape, *(each.layout.shape for each in sources))
         with np.errstate(all="ignore"):
             trial = [_sample(each, shape) if isinstance(each, Source) else each for each in operands]
             dtype = np.asarray(operation.func(*trial)).dtype
@@ -160,7 +160,7 @@ def _as_type(dtype: np.dtype[Any], values: Array, out: Array | None = None) -> A
     return out
 
 
-def _broadcast(*shapes: Shape) -> Shape:
+def broadcast_shape(*shapes: Shape) -> Shape:
     """As `np.broadcast_shapes`, which refuses shapes too large for memory."""
     ndim = max(map(len, shapes))
     axes = [set(lengths) - {1} for lengths in zip(*((1,) * (ndim - len(s)) + s for s in shapes), strict=True)]

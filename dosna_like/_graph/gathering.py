@@ -18,7 +18,15 @@ from dosna_like._graph.views import indexed, moved_axis, read_tile, sliced
 from dosna_like._indexing.read import gather
 from dosna_like._indexing.selection import Selection, pieces, select
 from dosna_like.base.geometry import Dimension
-from dosna_like.base.grid import Array, Region, clip, extent, grouped, whole, within_broadcast
+from dosna_like.base.grid import (
+    Array,
+    Region,
+    clip,
+    extent,
+    places_of_groups,
+    whole,
+    within_broadcast,
+)
 from dosna_like.storage import Source
 
 _PLACE = np.dtype(np.intp)
@@ -32,10 +40,8 @@ def selected(source: Source, index: tuple[Any, ...]) -> Source:
     if _is_outer(index, arrays) and len(index) <= len(source.layout.shape):
         for axis, entry in reversed(list(enumerate(index))):
             places = np.ravel(entry) if np.ndim(entry) else entry
-            if (
-                np.shape(places) != source.layout.shape[axis : axis + 1]
-                or (places != np.arange(len(places))).any()
-            ):
+            is_as_long = np.shape(places) == source.layout.shape[axis : axis + 1]
+            if not is_as_long or (places != np.arange(len(places))).any():
                 source = indexed(source, (*[slice(None)] * axis, places))
         return source
     selection = select(index, source.layout.shape)
@@ -158,10 +164,8 @@ class _InSegments(TileByTile):
         self, table: Source, keys: Source, dtype: np.dtype[Any], settings: object, samples: bool
     ) -> None:
         like, ones = keys.layout, (1,) * (len(keys.layout.shape) - 1)
-        self._length, self._step = (
-            table.layout.shape[-1],
-            max(1, longest_line() // (4 * table.layout.dtype.itemsize)),
-        )
+        self._length = table.layout.shape[-1]
+        self._step = max(1, longest_line() // (4 * table.layout.dtype.itemsize))
         tile = clip((*ones, longest_line() // 64), like.shape)
         table = Kept(table, read_anywhere=True) if computes(table) else ready_for(table, (*ones, self._step))
         firsts = [Kept(sliced(table, 0, 0, self._length, self._step), True)] if samples else []
@@ -180,9 +184,7 @@ class _InSegments(TileByTile):
 
     def _hits(self, tile: Region, table: Source, numbers: Array) -> Iterator[tuple[Any, int, Array]]:
         """For each segment with one of these numbers: which keys have it, where it starts, and its values."""
-        order, spans = grouped(numbers)
-        for start, stop in spans:
-            own = slice(start, stop) if order is None else order[start:stop]
+        for own in places_of_groups(numbers):
             segment = self._segment(tile, int(numbers[own][0]))
             yield own, segment[-1].start, table.peek(segment).ravel()
 

@@ -8,7 +8,7 @@ from scipy.linalg import get_lapack_funcs
 from dosna_like._graph.derived import Need, derived_layout
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like.base.geometry import Dimension
-from dosna_like.base.grid import Array, Region
+from dosna_like.base.grid import Array, Region, cells_along, tiles_along
 from dosna_like.storage import Layout, Source
 
 
@@ -29,8 +29,7 @@ class Factored(TileByTile):
 
     def reads(self, tiles: Region) -> list[Need]:
         length, width = self.inputs[0].layout.shape
-        rows = slice(tiles[0].start * self._rows, min(length, tiles[0].stop * self._rows))
-        return [(0, (rows, slice(0, width)))]
+        return [(0, (cells_along(tiles[0], self._rows, length), slice(0, width)))]
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         given = inputs[0].peek(self.reads(tile)[0][1])
@@ -57,9 +56,9 @@ class Reflected(TileByTile):
 
     def reads(self, tiles: Region) -> list[Need]:
         rows, width = self.tile
-        first, stop, columns = tiles[0].start // rows, -(-tiles[0].stop // rows), slice(0, width)
-        blocks = slice(first, stop), columns, slice(0, width + rows)
-        return [(0, blocks), (1, (slice(first * width, stop * width), columns))]
+        blocks, columns = tiles_along(tiles[0], rows), slice(0, width)
+        squares = slice(blocks.start * width, blocks.stop * width)
+        return [(0, (blocks, columns, slice(0, width + rows))), (1, (squares, columns))]
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         block, square = (inputs[n].peek(part) for n, part in self.reads(tile))

@@ -9,6 +9,7 @@ import numpy as np
 
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need, computes, derived_layout, evaluate, placed
+from dosna_like._graph.elementwise import broadcast_shape
 from dosna_like.base.geometry import Dimension
 from dosna_like.base.grid import (
     KIB,
@@ -19,10 +20,9 @@ from dosna_like.base.grid import (
     at,
     cells,
     clip,
-    cut,
+    collapsed,
     enclosing,
     extent,
-    grow,
     relative,
     with_axis,
 )
@@ -65,8 +65,8 @@ class Lines(Derived):
         text: object,
     ) -> None:
         self.axes, self._kernel, self._text = tuple(sorted(lengths)), kernel, text
-        sides = enumerate(zip(*(each.layout.shape for each in inputs), strict=True))
-        shape = tuple(lengths[axis] if axis in lengths else _common(own) for axis, own in sides)
+        others = broadcast_shape(*(collapsed(each.layout.shape, self.axes) for each in inputs))
+        shape = tuple(lengths.get(axis, n) for axis, n in enumerate(others))
         like = max((each.layout for each in inputs), key=lambda layout: layout.nbytes)
         self.tile = clip([lengths.get(axis, 1) for axis in range(len(shape))], shape)
         self.line_bytes = max(self._bytes_of(x.layout.shape, x.layout.dtype) for x in inputs)
@@ -85,10 +85,8 @@ class Lines(Derived):
 
     def _chunks(self, chunks: Shape, suit: bool) -> Shape:
         """The input's, in whole lines. If those are large, the first axes are cut, so runs stay long."""
-        chunks, most = (
-            self.in_lines(chunks),
-            longest_line() if suit else min(self.smallest_block, longest_line()),
-        )
+        chunks = self.in_lines(chunks)
+        most = longest_line() if suit else min(self.smallest_block, longest_line())
         for axis in (axis for axis in range(len(chunks)) if axis not in self.axes):
             while chunks[axis] > 1 and self.bytes_for(chunks) > most:
                 chunks = with_axis(chunks, axis, -(-chunks[axis] // 2))
@@ -131,12 +129,6 @@ class Lines(Derived):
         return self._text, self.axes, self.layout.shape
 
 
-def _common(lengths: Sequence[int]) -> int:
-    if len(distinct := set(lengths) - {1}) > 1:
-        raise ValueError(f"axes of the lengths {sorted(distinct)} cannot be broadcast together")
-    return max(distinct, default=1)
-
-
 def block_of(source: Source, region: Region) -> Array:
     """As `peek`, for a region that may be empty."""
     return source.peek(region) if cells(region) else np.empty(extent(region), source.layout.dtype)
@@ -153,16 +145,10 @@ class Kept(Derived):
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         """Outside its own stage, a region may cross the chunks, and need far more than fits in memory."""
-        if not computes(source := self.inputs[0]) or Tiling(
-            source.layout.shape, source.layout.chunks
-        ).aligned(region):
+        source = self.inputs[0]
+        if not computes(source) or Tiling(source.layout.shape, source.layout.chunks).aligned(region):
             return evaluate(inputs[0], region, out)
-        out = self._room(region, out)
-        for part in cut(
-            region, grow(source.read_chunks, source.layout.shape, planning.SMALLEST // out.itemsize)
-        ):
-            evaluate(source, part, at(out, relative(part, region)), check_memory=True)
-        return out
+        return source.read_in_parts(region, self._room(region, out), always=True)
 
     def settings(self) -> object:
         return None

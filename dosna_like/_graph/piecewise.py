@@ -91,8 +91,7 @@ class Piecewise(Derived):
 
     def piece_count(self, region: Region) -> int:
         """In how many pieces a region is computed. `needs` names the reads of only one of them."""
-        sides = zip(region, self.piece, strict=True)
-        return math.prod(-(-part.stop // step) - part.start // step for part, step in sides)
+        return cells(tuple(map(grid.tiles_along, region, self.piece)))
 
     def effort(self, region: Region) -> int:
         """A part of a piece counts by the share of the piece's input that it reads, if that is more."""

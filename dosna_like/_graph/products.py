@@ -14,7 +14,7 @@ from dosna_like._graph.reduced import Reduced, check_numeric
 from dosna_like._graph.shaping import full
 from dosna_like._graph.views import rearranged
 from dosna_like.base.geometry import Dimension, agreed
-from dosna_like.base.grid import Array, Region, Shape, clip
+from dosna_like.base.grid import Array, Region, Shape, cells_along, clip
 from dosna_like.storage import Source
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -101,8 +101,7 @@ class _Terms(TileByTile):
     def reads(self, tiles: Region) -> list[Need]:
         parts = {label: slice(0, length) for label, length in enumerate(self._lengths)}
         for label, part in zip(self._summed, tiles, strict=False):
-            step = self._steps[label]
-            parts[label] = slice(part.start * step, min(part.stop * step, self._lengths[label]))
+            parts[label] = cells_along(part, self._steps[label], self._lengths[label])
         parts |= zip(self._kept, tiles[len(self._summed) :], strict=True)
         return [(n, tuple(parts[label] for label in own)) for n, own in enumerate(self._labels)]
 

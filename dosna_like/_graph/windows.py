@@ -81,11 +81,9 @@ def gradient(source: Source, axis: int, spacing: Any, edge_order: int) -> Source
         )
     if np.ndim(spacing) and spacing.shape != (shape[axis],):
         raise ValueError(f"coordinates of shape {spacing.shape} do not fit axis {axis} of {shape}")
-    if (
-        np.ndim(spacing)
-        and (steps := np.diff(spacing := spacing.astype(np.result_type(spacing, 1.0)))).min() == steps.max()
-    ):
-        spacing = steps[0]
+    if np.ndim(spacing):
+        steps = np.diff(spacing := spacing.astype(np.result_type(spacing, 1.0)))
+        spacing = steps[0] if steps.min() == steps.max() else spacing
     dtype = np.gradient(np.zeros(3, source.layout.dtype)).dtype
     return _Neighbours(
         source, dtype, functools.partial(_gradient, axis, spacing, edge_order), axis, edge_order

@@ -13,7 +13,19 @@ from dosna_like._graph.piecewise import Piecewise
 from dosna_like._graph.reduced import Reduced
 from dosna_like._graph.statistics import MOST_CELLS
 from dosna_like._graph.views import Cast, View, rechunked
-from dosna_like.base.grid import MIB, Halo, Shape, Tiling, clip, collapsed, divides, grow, padded, visits
+from dosna_like.base.grid import (
+    MIB,
+    Halo,
+    Shape,
+    Tiling,
+    clip,
+    collapsed,
+    divides,
+    grow,
+    halved,
+    padded,
+    visits,
+)
 from dosna_like.storage import Layout, Source
 
 TOLERATED_DECODES = 3.0
@@ -154,12 +166,9 @@ def halo_blocks(shape: Shape, chunks: Shape, itemsize: int, halo: Halo, smallest
 def line_blocks(layout: Layout, unit: Shape, axes: Collection[int]) -> Shape:
     """For a step that needs `axes` whole. They are multiples of `unit` if those are not too large."""
     shape, itemsize = layout.shape, layout.dtype.itemsize
-    tile = list(clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape))
+    tile = clip([length if axis in axes else unit[axis] for axis, length in enumerate(shape)], shape)
     free = [axis for axis in range(len(tile)) if axis not in axes]
-    while math.prod(tile) * itemsize > planning.LARGEST and any(tile[axis] > 1 for axis in free):
-        longest = max(free, key=tile.__getitem__)
-        tile[longest] = -(-tile[longest] // 2)
-    return multiple_of(tuple(tile), layout)
+    return multiple_of(halved(tile, planning.LARGEST / itemsize, free), layout)
 
 
 def label_blocks(shape: Shape, chunks: Shape) -> Shape:

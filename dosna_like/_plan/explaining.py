@@ -1,14 +1,14 @@
 """A plan in figures, as `explain` gives it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dosna_like._graph.derived import computes, graph
 from dosna_like._plan.ordering import Reductions, prelude
 from dosna_like._plan.resources import Resources, Temporary
-from dosna_like._plan.stages import Stage, stages_to_store
-from dosna_like.base.grid import Shape, Tiling, size_text
+from dosna_like._plan.stages import Stage
+from dosna_like.base.grid import Tiling, size_text
 from dosna_like.storage import Source
 
 _BYTES = ("bytes_read", "bytes_exchanged", "bytes_scratch", "bytes_written")
@@ -58,14 +58,14 @@ class Plan:
 
 
 def explained(
-    source: Source, chunks: Shape, whole_chunks: bool, resumes: bool, strips: bool, resources: Resources
+    source: Source, storing: Callable[[Source, Resources], list[Stage]], resources: Resources
 ) -> Plan:
-    """The plan for storing a source."""
+    """The plan for a source whose last stages `storing` gives."""
     before = prelude([source], resources)
     stages = [
         x for step in before.steps for x in (step.stages(resources) if isinstance(step, Reductions) else step)
     ]
-    stages += stages_to_store(before.sources[0], chunks, whole_chunks, resumes, before.resources, strips)
+    stages += storing(before.sources[0], before.resources)
     ends = [n for n, stage in enumerate(stages, 1) if not stage.makes or stage.makes.place == "scratch"]
     passes = [_pass(stages[start:stop], stages, resources) for start, stop in itertools.pairwise([0, *ends])]
     totals = (sum(getattr(each, name) for each in passes) for name in _BYTES)

@@ -83,11 +83,8 @@ class HitFinder:
         if len(parts) < len(found):
             exists = np.array([part is not None for part in found])
             is_kept[is_kept.copy()] = has_table = exists.take(tables)
-            tables, row, distinct = (
-                (exists.cumsum() - 1).take(tables[has_table]),
-                row[has_table],
-                distinct[exists],
-            )
+            tables = (exists.cumsum() - 1).take(tables[has_table])
+            row, distinct = row[has_table], distinct[exists]
         lengths = np.array([part.length for part in parts], np.int64)
         for hit in np.flatnonzero((row < 0) | (row >= lengths.take(tables))):
             raise IndexError(
@@ -215,12 +212,10 @@ class HitsByEvent(Contents):
 
     def chunk_numbers(self, names: Sequence[str], rows: Rows) -> Array:
         """An event counts with its first hit."""
+        if not self._hits.length:
+            return super().chunk_numbers(names, rows)
         firsts = np.minimum(self._starts[:-1][as_index(rows)], self._hits.length - 1)
-        return (
-            self._hits.chunk_numbers(names, firsts)
-            if self._hits.length
-            else super().chunk_numbers(names, rows)
-        )
+        return self._hits.chunk_numbers(names, firsts)
 
     def units(self, name: str) -> str:
         return self._hits.units(name)
@@ -275,9 +270,6 @@ def _pairs(keys: Values, rows: Values) -> tuple[Array, Array, Array]:
             )
     if np.ma.is_masked(keys) or np.ma.is_masked(rows):  # Such a pair points to nothing.
         present = ~(ragged.is_missing(np.asanyarray(keys)) | ragged.is_missing(np.asanyarray(rows)))
-        counts, keys, rows = (
-            np.diff(ragged.offsets_of(present)[ragged.offsets_of(counts)]),
-            keys[present],
-            rows[present],
-        )
+        counts = np.diff(ragged.offsets_of(present)[ragged.offsets_of(counts)])
+        keys, rows = keys[present], rows[present]
     return counts, np.asarray(keys), np.asarray(rows)

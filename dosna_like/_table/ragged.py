@@ -64,6 +64,10 @@ class Ragged:
         inner, offsets = spanned(np.asarray(self.offsets[:-1][rows]), np.asarray(self.offsets[1:][rows]))
         return unchecked(self.values[as_index(inner)], offsets)
 
+    def _over(self, values: Any) -> "Ragged":
+        """Rows of the same lengths."""
+        return unchecked(values, self.offsets)
+
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
@@ -113,6 +117,9 @@ class Regular(Ragged):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return found if is_integer(index) else Regular(found.values, len(found), self.size)
+
+    def _over(self, values: Any) -> Ragged:
+        return Regular(values, len(self), self.size)
 
 
 Values: TypeAlias = Array | Ragged
@@ -207,10 +214,8 @@ def is_missing(values: Array) -> Array:
 
 def map_innermost(function: Callable[[Any], Any], values: Any) -> Any:
     """The same ragged rows, with what a function makes of their values."""
-    if isinstance(values, Regular):
-        return Regular(map_innermost(function, values.values), len(values), values.size)
     if isinstance(values, Ragged):
-        return unchecked(map_innermost(function, values.values), values.offsets)
+        return values._over(map_innermost(function, values.values))
     return function(values)
 
 

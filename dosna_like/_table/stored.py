@@ -142,11 +142,9 @@ class _Reading:
             count = self._part.length_of(values)
             inner, offsets = self._once((column.key, count), rows, lambda: self._spans(column, values, rows))
             own = unchecked(self.take(values, inner), offsets.copy())
-            return (
-                self._part.decoded(column, own, lambda key: self.rows_of(key, rows))
-                if column.encoded
-                else own
-            )
+            if column.encoded:
+                return self._part.decoded(column, own, lambda key: self.rows_of(key, rows))
+            return own
         found = self._field(column, rows) if column.field else _unpacked(self.rows_of(column.key, rows))
         if self._part.holds_flags(column):
             found = ragged.map_innermost(lambda flags: flags.astype(bool), found)

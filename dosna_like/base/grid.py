@@ -48,6 +48,16 @@ def enclosing(region: Region, tile: Shape, shape: Shape) -> Region:
     )
 
 
+def tiles_along(part: slice, step: int) -> slice:
+    """The numbers of the tiles that some cells of one axis lie in."""
+    return slice(part.start // step, -(-part.stop // step))
+
+
+def cells_along(tiles: slice, step: int, length: int) -> slice:
+    """The cells of some tiles of one axis."""
+    return slice(tiles.start * step, min(tiles.stop * step, length))
+
+
 def with_axis(sides: tuple[_T, ...], axis: int, side: _T) -> tuple[_T, ...]:
     """A shape or a region, with another entry for one axis."""
     return (*sides[:axis], side, *sides[axis + 1 :])
@@ -242,6 +252,14 @@ def grow(unit: Shape, shape: Shape, cells: int, axes: Iterable[int] | None = Non
     return tuple(tile)
 
 
+def halved(tile: Shape, cells: float, axes: Sequence[int]) -> Shape:
+    """Within `cells`, if halving the longest of `axes` again and again gets there. The first wins a tie."""
+    while math.prod(tile) > cells and any(tile[axis] > 1 for axis in axes):
+        longest = max(axes, key=tile.__getitem__)
+        tile = with_axis(tile, longest, -(-tile[longest] // 2))
+    return tile
+
+
 def default_chunks(shape: Shape, itemsize: int) -> Shape:
     """About 1 MiB, with trailing axes whole, and evened out so that the last chunk is no sliver."""
     tile = grow((1,) * len(shape), shape, max(1, MIB // max(1, itemsize)))
@@ -289,3 +307,9 @@ def grouped(keys: Array) -> tuple[Array | None, list[tuple[int, int]]]:
         keys = keys.astype(np.min_scalar_type(largest), copy=False)
     order = np.argsort(keys, kind="stable")
     return order, runs(keys[order])
+
+
+def places_of_groups(keys: Array) -> list[slice | Array]:
+    """For each distinct key, in ascending order, the index of the places that have it."""
+    order, spans = grouped(keys)
+    return [slice(start, stop) if order is None else order[start:stop] for start, stop in spans]

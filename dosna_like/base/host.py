@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dosna_like.base import launcher
-from dosna_like.base.grid import MIB
+from dosna_like.base.grid import MIB, size_text
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -124,6 +124,14 @@ def rank_memory() -> int:
     """What needs more than this is refused."""
     share = host_memory() // local_ranks()
     return min(share, memory_setting() or share)
+
+
+def check_memory(call: str, nbytes: int, purpose: str, remedy: str, free: int | None = None) -> None:
+    if nbytes > (free := rank_memory() if free is None else free):
+        raise MemoryError(
+            f"{call} needs about {size_text(nbytes)} for {purpose}, but this rank has {size_text(free)} of "
+            f"memory; {remedy}"
+        )
 
 
 def planning_memory(setting: int | None = None) -> int:

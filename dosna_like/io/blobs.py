@@ -49,9 +49,9 @@ class Blobs(ABC):
     def get(self, key: str, start: int = 0, count: int | None = None) -> Blob | None:
         """None only if there is no such blob. A negative `start` counts from the end."""
 
-    @abstractmethod
     def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
         """The first of some keys that has a blob, where it is costly or not allowed to prove one absent."""
+        return next(((key, blob) for key in keys if (blob := self.get(key))), None)
 
     def read_ahead(self, key: str) -> None:  # noqa: B027 (optional)
         """Have the disk start on a blob that will soon be read."""
@@ -129,8 +129,7 @@ class FolderBlobs(Blobs):
         raise AssertionError
 
     def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
-        likely = sorted(keys, key=lambda key: not os.path.isfile(f"{self.url}/{key}"))
-        return next(((key, blob) for key in likely if (blob := self.get(key))), None)
+        return super().first_of(sorted(keys, key=lambda key: not os.path.isfile(f"{self.url}/{key}")))
 
     def put(self, key: str, data: bytes, sync: bool = False) -> None:
         path, flags = f"{self.url}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC

@@ -16,10 +16,8 @@ Signature: TypeAlias = tuple[int, int, int]
 _MOST_BUFFERS = 1024  # In one call, on Linux and macOS.
 _EMPTY_PATH, _FORCE_SYNC, _BASIC, _BIRTH = 0x1000, 0x2000, 0x7FF, 0x800  # Of statx.
 _START_WRITING = 2  # Of sync_file_range.
-_ADVICE = (
-    2 * MIB,
-    128 * KIB,
-)  # Linux cuts the long one to a size that depends on the device, but not the short.
+_ADVICE = 2 * MIB, 128 * KIB
+"""Linux cuts the long one to a size that depends on the device, but not the short."""
 libc = ctypes.CDLL(None, use_errno=True)
 
 

@@ -16,7 +16,7 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.reductions import fold
 from dosna_like._execute.resolving import computed_once
 from dosna_like._graph.derived import placed
-from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.elementwise import applied
 from dosna_like._graph.halo import Stencil, core, fill_outside, no_halo
 from dosna_like._graph.views import Cast
 from dosna_like._plan.blocks import own_blocks
@@ -135,7 +135,7 @@ def binary_hit_or_miss(
     """
     first = generate_binary_structure(len(input.axes), 1) if structure1 is None else structure1
     second = np.logical_not(first) if structure2 is None else structure2
-    zeros = Elementwise(Operation(np.logical_not, "not", True), [input.source])
+    zeros = applied(np.logical_not, input.source)
 
     def eroded(source: Source, structure: Any, origin: Any, border: bool) -> Source:
         own = dict(structure=structure, origin=origin, axes=axes, border_value=border)
@@ -143,8 +143,7 @@ def binary_hit_or_miss(
 
     hits = eroded(input.source, first, origin1, False)
     misses = eroded(zeros, second, origin1 if origin2 is None else origin2, True)
-    both = Elementwise(Operation(np.logical_and, "and", True), [hits, misses])
-    return Cast(both, input.result_layout(np.dtype(bool)))
+    return Cast(applied(np.logical_and, hits, misses), input.result_layout(np.dtype(bool)))
 
 
 def _in_turn(input: Input, dilates: bool) -> Source:
@@ -182,10 +181,9 @@ def propagated(job: Job, input: Input, dilates: bool) -> Source:
     if not input.ndim or not is_symmetric(offsets):
         return _settled(job, input, dilates)
     # The value spreads over each connected part of the cells that may change, if it enters in the first step.
-    regions = Elementwise(Operation(_regions, "regions"), [dilates, source, *masks])
-    is_spreading = Operation(np.equal, "==", True)
-    reached = seeded(job, regions, Elementwise(is_spreading, [step, dilates]), offsets)(step.layout)
-    return Elementwise(is_spreading, [reached, dilates])
+    regions = applied(_regions, dilates, source, *masks)
+    reached = seeded(job, regions, applied(np.equal, step, dilates), offsets)(step.layout)
+    return applied(np.equal, reached, dilates)
 
 
 def _regions(spreading: bool, values: Array, mask: Any = True) -> Array:
@@ -201,7 +199,7 @@ def _settled(job: Job, input: Input, dilates: bool) -> Source:
             later = _Binary(input, dilates, _ROUND)
             input = input._replace(source=computed_once(meanwhile, later, own_blocks(later)))
             seen.append(state_of(meanwhile, input.source))
-        changes = Elementwise(Operation(np.not_equal, "!=", True), [_Binary(input, dilates, 1), input.source])
+        changes = applied(np.not_equal, _Binary(input, dilates, 1), input.source)
         if fold(meanwhile, changes, np.any, np.logical_or):
             raise ValueError(
                 f"{input.verb} never comes to rest, because its structure lacks the centre; "

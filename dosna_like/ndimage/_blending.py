@@ -41,13 +41,8 @@ class Model(NamedTuple):
         result = called(self.func, box, np.ascontiguousarray(np.pad(values, widths, "symmetric")))
         is_plain = not isinstance(result, tuple | np.ma.MaskedArray | None)
         if not is_plain or (result := np.asarray(result)).shape != (*self.leading, *self.tile):
-            found = (
-                f"shape {result.shape}"
-                if is_plain
-                else "None"
-                if result is None
-                else f"a {type(result).__name__}"
-            )
+            kind = "None" if result is None else f"a {type(result).__name__}"
+            found = f"shape {result.shape}" if is_plain else kind
             raise ValueError(
                 f"{self.verb} got {found} from func for the tile {region_text(box)}; "
                 f"expected an array of shape {(*self.leading, *self.tile)}"

@@ -4,16 +4,16 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dosna_like._execute import runner
 from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import resolved
-from dosna_like._graph.derived import Derived, Need, Parts
+from dosna_like._graph.derived import Need, Together
 from dosna_like._plan.resources import Resources
-from dosna_like.base.grid import Array, Region, Shape, cut, extent, whole, with_axis
+from dosna_like.base.grid import Array, Region, Shape, cut, extent, halved, whole, with_axis
 from dosna_like.storage import Layout, Source
 
 _LARGEST_TILE = 1 << 21  # Cells.
@@ -109,12 +109,9 @@ def tiles_with_halo(job: Job, shape: Shape, offsets: Array, cell_bytes: int) -> 
 
 def compact_tile(resources: Resources, shape: Shape, cell_bytes: int) -> Shape:
     """One with small faces, which fits in memory and leaves no thread without work."""
-    tile = shape
     share = max(_LARGEST_TILE // 16, math.prod(shape) // (resources.ranks * resources.threads))
     most = min(_LARGEST_TILE, share, max(resources.for_blocks, resources.memory // 4) // (2 * cell_bytes))
-    while math.prod(tile) > most:
-        tile = with_axis(tile, tile.index(max(tile)), -(-max(tile) // 2))
-    return tile
+    return halved(shape, most, range(len(shape)))
 
 
 def for_two_passes(job: Job, sources: Sequence[Source]) -> list[Source]:
@@ -129,29 +126,20 @@ def read_box(source: Source, axes: Sequence[int], box: Region) -> Region:
     return tuple(parts.get(axis, part) for axis, part in enumerate(whole(source.layout.shape)))
 
 
-class BoxReader(Derived):
+class BoxReader(Together):
     """It has a cell for each of `boxes`, and its block is a list of the sources' values in that box."""
 
-    tolerated, tile = math.inf, (1,)
+    local, tile = False, (1,)
 
     def __init__(self, sources: Sequence[Source], boxes: Grid | list[Region], axes: Shape = ()) -> None:
         """The boxes lie along `axes`, by default all those of the first source."""
-        super().__init__(sources, Layout((len(boxes),), np.dtype(bool), (1,), np.False_))
+        super().__init__(sources)
+        self.layout = Layout((len(boxes),), np.dtype(bool), (1,), np.False_)
         self._boxes, self._axes = boxes, axes or range(len(sources[0].layout.shape))
 
     def needs(self, region: Region) -> list[Need]:
         boxes = (self._boxes[number] for number in range(region[0].start, region[0].stop))
         return [(n, read_box(x, self._axes, box)) for box in boxes for n, x in enumerate(self.inputs)]
-
-    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
-        arrays: Any = [inputs[position].peek(box) for position, box in self.needs(region)]
-        return [(region, arrays)]
-
-    def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        raise TypeError("only a sink takes the boxes")
-
-    def settings(self) -> object:
-        return None
 
     def run(self, job: Job, visit: Callable[..., None], largest: Shape, cell_bytes: int) -> None:
         """Collective. Call `visit(number, *arrays)` for each box, on some rank and thread."""

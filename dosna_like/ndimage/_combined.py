@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dosna_like._graph.conversions import as_type, note_loss
-from dosna_like._graph.derived import Derived, Need, placed
+from dosna_like._graph.derived import Derived, placed
 from dosna_like.base.grid import Array, Region
 from dosna_like.storage import Layout, Source
 
@@ -25,9 +25,6 @@ class Total(Derived):
     def overflowed(self, terms: Sequence[Array], result: Array) -> bool:
         exact = self.joined([term.astype(np.float64) for term in terms])
         return not np.allclose(exact, result, rtol=1e-9, atol=1)
-
-    def needs(self, region: Region) -> list[Need]:
-        return [(position, region) for position in range(len(self.inputs))]
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         terms, dtype = [each.peek(region) for each in inputs], self.layout.dtype

@@ -1,7 +1,7 @@
 """The source behind `map_coordinates`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Derived, Need, placed
 from dosna_like._plan.blocks import halo_blocks
 from dosna_like.base.geometry import Dimension
-from dosna_like.base.grid import Array, Region, Tiling, cells, extent, grouped
+from dosna_like.base.grid import Array, Region, Tiling, cells, extent, places_of_groups
 from dosna_like.ndimage._calls import Input
 from dosna_like.ndimage._splines import Spline, runs_around
 from dosna_like.storage import Layout, Source
@@ -71,16 +71,13 @@ class Sampled(Derived):
             line.clip(-_FARTHEST, _FARTHEST, line)
         return outside
 
-    def _by_tile(self, points: Array) -> Iterator[Array | slice]:
+    def _by_tile(self, points: Array) -> list[slice | Array]:
         """The points that are read together."""
         tiles = self._tiles
         if np.prod(np.ptp(points, axis=1) + 1) <= math.prod(tiles.tile):
-            yield slice(None)
-            return
+            return [slice(None)]
         positions = (line.astype(np.intp) // step for line, step in zip(points, tiles.tile, strict=True))
-        order, runs = grouped(np.ravel_multi_index(tuple(positions), tiles.grid, "clip"))
-        for start, stop in runs:
-            yield slice(start, stop) if order is None else order[start:stop]
+        return places_of_groups(np.ravel_multi_index(tuple(positions), tiles.grid, "clip"))
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         return list(inputs[1][1:])

@@ -16,12 +16,12 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.resolving import computed_once
 from dosna_like._graph import blocks as planning
 from dosna_like._graph.derived import Need, computes, derived_layout
-from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.elementwise import applied
 from dosna_like._graph.piecewise import TileByTile
 from dosna_like._graph.views import converted
 from dosna_like._kernels import distance as kernels
 from dosna_like._plan.blocks import blocks_for, line_blocks
-from dosna_like.base.grid import MIB, Array, Region, Shape, with_axis
+from dosna_like.base.grid import MIB, Array, Region, Shape, cells_along, halved, tiles_along, with_axis
 from dosna_like.storage import Layout, Source
 
 THINNEST = 32
@@ -45,7 +45,7 @@ def distances(
     together = math.prod(slab) * dtype.itemsize <= min(most, planning.LARGEST)
     groups = [others] if together or not others else [{axis: step} for axis, step in others.items()]
     if computes(source):  # It is read twice.
-        nonzero = Elementwise(Operation(np.not_equal, "!=", True), [source, False])
+        nonzero = applied(np.not_equal, source, False)
         source = computed_once(job, nonzero, blocks_for(source, source.layout.chunks))
     tile = _tile(layout, thick, groups[0], most)
     squares: Source = _AlongFirst(source, layout, tile, first, spacing[first])
@@ -56,13 +56,8 @@ def distances(
 
 
 def _tile(layout: Layout, unit: Shape, axes: Collection[int], most: float) -> Shape:
-    tile = line_blocks(layout, unit, axes)
-    while math.prod(tile) * layout.dtype.itemsize > most:
-        length, axis = max((1 if axis in axes else n, axis) for axis, n in enumerate(tile))
-        if length == 1:
-            break
-        tile = with_axis(tile, axis, -(-length // 2))
-    return tile
+    free = [axis for axis in reversed(range(len(unit))) if axis not in axes]
+    return halved(line_blocks(layout, unit, axes), most / layout.dtype.itemsize, free)
 
 
 def _lines(block: Array, axis: int) -> Array:
@@ -93,9 +88,8 @@ class _Ends(TileByTile):
         super().__init__([source], Layout((2, *shape), dtype, tile, dtype.type(0)), tile, (axis, thickness))
 
     def reads(self, tiles: Region) -> list[Need]:
-        axis, step, part = self._axis, self._thickness, tiles[1 + self._axis]
-        stop = min(part.stop * step, self.inputs[0].layout.shape[axis])
-        return [(0, with_axis(tiles[1:], axis, slice(part.start * step, stop)))]
+        part = cells_along(tiles[1 + self._axis], self._thickness, self.inputs[0].layout.shape[self._axis])
+        return [(0, with_axis(tiles[1:], self._axis, part))]
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:
         [(_, stretch)] = self.reads(tile)
@@ -133,8 +127,7 @@ class _AlongFirst(TileByTile):
         super().__init__(inputs, layout, tile, (axis, step))
 
     def reads(self, tiles: Region) -> list[Need]:
-        part, thickness = tiles[self._axis], self.tiles.tile[self._axis]
-        stretches = with_axis(tiles, self._axis, slice(part.start // thickness, -(-part.stop // thickness)))
+        stretches = with_axis(tiles, self._axis, tiles_along(tiles[self._axis], self.tile[self._axis]))
         return [(0, tiles), (1, (slice(0, 2), *stretches))][: len(self.inputs)]
 
     def fill(self, tile: Region, inputs: Sequence[Source], out: Array) -> None:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from dosna_like._dataset.arguments import one_of
+from dosna_like._dataset.arguments import axes_or_all, one_of
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import ResultOptions, check_unnamed
 from dosna_like._graph.derived import derived_layout
@@ -50,7 +49,7 @@ def fftconvolve(
     one_of(mode, ["full", "same", "valid"], "mode")
     if np.ndim(kernel) != x.ndim:
         raise ValueError(f"the kernel must have {x.ndim} axes, but its shape is {np.shape(kernel)}")
-    own = tuple(range(x.ndim)) if axes is None else normalize_axis_tuple(axes, x.ndim, "axes")
+    own = axes_or_all(axes, x.ndim, "axes")
     if axes is not None and not own:
         raise ValueError("axes= must name at least one axis")
     result = derived(
@@ -77,13 +76,8 @@ def _convolved(mode: str, axes: Shape, source: Source, kernel: Source) -> Source
     long = [axis for axis in axes if 1 not in (shape[axis], reach[axis])]
     part = _wanted(mode, shape, reach, axes, long)
     weights, varies = kernel.as_array(), any(n > 1 for axis, n in enumerate(reach) if axis not in long)
-    if (
-        weights is None
-        or weights.nbytes > longest_line()
-        or varies
-        or not long
-        or not np.isfinite(weights).all()
-    ):
+    is_small = weights is not None and weights.nbytes <= longest_line() and np.isfinite(weights).all()
+    if weights is None or not is_small or varies or not long:
         starts = (own.start - (reach[axis] - 1) // 2 * (axis in axes) for axis, own in enumerate(part))
         before = dimensions(geometry_of(source), len(shape))
         geometry = from_dimensions(

@@ -11,7 +11,7 @@ from dosna_like._graph.derived import Parts, Together
 from dosna_like._kernels import bits
 from dosna_like._plan.costs import block_memory
 from dosna_like._plan.stages import scratch_layout, stages_to_store
-from dosna_like.base.grid import Array, Region, Shape, Tiling, extent, whole
+from dosna_like.base.grid import Array, Region, Shape, Tiling, extent, tiles_along, whole
 from dosna_like.base.spans import c_strides
 from dosna_like.storage import Layout, Source
 
@@ -34,7 +34,7 @@ def packed_mask(job: Job, source: Source, zeros: bool) -> Source:
 
 def in_bytes(region: Region) -> Region:
     """The part of a packed mask that holds these cells."""
-    return (*region[:-1], slice(region[-1].start // 8, -(-region[-1].stop // 8)))
+    return (*region[:-1], tiles_along(region[-1], 8))
 
 
 class _Packing(Together):

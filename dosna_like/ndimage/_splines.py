@@ -11,7 +11,7 @@ import numpy as np
 from dosna_like._dataset.arguments import integer, one_of
 from dosna_like._graph.conversions import as_type
 from dosna_like._graph.derived import derived_layout
-from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.elementwise import applied
 from dosna_like._graph.halo import fill_outside, no_halo, read_block, source_index
 from dosna_like._graph.shaping import extended
 from dosna_like.base.grid import Array, Halo, Region, Shape
@@ -210,13 +210,10 @@ def coefficients(source: Source, axes: Sequence[int], order: int, mode: str, cva
     """Those of the spline through a source's cells along these axes. With a `cval`, each axis is padded."""
     like = source.layout
     if like.dtype.kind == "c":
-        parts = [
-            coefficients(
-                Elementwise(Operation(part, part.__name__), [source]), axes, order, mode, cval and part(cval)
-            )
-            for part in (np.real, np.imag)
-        ]
-        return Elementwise(Operation(_joined, "complex"), parts)
+        parts = (
+            coefficients(applied(x, source), axes, order, mode, cval and x(cval)) for x in (np.real, np.imag)
+        )
+        return applied(_joined, *parts)
     if cval is not None and (padding := _PADDING.get(mode)):
         value = np.pad(
             np.zeros(0, like.dtype), 1, constant_values=np.real(cval) if mode == "grid-constant" else 0

@@ -13,7 +13,7 @@ from dosna_like._graph.conversions import note_losses
 from dosna_like._graph.derived import placed
 from dosna_like._graph.halo import Stencil, fill_outside, read_block
 from dosna_like.base import host
-from dosna_like.base.grid import MIB, Array, Halo, Region, Shape, extent, padded, size_text
+from dosna_like.base.grid import MIB, Array, Halo, Region, Shape, extent, padded
 from dosna_like.ndimage._block_filter import supported
 from dosna_like.ndimage._calls import Input, is_exact
 from dosna_like.storage import Layout, Source
@@ -65,11 +65,8 @@ class Window(NamedTuple):
         """SciPy lists the offsets of the cells, once for each way that the window can cross an edge."""
         sides = zip(self.shape, input.shape, input.modes, strict=True)
         crossings = math.prod(min(reach, n) if mode == "constant" else reach for reach, n, mode in sides)
-        if (nbytes := 8 * self.size * crossings) > MIB and nbytes > host.rank_memory():
-            raise MemoryError(
-                f"{input.verb} needs about {size_text(nbytes)} for a window of {self.shape}, but this rank "
-                f"has {size_text(host.rank_memory())} of memory; choose a smaller window"
-            )
+        if (nbytes := 8 * self.size * crossings) > MIB:
+            host.check_memory(input.verb, nbytes, f"a window of {self.shape}", "choose a smaller window")
         return nbytes
 
     def block(self, shape: Shape, dtype: np.dtype[Any]) -> "FlatBlock":

@@ -112,11 +112,7 @@ FORMATS = {
     "a.mrc": (mrcfile.write, read_mrc, range(100)),
     "a.nc": (write_classic, read_classic, range(216)),
     "plain.tif": (tiff_writer(), tifffile.imread, range(260)),
-    "strips.tif": (
-        tiff_writer(metadata=None, compression="zlib", rowsperstrip=2),
-        tifffile.imread,
-        range(900),
-    ),
+    "pages.tif": (tiff_writer(metadata=None, compression="zlib"), tifffile.imread, range(460)),
 }
 
 

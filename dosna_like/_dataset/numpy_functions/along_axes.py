@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from dosna_like._dataset import arguments
 from dosna_like._dataset.array import Expression, derived
@@ -38,12 +38,8 @@ def _scan(
             source = applied(_without_nan, source, ufunc.identity)
         return scanned(astype(source, wanted), ufunc, own)
 
-    return derived(
-        "nan" * skipna + ("cumsum" if ufunc is np.add else "cumprod") + "({})",
-        scan,
-        [a],
-        named=dict(axis=own),
-    )
+    verb = "nan" * skipna + ("cumsum" if ufunc is np.add else "cumprod")
+    return derived(verb + "({})", scan, [a], named=dict(axis=own))
 
 
 def _without_nan(values: Array, other: int) -> Array:
@@ -94,7 +90,7 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
     """Coordinates are loaded."""
     if not isinstance(f, Expression):
         raise TypeError("only the data of np.gradient may be an expression")
-    axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    axes = arguments.axes_or_all(axis, f.ndim)
     given = [np.array(each) if np.ndim(each) else each for each in varargs or [1.0]]
     spacings = given * len(axes) if len(given) == 1 and not np.ndim(given[0]) else given
     if len(spacings) != len(axes):
@@ -142,12 +138,8 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expressio
         raise ValueError(f"the indices must have {arr.ndim} axes, but their shape is {indices.shape}")
     if any(len({a, b} - {1}) > 1 for a, b in zip(with_axis(arr.shape, own, 1), indices.shape, strict=True)):
         raise IndexError(f"indices of shape {indices.shape} do not fit an array of shape {arr.shape}")
-    return derived(
-        "take_along_axis({}, {})",
-        functools.partial(gathering.taken_along, axis=own),
-        [arr, indices],
-        named=dict(axis=own),
-    )
+    step = functools.partial(gathering.taken_along, axis=own)
+    return derived("take_along_axis({}, {})", step, [arr, indices], named=dict(axis=own))
 
 
 @implements(np.take)
@@ -173,14 +165,7 @@ def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Exp
     if np.ndim(a) != 1:
         raise ValueError(f"np.searchsorted searches one axis, but the shape is {np.shape(a)}")
     if sorter is not None:
-        a = np.take_along_axis(
-            a if hasattr(a, "shape") else np.array(a),
-            sorter if hasattr(sorter, "shape") else np.array(sorter),
-            0,
-        )
-    return derived(
-        "searchsorted({}, {})",
-        functools.partial(gathering.searched, side=side),
-        [a, v],
-        named=dict(side=side),
-    )
+        a, sorter = (each if hasattr(each, "shape") else np.array(each) for each in (a, sorter))
+        a = np.take_along_axis(a, sorter, 0)
+    step = functools.partial(gathering.searched, side=side)
+    return derived("searchsorted({}, {})", step, [a, v], named=dict(side=side))

@@ -7,6 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from dosna_like._dataset.arguments import axes_or_all
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.dispatch import FUNCTIONS, implements, refuse_out
 from dosna_like._graph.elementwise import astype
@@ -74,15 +75,10 @@ def _ihfft(a: Any, n: int | None = None, axis: int = -1, norm: Any = None, out: 
 
 
 def _shift(inverse: bool, x: Expression, axes: Any = None) -> Expression:
-    own = tuple(range(x.ndim)) if axes is None else normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
-    return derived(
-        "i" * inverse + "fftshift({})",
-        lambda source: shifted(source, own, inverse),
-        [x],
-        named=dict(axes=own),
-    )
+    own = axes_or_all(axes, x.ndim, repeats=True)
+    step = functools.partial(shifted, axes=own, inverse=inverse)
+    return derived("i" * inverse + "fftshift({})", step, [x], named=dict(axes=own))
 
 
-FUNCTIONS[np.fft.fftshift], FUNCTIONS[np.fft.ifftshift] = (
-    functools.partial(_shift, x) for x in (False, True)
-)
+FUNCTIONS[np.fft.fftshift] = functools.partial(_shift, False)
+FUNCTIONS[np.fft.ifftshift] = functools.partial(_shift, True)

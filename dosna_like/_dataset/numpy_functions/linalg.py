@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from threadpoolctl import threadpool_limits
 
 from dosna_like._dataset import arguments
@@ -16,7 +15,7 @@ from dosna_like._dataset.slots import Slot
 from dosna_like._graph.arrays import ArraySource
 from dosna_like._graph.lines import longest_line
 from dosna_like.base import host
-from dosna_like.base.grid import Array, rounded_up, size_text
+from dosna_like.base.grid import Array, rounded_up
 
 _Times: TypeAlias = Callable[[Any], Expression]
 """Gives Q times a square matrix."""
@@ -41,7 +40,7 @@ def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: An
 
 @implements(np.linalg.norm)
 def _norm(x: Expression, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    axes = arguments.axes_or_all(axis, x.ndim)
     if len(axes) not in (1, 2) and not (axis is None and ord is None):
         raise ValueError(f"a norm takes one axis or two, not {len(axes)}")
     if ord is None or len(axes) == 1 or ord in ("fro", "f"):
@@ -83,10 +82,8 @@ def _svd(a: Expression, full_matrices: bool = True, compute_uv: bool = True, her
             "np.linalg.svd of an expression needs full_matrices=False, since one factor would be huge"
         )
     dtype, is_wide = _checked(a, "svd"), len(a) < a.shape[1]
-    tall, svd = (
-        (a.T if is_wide else a).astype(dtype),
-        functools.partial(np.linalg.svd, full_matrices=False, compute_uv=compute_uv),
-    )
+    tall = (a.T if is_wide else a).astype(dtype)
+    svd = functools.partial(np.linalg.svd, full_matrices=False, compute_uv=compute_uv)
     if len(tall) <= _block_rows(tall):
         times, r = functools.partial(_beside, a), compute(tall)[0]
     else:
@@ -110,11 +107,8 @@ def _checked(a: Expression, verb: str) -> np.dtype[Any]:
         )
     dtype, side = np.linalg.qr(np.ones((1, 1), a.dtype)).R.dtype, min(a.shape)
     with a._reducing(verb):
-        if (nbytes := _SQUARES * side**2 * dtype.itemsize) > host.rank_memory():
-            raise MemoryError(
-                f"np.linalg.{verb} of a matrix of shape {a.shape} holds several squares of its shorter side, "
-                f"about {size_text(nbytes)}, but this rank has {size_text(host.rank_memory())} of memory"
-            )
+        call, purpose = f"np.linalg.{verb} of shape {a.shape}", "several squares of its shorter side"
+        host.check_memory(call, _SQUARES * side**2 * dtype.itemsize, purpose, "allow a larger memory=")
     return dtype
 
 
@@ -168,11 +162,9 @@ def _in_blocks(a: Expression, with_q: bool) -> tuple[_Times, Array, Array]:
 
 def _signs(top: Array) -> Array:
     """Of R's diagonal. It is the same for all matrices with orthonormal columns that start so."""
-    top = np.where(
-        abs(top) < 8 * np.finfo(top.dtype).eps * abs(top).max(), 0, top
-    )  # LAPACK takes 0 for positive.
-    squares, vectors = np.linalg.eigh(
-        np.eye(len(top)) - top.conj().T @ top.astype(np.result_type(top, float))
-    )
+    noise = 8 * np.finfo(top.dtype).eps * abs(top).max()
+    top = np.where(abs(top) < noise, 0, top)  # LAPACK takes 0 for positive.
+    overlaps = top.conj().T @ top.astype(np.result_type(top, float))
+    squares, vectors = np.linalg.eigh(np.eye(len(top)) - overlaps)
     rest = np.sqrt(np.maximum(squares, 0))[:, None] * vectors.conj().T
     return np.asarray(np.sign(np.linalg.qr(np.concatenate([top, rest])).R.diagonal().real), top.dtype)

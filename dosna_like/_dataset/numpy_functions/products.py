@@ -52,10 +52,8 @@ def _matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Expression:
         raise ValueError("the operands of @ need at least one axis; multiply by a number with *")
     first, second = "ik"[-np.ndim(x1) :], "kj"[: np.ndim(x2)]
     stacks = _stack_of(np.ndim(x1) - 2), _stack_of(np.ndim(x2) - 2)
-    labels, result = (
-        ([*stacks[0], *first], [*stacks[1], *second]),
-        [*max(stacks, key=len), *first[:-1], *second[1:]],
-    )
+    labels = [*stacks[0], *first], [*stacks[1], *second]
+    result = [*max(stacks, key=len), *first[:-1], *second[1:]]
     return _product("matmul", [x1, x2], labels, result, dtype, exact=["k"])
 
 

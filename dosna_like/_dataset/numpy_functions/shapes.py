@@ -1,5 +1,6 @@
 """NumPy's functions that rearrange, repeat, join or pad the cells of arrays, or copy only their shape."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -75,7 +76,7 @@ def _squeeze(a: Expression, axis: Any = None) -> Expression:
 
 @implements(np.flip)
 def _flip(m: Expression, axis: Any = None) -> Expression:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    axes = arguments.axes_or_all(axis, m.ndim)
     index = tuple(slice(None, None, -1 if place in axes else 1) for place in range(m.ndim))
     return derived("flip({})", lambda source: indexed(source, index), [m])
 
@@ -157,10 +158,8 @@ def _unstack(x: Expression, /, *, axis: int = 0) -> tuple[Expression, ...]:
 def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
     if axis is None:
         return _roll(a.reshape(-1), shift, 0).reshape(a.shape)
-    pairs, shifts = (
-        np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)),
-        [0] * a.ndim,
-    )
+    pairs = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
+    shifts = [0] * a.ndim
     if pairs.ndim > 1:
         raise ValueError("shift and axis must be numbers, or lists of them")
     for step, own in pairs:
@@ -206,12 +205,8 @@ def _repeat(a: Expression, repeats: Any, axis: int | None = None) -> Expression:
     a = a.reshape(-1) if axis is None or not a.ndim else a
     own, counts = normalize_axis_index(axis or 0, a.ndim), np.asarray(repeats)
     if counts.size == 1 and counts.ndim < 2:
-        return derived(
-            "repeat({})",
-            lambda source: _repeated(source, own, int(counts.item()), True),
-            [a],
-            named=dict(repeats=counts.item(), axis=own),
-        )
+        step = functools.partial(_repeated, axis=own, count=int(counts.item()), in_place=True)
+        return derived("repeat({})", step, [a], named=dict(repeats=counts.item(), axis=own))
     return a.lazy[(*[slice(None)] * own, np.repeat(np.arange(a.shape[own]), repeats))]
 
 
@@ -253,17 +248,13 @@ def _sliding_window_view(
     x: Expression, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Expression:
     sizes = arguments.as_shape(window_shape, "window_shape")
-    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    axes = arguments.axes_or_all(axis, x.ndim, repeats=True)
     if len(sizes) != len(axes):
         raise ValueError(f"window_shape={window_shape!r} must have a length for each of the axes {axes}")
     if writeable:
         raise TypeError("the windows of an expression cannot be written to")
-    return derived(
-        "sliding_window_view({})",
-        lambda source: Windows(source, sizes, axes),
-        [x],
-        named=dict(window_shape=sizes, axis=axes),
-    )
+    step = functools.partial(Windows, sizes=sizes, axes=axes)
+    return derived("sliding_window_view({})", step, [x], named=dict(window_shape=sizes, axis=axes))
 
 
 @implements(np.full_like)
@@ -277,10 +268,8 @@ def _full_like(
     *,
     device: Any = None,
 ) -> Expression:
-    wanted, lengths = (
-        a.dtype if dtype is None else dtype,
-        None if shape is None else arguments.as_shape(shape),
-    )
+    wanted = a.dtype if dtype is None else dtype
+    lengths = None if shape is None else arguments.as_shape(shape)
     if isinstance(fill_value, Expression) or np.ndim(fill_value):
         blank = _full_like(a, np.zeros((), wanted), wanted, shape=shape)
         values = np.broadcast_to(fill_value, blank.shape)

@@ -22,14 +22,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     for other in ragged[1:]:
         _check_same_rows(first, other)
     flat = [each.values if isinstance(each, Ragged) else _repeated(each, first) for each in operands]
-    return _with_values(first, apply(function, flat))
-
-
-def _with_values(level: Ragged, values: Any) -> Ragged:
-    """Rows of the same lengths."""
-    if isinstance(level, Regular):
-        return Regular(values, len(level), level.size)
-    return unchecked(values, level.offsets)
+    return first._over(apply(function, flat))
 
 
 def _check_same_rows(a: Ragged, b: Ragged) -> None:
@@ -62,7 +55,7 @@ def reduce(name: str, values: Any, *, wholly: bool) -> Any:
     inner, offsets = _need_rows(values, f"{name}(...) and 'in'").values, values.offsets
     if isinstance(inner, Ragged):
         if not wholly:
-            return _with_values(values, reduce(name, inner, wholly=False))
+            return values._over(reduce(name, inner, wholly=False))
         if isinstance(values, Regular) and isinstance(inner, Regular):
             return reduce(name, Regular(inner.values, len(values), values.size * inner.size), wholly=True)
         return reduce(name, unchecked(inner.values, inner.offsets[offsets]), wholly=True)
@@ -88,12 +81,9 @@ def _without_nulls(name: str, rows: Ragged, inner: Nullable) -> Any:
     found = reduce(name, unchecked(inner.values[kept], starts), wholly=True)
     if name.startswith("arg") and len(kept):
         found.data[:] = kept.take(starts[:-1] + found.data, mode="clip") - rows.offsets[:-1]
-    is_regular = isinstance(rows, Regular) and rows.size
-    return (
-        Nullable(found.data, np.ma.getmaskarray(found))
-        if is_regular and np.ma.isMaskedArray(found)
-        else found
-    )
+    if isinstance(rows, Regular) and rows.size and np.ma.isMaskedArray(found):
+        return Nullable(found.data, np.ma.getmaskarray(found))
+    return found
 
 
 def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -160,6 +150,6 @@ def _filtered(rows: Ragged, mask: Ragged) -> Ragged:
     """The mask's innermost level loses values."""
     _check_same_rows(rows, mask)
     if isinstance(mask.values, Ragged):
-        return _with_values(rows, _filtered(_need_rows(rows.values, "masks of this depth"), mask.values))
+        return rows._over(_filtered(_need_rows(rows.values, "masks of this depth"), mask.values))
     kept = is_true(mask.values)
     return unchecked(rows.values[kept], offsets_of(kept)[rows.offsets])

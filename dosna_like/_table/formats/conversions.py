@@ -117,11 +117,8 @@ def to_pandas(columns: Mapping[str, Values], units: Mapping[str, str], length: i
         if isinstance(values, Ragged) or values.ndim > 1:
             pyarrow(f"to_pandas with column {name!r}, which has several values per row,")
             return pandas.arrays.ArrowExtensionArray(as_arrow(name, values))
-        dtype, missing = (
-            object if text_kind(values) else values.dtype.newbyteorder("="),
-            np.ma.getmask(values),
-        )
-        data = np.asarray(values).astype(dtype, copy=False)
+        dtype = object if text_kind(values) else values.dtype.newbyteorder("=")
+        data, missing = np.asarray(values).astype(dtype, copy=False), np.ma.getmask(values)
         if not missing.any():
             return data
         if data.dtype.kind in "biu":

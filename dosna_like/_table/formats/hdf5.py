@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 from collections.abc import Callable, Iterator, Sequence
 from posixpath import join
@@ -94,12 +95,9 @@ class FilePart(StoredColumns):
 
     def _encoding(self, key: str) -> waveforms.Encoding:
         if key not in self._encodings:
-            codec, shift = (
-                self._hierarchy.text_attr(_under(self._path, key), x) for x in ("codec", "codec_shift")
-            )
-            self._encodings[key] = waveforms.Encoding(
-                f"{key!r} of {self.name}", codec, int(float(shift or 0))
-            )
+            text = functools.partial(self._hierarchy.text_attr, _under(self._path, key))
+            place, shift = f"{key!r} of {self.name}", int(float(text("codec_shift") or 0))
+            self._encodings[key] = waveforms.Encoding(place, text("codec"), shift)
         return self._encodings[key]
 
     def column_cost(self, column: Column) -> ReadCost:
@@ -125,11 +123,8 @@ class FilePart(StoredColumns):
                 with metadata.located(self.file, each) as (_, node, _):
                     found |= metadata.read_attrs(node)
         element = lh5.element_of(found)
-        kept = {
-            key: x
-            for key, x in found.items()
-            if key not in _OF_LAYOUT and not pytables.OWN_ATTRS.fullmatch(key)
-        }
+        own = (key for key in found if key not in _OF_LAYOUT and not pytables.OWN_ATTRS.fullmatch(key))
+        kept = {key: found[key] for key in own}
         return kept | ({"datatype": found["datatype"]} if element and column else {})
 
     def _texts(self, key: str, name: str) -> Iterator[str]:
@@ -267,10 +262,8 @@ class _Schema:
             if hierarchy.length(path) is None:
                 return
             if hierarchy.text_attr(path, "PSEUDOATOM"):
-                yield (
-                    name,
-                    Column(key, refusal="PyTables has packed Python's objects into it; read it with that"),
-                )
+                refusal = "PyTables has packed Python's objects into it; read it with that"
+                yield name, Column(key, refusal=refusal)
             else:
                 for field in hierarchy.fields(path) or [()]:
                     yield _dotted(name, *field), Column(key, field)

@@ -21,7 +21,7 @@ from dosna_like._table.formats import lh5
 from dosna_like._table.formats.scanning import Scan
 from dosna_like._table.ragged import innermost
 from dosna_like._table.text import encoded, padding_wastes, string_lengths, text_kind
-from dosna_like.base.grid import KIB, MIB, Array, rounded_up
+from dosna_like.base.grid import KIB, MIB, Array, Tiling, rounded_up
 from dosna_like.base.threads import for_each, in_order
 from dosna_like.formats.hdf5 import codecs
 from dosna_like.formats.hdf5.create import LIBVER
@@ -38,6 +38,7 @@ _ANY_LENGTH: np.dtype[Any] = h5py.string_dtype("ascii")
 _STRING = np.dtype([("length", "<u4"), ("heap", "<u8"), ("index", "<u4")])
 """How HDF5 refers to a string of any length, which lies in a global heap."""
 _PAGE = 4 * KIB
+_PAGES = Tiling((1 << 62,), (_PAGE,))
 
 _Place: TypeAlias = tuple[str, int]
 """The path of an array, and the number of one of its chunks."""
@@ -180,9 +181,9 @@ class _Writer:
         """For each chunk that the next rows of an array lie in: its owner, its number, and those rows."""
         layout, first = self._layouts[key], self._lengths[key]
         step, self._lengths[key] = layout.chunks[0], first + count
-        for chunk in (
-            range(first // step, -(-(first + count) // step)) if count and all(layout.shape[1:]) else ()
-        ):
+        if not count or not all(layout.shape[1:]):
+            return
+        for chunk in range(first // step, -(-(first + count) // step)):
             if (start := chunk * step - first) >= 0:
                 self._owners[key] = holder
             yield self._owners[key], chunk, max(0, start), start + step
@@ -252,17 +253,12 @@ class _Metadata(Overlay):
 
     def put(self, offset: int, data: bytes) -> None:
         super().put(offset, data)
-        for page, within, own in _in_pages(offset, len(data)):
+        for page, (within,), (own,) in _PAGES.pieces((slice(offset, offset + len(data)),)):
             self._pages[page][within] = data[own]
 
     def get(self, offset: int, count: int) -> bytes:
-        return b"".join(self._pages[page][within] for page, within, _ in _in_pages(offset, count))
-
-
-def _in_pages(offset: int, count: int) -> Iterator[tuple[int, slice, slice]]:
-    for page in range(offset // _PAGE, -(-(offset + count) // _PAGE)):
-        start, stop = max(offset, page * _PAGE), min(offset + count, (page + 1) * _PAGE)
-        yield page, slice(start - page * _PAGE, stop - page * _PAGE), slice(start - offset, stop - offset)
+        pieces = _PAGES.pieces((slice(offset, offset + count),))
+        return b"".join(self._pages[page][within] for page, (within,), _ in pieces)
 
 
 class _Skeleton:

@@ -19,6 +19,7 @@ from dosna_like._table.formats import lh5
 from dosna_like._table.ragged import (
     Columns,
     Ragged,
+    Regular,
     Rows,
     Values,
     innermost,
@@ -128,11 +129,7 @@ def _packed(values: Array) -> Values:
     strings = encoded(values).ravel().tolist()
     lengths = np.fromiter(map(len, strings), np.int64, len(strings))
     rows = unchecked(np.frombuffer(b"".join(strings), np.uint8), offsets_of(lengths))
-    return (
-        rows
-        if values.ndim == 1
-        else unchecked(rows, np.arange(len(values) + 1) * math.prod(values.shape[1:]))
-    )
+    return rows if values.ndim == 1 else Regular(rows, len(values), math.prod(values.shape[1:]))
 
 
 class Unpacked(Selected):

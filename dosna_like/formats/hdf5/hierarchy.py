@@ -95,9 +95,8 @@ class Hierarchy:
         with metadata.located(self.file, path) as (_, node, _):
             if not isinstance(node, h5py.Group):
                 return None
-            node.id.links.iterate(
-                lambda _: None, order=h5py.h5.ITER_NATIVE
-            )  # It raises where sorting may crash.
+            # It raises where sorting may crash.
+            node.id.links.iterate(lambda _: None, order=h5py.h5.ITER_NATIVE)
             return tuple(node)
 
     def length(self, path: str) -> int | None:

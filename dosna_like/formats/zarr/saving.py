@@ -14,7 +14,7 @@ import numpy as np
 from dosna_like._graph.downsampling import Downsampled, downsampled
 from dosna_like._graph.views import converted
 from dosna_like.base.geometry import Dimension, dimensions
-from dosna_like.base.grid import Array, Region, clip, with_axis
+from dosna_like.base.grid import Array, Region, clip, tiles_along, with_axis
 from dosna_like.formats import cf
 from dosna_like.formats.dimensions import Shared
 from dosna_like.formats.export import Attrs, Export, shared_dimensions
@@ -188,8 +188,7 @@ def _fill_first_two(export: Export, source: Source, step: Downsampled, levels: l
 
     def write(region: Region, block: Array) -> None:
         fine.write(region, block)
-        sides = zip(region, step.factors, strict=True)
-        place = tuple(slice(part.start // n, -(-part.stop // n)) for part, n in sides)
+        place = tuple(map(tiles_along, region, step.factors))
         coarse.write(place, downsampled(block, step.factors, step.method))
 
     unit = [chunk * n for chunk, n in zip(levels[0].layout.chunks, step.factors, strict=True)]

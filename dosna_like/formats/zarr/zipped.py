@@ -4,7 +4,6 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
 from typing import Any, Self
 
 from dosna_like.base.errors import CorruptDataError, ReadOnlyError
@@ -70,9 +69,6 @@ class ZipBlobs(Blobs):
     def entries(self, whole: bool = True) -> list[str]:
         """The names directly under the prefix. That of a folder ends in a slash."""
         return list(dict.fromkeys("".join(key.partition("/")[:2]) for key in self.keys()))
-
-    def first_of(self, keys: Sequence[str]) -> tuple[str, Blob] | None:
-        return next(((key, blob) for key in keys if (blob := self.get(key))), None)
 
     def put(self, key: str, data: bytes) -> None:
         raise ReadOnlyError(f"{self.url} is in a zip archive, which is only read")
