@@ -148,3 +148,13 @@ def test_classic_variables_that_overlap(tmp_path, place, value):
     path.write_bytes(raw[:place] + bytes([value]) + raw[place + 1 :] + bytes(99))
     with pytest.raises(dn.CorruptDataError, match=r"a\.nc has a damaged netCDF header: .* overlap"):
         dn.open(path, "data")
+
+
+@pytest.mark.parametrize(("tag", "kind"), [("StripOffsets", 6), ("StripByteCounts", 11)])
+def test_a_strip_whose_place_becomes_a_signed_byte_or_a_float(tmp_path, tag, kind):
+    FORMATS["pages.tif"][0](path := tmp_path / "a.tif", values((3, 4, 5), "i2"))
+    with tifffile.TiffFile(path) as file, open(path, "r+b") as raw:
+        raw.seek(file.pages[0].tags[tag].offset + 2)
+        raw.write(bytes([kind, 0, 1, 0, 0, 0, 0xE0]))
+    with pytest.raises(dn.CorruptDataError, match=r"a\.tif .* negative, or no whole number"):
+        dn.open(path)

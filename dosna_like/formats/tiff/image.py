@@ -112,6 +112,9 @@ def _check_pages(file: File, kind: str, shape: Shape, pages: list[Any]) -> None:
         listed = min(len(key.dataoffsets), len(key.databytecounts))
         if not key.is_contiguous and listed < math.prod(key.chunked):
             raise damaged(file, f"it claims shape {shape}, but lacks the strips or tiles for it")
+    places = (min(each, default=0) for page in pages for each in (page.dataoffsets, page.databytecounts))
+    if not all(isinstance(least, int | np.integer) and least >= 0 for least in places):
+        raise damaged(file, "the place of a strip or tile is negative, or no whole number")
     if kind == "mmstack" and not all(page.dataoffsets[0] for page in pages):
         raise damaged(file, "its Micro-Manager index points outside the file")
 
