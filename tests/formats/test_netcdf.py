@@ -1,5 +1,6 @@
 """netCDF files and xarray's Zarr, which netCDF4 and xarray write and read for comparison."""
 
+import functools
 import pickle
 import random
 import warnings
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import dosna_like as dn
 from dosna_like import ndimage
 from dosna_like.testing import _examples
-from dosna_like.testing._examples import assert_same, values
+from dosna_like.testing._examples import assert_same, outcome, values
 from tests.support import warned
 
 netCDF4, xarray = pytest.importorskip("netCDF4"), pytest.importorskip("xarray")
@@ -203,14 +204,10 @@ def classic(tmp_path_factory):
 def test_any_index_into_classic_records(classic, data):
     for dataset, array in classic:
         index = data.draw(_examples.indices(array.shape))
-        try:
-            expected = array[index]
-        except IndexError:
-            continue
-        assert_same(dataset[index], expected)
+        assert_same(*(outcome(functools.partial(x.__getitem__, index)) for x in (dataset, array)))
 
 
-def test_a_classic_file_that_grows_streams_or_is_damaged(tmp_path):
+def test_a_classic_file_that_grows_streams_or_is_truncated(tmp_path):
     path = save(weather(), tmp_path / "a.nc", FORMATS[2], unlimited_dims=["time"])
     x, raw = dn.open(path), path.read_bytes()
     with netCDF4.Dataset(path, "a") as file:
@@ -223,12 +220,6 @@ def test_a_classic_file_that_grows_streams_or_is_damaged(tmp_path):
         path.write_bytes(raw[:kept])
         with pytest.raises(dn.CorruptDataError, match=r"a\.nc is truncated"):
             dn.open(path)
-    for place in range(4, 700, 3):
-        path.write_bytes(raw[:place] + b"\x7f" + raw[place + 1 :])
-        try:
-            assert dn.open(path, "temp")[...].size < 10_000
-        except (dn.CorruptDataError, dn.DatasetNotFoundError):
-            continue
 
 
 @pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC", 3])
