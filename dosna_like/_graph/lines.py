@@ -123,7 +123,7 @@ class Lines(Derived):
 
     def located(self, inputs: Sequence[Sequence[Dimension]]) -> list[Dimension]:
         """Along a line, the values no longer belong to the places that they had."""
-        return [Dimension(each.name) if axis in self.axes else each for axis, each in enumerate(inputs[0])]
+        return [each.transformed() if axis in self.axes else each for axis, each in enumerate(inputs[0])]
 
     def settings(self) -> object:
         return self._text, self.axes, self.layout.shape

@@ -294,7 +294,7 @@ def test_stale_attributes_without_a_geometry_are_left_out(pool):
         assert list(x.lazy[::2].copy("y").attrs) == ["note"]
 
 
-@pytest.mark.parametrize("ending", ["ome.tif"])
+@pytest.mark.parametrize("ending", ["ome.tif", "ome.zarr"])
 def test_an_export_that_reorders_the_axes_names_them_anew(disk, folder, ending):
     x = disk.create_dataset("x", (5, 6, 2), geometry=dn.Geometry("yxc"))
     x.attrs["axes"] = "YXC"

@@ -90,7 +90,8 @@ def test_no_axis_gets_the_coordinates_of_another(disk, folder, ending):
     disk.create_dataset("t", data=[0.0, 0.1, 0.5])
     disk.create_dataset("mask", (4,), geometry=dn.Geometry("x"))
     abs(np.fft.fft2(rho)).copy("power")
-    renamed = "'x' of 'mask' as 'x_2', 't' of 'power' as 't_2', 'x' of 'power' as 'x_2'$"
+    np.sort(rho, 0).copy("ranked")
+    renamed = "'x' of 'mask' as 'x_2', 't' of 'power' as 't_2', 'x' of 'power' as 'x_2', 't' of 'ranked'"
     with warned(renamed):
         disk.export(path := folder / f"run.{ending}")
     for name in "mask", "power":

@@ -80,10 +80,8 @@ class Scan:
 
     def _holds_str(self, name: str, first: Values) -> bool:
         """Objects show their kind of text only in a value, which a ragged column may have in any row."""
-        blocks = itertools.starmap(range, itertools.pairwise(self.contents.block_edges([name]).tolist()))
-        for values in itertools.chain([first], (self.read(rows, [name])[name] for rows in blocks)):
-            if (flat := innermost(values)).size:
-                return text_kind(flat) == "str"
+        if (flat := innermost(first if innermost(first).size else self.contents.first_values(name))).size:
+            return text_kind(flat) == "str"
         known = self.contents.arrow([name], range(0)).get(name)
         return known is None or "binary" not in str(known.type)
 

@@ -131,7 +131,8 @@ def write_pyramid(export: Export, blobs: Blobs, count: int | None, method: str) 
     ]
     order = sorted(range(len(axes)), key=lambda axis: _ORDER.get(types[axis] or "", 1))
     dtype = np.dtype("u1") if like.dtype.kind == "b" else like.dtype.newbyteorder("<")
-    source = converted(export.transposed(order).source, dtype)
+    export = export.transposed(order)
+    source = converted(export.source, dtype)
     places, spatial = [[axes[axis] for axis in order]], types.count("space")  # Those axes come last.
 
     def level(number: int, like: Layout) -> ZarrChunks:
