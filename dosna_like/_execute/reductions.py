@@ -23,13 +23,14 @@ from dosna_like._graph.statistics import MergeTree, Quantiles
 from dosna_like._graph.views import indexed, rearranged
 from dosna_like._plan.blocks import scan_blocks
 from dosna_like.base import host
-from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, collapsed, portion, whole
+from dosna_like.base.grid import MIB, Array, Region, Shape, Tiling, collapsed, cut, grow, portion, whole
 from dosna_like.base.threads import in_order
 from dosna_like.storage import Source
 
 _T = TypeVar("_T")
 _Merge = Callable[[_T, _T], _T]
 _HELD_RESULTS = 4 * MIB  # Pickled, of a user's function on one rank.
+_STRIP = 1 << 18  # Cells.
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 _BINS = 1 << 18  # Per pass of a search for percentiles, over all wanted values.
 _FEW = 1 << 18  # So many candidates for percentiles are simply collected and sorted.
@@ -90,9 +91,16 @@ def fold_along(
 def fold(
     job: Job, source: Source, of_block: Callable[[Array], _T], merge: _Merge[_T], block_bytes: int = 0
 ) -> _T:
-    """Collective. `fold_along` all axes."""
+    """Collective. `fold_along` all axes. `of_block` gets strips, so that its copies stay small."""
+
+    def in_strips(block: Array, _: Region) -> _T:
+        if block.size <= _STRIP:
+            return of_block(block)
+        strips = cut(whole(block.shape), grow((1,) * block.ndim, block.shape, _STRIP))
+        return functools.reduce(merge, (of_block(block[strip]) for strip in strips))
+
     axes = tuple(range(len(source.layout.shape)))
-    folding = Folding(source, lambda block, _: of_block(block), merge, block_bytes)
+    folding = Folding(source, in_strips, merge, 2 * block_bytes + 24 * _STRIP, 0)
     return fold_along(job, [folding], axes, scan_blocks(source, axes))[0][0][1]
 
 

@@ -76,19 +76,26 @@ class Reduced(AlongAxes):
         one = (1,) * len(layout.shape)
         with np.errstate(all="ignore"):
             method = self.method()
-            dtype = np.asarray(method.result(method.of_block(np.zeros(one, layout.dtype), whole(one)))).dtype
+            partial = method.of_block(np.zeros(one, layout.dtype), whole(one))
+            dtype = np.asarray(method.result(partial)).dtype
         super().__init__(source, axes, dtype)
         others = [axis for axis in range(len(one)) if axis not in axes]
         self.leaves = leaves
         """The blocks of the input whose results are merged. The bits depend on them alone."""
-        self.piece, self.leaf_bytes = collapsed(leaves, axes), working_bytes(leaves, axes)
+        self.piece = collapsed(leaves, axes)
         self._steps = Tiling(collapsed(layout.shape, others), collapsed(leaves, others))
+        # A partial result waits on each level of the tree, and only sums are merged in place.
+        partials = len(self._steps).bit_length() + (1 if name in ("sum", "mean") else 4)
+        each = partials * sum(x.itemsize for x in partial if np.ndim(x))
+        self.leaf_bytes = working_bytes(name, layout.dtype, skipna, leaves, axes) + each * math.prod(
+            self.piece
+        )
         if self.is_large:  # Small chunks leave many ranks something to do.
             chunks = grow(self.piece, self.layout.shape, 1 << 16)
             self.layout = dataclasses.replace(self.layout, chunks=chunks)
 
     def work_bytes(self, region: Region) -> int:
-        return self.leaf_bytes + 24 * len(self._steps).bit_length() * math.prod(self.piece)
+        return self.leaf_bytes
 
     def method(self) -> Statistic:
         return statistic(*self._how)

@@ -65,10 +65,15 @@ def statistic(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float 
     return method._replace(of_block=functools.partial(_in_strips, method.of_block, axes, MOST_CELLS))
 
 
-def working_bytes(blocks: Shape, axes: Shape) -> int:
-    """The most that a statistic needs for a block."""
-    strip = _strip(blocks, axes, MOST_CELLS)
-    return 24 * (math.prod(strip) + math.prod(collapsed(blocks, axes)) * (strip != blocks))
+def working_bytes(name: str, dtype: np.dtype[Any], skipna: bool, blocks: Shape, axes: Shape) -> int:
+    """The most that a statistic needs for its copies of a block's cells."""
+    if name in ("var", "std"):
+        each = np.result_type(dtype, np.float64).itemsize * (2 if dtype.kind == "c" else 1) + 1
+    elif name in ("min", "max", "any", "all") or (name == "sum" and dtype.kind in "biu"):
+        each = 0
+    else:
+        each = (dtype.itemsize + 1) * (2 if skipna else 1)
+    return each * math.prod(_strip(blocks, axes, MOST_CELLS))
 
 
 def _of_any_size(name: str, layout: Layout, axes: Shape, skipna: bool, ddof: float) -> Statistic:

@@ -1,51 +1,41 @@
-"""Tables: lazy selections of rows and columns."""
+"""Tables: how they are made from columns, files and other tables, and their collective calls."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from dosna_like._comm.wire import describe
 from dosna_like._dataset import Expression, arguments
-from dosna_like._dataset.formulas import html_table
 from dosna_like._dataset.session import Context
 from dosna_like._execute.exporting import new_file
 from dosna_like._execute.identity import check_same
 from dosna_like._execute.job import Job
-from dosna_like._graph.chunked import shared_cache
 from dosna_like._table import histograms, ragged
 from dosna_like._table.computed import Combined, Computed, Definition, passing, scope_of, trial_rows
-from dosna_like._table.contents import Contents, Selected, common_length, distinctly
+from dosna_like._table.contents import Contents, common_length, distinctly
 from dosna_like._table.cuts.formula import Formula, comparable_form, is_constant
-from dosna_like._table.formats import conversions
+from dosna_like._table.formats import arrow, conversions
 from dosna_like._table.formats.files import file_writer, open_files
 from dosna_like._table.formats.scanning import Scan
 from dosna_like._table.joining import HitFinder, Hits, HitsByEvent, by_file
-from dosna_like._table.ragged import Numbers, Rows
+from dosna_like._table.readable import Files, ReadableTable
 from dosna_like._table.relational import calls
 from dosna_like._table.relational.grouping import Call
 from dosna_like._table.stacking import Concatenated
 from dosna_like._table.stored import GivenColumns
-from dosna_like.base.errors import NoColumnError, listing
-from dosna_like.base.grid import Array, portion
+from dosna_like.base.errors import listing
+from dosna_like.base.grid import Array
 from dosna_like.base.threads import in_order
 from dosna_like.formats import paths
-from dosna_like.io.coherence import new_read
 from dosna_like.storage import altered
 
 _Rule = str | Callable[[Mapping[str, Any]], Any]
-_DEEPEST = 64  # Each level takes about ten frames of Python's stack.
 
 
-class _Files(NamedTuple):
-    paths: Sequence[str]
-    starts: Array
-    """The entry number at which each file starts, and then the number of entries."""
-
-
-class Table:
+class Table(ReadableTable):
     """Columns of one length, which are read only when their values are asked for.
 
     `columns` is a Pool, a pandas DataFrame, an Arrow table, an Awkward record array, or a mapping of names
@@ -68,21 +58,6 @@ class Table:
         files = (_files_of_all([table]) for table in given.values() if isinstance(table, Table))
         self._begin(_contents_of(given), context_of(given, comm), next(filter(None, files), None))
 
-    def _begin(self, contents: Contents, context: Context, files: _Files | None = None) -> None:
-        self._contents, self._context, self._names = _readable(contents), context, contents.names
-        self._files = files or _Files((), np.array([0, contents.length]))
-        self._hint = contents.hint
-        self._rows: Rows = range(contents.length)
-        """Those of the contents that the table shows."""
-        self._numbers: Numbers = self._rows
-        """The entry number of each row of the contents."""
-
-    @classmethod
-    def _of(cls, contents: Contents, context: Context, files: _Files | None = None) -> "Table":
-        table = cls.__new__(cls)
-        table._begin(contents, context, files)
-        return table
-
     @classmethod
     def open(cls, files: paths.Paths, group: str = "/", *, comm: Any = None) -> "Table":
         """The rows of HDF5 or Parquet files, one file after the other. Independent.
@@ -96,7 +71,7 @@ class Table:
             hits = dn.Table.open("run*.lh5", "ch*/hit")
         """
         contents, found, starts = open_files(files, group)
-        return cls._of(contents, Context(comm), _Files(found, starts))
+        return cls._of(contents, Context(comm), Files(found, starts))
 
     @classmethod
     def concat(cls, tables: Iterable["Table"]) -> "Table":
@@ -119,97 +94,6 @@ class Table:
                 )
         contents = Concatenated([table._renumbered() for table in given], first.columns)
         return altered(cls._of(contents, first._context, _files_of_all(given)), _hint=first._hint)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    @property
-    def columns(self) -> list[str]:
-        """The names of the columns."""
-        return list(self._names)
-
-    @property
-    def index(self) -> Array:
-        """The entry list: the number of each row in the table first opened."""
-        return ragged.as_array(self._entries).copy()
-
-    @property
-    def _entries(self) -> Rows:
-        return ragged.compose(self._numbers, self._rows)
-
-    @property
-    def units(self) -> dict[str, str]:
-        """The units of each column that has any: its `units` attribute, on which its files must agree."""
-        return {name: unit for name in self._names if (unit := self._contents.units(name))}
-
-    @property
-    def files(self) -> list[str]:
-        """The files that the rows come from, in order."""
-        return list(self._files.paths)
-
-    @property
-    def file_starts(self) -> Array:
-        """The entry number at which each of `files` starts."""
-        return self._files.starts[: len(self._files.paths)].copy()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, key: Any) -> Any:
-        """A column for a name; one row, as a dict, for an integer; and otherwise a lazy table.
-
-        That table has some columns for a list of names, and some rows for a slice, a mask or integers.
-        """
-        if isinstance(key, str):
-            return self[[key]].read()[key]
-        if ragged.is_integer(key):
-            return self.__getitems__([key])[0]
-        if isinstance(key, list | tuple) and key and all(isinstance(name, str) for name in key):
-            self._check_columns(key)
-            return altered(self, _names=list(dict.fromkeys(key)))
-        return altered(self, _rows=ragged.compose(self._rows, ragged.select_rows(key, len(self))))
-
-    def _check_columns(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._names:
-                raise NoColumnError(f"there is no column {name!r}{self._hint(name, self._names)}")
-
-    def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
-        """Several rows in one read; torch's DataLoader asks for its batches this way."""
-        columns = self[np.asarray(rows, np.int64)].read()
-        return [{name: values[row] for name, values in columns.items()} for row in range(len(rows))]
-
-    def read(self) -> dict[str, Any]:
-        """A dict of every column, as an array or a `Ragged`. Independent."""
-        new_read()
-        return self._contents.read(self._names, self._rows, self._context.threads, shared_cache)
-
-    def batches(self, rows: int | None = None) -> Iterator[dict[str, Any]]:
-        """The rows in order, as dicts like that of `read`. Independent.
-
-        Each but the last has `rows` rows. By default that is a number of whole chunks, of about 16 MiB.
-
-            for batch in table.shard().batches(10_000):
-                total += batch["energy"].sum()
-        """
-        step = self._contents.block_rows(self._names, 8)
-        rows = step if rows is None else arguments.integer(rows, "rows", 1)
-        return self._batches(rows, rows * max(1, step // rows))
-
-    def _batches(self, rows: int, step: int) -> Iterator[dict[str, Any]]:
-        """Many small batches are cut from one read."""
-        for first in range(0, len(self), step):
-            block = self[first : first + step].read()
-            if rows == step:
-                yield block
-                continue
-            for start in range(0, min(step, len(self) - first), rows):
-                yield {name: ragged.copied(values[start : start + rows]) for name, values in block.items()}
-
-    def shard(self) -> "Table":
-        """A lazy table with this rank's contiguous share of the rows. Independent."""
-        group = self._context.group_for_sharing("shard()")
-        return altered(self, _rows=ragged.compose(self._rows, portion(len(self), group.rank, group.size)))
 
     def with_columns(
         self,
@@ -252,23 +136,6 @@ class Table:
             rule = Formula("value", [], "constant", variables={"value": rule})
         return Computed(name, rule, scope, range(0) if isinstance(rule, Formula) else trial_rows(self._rows))
 
-    def rename(self, mapping: Mapping[str, str]) -> "Table":
-        """A lazy table in which each column that `mapping` names has its new name. Independent.
-
-        Names may be swapped, but two columns cannot end up with the same one.
-
-            table.rename({"cuspEmax_ctc_cal": "energy"})
-        """
-        if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
-            raise TypeError(f"rename needs a mapping of old names to new ones, not {mapping!r:.60}")
-        self._check_columns(mapping)
-        return self._showing(distinctly((mapping.get(old, old), own) for old, own in self._scope().items()))
-
-    def drop(self, *names: str) -> "Table":
-        """A lazy table without these columns. Independent."""
-        self._check_columns(names)
-        return altered(self, _names=[name for name in self._names if name not in names])
-
     def where(self, cut: _Rule, variables: Mapping[str, Any] | None = None) -> "Table":
         """A lazy table of the rows that pass a cut. Collective; every rank gets all of them.
 
@@ -278,7 +145,7 @@ class Table:
 
             table.where("energy > least and key in good and any(geds.t0 < 5)", {"least": 25, "good": [3, 5]})
         """
-        with self._context.collective("where()", self, cut, comparable_form(variables)) as job:
+        with self._collective("where()", cut, comparable_form(variables)) as job:
             self._check_same(job)
             _check_variables(variables)
             if isinstance(cut, str):
@@ -316,7 +183,7 @@ class Table:
             histograms.VALUES: column
         }
         given = axes | {histograms.WEIGHTS: weights, histograms.KEYS: by}
-        with self._context.collective("histogram()", self, given, bins, range) as job:
+        with self._collective("histogram()", given, bins, range) as job:
             self._check_same(job)
             rules = {name: x for name, x in given.items() if x is not None or name in axes}
             for name, rule in rules.items():
@@ -338,7 +205,7 @@ class Table:
 
             events.sort(["run", "sum(geds.energy)"], descending=[False, True])
         """
-        with self._context.collective("sort()", self, self._names, by, descending) as job:
+        with self._collective("sort()", self._names, by, descending) as job:
             rules = _listed(by, "by")
             self._check_same(job)
             table = self._numbered()
@@ -367,7 +234,7 @@ class Table:
 
             hits.merge(calibrations, on=["run", "key"], how="left")
         """
-        with self._context.collective("merge()", self, self._names, on, how) as job:
+        with self._collective("merge()", self._names, on, how) as job:
             other = other if isinstance(other, Table) else Table(other, comm=job.group)
             with job.group.collective("merge()", other, other._names):
                 keys, keeps_all = _listed(on, "on"), arguments.one_of(how, ("inner", "left"), "how") == "left"
@@ -421,24 +288,6 @@ class Table:
         nested = self.with_columns({nest: Table._of(HitsByEvent(hits, len(self)), self._context)})
         return altered(nested, _hint=functools.partial(hits.nested_hint, nest))
 
-    def to_pandas(self) -> Any:
-        """Every column, read into a DataFrame whose `attrs["units"]` has the units. Independent.
-
-        Columns with several values per row get Arrow's list types, and so need pyarrow as well as pandas.
-        """
-        return conversions.to_pandas(self.read(), self.units, len(self))
-
-    def to_arrow(self) -> Any:
-        """Every column, read into a `pyarrow.Table`, with units and attributes as metadata. Independent."""
-        return conversions.to_arrow(self.read(), self._contents.described(self._names))
-
-    def to_awkward(self) -> Any:
-        """Every column, read into an Awkward record array, with the units as parameters. Independent.
-
-        A name such as `geds.t0` becomes a field of a nested record.
-        """
-        return conversions.to_awkward(self.read(), self.units, len(self))
-
     def export(
         self,
         path: str | os.PathLike[str],
@@ -453,51 +302,23 @@ class Table:
         layout, with the table under `group`. `compression` is None, "gzip", "zstd" or "lz4". An existing
         file is replaced only with `overwrite`.
         """
-        given = self, self._names, path, group, compression, overwrite
-        with self._context.collective("export()", *given) as job:
+        given = self._names, path, group, compression, overwrite
+        with self._collective("export()", *given) as job:
             self._check_same(job, 'a table with comm="self" and a file for each rank')
             write = file_writer(os.fspath(path), group, compression)
             with new_file(job.group, os.fspath(path), overwrite) as draft:
                 described = job.group.first(lambda: self._contents.described(self._names))
                 write(Scan(job, self._renumbered(), self._names), draft, described)
 
-    def _numbered(self) -> "Table":
-        """The same table, over contents that have only its rows."""
-        if (contents := self._renumbered()) is self._contents:
-            return self
-        return altered(self, _contents=contents, _rows=range(len(self)), _numbers=self._entries)
-
-    def _renumbered(self) -> Contents:
-        """Contents whose rows are exactly this table's."""
-        is_whole = isinstance(self._rows, range) and len(self) == self._contents.length
-        return self._contents if is_whole else Selected(self._contents, self._rows)
-
-    def _scope(self) -> dict[str, Definition]:
-        return scope_of(self._contents, self._names)
-
-    def _showing(self, columns: Mapping[str, Definition]) -> "Table":
-        return altered(self, _contents=_readable(Combined(self._contents, columns)), _names=list(columns))
+    @contextlib.contextmanager
+    def _collective(self, call: str, *given: object) -> Iterator[Job]:
+        with self._context.collective(call, self, *given) as job, arrow.within_memory():
+            yield job
 
     def _check_same(self, job: Job, remedy: str = 'a table with comm="self"') -> None:
         """Collective."""
         if job.group.size > 1:
             check_same(job, "columns", self._contents.sources(), f"use the same on all, or {remedy}")
-
-    def _identity(self) -> str:
-        files = f" in files {describe(np.array(self.files, str))}" if self.files else ""
-        rows = f"rows {describe(self._rows)} of {self._contents.length}{files}"
-        if len(self) == self._contents.length:
-            return rows
-        return f"{rows} (all ranks must select the same; shard() comes last, and a Loader needs none)"
-
-    def __repr__(self) -> str:
-        count = len(self._files.paths)
-        files = f" from {count} file{'s' * (count > 1)}" if count else ""
-        return f"<Table: {len(self):,} rows{files}; columns {listing(self._names)}>"
-
-    def _repr_html_(self) -> str:
-        facts = {"rows": f"{len(self):,}", "columns": listing(self._names, 100)}
-        return html_table("Table", facts | ({"files": listing(self.files, 3)} if self.files else {}))
 
 
 class GroupBy:
@@ -517,7 +338,7 @@ class GroupBy:
             hits.group_by("key").agg(hits="count()", energy="mean(energy / 1000)")
         """
         table, given = self._table, _named({} if mapping is None else mapping) | columns
-        with table._context.collective("agg()", table, self._keys, list(given.items())) as job:
+        with table._collective("agg()", self._keys, list(given.items())) as job:
             table._check_same(job)
             wanted, table = {name: Call.of(name, text) for name, text in given.items()}, table._numbered()
             texts = [*self._keys, *(call.argument for call in wanted.values() if call.argument)]
@@ -526,15 +347,6 @@ class GroupBy:
 
     def __repr__(self) -> str:
         return f"<GroupBy: {len(self._table):,} rows by {listing(self._keys)}>"
-
-
-def _readable(contents: Contents) -> Contents:
-    if contents.depth > _DEEPEST:
-        raise ValueError(
-            f"the table would be built on more than {_DEEPEST} levels of other tables, which is the limit; "
-            "concatenate all parts in one call, or go on from dn.Table(table.read()) or from an export"
-        )
-    return contents
 
 
 def _check_variables(variables: object) -> None:
@@ -577,13 +389,13 @@ def _contents_of(given: Mapping[str, Any]) -> Contents:
     return Combined(arrays, distinctly(columns))
 
 
-def _files_of_all(tables: Sequence[Table]) -> _Files | None:
+def _files_of_all(tables: Sequence[Table]) -> Files | None:
     """The files of concatenated tables, if the rows of each table follow its files in order."""
     if not all(table.files and ragged.ascends(table._entries) for table in tables):
         return None
     lengths = [np.diff(ragged.count_before(table._entries, table._files.starts)) for table in tables]
     starts = ragged.offsets_of(np.concatenate(lengths))
-    return _Files([path for table in tables for path in table.files], starts)
+    return Files([path for table in tables for path in table.files], starts)
 
 
 def as_mapping(columns: Any) -> dict[str, Any]:

@@ -207,8 +207,16 @@ def is_exact(cval: Any, dtype: np.dtype[Any]) -> bool:
     return bool(held == np.asarray(cval).item() or held != held)
 
 
+def check_unpacked(verb: str, *arrays: object) -> None:
+    for each in arrays:
+        match each:
+            case tuple([Expression() | np.ndarray(), int() | np.integer()]):
+                raise TypeError(f"{verb} got the pair (labels, count) that label returns; pass the labels")
+
+
 def check_array(verb: str, ds: object) -> None:
     if not isinstance(ds, Expression):
+        check_unpacked(verb, ds)
         raise TypeError(
             f"{verb} takes a Dataset or an Expression, not {type(ds).__name__}; "
             "wrap an array with dn.asdataset"

@@ -36,9 +36,8 @@ def stored(
     rest = {key: value for key, value in options.items() if key != "name"}
 
     def checked(job: Job) -> Source:
-        first, *more = sources = ds._inputs(job, others)
-        for source in sources:
-            check_input(verb, source)
+        first, *more = ds._inputs(job, others)
+        check_input(verb, first, *more)
         input = Input(first, verb, given, options)
         if not _is_real(dtype := input.result_type(np.dtype(natural))):
             raise TypeError(f"{verb} cannot give the type {dtype}")
@@ -52,9 +51,10 @@ def _is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.char != "g"
 
 
-def check_input(verb: str, source: Source) -> None:
-    if not _is_real(source.layout.dtype):
-        raise TypeError(f"{verb} is not defined for the type {source.layout.dtype}")
+def check_input(verb: str, source: Source, *others: Source) -> None:
+    for each in (source, *others):
+        if not _is_real(each.layout.dtype):
+            raise TypeError(f"{verb} is not defined for the type {each.layout.dtype}")
     if not source.layout.shape:
         raise ValueError(f"{verb} needs at least one axis, but the dataset has none")
 
@@ -86,5 +86,5 @@ def label_type(options: Options, count: int = 0) -> np.dtype[Any]:
     if dtype.kind not in "iu":
         raise TypeError(f"labels are integers, so dtype= cannot be {dtype}")
     if count > np.iinfo(dtype).max:
-        raise ValueError(f"there are {count:,} components, too many for {dtype}; pass a wider dtype=")
+        raise ValueError(f"there are {count:,} labels, too many for {dtype}; pass a wider dtype=")
     return dtype

@@ -21,7 +21,7 @@ from dosna_like._kernels import bits
 from dosna_like.base.grid import Array, Region, Shape, cells, extent, portion, relative, whole, with_axis
 from dosna_like.base.threads import for_each
 from dosna_like.ndimage._pieces import Connectivity, Runs
-from dosna_like.ndimage._uniting import Groups
+from dosna_like.ndimage._uniting import Groups, Room, joining_bytes
 from dosna_like.storage import Source
 
 OUTSIDE = -1
@@ -35,7 +35,8 @@ def find_groups(
 ) -> list[Groups]:
     """Collective. Those of this rank's tiles. With `holes`, pieces also touch the outside."""
     group, count = job.group, len(connectivity.tiles)
-    contacts = _Contacts(connectivity, mask, holes, mine := portion(count, group.rank, group.size))
+    mine = portion(count, group.rank, group.size)
+    contacts = _Contacts(connectivity, mask, holes, mine, Room(job))
     job.deal(contacts.survey, range(count), threads, least=count)  # So none is stolen.
     outgoing: dict[int, dict[int, dict[_Side, bytes]]] = defaultdict(lambda: defaultdict(dict))
     for number, faces in contacts.faces.items():
@@ -51,9 +52,11 @@ def find_groups(
 class _Contacts:
     """A tile is closed once its neighbours have been surveyed, and its faces go once they are closed too."""
 
-    def __init__(self, connectivity: Connectivity, mask: Source, holes: bool, mine: range) -> None:
+    def __init__(
+        self, connectivity: Connectivity, mask: Source, holes: bool, mine: range, room: Room
+    ) -> None:
         self._connectivity, self._mask, self._holes, self._mine = connectivity, mask, holes, mine
-        self._tiles, offsets = connectivity.tiles, connectivity.offsets
+        self._room, self._tiles, offsets = room, connectivity.tiles, connectivity.offsets
         axes = [a for a, count in enumerate(self._tiles.grid) if (count > 1 or holes) and offsets[:, a].any()]
         self._sides = list(itertools.product(axes, (False, True)))
         moves = (itertools.product(*({0, step} for step in offset)) for offset in offsets.tolist())
@@ -126,7 +129,8 @@ class _Contacts:
         for other, found in pairs.items():
             both = np.unique(np.concatenate(found))
             touching.append(np.stack([both >> 32, other << 32 | both & 0xFFFFFFFF], 1))
-        self.groups[number] = self._grouped(number, places, outside, *np.concatenate(touching).T)
+        groups = self.groups[number] = self._grouped(number, places, outside, *np.concatenate(touching).T)
+        self._room.take(joining_bytes(groups.sizes, groups.touching))
         for needless in self._counted_down(self._unclosed, number):
             del self.faces[needless]
 

@@ -17,7 +17,7 @@ from dosna_like._graph.shaping import Filled
 from dosna_like.base.grid import Array, Shape
 from dosna_like.ndimage._binary import is_symmetric, propagated, structure_window
 from dosna_like.ndimage._boxes import for_two_passes
-from dosna_like.ndimage._calls import Input, check_array, in_scipys_order
+from dosna_like.ndimage._calls import Input, check_array, check_unpacked, in_scipys_order
 from dosna_like.ndimage._collective import label_type, neighbour_offsets, stored
 from dosna_like.ndimage._windows import generate_binary_structure
 from dosna_like.storage import Layout, Source
@@ -89,13 +89,21 @@ def watershed(
         options: `name=`, which stores the result, and the options that `Expression` describes.
 
     Returns:
-        A dataset of the markers' type, or of int32 for points. It is 0 where no marker reaches.
+        A dataset of the markers' type, or of int32 for points; a `dtype=` must hold every label. It is 0
+        where no marker reaches.
+
+    Raises:
+        MemoryError: As soon as a rank finds more basins on the faces of its blocks than it could join. Each
+            takes about 400 bytes.
 
     Example:
         depth = ndimage.distance_transform_edt(mask)
         cells = ndimage.watershed(-depth, "cells", ndimage.peak_local_max(depth, 5), mask=mask)
     """
     check_array("watershed", x)
+    check_unpacked("watershed", markers, mask)
+    if isinstance(markers, tuple) and any(isinstance(each, np.ndarray) for each in markers):
+        raise TypeError("markers is a tuple of arrays, as from np.nonzero; pass points as from np.argwhere")
     points = None if np.shape(markers) == x.shape else _points(markers, x.shape)
     others = [markers] * (points is None) + [mask] * (mask is not None)
 
@@ -112,7 +120,7 @@ def watershed(
         if not np.ndim(connectivity):
             structure = generate_binary_structure(input.ndim, integer(connectivity, "connectivity", 1))
         offsets = neighbour_offsets(input.verb, structure, input.ndim)
-        label_type(options)
+        dtype = dtype if options.get("dtype") is None else label_type(options)
         if not (layout := _as_type(layout, dtype.newbyteorder("="))).nbytes:
             return Filled(layout)
         return flooded(job, for_two_passes(job, [input.source, *marked]), offsets, layout)
@@ -208,7 +216,11 @@ def distance_transform_edt(
     def places(job: Job, stacked: Input, layout: Layout, source: Source) -> Source:
         from dosna_like.ndimage._distance import nearest_zeros
 
-        steps = _spacing(sampling, stacked.ndim - 1)
+        steps, longest = _spacing(sampling, stacked.ndim - 1), max(1, *source.layout.shape)
+        if not np.can_cast(np.min_scalar_type(-longest), layout.dtype):
+            raise ValueError(
+                f"indices from -1 to {longest - 1:,} do not fit {layout.dtype}; pass a wider, signed dtype="
+            )
         return nearest_zeros(source, layout, steps) if layout.nbytes else Filled(layout)
 
     given, results = dict(sampling=sampling, return_indices=return_indices), []

@@ -11,7 +11,7 @@ from dosna_like._dataset.array import Expression
 from dosna_like._execute.reductions import Folding, fold_along
 from dosna_like._graph.derived import Together
 from dosna_like._plan.blocks import scan_blocks
-from dosna_like.base.grid import Array, Region
+from dosna_like.base.grid import Array, Region, region_text
 from dosna_like.ndimage._calls import check_array
 from dosna_like.ndimage._collective import check_input
 from dosna_like.ndimage._morphology import maximum_filter
@@ -57,7 +57,7 @@ def peak_local_max(
     """Return the local maxima, highest first, as `skimage.feature.peak_local_max` does. Collective.
 
     Args:
-        x: A dataset or an expression.
+        x: A dataset or an expression without NaN.
         min_distance: No cell within so many of a peak, along every axis, is higher. Of equal peaks that are
             closer than this, the first is kept.
         threshold_abs: A peak must be higher than this. The default is the minimum of `x`.
@@ -85,6 +85,11 @@ def peak_local_max(
         is_peak = is_peak & (x > threshold_abs) & ((lowest != x.lazy.max()) | (x.size == 1))
 
     def of_block(blocks: Any, region: Region) -> list[tuple[Array, Array]]:
+        if np.isnan(blocks[1].max()):
+            raise ValueError(
+                f"peak_local_max found NaN in {region_text(region)}; "
+                "replace it, as with np.where(np.isnan(x), -np.inf, x)"
+            )
         own = np.unravel_index(np.flatnonzero(blocks[0]), blocks[0].shape)
         points = np.transpose(own) + [part.start for part in region]
         inside = ((points >= border) & (points < x.shape - border)).all(1)

@@ -5,15 +5,17 @@ pass on its way to the sea, where the way is chosen so that this is as low as po
 an edge too, which leads straight to the sea.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dosna_like._comm import Group
 from dosna_like._comm.routing import Split, up_and_down
+from dosna_like._execute.job import Job
 from dosna_like._kernels import flooding
 from dosna_like.base.grid import Array
+from dosna_like.ndimage._uniting import JOINING, check_room
 
 SEA = -1
 """Its name."""
@@ -67,13 +69,14 @@ class Graph(NamedTuple):
     edges: Array
 
 
-def levels_over_ranks(group: Group, own: Graph) -> Array:
+def levels_over_ranks(job: Job, own: Graph) -> Array:
     """Collective. Those of the basins in this rank's graph. Only what joins it to others goes up the tree."""
-    border, split = _merged([own])
-    return split(up_and_down(group, border, _merged, lambda _: joined([])))[0]
+    border, split = _merged(job, [own])
+    return split(up_and_down(job.group, border, functools.partial(_merged, job), lambda _: joined([])))[0]
 
 
-def _merged(graphs: list[Graph]) -> tuple[Graph, Split[Array]]:
+def _merged(job: Job, graphs: list[Graph]) -> tuple[Graph, Split[Array]]:
+    check_room(job, JOINING * sum(x.edges.nbytes for x in graphs))
     tiles, edges = range(graphs[0].tiles.start, graphs[-1].tiles.stop), joined([x.edges for x in graphs])
     ends = _ends(edges)
     leaves = ((ends != SEA) & ((ends >> 32 < tiles.start) | (ends >> 32 >= tiles.stop))).any(0)

@@ -15,7 +15,7 @@ from dosna_like._plan.blocks import scan_blocks
 from dosna_like._table import Table
 from dosna_like.base.grid import Array, Region
 from dosna_like.ndimage._boxes import for_two_passes
-from dosna_like.ndimage._calls import check_array
+from dosna_like.ndimage._calls import check_array, check_unpacked
 from dosna_like.ndimage._collective import check_input
 
 
@@ -45,6 +45,7 @@ def measure(
     from dosna_like.ndimage._measuring import INTENSITY_COLUMNS, SHAPE_COLUMNS, measured, of_each_object
 
     check_array("measure", labels)
+    check_unpacked("measure", intensity)
     others = [] if intensity is None else [intensity]
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"extra must be a dict from names to functions, not {type(extra).__name__}")
@@ -56,8 +57,7 @@ def measure(
             raise TypeError(f"labels must be integers, not {dtype}; convert them with astype(int)")
         if last != shape and (last[:-1] != shape or last[-1] == 0):
             raise ValueError(f"intensity has shape {last}, but the labels have {shape}")
-        for each in sources:
-            check_input("measure", each)
+        check_input("measure", *sources)
         for name in functions.keys() & {*SHAPE_COLUMNS, *INTENSITY_COLUMNS * len(others)}:
             raise ValueError(f"measure has a column {name!r} already, so extra= needs another name")
         sources = for_two_passes(job, sources) if functions else sources
@@ -105,6 +105,7 @@ def center_of_mass(input: Expression, labels: Any = None, index: ArrayLike | Non
 def _sums(verb: str, input: Any, labels: Any, index: Any, moments: bool) -> list[Any]:
     """Those of the values, and with `moments` of their products with the index along each axis."""
     check_array(verb, input)
+    check_unpacked(verb, labels)
     if labels is None or not np.ndim(index):
         labels = labels if isinstance(labels, Expression | None) else np.asarray(labels)
         chosen = None if labels is None else labels > 0 if index is None else labels == index
@@ -126,8 +127,7 @@ def _sums(verb: str, input: Any, labels: Any, index: Any, moments: bool) -> list
 
     with input._reducing(verb, described([labels]), wanted) as job:
         sources = input._inputs(job, [labels])
-        for each in sources:
-            check_input(verb, each)
+        check_input(verb, *sources)
         both, axes = Together(sources), tuple(range(len(shape)))
         sums = np.zeros((1 + len(shape) * moments, len(wanted)))
         if all(shape):

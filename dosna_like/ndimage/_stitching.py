@@ -23,7 +23,7 @@ from dosna_like._kernels import pieces as kernels
 from dosna_like.base.grid import Array, Region, Shape, extent, padded, portion, relative, whole
 from dosna_like.base.spans import c_strides
 from dosna_like.ndimage._boxes import Grid, Tiles
-from dosna_like.ndimage._uniting import NONE, Groups, United
+from dosna_like.ndimage._uniting import JOINING, NONE, Groups, Room, United
 from dosna_like.storage import Layout, Source
 
 Compare: TypeAlias = Callable[..., Array]
@@ -113,8 +113,8 @@ def to_owners(job: Job, count: int, items: Iterable[tuple[int, Any]]) -> default
 class Overlaps:
     """Compares what neighbouring tiles have found in their overlap, whichever ranks had them."""
 
-    def __init__(self, tiles: Tiles, compare: Compare) -> None:
-        self._tiles, self._compare, self._lock = tiles, compare, threading.Lock()
+    def __init__(self, job: Job, tiles: Tiles, compare: Compare) -> None:
+        self._tiles, self._compare, self._lock, self.room = tiles, compare, threading.Lock(), Room(job)
         self._waiting: dict[tuple[int, int], tuple[Seam, int, bytes, list[Array]]] = {}
         self._found: dict[tuple[int, int], Array] = {}
 
@@ -127,13 +127,15 @@ class Overlaps:
             self._meet(seam, number, packed, [each[part].copy() for each in more])
 
     def _meet(self, seam: Seam, number: int, packed: bytes, more: list[Array]) -> None:
+        waiting = sum(each.nbytes for each in more)
         with self._lock:
             if (earlier := self._waiting.pop(seam[:2], None)) is None:
                 self._waiting[seam[:2]] = seam, number, packed, more
-                return
+                return self.room.take(waiting + len(packed))
         halves = (packed, earlier[2]) if number == seam[0] else (earlier[2], packed)
         both = (np.frombuffer(imagecodecs.zstd_decode(x), np.int32).reshape(extent(seam[3])) for x in halves)
-        self._found[seam[:2]] = self._compare(seam, *both, *more)
+        found = self._found[seam[:2]] = self._compare(seam, *both, *more)
+        self.room.take(JOINING * found.nbytes - waiting - len(earlier[2]))
 
     def finish(self, job: Job) -> defaultdict[int, list[tuple[int, Array]]]:
         """Collective. For each tile of this rank's `portion`: its neighbours, with the result for each."""
@@ -151,7 +153,7 @@ class Pieces:
     def __init__(self, job: Job, tiles: Tiles, match: Compare = sharing_a_cell) -> None:
         """Collective."""
         self._job, self._tiles = job, tiles
-        self._overlaps = Overlaps(tiles, lambda *given: _with_leaders(match(*given)))
+        self._overlaps = Overlaps(job, tiles, lambda *given: _with_leaders(match(*given)))
         self._values: dict[int, Array] = {}
         self._groups: list[Array] = []
         """For each tile of this rank's portion, the group of each piece."""
@@ -167,6 +169,7 @@ class Pieces:
         self._draft.write(cores.room(number), kept)
         self._overlaps.add(number, pieces)
         self._values[number] = values
+        self._overlaps.room.take(JOINING * values.nbytes)
 
     def add_objects(self, number: int, pieces: Array, count: int) -> None:
         """For `labels`. The value of a piece is its first cell in the core."""

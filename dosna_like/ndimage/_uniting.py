@@ -4,6 +4,7 @@ Each rank unites its own. Only those that touch another rank's go up a tree, unt
 """
 
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,37 @@ import numpy as np
 
 from dosna_like._comm.routing import Split, all_to_all, running_total, up_and_down
 from dosna_like._execute.job import Job
+from dosna_like._execute.scratch import held_in_memory
+from dosna_like._graph.chunked import shared_cache
 from dosna_like._kernels import bits
-from dosna_like.base.grid import Array
+from dosna_like.base import host
+from dosna_like.base.grid import MIB, Array
 
 NONE = np.iinfo(np.int64).max
 """In place of a value, or of a first cell. Any other is lower."""
+JOINING = 6
+"""Joining the results of tiles takes so many times their bytes."""
+
+
+def check_room(job: Job, nbytes: int) -> None:
+    """Raises, on this rank, unless it has so much beside its results in memory and its chunk cache."""
+    if nbytes > MIB:
+        taken = held_in_memory[job.group] // job.group.size + shared_cache.capacity
+        free = max(0, host.rank_memory() - (taken if host.memory_setting() else 0))
+        remedy = "smooth the input or leave out its noise, start more ranks, or allow more with memory="
+        job.check_memory(nbytes, "joining what it has found in its blocks so far", remedy, free)
+
+
+class Room:
+    """Counts the bytes that joining will take while a pass goes on, which then stops if they cannot fit."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._nbytes, self._lock = job, 0, threading.Lock()
+
+    def take(self, nbytes: int) -> None:
+        with self._lock:
+            self._nbytes += nbytes
+        check_room(self._job, self._nbytes)
 
 
 class Groups(NamedTuple):
@@ -33,6 +60,10 @@ class _Border(NamedTuple):
 
     values: Array
     touching: Array
+
+
+def joining_bytes(groups: Array, contacts: Array) -> int:
+    return 104 * len(groups) + 72 * len(contacts)
 
 
 def _renumbered(contacts: list[Array], starts: Array) -> Array:
@@ -74,8 +105,13 @@ class United:
 
     def lowest(self, values: Array) -> Array:
         """Collective. For each group, the lowest value of any group in its component."""
-        border, split = _united([_Border(values, self._touching)])
-        return split(up_and_down(self._job.group, border, _united, lambda whole: whole.values))[0]
+
+        def merge(borders: list[_Border]) -> tuple[_Border, Split[Array]]:
+            check_room(self._job, sum(joining_bytes(*each) for each in borders))
+            return _united(borders)
+
+        border, split = merge([_Border(values, self._touching)])
+        return split(up_and_down(self._job.group, border, merge, lambda whole: whole.values))[0]
 
     def labels(self, ranges: Sequence[int]) -> tuple[Array, int]:
         """Collective. Each group's first label, and the count. They follow the order of the first cells.

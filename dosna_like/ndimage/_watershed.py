@@ -13,6 +13,7 @@ floods first. It takes two passes over tiles with a halo of one cell, and needs 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ from dosna_like.ndimage._boxes import BoxReader, Tiles, tiles_with_halo
 from dosna_like.ndimage._distance import distances
 from dosna_like.ndimage._spilling import EDGE, SEA
 from dosna_like.ndimage._stitching import Flat, Overlaps, Pieces, Seam, numbered, to_owners
-from dosna_like.ndimage._uniting import NONE
+from dosna_like.ndimage._uniting import JOINING, NONE
 from dosna_like.storage import Layout, Source
 
 _CELL_BYTES = 96  # For noise, in which every few cells are a basin.
@@ -43,12 +44,14 @@ def flooded(job: Job, sources: Sequence[Source], offsets: Array, layout: Layout)
     shape, (heights, *marked) = layout.shape, sources
     tiles = tiles_with_halo(job, shape, offsets, _CELL_BYTES)
     pieces, count = Pieces(job, tiles), len(tiles.boxes)
-    overlaps, inner = Overlaps(tiles, lambda *given: _across(shape, *given)), dict[int, Array]()
+    overlaps, inner = Overlaps(job, tiles, lambda *given: _across(shape, *given)), dict[int, Array]()
 
     def survey(number: int, *arrays: Array) -> None:
         terrain = _Terrain(tiles, number, offsets, *arrays)
+        _check_labels(terrain.labels(), layout.dtype)
         overlaps.add(number, *map(terrain.flat.box, (terrain.basins, terrain.heights, terrain.distances)))
         inner[number] = spilling.reduced(terrain.edges, terrain.shared_basins())
+        overlaps.room.take(JOINING * inner[number].nbytes)
 
     def flood(number: int, *arrays: Array) -> None:
         known = np.ascontiguousarray(levels.table(number)).view(EDGE)[:, 0]
@@ -61,6 +64,14 @@ def flooded(job: Job, sources: Sequence[Source], offsets: Array, layout: Layout)
         levels = _levels(meanwhile, count, inner, overlaps)
         reader.run(meanwhile, flood, tiles.boxes.largest, _CELL_BYTES)
     return pieces.spread()(layout)
+
+
+def _check_labels(labels: Array, dtype: np.dtype[Any]) -> None:
+    for label in (int(labels.min(initial=0)), int(labels.max(initial=0))):
+        if not np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
+            raise ValueError(
+                f"a marker has the label {label}, which does not fit {dtype}; pass a wider dtype="
+            )
 
 
 def _distances_from(job: Job, marked: Sequence[Source]) -> Source:
@@ -84,7 +95,7 @@ def _levels(job: Job, count: int, inner: dict[int, Array], overlaps: Overlaps) -
     for number, found in overlaps.finish(job).items():
         edges += [x for other, x in found if number < other or other not in mine]
     graph, edges = spilling.Graph(mine, spilling.joined(edges)), []
-    levels = spilling.levels_over_ranks(job.group, graph)
+    levels = spilling.levels_over_ranks(job, graph)
     bounds = levels["one"].searchsorted(np.arange(mine.start, mine.stop + 1) << 32)
     tables = np.split(levels.view(np.int64).reshape(-1, _COLUMNS), bounds)[1:-1]
     return Lookup(job, count, tables, _COLUMNS, job.resources().pooled)
@@ -172,6 +183,10 @@ class _Terrain:
     def _overlaps(self) -> list[Region]:
         return [relative(shared, self._box) for _, _, shared in self._tiles.neighbours(self._number)]
 
+    def labels(self) -> Array:
+        """Of the marked cells, in C order."""
+        return self._markers[self.flat.box(self._marked)]
+
     def shared_basins(self) -> Array:
         """The names of those that other tiles see too."""
         shared = np.zeros(self._count + 1, bool)
@@ -186,7 +201,7 @@ class _Terrain:
         found = spilling.levels(spilling.joined([self.edges, known]))
         spills[found["one"] & 0xFFFFFFFF] = found
         numbers, marked = np.zeros_like(self.basins), np.flatnonzero(self._marked)
-        labels, numbers[marked] = numbered(self._markers[flat.box(self._marked)])
+        labels, numbers[marked] = numbered(self.labels())
         outlets, count = self._outlets(spills["cell"], len(labels) - 1)
         wanted, wet = self._cut_off_halo(), np.zeros_like(self._inside)
         terrain = self.basins, self.heights, self.distances, flat.steps, self._rows

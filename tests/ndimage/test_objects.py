@@ -459,7 +459,7 @@ def test_output_options_and_the_geometry(pool):
 
 def test_labels_are_wider_only_if_their_count_needs_it(disk):
     ds = stored(disk, np.arange(256) % 2)
-    with pytest.raises(ValueError, match="128 components, too many for int8"):
+    with pytest.raises(ValueError, match="128 labels, too many for int8"):
         ndimage.label(ds, "y", dtype="i1")
     with mock.patch.object(_collective, "_NARROW_LABELS", np.int8):
         assert ndimage.label(ds.lazy[:254], "narrow")[0].dtype == np.int8

@@ -1,7 +1,9 @@
 """Columns to and from Arrow's arrays, and the attributes that their fields carry."""
 
+import contextlib
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 from dosna_like._table.contents import Attrs
 from dosna_like._table.ragged import Columns, Ragged, Values, innermost, masked, offsets_of, unchecked
 from dosna_like._table.text import text_kind
+from dosna_like.base import host
 from dosna_like.base.errors import require
 from dosna_like.base.grid import Array
 from dosna_like.formats.json_attrs import as_json
@@ -23,6 +26,17 @@ _EXACT_DIGITS = 18  # An int64 holds so many.
 
 def pyarrow(purpose: str = "Arrow's arrays") -> Any:
     return require("pyarrow", purpose, extra=None)
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    """Under `memory=`, Arrow uses the system's allocator meanwhile. Its own keeps tens of MiB once freed."""
+    with contextlib.ExitStack() as stack:
+        if host.memory_setting() and (pa := sys.modules.get("pyarrow")):
+            stack.callback(pa.set_memory_pool, pa.default_memory_pool())
+            pa.set_memory_pool(pa.system_memory_pool())
+            stack.callback(pa.system_memory_pool().release_unused)
+        yield
 
 
 class Leaf(NamedTuple):

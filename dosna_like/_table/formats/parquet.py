@@ -17,12 +17,15 @@ from dosna_like._table.formats import arrow
 from dosna_like._table.formats.arrow import Leaf, from_arrow, pyarrow
 from dosna_like._table.ragged import Columns, Rows, as_array, offsets_of
 from dosna_like._table.stored import FileBytes
+from dosna_like.base import host
 from dosna_like.base.errors import CorruptDataError, require
+from dosna_like.base.grid import KIB
 from dosna_like.formats import paths
 from dosna_like.formats.hdf5.overlay import Overlay
 from dosna_like.io.files import File
 
 ENDINGS = ".parquet", ".pq"
+_BATCH_BYTES = 256 * KIB
 _TRANSACTION_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _Readers: TypeAlias = list[tuple["_View", Any]]
 """Holds the reader that the columns of one read share, since opening it takes time for every column."""
@@ -153,7 +156,7 @@ class ParquetPart(Contents):
         self.names = list(self._columns)
 
     @contextlib.contextmanager
-    def _opened(self, readers: _Readers) -> Iterator[Any]:
+    def _opened(self, readers: _Readers, **options: Any) -> Iterator[Any]:
         purpose = f"reading {self.file.path}"
         pa, parquet = pyarrow(purpose), require("pyarrow.parquet", purpose, extra=None)
         if (signature := self.file.signature())[0] < self._signature[0]:
@@ -163,7 +166,7 @@ class ParquetPart(Contents):
         view = readers[0][0] if readers else _View(self.file.open().read, self._signature[0])
         try:
             if not readers:
-                readers.append((view, parquet.ParquetFile(view, **self._options)))
+                readers.append((view, parquet.ParquetFile(view, **self._options, **options)))
             yield readers[0][1]
         except (pa.ArrowInvalid, OSError) as error:
             raise CorruptDataError(f"{self.name} is damaged, or is not a Parquet file: {error}") from None
@@ -174,9 +177,24 @@ class ParquetPart(Contents):
         def decode() -> Any:
             with self._opened(readers) as reader:
                 found = reader.read_row_group(number, [field], use_threads=False)
-            return arrow.contiguous(arrow.table_of(found, pyarrow().schema([self._fields[field]]))[0])
+            return self._converted(found, field)
 
         return cache.load((self._token, number, field), decode)
+
+    def _converted(self, found: Any, field: str) -> Any:
+        return arrow.contiguous(arrow.table_of(found, pyarrow().schema([self._fields[field]]))[0])
+
+    def _streamed(self, number: int, field: str, rows: range) -> Any:
+        """Some rows of a row group that is too large to hold. Those before them are decoded and dropped."""
+        (length, sizes), batches, start = self._largest_group, [], 0
+        step = max(1, length * _BATCH_BYTES // sizes[field])
+        with self._opened([], buffer_size=_BATCH_BYTES) as reader:
+            for batch in reader.iter_batches(step, [number], [field], use_threads=False):
+                if start + len(batch) > rows.start:
+                    batches.append(batch[max(0, rows.start - start) : rows.stop - start])
+                if (start := start + len(batch)) >= rows.stop:
+                    break
+        return self._converted(pyarrow().Table.from_batches(batches), field)
 
     def _array(self, field: str, piece: Piece, cache: ChunkCache, readers: _Readers) -> Any:
         """A few rows do not keep their whole row group in memory."""
@@ -187,6 +205,10 @@ class ParquetPart(Contents):
             return pa.array(index[0] + index[1] * as_array(piece.rows))
         if not len(own):
             return pa.nulls(0, self._fields[field].type)
+        if isinstance(own, range) and (limit := host.memory_setting()):
+            is_part = len(own) < self._groups[piece.number].num_rows
+            if is_part and self._largest_group[1][field] > limit // 32:
+                return self._streamed(piece.number, field, own)
         whole = self._decoded(piece.number, field, cache, readers)
         if not isinstance(own, range):
             return whole.take(own)

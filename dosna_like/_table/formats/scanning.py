@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import operator
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -19,7 +18,6 @@ from dosna_like._table.contents import Contents
 from dosna_like._table.formats import arrow
 from dosna_like._table.ragged import Columns, Values, innermost
 from dosna_like._table.text import string_lengths, text_kind
-from dosna_like.base import host
 from dosna_like.base.grid import MIB
 from dosna_like.base.threads import for_each, worker_context
 
@@ -134,20 +132,19 @@ class Scan:
 
         with self.job.tracked(count) as progress:
             while dealt < count or unfinished:
-                if unfinished:
-                    for_each(advance, list(current.waiting), self.threads)
-                else:
-                    each = max(1, self.held // largest // self.threads) * self.threads
-                    numbers = range(dealt, dealt := min(count, dealt + each * group.size))
-                    quiet.deal(advance, numbers, self.threads)
-                own = max(current.sizes.values(), default=0), bool(current.waiting)
-                seen, unfinished = group.fold(own, lambda a, b: (max(a[0], b[0]), a[1] or b[1]))
-                largest = max(largest, seen)
-                flush(sorted(current.results, key=operator.itemgetter(0)))
-                current = _Round(self.held, current.waiting)
+                with arrow.within_memory():
+                    if unfinished:
+                        for_each(advance, list(current.waiting), self.threads)
+                    else:
+                        each = max(1, self.held // largest // self.threads) * self.threads
+                        numbers = range(dealt, dealt := min(count, dealt + each * group.size))
+                        quiet.deal(advance, numbers, self.threads)
+                    own = max(current.sizes.values(), default=0), bool(current.waiting)
+                    seen, unfinished = group.fold(own, lambda a, b: (max(a[0], b[0]), a[1] or b[1]))
+                    largest = max(largest, seen)
+                    flush(sorted(current.results, key=operator.itemgetter(0)))
+                    current = _Round(self.held, current.waiting)
                 progress.report()
-                if host.memory_setting() and (pyarrow := sys.modules.get("pyarrow")):
-                    pyarrow.default_memory_pool().release_unused()  # It would keep several times as much.
             group.barrier()
 
 
