@@ -30,7 +30,7 @@ from dosna_like.storage import Source
 _T = TypeVar("_T")
 _Merge = Callable[[_T, _T], _T]
 _HELD_RESULTS = 4 * MIB  # Pickled, of a user's function on one rank.
-_STRIP = 1 << 18  # Cells.
+_STRIP, _COPIES = 1 << 17, 40  # Cells, and the bytes for each that the function of a `fold` may need.
 _BIN_BYTES = 40  # Our edges and counts, and those that NumPy makes for a block.
 _BINS = 1 << 18  # Per pass of a search for percentiles, over all wanted values.
 _FEW = 1 << 18  # So many candidates for percentiles are simply collected and sorted.
@@ -94,14 +94,16 @@ def fold(
     """Collective. `fold_along` all axes. `of_block` gets strips, so that its copies stay small."""
 
     def in_strips(block: Array, _: Region) -> _T:
-        if block.size <= _STRIP:
+        if block.size <= most:
             return of_block(block)
-        strips = cut(whole(block.shape), grow((1,) * block.ndim, block.shape, _STRIP))
+        strips = cut(whole(block.shape), grow((1,) * block.ndim, block.shape, most))
         return functools.reduce(merge, (of_block(block[strip]) for strip in strips))
 
     axes = tuple(range(len(source.layout.shape)))
-    folding = Folding(source, in_strips, merge, 2 * block_bytes + 24 * _STRIP, 0)
-    return fold_along(job, [folding], axes, scan_blocks(source, axes))[0][0][1]
+    blocks = scan_blocks(source, axes)
+    most = min(math.prod(blocks), max(_STRIP, block_bytes // 16))
+    folding = Folding(source, in_strips, merge, 2 * block_bytes + _COPIES * most, 0)
+    return fold_along(job, [folding], axes, blocks)[0][0][1]
 
 
 def bin_count(bins: Any) -> int:
@@ -149,7 +151,7 @@ def unique(job: Job, source: Source) -> tuple[Array, Array]:
     """Collective. The distinct values, ascending, and how often each occurs. All NaN count as one."""
     dtype = source.layout.dtype
 
-    def of_block(block: Array) -> tuple[Array, Array]:
+    def of_block(block: Array, _: Region) -> tuple[Array, Array]:
         if dtype.kind in "bu" and dtype.itemsize <= 2 and block.size > 1 << 16:
             counts = np.bincount(block.ravel())
             return np.flatnonzero(counts).astype(dtype), counts[counts > 0]
@@ -161,7 +163,8 @@ def unique(job: Job, source: Source) -> tuple[Array, Array]:
         np.add.at(counts, places, np.concatenate([a[1], b[1]]))
         return values, counts
 
-    return fold(job, source, of_block, merge)
+    axes = tuple(range(len(source.layout.shape)))  # Merging strips would take longer than sorting them.
+    return fold_along(job, [Folding(source, of_block, merge)], axes, scan_blocks(source, axes))[0][0][1]
 
 
 class _Places(Sink):

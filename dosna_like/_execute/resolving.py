@@ -70,7 +70,8 @@ def _computed(job: Job, nodes: Sequence[Any]) -> list[Array]:
     """Collective. Some `Reductions`."""
     for shape in (node.layout.shape for node in nodes):
         if (nbytes := 48 * math.prod(shape)) > 4 * MIB:
-            job.check_memory(nbytes, f"a result of shape {shape}", "pass name= to store the result instead")
+            remedy = "pass name= to store a large result instead, or allow more with memory="
+            job.check_memory(nbytes, f"a result of shape {shape}", remedy)
     if isinstance(first := nodes[0], Percentiles):
         return [percentiles(job, first)]
     methods = [node.method() for node in nodes]

@@ -36,11 +36,13 @@ def group_runs(keys: Array) -> tuple[Array, Array, Array]:
 
 
 @kernel
-def add_runs(edges: Array, runs: Array, rows: Array, shape: Array, boxes: Array, scatter: Array) -> Array:
+def add_runs(edges: Array, runs: Array, rows: Array, like: Array, boxes: Array, scatter: Array) -> Array:
     """Each row's size. For each row and axis, `boxes` gets the sum of indices, the start and the stop.
 
     `scatter` gets, for each two axes, the sum of the products of the cells' deviations from their mean.
+    `like` has the block's shape. Its type fixes the number of axes, so the loops over those are unrolled.
     """
+    shape = like.shape
     size, index = np.zeros(len(boxes), np.int64), np.zeros(len(shape), np.int64)
     last, width, line = len(shape) - 1, shape[-1], 0
     anchors, away = np.empty((len(boxes), len(shape))), np.empty(len(shape))

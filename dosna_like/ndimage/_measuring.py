@@ -123,8 +123,8 @@ def _tally(blocks: Iterable[Array], region: Region) -> Tally:
     runs, rows, firsts = measuring.group_runs(flat.take(edges[:-1]).astype(np.uint64))
     boxes = np.zeros((len(firsts), block.ndim, 3), np.int64)
     boxes[..., 1] = np.iinfo(np.int64).max
-    scatter, lengths = np.zeros((len(firsts), block.ndim, block.ndim)), np.array(block.shape)
-    size = measuring.add_runs(edges, runs, rows, lengths, boxes, scatter)
+    scatter = np.zeros((len(firsts), block.ndim, block.ndim))
+    size = measuring.add_runs(edges, runs, rows, changes[:-1].reshape(block.shape), boxes, scatter)
     corner, (moment, start, stop) = [part.start for part in region], boxes.transpose(2, 0, 1)
     tally = {"label": flat[edges[firsts]], "size": size, "start": start + corner, "stop": stop + corner}
     tally["moment"], tally["scatter"] = moment + size[:, None] * np.array(corner, float), scatter

@@ -35,7 +35,8 @@ def within_memory() -> Iterator[None]:
         if host.memory_setting() and (pa := sys.modules.get("pyarrow")):
             stack.callback(pa.set_memory_pool, pa.default_memory_pool())
             pa.set_memory_pool(pa.system_memory_pool())
-            stack.callback(pa.system_memory_pool().release_unused)
+            for name in pa.supported_memory_backends():  # Parquet's pages still come from its own.
+                stack.callback(getattr(pa, f"{name}_memory_pool")().release_unused)
         yield
 
 

@@ -23,7 +23,8 @@ from dosna_like.base.threads import for_each, worker_context
 
 BLOCK_BYTES = 16 * MIB
 """Of a block, if memory allows."""
-_LEAST_PER_THREAD, _MOST_HELD = 16 * MIB, 256 * MIB
+_LEAST_PER_THREAD = 48 * MIB  # The allocators keep up to 15 MiB for each.
+_MOST_HELD = 256 * MIB
 _SAMPLE_ROWS = 256
 
 

@@ -70,7 +70,7 @@ def aggregated(scan: Scan, keys: Sequence[str], calls: Mapping[str, Call]) -> Ke
     none = Groups(np.empty(0, np.int64), 0)
     empty = partials(none, scan.empty)
     middle, final = (pa.schema([*key_schema, *arrow.schema_of(x)]) for x in (empty, merged(none, empty)))
-    blocks = _fixed_blocks(scan)
+    blocks = _fixed_blocks(scan, len(middle))
 
     def of_block(number: int) -> Iterator[Result]:
         rows = blocks[number]
@@ -85,12 +85,15 @@ def aggregated(scan: Scan, keys: Sequence[str], calls: Mapping[str, Call]) -> Ke
     )
 
 
-def _fixed_blocks(scan: Scan) -> list[range]:
-    """They depend on no rank or memory, so there are fewer threads if they are large."""
+def _fixed_blocks(scan: Scan, partials: int) -> list[range]:
+    """They depend on no rank or memory, so there are fewer threads if they are large.
+
+    Each row may be a group of its own, with so many columns of partial results.
+    """
     edges = scan.contents.block_edges(scan.names).tolist() if scan.contents.length else []
     blocks = list(itertools.starmap(range, itertools.pairwise(edges)))
     rows = max(map(len, blocks), default=0)
-    nbytes = int(rows * (1.5 * scan.row_bytes + scan.LEAST_ROW_BYTES))
+    nbytes = int(rows * (2 * scan.row_bytes + 16 + 12 * partials))
     remedy = "store the table in smaller chunks or row groups, or allow more with memory="
     scan.job.check_memory(nbytes, f"each block of {rows:,} rows", remedy)
     scan.threads = max(1, min(scan.threads, scan.resources.memory // max(1, 2 * nbytes)))
