@@ -11,12 +11,13 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 
 
 @kernel
-def group_runs(keys: Array) -> tuple[Array, Array, Array]:
-    """The runs whose keys are not zero, the row of each, and the first run of each row."""
-    runs, count = np.empty(len(keys), np.int64), 0
-    for run in range(len(keys)):
-        runs[count] = run
-        count += keys[run] != 0
+def group_runs(labels: Array, edges: Array) -> tuple[Array, Array, Array]:
+    """The runs whose labels are not zero, the row of each, and the first run of each row."""
+    runs, keys, count = np.empty(len(edges), np.int64), np.empty(len(edges), np.uint64), 0
+    for run in range(len(edges) - 1):
+        key = labels[np.uint64(edges[run])]
+        runs[np.uint64(count)], keys[np.uint64(count)] = run, key
+        count += key != 0
     capacity = 2
     while capacity < 2 * count:
         capacity *= 2
@@ -24,7 +25,7 @@ def group_runs(keys: Array) -> tuple[Array, Array, Array]:
     found, known, last = np.empty(count, np.uint64), 0, np.uint64(capacity - 1)
     table[:] = -1  # A hash table of positions in `found`.
     for number in range(count):
-        key = keys[np.uint64(runs[number])]
+        key = keys[number]
         slot = key * _SCATTER >> np.uint64(32) & last
         while table[slot] >= 0 and found[np.uint64(table[slot])] != key:
             slot = slot + np.uint64(1) & last
