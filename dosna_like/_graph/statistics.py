@@ -72,7 +72,7 @@ def working_bytes(name: str, dtype: np.dtype[Any], skipna: bool, blocks: Shape, 
     elif name in ("min", "max", "any", "all") or (name == "sum" and dtype.kind in "biu"):
         each = 0
     else:
-        each = (dtype.itemsize + 1) * (2 if skipna else 1)
+        each = (dtype.itemsize + 1) * (1 + skipna + (not dtype.isnative))
     return each * math.prod(_strip(blocks, axes, MOST_CELLS))
 
 

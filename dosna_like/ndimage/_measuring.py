@@ -120,7 +120,9 @@ def _tally(blocks: Iterable[Array], region: Region) -> Tally:
     np.not_equal(flat[1:], flat[:-1], out=changes[1:-1])
     changes[:: max(1, block.shape[-1])] = True
     edges = bits.places(bits.packed(changes))
-    runs, rows, firsts = measuring.group_runs(flat.view(f"u{flat.itemsize}"), edges)
+    keys = flat.view(f"u{flat.itemsize}")
+    keys.flags.writeable = False  # So one kernel serves mapped blocks and copies.
+    runs, rows, firsts = measuring.group_runs(keys, edges)
     boxes = np.zeros((len(firsts), block.ndim, 3), np.int64)
     boxes[..., 1] = np.iinfo(np.int64).max
     scatter = np.zeros((len(firsts), block.ndim, block.ndim))

@@ -323,6 +323,40 @@ def test_thresholds_and_peaks_are_scikit_images(disk, dtype):
             assert_same(found, feature.peak_local_max(array, distance, least, exclude_border=border))
 
 
+@pytest.mark.collective
+@pytest.mark.parametrize("least", [None, 0.5])
+def test_peaks_beside_nan_are_refused_with_a_remedy_that_finds_them(disk, least):
+    array = np.zeros((9, 9))
+    array[2, 2], array[7, 6], array[7, 7] = 2, 1, np.nan
+    x = stored(disk, array, 3)
+    with small_blocks((3, 3)):
+        with pytest.raises(ValueError, match=r"found NaN in \[6:9, 6:9\]"):
+            ndimage.peak_local_max(x, threshold_abs=least)
+        found = ndimage.peak_local_max(np.where(np.isnan(x), -np.inf, x), threshold_abs=least)
+    assert found.tolist()[:2] == [[2, 2], [7, 6]]
+
+
+def test_the_pair_that_label_returns_is_named_as_such():
+    pair = ndimage.label(x := dn.asdataset(np.eye(3)))
+    for function in (ndimage.measure, ndimage.find_objects):
+        with pytest.raises(TypeError, match=r"the pair \(labels, count\)"):
+            function(pair)
+    for function in (ndimage.measure, ndimage.sum_labels, ndimage.center_of_mass, ndimage.watershed):
+        with pytest.raises(TypeError, match=r"the pair \(labels, count\)"):
+            function(x, pair)
+
+
+def test_the_indices_of_the_nearest_zeros_never_wrap():
+    def indices(length, dtype):
+        line = dn.asdataset(np.arange(length) < length - 1)
+        return ndimage.distance_transform_edt(line, None, False, True, dtype=dtype)[...]
+
+    assert_same(indices(128, "i1"), np.full((1, 128), 127, "i1"))
+    for length, dtype in [(129, "i1"), (5, "u4"), (3000, "f2")]:
+        with pytest.raises(ValueError, match=f"indices from -1 to {length - 1:,} do not fit"):
+            indices(length, dtype)
+
+
 def test_the_threshold_of_one_large_value_is_that_value():
     assert ndimage.threshold_otsu(dn.asdataset(np.full(5, 1e6, "f4"))) == 1e6
 

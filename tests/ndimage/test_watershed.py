@@ -1,6 +1,7 @@
 """The watershed against scikit-image, and what it promises where heights tie."""
 
 import tracemalloc
+from collections import defaultdict
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like.ndimage import _stitching
+from dosna_like.ndimage import _stitching, _uniting
 from dosna_like.testing._examples import assert_same, seeds
 from dosna_like.testing._lockstep import from_all_ranks
 from tests.ndimage.test_objects import fresh, keeping_in, small_blocks, spiral, stored
@@ -156,6 +157,48 @@ def test_memory_follows_the_faces_and_not_the_cells(disk):
     assert peaks[2] - peaks[1] < heights.size
 
 
+@pytest.mark.collective
+@pytest.mark.parametrize(
+    ("dtype", "fits", "wraps"), [("u1", 255, 256), ("u8", 1, -1), ("i1", -128, -129), ("i8", 5, 2**63)]
+)
+def test_a_label_that_does_not_fit_the_dtype_replaces_nothing(disk, dtype, fits, wraps):
+    x, markers = stored(disk, np.ones((4, 4))), np.zeros((4, 4), "i8" if wraps < 0 else "u8")
+    markers[3, 2:] = fits, wraps
+    with small_blocks((2, 2)):
+        ndimage.watershed(x, "y", markers, mask=markers != wraps, dtype=dtype)
+        with pytest.raises(ValueError, match=f"the label {wraps}, which does not fit {np.dtype(dtype)}"):
+            ndimage.watershed(x, "y", markers, dtype=dtype, overwrite=True)
+    assert_same(disk["y"][...], np.where(markers == wraps, 0, fits).astype(dtype))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ndimage.watershed(x, "y", [[0, 0, 0]]),
+        lambda x: ndimage.label(x, "y", by_value=True)[0],
+        lambda x: ndimage.label(x > 0.7, "y")[0],
+    ],
+)
+def test_what_cannot_be_joined_within_the_memory_is_refused_during_the_pass(disk, folder, call):
+    """The first rank has no noise, and other results take most of the memory."""
+    array = np.zeros((64, 128, 128), "f4")
+    call(stored(disk, array[:9, :9, :9]))  # It loads the kernels.
+    disk.del_dataset("y")
+    array[34:] = np.random.default_rng(0).random((30, 128, 128))
+    name = stored(disk, array, (2, 128, 128)).name
+    with dn.Cluster(folder / "store", memory="16MiB") as cluster, small_blocks((2, 128, 128), 1 << 19):
+        x, held = cluster["pool"][name], defaultdict(lambda: dn.mpi_size() * 11 << 20)
+        with (
+            keeping_in("scratch"),
+            mock.patch.object(_uniting, "held_in_memory", held),
+        ):
+            with pytest.raises(MemoryError, match="joining what it has found in its blocks so far"):
+                call(x)
+            assert "y" not in cluster["pool"]
+            assert len(call(x.lazy[:8]).unique()) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
@@ -164,6 +207,10 @@ def test_memory_follows_the_faces_and_not_the_cells(disk):
         (dict(markers=[[1.5, 2]]), TypeError, "points must be integers"),
         (dict(markers=[[1, 4]]), ValueError, r"the point \(1, 4\) lies outside"),
         (dict(mask=np.ones(4)), ValueError, r"mask has shape \(4,\)"),
+        (dict(mask=True), ValueError, r"mask has shape \(\), but the input has shape \(4, 4\)"),
+        (dict(markers=scipy.ndimage.label(np.eye(4))), TypeError, r"the pair \(labels, count\)"),
+        (dict(markers=np.nonzero(np.eye(4, k=2))), TypeError, "a tuple of arrays"),
+        (dict(markers=[[0, 0]] * 128, dtype="i1"), ValueError, "128 labels, too many for int8"),
         (dict(connectivity=0), ValueError, "connectivity must be at least 1"),
         (dict(dtype="f4"), TypeError, "labels are integers"),
         ({}, ValueError, "found NaN in"),

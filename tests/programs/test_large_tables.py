@@ -2,13 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
 
+import dosna_like as dn
 from tests.support import run
 
-pytest.importorskip("pyarrow")
+pa, pq = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
 
-CODE = """
+WATCH = """
     import threading
     import pyarrow as pa, pyarrow.parquet as pq
 
@@ -20,7 +22,8 @@ CODE = """
         while True:
             peaks.append(used())
             time.sleep(0.002)
-
+"""
+CODE = """
     def rows_of(first, count):
         rows = np.arange(first, first + count)
         lengths = np.where(rows % 50 == 0, 300, 0)  # Sorting by them gathers the large rows.
@@ -70,5 +73,43 @@ def test_sort_group_by_merge_and_export_keep_within_memory(tmp_path):
     environment |= (
         {} if is_long else {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_MMAP_THRESHOLD_": "65536"}
     )
-    print(run(CODE.replace("MEMORY", str(memory)), ranks, environment, cwd=tmp_path).stdout)
+    print(run(WATCH + CODE.replace("MEMORY", str(memory)), ranks, environment, cwd=tmp_path).stdout)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_large_row_groups_keep_within_memory_with_the_usual_allocators(tmp_path):
+    rows = np.random.default_rng(0).permutation(1 << 20)
+    table = pa.table({"key": rows, "half": rows / 2, "text": pa.array(["a", "detector"]).take(rows % 2)})
+    pq.write_table(table, tmp_path / "large.parquet")
+    pq.write_table(table[:1000], tmp_path / "small.parquet")
+    code = """
+    dn.Table.open("small.parquet").sort("key")  # It loads the libraries.
+    peaks, before = [], used()
+    threading.Thread(target=watch, daemon=True).start()
+    found = (table := dn.Table.open("large.parquet")).sort("key")
+    assert max(peaks) - before < 48 << 20, max(peaks) - before >> 20
+    assert (found["half"] == np.arange(len(table)) / 2).all() and found[-1]["text"] == "detector"
+    try:
+        table.group_by("key").agg(n="count()")
+    except MemoryError as error:
+        print(error)
+    """
+    environment = {"DOSNA_LIKE_MEMORY": "48MiB", "DOSNA_LIKE_SCRATCH": str(tmp_path)}
+    assert "smaller chunks or row groups" in run(WATCH + code, None, environment, cwd=tmp_path).stdout
+
+
+def test_parts_of_a_row_group_that_is_too_large_to_hold(tmp_path, monkeypatch):
+    rows = np.arange(200_000)
+    numbers, kinds = pa.array(rows, mask=rows % 7 == 0), pa.array(["x", "yz"]).take(rows % 2)
+    columns = {
+        "number": numbers,
+        "list": pa.ListArray.from_arrays(np.append(rows // 2 * 2, len(rows)).astype("i4"), numbers),
+        "struct": pa.StructArray.from_arrays([numbers, kinds], ["a", "b"]),
+        "kind": kinds.dictionary_encode(),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet", row_group_size=120_000)
+    table = dn.Table.open(tmp_path / "t.parquet")
+    expected = table.to_arrow()
+    monkeypatch.setenv("DOSNA_LIKE_MEMORY", "16MiB")
+    for part in (slice(1), slice(32_768, 65_536), slice(70_001, 160_000), slice(199_999, None)):
+        assert table[part].to_arrow().equals(expected[part])
