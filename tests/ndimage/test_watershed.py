@@ -181,11 +181,11 @@ def test_a_label_that_does_not_fit_the_dtype_replaces_nothing(disk, dtype, fits,
     ],
 )
 def test_what_cannot_be_joined_within_the_memory_is_refused_during_the_pass(disk, folder, call):
-    """The first rank has no noise, and other results take most of the memory."""
-    array = np.zeros((64, 128, 128), "f4")
+    """Only the last rank has noise, and other results take most of the memory."""
+    array = np.zeros((128, 128, 128), "f4")
     call(stored(disk, array[:9, :9, :9]))  # It loads the kernels.
     disk.del_dataset("y")
-    array[34:] = np.random.default_rng(0).random((30, 128, 128))
+    array[98:] = np.random.default_rng(0).random((30, 128, 128))
     name = stored(disk, array, (2, 128, 128)).name
     with dn.Cluster(folder / "store", memory="16MiB") as cluster, small_blocks((2, 128, 128), 1 << 19):
         x, held = cluster["pool"][name], defaultdict(lambda: dn.mpi_size() * 11 << 20)
