@@ -19,12 +19,12 @@ _BATCH = MIB  # Of small tiles that are decoded together.
 _ENTRY_COST = 512  # Bookkeeping per chunk, so that tiny chunks are bounded too.
 
 
-class _Sized(Protocol):
+class Sized(Protocol):
     @property
     def nbytes(self) -> int: ...
 
 
-_S = TypeVar("_S", bound=_Sized)
+_S = TypeVar("_S", bound=Sized)
 
 
 class ChunkCache:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, Unpack
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
-from dosna_like._dataset.arguments import integer, one_of, per_axis
+from dosna_like._dataset.arguments import axes_or_all, integer, one_of, per_axis
 from dosna_like._dataset.array import Expression, derived
 from dosna_like._dataset.writing import Options, ResultOptions, check_unnamed, chosen_chunks
 from dosna_like._execute.job import Job
@@ -53,8 +53,7 @@ class Input(NamedTuple):
     @property
     def axes(self) -> Shape:
         """Those to filter, in the order of the call."""
-        axes = self.arguments.get("axes")
-        return tuple(range(self.ndim)) if axes is None else normalize_axis_tuple(axes, self.ndim, "axes")
+        return axes_or_all(self.arguments.get("axes"), self.ndim, "axes")
 
     def each(self, name: str) -> list[Any]:
         """An argument's entry for each of `axes`."""

@@ -13,7 +13,7 @@ from dosna_like._dataset.slots import Step
 from dosna_like._dataset.writing import Options
 from dosna_like._execute.job import Job
 from dosna_like._execute.target import check_size
-from dosna_like.base.grid import Array, Shape
+from dosna_like.base.grid import Array
 from dosna_like.ndimage._calls import Input, check_array
 from dosna_like.storage import Source
 
@@ -59,19 +59,18 @@ def check_input(verb: str, source: Source, *others: Source) -> None:
         raise ValueError(f"{verb} needs at least one axis, but the dataset has none")
 
 
-def neighbour_offsets(verb: str, structure: ArrayLike | None, ndim: int, lengths: Shape = (3,)) -> Array:
+def neighbour_offsets(verb: str, structure: ArrayLike | None, ndim: int) -> Array:
     """A row for each neighbour of a cell. By default, those are the ones that share a face with it."""
     if structure is None:
         return np.concatenate([np.eye(ndim, dtype=np.int64), -np.eye(ndim, dtype=np.int64)])
     flags = np.asarray(structure, bool)
-    if flags.ndim != ndim or not set(flags.shape) <= set(lengths):
-        allowed = " or ".join(map(str, lengths))
+    if flags.shape != (3,) * ndim:
         raise ValueError(
-            f"the structure of {verb} must have {ndim} axes of length {allowed}, but has shape {flags.shape}"
+            f"the structure of {verb} must have {ndim} axes of length 3, but has shape {flags.shape}"
         )
     if (flags != np.flip(flags)).any():
         raise ValueError(f"the structure of {verb} must be symmetric about its centre")
-    offsets = np.argwhere(flags) - np.array(flags.shape) // 2
+    offsets = np.argwhere(flags) - 1
     return np.asarray(offsets[offsets.any(1)])
 
 

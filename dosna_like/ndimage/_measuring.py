@@ -14,11 +14,11 @@ import numpy as np
 from dosna_like._execute.job import Job
 from dosna_like._execute.reductions import Folding, fold_along
 from dosna_like._graph.blockwise import called
-from dosna_like._graph.derived import Need, Parts, Together
+from dosna_like._graph.derived import Need, Together
 from dosna_like._kernels import bits, measuring
 from dosna_like._plan.blocks import line_blocks, scan_blocks
 from dosna_like.base import grid
-from dosna_like.base.grid import Array, Region, Shape, Tiling, cells, extent, relative, whole
+from dosna_like.base.grid import Array, Region, Tiling, cells, extent, relative, whole
 from dosna_like.ndimage._boxes import BoxReader, compact_tile, read_box
 from dosna_like.storage import Source
 
@@ -61,11 +61,6 @@ class _WithChannels(Together):
 
     def needs(self, region: Region) -> list[Need]:
         return [(n, read_box(each, range(len(region)), region)) for n, each in enumerate(self.inputs)]
-
-    def parts(self, region: Region, inputs: Sequence[Source], chunks: Shape | None) -> Parts:
-        values = [inputs[position].peek(part) for position, part in self.needs(region)]
-        listed: Any = [values[place] for place in self._places]
-        return [(region, listed)]
 
 
 def of_each_object(

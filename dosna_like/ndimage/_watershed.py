@@ -22,7 +22,7 @@ from dosna_like._execute.job import Job
 from dosna_like._execute.lookup import Lookup
 from dosna_like._execute.resolving import computed_once
 from dosna_like._graph.derived import Derived
-from dosna_like._graph.elementwise import Elementwise, Operation
+from dosna_like._graph.elementwise import applied
 from dosna_like._kernels import flooding
 from dosna_like._plan.blocks import own_blocks
 from dosna_like.base.grid import Array, Region, Shape, default_chunks, portion, region_text, relative
@@ -76,7 +76,7 @@ def _check_labels(labels: Array, dtype: np.dtype[Any]) -> None:
 
 def _distances_from(job: Job, marked: Sequence[Source]) -> Source:
     """Collective. They only order the cells of equal height."""
-    unmarked = Elementwise(Operation(_is_unmarked, "unmarked"), marked)
+    unmarked = applied(_is_unmarked, *marked)
     shape = unmarked.layout.shape
     layout = Layout(shape, np.dtype(np.float32), default_chunks(shape, 4), np.float32(0))
     found = distances(job, unmarked, layout, [1] * len(shape), job.resources().memory // 16)

@@ -7,12 +7,12 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from dosna_like._execute.job import Job
-from dosna_like._graph.chunked import shared_cache
+from dosna_like._graph.chunked import Sized, shared_cache
 from dosna_like._table import ragged
 from dosna_like._table.contents import Contents
 from dosna_like._table.formats import arrow
@@ -28,12 +28,7 @@ _MOST_HELD = 256 * MIB
 _SAMPLE_ROWS = 256
 
 
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-_S = TypeVar("_S", bound=_Sized)
+_S = TypeVar("_S", bound=Sized)
 
 
 class Scan:

@@ -16,6 +16,7 @@ from dosna_like.formats.zarr.stored import is_stored
 from dosna_like.io.blobs import Blobs
 from dosna_like.io.s3.leases import LEASE, Lease
 from dosna_like.io.s3.objects import TRIAL, S3Blobs
+from dosna_like.io.workspace import name_taken
 
 _DRAFT = ".draft-"
 _BATCH = 128  # Of objects that are copied or deleted, between two looks at the lease.
@@ -46,7 +47,7 @@ def check_prefix(target: S3Blobs, overwrite: bool) -> bool:
     entries = _other_entries(target)
     found = [target] if set(DESCRIPTIONS) & set(entries) else _drafts(target, entries, whole=True)
     if found and not overwrite:
-        raise AlreadyExistsError(f"{found[0].url} already exists; pass overwrite=True to replace it")
+        raise name_taken(found[0].url)
     if entries and not found and not target.get(LEASE) and _other_entries(target) == entries:
         raise IsADirectoryError(f"{target.url} holds other objects, so it is not replaced")
     return bool(found)
