@@ -35,9 +35,11 @@ def show(given: Namespace) -> None:
     if not path.lower().endswith(".png"):
         raise ValueError(f"a picture's name must end in .png, unlike {path}")
     lengths = {axis: length for axis, length in enumerate(dataset.shape) if axis != _samples_axis(dataset)}
+    axes = dimensions(dataset.geometry, dataset.ndim)
+    channels = {number for number, axis in enumerate(axes) if axis.kind == "channel"}
     panels = {
         "[" + ", ".join(str(fixed.get(axis, ":")) for axis in range(dataset.ndim)) + "]": (dataset, fixed)
-        for fixed in _chosen_slices(lengths, given.axis, given.index)
+        for fixed in _chosen_slices(lengths, channels, given.axis, given.index)
     }
     title = f"{given.source[-70:]}   {report.summary(dataset)}"
     save(path, title, panels, given.range, given.labels, given.overwrite)
@@ -52,8 +54,10 @@ def _samples_axis(dataset: Expression) -> int | None:
     return 2 if len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) > 4 and not names[2] else None
 
 
-def _chosen_slices(lengths: _ByAxis, axis: int | None, index: tuple[Any, ...] | None) -> list[_ByAxis]:
-    """For each panel, the index on the axes that it does not show."""
+def _chosen_slices(
+    lengths: _ByAxis, channels: set[int], axis: int | None, index: tuple[Any, ...] | None
+) -> list[_ByAxis]:
+    """For each panel, the index on the axes that it does not show. It shows channels only if it must."""
     axes, shape = list(lengths), tuple(lengths.values())
     if index is not None and (len(index) > 1 or not isinstance(index[0], int)):
         fixed = {each: entry for each, entry in zip(axes, index, strict=False) if isinstance(entry, int)}
@@ -61,17 +65,20 @@ def _chosen_slices(lengths: _ByAxis, axis: int | None, index: tuple[Any, ...] | 
         whole = all(isinstance(entry, int) or entry == slice(None) for entry in index)
         if axis is not None or not whole or len(index) > len(axes) or not free:
             raise ValueError(f"--index takes a number or : for the first axes of {shape}, and then no --axis")
-        return [fixed | cut for cut in _chosen_slices(free, None, None)]
+        return [fixed | cut for cut in _chosen_slices(free, channels, None, None)]
+    channels_first = {each: lengths[each] for each in sorted(axes, key=lambda each: each not in channels)}
     if axis is None and index is None:
-        cuts = [middle_slice(lengths, across) for across in axes[-3:]] if len(axes) > 2 else [{}]
+        others = [each for each in axes if each not in channels]
+        cuts = [middle_slice(channels_first, each) for each in (others[-3:] if len(others) > 2 else [None])]
         return [cut for cut in cuts if all(lengths[each] > 1 for each in axes if each not in cut)] or cuts[:1]
     across = axes[normalize_axis_index(axis or 0, len(axes))]
     if len(axes) == 1:
         raise ValueError("a 1-D dataset has no slices; leave out --axis and --index")
-    return [middle_slice(lengths, across) | {across: lengths[across] // 2 if index is None else index[0]}]
+    place = lengths[across] // 2 if index is None else index[0]
+    return [middle_slice(channels_first, across) | {across: place}]
 
 
-def middle_slice(lengths: _ByAxis, across: int = 0) -> _ByAxis:
+def middle_slice(lengths: _ByAxis, across: int | None = 0) -> _ByAxis:
     """The middle of every axis but the last two, where `across` does not count among those."""
     shown = [axis for axis in lengths if axis != across or len(lengths) <= 2][-2:]
     return {axis: length // 2 for axis, length in lengths.items() if axis not in shown}

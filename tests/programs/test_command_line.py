@@ -12,7 +12,7 @@ import tifffile
 
 import dosna_like as dn
 from dosna_like import ndimage
-from dosna_like._cli import main, parser
+from dosna_like._cli import main, parser, pictures
 from dosna_like.testing._examples import assert_same, values
 from tests.support import run
 
@@ -176,6 +176,25 @@ def test_show_keeps_its_contrast_beside_a_hot_pixel(command):
     assert three.shape[1] > 2 * one.shape[1] and ((one > 0.3) & (one < 0.7)).mean() > 0.1
     command("show 'é scan.h5::entry/keys' line.png")
     assert "already exists; pass --overwrite" in command("show ramp.npy", 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "captions"),
+    [
+        ("zcyx", "", ["[2, 2, :, :]", "[:, 2, 2, :]", "[:, 2, :, 2]"]),
+        ("zcyx", "--index :,0", ["[2, 0, :, :]", "[:, 0, 2, :]", "[:, 0, :, 2]"]),
+        ("zcyx", "--axis 2", ["[:, 2, 2, :]"]),
+        ("zcyx", "--index :,:,1,1", ["[:, :, 1, 1]"]),
+        ("zyxc", "--index 1", ["[1, :, :, 2]"]),
+        ("cyx", "", ["[2, :, :]"]),
+    ],
+)
+def test_show_slices_space_and_not_channels(command, monkeypatch, names, options, captions):
+    drawn = []
+    monkeypatch.setattr(pictures, "save", lambda path, title, panels, *rest: drawn.extend(panels))
+    dn.asdataset(np.ones([5] * len(names)), geometry=dn.Geometry(names)).export("cells.h5")
+    command(f"show cells.h5 {options}")
+    assert drawn == captions
 
 
 def test_files_that_are_not_of_the_store_are_named(command):
