@@ -162,6 +162,18 @@ class Expression(ReducibleArray, Statistics):
         text = ".T" if order is None else f".transpose{tuple(order)}"
         return self._view(text, lambda source: transposed(source, order))
 
+    def swapaxes(self, axis1: int, axis2: int) -> "Expression":
+        """Two axes exchanged."""
+        return cast("Expression", np.swapaxes(self, axis1, axis2))
+
+    def squeeze(self, axis: int | tuple[int, ...] | None = None) -> "Expression":
+        """Without the axes of length 1, or without those of them that `axis` names."""
+        return cast("Expression", np.squeeze(self, axis))
+
+    def ravel(self) -> "Expression":
+        """The cells in C order, along one axis."""
+        return self.reshape(-1)
+
     @property
     def real(self) -> "Expression":
         """The real parts."""

@@ -186,7 +186,10 @@ def check_unnamed(verb: str, options: Options, allowed: Sequence[str] = ("dtype"
     """Without a name, nothing is stored."""
     check_options(verb, options)
     for option in options.keys() - allowed:
-        raise TypeError(f"{verb}() takes {option}= only with a name, since without one it stores nothing")
+        remedy = "; pass its result to dn.asdataset(..., geometry=)" if option == "geometry" else ""
+        raise TypeError(
+            f"{verb}() takes {option}= only with a name, since without one it stores nothing{remedy}"
+        )
 
 
 def chosen_chunks(options: Options, shape: Shape, default: Shape) -> Shape:

@@ -43,9 +43,11 @@ class Model(NamedTuple):
         if not is_plain or (result := np.asarray(result)).shape != (*self.leading, *self.tile):
             kind = "None" if result is None else f"a {type(result).__name__}"
             found = f"shape {result.shape}" if is_plain else kind
+            uncut = f", since axes={self.axes} of the input's {values.ndim} are cut into tiles"
             raise ValueError(
                 f"{self.verb} got {found} from func for the tile {region_text(box)}; "
                 f"expected an array of shape {(*self.leading, *self.tile)}"
+                + (uncut if len(self.axes) < values.ndim else "")
             )
         return np.asarray(result[whole((*self.leading, *extent(box)))])
 

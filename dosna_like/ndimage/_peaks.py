@@ -50,7 +50,7 @@ def threshold_otsu(x: Expression, nbins: int = 256) -> Any:
 
 def peak_local_max(
     x: Expression,
-    min_distance: int = 1,
+    min_distance: int | Sequence[int] = 1,
     threshold_abs: float | None = None,
     exclude_border: bool | int | Sequence[int] = True,
 ) -> Array:
@@ -59,7 +59,7 @@ def peak_local_max(
     Args:
         x: A dataset or an expression without NaN.
         min_distance: No cell within so many of a peak, along every axis, is higher. Of equal peaks that are
-            closer than this, the first is kept.
+            closer than this, the first is kept. For voxels that are not cubes, give one for each axis.
         threshold_abs: A peak must be higher than this. The default is the minimum of `x`.
         exclude_border: The depth of the border that has no peaks, for all axes or for each. True stands for
             `min_distance`.
@@ -68,17 +68,15 @@ def peak_local_max(
         An array with a row of indices for each peak, on every rank. It suits `watershed` as its markers.
     """
     check_array("peak_local_max", x)
-    reach = integer(min_distance, "min_distance", 1)
+    reach = _lengths(min_distance, x.ndim, "min_distance", 1)
     depth = reach * exclude_border if isinstance(exclude_border, bool | np.bool_) else exclude_border
-    border = np.array(
-        [integer(each, "exclude_border", 0) for each in per_axis(depth, x.ndim, "exclude_border")]
-    )
+    border = _lengths(depth, x.ndim, "exclude_border", 0)
     if threshold_abs is not None and np.ndim(threshold_abs):
         raise TypeError(f"threshold_abs must be a number, not {threshold_abs!r}")
     check_input("peak_local_max", x._slot.get())
     if not x.size:
         return np.empty((0, x.ndim), np.intp)
-    is_peak, lowest = x == maximum_filter(x, 2 * reach + 1, mode="nearest"), x.lazy.min()
+    is_peak, lowest = x == maximum_filter(x, (2 * reach + 1).tolist(), mode="nearest"), x.lazy.min()
     if threshold_abs is None:
         is_peak = is_peak & (x > lowest)
     else:  # An array of one value has no peaks.
@@ -103,16 +101,21 @@ def peak_local_max(
     return _spaced(points[np.lexsort((*-points.T[::-1], heights))[::-1]], reach)
 
 
-def _spaced(points: Array, distance: int) -> Array:
+def _lengths(given: Any, ndim: int, what: str, least: int) -> Array:
+    return np.array([integer(each, what, least) for each in per_axis(given, ndim, what)], np.intp)
+
+
+def _spaced(points: Array, distance: Array) -> Array:
     """Those that no earlier one of the result is closer to than this, along every axis."""
     from scipy.spatial import KDTree
 
-    if distance == 1 or len(points) < 2:
+    if (distance == 1).all() or len(points) < 2:
         return points
-    tree, kept = KDTree(points), np.ones(len(points), bool)
-    crowded = np.isfinite(tree.query(points, [2], p=np.inf, distance_upper_bound=distance - 0.5)[0])
+    scaled = points / (distance - 0.5)
+    tree, kept = KDTree(scaled), np.ones(len(points), bool)
+    crowded = np.isfinite(tree.query(scaled, [2], p=np.inf, distance_upper_bound=1)[0])
     for number in np.flatnonzero(crowded).tolist():
         if kept[number]:
-            kept[tree.query_ball_point(points[number], distance - 0.5, np.inf)] = False
+            kept[tree.query_ball_point(scaled[number], 1, np.inf)] = False
             kept[number] = True
     return np.asarray(points[kept])

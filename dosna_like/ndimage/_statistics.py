@@ -56,7 +56,8 @@ def measure(
         if dtype.kind == "f":
             raise TypeError(f"labels must be integers, not {dtype}; convert them with astype(int)")
         if last != shape and (last[:-1] != shape or last[-1] == 0):
-            raise ValueError(f"intensity has shape {last}, but the labels have {shape}")
+            remedy = "; put its channels last, with np.moveaxis" if len(last) == len(shape) + 1 else ""
+            raise ValueError(f"intensity has shape {last}, but the labels have {shape}{remedy}")
         check_input("measure", *sources)
         for name in functions.keys() & {*SHAPE_COLUMNS, *INTENSITY_COLUMNS * len(others)}:
             raise ValueError(f"measure has a column {name!r} already, so extra= needs another name")
