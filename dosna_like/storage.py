@@ -3,6 +3,21 @@
 A backend subclasses `Store`, `Draft` and `Volume`, and names its store in the entry-point group
 `dosna_like.backends`. The core checks names, shapes, types and the mode before it calls any of them.
 A method marked *collective* is called on every rank; any other may be called from any thread.
+
+The abstract methods are enough. A dataset's geometry and history arrive as two more text attributes. The
+other members are optional, and serve these ends:
+
+- The core has already refused to overwrite unasked. A store that several jobs share checks `overwrite` again
+  as it publishes, and implements `Volume.check_current`, `Draft.publish_if` and `Store.delete_if`.
+- `Store.grows` provides `maxshape=`, which is otherwise refused.
+- `Store.resume`, `Draft.suspend` and `Draft.written` together provide `resume=True`.
+- With a `Transaction` of its own, and `Store.attrs`, writers and `pool.store` change all of their datasets or
+  none, and pools have attributes. A `Revision` lets a writer change only the chunks that it touches.
+- `Store.rename`, `Store.cleanup`, `Store.flush`, `Volume.url` and `Volume.check_stored` provide the calls
+  `rename`, `cleanup`, `flush`, `url` and a more thorough `verify`.
+- `Source.as_array` makes small reads, filters and the loader faster, and separable filters read
+  `Source.as_tiles` in place. `Source.read_ahead` is called on a thread of its own, and its errors are
+  ignored. `Store.scratch` is fastest if its source does not set `decodes`.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Each rank encodes its own chunks and writes them into the file, in places that rank 0 hands out. An
 uncompressed chunk that has a place must keep it, so its new values wait in the rank's journal.
+
+Rank 0 lengthens the file and erases the list of free places before any rank writes, so a rank that outlives
+it can damage nothing. On a network file system, a rank writes its whole pages and sends the rest to rank 0.
 """
 
 import contextlib

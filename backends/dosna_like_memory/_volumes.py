@@ -1,4 +1,9 @@
-"""Datasets in the memory of one host, which all of its ranks map."""
+"""Datasets in the memory of one host, which all of its ranks map.
+
+Each is an unlinked file in `/dev/shm`. Unlike an MPI shared window, that has no limit on their number,
+reports a lack of room, and is freed only when no rank refers to it. Large chunks with short rows are each
+kept in one piece, and any other dataset is one plain array.
+"""
 
 import contextlib
 import copy

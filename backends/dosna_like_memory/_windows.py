@@ -1,4 +1,7 @@
-"""Datasets spread over several hosts: each rank owns a run of chunks, reached by one-sided MPI."""
+"""Datasets spread over several hosts: each rank owns a run of chunks, reached by one-sided MPI.
+
+A thread calls `Iprobe`, so that transfers need not wait for a busy owner.
+"""
 
 import contextlib
 import dataclasses

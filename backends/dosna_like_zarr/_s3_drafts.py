@@ -1,6 +1,10 @@
 """Work on S3 that no reader sees yet, and the one swap of the catalog that shows it.
 
 Rank 0 holds a lease on the prefix under which the ranks write.
+
+A writer's swap commits its chunks unless a write in place has removed a seal. The server then copies them
+into the arrays. Another job takes that over only after a third of a lease of silence, and with conditional
+writes. The staged objects are deleted before any later write counts, so a late copy finds no source.
 """
 
 import contextlib

@@ -121,10 +121,46 @@ _KINDS = {
 }
 """For each kind of filter: its function, its summary and its options."""
 
+_DETAILS = {
+    "info": """Control characters in names, attributes and units are shown escaped. In the JSON of
+any command, NaN and infinity are null.""",
+    "show": """The picture has true proportions and units. The outer half percent of values is
+clipped, and NaN is red. RGB is drawn in colour, and so are wide integers that
+look like labels. --index fixes the first axes, or those that have a number.""",
+    "copy": """A target is always a whole file: nothing is added to an existing one. One factor
+for --bin leaves the axes t, c and s alone. Binning and clipping keep the
+geometry, but not the attributes.
+
+--explain reads only the source's metadata, creates nothing, and counts on the
+threads of a rank here unless you pass --threads. For a target that is a dataset,
+it gives the plan that would run. Any other target gets the plan for a dataset of
+the same chunks, without an export's longer blocks or a pyramid's further levels.
+With --chunks, --dtype, --compression, --level or --resume, that dataset is first
+stored in a hidden folder, so the export reads and writes the result once more.
+
+A command with --resume that has finished leaves a hidden receipt beside its
+target. For a .zarr on S3, that and unfinished work lie in DOSNA_LIKE_SCRATCH, or
+else in the current folder.""",
+    "filter": """Targets, --resume and --explain are as for copy, but the result is always stored in
+a hidden folder before it is exported. The kinds distance and fill-holes refuse
+--explain, since they plan each of their passes as they come to it.""",
+    "label": """Cells connect by their faces. The table has the source as its intensity, under
+the group "table". Each level of an .ome.zarr target takes the commonest label.""",
+    "verify": """It also finds a compressed chunk that lies in another's place, and counts the
+chunks that have no checksum. Other files in a folder are named, and not read.""",
+    "cleanup": "It also removes the receipts of finished commands with --resume.",
+    "doctor": """On a network file system, run it on at least two hosts. From one host it cannot
+see what works between them, so it gives a note in place of "ok".""",
+    "demo": "It smooths as one filter and as a pass for each axis, and checks both.",
+}
+"""What a command's help says after its summary."""
+
 
 def _command(commands: Any, name: str, run: str | None, summary: str, *examples: str) -> _Parser:
     """`run` names a function of this package, whose module is loaded only if the command is given."""
     description, epilog = f"{summary[0].upper()}{summary[1:]}.", "\n  ".join(["examples:", *examples])
+    if name in _DETAILS:
+        description += f"\n\n{_DETAILS[name]}"
     parser: _Parser = commands.add_parser(name, help=summary, description=description, epilog=epilog)
     if run:
         parser.set_defaults(run=run)

@@ -5,6 +5,9 @@ it has failed. So wherever ranks part ways, their next exchanges still meet, and
 
 An exchange goes up a tree, merging what the ranks say, and rank 0's answer comes down it. So a rank sends
 and receives at most five messages, however many ranks there are.
+
+Errors travel as text, since exceptions may not pickle. A value that is not needed at once travels with the
+next exchange. Data for single ranks goes by `routing`.
 """
 
 import contextlib

@@ -84,6 +84,51 @@ class Expression(ReducibleArray, Statistics):
         frames = -np.log((raw - dark) / (flat - dark))
         preview = frames[100]
         stored = frames.astype("f4").copy("absorption")
+
+    Operands and limits
+    -------------------
+
+    An expression keeps no copy of a read-only `np.memmap`. Its chunks and compression default to those of its
+    first operand of full size. It pickles if its operands and functions do. It may have any number of
+    elementwise steps, over at most 4,096 datasets and arrays. It may nest 100 filters, maps or changes of
+    shape, where elementwise steps in a row count as one, and so do views in a row.
+
+    A read by index uses neither other ranks nor scratch. If its blocks would compute one step again and
+    again, it holds what it needs of that step in memory. It computes a lazy reduction anew each time, so
+    tables and loaders refuse one that all rows need. What exceeds the host's memory raises `MemoryError` at
+    once.
+
+    What a result keeps
+    -------------------
+
+    A result grows only if it replaces its own growing input. `geometry=None` removes the geometry. A result
+    keeps the attributes `units` and `unit` through steps that only select or average values: views, filters
+    of ranks and of means, grey morphology, resampling, and reductions such as `mean` and `std`. Arithmetic,
+    maps and derivatives drop them.
+
+    Conversions
+    -----------
+
+    A collective write converts values as NumPy's `astype` does. If that loses any, all ranks give one
+    `DataWarning`, with an example of each loss: a number that wraps, NaN as an integer or bool, a float that
+    becomes infinite, an imaginary part that is dropped, or text that is cut. Rounding, and dropping the
+    fraction of a float that fits, give no warning. If warnings are errors, all ranks raise it and nothing is
+    stored. `append` and a writer warn on their own rank, and an assignment behaves as NumPy's does.
+
+    Resuming
+    --------
+
+    A resumed call refuses other inputs, functions, steps, shapes, blocks or output options. Files are
+    compared by their sizes and modification times. Any other input is checksummed in full at the start of
+    each run.
+
+    A function counts with its code, defaults, closure, bound arguments, and the globals that it reads, down
+    to the versions of the packages that it calls. Comments and line numbers do not count. Neither does what
+    it reads from files or the environment as it runs, or an object that shows Python no state. One that keeps
+    a counter needs `resume="trust"`.
+
+    Scratch is computed anew. The memory backend resumes only within one cluster. A resumed call warns only of
+    the conversions in the blocks that it computes itself.
     """
 
     __add__, __radd__ = _both(np.add)
@@ -152,7 +197,12 @@ class Expression(ReducibleArray, Statistics):
 
     @property
     def lazy(self) -> "Lazy":
-        """`x.lazy[index]` and reductions such as `x.lazy.sum(axis=0)` are expressions. Independent."""
+        """`x.lazy[index]` and reductions such as `x.lazy.sum(axis=0)` are expressions. Independent.
+
+        The index takes slices, integers, None, and one 1-D integer array or mask. The lazy reductions are
+        `sum`, `prod`, `mean`, `var`, `std`, `min`, `max`, `argmin`, `argmax`, `any`, `all`, `median`,
+        `percentile` and `quantile`, with the types of the array's own.
+        """
         return Lazy(self)
 
     def transpose(self, *axes: Any) -> "Expression":
@@ -234,6 +284,10 @@ class Expression(ReducibleArray, Statistics):
 
         With `**output`, it rechunks, recompresses, converts, or moves the data to another pool or backend.
 
+        Rechunking decodes each input chunk at most about three times. Where the two layouts cross, as frames
+        and sinograms do, each is decoded once, and the data passes through the ranks' memory or through
+        scratch.
+
         Example:
             sinograms = frames.copy("sinograms", chunks=(-1, 1, -1), compression="zstd")
         """
@@ -274,6 +328,19 @@ class Expression(ReducibleArray, Statistics):
                 halo, so they may be cut anywhere.
             output: The options that `Expression` describes. The type defaults to that of `func`'s results.
 
+        `inputs` arrive in the block's shape, halo included, and are read-only where they are broadcast.
+        Without `dtype=`, `func` must return one type for all blocks. With `shape`, blocks hold the axes that
+        change whole; those of `axes` may change in number only if they are neighbours or all go. A rank that
+        runs out of blocks takes some from a slower one, so do not count on which rank gets a block.
+
+        The result keeps the input's chunks, unless the blocks cross them: each holds an axis whole that the
+        other cuts, as sinograms and frames do. The blocks are then its chunks, and very many tiny ones are
+        grouped.
+
+        A halo may exceed a chunk or the axis. It has at most `2**24` cells on each side, unless the boundary
+        is "constant" or "none". If a block's inputs and result cannot fit in memory, the call raises
+        `MemoryError` before any work.
+
         Example:
             classes = rgb.map(predict, "classes", shape=(*rgb.shape[:2], 5))
         """
@@ -304,6 +371,9 @@ class Expression(ReducibleArray, Statistics):
         The values are in memory if they fit, and else in scratch. Their room is freed at the first collective
         call after no rank refers to them any more.
 
+        To fit, the values may take at most a quarter of the ranks' `memory`. Store what must be pickled, or
+        must feed a call that resumes in a later job.
+
         Example:
             for _ in range(100):
                 x = (x + step * ndimage.laplace(x)).persist()
@@ -320,6 +390,23 @@ class Expression(ReducibleArray, Statistics):
 
         Args:
             ranks, memory: Those of the job to plan for. The defaults are this job's own.
+
+        The figures come from a sample of the blocks. They leave out what the cache of chunks spares, the
+        further rounds of a percentile of very many values, and the halos that are computed again when one
+        rank takes work from another. A plan chooses among these ways:
+
+        - Blocks are each read, computed and written on their own, if their halos repeat little work.
+        - A sweep walks along one axis, and keeps the last planes of each step, or strips of them. It serves
+          halos that are deep or chained, cut compressed chunks, or would be read from the disk again. A halo
+          that wraps around that axis rules it out, and so do resampling, reshaping, joining and a large
+          reduction.
+        - Strips let each block write its part of a large, uncompressed HDF5 chunk, in runs of at least 1 MiB.
+          `maxshape=` and `resume=True` rule them out.
+        - An exchange spreads an earlier result over the ranks' memory, if the blocks of two steps cross, or
+          if many ranks would read each other's halos.
+        - A spill writes that result to scratch instead, if it does not fit, or if the memory backend cannot
+          run, as on torch's ranks on several hosts. A call with `resume=True` also spills what it must cut
+          into other chunks.
 
         Example:
             print(ndimage.gaussian_filter(frames, 2).explain(ranks=64, memory="4GiB"))
@@ -352,6 +439,9 @@ class Expression(ReducibleArray, Statistics):
             sync: By default the file is on the disk when the call returns. False does not wait for that.
             endpoint_url, anonymous: For S3, as in `Cluster`.
 
+        A missing folder is made. With `slices`, the folder appears whole, and replaces only one that holds
+        nothing but such slices. The reference says under "File formats" what each format keeps.
+
         Example:
             labels.export("labels.ome.zarr", levels=4, method="mode")
         """
@@ -378,6 +468,21 @@ class Expression(ReducibleArray, Statistics):
 
         xarray's operations on it stay lazy. Its `compute()`, `load()` and `persist()` are collective, while
         `.values` computes on this rank alone. `dn.asdataset` turns a lazy result into an expression again.
+
+        Results have NumPy's types. Times are numbers with a unit, which `xarray.decode_cf` turns into dates.
+
+        - `plot()` and `to_numpy()` are collective, since they call `compute()`. xarray's own `to_netcdf` and
+          `to_zarr` compute on this rank alone.
+        - `idxmax`, `idxmin` and other methods of `quantile` than the linear one raise an error. Call
+          `compute()` first.
+        - `polyfit` looks for NaN on each rank that calls it, and fits data that has any there. With
+          `skipna=False` it is lazy.
+        - `chunk()` hands the array to Dask, unless you pass `chunked_array_type="dosna_like"`. You do not
+          need it: for `apply_ufunc(dask="parallelized")`, pass `dask_gufunc_kwargs={"allow_rechunk": True}`.
+        - flox cannot group these arrays, and bottleneck would load them. If you have either, switch it off
+          with `xarray.set_options`. numbagg works.
+        - `xarray.DataArray(x)` and `dask.array.from_array(x)` read nothing either, but indexing the former
+          computes.
 
         Example:
             smooth = frames.to_xarray().rolling(t=5, center=True).mean()
@@ -461,6 +566,9 @@ class Dataset(WritableArray, Expression):
     """An `Expression` that is stored. Get one from a `Pool`, `dn.open`, `dn.asdataset` or `persist`.
 
     Only one that has a name in a pool can be changed. `ds[index] = values` works as in NumPy, on any rank.
+
+    Ranks may also assign to different fields of a structured type at once, as in `ds["x"] = 1`. `ds += 1`
+    raises; use `apply` for that.
     """
 
     def __bool__(self) -> bool:

@@ -37,6 +37,65 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
             launcher a line every half minute.
         options: For the backend. On S3, `endpoint_url` names the server, and `anonymous=True` uses no keys.
             All else comes from the usual AWS variables and files.
+
+    Leaving a `with` block closes the cluster, and its handles raise afterwards. It shows only the datasets of
+    its own backend. Datasets of "hdf5" and "zarr" pickle, for forked and spawned workers.
+
+    Waiting for the disk
+    --------------------
+
+    By default a collective call waits once, and the commit of a writer or of `Pool.store` a few times. A
+    write in place waits where order matters: up to four times for an append or for compressed data in HDF5,
+    once for each chunk in Zarr, and once to clear the checksums of the chunks that it is the first to change.
+
+    Memory
+    ------
+
+    `memory` does not include the interpreter, and is at least 16 MiB. Up to half of it may hold results that
+    all ranks read, and up to an eighth is the cache of chunks. Fewer threads work if their blocks would not
+    fit. The blocks of a copy or a filter shrink to a chunk if they must. Those of a map and of a reduction
+    never change, since the bits of a sum depend on them. A reduction of a stored array of real numbers over
+    all axes needs up to about 26 MiB. One along an axis needs more if its result is large, and so do chunks
+    of over a million cells. Your own functions, loaders, the results of `unique` and `peak_local_max`, and
+    the row numbers that a cut or a join gives every rank are not counted.
+
+    A pass also reads ahead into the page cache, by up to a quarter of the rank's share of free memory. It
+    does so in TIFF, MRC, `.npy`, local Zarr without shards, and HDF5 other than virtual datasets.
+
+    Scratch
+    -------
+
+    A call that stores a result keeps its scratch in the result's pool, and an export beside the file. A
+    reduction or `compute` uses the expression's pool if that is writable. So does `persist`, but its result
+    lies in the folder of the store if it does not fit in memory. All others, and calls on S3, use the folder
+    for temporary files. DOSNA_LIKE_SCRATCH names a folder in place of any but a pool. If not all ranks see
+    that folder, or it lacks room, the step is computed again wherever it is needed. Scratch goes as soon as
+    no later pass needs it.
+
+    Network file systems
+    --------------------
+
+    Any file system that is not a known local one is taken to cache data, lengths and names on each host.
+
+    - A collective write puts each chunk straight into its place, so a compressed HDF5 file has small gaps
+      between the ranks' parts.
+    - A write in place lists the pool's folder, and waits for the server's disk. It raises `ReadOnlyError` if
+      the mount's options keep locks on one host, or if the ranks find, as they open the store, that its locks
+      do not exclude each other or that it hides new names.
+    - Without locks between hosts, `cleanup` takes a live job on another host for a dead one, which then
+      fails.
+    - With `mode="r"` and in `dn.open`, reads ask the server for changes at each collective call and pass of a
+      loader, and otherwise once a second. After a change, reads pass by the host's cache until the dataset
+      has been quiet for two seconds.
+    - A job on the file server itself sees a local disk. So the first client that uses a store leaves the file
+      `.served` in it, and from then on the server's jobs act as clients. If you move the store to a local
+      disk, delete that file to get the local speed back. Name a store in DOSNA_LIKE_SERVED if none of its
+      clients may write to its folder.
+    - On NFS, a removed file that is still open stays as a hidden `.nfs...` file until it is closed. The
+      server frees a dataset that another host has replaced, so an old handle raises `OSError`.
+    - On GlusterFS, another program may move a Zarr chunk of up to 64 KiB aside, or rewrite it in place to the
+      same length. A host on which another process has just read it may then show the old one for a second or
+      two.
     """
 
     __eq__, __hash__ = object.__eq__, object.__hash__

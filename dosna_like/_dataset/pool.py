@@ -107,6 +107,25 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
 
         Example:
             frames = pool.create_dataset("frames", (900, 2048, 2048), "u2", compression="zstd")
+
+        A name has up to 252 bytes, or 240 for Zarr in a folder. The type may be bool, any number, bytes of a
+        fixed size, or a structure of these, and the shape may be empty or have no axes. The default chunk of
+        a growing dataset is one row deep, or has 64 KiB if rows are small.
+
+        The levels are 0 to 9 for gzip (default 4), and 1 to 22 for zstd (default 3). For lz4 the level is the
+        acceleration, from 1 to 12 (default 1), so a higher one is faster and larger. In HDF5, each
+        compression comes with a shuffle of the bytes and a checksum.
+
+        Limits
+        ------
+
+        Sizes beyond these are refused before any work, on every backend.
+
+        - A dataset or an export has at most 31 axes and 512 PiB.
+        - A chunk has at most 4 GiB, or 2 GiB with compression.
+        - There are at most `2**31` chunks, or `2**28` with compression. The index of a compressed HDF5
+          dataset takes about 16 bytes on the disk for each chunk, written or not.
+        - A dataset of the memory backend must fit in memory, or raises `MemoryError`.
         """
         options = {"chunks": chunks, "fillvalue": fillvalue, "overwrite": overwrite, "maxshape": maxshape}
         options |= {"compression": compression, "compression_opts": compression_opts}
@@ -173,6 +192,8 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             results: For each name an expression, or a pair of one and its own options.
             output: The options that `Expression` describes, but for `pool` and `resume`.
 
+        It cannot resume.
+
         Example:
             pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
         """
@@ -194,6 +215,21 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
         `w[name]` is that dataset's writer, as from `Dataset.writer`, and `w.attrs` are the pool's attributes.
         An error on any rank, a kill or a power cut leaves all of the changes or none. The cost follows the
         chunks that are touched, whatever the ranks' boxes are, and each chunk is encoded once.
+
+        A rank need not name a dataset that it does not change, but all make the same resizes, and the same
+        changes to `w.attrs` and `w[name].attrs`. After `resize(length)`, indices refer to that length, and
+        the commit is refused if another job has added rows meanwhile. The rows of `append(rows)` follow the
+        last, by rank and then by call. Within the block, they can be indexed only after a `resize`.
+
+        Writes beyond a quarter of the rank's memory, or 1 GiB, wait in a temporary file, in
+        DOSNA_LIKE_SCRATCH if that is set. Some datasets cost more:
+
+        - One of a fixed shape is written anew and replaced, as by `load`, if seven in eight of its chunks are
+          touched. So is a symbolic link, and a file whose structure another program has changed.
+        - An uncompressed HDF5 chunk that has its place in the file already is written twice, since rank 0
+          copies it there after the commit. That is so for every chunk of a fixed shape.
+        - On S3, the server copies each chunk into place, and a shrink frees no room until the dataset is
+          copied.
 
         Example:
             with pool.writer() as w:
@@ -242,13 +278,23 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             names: Those of the datasets to write. The default is all.
             overwrite: Replace all that the file holds.
 
+        Axes of one name are one dimension. If their lengths or positions differ, or only one has positions,
+        one is renamed with a warning. Axes without a name become `dim_0`, `dim_1` and so on. A dataset with
+        one axis that is named like a dimension of its length, such as `time`, is that dimension's
+        coordinates, unless a geometry gives others or the axis was transformed or sorted. As netCDF needs it,
+        `.nc` and `.h5` are compressed only with gzip, float16 becomes float32, and an attribute of several
+        axes is flattened.
+
         Example:
             pool.export("run.nc", ["rho", "speed"])
         """
         export_pool(self, path, names, overwrite)
 
     def rename(self, old: str, new: str, *, overwrite: bool = False) -> None:
-        """Give a dataset another name, in one step. Its handles follow it. Collective."""
+        """Give a dataset another name, in one step. Its handles follow it. Collective.
+
+        Another host may still find the old name for as long as it caches names, but cannot write through it.
+        """
         with self._session.collective(f"rename({old!r})", self.name, new, overwrite) as job:
             store = self._session.writable_store()
             self._check_dataset(arguments.check_name(old, "dataset"))

@@ -185,7 +185,11 @@ class ReadableArray:
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
-        """The attributes. Changing those of a dataset is collective."""
+        """The attributes. Changing those of a dataset is collective.
+
+        They are text, numbers and arrays of either, and every read shows the current value. A copy or an
+        export names those that it cannot keep in a `DataWarning`.
+        """
         if not self._slot.step:
             return attributes.Attributes(self._slot.get, self._change_attrs)
         return attributes.Attributes(lambda: history.WithUnits(self._slot), self._change_attrs)
@@ -197,6 +201,9 @@ class ReadableArray:
         Each call that stored it or an input left a record: the `time` in UTC, the library's `version`, the
         result's `name`, the `steps` with their arguments as text, and the names of the `inputs`. Beyond
         16 kB, the oldest records but the first give way, and the next one counts them as `omitted`.
+
+        Writers in a row share one record, and writes in place leave none. A function shows only its name, and
+        a file no folder. The history travels with copies, and with exports to HDF5, Zarr and TIFF.
         """
         return history.of([self._slot])
 

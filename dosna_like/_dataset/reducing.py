@@ -182,6 +182,9 @@ class Statistics:
 
         `q` is a number from 0 to 100, or an array of them, whose axes come first in the result. The other
         arguments are those of `sum`.
+
+        Up to 128 MiB of values behind each cell of the result are sorted. More, and all values together, take
+        a few passes and little memory.
         """
         return self._reduced(Reduction("percentile", axis, skipna, keepdims, q=q), output)
 
@@ -226,6 +229,8 @@ class ReducibleArray(ReadableArray):
             bins: A number of bins, or their edges.
             range: The lowest and highest edge. Without it or edges, finding them takes one more pass.
             skipna: Leave NaN out of that range.
+
+        Each bin takes 40 bytes of a rank's memory.
         """
         with self._reducing("histogram", bins, range, skipna) as job:
             return reductions.histogram(job, self._inputs(job)[0], bins, range, skipna)

@@ -48,6 +48,9 @@ def open(
             their attributes are given.
         endpoint_url, anonymous: For S3, as in `Cluster`.
 
+    The docstring of `dosna_like.formats`, which the reference shows as "File formats", has the details of
+    each.
+
     Example:
         scan = dn.open("scan.nxs", "entry/imaging/data")
     """
@@ -72,6 +75,15 @@ def asdataset(
         chunks: The chunks that work on it is divided by, and that its copies get.
         comm: The ranks for its collective calls, as in `Cluster`.
         geometry: The names, spacing and units of its axes.
+
+    Masked cells of floats become NaN. Masked integers, and values that the array's stated `dtype` cannot
+    hold, raise `TypeError`. A lazy result of `to_xarray` keeps its names, coordinates and attributes.
+
+    A collective call makes sure that all ranks have the same array. One dataset, file or Zarr folder is known
+    as such at no cost, also behind `np.memmap`, zarr or a read-only h5py file. Anything else is checksummed
+    in full: each host's own copy of a file once, and a NumPy array at every call. Another library's array is
+    compared in full by the first call. In later ones each rank checksums only its share, and all is compared
+    again if any share has changed. So if one rank alone changes such an array, wrap it again on all.
     """
     array_like = from_xarray(array_like)
     if isinstance(array_like, Expression) and chunks is None and comm is None and geometry is None:

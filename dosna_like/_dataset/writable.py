@@ -69,6 +69,11 @@ class WritableArray(ReducibleArray):
         """Add rows, or one row, and return the first one's number. It needs `maxshape`. Independent.
 
         Any rank, thread or job may append at any time. The rows stay together, and show only once written.
+
+        A handle's shape changes only in its own `append`, in `refresh`, and at the start of a collective
+        call, where the ranks agree on one length. Its views and expressions follow it. A compressed chunk
+        that the rows fill only in part is rewritten. Once another job has replaced the dataset, this raises;
+        take a new handle.
         """
         volume = self._volume()
         data = transaction.as_rows(self.name, volume.layout, rows)
@@ -107,6 +112,8 @@ class WritableArray(ReducibleArray):
         Args:
             data: An array-like of the dataset's shape, which is converted to its type.
             root: The one rank that holds `data`. Without it, all ranks must pass the same.
+
+        The attributes stay, and so does `maxshape`.
         """
 
         def make(job: Job) -> Source:
@@ -134,6 +141,10 @@ class WritableArray(ReducibleArray):
 
         Halos see the old values. The type stays unless `dtype=` is given, and results that it cannot hold
         raise. If another job writes to the dataset meanwhile, the call raises and changes nothing.
+
+        A float result for an integer dataset raises too. With `dtype=`, values are converted as by `astype`,
+        with a warning if any do not fit. The chunks and all attributes stay, so correct the units if `func`
+        changes them.
         """
         call = MapCall(func, halo, boundary, cval, blocks, with_region, None, axes, output)
 
@@ -152,6 +163,9 @@ class WritableArray(ReducibleArray):
         After an error on any rank, nothing is written. Collective calls may be made inside. Where writes
         meet in a cell, they count in the order of the ranks and then of their calls. The cost follows the
         chunks that are touched. `Pool.writer` does the same for several datasets.
+
+        `w.add` adds repeated indices up, as `np.add.at` does. Calls inside the block see the old values. A
+        rank that fails waits up to DOSNA_LIKE_WAIT_SECONDS to tell the others.
 
         Example:
             with ds.writer() as w:

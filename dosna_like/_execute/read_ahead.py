@@ -1,4 +1,10 @@
-"""Keeping the disk, or a server, busy with the blocks that come next."""
+"""Keeping the disk, or a server, busy with the blocks that come next.
+
+Once a pass has had to read from the disk, the next blocks are followed down the graph, and what they need is
+joined into long runs, which the kernel reads. That stays 16 to 256 MiB ahead. For a server, a source says how
+many requests to keep `in_flight`. Each of so many blocks then fetches its chunks into the cache, and waits
+for a turn to compute. A draft sends its chunks from threads of its own.
+"""
 
 import bisect
 import contextlib

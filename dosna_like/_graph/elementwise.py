@@ -1,4 +1,7 @@
-"""Elementwise steps. A run of them is one source, which takes a block through all in cache-sized strips."""
+"""Elementwise steps. A run of them is one source, which takes a block through all in cache-sized strips.
+
+A strip has up to 262,144 cells, and each operation writes it with `out=`, so fusing needs no compiler.
+"""
 
 import functools
 import math

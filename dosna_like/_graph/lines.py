@@ -1,4 +1,9 @@
-"""Steps that need some axes whole, such as a sort or a Fourier transform, and treat each line on its own."""
+"""Steps that need some axes whole, such as a sort or a Fourier transform, and treat each line on its own.
+
+A line of over 8 MiB is rewritten as a graph of such steps: a transform is folded into a matrix, a sort merges
+sorted runs by their samples, and a scan starts each tile from the totals before it. A product is a tile of
+terms, and a reduction over those. The limit is fixed, so the bits do not depend on the memory.
+"""
 
 import functools
 import math

@@ -1,4 +1,7 @@
-"""The geometry of any source, and the attributes that repeat parts of it."""
+"""The geometry of any source, and the attributes that repeat parts of it.
+
+Each operation has one rule, `located`, that gives its axes from those of its inputs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping

@@ -1,4 +1,7 @@
-"""Kernels in Python, which Numba compiles on their first call with some types, and caches on disk."""
+"""Kernels in Python, which Numba compiles on their first call with some types, and caches on disk.
+
+Each variant is cached under a name of its own, because Numba's index is unsafe for jobs that start together.
+"""
 
 import functools
 import hashlib

@@ -2,6 +2,13 @@
 
 Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`. If that holds
 integers, each pass rounds and truncates as SciPy does, and the kernels return whether any value did not fit.
+
+Two kernels serve every separable filter, and are built to spare trips through memory. The first runs along
+axis 0, a few planes at a time. It reads mapped chunks and C-order arrays in place, converting integers as it
+goes; other input is first copied. The second runs the other passes on a slab while that is in cache, and
+makes large chunks in their stored order. Sums stay in vector registers, where four results share each load.
+Edges come from a table of row offsets, so blocks are never padded. The kernels do not specialise on the
+radius, which would cost a compilation for each sigma.
 """
 
 import functools

@@ -2,6 +2,10 @@
 
 The last bit of a sum can decide between two integers. So the terms are added in SciPy's order and in double
 precision: cells whose weights are equal or opposite are joined first, and no product is fused with a sum.
+
+To smooth unsigned data, sums are first estimated in single precision, and only those that lie close to an
+integer are redone. SciPy itself gets the blocks that overflow, and all of them on a processor for which it
+was built with fused products.
 """
 
 import contextlib

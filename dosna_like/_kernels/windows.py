@@ -3,6 +3,11 @@
 A block with its halo is treated as one long row, in which a window is a list of offsets from its first
 corner. So one loop serves any number of axes, and short rows still fill vectors. The results of windows that
 run over the end of a row are meaningless, and are left out afterwards.
+
+A median is a sorting network that is pruned to one output, so it is built for its size, through llvmlite, and
+kept only in memory. Numba would be one compiler fewer, but it takes three to forty times as long for each
+window, and a second more in each process. A median along an axis uses the kernel for large windows, and a
+variance has a small one of the same kind.
 """
 
 import functools

@@ -20,6 +20,10 @@ class Batch(dict[str, Any]):
     The attributes are NumPy's, wherever the columns go. They survive copying and pickling, but not a
     framework that rebuilds the dict from its items, as Lightning does. There, `Loader(extras=True)` gives
     them as keys too, and the attributes of the rebuilt batch return those keys' values.
+
+    Those keys are added after the transform and before `to`, and a column of one of their names is then an
+    error. Missing values are masked. A batch that you keep, or any view of it, never changes. Up to 8 batches
+    may be parts of one array, so copy the columns if you keep only a few.
     """
 
     index: Array

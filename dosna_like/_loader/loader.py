@@ -66,6 +66,76 @@ class Loader:
         >>> loader = dn.Loader({"x": np.arange(5)}, batch_size=2)
         >>> [batch["x"].tolist() for batch in loader]
         [[0, 1], [2, 3], [4]]
+
+    A step's rows go to the ranks in contiguous runs, and the first ranks take the remainder. "pad" gives each
+    rank `batch_size / ranks` rows, rounded up, and "short" pads only if there are fewer rows than ranks times
+    steps. Ranks that differ in seed, length, epoch or any value of their arrays get an error, unless they
+    pass `rank` and `world_size`. Torch's sampler objects are refused. A pass that is abandoned counts as an
+    epoch. Errors of the transform surface in your loop. Put `state_dict()` into a checkpoint, and not the
+    loader.
+
+    Reading ahead and shuffling
+    ---------------------------
+
+    Beyond the `prefetch` batches, rows are read up to 8 steps or 8 MiB at a time, on as many more threads.
+    With 0 there is no thread.
+
+    `shuffle="chunks"` divides the batch into lanes, each of which streams through random chunks of its own,
+    shuffled within. There are 16 lanes for each 128 rows of the batch, at least 16 and at most 128, or one
+    for each row of a smaller batch. Ranks beyond the number of lanes decode the same chunks. This order also
+    depends on `batch_size` and the chunks.
+
+    Over a join, or more than four files or groups, the loader keeps the decoded rows side by side, so a
+    shuffled epoch costs little more than a sequential one. For that, the chosen columns must fit into seven
+    eighths of its cache of 256 MiB. Otherwise each batch visits every table that it has a row of.
+
+    Worker processes
+    ----------------
+
+    - Each rank forks its workers at the first batch of a pass. So the transform may be any function, and sees
+      your variables as they were then. What it changes stays in the worker.
+    - The transform cannot use CUDA or make collective calls, and its result must pickle. Torch runs on one
+      thread in it. `to` is applied afterwards, in your process.
+    - The global generators of `random`, NumPy and torch are seeded for each step and rank. Only `Batch.seeds`
+      gives the same numbers on threads, and on any number of ranks.
+    - Each worker is up to three batches ahead, or 8 MiB further on compressed data. Batches pass through
+      shared memory that has no name, so only a system without `memfd_create` needs room in `/dev/shm`.
+    - Each worker has a cache of its own, so a shuffled epoch decodes each chunk in every worker. It also
+      reads the metadata of a table's files again in each pass.
+    - An error is raised in your loop at its own step, with the worker's traceback. A worker that dies raises
+      `RuntimeError` there.
+    - Workers end with the pass. If you leave it early, they have two seconds to finish their batch. If your
+      process is killed, Linux kills them too.
+
+    Devices
+    -------
+
+    Only `to` needs PyTorch. Uncompressed rows go from the file straight into the batch, and a CPU tensor
+    shares that memory. With `to={"image": "cuda"}` only that column travels, through pinned memory and on a
+    stream of its own. "cuda" without a number is the device that was current when the loader was made.
+
+    A batch is safe to use on the stream that is current when the loop receives it. That stream waits for the
+    copy, and torch does not reuse the batch's memory until it is done. To use a batch on a further stream,
+    synchronise the two as torch's CUDA semantics describe.
+
+    The same holds for the CUDA tensors that a transform returns, also inside lists, tuples and dicts, and
+    also without `to`. On a thread, the transform runs on the default stream. Its current device is the one in
+    `to` or, if that names none or several, the loop's at the start of the pass.
+
+    Tables and datasets also serve as map-style datasets for torch's own `DataLoader`, with workers and
+    batched reads. Ragged columns then need a `collate_fn` of your own.
+
+    Lightning
+    ---------
+
+    Pass a loader to the Trainer, or return it from a hook such as `train_dataloader`. It follows the
+    Trainer's epoch, and a run that resumes from a checkpoint continues with the next batch, on any number of
+    devices. The Trainer moves numeric columns to its device, but a ragged column needs `to`.
+
+    So that a logged mean counts each row once, the loader wraps two functions of Lightning's logging. They
+    would round the ranks' counts of rows down, and take the length of a ragged row for that of the batch. The
+    loader raises if the Trainer's devices are not its ranks, or if it would need padding that the step cannot
+    see without `extras=True`.
     """
 
     def __init__(
@@ -254,6 +324,10 @@ class Loader:
 
         Raises ValueError if the state was saved with another batch size, seed, order or selection of rows,
         or within an epoch over other values.
+
+        The skipped rows are not read. To compare values, a state from within an epoch has a checksum of each
+        column. That covers every row of a table of up to 16 MiB, and eight rows of a larger one, which this
+        call reads again.
         """
         facts = self._order.facts()
         if not isinstance(state, Mapping) or not {*facts, "epoch", "step"} <= state.keys():

@@ -2,6 +2,8 @@
 
 A worker is forked, so its iterator need not pickle. It writes each item into a file in memory that has no
 name, so nothing is left behind however the processes end. A byte on a socket passes that file back and forth.
+
+Workers are forked by a thread of their own, whose end makes Linux kill them.
 """
 
 import contextlib

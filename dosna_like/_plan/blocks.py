@@ -1,4 +1,8 @@
-"""The blocks that suit a graph. They never depend on the ranks, threads or memory."""
+"""The blocks that suit a graph. They never depend on the ranks, threads or memory.
+
+A step that can only compute whole tiles, such as a map, has those as its blocks. Within a block, a step may
+work in smaller pieces, which it finds by the same search, in `_graph/blocks.py`.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence, Set

@@ -2,6 +2,12 @@
 
 Where the blocks of two steps cross, the first becomes a stage of its own. Its result is shuffled through the
 ranks' memory if it fits there, and else spilled to scratch.
+
+To find such steps, the planner follows 16 blocks down the graph. A step whose cells would be computed more
+often than its `tolerated`, usually 1.5 to 3 times, is computed first. So is an input whose chunks would be
+decoded more than three times, or hardly more than once if many ranks can hold it. A result of up to 32 MiB,
+or an eighth of the memory, is kept on every rank. A reduction that later steps need whole is computed in a
+pass before them.
 """
 
 import functools

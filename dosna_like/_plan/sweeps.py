@@ -2,6 +2,10 @@
 
 So chained halos are not computed again, and chunks that blocks would cut are decoded once. A sweep does the
 work of blocks as long as a rank's whole run, in the memory of a few planes.
+
+The model in `costs` decides whether to sweep, and charges more for an input that the page cache cannot hold.
+The threads of a rank share the rings of planes, so memory does not grow with their number. Rings only spare
+work: what one lacks is computed when it is read.
 """
 
 import math

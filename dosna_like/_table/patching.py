@@ -51,6 +51,11 @@ def patches(
         A table with the given columns, `origin`, which is the corner of the largest window, and for a list
         of images `source`, which is the image's number. A grid is in C order, one image after another.
 
+    The axes that are not windowed are taken whole, and all keep their order. Windows of different shapes must
+    differ by even numbers. With a `boundary`, the larger ones reach past all edges of the image. The images
+    of a list must have the same columns, types and other axes. A window from `origins` must lie inside its
+    image or, with a `boundary`, overlap it.
+
     Example:
         >>> columns = {"image": np.zeros((160, 240)), "label": np.zeros((160, 240))}
         >>> tiles = dn.patches(columns, {"image": (270, 270), "label": (80, 80)}, boundary="reflect")

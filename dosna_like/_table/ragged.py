@@ -88,6 +88,9 @@ class Ragged:
         Missing values stay masked.
 
             voxels.pad((3, 1000), fill=-1)  # Of shape (len(voxels), 3, 1000).
+
+        For a nested column, a single length is that of the outermost level. It is refused if it is over 100
+        times that level's longest row and the result would exceed 64 MiB.
         """
         offsets, values = [np.asarray(self.offsets)], self.values
         while isinstance(values, Ragged):

@@ -134,7 +134,10 @@ class ReadableTable:
                 yield {name: ragged.copied(values[start : start + rows]) for name, values in block.items()}
 
     def shard(self) -> Self:
-        """A lazy table with this rank's contiguous share of the rows. Independent."""
+        """A lazy table with this rank's contiguous share of the rows. Independent.
+
+        Call `where` before this. A `Loader` shards by itself.
+        """
         group = self._context.group_for_sharing("shard()")
         return altered(self, _rows=ragged.compose(self._rows, portion(len(self), group.rank, group.size)))
 

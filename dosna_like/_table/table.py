@@ -48,6 +48,22 @@ class Table(ReadableTable):
 
         events = dn.Table({"hit": dn.Table.open("hit*.lh5", "ch1/hit"), "weight": weights})
         chosen = events.where("hit.energy > 25")
+
+    `sort`, `merge`, `agg` and `export` use one thread for each 48 MiB of `memory`. `agg` holds a chunk or a
+    row group at once, which takes 90 to 140 MiB for a million narrow rows. Below about 48 MiB, what the
+    allocators keep of freed memory may exceed the limit.
+
+    `t[name]` is a column, and `t[5]` a dict of one row. `t[names]` is a table of those columns, and `t[rows]`
+    one of a slice, a mask, or integers in any order and with repeats. Missing floats and times are NaN and
+    NaT, and a missing list is empty.
+
+    A read decodes each chunk that it needs once, and no other. Compressed chunks under 8 KiB, and tables with
+    under 128 KiB in a column, are read on one thread of each rank, since more would only wait for the
+    interpreter. More ranks do speed those up.
+
+    Chains of selections, cuts, renames, concatenations and computed columns may be of any length. Tables nest
+    where a loop alternates `concat` with another step, or adds arrays or tables to a selection. The step that
+    would nest them more than 64 levels deep raises `ValueError`.
     """
 
     def __init__(self, columns: Any, *, comm: Any = None) -> None:
@@ -69,6 +85,11 @@ class Table(ReadableTable):
         natural order, and adds the text column `group`. `comm` is as for a Cluster.
 
             hits = dn.Table.open("run*.lh5", "ch*/hit")
+
+        In a pattern, `*` does not match a slash. A file without a match gives a warning, and no match at all
+        is an error. A stored column named `group` becomes `table.group`. Empty files are fine. A column is
+        first touched when it is used, so only then does an error name a file that lacks it, or has another
+        type or other units.
         """
         contents, found, starts = open_files(files, group)
         return cls._of(contents, Context(comm), Files(found, starts))
@@ -79,6 +100,8 @@ class Table(ReadableTable):
 
         They must have the same columns, in any order. Numbers of different types get a common one, as in
         `np.concatenate`. The result works on the ranks of the first table.
+
+        Units follow their columns, and using a column whose parts have different units raises `ValueError`.
         """
         given: list[Any] = [None] if isinstance(tables, Table) else list(tables)
         if not all(isinstance(table, Table) for table in given):
@@ -110,6 +133,10 @@ class Table(ReadableTable):
         The strings may use `variables`, as those of `where` do.
 
             table.with_columns(ratio="amplitude / energy", first="geds.t0[0]", dsp=other_tier)
+
+        A string that is only a name keeps that column's units. A function may return an array, a `Ragged` or
+        an Awkward array. It must treat each row on its own: it is first tried on up to 64 rows, and is
+        refused if that shows otherwise, as with `x - x.mean()`. The same holds for a function in `where`.
         """
         table = self
         _check_variables(variables)
@@ -177,6 +204,9 @@ class Table(ReadableTable):
         `np.histogramdd`. An entry whose value, weight or key is null does not count.
 
             counts, edges, groups = hits.histogram("energy", 100, (0, 3000), weights="1 / live", by="group")
+
+        NaN falls into no bin, but makes the search for the extremes raise. Sums of weights are the same on
+        any number of ranks and threads, but other chunks can change their last digits.
         """
         several = column if isinstance(column, tuple | list) and column else None
         axes = {f"{histograms.VALUES} {n}": x for n, x in enumerate(several or ())} or {
@@ -204,6 +234,10 @@ class Table(ReadableTable):
         The result lies in the ranks' memory if it fits, and else in scratch, until no rank refers to it.
 
             events.sort(["run", "sum(geds.energy)"], descending=[False, True])
+
+        A sort needs room for twice the table, in DOSNA_LIKE_SCRATCH or the folder for temporary files. Here,
+        and in `agg` and `merge`, a column of one chunk or row group must fit in memory, text comes back as
+        objects, and complex or structured columns are refused.
         """
         with self._collective("sort()", self._names, by, descending) as job:
             rules = _listed(by, "by")
@@ -265,6 +299,11 @@ class Table(ReadableTable):
         With `nest`, the result is this table, and the hits are its ragged columns under that name.
 
             hits = events.join("hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table")
+
+        All three LH5 layouts of the map work. Columns of the hits that are named `event` or `key` become
+        `hit.event` and `hit.key`. Asking for a column that only some tables have raises an error that names
+        the others. Every rank that calls this reads the whole map, so for a very large one give each rank its
+        own files, with `comm="self"`.
         """
         skips_absent = arguments.one_of(missing, ("raise", "skip"), "missing") == "skip"
         if nest is not None and (not isinstance(nest, str) or not nest):
@@ -301,6 +340,10 @@ class Table(ReadableTable):
         A `path` that ends in `.parquet` gives Parquet, which needs pyarrow. Others give HDF5 in the LH5
         layout, with the table under `group`. `compression` is None, "gzip", "zstd" or "lz4". An existing
         file is replaced only with `overwrite`.
+
+        The attributes of a table of several files are those on which the files agree. For several groups of
+        one length, export a table of tables. If the disk is full, even for a moment, it raises `OSError` and
+        an old file stays as it was.
         """
         given = self._names, path, group, compression, overwrite
         with self._collective("export()", *given) as job:
@@ -336,6 +379,9 @@ class GroupBy:
         is missing form the last group. `mapping` takes names with dots. The result is kept as in `sort`.
 
             hits.group_by("key").agg(hits="count()", energy="mean(energy / 1000)")
+
+        `count` counts false values too, so write `sum(energy > 25)` for the true ones. The `list` of one key
+        must fit in memory. Sums have the same bits with any ranks and memory.
         """
         table, given = self._table, _named({} if mapping is None else mapping) | columns
         with table._collective("agg()", self._keys, list(given.items())) as job:

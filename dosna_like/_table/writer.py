@@ -43,6 +43,11 @@ class TableWriter:
         with dn.TableWriter("scores.h5") as writer:
             for batch in loader:
                 writer.append({"score": model(batch)}, index=batch.index)
+
+    The columns and their order are those of the first batch that has rows. Each rank fills a part beside the
+    file, and all then export the rows of those. With `index`, each rank needs 16 bytes of memory for each
+    row. Once a batch could not be written, each later `append` raises again, and so does the end of the
+    block. Only the process that entered the block may append; a forked worker gets `RuntimeError`.
     """
 
     def __init__(

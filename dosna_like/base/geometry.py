@@ -129,6 +129,28 @@ class Geometry:
 
     Example:
         dn.Geometry("czyx", scale=(None, 2.0, 0.5, 0.5), units=(None, *["micrometer"] * 3))
+
+    How operations carry it
+    -----------------------
+
+    An entry that has no true value after an operation becomes None.
+
+    - Slices, flips, transposes and padding keep each cell's position. An index array keeps a scale only if it
+      is evenly spaced. Padding and resampling drop `coordinates`.
+    - Filters and `map` keep the geometry of their first input, less the axes that `shape=` changes.
+    - Elementwise steps keep the entries on which the operands agree. Dates, latitudes and longitudes lose
+      their scale with their offset.
+    - So do concatenations and joined files. After a gap or an overlap, the cells keep their positions as
+      `coordinates`. Parts that start anew, as stacks of images do, keep only their scale.
+    - An axis whose offset a step has lost keeps its scale, but gets no coordinates in xarray, netCDF, NeXus
+      or Zarr.
+    - `reshape` keeps the axes that are neither split nor joined, and a stored reduction those that remain.
+    - After resampling, a cell lies where it was sampled. An axis that is turned by other than a right angle
+      keeps a spacing, but no offset.
+
+    The geometry does not appear in `attrs`, but the attributes `voxel_size`, `origin` and `axes` repeat parts
+    of it. A view that would make them untrue shows them adjusted. If it has no geometry to adjust them by, it
+    leaves them out, and a copy of it warns.
     """
 
     names: tuple[str | None, ...]

@@ -1,6 +1,11 @@
 """The CF conventions, which netCDF and xarray's Zarr follow: packed and missing values, and coordinates.
 
 The values and types are those that xarray gives with `decode_times=False`.
+
+These conventions, and those of NeXus and OME-Zarr, are read by our own code, and their libraries are the
+tests' oracles. netCDF4 brings a second HDF5, takes locks and serves one thread. SciPy's classic reader maps
+the file and lacks 64-bit data, and xarray and ngff-zarr would add pandas and Dask to each rank. Zarr's own
+metadata is parsed by `zarr`.
 """
 
 import dataclasses

@@ -1,4 +1,10 @@
-"""An open file, read and written by position."""
+"""An open file, read and written by position.
+
+A mapping goes with its descriptor, and all mappings take at most a quarter of `ulimit -v`. A file that is
+larger than half of the free memory is read by position and with advice, which takes only its own bytes into
+the page cache. A result of that size leaves the cache as soon as it is on the disk. Direct reads would lose
+the cache's help with halos, and with files that do fit.
+"""
 
 import ctypes
 import os

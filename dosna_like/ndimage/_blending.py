@@ -1,4 +1,8 @@
-"""A function's results for overlapping tiles, and their weighted mean."""
+"""A function's results for overlapping tiles, and their weighted mean.
+
+The results of all tiles are a stage of their own, in memory or in scratch. A sweep would keep only a few rows
+of tiles, but would run the model twice where two ranks meet.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""Boxes that may overlap, and the pass that reads each of them once."""
+"""Boxes that may overlap, and the pass that reads each of them once.
+
+A step has one block for each box, so the plan stages its input like any other. Each tile numbers its own
+pieces, its core goes to scratch, and the pieces that match in an overlap are united as those of labels are.
+The watershed, `label_tiles`, labels by value and propagation differ only in how they find and match pieces.
+"""
 
 import bisect
 import itertools

@@ -40,6 +40,9 @@ def label(
     They are int32, or int64 if the count needs that, unless `dtype=` gives another integer type.
 
         labels, count = ndimage.label(smooth > 0.5, "labels")
+
+    Objects are numbered from 1, in the order of their first cells. `np.ones((3, 3, 3))` as the structure adds
+    edges and corners.
     """
     count = 0
 
@@ -95,6 +98,8 @@ def watershed(
     Raises:
         MemoryError: As soon as a rank finds more basins on the faces of its blocks than it could join. Each
             takes about 400 bytes.
+
+    Ties or not, each cell is joined to its marker by a path whose highest point is as low as any.
 
     Example:
         depth = ndimage.distance_transform_edt(mask)

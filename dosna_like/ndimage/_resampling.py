@@ -62,6 +62,30 @@ def affine_transform(
     `cval`, or "nearest", "mirror", "reflect", "grid-mirror", "wrap" or "grid-wrap".
 
     The result has the input's type unless `dtype=` is given. Integers are rounded and clipped.
+
+    As in SciPy, integers are rounded half away from zero, and Booleans are truncated. Values pass through
+    double precision, which rounds integers beyond `2**53`. Only `zoom` and `shift` of order 0 keep every bit,
+    if the type stays the same and holds `cval`.
+
+    Orders 0 and 1 round each step as SciPy does on x86-64, for up to three axes. Higher orders agree with
+    SciPy to about 1e-12 of the largest values, so an integer result that lies halfway may round the other
+    way. All resampling has these further differences:
+
+    - In the modes "constant" and "wrap", a coordinate that only rounding puts beyond an edge counts as on the
+      edge. So SciPy's `zoom(np.ones((32, 48)), 0.5)` ends in a row and a column of zeros, while ours is all
+      ones.
+    - From order 2 on, a NaN or an infinity spoils the results within 20 to 50 cells of it. In SciPy it spoils
+      all.
+    - In the modes "reflect" and "grid-mirror", our spline passes through the data on an axis of any length.
+      SciPy's misses it slightly on short axes: at order 3, on those of fewer than about ten cells.
+    - The `grid_mode` of `zoom` also applies to complex input, where SciPy ignores it.
+    - An `offset` beside a homogeneous matrix, a real `dtype=` for complex input, and one axis named twice in
+      `rotate` are refused.
+
+    A block is computed in pieces, each of which reads only the box of input around its coordinates, so memory
+    does not grow with the dataset or with how much you shrink it. The orders 2 to 5 read 21, 28, 36 and 44
+    more cells on each side of a piece. If the pieces would decode the input's chunks many times, as in
+    turning a stack of compressed frames across the frames, the data is decoded first.
     """
     ndim, result = input.ndim, input.shape if output_shape is None else as_shape(output_shape, "output_shape")
     matrix, offset = _finite(matrix, "matrix"), _for_each_axis(offset, ndim, "offset")
@@ -142,6 +166,9 @@ def map_coordinates(input: Input, coordinates: Expression | ArrayLike, **_: Any)
     each axis of the input, and its others are those of the result. A coordinate that is NaN gives `cval`.
     The other arguments and the result's type are those of `affine_transform`.
 
+    The plan cannot know where the coordinates lie. So for a result of several blocks, it first keeps an input
+    that is computed or compressed, or the coefficients of its spline.
+
     Example:
         registered = ndimage.map_coordinates(moving, [z + dz, y + dy, x + dx], order=1)
     """
@@ -199,6 +226,9 @@ def downsample(input: Input, factors: int | Sequence[int], method: str = "mean")
     The result's shape is rounded up, and a window at an edge uses the cells that it has. A sum has NumPy's
     type, and the other methods keep the input's. The mean of integers is rounded half to even, unless
     `dtype=` is a float type.
+
+    "min" and "max" give NaN if the window holds one, and for "mode" all NaN count as one value, the largest.
+    "first" takes any type, also text and records. A single window must fit in memory.
     """
     source, like = input.source, input.source.layout
     steps = tuple(integer(each, "each factor", 1) for each in per_axis(factors, input.ndim, "factors"))

@@ -38,6 +38,11 @@ def measure(
     Returns:
         The whole table, on every rank.
 
+    `stop` is one past the last cell. The covariance, and the variance behind `std`, are divided by `size`.
+    Sums of integers have 64 bits, `min` and `max` have the intensity's type, and the rest is in double
+    precision. A NaN in an object makes its five columns of intensity NaN. The bits are the same on any ranks,
+    but their rounding may depend on the chunks.
+
     Example:
         table = ndimage.measure(labels, raw, extra={"median": lambda mask, box: np.median(box[mask])})
         large = table.where("size > 100")

@@ -8,6 +8,9 @@ floods first. It takes two passes over tiles with a halo of one cell, and needs 
    its faces make a small graph, from which the ranks find the level at which each of them floods.
 2. That gives the level of every cell of the tile. Each now leads to its neighbour of the lowest level, or
    from a lake to its outlet. The cells whose ways end alike are a piece, and the pieces are stitched.
+
+The levels come from the spanning forest of that graph, which is merged up the tree of ranks. A queue in each
+block would be slower, and would split a flat differently for each size of block.
 """
 
 import itertools

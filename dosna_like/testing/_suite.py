@@ -21,7 +21,10 @@ _plain_and_compressed = pytest.mark.parametrize("compression", [None, "gzip"])
 
 
 class BackendSuite:
-    """Subclass this under a name that pytest collects, and set `backend`."""
+    """Subclass this under a name that pytest collects, and set `backend`.
+
+    Override the fixture `location` if the backend's stores are not named by paths.
+    """
 
     backend: ClassVar[str]
     options: ClassVar[Mapping[str, Any]] = {}

@@ -1,4 +1,11 @@
-"""A sample sort: rows are shuffled into ranges of keys, each of which fits into a block."""
+"""A sample sort: rows are shuffled into ranges of keys, each of which fits into a block.
+
+A sample gives the bounds. Each block is cut into Arrow batches by range, which go to the scratch of arrays.
+Each range is then sorted on its own, or divided again if it is too large. `group_by` sends the partial
+results of fixed blocks the same way, and `merge` sorts both sides unless every rank can hold the right one.
+The sizes of text and ragged rows are not known beforehand, so blocks are dealt in rounds, and there is no
+plan to explain. Keys become integers, since NumPy sorts those five times as fast as Arrow sorts floats.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Requests to an S3 server. botocore finds the credentials and signs; failures are retried, then named."""
+"""Requests to an S3 server. botocore finds the credentials and signs; failures are retried, then named.
+
+The clients that are written in Rust or C++ would not survive a fork.
+"""
 
 import base64
 import contextlib
