@@ -43,7 +43,7 @@ class Stage:
     def time(self, resources: Resources) -> float:
         layout = self.source.layout
         keeping = _KEEPING.get(self.makes.place, 0) if self.makes else 0
-        idling = costs.idling(len(Tiling(layout.shape, self.blocks)), resources.ranks)
+        idling = costs.idling(len(Tiling(layout.shape, self.blocks)), resources.ranks * resources.threads)
         own = self.sweep.time if self.sweep else self.work(resources) * idling
         return own + keeping * math.prod(layout.shape)
 
@@ -80,9 +80,23 @@ def stages_for(
     makes: Temporary | None = None,
 ) -> list[Stage]:
     """The last stage has these blocks. If `unit` is given, it may have other multiples of that."""
-    earlier: list[Stage] = []
     if not math.prod(source.layout.shape):
         return [Stage(source, blocks, None, makes)]
+    stages = _stages_in_blocks(source, blocks, resources, unit, makes)
+    blocks, workers = stages[-1].blocks, resources.ranks * resources.threads
+    too_few = not stages[-1].sweep and len(Tiling(source.layout.shape, blocks)) < workers
+    if not (too_few and unit and computes(source) and _may_shrink(source, resources)):
+        return stages
+    if (halves := _halved(blocks, unit)) == blocks:
+        return stages
+    shared = stages_for(source, halves, resources, unit, makes)
+    return shared if _time(shared, resources) < 0.9 * _time(stages, resources) else stages
+
+
+def _stages_in_blocks(
+    source: Source, blocks: Shape, resources: Resources, unit: Shape | None, makes: Temporary | None
+) -> list[Stage]:
+    earlier: list[Stage] = []
     while True:
         stage = _swept(Stage(source, _fitting(source, blocks, unit, resources), None, makes), resources)
         if not (node := _wasteful(stage, resources)):
@@ -193,17 +207,25 @@ def _fits(source: Source, blocks: Shape, resources: Resources) -> bool:
 
 def _fitting(source: Source, blocks: Shape, unit: Shape | None, resources: Resources) -> Shape:
     """The blocks, halved for as long as one would not fit in memory."""
+    if unit is not None and _may_shrink(source, resources):
+        while not _fits(source, blocks, resources) and (halves := _halved(blocks, unit)) != blocks:
+            blocks = halves
+    return blocks
+
+
+def _may_shrink(source: Source, resources: Resources) -> bool:
     steps = filter(computes, graph(source))
     fixed = isinstance(source, Blockwise) or not all(step.local or step.selects for step in steps)
-    if fixed or unit is None or is_small(source, resources):
+    return not fixed and not is_small(source, resources)
+
+
+def _halved(blocks: Shape, unit: Shape) -> Shape:
+    """Along the axis on which they hold the most units. A single unit stays as it is."""
+    counts = [-(-block // step) for block, step in zip(blocks, unit, strict=True)]
+    if max(counts, default=1) == 1:
         return blocks
-    while not _fits(source, blocks, resources):
-        counts = [-(-block // step) for block, step in zip(blocks, unit, strict=True)]
-        if max(counts, default=1) == 1:
-            break
-        axis = counts.index(max(counts))
-        blocks = with_axis(blocks, axis, counts[axis] // 2 * unit[axis])
-    return blocks
+    axis = counts.index(max(counts))
+    return with_axis(blocks, axis, counts[axis] // 2 * unit[axis])
 
 
 def _repeats_work(stage: Stage, resources: Resources) -> bool:
