@@ -229,7 +229,7 @@ def _halved(blocks: Shape, unit: Shape) -> Shape:
 
 
 def _repeats_work(stage: Stage, resources: Resources) -> bool:
-    return stage.work(resources) > 1.3 * Stage(stage.source, stage.source.layout.shape).work(resources)
+    return stage.work(resources) > 1.2 * Stage(stage.source, stage.source.layout.shape).work(resources)
 
 
 def _swept(stage: Stage, resources: Resources) -> Stage:

@@ -27,7 +27,7 @@ from dosna_like.base.grid import (
 )
 from dosna_like.storage import Source
 
-_STEPS = (256, 64, 16, 8, 4, 2, 1)  # Planes.
+_STEPS, _THIN = (256, 64, 16, 8, 4, 2, 1), 8  # Planes.
 
 
 class Ring(NamedTuple):
@@ -84,8 +84,10 @@ def sweeps_for(source: Source, blocks: Shape, resources: Resources) -> Iterable[
             tasks = len(Tiling(shape, slab))
             run = with_axis(slab, axis, min(shape[axis], thickness * math.ceil(tasks / resources.ranks)))
             work = efforts(source, run)
-            copies = sum(work.get(ring.source, 0) * ring.depth / ring.step for ring in rings)
-            time = time_for(work) + COPYING * (copies + 2 * resources.ranks * nbytes / itemsize)
+            moved = sum(
+                work.get(x.source, 0) * x.name.layout.dtype.itemsize * x.depth / x.step for x in rings
+            )
+            time = time_for(work) + COPYING * (moved + 2 * resources.ranks * nbytes) / itemsize
             time += disk_time(source, run, resources)
             overhead = resources.threads * planning.SMALLEST / 8 / (math.prod(slab) * itemsize)
             time *= idling(tasks, resources.ranks) * (1 + overhead * thickness / step)
@@ -172,7 +174,10 @@ def _over_rings(sweep: Sweep, resources: Resources) -> Sweep:
 
 
 def _piece(source: Source, ring: Ring, resources: Resources) -> Shape:
-    """As thick as the step and in whole rows, if each thread still gets one. Reads take whole chunks."""
+    """In whole rows, if each thread still gets one. Reads take whole chunks.
+
+    It starts thin: a separable filter repeats its first pass in a plane's halo, but in no further plane.
+    """
     shape, grain, last = ring.piece, ring.grain, len(ring.piece) - 1
     most, itemsize = math.prod(shape) // resources.threads, source.layout.dtype.itemsize
     if not computes(source):
@@ -181,7 +186,9 @@ def _piece(source: Source, ring: Ring, resources: Resources) -> Shape:
         return grow(unit, layout.shape, min(most, planning.SMALLEST // itemsize))
     largest = min(planning.LARGEST, resources.for_blocks // (32 * resources.threads))
     order = dict.fromkeys([last, ring.axis, *range(last, -1, -1)])
-    least = grow(grain, shape, min(most, min(planning.SMALLEST, largest // 4) // itemsize), order)
+    count = min(most, min(planning.SMALLEST, largest // 4) // itemsize)
+    thin = with_axis(shape, ring.axis, min(shape[ring.axis], rounded_up(_THIN, grain[ring.axis])))
+    least = grow(grow(grain, thin, count, order), shape, count, order)
     too_large = planning.Cost(math.inf, 0)
     return planning.widened(
         shape, least, lambda x: source.cost(x) if math.prod(x) <= most else too_large, largest

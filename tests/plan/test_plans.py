@@ -60,6 +60,12 @@ def test_compressed_cubes_and_narrow_frames_are_read_about_once_without_scratch(
         assert plan.bytes_scratch == 0 and plan.bytes_read < 1.3 * x.nbytes
 
 
+def test_two_convolutions_of_two_tiles_each_keep_two_ranks_busy(frames):
+    x, kernel = frames._pool.create_dataset("cube", (256,) * 3, "f4", chunks=64), np.ones((31,) * 3, "f4")
+    twice = ndimage.fftconvolve(x / ndimage.fftconvolve(x, kernel, "same"), kernel, "same") * x
+    assert str(twice.explain(ranks=2, memory="4GiB")).count("compute 2 blocks") == 2
+
+
 def test_a_map_over_sinograms_turns_the_frames_only_once(frames):
     plan = frames.map(np.negative, blocks=(-1, 1, -1), dtype=frames.dtype).explain(ranks=2, memory="4GiB")
     assert (len(plan.passes), plan.bytes_scratch) == (2, frames.nbytes)
