@@ -1,7 +1,8 @@
 """Correlations along one axis after another.
 
-Data is addressed by offsets into flat arrays. All but the source's own lies in one, `work`. If that holds
-integers, each pass rounds and truncates as SciPy does, and the kernels return whether any value did not fit.
+Data is addressed by offsets into flat arrays. Blocks and results lie in one, `work`. If that holds integers,
+each pass rounds and truncates as SciPy does, and the kernels return whether any value did not fit. The
+`weights` then only estimate the sums, and the `exact` ones decide.
 """
 
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 from numba.core import cgutils
 
 from dosna_like._kernels.compiling import inlined, instructions, kernel
-from dosna_like._kernels.truncated import TruncatedSums
+from dosna_like._kernels.truncated import MOST_LANES, TruncatedSums
 from dosna_like._kernels.vectors import FEATURES, Value, Vectors, int64
 from dosna_like.base.grid import Array
 
@@ -29,7 +30,15 @@ _NARROW, _AHEAD = 32, 1024  # Bytes.
 
 @kernel
 def sum_planes(
-    data: Array, planes: Array, runs: Array, weights: Array, form: Array, work: Array, target: int, plane: int
+    data: Array,
+    planes: Array,
+    runs: Array,
+    weights: Array,
+    exact: Array,
+    form: Array,
+    work: Array,
+    target: int,
+    plane: int,
 ) -> bool:
     """Correlate along axis 0, giving planes of `plane` cells from `target` on.
 
@@ -41,18 +50,28 @@ def sum_planes(
         origin, place, length = runs[run, 0], runs[run, 1], runs[run, 2]
         for left in range(0, length, strip):
             to, count = target + place + left, min(strip, length - left)
-            lost |= _sum_rows(work, data, planes, weights, form, to, plane, results, origin + left, count)
+            lost |= _sum_rows(
+                work, data, planes, weights, exact, form, to, plane, results, origin + left, count
+            )
     return lost
 
 
 @kernel
 def run_passes(
-    work: Array, places: Array, lengths: Array, passes: Array, weights: Array, edges: Array, starts: Array
+    work: Array,
+    line: Array,
+    places: Array,
+    lengths: Array,
+    passes: Array,
+    weights: Array,
+    exact: Array,
+    edges: Array,
+    starts: Array,
 ) -> bool:
     """Correlate a block along several axes, a slab of axis 0 at a time so that the data stays in cache.
 
-    `places` has the offsets of the block, the result, two slabs, a line and a row of `cval`; the
-    thickness of a slab; and the width and the number of rows of a tile.
+    `line` is room for short rows. `places` has the offsets of the block, the result, two slabs and a row of
+    `cval`; the thickness of a slab; and the width and the number of rows of a tile.
     Each row of `passes` has: the axis; the result's length; where the result starts in the block; the taps
     before the centre; all taps; where its part of `weights` and `edges` starts; and its `form`.
     `edges` has the block's index of each cell before and after the result, or -1 for `cval`.
@@ -61,7 +80,7 @@ def run_passes(
     `starts` is empty, or asks a last pass along the last axis to lay the result out as tiles. It then has
     where each row of the result starts.
     """
-    block, result, slab_a, slab_b, line, constant, thickness, tile_width, tile_rows = places
+    block, result, slab_a, slab_b, constant, thickness, tile_width, tile_rows = places
     height = passes[0, 1] if passes[0, 0] == 0 else lengths[0]
     shape, longest = np.empty(len(lengths), np.int64), thickness
     for axis in range(1, len(lengths)):
@@ -83,14 +102,15 @@ def run_passes(
                 outer *= shape[other] if other < axis else 1
                 inner *= shape[other] if other > axis else 1
             target = result if number == len(passes) - 1 else slab_b if number % 2 else slab_a
-            factors, form = weights[at_weights : at_weights + taps], passes[number, 7:]
+            own = slice(at_weights, at_weights + taps)
+            factors, doubles, form = weights[own], exact[own], passes[number, 7:]
             low = max(0, before - start)  # The steps from low to high need no table.
             high = max(low, min(count + taps - 1, before + length - start))
             for _ in range(outer):
                 if inner < SHORT_ROW:
                     first = origin + (core + start + low - before) * inner
                     for cell in range((high - low) * inner):
-                        work[np.uint64(line + low * inner + cell)] = work[np.uint64(first + cell)]
+                        line[np.uint64(low * inner + cell)] = work[np.uint64(first + cell)]
                 step = 0
                 while step < count + taps - 1:
                     if low <= step < high and inner < SHORT_ROW:
@@ -104,19 +124,24 @@ def run_passes(
                         rows[step] = row
                     else:
                         for cell in range(inner):
-                            work[np.uint64(line + step * inner + cell)] = work[np.uint64(row + cell)]
+                            line[np.uint64(step * inner + cell)] = work[np.uint64(row + cell)]
                     step += 1
                 runs, run = (count, inner) if inner >= SHORT_ROW else (1, count * inner)
                 if inner < SHORT_ROW:
                     for tap in range(taps):
-                        rows[tap] = line + tap * inner
+                        rows[tap] = tap * inner
                 strip, start_at, spread = run if runs == 1 else _STRIP // work.itemsize, target, 1
                 if len(starts) and number == len(passes) - 1:
                     strip, spread = tile_width, tile_rows
                     start_at = places[1] + starts[(target - places[1]) // count]
                 for left in range(0, run, strip):
                     to, width = start_at + left * spread, min(strip, run - left)
-                    lost |= _sum_rows(work, work, rows, factors, form, to, run, runs, left, width)
+                    if inner < SHORT_ROW:
+                        lost |= _sum_single(work, line, rows, factors, doubles, form, to, 0, 0, left, width)
+                    else:
+                        lost |= _sum_rows(
+                            work, work, rows, factors, doubles, form, to, run, runs, left, width
+                        )
                 origin += stored * inner
                 target += count * inner
             if number == len(passes) - 1:
@@ -131,6 +156,7 @@ def _sum_rows(
     data: Array,
     rows: Array,
     weights: Array,
+    exact: Array,
     form: Array,
     target: int,
     spacing: int,
@@ -143,11 +169,11 @@ def _sum_rows(
     done, lost = 0, False
     while done + TOGETHER <= results and len(weights) >= TOGETHER - 1:
         to = target + done * spacing
-        lost |= _sum_together(work, data, rows, weights, form, to, spacing, done, shift, count)
+        lost |= _sum_together(work, data, rows, weights, exact, form, to, spacing, done, shift, count)
         done += TOGETHER
     while done < results:
         to = target + done * spacing
-        lost |= _sum_single(work, data, rows, weights, form, to, spacing, done, shift, count)
+        lost |= _sum_single(work, data, rows, weights, exact, form, to, spacing, done, shift, count)
         done += 1
     return lost
 
@@ -158,12 +184,10 @@ def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> Valu
     The terms are added in the order of k. LLVM will not keep sums in registers across a loop of unknown
     length by itself, and unrolling that loop would take a compilation for each kernel length.
     """
-    work, data, rows, weights, _, target, spacing, first, shift, count = arguments
+    work, data, rows, weights, exact, form, target, spacing, first, shift, count = arguments
     dtype = weights.dtype
-    if work.dtype.kind != "f":
-        return _truncate_along(results, builder, *arguments)
 
-    def sum_vectors(code: Vectors, cell: Value) -> None:
+    def sums(code: Vectors, cell: Value) -> list[Value]:
         totals = [cgutils.alloca_once_value(builder, code.constant(-0.0, dtype)) for _ in range(results)]
 
         def add(step: Value, which: range) -> None:
@@ -182,27 +206,26 @@ def _sum_along(results: int, nbytes: int, builder: Any, *arguments: Any) -> Valu
             add(loop.index, range(results))
         for result in range(results - 1):
             add(builder.add(weights.length, int64(result)), range(result + 1, results))
+        return list(map(builder.load, totals))
+
+    def store(code: Vectors, cell: Value) -> None:
         place = builder.add(target, cell)
-        for total in totals:
-            code.store(work, place, code.converted(builder.load(total), dtype, work.dtype))
+        for total in sums(code, cell):
+            code.store(work, place, code.converted(total, dtype, work.dtype))
             place = builder.add(place, spacing)
 
-    _in_vectors(builder, sum_vectors, count, nbytes // dtype.itemsize, _NARROW // dtype.itemsize)
-    return cgutils.false_bit
+    if work.dtype.kind == "f":
+        _in_vectors(builder, store, count, nbytes // dtype.itemsize, _NARROW // dtype.itemsize)
+        return cgutils.false_bit
+    truncated = TruncatedSums(builder, data, rows, exact, form, work, results, spacing)
 
+    def truncate(code: Vectors, cell: Value) -> None:
+        truncated.write(
+            code, first, builder.add(shift, cell), builder.add(target, cell), lambda: sums(code, cell)
+        )
 
-def _truncate_along(results: int, builder: Any, *arguments: Any) -> Value:
-    """As `_sum_along`, for integers."""
-    work, data, rows, weights, form, target, spacing, first, shift, count = arguments
-    sums = TruncatedSums(builder, data, rows, weights, form, work)
-
-    def sum_vectors(code: Vectors, cell: Value) -> None:
-        with cgutils.for_range(builder, int64(results)) as loop:
-            place = builder.add(builder.add(target, builder.mul(loop.index, spacing)), cell)
-            sums.write(code, builder.add(first, loop.index), builder.add(shift, cell), place)
-
-    _in_vectors(builder, sum_vectors, count, 32, 8)
-    return sums.lost()
+    _in_vectors(builder, truncate, count, MOST_LANES // results, _NARROW // dtype.itemsize)
+    return truncated.lost()
 
 
 def _in_vectors(builder: Any, write: Callable[[Vectors, Value], None], count: Value, *lanes: int) -> None:

@@ -48,7 +48,9 @@ class Passes(NamedTuple):
     """The type between the passes."""
     cval: float
     weights: Array
-    """Those of all passes, end to end, in the type of the sums."""
+    """Those of all passes, end to end, in the type of the sums, or of the estimates of integer sums."""
+    exact: Array
+    """The same in double precision."""
     forms: Sequence[Sequence[int]]
     """For each pass, if the cells are integers: as in `TruncatedSums`."""
 
@@ -65,12 +67,12 @@ class Separable(Stencil):
         self.passes, self.cval = passes, cval
         self.cell = np.result_type(source.layout.dtype, layout.dtype, np.float32)
         self.itemsize = self.cell_bytes = self.cell.itemsize
-        weights = np.concatenate([each.weights for each in passes])
+        weights = exact = np.concatenate([each.weights for each in passes])
         # Sums of single precision lose digits where terms cancel, and where there are many.
         gentle = ((weights == 0) | ((weights > 1e-30) & (weights < 1e3))).all() and len(weights) < 1000
         single = gentle and self.cell == np.float32
         weights = np.concatenate([_in_single(each.weights) for each in passes]) if single else weights
-        self._passes = Passes(passes, self.cell, cval, weights, [_GENERAL] * len(passes))
+        self._passes = Passes(passes, self.cell, cval, weights, exact, [_GENERAL] * len(passes))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         return placed(as_type(Work(self, self._passes, inputs[0], region).result(), self.layout.dtype), out)
@@ -147,9 +149,11 @@ class Work:
             batch=self._batch * plane if self._wide else 0,
             slab_a=thickness * plane,
             slab_b=thickness * plane,
-            line=min(longest * short, (thickness + taps) * plane + taps * short),
             constant=plane,
         )
+        # Cells that are summed in a wider type are converted once here, and not for each weight.
+        line = self._filtering.weights.dtype if self._filtering.cell.char in "BHf" else self._filtering.cell
+        self._line = np.empty(min(longest * short, (thickness + taps) * plane + taps * short), line)
         # The parts lie in one buffer, and each starts a cache line.
         *places, total = itertools.accumulate((size + -size % 64 for size in sizes.values()), initial=0)
         raw = host.spare_array(total + 64, self._filtering.cell)
@@ -173,13 +177,14 @@ class Work:
         return self._part("result", self._shape)
 
     def _run_batches(self, table: Array, origin: int, lengths: list[int]) -> None:
-        work, weights, plane = self._work, self._filtering.weights, math.prod(lengths[1:])
+        work, plane = self._work, math.prod(lengths[1:])
+        weights, exact = self._filtering.weights, self._filtering.exact
         along, before, height = self._reaches[0], 0, self._sizes[0]
         if table[0, 0] == 0:
             (before, taps, first), form, table = table[0, 3:6], table[0, 7:], table[1:]
-            weights = weights[first : first + taps]
+            weights, exact = weights[first : first + taps], exact[first : first + taps]
         else:  # The batch is a plain copy.
-            weights, form = np.ones(1, weights.dtype), np.array(_GENERAL)
+            weights, exact, form = np.ones(1, weights.dtype), np.ones(1), np.array(_GENERAL)
         places = np.insert(np.array(along.edges, np.int64), before, np.arange(height) + along.core)
         if self._stored:
             data, tiles = self._stored
@@ -193,7 +198,7 @@ class Work:
         def sum_planes(planes: Array, part: str) -> None:
             target = self._at[part]
             self.overflowed |= self._kernels.sum_planes(
-                data, planes, runs, weights, form, work, target, plane
+                data, planes, runs, weights, exact, form, work, target, plane
             )
 
         if not len(table):
@@ -212,11 +217,12 @@ class Work:
         self._run(table, origin, lengths, target, starts)
 
     def _run(self, table: Array, origin: int, lengths: list[int], target: int, starts: Array) -> None:
-        work, weights, tile = self._work, self._filtering.weights, self._tile or (1,)
-        spare = [self._at[name] for name in ("slab_a", "slab_b", "line", "constant")]
+        weights, exact, tile = self._filtering.weights, self._filtering.exact, self._tile or (1,)
+        spare = [self._at[name] for name in ("slab_a", "slab_b", "constant")]
         places = np.array([origin, target, *spare, self._thickness, tile[-1], math.prod(tile[:-1])])
-        run_passes = self._kernels.run_passes
-        self.overflowed |= run_passes(work, places, np.array(lengths), table, weights, self._edges, starts)
+        self.overflowed |= self._kernels.run_passes(
+            self._work, self._line, places, np.array(lengths), table, weights, exact, self._edges, starts
+        )
 
     def _table(self) -> Array:
         rows, taken = [], 0

@@ -48,7 +48,9 @@ class _Truncating(BlockFilter):
     ) -> None:
         super().__init__(input, halo_of(passes, input.ndim), kernel, [x.weights for x in passes], layout)
         weights = np.concatenate([np.ones(len(x.weights)) if x.is_mean else x.weights for x in passes])
-        self._passes = Passes(passes, layout.dtype, cval, weights, list(map(_form, passes)))
+        with np.errstate(all="ignore"):  # An estimate that is infinite is in doubt.
+            singles = weights.astype(np.float32)
+        self._passes = Passes(passes, layout.dtype, cval, singles, weights, list(map(_form, passes)))
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
         if _rounds_as_scipy():
@@ -61,7 +63,7 @@ class _Truncating(BlockFilter):
 def _form(each: AxisPass) -> tuple[int, int, bool]:
     symmetry, divisor = _symmetry(each.weights), len(each.weights) if each.is_mean else 1
     # Sums with whole weights are whole too, so an estimate would leave each in doubt.
-    return symmetry, divisor, symmetry == divisor == 1 and all(each.weights >= 0) and any(each.weights % 1)
+    return symmetry, divisor, divisor == 1 and all(each.weights >= 0) and any(each.weights % 1)
 
 
 def _symmetry(weights: Array) -> int:

@@ -1,5 +1,6 @@
 """Separable filters with an integer result, which must be SciPy's to the last unit."""
 
+import itertools
 import warnings
 from unittest import mock
 
@@ -56,6 +57,7 @@ def test_any_call_equals_scipy(disk, example):
         ),
         ("uniform_filter", {"size": (3, 4, 7)}, "u2", "u2"),
         ("convolve1d", {"weights": [0.1, 0.2, 0.3, 0.4]}, "u2", "u2"),
+        ("convolve1d", {"weights": [0.1, 0.2, 0.3, 0.4], "axis": 0}, "u2", "u2"),
         ("gaussian_filter", {"sigma": 1.5, "order": (0, 1, 2)}, "u1", "i2"),
         ("sobel", {"axis": 1}, "u1", "i2"),
         ("gaussian_filter", {"sigma": 1}, "i4", "i4"),
@@ -71,10 +73,10 @@ def test_the_kernels_alone_give_scipys_answer(name, arguments, given, dtype):
 
 
 def test_every_flat_level_is_truncated_as_scipy_does():
-    array = np.repeat(np.arange(1 << 16, dtype="u2")[None], 3, 0)
-    for sigma in (0.7, 1, 2, 3.3):
-        found = ndimage.gaussian_filter1d(dn.asdataset(array), sigma, 0, dtype="u2")[...]
-        assert_same(found, scipy.ndimage.gaussian_filter1d(array, sigma, 0))
+    array = np.repeat(np.arange(1 << 16, dtype="u2")[None], 5, 0)
+    for sigma, axis in itertools.product((0.7, 1, 2, 3.3), (0, 1)):
+        found = ndimage.gaussian_filter1d(dn.asdataset(array), sigma, axis, dtype="u2")[...]
+        assert_same(found, scipy.ndimage.gaussian_filter1d(array, sigma, axis))
 
 
 @pytest.mark.parametrize("weights", [[-1, 0, 1], [0.7, 0.7, 0.7]])
