@@ -173,3 +173,12 @@ def test_wide_frames_take_deep_blocks_and_the_compiled_kernels(disk, monkeypatch
         for q, axis in [(0, 0), (100, 1), (37.5, (0, 1)), ([10, 90], 0)]:
             np.testing.assert_allclose(x.percentile(q, axis), np.percentile(wide, q, axis), 1e-6, 1e-6)
     assert_same(x.std(0, name="std")[...], x.std(0))
+
+
+@pytest.mark.parametrize("dtype", ["u2", ">i2", "i1"])
+@pytest.mark.parametrize("length", [1 << 16, (1 << 16) + 2])
+def test_long_sums_of_the_largest_small_integers_do_not_wrap(dtype, length):
+    limits = np.iinfo(dtype)
+    array = np.repeat(np.array([[limits.min], [limits.max], [limits.max]], dtype), length, 1)
+    for axis in (1, None):
+        assert_same(np.asarray(dn.asdataset(array).sum(axis)), np.asarray(array.sum(axis)))
