@@ -141,7 +141,6 @@ class Work:
         planes = max(_PLANES, len(passes[self._early].weights) // 2, _BATCH // itemsize // plane)
         self._batch = min(planes - planes % self._kernels.TOGETHER, self._sizes[0])
         self._thickness = thickness = max(1, _SLAB // itemsize // plane)
-        longest, short = max([thickness, *self._lengths[1:]]) + taps, self._kernels.SHORT_ROW
         sizes = dict(
             result=math.prod(self._shape),
             block=0 if self._stored else math.prod(self._lengths),
@@ -153,7 +152,9 @@ class Work:
         )
         # Cells that are summed in a wider type are converted once here, and not for each weight.
         line = self._filtering.weights.dtype if self._filtering.cell.char in "BHf" else self._filtering.cell
-        self._line = np.empty(min(longest * short, (thickness + taps) * plane + taps * short), line)
+        slab, short = [thickness, *self._lengths[1:]], self._kernels.SHORT_ROW
+        room = max((slab[x.axis] + taps) * min(short, math.prod(slab[x.axis + 1 :])) for x in passes)
+        self._line = np.empty(room, line)
         # The parts lie in one buffer, and each starts a cache line.
         *places, total = itertools.accumulate((size + -size % 64 for size in sizes.values()), initial=0)
         raw = host.spare_array(total + 64, self._filtering.cell)
