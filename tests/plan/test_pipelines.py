@@ -257,7 +257,7 @@ def test_map_changes_the_shape(pool, name):
     for how in ({"blocks": (4, 4, 1)}, {"halo": 1}):
         with pytest.raises(ValueError, match="changes or drops axis 2"):
             x.map(np.sqrt, name, shape=(10, 9), **how, **options)
-    with pytest.raises(ValueError, match=r"expected \(4, 4, 5\)"):
+    with pytest.raises(ValueError, match=r"expected \(\d, \d, 5\)"):  # Any block may be the first to fail.
         x.map(np.sqrt, name, shape=(10, 9, 5), **options)[0]
 
 
