@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeGuard
 import numpy as np
 
 from dosna_like._graph import blocks as planning
-from dosna_like._graph.arrays import ArraySource
+from dosna_like._graph.arrays import ArraySource, Windowed
 from dosna_like._graph.chunked import Cached, through
 from dosna_like._graph.conversions import fill_in, noting_losses, warn_of_losses
 from dosna_like._graph.origins import digest, origin_of
@@ -370,7 +370,10 @@ def stand_ins(source: Derived, region: Region, check_memory: bool = False) -> Se
         if isinstance(node, Derived):
             made[key] = _StandIn(each, [made[id(inner)] for inner in node.inputs])
         else:
-            made[key] = _StandIn(each, ()) if each.shared and node.as_array() is None else node
+            in_ring = isinstance(node, Windowed) and all(contains(node.box, box) for box in each.boxes)
+            made[key] = (
+                _StandIn(each, ()) if each.shared and not in_ring and node.as_array() is None else node
+            )
     return [made[id(each)] for each in source.inputs]
 
 

@@ -5,6 +5,7 @@ A strip has up to 262,144 cells, and each operation writes it with `out=`, so fu
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from dosna_like.storage import Layout, Source
 _STRIP = 1 << 16  # Cells. Fewer would leave threads waiting for the interpreter between NumPy's loops.
 _BUFFERS = 4 * MIB  # Strips are up to four times as long, and faster, if all their buffers fit in this.
 MOST_OPERANDS = 4096
+_SLOW = re.compile(r"(arc)?(sin|cos|tan)[h2]?|exp(2|m1)?|log(2|10|1p|addexp2?)?|(float_)?power|hypot|cbrt")
 
 
 class Operation(NamedTuple):
@@ -129,6 +131,11 @@ class Elementwise(Derived):
             pairs = ((own, x) for own, x in zip(inputs, self.inputs, strict=True) if -axis <= len(own))
             found.append(agreed([own[axis] for own, x in pairs if x.layout.shape[axis] == shape[axis]]))
         return found
+
+    def slow_steps(self) -> int:
+        """Transcendental functions, each of which takes about as long as a filter."""
+        names = (getattr(each.operation.func, "__name__", "") for each in self._program.instructions)
+        return sum(bool(_SLOW.fullmatch(name)) for name in names)
 
     def functions(self) -> Sequence[Callable[..., Any]]:
         """Numba makes ufuncs of users' functions."""

@@ -127,6 +127,9 @@ def _total(name: str, dtype: np.dtype[Any], axes: Shape, skipna: bool, count: in
     def of_block(block: Array, region: Region) -> Partial:
         if not exact:  # The order in which NumPy adds depends on the strides and the alignment.
             block = np.require(block, requirements=["C", "A"])
+        elif dtype.itemsize <= 2 and axes and 128 <= block.shape[max(axes)] <= 1 << 16:
+            # 32 bits hold the sums along one axis, and are twice as quick.
+            block = block.sum(max(axes), f"{wide.kind}4", keepdims=True)
         if not skipna:
             return (np.asarray(block.sum(axes, wide, keepdims=True)),)
         valid = ~np.isnan(block)

@@ -74,8 +74,10 @@ def _pages(layout: Layout) -> Shape:
 
 
 def _weight(node: Source) -> float:
+    if isinstance(node, Elementwise):
+        return COPYING + node.slow_steps()
     if computes(node):
-        return COPYING if node.selects or isinstance(node, Elementwise) else 1.0
+        return COPYING if node.selects else 1.0
     return DECODING if node.decodes else COPYING
 
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from dosna_like._graph.conversions import as_type, note_loss
-from dosna_like._graph.derived import Derived, placed
-from dosna_like.base.grid import Array, Region
+from dosna_like._graph.derived import Derived
+from dosna_like.base.grid import Array, Region, Tiling, at, extent, grow
 from dosna_like.storage import Layout, Source
+
+_STRIP = 1 << 16  # Cells, which stay in cache.
 
 
 class Total(Derived):
@@ -19,6 +21,9 @@ class Total(Derived):
         super().__init__(inputs, layout)
         self.decodes, self.cell_bytes = True, (32 if layout.dtype.kind in "iu" else 2 * layout.dtype.itemsize)
 
+    def work_bytes(self, region: Region) -> int:
+        return self.cell_bytes * min(self.effort(region), _STRIP)
+
     def joined(self, terms: Sequence[Array]) -> Array:
         return sum(terms[1:], terms[0])
 
@@ -27,13 +32,19 @@ class Total(Derived):
         return not np.allclose(exact, result, rtol=1e-9, atol=1)
 
     def compute(self, region: Region, inputs: Sequence[Source], out: Array | None) -> Array:
-        terms, dtype = [each.peek(region) for each in inputs], self.layout.dtype
+        whole_terms, dtype = [each.peek(region) for each in inputs], self.layout.dtype
+        out, shape = self._room(region, out), extent(region)
         overflows: list[object] = []
-        with np.errstate(all="ignore", over="call", call=lambda *event: overflows.append(event)):
-            result = np.asarray(self.joined(terms))
-            if overflows or (result.dtype.kind in "iu" and self.overflowed(terms, result)):
-                note_loss(f"Values in the filter's last step do not fit {result.dtype}; pass a wider dtype=.")
-        return placed(as_type(result, dtype), out)
+        for strip in Tiling(shape, grow((1,) * len(shape), shape, _STRIP)):
+            terms = [at(term, strip) for term in whole_terms]
+            with np.errstate(all="ignore", over="call", call=lambda *event: overflows.append(event)):
+                result = np.asarray(self.joined(terms))
+                if overflows or (result.dtype.kind in "iu" and self.overflowed(terms, result)):
+                    note_loss(
+                        f"Values in the filter's last step do not fit {result.dtype}; pass a wider dtype=."
+                    )
+            at(out, strip)[...] = as_type(result, dtype)
+        return out
 
     def settings(self) -> object:
         return None

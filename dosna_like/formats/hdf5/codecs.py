@@ -151,18 +151,14 @@ def _shuffle(data: Array, itemsize: int) -> Array:
     if itemsize == 1:
         return data
     planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
-    if itemsize in (2, 4):  # Narrowing casts are vectorised; strided byte copies are not.
-        words = data.view(f"<u{itemsize}")
-        for start in range(0, len(words), _CACHED_ITEMS):
-            part = words[start : start + _CACHED_ITEMS]
-            for place, plane in enumerate(planes[:, start : start + _CACHED_ITEMS]):
-                plane[...] = part >> 8 * place if place else part
-    elif itemsize == 8 and len(data) >= 32 * KIB:  # Their shifts are slow, so words are read at each byte.
-        for start in range(0, last := planes.shape[1] - 1, _CACHED_ITEMS // 4):
-            stop = min(last, start + _CACHED_ITEMS // 4)
+    if itemsize in (2, 4, 8) and len(data) >= 4 * KIB * itemsize:
+        # Narrowing casts are vectorised, and strided byte copies are not. So words are read at each byte.
+        for start in range(0, last := planes.shape[1] - 1, step := 2 * _CACHED_ITEMS // itemsize):
+            stop = min(last, start + step)
             for place, plane in enumerate(planes):
-                plane[start:stop] = data[8 * start + place : 8 * stop + place].view("<u8")
-        planes[:, -1] = data[-8:]
+                words = data[itemsize * start + place : itemsize * stop + place]
+                plane[start:stop] = words.view(f"<u{itemsize}")
+        planes[:, -1] = data[-itemsize:]
     else:
         planes[...] = data.reshape(-1, itemsize).T
     return planes.reshape(-1)
