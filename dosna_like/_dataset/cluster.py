@@ -53,7 +53,7 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
 
     `memory` does not include the interpreter, and is at least 16 MiB. Up to half of it may hold results that
     all ranks read, and up to an eighth is the cache of chunks. Fewer threads work if their blocks would not
-    fit. The blocks of a copy or a filter shrink to a chunk if they must. Those of a map and of a reduction
+    fit. Blocks of a copy or a filter shrink if they must, or threads would idle. Those of a map or reduction
     never change, since the bits of a sum depend on them. A reduction of a stored array of real numbers over
     all axes needs up to about 26 MiB. One along an axis needs more if its result is large, and so do chunks
     of over a million cells. Your own functions, loaders, the results of `unique` and `peak_local_max`, and
