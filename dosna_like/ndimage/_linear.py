@@ -1,5 +1,6 @@
 """Smoothing, convolution and correlation."""
 
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -104,7 +105,22 @@ def uniform_filter(
     sizes = [window_length(length, 0) for length in input.each("size")]
     settings = zip(sizes, input.axes, input.each("origin"), strict=True)
     passes = [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1]
-    return separable(input, [each._replace(is_mean=True) for each in passes])
+    is_complex = input.source.layout.dtype.kind == "c"
+    kernel = functools.partial(_correlated, passes, input.modes) if passes and is_complex else None
+    return separable(input, [each._replace(is_mean=True) for each in passes], kernel)
+
+
+def _correlated(
+    passes: Sequence[AxisPass], modes: Sequence[str], block: Array, output: Any, cval: Any, **_: Any
+) -> Array:
+    """In place of SciPy's running sums, whose rounding and NaN depend on where a block starts."""
+    from scipy import ndimage
+
+    for axis, weights, before, _is_mean in passes:
+        block = ndimage.correlate1d(
+            block, weights, axis, output, modes[axis], cval, before - len(weights) // 2
+        )
+    return block
 
 
 @image_filter

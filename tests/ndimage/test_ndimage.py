@@ -517,3 +517,14 @@ def test_arguments_that_cannot_be_honoured_are_refused(disk, name, arguments, er
     with pytest.raises(error, match=words):
         getattr(ndimage, name)(dn.asdataset(np.zeros((4, 4))), "y", pool=disk, **arguments)
     assert not list(disk)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "constant"])
+def test_a_complex_mean_has_the_same_bits_in_any_block(mode):
+    array = np.random.default_rng(0).random((6, 80)).view(complex)
+    given = {"size": (2, 5), "origin": (-1, 1), "mode": mode, "cval": 1 + 2j}
+    expected = scipy.ndimage.uniform_filter(array, **given)
+    array[3, 10], expected[2:4, 9:14] = np.nan, np.nan
+    means = ndimage.uniform_filter(dn.asdataset(array), **given)
+    np.testing.assert_allclose(means[...], expected)
+    np.testing.assert_array_equal(means._slot.get().peek((slice(0, 6), slice(21, 40))), means[...][:, 21:])
