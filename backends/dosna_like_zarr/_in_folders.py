@@ -413,13 +413,10 @@ def _is_array(path: str) -> bool:
 
 def _document(path: str) -> Any:
     """The description of the dataset at a path, or None."""
-    with contextlib.suppress(PermissionError, IsADirectoryError, ValueError):
-        if (blob := FolderBlobs(path).get_listed(DOCUMENT)) and is_stored(blob):
-            return (
-                document
-                if isinstance((document := json.loads(blob.data))["attributes"][NOTE], dict)
-                else None
-            )
+    with contextlib.suppress(PermissionError, IsADirectoryError, ValueError, TypeError, KeyError):
+        blob = FolderBlobs(path).get_listed(DOCUMENT)
+        if blob and isinstance((document := json.loads(blob.data))["attributes"][NOTE], dict):
+            return document
     return None
 
 

@@ -111,14 +111,19 @@ def record_targets(space: str, targets: Mapping[str, Identity]) -> None:
 
 def _recorded(part: Part) -> Identity | None:
     """None for a job's own part, whose target it has kept locked."""
-    blob = part.is_left and FolderBlobs(part.commit).get_listed(_TARGETS)
-    found = blob and json.loads(blob.data).get(os.path.basename(part.target))
-    return Identity(*found) if found else None
+    if blob := part.is_left and FolderBlobs(part.commit).get_listed(_TARGETS):
+        with contextlib.suppress(ValueError, KeyError):  # Without syncs, a power cut may have emptied it.
+            return Identity(*json.loads(blob.data)[os.path.basename(part.target)])
+    return None
 
 
 def is_superseded(part: Part, id_of: IdOf) -> bool:
-    """Whether another program has put a dataset of its own in the target's place since the commit."""
-    return (recorded := _recorded(part)) is not None and id_of(part.target) not in ("", recorded.id)
+    """Whether another program has put a dataset of its own in the target's place since the commit.
+
+    A link is none, and what it leads to may have been replaced by this very commit.
+    """
+    recorded = None if os.path.islink(part.target) else _recorded(part)
+    return recorded is not None and id_of(part.target) not in ("", recorded.id)
 
 
 def present_target(part: Part, id_of: IdOf) -> str:

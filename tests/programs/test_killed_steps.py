@@ -171,6 +171,40 @@ def test_a_stored_commit_that_is_not_in_place(tmp_path, backend):
         assert os.path.exists(f"{place}/p/.commits") == (mode == "r")
 
 
+def kill_store_once_committed(place, names):
+    def program(comm):
+        pool = dn.Cluster(place, comm=comm)["p"]
+        die_before(1, once_committed=True)
+        pool.store({name: dn.asdataset([ord(name)], comm=comm) for name in names}, overwrite=True)
+
+    assert os.waitstatus_to_exitcode(os.waitpid(stepping.fork_ranks(1, program)[0], 0)[1]) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(("backend", "suffix"), [("hdf5", ".h5"), ("zarr", "")])
+def test_a_commit_that_replaces_a_link_and_its_target(tmp_path, backend, suffix):
+    dn.Cluster(tmp_path, backend=backend).create_pool("p").create_dataset("a", data=[1])
+    (tmp_path / f"p/z{suffix}").symlink_to(f"a{suffix}")
+    kill_store_once_committed(tmp_path, "az")
+    assert {name: x[0] for name, x in dn.Cluster(tmp_path)["p"].items()} == {"a": ord("a"), "z": ord("z")}
+
+
+def test_a_commit_whose_targets_a_power_cut_has_emptied(tmp_path):
+    dn.Cluster(tmp_path).create_pool("p").create_dataset("a", data=[1])
+    kill_store_once_committed(tmp_path, "ab")
+    (targets,) = tmp_path.glob(f"p/{commits.FOLDER}/*/targets.json")
+    targets.write_bytes(b"")
+    for mode in "ra":
+        assert [x[0] for x in dn.Cluster(tmp_path, mode=mode)["p"].values()] == [ord("a"), ord("b")]
+
+
+def test_a_commit_replaces_an_array_whose_description_is_damaged(tmp_path):
+    pool = dn.Cluster(tmp_path, backend="zarr").create_pool("p")
+    document = Path(pool.create_dataset("a", data=[1]).url, "zarr.json")
+    document.write_text(document.read_text().replace('"attributes"', '"attribute"', 1))
+    pool.store({name: dn.asdataset([2]) for name in "ab"}, overwrite=True)
+    assert pool["a"][0] == pool["b"][0] == 2
+
+
 @pytest.fixture(scope="module")
 def release_1(tmp_path_factory):
     """Runs code with release 1.0, from the repository's history. The code has `pool`."""
