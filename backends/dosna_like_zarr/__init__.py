@@ -10,8 +10,8 @@ these ways:
   `FileNotFoundError`, and never gives the fill value or the new data. On S3, a write that raises for this
   reason may still be part of the new dataset.
 - A chunk that was written and has since been deleted raises `CorruptDataError`, until it is written again
-  whole. That is also so if another program has deleted it because it held only the fill value. A chunk that a
-  write in place has made counts from the writer's next flush on. One that has been moved goes unnoticed.
+  whole. That is also so if another program has deleted it because it held only the fill value. After a write
+  in place, this holds from the writer's next flush on. A chunk that lies in another's place goes unnoticed.
 - With `mode="r"` and `dn.open`, a chunk from a server may be up to a second old, unless a collective call
   came between. If its folder is slow to list, a new chunk may seem absent for ten times as long as the
   listing takes.

@@ -104,7 +104,7 @@ class Expression(ReducibleArray, Statistics):
     A result grows only if it replaces its own growing input. `geometry=None` removes the geometry. A result
     keeps the attributes `units` and `unit` through steps that only select or average values: views, filters
     of ranks and of means, grey morphology, resampling, and reductions such as `mean` and `std`. Arithmetic,
-    maps and derivatives drop them.
+    maps and derivatives drop them, and so do sums and differences of dates.
 
     Conversions
     -----------

@@ -23,9 +23,9 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
             "s3://bucket/prefix" implies "zarr".
         backend: The default is that of an existing store, and else "hdf5".
         mode: "a" to read and write, or "r" only to read.
-        comm: An mpi4py communicator, a torch process group, "torch" for torch's default group, or "self" for
-            this process alone. The default is what DOSNA_LIKE_COMM names, or else the launcher's ranks:
-            MPI's, or torch's under torchrun and Lightning.
+        comm: An mpi4py communicator, a torch process group, "mpi" or "torch" for their default ranks, or
+            "self" for this process alone. The default is what DOSNA_LIKE_COMM names, or else the launcher's
+            ranks: MPI's, or torch's under torchrun and Lightning.
         threads: For each rank. The default shares a host's cores among its ranks.
         memory: What a rank may use in a collective call, in bytes or as text such as "8GiB". The default is
             DOSNA_LIKE_MEMORY, or else half of the rank's share of what is free. No result depends on it.
@@ -53,7 +53,7 @@ class Cluster(Mapping[str, Pool], contextlib.AbstractContextManager["Cluster"]):
 
     `memory` does not include the interpreter, and is at least 16 MiB. Up to half of it may hold results that
     all ranks read, and up to an eighth is the cache of chunks. Fewer threads work if their blocks would not
-    fit. Blocks of a copy or a filter shrink if they must, or threads would idle. Those of a map or reduction
+    fit. Blocks of a copy or a filter shrink to fit, or to keep all threads busy. Those of a map or reduction
     never change, since the bits of a sum depend on them. A reduction of a stored array of real numbers over
     all axes needs up to about 26 MiB. One along an axis needs more if its result is large, and so do chunks
     of over a million cells. Your own functions, loaders, the results of `unique` and `peak_local_max`, and

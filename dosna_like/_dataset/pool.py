@@ -192,8 +192,6 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             results: For each name an expression, or a pair of one and its own options.
             output: The options that `Expression` describes, but for `pool` and `resume`.
 
-        It cannot resume.
-
         Example:
             pool.store({"smooth": smooth, "mask": (smooth > 0.5, {"compression": "zstd"})})
         """
@@ -227,7 +225,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
         - One of a fixed shape is written anew and replaced, as by `load`, if seven in eight of its chunks are
           touched. So is a symbolic link, and a file whose structure another program has changed.
         - An uncompressed HDF5 chunk that has its place in the file already is written twice, since rank 0
-          copies it there after the commit. That is so for every chunk of a fixed shape.
+          copies it there after the commit. That is so for every chunk unless the dataset grows.
         - On S3, the server copies each chunk into place, and a shrink frees no room until the dataset is
           copied.
 
@@ -268,8 +266,7 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
     ) -> None:
         """Write the datasets to one file that xarray opens, whole or not at all. Collective.
 
-        Their geometries give its dimensions and coordinates, and the pool's attributes its global ones. An
-        axis that differs from another of its name, or is named like a dataset, gets a name such as `x_2`.
+        Their geometries give its dimensions and coordinates, and the pool's attributes its global ones.
         The datasets are read one after the other, so let other jobs that change them finish first.
 
         Args:
@@ -279,11 +276,11 @@ class Pool(PoolBase, Mapping[str, Dataset], AbstractContextManager["Pool"]):
             overwrite: Replace all that the file holds.
 
         Axes of one name are one dimension. If their lengths or positions differ, or only one has positions,
-        one is renamed with a warning. Axes without a name become `dim_0`, `dim_1` and so on. A dataset with
-        one axis that is named like a dimension of its length, such as `time`, is that dimension's
-        coordinates, unless a geometry gives others or the axis was transformed or sorted. As netCDF needs it,
-        `.nc` and `.h5` are compressed only with gzip, float16 becomes float32, and an attribute of several
-        axes is flattened.
+        one gets a name such as `x_2`, with a warning. So does an axis that is named like a dataset, unless
+        that holds its coordinates: it has one axis of that length, as `time` may, no geometry gives others,
+        and the axis was not transformed or sorted. Axes without a name become `dim_0`, `dim_1` and so on. As
+        netCDF needs it, `.nc` and `.h5` are compressed only with gzip, float16 becomes float32, and an
+        attribute of several axes is flattened.
 
         Example:
             pool.export("run.nc", ["rho", "speed"])

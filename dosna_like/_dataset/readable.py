@@ -46,7 +46,7 @@ class ReadableArray:
     compression_opts: int | None = _of_layout("compression_opts", "The level of the compression, or None.")
     chunks: Shape = _of_layout(
         "chunks",
-        "The shape of a chunk, which is the unit of storage and of work. `chunk_size` is another name.",
+        "The shape of a chunk, the unit of storage and of work. `chunks` and `chunk_size` are the same.",
     )
     chunk_size = chunks
 

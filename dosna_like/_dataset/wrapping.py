@@ -48,8 +48,7 @@ def open(
             their attributes are given.
         endpoint_url, anonymous: For S3, as in `Cluster`.
 
-    The docstring of `dosna_like.formats`, which the reference shows as "File formats", has the details of
-    each.
+    The reference has the details under "File formats", which is the docstring of `dosna_like.formats`.
 
     Example:
         scan = dn.open("scan.nxs", "entry/imaging/data")

@@ -139,12 +139,11 @@ class WritableArray(ReducibleArray):
     ) -> Self:
         """Replace this dataset by the result of `map`, whose arguments it takes, and return it. Collective.
 
-        Halos see the old values. The type stays unless `dtype=` is given, and results that it cannot hold
-        raise. If another job writes to the dataset meanwhile, the call raises and changes nothing.
+        Halos see the old values. If another job writes to the dataset meanwhile, the call raises and changes
+        nothing. The chunks and all attributes stay, so correct the units if `func` changes them.
 
-        A float result for an integer dataset raises too. With `dtype=`, values are converted as by `astype`,
-        with a warning if any do not fit. The chunks and all attributes stay, so correct the units if `func`
-        changes them.
+        The type stays too, and results that it cannot hold raise, as do floats for an integer dataset. With
+        `dtype=`, values are converted as by `astype`, with a warning if any do not fit.
         """
         call = MapCall(func, halo, boundary, cval, blocks, with_region, None, axes, output)
 

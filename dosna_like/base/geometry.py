@@ -138,12 +138,11 @@ class Geometry:
     - Slices, flips, transposes and padding keep each cell's position. An index array keeps a scale only if it
       is evenly spaced. Padding and resampling drop `coordinates`.
     - Filters and `map` keep the geometry of their first input, less the axes that `shape=` changes.
-    - Elementwise steps keep the entries on which the operands agree. Dates, latitudes and longitudes lose
-      their scale with their offset.
-    - So do concatenations and joined files. After a gap or an overlap, the cells keep their positions as
-      `coordinates`. Parts that start anew, as stacks of images do, keep only their scale.
-    - An axis whose offset a step has lost keeps its scale, but gets no coordinates in xarray, netCDF, NeXus
-      or Zarr.
+    - Elementwise steps, concatenations and joined files keep the entries on which the operands agree.
+    - After a gap or an overlap between joined parts, the cells keep their positions as `coordinates`. Parts
+      that start anew, as stacks of images do, keep only their scale.
+    - An axis that loses its offset gets no coordinates in xarray, netCDF, NeXus or Zarr. It keeps its scale,
+      unless it holds dates, latitudes or longitudes.
     - `reshape` keeps the axes that are neither split nor joined, and a stored reduction those that remain.
     - After resampling, a cell lies where it was sampled. An axis that is turned by other than a right angle
       keeps a spacing, but no offset.

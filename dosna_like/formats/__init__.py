@@ -30,6 +30,11 @@ do not fit are clamped. One of unlimited extent raises `ValueError`; open its so
 also sought under HDF5_EXT_PREFIX, and virtual sources under HDF5_VDS_PREFIX. A missing one raises an
 `OSError` that names it, where h5py may give zeros.
 
+A field NAME of an NXdata group reads as `(stored + NAME_offset) * NAME_scaling_factor`. The older `offset`
+and `scaling_factor` count for the signal alone. Each may be a number, or an array for each frame or pixel.
+The result is at least float32, but an offset of 0 with a factor of 1 keeps the stored type. The field of a
+signal's errors is scaled only by fields of its own.
+
 Reading netCDF and xarray's Zarr
 --------------------------------
 
@@ -42,11 +47,6 @@ A variable has the values and the type that xarray gives with `decode_times=Fals
 Those attributes are then gone, and `valid_range`, `valid_min` and `valid_max` are unpacked. Each file of a
 join is decoded by its own. For a Zarr 2 array in a group that has `_ARRAY_DIMENSIONS`, the `fill_value`
 counts as missing too. Such attributes are not applied in plain HDF5, in OME-Zarr or in a store.
-
-A field that is opened through its NXdata group is `(stored + NAME_offset) * NAME_scaling_factor`. The older
-`offset` and `scaling_factor` count for the signal alone. Each may be a number, or an array for each frame or
-pixel. The result is at least float32, but an offset of 0 with a factor of 1 keeps the stored type. Errors are
-scaled only by fields of their own.
 
 Reading TIFF and MRC
 --------------------
@@ -98,9 +98,8 @@ What exports keep
 -----------------
 
 - `.h5` and `.hdf5` keep all attributes but nested ones, the chunks and the compression. A compression that we
-  do not write becomes gzip.
+  do not write becomes gzip. They also keep float16 and long doubles, on which the netCDF4 package crashes.
 - `.nxs` does the same, as the default NXdata signal. A short key goes under `/entry/data`.
-- `.h5` keeps float16 and long doubles, on which netCDF4 crashes. Export float16 as `.nc` for that library.
 - `.nc` keeps attributes of text and real numbers. Any compression becomes gzip, float16 becomes float32, and
   a mask becomes bytes that xarray reads as a mask. Text, structures and long doubles are refused.
 - `.npy` keeps no attributes and no geometry.
