@@ -300,7 +300,7 @@ class Table(ReadableTable):
 
             hits = events.join("hit*.lh5", "ch{key}/hit", key="table_key", row="row_in_table")
 
-        All three LH5 layouts of the map work. Columns of the hits that are named `event` or `key` become
+        The map may have any layout of LH5. Columns of the hits that are named `event` or `key` become
         `hit.event` and `hit.key`. Asking for a column that only some tables have raises an error that names
         the others. Every rank that calls this reads the whole map, so for a very large one give each rank its
         own files, with `comm="self"`.

@@ -95,10 +95,6 @@ def watershed(
         A dataset of the markers' type, or of int32 for points; a `dtype=` must hold every label. It is 0
         where no marker reaches.
 
-    Raises:
-        MemoryError: As soon as a rank finds more basins on the faces of its blocks than it could join. Each
-            takes about 400 bytes.
-
     Ties or not, each cell is joined to its marker by a path whose highest point is as low as any.
 
     Example:

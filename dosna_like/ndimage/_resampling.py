@@ -61,11 +61,9 @@ def affine_transform(
     unless `prefilter` is false). `mode` says what lies beyond the edges: "constant" or "grid-constant" for
     `cval`, or "nearest", "mirror", "reflect", "grid-mirror", "wrap" or "grid-wrap".
 
-    The result has the input's type unless `dtype=` is given. Integers are rounded and clipped.
-
-    As in SciPy, integers are rounded half away from zero, and Booleans are truncated. Values pass through
-    double precision, which rounds integers beyond `2**53`. Only `zoom` and `shift` of order 0 keep every bit,
-    if the type stays the same and holds `cval`.
+    The result has the input's type unless `dtype=` is given. As in SciPy, integers are rounded half away from
+    zero and clipped, and Booleans are truncated. Values pass through double precision, which rounds integers
+    beyond `2**53`. Only `zoom` and `shift` of order 0 keep every bit, if the type stays and holds `cval`.
 
     Orders 0 and 1 round each step as SciPy does on x86-64, for up to three axes. Higher orders agree with
     SciPy to about 1e-12 of the largest values, so an integer result that lies halfway may round the other
