@@ -336,3 +336,11 @@ def test_a_file_that_was_never_flushed_is_not_called_damaged(path, libver):
         with pytest.raises(OSError, match="flush or close it") as caught:
             dn.open(path)
     assert not is_damage(caught)
+
+
+def test_a_name_that_is_not_utf_8_is_named(path):
+    with h5py.File(path, "w") as file:
+        file[b"caf\xe9"] = file["data"] = ROWS
+    with pytest.raises(ValueError, match=r"caf.*is not UTF-8"):
+        dn.open(path)
+    assert_same(dn.open(path, "data")[...], ROWS)

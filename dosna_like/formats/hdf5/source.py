@@ -181,16 +181,19 @@ def dataset_names(group: Any) -> list[str]:
     """The datasets under a group, largest first, and then its external links. Scales count only if alone."""
     sizes, scales = dict[str, int](), dict[str, int]()
 
-    def visit(name: str, link: Any) -> None:
-        if isinstance(link, h5py.ExternalLink):
+    group.id.links.visit((names := list[bytes]()).append)  # h5py garbles what a callback raises.
+    for raw in names:
+        if (name := raw.decode(errors="replace")).encode() != raw:
+            raise ValueError(
+                f"the name {raw!r} is not UTF-8; rename it with h5py, or give another as the key"
+            )
+        if isinstance(link := group.get(name, getlink=True), h5py.ExternalLink):
             sizes[name] = -1
         elif isinstance(link, h5py.HardLink) and isinstance(node := group[name], h5py.Dataset):
             if not is_scale(node) or node.ndim != 1:
                 sizes[name.replace(netcdf.NOT_A_COORDINATE, "")] = node.size or 0
             elif not is_bare_dimension(node):
                 scales[name] = node.size
-
-    group.visititems_links(visit)
     found = sizes or scales
     return sorted(found, key=lambda name: -found[name])
 
