@@ -328,6 +328,9 @@ class Revision(ABC):
     def flush(self) -> None:  # noqa: B027 (optional)
         """Collective, after every few megabytes and after the last chunk."""
 
+    def drain(self) -> None:  # noqa: B027 (optional)
+        """After each `flush`, the part of it in which a rank waits for no other."""
+
 
 class Replacement(NamedTuple):
     """A finished draft, with the arguments of `Draft.publish` or, if there is a `check`, of `publish_if`."""

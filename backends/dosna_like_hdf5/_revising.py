@@ -85,6 +85,7 @@ class _Revision(FolderRevision):
         if changes:
             self._changes = changes
         self._stored: dict[int, Any] = {}
+        self._placed: list[tuple[int, list[Any]]] = []
         self._file: Descriptor | None = None
         self._journal: Descriptor | None = None
         self._journaled = 0
@@ -113,6 +114,10 @@ class _Revision(FolderRevision):
         if self._volume.file.remote and self._ranks.size > 1:  # No two hosts may write to one page.
             ends = [end for address, run in runs for end in self._write_pages(address, b"".join(run))]
             runs = _runs(sorted(itertools.chain.from_iterable(self._ranks.gather(ends))))
+        self._placed = runs
+
+    def drain(self) -> None:
+        runs, self._placed = self._placed, []
         for address, run in runs:
             self._opened().write(address, *run)
 

@@ -95,13 +95,13 @@ def all_to_all(group: Group, outgoing: Mapping[int, _T]) -> dict[int, _T]:
     held = {(rank, target): value for target, value in outgoing.items()}
     if size > 1:
         with _messages(group) as messages:
-            for bit, sign in itertools.product(range((size - 1).bit_length()), (1, -1)):
-                stride = sign << bit
-                if 0 <= rank + stride < size:
+            for bit in range((size - 1).bit_length()):
+                partners = {sign: to for sign in (1, -1) if 0 <= (to := rank + (sign << bit)) < size}
+                for sign, partner in partners.items():
                     due = [key for key in held if (left := sign * (key[1] - rank)) > 0 and left >> bit & 1]
-                    messages.send(rank + stride, {key: held.pop(key) for key in due})
-                if 0 <= rank - stride < size:
-                    held |= messages.receive(rank - stride) or {}
+                    messages.send(partner, {key: held.pop(key) for key in due})
+                for partner in partners.values():
+                    held |= messages.receive(partner) or {}
                 messages.flush()
     return {key[0]: held[key] for key in sorted(held)}
 

@@ -226,6 +226,9 @@ def _run(job: Job, rounds: Sequence[tuple[_Shuffle, int]]) -> None:
     overlapped(lambda each: each[0].write(each[1]), chunks, threads)
     for shuffle, _ in rounds:
         shuffle.end_round()
+    first = job.group.rank % len(rounds)  # Linux lets one process at a time write to a file.
+    for shuffle, _ in *rounds[first:], *rounds[:first]:
+        shuffle.revision.drain()
 
 
 def _assembled(change: Change, region: Region, patches: Sequence[Patch], revision: Revision) -> Array:
