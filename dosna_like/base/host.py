@@ -20,6 +20,7 @@ from dosna_like.base.grid import MIB, size_text
 
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else os.environ.get("TMPDIR", "/tmp")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMORY, _ZONES = Path("/proc/meminfo"), Path("/proc/zoneinfo")
 # For control groups of version 2 and 1: the limit, the use, and the parts of that use that can be reclaimed.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
@@ -88,11 +89,14 @@ def default_threads() -> int:
 
 def host_memory() -> int:
     """Bytes that could still be allocated on this host, within the limits of this job."""
-    info = _words(Path("/proc/meminfo"))
+    info, page = _words(_MEMORY), os.sysconf("SC_PAGE_SIZE")
+    free = total = os.sysconf("SC_PHYS_PAGES") * page
     if "MemAvailable:" in info:
         free = int(info[info.index("MemAvailable:") + 1]) * 1024
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # That leaves out the free pages that each core keeps for itself, for seconds after a file is dropped.
+    # They are at most an eighth of all, and slow to count on a large host.
+    if free < total // 4:
+        free += page * sum(int(n) for name, n in itertools.pairwise(_words(_ZONES)) if name == "count:")
     return min([free, *_cgroup_memory()])
 
 

@@ -237,3 +237,15 @@ def test_the_limits_of_cgroup_1(environment, cgroups, monkeypatch):
     cgroups({"memory/job/memory.limit_in_bytes": 1000, "memory/job/memory.usage_in_bytes": 900})
     cgroups({"memory/job/memory.stat": "inactive_file 1\ntotal_active_file 50\ntotal_inactive_file 150\n"})
     assert (host.host_memory(), host.default_threads.__wrapped__()) == (300, 4)
+
+
+def test_free_pages_that_the_cores_keep_are_available(cgroups, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_MEMORY", tmp_path / "meminfo")
+    monkeypatch.setattr(host, "_ZONES", tmp_path / "zoneinfo")
+    cores = "".join(
+        f"cpu: {n}\n count: {count}\n high: 900\n batch: 63\n" for n, count in enumerate([300, 20])
+    )
+    cgroups(
+        {"meminfo": "MemFree: 7 kB\nMemAvailable: 64 kB\n", "zoneinfo": f"pages free 9\npagesets\n{cores}"}
+    )
+    assert host.host_memory() == 64 * 1024 + 320 * os.sysconf("SC_PAGE_SIZE")
