@@ -24,7 +24,6 @@ def in_memory():
     for name, cells, work in [
         ("zstd, decoding", frames[:8].size, lambda: imagecodecs.zstd_decode(packed)),
         ("zstd, encoding", frames[:8].size, lambda: imagecodecs.zstd_encode(shuffled, 3)),
-        ("NumPy's sum", frames.size, frames.sum),
         ("Gaussian to float32", frames.size, stored(ndimage.gaussian_filter(x, 2))),
         ("Gaussian to uint16", frames.size, stored(ndimage.gaussian_filter(x, 2, dtype="u2"))),
         ("the chain of filters", frames.size, stored(chain(x, ndimage))),
