@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import resource
 import shutil
 import weakref
 from collections.abc import Iterator
@@ -124,9 +125,19 @@ def memory_setting() -> int | None:
     return allowed.get() or (as_bytes(text, "DOSNA_LIKE_MEMORY") if text else None)
 
 
+def _own_share() -> int:
+    """This rank's part of `host_memory`, within what `ulimit -d` and `ulimit -v` leave it."""
+    share = host_memory() // local_ranks()
+    for kind, field in (resource.RLIMIT_DATA, "VmData:"), (resource.RLIMIT_AS, "VmSize:"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            used = dict(itertools.pairwise(_words(Path("/proc/self/status")))).get(field, 0)
+            share = min(share, max(0, limit - 1024 * int(used)))
+    return share
+
+
 def rank_memory() -> int:
     """What needs more than this is refused."""
-    share = host_memory() // local_ranks()
+    share = _own_share()
     return min(share, memory_setting() or share)
 
 
@@ -140,7 +151,7 @@ def check_memory(call: str, nbytes: int, purpose: str, remedy: str, free: int | 
 
 def planning_memory(setting: int | None = None) -> int:
     """What a plan may count on. Outside a collective call, `setting` is the cluster's `memory`."""
-    share, limit = host_memory() // local_ranks(), setting or memory_setting()
+    share, limit = _own_share(), setting or memory_setting()
     return min(share, limit) if limit else share // 2
 
 

@@ -130,3 +130,20 @@ def test_the_index_of_many_compressed_chunks_takes_little_memory(tmp_path):
         assert x[-2:].tolist() == [0, 7] and tracemalloc.get_traced_memory()[1] < 20e6
     """
     run(code, prefix=("sh", "-c", 'ulimit -v 3145728 && exec "$@"', "-"), cwd=tmp_path)
+
+
+@pytest.mark.parametrize(("limit", "field"), [("RLIMIT_DATA", "VmData:"), ("RLIMIT_AS", "VmSize:")])
+def test_a_writer_holds_no_more_than_ulimit_allows(tmp_path, limit, field):
+    code = f"""
+        import resource
+        pool = dn.Cluster("store", sync=False, threads=1).create_pool("p")
+        x = pool.create_dataset("x", (100, 2**20), "i4", chunks=(1, -1), compression="lz4")
+        status = open("/proc/self/status").read().split()
+        room = 1024 * int(status[status.index("{field}") + 1]) + 300 * 2**20
+        resource.setrlimit(resource.{limit}, (room, room))
+        with x.writer() as writer:
+            for row in range(100):
+                writer[row] = np.full(2**20, row, "i4")
+        assert x[:, -1].tolist() == list(range(100))
+    """
+    run(code, cwd=tmp_path)
