@@ -1,5 +1,8 @@
 """The loader in PyTorch Lightning. Without it these are skipped."""
 
+import gc
+import threading
+
 import numpy as np
 import pytest
 
@@ -9,6 +12,16 @@ torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS, BATCH, EPOCHS = 10, 4, 3
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collected_trainers():
+    """A trainer keeps its unfinished epoch in a reference cycle, and later tests count threads."""
+    yield
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "dosna_like-loader":
+            thread.join(10)
 
 
 def new_loader(**options):
