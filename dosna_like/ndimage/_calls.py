@@ -184,9 +184,11 @@ def in_scipys_order(function: Callable[..., _R]) -> Callable[..., _R]:
             bound = signature.bind(*args, **options)
         except TypeError as error:
             raise TypeError(f"{verb}(): {error}") from None
+        output = bound.arguments.get("output")  # A default of its own is left to the function.
         bound.apply_defaults()
         options = bound.arguments.pop("options")
-        if (output := bound.arguments.pop("output", None)) is None:
+        bound.arguments.pop("output", None)
+        if output is None:
             return function(**bound.arguments, **options)
         if hasattr(output, "shape") and not isinstance(output, type | np.dtype):
             raise TypeError(f"{verb}() writes to no array; pass a type as output=, or a name")

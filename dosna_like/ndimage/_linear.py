@@ -13,12 +13,14 @@ from dosna_like._dataset.arguments import integer, is_sequence, per_axis
 from dosna_like._graph.elementwise import astype
 from dosna_like._graph.halo import no_halo
 from dosna_like._graph.shaping import extended
+from dosna_like._graph.views import Cast
 from dosna_like.base.grid import Array, with_axis
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter, image_filter_like
 from dosna_like.ndimage._overlap_save import OverlapSave
 from dosna_like.ndimage._separable import AxisPass, Separable
 from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
+from dosna_like.ndimage._whole_lines import by_scipys_lines
 from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
 
@@ -100,14 +102,39 @@ def uniform_filter(
 ) -> Source:
     """The mean over a box of `size`, which `origin` shifts. A NaN affects only the boxes that hold it.
 
-    Integer input gives float32.
+    Integer input gives float32. If you ask for integers, the rounding of SciPy's running sums may decide the
+    last unit: with floats, 64-bit integers or a fractional `cval`. Those sums then run over whole lines, so
+    a line must fit in memory, and a NaN spoils the rest of it, with a warning.
     """
     sizes = [window_length(length, 0) for length in input.each("size")]
     settings = zip(sizes, input.axes, input.each("origin"), strict=True)
     passes = [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1]
     is_complex = input.source.layout.dtype.kind == "c"
+    if passes and not is_complex and _rounding_decides(input, max(sizes)):
+        return _running_means(input, passes[0])
     kernel = functools.partial(_correlated, passes, input.modes) if passes and is_complex else None
     return separable(input, [each._replace(is_mean=True) for each in passes], kernel)
+
+
+def _rounding_decides(input: Input, longest: int) -> bool:
+    """Whether the result is truncated from running sums that a double may not hold exactly."""
+    given, dtype = input.source.layout.dtype, input.result_type(np.dtype(np.float32))
+    cval = input.arguments["cval"] if "constant" in (input.modes[axis] for axis in input.axes) else 0
+    if dtype.kind not in "biu" or np.iscomplexobj(cval):
+        return False
+    largest = max(256**given.itemsize, 256**dtype.itemsize, abs(float(cval)))
+    return given.kind == "f" or not float(cval).is_integer() or largest * longest > 2**53
+
+
+def _running_means(input: Input, first: AxisPass) -> Source:
+    """SciPy's pass over whole lines, and then the others, whose sums may be exact."""
+    layout, axis, size = linear_layout(input), first.axis, len(first.weights)
+    own = dict(size=size, axis=axis, mode=input.modes[axis], cval=input.arguments["cval"])
+    own["origin"] = first.before - size // 2
+    means = by_scipys_lines("uniform_filter1d", input.source, axis, {"dtype": layout.dtype}, own)
+    sizes = [1 if each == axis else n for each, n in zip(input.axes, input.each("size"), strict=True)]
+    rest = input._replace(source=Cast(means, layout))
+    return rest.through(uniform_filter, layout.dtype, **{**input.arguments, "size": sizes})
 
 
 def _correlated(

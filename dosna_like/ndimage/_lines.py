@@ -1,6 +1,5 @@
 """Filters along one axis that are special cases of others."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dosna_like._dataset.array import Expression
-from dosna_like._dataset.mapping import MapCall
-from dosna_like._dataset.writing import Options
-from dosna_like.base.grid import Array
-from dosna_like.ndimage._block_filter import supported
 from dosna_like.ndimage._calls import Input, image_filter
 from dosna_like.ndimage._linear import correlation, uniform_filter
+from dosna_like.ndimage._whole_lines import by_scipys_lines
 from dosna_like.ndimage._windows import window_length
 from dosna_like.storage import Source
 
@@ -71,15 +67,3 @@ def generic_filter1d(
     return by_scipys_lines(
         input.verb, input.source, along, {**input.options, "dtype": dtype}, input.arguments
     )
-
-
-def by_scipys_lines(verb: str, source: Source, axis: int, options: Options, arguments: Options) -> Source:
-    """SciPy's function of this name, on blocks of whole lines. `options` has the type."""
-    lines = functools.partial(_each_line, verb, supported(options["dtype"]), dict(arguments))
-    return MapCall(lines, 0, "none", 0, None, False, None, axis, options).source(verb, [source])
-
-
-def _each_line(verb: str, dtype: np.dtype[Any], arguments: Options, block: Array) -> Array:
-    from scipy import ndimage
-
-    return np.asarray(getattr(ndimage, verb)(block.astype(supported(block.dtype)), output=dtype, **arguments))

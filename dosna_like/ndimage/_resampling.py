@@ -20,8 +20,8 @@ from dosna_like.base.grid import Array, Shape, clip, default_chunks, grid_shape
 from dosna_like.ndimage._affine import Affine, Transform
 from dosna_like.ndimage._calls import Input, as_axis, image_filter, image_filter_like
 from dosna_like.ndimage._coordinates import Sampled
-from dosna_like.ndimage._lines import by_scipys_lines
 from dosna_like.ndimage._splines import coefficients, order_and_mode
+from dosna_like.ndimage._whole_lines import by_scipys_lines
 from dosna_like.storage import Layout, Source
 
 

@@ -14,7 +14,7 @@ from dosna_like import ndimage
 from dosna_like.ndimage import _truncating
 from dosna_like.ndimage._block_filter import BlockFilter
 from dosna_like.testing._examples import assert_same, seeds
-from tests.ndimage.test_ndimage import blocks_of, separable_calls
+from tests.ndimage.test_ndimage import blocks_of, modes, origins, separable_calls, volumes
 from tests.support import given_on_all_ranks, warned
 
 pytestmark = pytest.mark.skipif(not _truncating._rounds_as_scipy(), reason="this SciPy fuses its products")
@@ -85,3 +85,47 @@ def test_values_that_do_not_fit_wrap_as_in_scipy_and_warn(weights):
     with warned("do not fit uint16"):
         found = ndimage.correlate1d(dn.asdataset(array), weights, dtype="u2")[...]
     assert_same(found, scipy.ndimage.correlate1d(array, weights))
+
+
+@st.composite
+def rounded_means(draw):
+    like, chunks, blocks = draw(volumes(["f8", "f8", ">f4", "i8", "u1"]))
+    axes = draw(st.permutations(range(like.ndim)))[: draw(st.integers(1, like.ndim))]
+    sizes = [draw(st.sampled_from([3, 5, 1, 4])) for _ in axes]
+    arguments = {"size": sizes, "axes": axes, "origin": [draw(origins(n)) for n in sizes]}
+    arguments |= {"mode": [draw(modes) for _ in axes], "cval": draw(st.sampled_from([0.1, 0, -7]))}
+    noise = np.random.default_rng(draw(seeds)).random(like.shape)
+    flat = np.where(np.indices(like.shape).sum(0) % 9 < 2, 200 * noise, 200)  # The last bit decides there.
+    array = (flat * 2**53 if like.dtype == "i8" else flat).astype(like.dtype)
+    return array, chunks, blocks, arguments, draw(st.sampled_from(["u1", "i8", "i1", "u4", "u8", "bool"]))
+
+
+@pytest.mark.collective
+@given_on_all_ranks(rounded_means(), 2)
+def test_means_whose_sums_are_rounded_equal_scipys(pool, example):
+    array, chunks, blocks, arguments, dtype = example
+    dataset = pool.create_dataset("x", data=array, chunks=chunks, overwrite=True)
+    expected = scipy.ndimage.uniform_filter(array, output=np.dtype(dtype), **arguments)
+    with blocks_of(blocks), warnings.catch_warnings(action="ignore", category=dn.DataWarning):
+        means = ndimage.uniform_filter(dataset, dtype=dtype, **arguments)
+        assert_same(means.copy("y", overwrite=True)[...], expected)
+        assert_same(means[len(array) // 2 :], expected[len(array) // 2 :])
+    assert means.chunks == dataset.chunks
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("uniform_filter", {"size": 3}),
+        ("uniform_filter1d", {"size": 3}),
+        ("spline_filter", {}),
+        ("generic_filter1d", {"function": lambda line, result: np.copyto(result, line), "filter_size": 1}),
+    ],
+)
+@pytest.mark.parametrize(("value", "words"), [(3000, "do not fit uint8"), (np.nan, "NaN has no value")])
+def test_whole_lines_warn_of_what_does_not_fit(name, arguments, value, words):
+    array = np.full(40, 100.0)
+    array[7] = value
+    with warned(words):
+        found = getattr(ndimage, name)(dn.asdataset(array), dtype="u1", **arguments)[...]
+    assert_same(found, getattr(scipy.ndimage, name)(array, output=np.uint8, **arguments))
