@@ -94,10 +94,13 @@ def as_tile(tile: Any, shape: Shape, what: str) -> Shape:
     return clip([length if step == -1 else step for step, length in zip(steps, shape, strict=True)], shape)
 
 
+def axis_numbers(axes: Any) -> list[int]:
+    return [integer(axis, f"each of axes={axes!r}") for axis in (axes if is_sequence(axes) else [axes])]
+
+
 def as_axes(axes: Any, ndim: int) -> Shape:
     """Distinct and ascending."""
-    given = [integer(axis, f"each of axes={axes!r}") for axis in (axes if is_sequence(axes) else [axes])]
-    return tuple(sorted(normalize_axis_tuple(given, ndim, "axes")))
+    return tuple(sorted(normalize_axis_tuple(axis_numbers(axes), ndim, "axes")))
 
 
 def axes_or_all(axes: Any, ndim: int, what: str | None = None, repeats: bool = False) -> Shape:

@@ -169,7 +169,7 @@ def _windows(image: dict[str, Slot], shape: Any, axes: Any) -> tuple[dict[str, _
 def _axes(name: str, chosen: Any, count: int, ndim: int) -> Shape:
     if chosen is None:
         return tuple(range(count))
-    axes = normalize_axis_tuple(chosen, ndim, f"axes[{name!r}]")
+    axes = normalize_axis_tuple(arguments.axis_numbers(chosen), ndim, f"axes[{name!r}]")
     if len(axes) != count:
         raise ValueError(f"axes gives {name!r} the axes {chosen!r}, but the windows have {count} axes")
     return axes

@@ -173,6 +173,7 @@ IMAGE = {"x": np.zeros((6, 6)), "y": np.zeros((6, 6))}
         ({"axes": {"z": (0, 1)}}, "axes names 'z'"),
         ({"axes": {"x": (0, 2)}}, r"axes\['x'\]: axis 2 is out of bounds"),
         ({"axes": {"x": (0, 0)}}, "repeated axis"),
+        ({"axes": "yx"}, "each of axes='yx' must be an integer"),
         ({"axes": 1}, "the windows have 2 axes"),
         ({"origins": [[0, 0]], "stride": 1}, "only one of them"),
         ({"origins": [[0, 0], [0, 5]]}, "row 1 of origins, needs a boundary"),
