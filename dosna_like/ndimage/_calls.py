@@ -128,10 +128,11 @@ def image_filter(
             return make(source, more[0] if more else None, job)
 
         rest = {key: value for key, value in options.items() if key not in ("name", "dtype")}
+        shown = given if options.get("dtype") is None else given | {"dtype": options["dtype"]}
         if (name := options.get("name")) is None and not collective:
             check_unnamed(verb, rest)
-            return derived(verb + "({})", make, [input, *operands], named=given)
-        compared = [given, options.get("dtype"), *(each for each in operands if isinstance(each, Expression))]
+            return derived(verb + "({})", make, [input, *operands], named=shown)
+        compared = [shown, *(each for each in operands if isinstance(each, Expression))]
         return input._stored(verb, name, rest, compared, make_in, like=input._slot if collective else None)
 
     public = [first.replace(annotation=Expression), *parameters, _OPTIONS]

@@ -55,6 +55,9 @@ def test_a_result_tells_how_it_and_its_inputs_were_made(pool):
     assert json.loads(json.dumps(mask.history)) == mask.history == mask.copy("copy").history[:-1]
     assert smooth.history == dark.history and not mask.attrs and "dosna_like_history" not in mask.attrs
     assert steps(ndimage.median_filter(raw, "median", 3))[-1][1].startswith("median_filter(raw, size=3")
+    lazy = ndimage.sobel(raw, 0, "f8").copy("lazy")
+    for edges in (lazy, ndimage.sobel(raw, "edges", 0, dtype="f8")):
+        assert "sobel(raw, axis=0, mode='reflect', cval=0.0, dtype='f8')" in steps(edges)[-1][1]
     mask.load(DATA > 0)
     assert steps(mask) == [("mask", "load(array(6, 8))")]
 
