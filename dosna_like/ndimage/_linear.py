@@ -18,10 +18,10 @@ from dosna_like.base.grid import Array, with_axis
 from dosna_like.ndimage._block_filter import BlockFilter, Kernel, natural_type
 from dosna_like.ndimage._calls import Input, Integers, Modes, image_filter, image_filter_like
 from dosna_like.ndimage._overlap_save import OverlapSave
-from dosna_like.ndimage._separable import AxisPass, Separable
+from dosna_like.ndimage._separable import AxisPass, Separable, halo_of
 from dosna_like.ndimage._truncating import LONGEST, is_compiled, scipys_gaussian, truncating
 from dosna_like.ndimage._whole_lines import by_scipys_lines
-from dosna_like.ndimage._windows import Correlation, border_of, window_length, window_of
+from dosna_like.ndimage._windows import Correlation, Window, border_of, window_length, window_of
 from dosna_like.storage import Layout, Source
 
 _LONGEST_RADIUS = 1 << 21
@@ -110,30 +110,34 @@ def uniform_filter(
     settings = zip(sizes, input.axes, input.each("origin"), strict=True)
     passes = [correlation(np.full(n, 1 / n), *rest) for n, *rest in settings if n > 1]
     is_complex = input.source.layout.dtype.kind == "c"
-    if passes and not is_complex and _rounding_decides(input, max(sizes)):
-        return _running_means(input, passes[0])
+    if passes and not is_complex and _rounding_decides(input, passes):
+        return _running_means(input, passes)
     kernel = functools.partial(_correlated, passes, input.modes) if passes and is_complex else None
     return separable(input, [each._replace(is_mean=True) for each in passes], kernel)
 
 
-def _rounding_decides(input: Input, longest: int) -> bool:
+def _rounding_decides(input: Input, passes: Sequence[AxisPass]) -> bool:
     """Whether the result is truncated from running sums that a double may not hold exactly."""
     given, dtype = input.source.layout.dtype, input.result_type(np.dtype(np.float32))
-    cval = input.arguments["cval"] if "constant" in (input.modes[axis] for axis in input.axes) else 0
+    cval = border_of(input, Window(halo_of(passes, input.ndim)))
     if dtype.kind not in "biu" or np.iscomplexobj(cval):
         return False
     largest = max(256**given.itemsize, 256**dtype.itemsize, abs(float(cval)))
+    longest = max(len(each.weights) for each in passes)
     return given.kind == "f" or not float(cval).is_integer() or largest * longest > 2**53
 
 
-def _running_means(input: Input, first: AxisPass) -> Source:
-    """SciPy's pass over whole lines, and then the others, whose sums may be exact."""
-    layout, axis, size = linear_layout(input), first.axis, len(first.weights)
-    own = dict(size=size, axis=axis, mode=input.modes[axis], cval=input.arguments["cval"])
-    own["origin"] = first.before - size // 2
-    means = by_scipys_lines("uniform_filter1d", input.source, axis, {"dtype": layout.dtype}, own)
+def _running_means(input: Input, passes: Sequence[AxisPass]) -> Source:
+    """SciPy's first pass over whole lines, and then the others, whose sums may be exact."""
+    first, layout = passes[0], linear_layout(input)
+    axis, cval = first.axis, input.arguments["cval"]
+    own = dict(size=len(first.weights), axis=axis, mode=input.modes[axis], cval=cval, origin=first.origin)
+    lines = by_scipys_lines("uniform_filter1d", input.source, axis, {"dtype": layout.dtype}, own)
+    means = Cast(lines, layout)
+    if len(passes) == 1:
+        return means
     sizes = [1 if each == axis else n for each, n in zip(input.axes, input.each("size"), strict=True)]
-    rest = input._replace(source=Cast(means, layout))
+    rest = input._replace(source=means)
     return rest.through(uniform_filter, layout.dtype, **{**input.arguments, "size": sizes})
 
 
@@ -143,9 +147,9 @@ def _correlated(
     """In place of SciPy's running sums, whose rounding and NaN depend on where a block starts."""
     from scipy import ndimage
 
-    for axis, weights, before, _is_mean in passes:
+    for each in passes:
         block = ndimage.correlate1d(
-            block, weights, axis, output, modes[axis], cval, before - len(weights) // 2
+            block, each.weights, each.axis, output, modes[each.axis], cval, each.origin
         )
     return block
 

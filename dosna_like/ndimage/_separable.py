@@ -34,6 +34,11 @@ class AxisPass(NamedTuple):
     def after(self) -> int:
         return len(self.weights) - 1 - self.before
 
+    @property
+    def origin(self) -> int:
+        """As SciPy's correlations take it."""
+        return self.before - len(self.weights) // 2
+
 
 def halo_of(passes: Sequence[AxisPass], ndim: int) -> Halo:
     depths = {each.axis: (each.before, each.after) for each in passes}

@@ -22,7 +22,8 @@ def by_scipys_lines(verb: str, source: Source, axis: int, options: Options, argu
 def _each_line(verb: str, dtype: np.dtype[Any], arguments: Options, block: Array) -> Array:
     from scipy import ndimage
 
-    run = functools.partial(getattr(ndimage, verb), block.astype(supported(block.dtype)), **arguments)
+    block = block.astype(supported(block.dtype), copy=False)
+    run = functools.partial(getattr(ndimage, verb), block, **arguments)
     if dtype.kind in "iu" and not note_losses(doubles := run(output=float), dtype):
         return np.asarray(doubles, dtype)  # SciPy would only truncate them. What does not fit is left to it.
     return np.asarray(run(output=dtype))
